@@ -1,0 +1,1 @@
+"""Static analyses that patterns share."""

@@ -1,0 +1,42 @@
+"""Facts by variable, where the observed ones are by expression."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Sequence
+
+import torch
+
+from autofix.analysis.names import Code, loads, read
+from autofix.observe.facts import Value
+from autofix.rewrite.site import Site
+
+
+class Variables:
+    """The local variables as they are on entry to a statement."""
+
+    def __init__(self, site: Site, statement: ast.stmt) -> None:
+        self._site = site
+        self.scopes = site.scopes(statement)
+        names = {name for scope in self.scopes for name in site.local_names & scope.keys()}
+        self.values = {name: [scope[name] for scope in self.scopes if name in scope] for name in names}
+        self.tensors = {name for name, values in self.values.items() if all(map(_is_tensor, values))}
+
+    def observed(self, name: str, code: Code) -> list[Value]:
+        return [value for node in loads(code) if node.id == name for value in self._site.facts.values(node)]
+
+    def numbers(self, code: Sequence[ast.AST], from_data_only: bool) -> list[str]:
+        """The numbers, and tuples of them, that the code reads and that export sees as symbols."""
+        facts = self._site.facts
+        names = [name for name in read(code) if name in self.values and all(map(_is_numeric, self.values[name]))]
+        reads = [node for node in self._site.everywhere(ast.Name) if node.id in names and isinstance(node.ctx, ast.Load)]
+        symbolic = {n.id for n in reads if (facts.follows_data(n) if from_data_only else not facts.is_static(n))}
+        return [name for name in names if name in symbolic]
+
+
+def _is_tensor(value: object) -> bool:
+    return isinstance(value, torch.Tensor)
+
+
+def _is_numeric(value: object) -> bool:
+    return all(map(_is_numeric, value)) and bool(value) if isinstance(value, tuple | list) else isinstance(value, int | float)

@@ -1,0 +1,78 @@
+"""The library's functions."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from autofix.errors import InputError, RepairError
+from autofix.job import Job
+from autofix.reporting.model import Blocker, Report
+from autofix.session import run_repair
+from autofix.verification.standalone import run_verify
+
+_REPORT = "_autofix_report"
+
+
+def repair(
+    mod: nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    strict: bool = False,
+    target: str = "export",
+    sizes: str = "exact",
+    max_sizes: Mapping[str, int] | None = None,
+    inputs: Any = None,
+    outputs: Any = None,
+    device: str | torch.device | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    examples: int = 200,
+    seed: int = 0,
+    timeout: float | None = None,
+    select: Collection[str] | None = None,
+    ignore: Collection[str] | None = None,
+    allow_inconclusive: bool = False,
+) -> nn.Module:
+    """A module that exports, and that equalled `mod` on every fuzzed input. Raises RepairError if there is none.
+
+    The first five arguments are those of `torch.export.export`. `mod` is left as it is and shares its parameters with
+    the result. Export the result with `report(result).dynamic_shapes`.
+    """
+    job = Job(
+        mod, args, kwargs or {}, dynamic_shapes, strict, target, sizes, max_sizes, inputs, outputs, device, rtol, atol,
+        examples, seed, timeout, select, ignore, allow_inconclusive,
+    )  # fmt: skip
+    result = run_repair(job)
+    if result.module is None:
+        raise RepairError(str(result.report), result.report)
+    vars(result.module)[_REPORT] = result.report
+    return result.module
+
+
+def report(module: nn.Module) -> Report:
+    """The report of a module that `repair` returned."""
+    found = getattr(module, "__dict__", {}).get(_REPORT)
+    if not isinstance(found, Report):
+        raise InputError(f"this {type(module).__name__} did not come from autofix.repair, so it has no report")
+    return found
+
+
+def check(mod: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None, **options: Any) -> list[Blocker]:
+    """The blockers, in the order in which they would be met; empty if the model is fine. Takes `repair`'s options.
+
+    Blockers hide each other, so each is fixed on a private copy in order to find the next.
+    """
+    return run_repair(Job(mod, args, kwargs or {}, **options)).report.blockers
+
+
+def verify(
+    original: nn.Module, other: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None, **options: Any
+) -> Report:
+    """Fuzz `other` against `original`. The report is true if they agree. Takes `repair`'s options."""
+    return run_verify(Job(original, args, kwargs or {}, **options), other)

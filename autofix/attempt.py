@@ -1,0 +1,165 @@
+"""A set of fixes, and the examination that decides whether it holds."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from autofix.diagnose import divergence
+from autofix.diagnose.export import Program, export, failing_node
+from autofix.diagnose.obstacle import Kind, Obstacle, StaleCode
+from autofix.job import Job
+from autofix.rebuild.builder import Builder
+from autofix.reporting.model import Blocker, Fix
+from autofix.rewrite.edit import Edit
+from autofix.source.files import FunctionId
+from autofix.source.patchset import PatchSet
+from autofix.targets import find_target
+from autofix.verification.coverage import Watched, exercise
+from autofix.verification.devices import Elsewhere, compare_elsewhere
+from autofix.verification.suite import Suite
+from autofix.verification.verifier import Excused, Failure, Verifier
+
+MAX_SUSPECTS = 6
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    fix: Fix
+    blocker: Blocker
+    function: FunctionId
+    edit: Edit
+    signature: Any
+    watched: list[Watched]
+    enforced_lines: set[tuple[str, int]]
+
+
+@dataclass(frozen=True, eq=False)
+class Attempt:
+    patches: PatchSet
+    spec: Any
+    steps: tuple[Step, ...] = ()
+    previous: Attempt | None = None
+
+    @property
+    def watched(self) -> list[Watched]:
+        return [each for step in self.steps for each in step.watched]
+
+
+@dataclass
+class Finding:
+    obstacles: list[Obstacle] = field(default_factory=list)
+    """The one blocker, or several suspects for a wrong result. If the attempt holds, what forces an assumption."""
+    failure: Failure | None = None
+    holds: bool = False
+    program: Program | None = None
+    excused: Excused = field(default_factory=Excused)
+    counts: list[Counter[str]] = field(default_factory=list)
+    largest_error: float = 0.0
+    elsewhere: Elsewhere = field(default_factory=Elsewhere)
+    last_step: Step | None = None
+
+    def may_stem_from(self, step: Step) -> bool:
+        functions = [frame.function for obstacle in self.obstacles for frame in obstacle.frames]
+        return (
+            step is self.last_step
+            or self.failure is not None
+            or not functions
+            or any(each.qualname.startswith(step.function.qualname) for each in functions)
+        )
+
+
+class Examiner:
+    def __init__(self, job: Job, suite: Suite, progress: Callable[[str], None]) -> None:
+        self._job, self._suite, self._progress = job, suite, progress
+        self._target = find_target(job.target)
+        self.builder = functools.lru_cache(maxsize=4)(self._builder)
+        self._counts: dict[Watched, Counter[str]] = {}
+
+    def _builder(self, attempt: Attempt) -> Builder:
+        return Builder(self._suite.reference.copy, self._suite.calls, attempt.patches)
+
+    def verifier(self) -> Verifier:
+        return Verifier(self._suite.reference, self._suite.shapes.names, self._job.rtol, self._job.atol)
+
+    def quick_check(self, attempt: Attempt) -> Failure | None:
+        return self.verifier().eager(self.builder(attempt).build(), self._suite.observed)
+
+    def examine(self, attempt: Attempt) -> Finding:
+        try:
+            return self._examine(attempt)
+        except StaleCode as error:
+            return Finding([Obstacle(Kind.TRACE, str(error))])
+
+    def _examine(self, attempt: Attempt) -> Finding:
+        job, suite, builder = self._job, self._suite, self.builder(attempt)
+        self._progress("exporting")
+        example = suite.reference.example.to(job.home)
+        program = export(builder.build(), example, attempt.spec, job.strict, self._target, attempt.patches, suite)
+        if isinstance(program, Obstacle):
+            return Finding([program])
+
+        suite.aim_at(program.guards.numbers())
+        verifier, excused = self.verifier(), Excused()
+        self._progress(f"comparing with the original on {len(suite.cases)} inputs")
+        checked = list(suite.cases)
+        failure = verifier.program(program, checked, excused)
+        if failure is None:
+            new = [each for each in attempt.watched if each not in self._counts]
+            self._counts |= zip(new, exercise(suite, new))
+            failure = verifier.program(program, suite.cases[len(checked) :], excused)
+        if failure:
+            return Finding(self._explain(attempt, program, failure), failure)
+        if attempt.patches.files and (failure := self._drop_in_failure(attempt, program, verifier)):
+            return Finding([], failure)
+
+        elsewhere = compare_elsewhere(job, suite, builder.build, attempt.spec, attempt.patches)
+        if isinstance(elsewhere.problem, Obstacle):
+            return Finding([elsewhere.problem])
+        if elsewhere.problem:
+            return Finding([], elsewhere.problem)
+        return Finding(
+            [obstacle for each in excused.empty[:1] for obstacle in self._explain(attempt, program, each)],
+            holds=True,
+            program=program,
+            excused=excused,
+            counts=[self._counts[each] for each in attempt.watched],
+            largest_error=verifier.comparison.largest_error,
+            elsewhere=elsewhere,
+        )
+
+    def _drop_in_failure(self, attempt: Attempt, program: Program, verifier: Verifier) -> Failure | None:
+        suite, module = self._suite, self.builder(attempt).build()
+        enforced = set().union(*(step.enforced_lines for step in attempt.steps))
+        taken_over = [case for case in suite.rejected if case.cached and case.cached.rejection() in enforced]
+        return (
+            verifier.eager(module, suite.cases)
+            or verifier.rejections("eager", module, suite.rejected)
+            or verifier.rejections("exported program", program.lowered.module(), taken_over)
+            or verifier.gradients(module, suite.observed)
+        )
+
+    def _explain(self, attempt: Attempt, program: Program, failure: Failure) -> list[Obstacle]:
+        found = []
+        if failure.error is not None and not isinstance(failure.error, TimeoutError):
+            found.append(failing_node(program, failure.sample.to(self._job.home), attempt.patches, failure.error))
+        if not found or found[0].kind is not Kind.GUARD:
+            suspects = divergence.suspects(self._suite, attempt.patches, failure.sample)
+            found = [*itertools.islice(suspects, MAX_SUSPECTS), *found]
+        return found
+
+    def blame(self, attempt: Attempt, failure: Failure) -> Fix | None:
+        """The first fix after which the input fails; failing that, the last whose code it reaches."""
+        chain: list[Attempt] = []
+        current: Attempt | None = attempt
+        while current and current.steps:
+            chain, current = [current, *chain], current.previous
+        for each in chain:
+            if self.verifier().eager_failure(self.builder(each).build(), failure.sample):
+                return each.steps[-1].fix
+        watching = [step for step in attempt.steps if step.watched]
+        return (watching or attempt.steps)[-1].fix if attempt.steps else None

@@ -1,0 +1,1 @@
+"""Turns a failed export or a wrong program into a blocker with a source position."""

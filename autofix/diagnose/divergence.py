@@ -1,0 +1,75 @@
+"""Finds the line behind a program that exports and is wrong: a Python test that export settled silently."""
+
+from __future__ import annotations
+
+import ast
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from autofix.diagnose.obstacle import Kind, Obstacle
+from autofix.inputs.sample import Sample
+from autofix.observe.facts import record
+from autofix.observe.probes import probed
+from autofix.source.files import FunctionId
+from autofix.source.locate import frame_of
+from autofix.source.patchset import PatchSet
+from autofix.verification.coverage import truth
+from autofix.verification.suite import Suite
+
+
+def tests_in(function: ast.AST) -> list[ast.expr]:
+    return [node.test for node in ast.walk(function) if isinstance(node, ast.If | ast.IfExp | ast.While)]
+
+
+def executed_functions(suite: Suite, patches: PatchSet) -> dict[FunctionId, ast.FunctionDef]:
+    return {key: patches.function(key) for key in suite.calls.executed if key in patches.source(key.path).functions}
+
+
+def suspects(suite: Suite, patches: PatchSet, failing: Sample) -> Iterator[Obstacle]:
+    functions = executed_functions(suite, patches)
+    yield from _type_tests(suite, patches, functions)
+    yield from _diverging_tests(suite, patches, functions, failing)
+
+
+def _diverging_tests(
+    suite: Suite, patches: PatchSet, functions: dict[FunctionId, ast.FunctionDef], failing: Sample
+) -> Iterator[Obstacle]:
+    """Export follows the example, so a test that the failing input settles the other way is suspect."""
+    tests = {key: found for key, function in functions.items() if (found := tests_in(function))}
+    outcomes: dict[ast.AST, set[bool | None]] = defaultdict(set)
+
+    def see(node: ast.AST, value: Any) -> None:
+        if not isinstance(value, torch.Tensor):
+            outcomes[node].add(truth(value))
+
+    runner = probed(suite, patches, tests, see)
+    runner(suite.reference.example)
+    on_example = dict(outcomes)
+    outcomes.clear()
+    runner(failing)
+    for node, found in list(outcomes.items()):
+        if node in on_example and found != on_example[node]:
+            key = patches.source(next(key for key in tests if node in tests[key]).path).function_at(node.lineno)  # type: ignore[attr-defined]
+            assert key is not None
+            yield Obstacle(Kind.MISMATCH, "export silently keeps only one side of this test", (frame_of(key, node),))
+
+
+def _type_tests(suite: Suite, patches: PatchSet, functions: dict[FunctionId, ast.FunctionDef]) -> Iterator[Obstacle]:
+    """A traced size is no `int`."""
+    calls = {
+        key: [
+            node for node in ast.walk(function)
+            if isinstance(node, ast.Call) and ast.unparse(node.func) in ("isinstance", "type") and node.args
+            and "SymInt" not in ast.unparse(node)
+        ]
+        for key, function in functions.items()
+    }  # fmt: skip
+    seen = record(suite, patches, {key: [call.args[0] for call in found] for key, found in calls.items() if found})
+    for key, found in calls.items():
+        for call in found:
+            runs = [{value.plain for value in run if value.is_number} for run in seen.get(call.args[0], [])]
+            if len({frozenset(run) for run in runs if run}) > 1:
+                yield Obstacle(Kind.MISMATCH, "under export this size is no Python number", (frame_of(key, call),))

@@ -1,0 +1,139 @@
+"""Exports a module as the user will, and says what stood in the way."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import io
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import sympy
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from autofix import torch_private
+from autofix.diagnose.guards import Guards
+from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
+from autofix.inputs.sample import Sample
+from autofix.source.files import FunctionId, is_model_code
+from autofix.source.locate import function_of
+from autofix.source.patchset import PatchSet
+from autofix.targets.base import Target
+from autofix.verification.suite import Suite
+
+
+@dataclass
+class Program:
+    exported: ExportedProgram
+    lowered: ExportedProgram
+    run: Callable[..., Any]
+    guards: Guards
+
+    @functools.cached_property
+    def undecomposed(self) -> nn.Module:
+        return self.exported.module()
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """A failed export prints its partial graph and logs at length; the report says the same in short."""
+    previous = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            with contextlib.redirect_stdout(io.StringIO()):
+                yield
+    finally:
+        logging.disable(previous)
+
+
+def export(
+    module: nn.Module, example: Sample, spec: Any, strict: bool, target: Target, patches: PatchSet, suite: Suite
+) -> Program | Obstacle:
+    """`module` is used up: export may leave traced values in its caches."""
+    watch = torch_private.ExportWatch()
+    guards = Guards(watch, suite.shapes, patches)
+    inputs = example.fresh()
+    hook = module.register_forward_pre_hook(
+        lambda _, args, kwargs: watch.note_inputs(_in_order(example, args, kwargs)), with_kwargs=True
+    )
+    if strict:
+        hook.remove()
+    try:
+        with watch.watching():
+            exported = torch.export.export(module, inputs.args, inputs.kwargs, dynamic_shapes=spec, strict=strict)
+        # Decomposing makes symbols of its own, so its guards are not recorded.
+        lowered = exported.run_decompositions()
+        if rejected := target.rejected_node(lowered):
+            stack = torch_private.parse_stack(rejected[0].meta.get("stack_trace") or "")
+            return Obstacle(Kind.TARGET, rejected[1], model_frames(stack, patches))
+        return Program(exported, lowered, target.load(exported, lowered), guards)
+    except TimeoutError:
+        raise
+    except Exception as error:
+        samples = [case.sample for case in suite.cases]
+        if torch_private.is_constraint_violation(error):
+            return guards.culprit(samples, str(error))
+        # A size that was pinned earlier is the cause of much that fails later.
+        return guards.pinning(samples) or _from_error(error, patches)
+    finally:
+        hook.remove()
+
+
+def _in_order(example: Sample, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    return Sample(args, {name: kwargs.get(name) for name in example.kwargs}).leaves
+
+
+def _from_error(error: Exception, patches: PatchSet) -> Obstacle:
+    frames = model_frames(torch_private.error_stack(error), patches)
+    condition = torch_private.undecided_condition(error)
+    if condition is None and not torch_private.is_value_branch_error(error):
+        return Obstacle(Kind.TRACE, f"export fails: {summary(error)}", frames)
+    needs_number = condition is not None and not isinstance(condition, sympy.Rel | sympy.logic.boolalg.BooleanFunction)
+    need = "Python needs a number" if needs_number else "export must decide a condition"
+    obstacle = Obstacle(Kind.DATA, f"{need} that depends on tensor values", frames, condition)
+    traced_by_dynamo = any(getattr(link, "real_stack", None) for link in torch_private.error_chain(error))
+    return obstacle if traced_by_dynamo else replace(obstacle, sizes=_traced_sizes(error))
+
+
+def summary(error: BaseException) -> str:
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    if lines and lines[0].startswith("This higher order operator"):
+        lines = lines[1:]
+    explanation = [line.removeprefix("Explanation:") for line in lines if line.startswith("Explanation:")]
+    return f"{type(error).__name__}: {'.'.join(lines[:1] + explanation[:1])}"[:400]
+
+
+def _traced_sizes(error: Exception) -> dict[FunctionId, dict[str, sympy.Basic]]:
+    sizes: dict[FunctionId, dict[str, sympy.Basic]] = {}
+    entry = error.__traceback__
+    while entry:
+        code = entry.tb_frame.f_code
+        if is_model_code(code.co_filename) and code.co_flags & inspect.CO_OPTIMIZED and (key := function_of(code)):
+            for name, value in entry.tb_frame.f_locals.items():
+                is_tensor = isinstance(value, torch.Tensor)
+                parts = {f"{name}.shape[{n}]": size for n, size in enumerate(value.shape)} if is_tensor else {name: value}
+                traced = {text: torch_private.symbolic(part) for text, part in parts.items()}
+                sizes.setdefault(key, {}).update({k: v for k, v in traced.items() if v is not None and v.free_symbols})
+        entry = entry.tb_next
+    return sizes
+
+
+def failing_node(program: Program, sample: Sample, patches: PatchSet, error: BaseException) -> Obstacle:
+    """Why a program that exported refuses an input."""
+    if guard := program.guards.violated_by([sample]):
+        return guard
+    inputs, frames = sample.fresh(), ()
+    try:
+        with torch.no_grad():
+            torch.fx.Interpreter(program.lowered.module()).run(*inputs.args, *inputs.kwargs.values())
+    except Exception as replayed:
+        frames = model_frames(torch_private.parse_stack(str(replayed)), patches)  # type: ignore[assignment]
+    return Obstacle(Kind.MISMATCH, f"the exported program refuses a valid input: {summary(error)}", frames)

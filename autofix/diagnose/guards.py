@@ -1,0 +1,115 @@
+"""Finds which of export's guards turns a valid input away."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import random
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+import sympy
+
+from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
+from autofix.inputs.sample import Sample, Trait
+from autofix.inputs.shapes import Shapes
+from autofix.source.files import is_model_code
+from autofix.source.patchset import PatchSet
+from autofix.torch_private import ExportWatch, Guard
+
+
+class Guards:
+    def __init__(self, watch: ExportWatch, shapes: Shapes, patches: PatchSet) -> None:
+        self._watch, self._shapes, self._patches = watch, shapes, patches
+
+    @functools.cached_property
+    def _symbols(self) -> dict[str, sympy.Symbol]:
+        return {name: sympy.Symbol(name, integer=True, positive=True) for name in self._shapes.symbols}
+
+    @functools.cached_property
+    def _known(self) -> list[tuple[Guard, sympy.Basic]]:
+        """Each guard with its condition over the dimensions' names."""
+        renamed = {}
+        for symbol, at in self._watch.axes.items():
+            if form := self._shapes.axes.get(at):
+                renamed[symbol] = form.scale * self._symbols[form.symbol] + form.offset
+        conditions: dict[sympy.Basic, Guard] = {}
+        for guard in self._watch.guards:
+            if guard.expression.free_symbols <= renamed.keys():
+                conditions.setdefault(guard.expression.xreplace(renamed), guard)
+        return [(guard, condition) for condition, guard in conditions.items() if condition != sympy.true]
+
+    def numbers(self) -> set[int]:
+        return {int(number) for _, condition in self._known for number in condition.atoms(sympy.Integer)}
+
+    def _fails(self, condition: sympy.Basic, sizes: Mapping[str, int]) -> bool:
+        values = {self._symbols[name]: sympy.Integer(size) for name, size in sizes.items()}
+        try:
+            return condition.xreplace(values) == sympy.false
+        except (ArithmeticError, AssertionError, TypeError, ValueError):
+            return False
+
+    def _first_failing(self, assignments: Iterable[Mapping[str, int]]) -> tuple[Guard, sympy.Basic] | None:
+        assignments = list(assignments)
+        for guard, condition in self._known:
+            names = [str(symbol) for symbol in condition.free_symbols]
+            distinct = {tuple(sizes[name] for name in names) for sizes in assignments}
+            if any(self._fails(condition, dict(zip(names, values))) for values in distinct):
+                return guard, condition
+        return None
+
+    def _obstacle(self, guard: Guard, condition: sympy.Basic) -> Obstacle:
+        pinned = isinstance(condition, sympy.Eq) and condition.rhs.is_number and condition.lhs.is_Symbol
+        message = "a dynamic size is pinned to the example's" if pinned else "export narrows a dynamic size"
+        return Obstacle(Kind.GUARD, message, model_frames(guard.stack, self._patches), condition)
+
+    def violated_by(self, samples: Iterable[Sample]) -> Obstacle | None:
+        found = self._first_failing(map(self._shapes.sizes_of, samples))
+        return self._obstacle(*found) if found else None
+
+    def is_torchs_own(self, sample: Sample) -> bool:
+        """Whether only torch's habit of assuming that a size is not 0 or 1 stands against this input."""
+        sizes = self._shapes.sizes_of(sample)
+        failing = [guard for guard, condition in self._known if self._fails(condition, sizes)]
+        return bool(failing) and not any(map(_is_python_test, failing))
+
+    def _binding(self, samples: Iterable[Sample]) -> list[Sample]:
+        return [sample for sample in samples if not sample.traits & {Trait.STRAY, Trait.TINY}]
+
+    def pinning(self, samples: Iterable[Sample]) -> Obstacle | None:
+        found = self.violated_by(self._binding(samples))
+        return found if found and isinstance(found.condition, sympy.Eq) else None
+
+    def culprit(self, samples: Iterable[Sample], message: str) -> Obstacle:
+        """The guard behind a constraint violation, which itself names no line."""
+        if found := self.violated_by(self._binding(samples)):
+            return found
+        anywhere = self._first_failing(self._anywhere_in_range())
+        unproven = [
+            (guard, condition) for guard, condition in self._known
+            if "generated guard" in message and not condition.lhs.is_Symbol  # type: ignore[attr-defined]
+        ] if all(isinstance(condition, sympy.Rel) for _, condition in self._known) else self._known  # fmt: skip
+        if chosen := anywhere or next(iter(unproven or self._known), None):
+            obstacle = replace(self._obstacle(*chosen), excludes_valid_input=False)
+            return obstacle if anywhere else replace(obstacle, message="export cannot prove a condition on a size")
+        detail = next((line.strip(" -") for line in message.splitlines()[1:] if line.strip()), message)
+        return Obstacle(Kind.GUARD, f"export narrows a dynamic size: {detail}", excludes_valid_input=False)
+
+    def _anywhere_in_range(self) -> Iterable[dict[str, int]]:
+        rng = random.Random(0)
+        marks = {n + step for n in self.numbers() for step in (-1, 0, 1)}
+        options = {}
+        for name, symbol in self._shapes.symbols.items():
+            low, high = max(symbol.low, 2), symbol.high or 2**20
+            sizes = {low, high, *range(symbol.example - 3, symbol.example + 4), *marks}
+            options[name] = sorted(size for size in sizes if low <= size <= high) if symbol.declared else [symbol.example]
+        return ({name: rng.choice(sizes) for name, sizes in options.items()} for _ in itertools.repeat(None, 300))
+
+
+def _is_python_test(guard: Guard) -> bool:
+    """True if the model's code asked for the value, not an operator that it called."""
+    last = max((index for index, frame in enumerate(guard.stack) if is_model_code(frame[0])), default=None)
+    return last is not None and not any(
+        frame[0].endswith(("_ops.py", "non_strict_utils.py", "proxy_tensor.py", "fake_tensor.py"))
+        for frame in guard.stack[last:]
+    )

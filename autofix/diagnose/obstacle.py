@@ -1,0 +1,97 @@
+"""A blocker as the engine and the patterns see it: with frames in the patched text, and a sympy condition."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+import sympy
+
+from autofix.reporting.model import Blocker
+from autofix.source.files import FunctionId, is_model_code
+from autofix.source.locate import Frame, in_current_text, locate
+from autofix.source.patchset import PatchSet
+from autofix.source.render import display_path
+from autofix.torch_private import RawFrame
+
+
+class Kind(enum.StrEnum):
+    DATA = "data-dependent"
+    """Python needs a value that only the tensors know."""
+    GUARD = "guard"
+    """Export narrowed a size."""
+    TRACE = "export-error"
+    MISMATCH = "mismatch"
+    """The program exports, and then refuses or miscomputes a valid input."""
+    TARGET = "target"
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    kind: Kind
+    message: str
+    frames: tuple[Frame, ...] = ()
+    """The model's own frames, outermost first."""
+    condition: sympy.Basic | None = None
+    """For a guard, over the names of the dynamic dimensions."""
+    sizes: Mapping[FunctionId, Mapping[str, sympy.Basic]] = field(default_factory=dict)
+    """For each function on the stack, the traced value of its variables and their axes."""
+    excludes_valid_input: bool = True
+    """False for a guard that no fuzzed input violates."""
+
+    def condition_text(self) -> str | None:
+        if self.condition is None:
+            return None
+        names = self.sizes.get(self.frames[-1].function, {}) if self.frames else {}
+        named = self.condition
+        for name, value in sorted(names.items(), key=lambda item: (-sympy.count_ops(item[1]), len(item[0]))):
+            if isinstance(value, sympy.Expr):
+                named = named.xreplace({value: sympy.Symbol(name)})
+        if isinstance(named, sympy.Rel):
+            return f"{named.lhs} {named.rel_op} {named.rhs}"
+        return None if named == self.condition and named.is_Symbol else str(named)
+
+    def public(self, patches: PatchSet, pattern: str | None = None) -> Blocker:
+        if not self.frames:
+            return Blocker(self.kind.value, self.message, expression=self.condition_text(), pattern=pattern)
+        frame = self.frames[-1]
+        patch = patches.patch(frame.function.path)
+        line = patch.original_line(frame.line) if frame.function.path in patches.files else frame.line
+        text, original = patch.patched.lines[frame.line - 1].rstrip(), patch.original.lines[line - 1].rstrip()
+        column = end_column = None
+        if frame.column is not None and frame.end_column is not None:
+            end = frame.end_column if frame.end_line == frame.line else None
+            marked = text.encode()[frame.column : end].decode(errors="ignore")
+            before = len(text.encode()[: frame.column].decode(errors="ignore"))
+            if marked in original:
+                text, before = original, before if text == original else original.index(marked)
+            column, end_column = before + 1, before + 1 + len(marked)
+        stack = tuple(f"{_place(each, patches)} in {each.function.qualname.rpartition('.')[2]}" for each in self.frames)
+        return Blocker(
+            self.kind.value, self.message, display_path(frame.function.path), line, column, end_column, text,
+            self.condition_text(), stack, pattern,
+        )  # fmt: skip
+
+
+def _place(frame: Frame, patches: PatchSet) -> str:
+    path = frame.function.path
+    return f"{display_path(path)}:{patches.files[path].original_line(frame.line) if path in patches.files else frame.line}"
+
+
+class StaleCode(Exception):
+    """The patched model still ran the old version of an edited function."""
+
+
+def model_frames(stack: Iterable[RawFrame], patches: PatchSet) -> tuple[Frame, ...]:
+    stack = list(stack)
+    # Frames above autofix's own belong to whoever called it.
+    own = [index for index, frame in enumerate(stack) if frame[0].endswith("autofix/diagnose/export.py")]
+    frames = []
+    for filename, *position in stack[own[-1] if own else 0 :]:
+        if is_model_code(filename) and (found := locate(filename, *position)):  # type: ignore[arg-type]
+            current = in_current_text(found, filename, patches)
+            if current is None:
+                raise StaleCode(f"{found.function.qualname} is called in a way that a patch cannot redirect")
+            frames.append(current)
+    return tuple(dict.fromkeys(frames))

@@ -1,0 +1,154 @@
+"""The search for a repair: diagnose, match, rewrite, rebuild, and go round until no blocker is left."""
+
+from __future__ import annotations
+
+import ast
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import libcst
+
+from autofix.attempt import Attempt, Examiner, Finding, Step
+from autofix.diagnose.obstacle import Kind, Obstacle
+from autofix.inputs.shapes import read_shapes
+from autofix.job import Job
+from autofix.reporting.model import Fix
+from autofix.rewrite.catalog import chosen_patterns
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import LAST_RESORT, Decline, Pattern
+from autofix.rewrite.site import Site
+from autofix.verification.coverage import Watched
+from autofix.verification.suite import Suite
+
+MAX_ROUNDS = 80
+MAX_DEAD_ENDS = 16
+MAX_REPEATS = 2
+"""How often one pattern may answer the very same blocker."""
+
+
+class OutOfBudget(Exception):
+    pass
+
+
+@dataclass
+class Ending:
+    attempt: Attempt
+    finding: Finding
+    declined: dict[str, str] = field(default_factory=dict)
+
+
+class Engine:
+    def __init__(self, job: Job, suite: Suite, progress: Callable[[str], None], deadline: float | None) -> None:
+        self._suite, self._progress, self._deadline = suite, progress, deadline
+        self._patterns = chosen_patterns(job.select, job.ignore)
+        self.examiner = Examiner(job, suite, progress)
+        self._rounds = self._dead_ends = 0
+        self._seen: set[Any] = set()
+        self._furthest: Ending | None = None
+        self._fallback: Ending | None = None
+        self.stopped_by = ""
+
+    def search(self, start: Attempt) -> Ending:
+        """A repair if there is one; else one that needs an assumption; else the attempt that got furthest."""
+        found = None
+        try:
+            found = self._extend(start)[0]
+        except OutOfBudget as stop:
+            self.stopped_by = str(stop)
+        return found or self._fallback or self._furthest or Ending(start, Finding([Obstacle(Kind.TRACE, self.stopped_by)]))
+
+    def _extend(self, attempt: Attempt) -> tuple[Ending | None, Finding]:
+        """Depth first. On failure, also returns the dead end, so that callers can tell whether they had a part in it."""
+        self._spend()
+        finding = self.examiner.examine(attempt)
+        ending = Ending(attempt, finding)
+        if finding.holds:
+            if not finding.obstacles:
+                return ending, finding
+            self._fallback = self._fallback or ending
+        elif self._dead_ends == 0 or self._furthest is None:
+            self._furthest = ending
+
+        dead_end, tried = finding, False
+        for candidate in self._candidates(ending):
+            tried = True
+            found, dead_end = self._extend(candidate)
+            if found:
+                return found, dead_end
+            if not dead_end.may_stem_from(candidate.steps[-1]):
+                break
+        if not tried:
+            self._dead_ends += 1
+            dead_end = replace(finding, last_step=attempt.steps[-1] if attempt.steps else None)
+        return None, dead_end
+
+    def _spend(self) -> None:
+        self._rounds += 1
+        if self._rounds > MAX_ROUNDS:
+            raise OutOfBudget(f"the search stopped at its limit of {MAX_ROUNDS} rounds")
+        if self._dead_ends > (MAX_DEAD_ENDS // 4 if self._fallback else MAX_DEAD_ENDS):
+            raise OutOfBudget(f"the search stopped at its limit of {MAX_DEAD_ENDS} dead ends")
+        if self._deadline is not None and time.monotonic() > self._deadline:
+            raise OutOfBudget("the time limit ran out")
+
+    def _candidates(self, ending: Ending) -> Iterator[Attempt]:
+        attempt = ending.attempt
+        for obstacle in ending.finding.obstacles:
+            sites = [Site(self._suite, attempt.patches, obstacle, frame, attempt.spec) for frame in obstacle.frames[::-1]]
+            patterns = [pattern for pattern in self._patterns if obstacle.kind in pattern.kinds]
+            for is_last_resort in (False, True):
+                for site in sites:
+                    for pattern in patterns:
+                        if (pattern.rank >= LAST_RESORT) == is_last_resort:
+                            yield from self._rewrites(ending, pattern, site)
+
+    def _rewrites(self, ending: Ending, pattern: Pattern, site: Site) -> Iterator[Attempt]:
+        signature = (pattern.name, site.frame.function, ast.dump(site.statement))
+        if sum(step.signature == signature for step in ending.attempt.steps) >= MAX_REPEATS:
+            return
+        site.forget_names()
+        try:
+            for edit in pattern.rewrite(site):
+                candidate = self._applied(ending.attempt, pattern, site, edit, signature)
+                site.forget_names()
+                state = (frozenset((path, f.patched.text) for path, f in candidate.patches.files.items()), repr(edit.refinement))
+                if state in self._seen:
+                    continue
+                self._seen.add(state)
+                if failure := self.examiner.quick_check(candidate):
+                    found = failure.difference
+                    ending.declined.setdefault(pattern.name, f"after its rewrite {found.output} {found.text}")
+                    continue
+                self._progress(f"fix {len(candidate.steps)}: {candidate.steps[-1].fix}")
+                yield candidate
+                ending.declined.setdefault(pattern.name, "its rewrite led to a blocker that no pattern removes")
+        except Decline as reason:
+            ending.declined.setdefault(pattern.name, str(reason))
+        except (SyntaxError, libcst.ParserSyntaxError) as error:
+            ending.declined.setdefault(pattern.name, f"its rewrite does not fit the layout of this code: {error}")
+
+    def _applied(self, attempt: Attempt, pattern: Pattern, site: Site, edit: Edit, signature: Any) -> Attempt:
+        before, spec = attempt.patches, attempt.spec
+        frames = site.obstacle.frames
+        here = replace(site.obstacle, frames=frames[: frames.index(site.frame) + 1]).public(before)
+        if edit.refinement:
+            reference = self._suite.reference
+            spec = edit.refinement.apply(reference.pristine, reference.example, spec)
+            read_shapes(reference.pristine, reference.example, spec)
+        patch = before.patch(site.source.path)
+        step = Step(
+            Fix(pattern.name, edit.summary, here.file, here.line),
+            site.obstacle.public(before, pattern.name),
+            site.outer_key,
+            edit,
+            signature,
+            [Watched(before, site.outer_key, n if isinstance(n, ast.expr) else n.body[0], n) for n in edit.watched],  # type: ignore[attr-defined]
+            {(site.source.path, patch.original_line(line)) for s in edit.enforced for line in _lines_of(s)},
+        )
+        return Attempt(edit.applied_to(before), spec, (*attempt.steps, step), attempt)
+
+
+def _lines_of(statement: ast.stmt) -> range:
+    return range(statement.lineno, (statement.end_lineno or statement.lineno) + 1)

@@ -1,0 +1,1 @@
+"""Writes patched files and checks them as written."""

@@ -1,0 +1,1 @@
+"""Infers a model's valid inputs from one example, and draws more."""

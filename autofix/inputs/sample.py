@@ -1,0 +1,74 @@
+"""One input to a model."""
+
+from __future__ import annotations
+
+import copy
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from autofix.torch_private import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+
+class Trait(enum.Enum):
+    """How a drawn input departs from ordinary ones."""
+
+    STRAY = "outside the inferred relations: a repair may refuse it, but never miscompute it"
+    EMPTY = "has a segment of length 0"
+    TINY = "is far smaller than the example, along an axis with no declared range"
+    THRESHOLD = "has values exactly on a constant of the code"
+    NON_FINITE = "holds NaN or infinity"
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    traits: frozenset[Trait] = frozenset()
+    choices: Mapping[str, int] = field(default_factory=dict)
+    """The decisions that drew it, for shrinking. Empty for inputs that the user gave."""
+
+    @property
+    def leaves(self) -> list[Any]:
+        return tree_leaves((self.args, self.kwargs))
+
+    def with_leaves(self, leaves: list[Any]) -> Sample:
+        args, kwargs = tree_unflatten(leaves, tree_flatten((self.args, self.kwargs))[1])
+        return replace(self, args=args, kwargs=kwargs)
+
+    def fresh(self) -> Sample:
+        """A copy that a model may write to."""
+        return self.with_leaves(
+            [leaf.detach().clone() if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf) for leaf in self.leaves]
+        )
+
+    def to(self, device: torch.device | None = None, dtype: torch.dtype | None = None) -> Sample:
+        """Floating-point tensors take `dtype`; the others keep theirs."""
+        args, kwargs = tree_map_only(
+            torch.Tensor,
+            lambda tensor: tensor.to(device=device, dtype=dtype if tensor.is_floating_point() else None),
+            (self.args, self.kwargs),
+        )
+        return replace(self, args=args, kwargs=kwargs)
+
+    def size(self, leaf: int, axis: int) -> int:
+        value = self.leaves[leaf]
+        return int(value.shape[axis] if isinstance(value, torch.Tensor) else value)
+
+    def elements(self) -> int:
+        return sum(leaf.numel() for leaf in self.leaves if isinstance(leaf, torch.Tensor))
+
+
+def describe(sample: Sample, names: list[str]) -> dict[str, str]:
+    """Each tensor's shape, with its values where they are few whole numbers, as lengths are."""
+    described = {}
+    for name, leaf in zip(names, sample.leaves):
+        if isinstance(leaf, torch.Tensor):
+            few = leaf.numel() <= (1 if leaf.is_floating_point() else 12)
+            described[name] = str(leaf.tolist()) if few else f"shape {tuple(leaf.shape)}"
+        elif isinstance(leaf, int | float):
+            described[name] = repr(leaf)
+    return described

@@ -1,0 +1,1 @@
+"""Facts about a model's code, recorded from eager runs."""

@@ -1,0 +1,90 @@
+"""Records which function calls which, and through what expression."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import itertools
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import Any
+
+from torch import nn
+
+from autofix.source.files import FunctionId, is_model_code, read_source
+from autofix.source.locate import extent, function_of
+
+_MODULE_CALL_FILE = nn.Module.forward.__code__.co_filename
+RETURNS_SEEN = 4
+
+
+@dataclass
+class CallGraph:
+    callers: dict[FunctionId, set[tuple[FunctionId, str]]] = field(default_factory=lambda: defaultdict(set))
+    """For each function, its callers and the text of the expression that each one called."""
+    executed: dict[FunctionId, None] = field(default_factory=dict)
+    """The model's own functions that ran, in order."""
+
+    def add(self, caller: FunctionId, callee: FunctionId, call: ast.Call | None) -> None:
+        self.callers[callee].add((caller, ast.unparse(call.func) if call else ""))
+
+    def routes_to(self, functions: set[FunctionId]) -> dict[FunctionId, set[str]]:
+        """Every function between a module's call and one of `functions`, with the calls in it that lead there."""
+        routes: dict[FunctionId, set[str]] = {key: set() for key in functions}
+        pending = list(functions)
+        while pending:
+            for caller, callee_text in self.callers.get(pending.pop(), ()):
+                if caller not in routes:
+                    pending.append(caller)
+                routes.setdefault(caller, set()).add(callee_text)
+        return routes
+
+    @contextlib.contextmanager
+    def recording(self, on_return: Callable[[FunctionId, FrameType], None]) -> Iterator[None]:
+        seen: set[tuple[CodeType, CodeType, int]] = set()
+        returns: dict[CodeType, int] = defaultdict(int)
+
+        def profile(frame: FrameType, event: str, argument: Any) -> None:
+            if event not in ("call", "return") or not is_model_code(frame.f_code.co_filename):
+                return
+            if event == "call":
+                self._record(frame, seen)
+            elif returns[frame.f_code] < RETURNS_SEEN and (key := function_of(frame.f_code)):
+                returns[frame.f_code] += 1
+                on_return(key, frame)
+
+        previous = sys.getprofile()
+        sys.setprofile(profile)
+        try:
+            yield
+        finally:
+            sys.setprofile(previous)
+
+    def _record(self, frame: FrameType, seen: set[tuple[CodeType, CodeType, int]]) -> None:
+        if key := function_of(frame.f_code):
+            self.executed[key] = None
+        # Keep climbing through wrappers that are not the model's own, such as `torch.no_grad()`.
+        while (caller := frame.f_back) and caller.f_code.co_filename != _MODULE_CALL_FILE:
+            edge = (frame.f_code, caller.f_code, caller.f_lasti)
+            caller_key, key = function_of(caller.f_code), function_of(frame.f_code)
+            if edge not in seen and caller_key and key and caller_key != key:
+                self.add(caller_key, key, _call_at(caller, caller_key))
+            seen.add(edge)
+            if is_model_code(caller.f_code.co_filename):
+                break
+            frame = caller
+
+
+def frame_position(code: CodeType, instruction: int) -> tuple[int | None, int | None, int | None, int | None]:
+    return next(itertools.islice(code.co_positions(), max(instruction, 0) // 2, None))
+
+
+def _call_at(frame: FrameType, key: FunctionId) -> ast.Call | None:
+    source = read_source(frame.f_code.co_filename)
+    assert source is not None
+    _, end_line, _, end_column = frame_position(frame.f_code, frame.f_lasti)
+    calls = (node for node in ast.walk(source.functions[key]) if isinstance(node, ast.Call))
+    return next((call for call in calls if extent(call)[1] == (end_line, end_column)), None)

@@ -1,0 +1,110 @@
+"""Collects the numbers that a model compares with or divides by, so that the fuzzer can aim at them."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from autofix.source.files import FunctionId, read_source
+
+_ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Pow: math.pow,
+}
+_THRESHOLD_CALLS = {
+    "divmod", "range", "split", "chunk", "unfold", "min", "max", "clamp", "clamp_min", "clamp_max", "clip",
+    "div", "remainder", "fmod", "gt", "ge", "lt", "le", "eq", "ne", "topk", "narrow", "full", "view", "reshape",
+}  # fmt: skip
+
+
+@dataclass
+class Constants:
+    thresholds: set[float] = field(default_factory=set)
+    """Operands of comparisons, divisions, slices and their kin."""
+    settings: set[float] = field(default_factory=set)
+    """Other numbers held by the modules: kernels, strides, table sizes."""
+
+    def read_frame(self, key: FunctionId, frame: FrameType) -> None:
+        source = read_source(frame.f_code.co_filename)
+        assert source is not None
+        scopes = (frame.f_locals, frame.f_globals)
+        for operand in _operands(source.functions[key]):
+            self.thresholds.update(_numbers(_value(operand, scopes)))
+
+    def read_module(self, module: nn.Module) -> None:
+        for part in module.modules():
+            for name, value in vars(part).items():
+                if not name.startswith("_"):
+                    self.settings.update(_numbers(value))
+
+    def sizes(self) -> tuple[list[int], list[int]]:
+        """The whole numbers among the thresholds, and among the settings."""
+        first, second = (
+            sorted({int(n) for n in numbers if n == int(n) and 2 <= n < 2**31})
+            for numbers in (self.thresholds, self.settings - self.thresholds)
+        )
+        return first, second
+
+
+@functools.lru_cache(maxsize=1024)
+def _operands(function: ast.FunctionDef) -> list[ast.expr]:
+    found: list[ast.expr] = []
+    for node in ast.walk(function):
+        if isinstance(node, ast.Compare):
+            found += [node.left, *node.comparators]
+        elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div | ast.FloorDiv | ast.Mod):
+            found.append(node.right)
+        elif isinstance(node, ast.Slice):
+            found += [bound for bound in (node.lower, node.upper, node.step) if bound]
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] in _THRESHOLD_CALLS:
+            found += [*node.args, *(keyword.value for keyword in node.keywords)]
+    return found
+
+
+def _value(node: ast.expr, scopes: tuple[dict[str, Any], ...]) -> Any:
+    """Evaluate names, stored attributes and arithmetic; never a call, which could have effects."""
+    match node:
+        case ast.Constant(value):
+            return value
+        case ast.Name(name):
+            return next((scope[name] for scope in scopes if name in scope), None)
+        case ast.Attribute(owner, name):
+            stored = getattr(holder := _value(owner, scopes), "__dict__", {})
+            for table in (stored, stored.get("_modules", {}), stored.get("_buffers", {}), vars(type(holder))):
+                if name in table:
+                    return table[name]
+        case ast.UnaryOp(ast.USub(), operand):
+            return [sign * n for n in _numbers(_value(operand, scopes)) for sign in (1, -1)]
+        case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC:
+            a, b = _value(left, scopes), _value(right, scopes)
+            if isinstance(a, int | float) and isinstance(b, int | float):
+                try:
+                    return _ARITHMETIC[type(op)](a, b)
+                except (ArithmeticError, ValueError):
+                    return None
+            return [a, b]
+    return None
+
+
+def _numbers(value: Any) -> Iterator[float]:
+    if isinstance(value, tuple | list) and len(value) <= 8:
+        for item in value:
+            if not isinstance(item, tuple | list):
+                yield from _numbers(item)
+    elif isinstance(value, torch.Tensor) and value.dim() == 0 and not value.is_complex() and not value.is_meta:
+        yield from _numbers(value.item())
+    elif isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e30:
+        yield value

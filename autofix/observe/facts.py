@@ -1,0 +1,218 @@
+"""What each expression of a function held, over runs that vary both shapes and values."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy
+import torch
+
+from autofix.observe.probes import observable, probed
+from autofix.source.files import Function, FunctionId
+from autofix.source.patchset import PatchSet
+from autofix.torch_private import is_view
+from autofix.verification.suite import Suite
+
+VALUES_PER_RUN = 48
+ITEMS_KEPT = 8
+_READS_VALUES = {"item", "tolist", "numpy"}
+_METADATA = {"shape", "size", "dim", "ndim", "dtype", "device", "numel", "nelement", "is_floating_point",
+             "requires_grad", "is_cuda", "is_contiguous"}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Value:
+    """A summary that holds no tensor."""
+
+    type: type
+    dtype: Any = None
+    shape: tuple[int, ...] | None = None
+    plain: Any = None
+    """A number, string, dtype, class, function or module, as it was."""
+    length: int | None = None
+    items: tuple[Value, ...] = ()
+    is_view: bool = field(default=False, compare=False)
+
+    @property
+    def is_tensor(self) -> bool:
+        return issubclass(self.type, torch.Tensor)
+
+    @property
+    def is_number(self) -> bool:
+        return issubclass(self.type, int | float | numpy.number | numpy.bool_)
+
+
+def summarise(value: Any, depth: int = 0) -> Value:
+    if isinstance(value, torch.Tensor | numpy.ndarray):
+        shape = None if getattr(value, "is_nested", False) else tuple(value.shape)
+        return Value(type(value), value.dtype, shape, is_view=isinstance(value, torch.Tensor) and is_view(value))
+    if isinstance(value, list | tuple | range):
+        items = tuple(summarise(item, depth + 1) for item in value[:ITEMS_KEPT]) if depth < 2 else ()
+        return Value(type(value), length=len(value), items=items)
+    if isinstance(value, dict | set | torch.nn.ModuleList | torch.nn.ModuleDict | torch.nn.ParameterList):
+        return Value(type(value), length=len(value))
+    plain = int | float | str | numpy.generic | torch.dtype | torch.device | torch.nn.Module | type(torch)
+    if isinstance(value, plain):
+        return Value(type(value), plain=value)
+    if callable(value) and not isinstance(getattr(value, "__self__", None), torch.Tensor | list | dict | tuple):
+        function = getattr(value, "__func__", value)
+        is_fresh = "<locals>" in getattr(function, "__qualname__", "<locals>")
+        return Value(type(value), plain=getattr(function, "__code__", None) if is_fresh else function)
+    return Value(type(value))
+
+
+def record(suite: Suite, patches: PatchSet, nodes: Mapping[FunctionId, Iterable[ast.AST]]) -> dict[Any, list[list[Value]]]:
+    """For each node, its values in each observed run."""
+    cases = suite.observed
+    seen: dict[Any, list[list[Value]]] = defaultdict(lambda: [[] for _ in cases])
+    run = 0
+
+    def see(node: ast.AST, value: Any) -> None:
+        if len(values := seen[node][run]) < VALUES_PER_RUN:
+            values.append(summarise(value))
+
+    runner = probed(suite, patches, nodes, see)
+    for run, case in enumerate(cases):  # noqa: B007
+        runner(case.sample)
+    return dict(seen)
+
+
+class Facts:
+    """That a value is static is a hypothesis: it means that no observed input changed the value."""
+
+    def __init__(self, suite: Suite, patches: PatchSet, key: FunctionId) -> None:
+        self._function: Function = patches.function(key)
+        self._seen = record(suite, patches, {key: list(observable(self._function))})
+        self._input_sizes = [tuple(suite.shapes.sizes_of(case.sample).values()) for case in suite.observed]
+
+    def runs(self, node: ast.AST) -> list[list[Value]]:
+        if isinstance(node, ast.Constant):
+            return [[summarise(node.value)] for _ in self._input_sizes]
+        return self._seen.get(node, [])
+
+    def values(self, node: ast.AST) -> list[Value]:
+        return [value for run in self.runs(node) for value in run]
+
+    def reached(self, node: ast.AST) -> bool:
+        return any(self.runs(inner) for inner in ast.walk(node) if not isinstance(inner, ast.Constant))
+
+    def always(self, node: ast.AST, holds: Callable[[Value], Any]) -> bool:
+        values = self.values(node)
+        return bool(values) and all(map(holds, values))
+
+    def only(self, node: ast.AST, read: Callable[[Value], Any]) -> Any:
+        """What `read` gives for every value, or None if they disagree."""
+        found = {read(value) for value in self.values(node)}
+        return found.pop() if len(found) == 1 else None
+
+    def is_tensor(self, node: ast.AST) -> bool:
+        return self.always(node, lambda value: value.is_tensor)
+
+    def is_number(self, node: ast.AST) -> bool:
+        return self.always(node, lambda value: value.is_number)
+
+    def is_a(self, node: ast.AST, kinds: Any) -> bool:
+        return self.always(node, lambda value: issubclass(value.type, kinds))
+
+    def is_integral(self, node: ast.AST) -> bool:
+        """A Python int or bool, or a tensor of either."""
+        return self.always(node, lambda v: not v.dtype.is_floating_point if v.is_tensor else issubclass(v.type, int))
+
+    def dtype(self, node: ast.AST) -> Any:
+        return self.only(node, lambda value: value.dtype)
+
+    def rank(self, node: ast.AST) -> int | None:
+        return self.only(node, lambda value: None if value.shape is None else len(value.shape))  # type: ignore[no-any-return]
+
+    def constant(self, node: ast.AST) -> Any:
+        return self.only(node, lambda value: value.plain)
+
+    def varies(self, node: ast.AST, read: Callable[[Value], Any] = lambda value: value) -> bool:
+        """Whether inputs change it. Differences between layers or loop rounds within each run do not count."""
+        return len({frozenset(map(read, run)) for run in self.runs(node) if run}) > 1
+
+    def length_varies(self, node: ast.AST, axis: int = 0) -> bool:
+        return self.varies(node, lambda value: value.shape[axis] if value.shape else value.length)
+
+    def is_static(self, node: ast.AST) -> bool:
+        """Whether export sees a plain Python value here."""
+        return not self._any_source(node, self._dynamic_names, self._is_dynamic)
+
+    def follows_data(self, node: ast.AST) -> bool:
+        """Whether a Python value, or a tensor's shape, depends on tensor values and not just on input sizes."""
+        return self._any_source(node, self._data_names, self._is_from_data)
+
+    def _is_dynamic(self, node: ast.AST) -> bool:
+        values = self.values(node)
+        if any(value.is_tensor or value.type is numpy.ndarray for value in values):
+            return True
+        return self._reads_values(node) or (self.varies(node) and not self.is_a(node, torch.nn.Module))
+
+    def _is_from_data(self, node: ast.AST) -> bool:
+        by_sizes = defaultdict(set)
+        for sizes, run in zip(self._input_sizes, self.runs(node)):
+            if run:
+                by_sizes[sizes].add(frozenset(run))
+        return self._reads_values(node) or any(len(found) > 1 for found in by_sizes.values())
+
+    def _reads_values(self, node: ast.AST) -> bool:
+        match node:
+            case ast.Call(ast.Attribute(_, name)) if name in _READS_VALUES:
+                return True
+            case ast.Call(ast.Name("int" | "float" | "bool"), [argument]):
+                return self.is_tensor(argument)
+        return False
+
+    def _any_source(self, node: ast.AST, names: frozenset[str], is_source: Callable[[ast.AST], bool]) -> bool:
+        if is_source(node):
+            return True
+        if self.is_tensor(node) or (self.values(node) and self._is_opaque(node)):
+            return False
+        if isinstance(node, ast.Name):
+            return node.id in names and (self.is_number(node) or not self.values(node))
+        if isinstance(node, ast.Compare) and all(isinstance(op, ast.Is | ast.IsNot) for op in node.ops):
+            return False
+        parts = [node.left, *node.comparators] if isinstance(node, ast.Compare) else ast.iter_child_nodes(node)
+        if isinstance(node, ast.BoolOp):
+            parts = [value for value in node.values if self.reached(value) or not self.reached(node)]
+        return any(self._any_source(part, names, is_source) for part in parts)
+
+    def _is_opaque(self, node: ast.AST) -> bool:
+        """An observed value that says all there is: a tensor's metadata, or a test of an object's type."""
+        match node:
+            case ast.Attribute() | ast.Subscript(ast.Attribute(_, "shape") | ast.Call(ast.Attribute(_, "size"))):
+                return True
+            case ast.Call(ast.Attribute(_, name)):
+                return name in _METADATA or name in ("is_exporting", "is_tensor", "get", "pop")
+            case ast.Call(ast.Name(name)):
+                return name not in ("int", "float", "bool", "min", "max", "abs", "round", "sum", "any", "all")
+        return False
+
+    @functools.cached_property
+    def _dynamic_names(self) -> frozenset[str]:
+        return self._spread(self._is_dynamic)
+
+    @functools.cached_property
+    def _data_names(self) -> frozenset[str]:
+        return self._spread(self._is_from_data)
+
+    def _spread(self, is_source: Callable[[ast.AST], bool]) -> frozenset[str]:
+        """Numbers assigned from a source, which may have kept one value in every run by chance."""
+        names: frozenset[str] = frozenset()
+        assignments = [
+            (target.id, node.value)
+            for node in ast.walk(self._function)
+            if isinstance(node, ast.Assign | ast.AugAssign)
+            for target in (node.targets if isinstance(node, ast.Assign) else [node.target])
+            if isinstance(target, ast.Name) and not self.is_tensor(node.value)
+        ]
+        while True:
+            more = names | {name for name, value in assignments if self._any_source(value, names, is_source)}
+            if more == names:
+                return names
+            names = more

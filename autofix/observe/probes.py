@@ -1,0 +1,66 @@
+"""Runs a clone of the model with chosen expressions and statements reporting to a callback."""
+
+from __future__ import annotations
+
+import ast
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from autofix.rebuild.builder import Builder
+from autofix.rebuild.clones import PROBE, Instrumentation
+from autofix.source.files import Function, FunctionId
+from autofix.source.locate import extent
+from autofix.source.patchset import PatchSet
+from autofix.verification.running import Runner
+from autofix.verification.suite import Suite
+
+
+def probed(
+    suite: Suite, patches: PatchSet, nodes: Mapping[FunctionId, Iterable[ast.AST]], see: Callable[[Any, Any], None]
+) -> Runner:
+    """`see(node, value)` gets each expression's value, and for a statement the variables just before it."""
+    listed = [(key.path, node) for key, found in nodes.items() for node in found]
+    numbers = {(path, type(node), extent(node)): number for number, (path, node) in enumerate(listed)}
+
+    def probe(number: int, *value: Any) -> Any:
+        frame = sys._getframe(1)
+        see(listed[number][1], value[0] if value else (frame.f_globals, dict(frame.f_locals)))
+        return value[0] if value else None
+
+    def rewrite(key: FunctionId, function: Function) -> None:
+        _Wrap(key.path, numbers).generic_visit(function)
+
+    builder = Builder(suite.reference.copy, suite.calls, patches, Instrumentation(frozenset(nodes), rewrite, probe))
+    return suite.reference.runner(builder.build())
+
+
+class _Wrap(ast.NodeTransformer):
+    def __init__(self, path: str, numbers: Mapping[Any, int]) -> None:
+        self._path, self._numbers = path, numbers
+
+    def visit(self, node: ast.AST) -> Any:
+        if not isinstance(node, ast.expr | ast.stmt):
+            return node if isinstance(node, ast.pattern) else self.generic_visit(node)
+        number = self._numbers.get((self._path, type(node), extent(node)))
+        self.generic_visit(node)
+        if number is None:
+            return node
+        arguments: list[ast.expr] = [ast.Constant(number), *([node] if isinstance(node, ast.expr) else [])]
+        call = ast.copy_location(ast.Call(ast.Name(PROBE, ast.Load()), arguments, []), node)
+        return call if isinstance(node, ast.expr) else [ast.copy_location(ast.Expr(call), node), node]
+
+
+def observable(node: ast.AST) -> Iterable[ast.expr]:
+    """The expressions under `node` that can be passed through a call."""
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.JoinedStr):
+            yield child
+            continue
+        if isinstance(child, ast.pattern | ast.arguments) or child is getattr(node, "annotation", None):
+            continue
+        if isinstance(child, ast.expr) and isinstance(getattr(child, "ctx", ast.Load()), ast.Load):
+            parts = child.elts if isinstance(child, ast.Tuple) else [child]
+            if not isinstance(child, ast.Starred | ast.Constant) and not any(isinstance(p, ast.Slice) for p in parts):
+                yield child
+        yield from observable(child)

@@ -1,0 +1,1 @@
+"""Builds a live module from patched source without touching the original."""

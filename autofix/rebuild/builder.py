@@ -1,0 +1,40 @@
+"""Makes live modules from a patch set."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from torch import nn
+
+from autofix.observe.calls import CallGraph
+from autofix.rebuild.clones import Clones, Instrumentation
+from autofix.rebuild.modules import install
+from autofix.source.files import FunctionId
+from autofix.source.patchset import PatchSet
+
+
+class Builder:
+    """Modules from one builder share their clones."""
+
+    def __init__(
+        self,
+        copy_original: Callable[[], nn.Module],
+        calls: CallGraph,
+        patches: PatchSet,
+        instrumentation: Instrumentation | None = None,
+    ) -> None:
+        instrumentation = instrumentation or Instrumentation()
+        changed = patches.edited_functions() | set(_with_enclosing(instrumentation.functions, patches))
+        self._copy_original = copy_original
+        self.clones = Clones(patches, calls.routes_to(changed), instrumentation)
+
+    def build(self, onto: nn.Module | None = None) -> nn.Module:
+        module = self._copy_original() if onto is None else onto
+        return install(module, self.clones) if self.clones.routes else module
+
+
+def _with_enclosing(functions: Iterable[FunctionId], patches: PatchSet) -> Iterable[FunctionId]:
+    for key in functions:
+        for other in patches.source(key.path).functions:
+            if other == key or key.qualname.startswith(other.qualname + "."):
+                yield other

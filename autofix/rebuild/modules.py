@@ -1,0 +1,77 @@
+"""Copies a module tree and puts cloned methods on the copies."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Iterable
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+from autofix.rebuild.clones import Clones
+from autofix.rebuild.state import reachable
+
+
+def copy_module(module: nn.Module, private: Iterable[torch.Tensor] = ()) -> nn.Module:
+    """A copy that shares every parameter but the `private` ones."""
+    copied = {id(tensor) for tensor in private}
+    memo: dict[int, Any] = {}
+    for item in reachable(module):
+        if isinstance(item, nn.Parameter) and id(item) not in copied:
+            memo[id(item)] = item
+        elif isinstance(item, torch.Tensor) and not item.is_leaf:
+            memo[id(item)] = item.detach().clone()  # deepcopy refuses these, and weight_norm leaves them behind
+        elif type(item).__module__ in ("_thread", "_io"):
+            memo[id(item)] = item
+    return copy.deepcopy(module, memo)
+
+
+def install(module: nn.Module, clones: Clones) -> nn.Module:
+    """Make a copy run the clones. Modules that sit outside the module tree are followed too."""
+    for part in reachable(module):
+        if not isinstance(part, nn.Module):
+            continue
+        part.__class__ = _subclass(type(part), clones)
+        for table in (vars(part), part._forward_hooks, part._forward_pre_hooks):
+            for name, value in list(table.items()):
+                if isinstance(value, MethodType) and (clone := clones.clone(value.__func__)) is not value.__func__:
+                    table[name] = MethodType(clone, value.__self__)
+                elif isinstance(value, FunctionType) and (name == "forward" or table is not vars(part)):
+                    table[name] = clones.clone(value)
+    return module
+
+
+def _subclass(base: type, clones: Clones) -> type:
+    if base not in clones.subclasses:
+        methods = {}
+        for name in {name for parent in base.__mro__ if parent not in nn.Module.__mro__ for name in vars(parent)}:
+            member = inspect.getattr_static(base, name)
+            if (clone := _cloned_member(member, clones)) is not member:
+                methods[name] = clone
+
+        def reduce(self: nn.Module, protocol: Any) -> tuple[Any, ...]:
+            return revive, (base, clones), self.__getstate__()
+
+        # Libraries key on a class's module and name, so the subclass keeps both.
+        names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
+        members = {**methods, **names, "__reduce_ex__": reduce}
+        clones.subclasses[base] = type(base)(base.__name__, (base,), members) if methods else base  # type: ignore[misc]
+    return clones.subclasses[base]
+
+
+def _cloned_member(member: Any, clones: Clones) -> Any:
+    if isinstance(member, staticmethod | classmethod):
+        clone = clones.clone(member.__func__)
+        return member if clone is member.__func__ else type(member)(clone)
+    if type(member) is property:
+        clone = clones.clone(member.fget)
+        return member if clone is member.fget else member.getter(clone)
+    return clones.clone(member)
+
+
+def revive(base: type, clones: Clones) -> Any:
+    """Pickles name this function."""
+    return object.__new__(_subclass(base, clones))

@@ -1,0 +1,80 @@
+"""Saves and restores what a module stores on itself, so that every input meets a fresh module."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from autofix.torch_private import tensor_version
+
+_SHARED = (type, FunctionType, BuiltinFunctionType, MethodType, ModuleType, str, bytes, int, float, type(None))
+_CONTAINERS = (dict, list, set, deque)
+
+
+def reachable(root: object) -> list[Any]:
+    """Every container, tensor and object that `root` holds, without classes, functions and plain values."""
+    seen = {id(root)}
+    found = [root]
+    for item in found:
+        for child in _children(item):
+            if id(child) not in seen and not isinstance(child, _SHARED):
+                seen.add(id(child))
+                found.append(child)
+    return found
+
+
+def _children(item: Any) -> Iterator[Any]:
+    if isinstance(item, dict):
+        yield from item.values()
+    elif isinstance(item, list | tuple | set | deque):
+        yield from item
+    elif isinstance(item, torch.fx.GraphModule):
+        yield from (value for value in vars(item).values() if isinstance(value, torch.Tensor))
+        yield from (item._parameters, item._buffers, item._modules)
+    elif not isinstance(item, torch.Tensor) and not type(item).__module__.startswith(("logging", "torch.fx")):
+        yield getattr(item, "__dict__", None)
+
+
+class Snapshot:
+    def __init__(self, module: nn.Module, written_parameters: bool = False) -> None:
+        held = reachable(module)
+        self._containers = [(item, item.copy()) for item in held if isinstance(item, _CONTAINERS)]
+        self._tensors = [
+            [item, tensor_version(item), item.detach().clone()]
+            for item in held
+            if isinstance(item, torch.Tensor) and (written_parameters or not isinstance(item, nn.Parameter))
+        ]
+
+    def has_written_tensors(self) -> bool:
+        return any(tensor_version(tensor) != version for tensor, version, _ in self._tensors)
+
+    def restore(self) -> list[Any]:
+        """Undo every change, and return the containers and tensors that had changed."""
+        changed: list[Any] = []
+        for container, saved in self._containers:
+            if (container or saved) and not _same_items(container, saved):
+                changed.append(container)
+                container.clear()
+                (container.update if isinstance(container, dict | set) else container.extend)(saved)
+        for entry in self._tensors:
+            tensor, version, saved_tensor = entry
+            if tensor_version(tensor) != version:
+                changed.append(tensor)
+                tensor.data = saved_tensor.clone()
+                entry[1] = tensor_version(tensor)
+        return changed
+
+
+def _same_items(container: Any, saved: Any) -> bool:
+    if len(container) != len(saved):
+        return False
+    if isinstance(container, set):
+        return bool(container == saved)
+    if isinstance(container, dict):
+        return all(saved.get(key, saved) is value for key, value in container.items())
+    return all(item is other for item, other in zip(container, saved))

@@ -1,0 +1,132 @@
+"""Turns the end of a search into a report."""
+
+from __future__ import annotations
+
+import platform
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from autofix.diagnose.obstacle import Kind
+from autofix.engine import Ending, Engine
+from autofix.inputs.shapes import spec_code, spec_with
+from autofix.inputs.suggest import variable_axes
+from autofix.job import Job
+from autofix.reporting.model import Blocker, Report
+from autofix.source.render import render, unified_diff
+from autofix.targets import find_target
+from autofix.verification.coverage import Watched, unproven
+from autofix.verification.devices import Elsewhere, home_name
+from autofix.verification.shrink import as_mismatch, shrink
+from autofix.verification.suite import Suite
+from autofix.verification.verifier import Excused
+
+_ADVICE = {
+    Kind.DATA: "rewrite this line with tensor operations or torch.cond, or state the fact with torch._check",
+    Kind.GUARD: "keep the size symbolic here, or narrow dynamic_shapes to what the condition allows",
+    Kind.TRACE: "replace what export cannot trace here, or move it out of the model",
+    Kind.MISMATCH: "run the smallest input above through the original and the program to see the difference",
+    Kind.TARGET: "write this operation in a form that the back end takes",
+}
+
+
+def shapes_code(spec: Any) -> str:
+    definitions, expression = spec_code(spec)
+    return "\n".join([*definitions, f"dynamic_shapes = {expression}"])
+
+
+def base_report(suite: Suite, spec: Any) -> Report:
+    report = Report("refused", dynamic_shapes=spec, dynamic_shapes_code=shapes_code(spec) if spec else "")
+    report.relations, report.examples = suite.space.relations(), len(suite.cases)
+    return report
+
+
+def repair_report(job: Job, suite: Suite, engine: Engine, ending: Ending) -> Report:
+    attempt, finding = ending.attempt, ending.finding
+    report = base_report(suite, attempt.spec)
+    report.fixes = [step.fix for step in attempt.steps]
+    report.blockers = [step.blocker for step in attempt.steps]
+    report.diff = unified_diff((patch.original, render(patch)) for patch in attempt.patches.files.values())
+    if not finding.holds:
+        _describe_refusal(report, job, suite, engine, ending)
+        return report
+
+    assert finding.program is not None
+    report.verdict = "verified" if attempt.steps else "unchanged"
+    report.exported_program = finding.program.exported
+    report.assumptions = [text for step in attempt.steps for text in step.edit.assumptions]
+    report.notes = list(dict.fromkeys(text for step in attempt.steps for text in step.edit.notes))
+    if any(step.edit.refinement for step in attempt.steps) or isinstance(job.dynamic_shapes, str):
+        report.notes.append(f"export with these shapes:\n{report.dynamic_shapes_code or 'dynamic_shapes = None'}")
+    if suite.reference.example.elements() != sum(t.numel() for t in _tensors(job)):
+        report.notes.append("export with an example whose first axis is at least 2; the one given was grown to that")
+    compared = f"{find_target(job.target).describe()}" + "; eager results and gradients" * bool(attempt.patches.files)
+    describe_evidence(report, job, suite, compared, finding.largest_error, finding.elsewhere, finding.excused)
+    describe_coverage(report, suite, attempt.watched, finding.counts)
+    return report
+
+
+def _tensors(job: Job) -> list[torch.Tensor]:
+    from autofix.torch_private import tree_leaves
+
+    return [leaf for leaf in tree_leaves((job.args, job.kwargs)) if isinstance(leaf, torch.Tensor)]
+
+
+def describe_evidence(
+    report: Report, job: Job, suite: Suite, compared: str, largest_error: float, elsewhere: Elsewhere, excused: Excused
+) -> None:
+    report.size_ranges = suite.ranges()
+    report.largest_errors = {home_name(job): largest_error, **elsewhere.largest_errors}
+    versions = f"torch {torch.__version__}, Python {platform.python_version()}"
+    report.verified_on = "; ".join([", ".join(report.largest_errors), compared, *elsewhere.not_run, versions])
+    total = len(suite.cases)
+    if excused.empty:
+        report.assumptions.append(
+            f"no segment is empty: the program raises otherwise (excluded {len(excused.empty)} of {total} inputs)"
+        )
+    if excused.tiny:
+        sizes = [suite.shapes.sizes_of(sample) for sample in excused.tiny]
+        symbols = suite.shapes.symbols
+        names = Counter(min(each, key=lambda name: each[name] / symbols[name].example) for each in sizes)  # noqa: B023
+        report.assumptions.append(
+            f"{', '.join(names)} not so small that an inner size falls to 1: torch's own guards refuse that "
+            f"(excluded {len(sizes)} of {total} inputs, each under a quarter of the example's size)"
+        )
+    if suite.reference.is_random:
+        report.notes.append("the model is random in eval mode; both versions were run from the same seed")
+    if not suite.shapes.symbols:
+        axes = variable_axes(suite.reference, suite.reference.example)
+        report.assumptions.append("inputs have exactly the example's shapes, since no dynamic_shapes were given")
+        if axes:
+            code = shapes_code(spec_with(job.module, suite.reference.example, axes))
+            report.notes.append(f'for other shapes, pass dynamic_shapes="infer", or:\n{code}')
+
+
+def describe_coverage(report: Report, suite: Suite, watched: Sequence[Watched], counts: Sequence[Counter[str]]) -> None:
+    report.branches = [each.count(outcomes) for each, outcomes in zip(watched, counts)]
+    if gaps := unproven(suite, watched, counts):
+        report.verdict = "inconclusive"
+        report.notes[:0] = gaps
+
+
+def _describe_refusal(report: Report, job: Job, suite: Suite, engine: Engine, ending: Ending) -> None:
+    attempt, finding = ending.attempt, ending.finding
+    report.declined = ending.declined
+    report.reason = "a blocker remains"
+    if finding.obstacles:
+        report.blockers.append(finding.obstacles[0].public(attempt.patches))
+    if finding.failure:
+        smallest = shrink(finding.failure, suite, job)
+        is_old = bool(finding.obstacles) and finding.obstacles[0].kind is Kind.GUARD
+        report.mismatch = as_mismatch(smallest, suite, None if is_old else engine.examiner.blame(attempt, smallest))
+        report.reason = "the result would differ from the original"
+        if not finding.obstacles:
+            fix = report.mismatch.fix
+            message = f"{smallest.stage}: {smallest.difference.output} {smallest.difference.text}"
+            report.blockers.append(Blocker(Kind.MISMATCH.value, message, fix and fix.file, fix and fix.line))  # type: ignore[arg-type]
+    if engine.stopped_by:
+        report.reason += f"; {engine.stopped_by}"
+    kind = finding.obstacles[0].kind if finding.obstacles else Kind.MISMATCH
+    report.notes = [_ADVICE[kind], "then check your rewrite against the original with `autofix verify`"]

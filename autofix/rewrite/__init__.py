@@ -1,0 +1,1 @@
+"""The pattern interface, and edits to source text."""

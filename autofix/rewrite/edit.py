@@ -1,0 +1,84 @@
+"""One pattern's change to one file."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from autofix.inputs.shapes import Refinement
+from autofix.source import layout
+from autofix.source.files import SourceFile
+from autofix.source.patchset import PatchSet
+
+
+@dataclass
+class Edit:
+    """New code is written at column 0 with four spaces, and takes on the file's own style."""
+
+    source: SourceFile
+    summary: str
+    helpers: Mapping[str, str] = field(default_factory=dict)
+    watched: list[ast.expr | ast.stmt] = field(default_factory=list)
+    """The tests and loops that it rewrites. The repair is unproven until inputs have exercised them."""
+    enforced: list[ast.stmt] = field(default_factory=list)
+    """The `raise` and `assert` statements that the exported program takes over."""
+    assumptions: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    refinement: Refinement | None = None
+    _splices: list[tuple[int, int, str]] = field(default_factory=list)
+
+    def replace(self, node: ast.expr, code: str) -> Edit:
+        indent = self.source.newline + self.source.indent_of(node.lineno)
+        text = code if '"""' in code or "'''" in code else indent.join(code.splitlines())
+        self._splices.append((*self.source.span(node), text))
+        return self
+
+    def replace_statements(self, first: ast.stmt, last: ast.stmt, code: str) -> Edit:
+        self._splices.append(layout.statement_replacement(self.source, first, last, code))
+        return self
+
+    def remove(self, statement: ast.stmt) -> Edit:
+        return self.replace_statements(statement, statement, "")
+
+    def insert_before(self, statement: ast.stmt, code: str) -> Edit:
+        if code:
+            start, indent = self.source.span(statement)[0], self.source.indent_of(statement.lineno)
+            if self.source.text[self.source.offset(statement.lineno, 0) : start].strip() or self._is_elif(statement):
+                raise SyntaxError("the statement shares its line with another")
+            text = layout.restyle(code, indent, layout.indent_step(self.source), self.source.newline)
+            line_start = self.source.offset(statement.lineno, 0) - self._comment_length(statement)
+            self._splices.append((line_start, line_start, text + self.source.newline))
+        return self
+
+    def _is_elif(self, statement: ast.stmt) -> bool:
+        return isinstance(statement, ast.If) and self.source.text.startswith("elif", self.source.span(statement)[0])
+
+    def _comment_length(self, statement: ast.stmt) -> int:
+        """New code goes above the comment that introduces a statement."""
+        length, line = 0, statement.lineno - 1
+        while line > 0 and self.source.lines[line - 1].startswith(self.source.indent_of(statement.lineno) + "#"):
+            length, line = length + len(self.source.lines[line - 1]), line - 1
+        return length
+
+    def insert_after(self, statement: ast.stmt, code: str) -> Edit:
+        end, indent = layout.statement_span(self.source, statement)[1], self.source.indent_of(statement.lineno)
+        text = layout.restyle(code, indent, layout.indent_step(self.source), self.source.newline)
+        self._splices.append((end, end, self.source.newline + text))
+        return self
+
+    def applied_to(self, patches: PatchSet) -> PatchSet:
+        """Raises SyntaxError if the result is not Python."""
+        if not self._splices:
+            return patches
+        text = layout.spliced(self.source, 0, len(self.source.text), self._splices)
+        uses_torch = bool(self.helpers) or any(re.search(r"\btorch\.", code) for _, _, code in self._splices)
+        patched = patches.with_text(self.source.path, text, self.helpers, uses_torch and not _imports_torch(self.source))
+        assert patched.source(self.source.path).tree
+        return patched
+
+
+def _imports_torch(source: SourceFile) -> bool:
+    imports = (node for node in source.tree.body if isinstance(node, ast.Import))
+    return any(alias.name.partition(".")[0] == "torch" and not alias.asname for node in imports for alias in node.names)

@@ -1,0 +1,257 @@
+"""What a pattern sees: the blocked code, facts about it, and means to write new code that fits in."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import functools
+import inspect
+import keyword
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FunctionType
+from typing import Any, TypeVar
+
+import torch
+
+from autofix.diagnose.divergence import tests_in
+from autofix.diagnose.obstacle import Obstacle
+from autofix.inputs.shapes import read_shapes
+from autofix.observe.facts import Facts
+from autofix.observe.probes import probed
+from autofix.rebuild.clones import load_helpers
+from autofix.rewrite.edit import Edit
+from autofix.source import layout
+from autofix.source.files import FunctionId
+from autofix.source.locate import Frame, extent
+from autofix.source.patchset import PatchSet
+from autofix.torch_private import tree_map_only
+from autofix.verification.coverage import Watched, exercise
+from autofix.verification.suite import Suite
+
+Node = TypeVar("Node", bound=ast.AST)
+Scope = dict[str, Any]
+VISITS_PER_RUN = 3
+_ATOMS = (ast.Name, ast.Attribute, ast.Call, ast.Subscript, ast.List, ast.ListComp, ast.Dict, ast.JoinedStr)
+
+
+class Site:
+    def __init__(self, suite: Suite, patches: PatchSet, obstacle: Obstacle, frame: Frame, spec: Any) -> None:
+        self.suite, self.patches, self.obstacle, self.frame, self.spec = suite, patches, obstacle, frame, spec
+        self.source = patches.source(frame.function.path)
+        self.function = self.source.functions[frame.function]
+        self.outer_key = next(
+            key for key, node in self.source.functions.items()
+            if node.lineno <= self.function.lineno <= (node.end_lineno or 0)
+        )  # fmt: skip
+        outer = self.source.functions[self.outer_key]
+        self.parents = {child: node for node in ast.walk(outer) for child in ast.iter_child_nodes(node)}
+        self._taken = {word for word in re.findall(r"(?<![\w.])\w+", self.source.function_text(self.outer_key))}
+        self._helpers: dict[str, str] = {}
+        self._given: set[str] = set()
+
+    # Where
+
+    @functools.cached_property
+    def node(self) -> ast.stmt | ast.expr:
+        """The smallest piece of code that holds the blocker; a statement where only the line is known."""
+        kinds = ast.stmt if self.frame.column is None else ast.stmt | ast.expr
+        holding = [node for node in ast.walk(self.function) if isinstance(node, kinds) and self.frame.within(node)]
+        return holding[-1] if holding else self.function  # type: ignore[return-value]
+
+    @functools.cached_property
+    def statement(self) -> ast.stmt:
+        return self.statement_of(self.node)
+
+    @property
+    def is_innermost(self) -> bool:
+        return self.frame == self.obstacle.frames[-1]
+
+    def statement_of(self, node: ast.AST) -> ast.stmt:
+        return next(each for each in self.ancestors(node) if isinstance(each, ast.stmt))
+
+    def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
+        """The node, then everything around it up to the function."""
+        yield node
+        while node is not self.function and node in self.parents:
+            node = self.parents[node]
+            yield node
+
+    def siblings(self, statement: ast.stmt) -> list[ast.stmt]:
+        lists = (value for _, value in ast.iter_fields(self.parents[statement]) if isinstance(value, list))
+        return next(body for body in lists if statement in body)
+
+    def header(self, statement: ast.stmt) -> list[ast.AST]:
+        """Every node of a statement but those of the statements nested in it."""
+        parts = [part for part in ast.iter_child_nodes(statement) if not isinstance(part, ast.stmt | ast.ExceptHandler)]
+        return [node for part in parts for node in ast.walk(part)]
+
+    def nearby(self, kind: type[Node]) -> list[Node]:
+        """Nodes of a kind in the blocked statement: the blocked one and those around it, then the others."""
+        around = [node for node in self.ancestors(self.node) if node in self.header(self.statement)]
+        return [node for node in dict.fromkeys([*around, *self.header(self.statement)]) if isinstance(node, kind)]
+
+    def everywhere(self, kind: type[Node]) -> list[Node]:
+        found = [node for node in ast.walk(self.function) if isinstance(node, kind)]
+        return sorted(found, key=extent)
+
+    # What
+
+    @functools.cached_property
+    def facts(self) -> Facts:
+        facts = Facts(self.suite, self.patches, self.outer_key)
+        one_sided = [test for test in tests_in(self.statement) if self._is_one_sided(test, facts)]
+        if not one_sided:
+            return facts
+        known = len(self.suite.observed)
+        exercise(self.suite, [Watched(self.patches, self.outer_key, test, test) for test in one_sided])
+        return facts if known == len(self.suite.observed) else Facts(self.suite, self.patches, self.outer_key)
+
+    def _is_one_sided(self, test: ast.expr, facts: Facts) -> bool:
+        holder: Any = self.parents[test]
+        sides = [holder.body, holder.orelse] if isinstance(holder, ast.If) else [[holder.body], [holder.orelse]]
+        if isinstance(holder, ast.While) or facts.is_static(test):
+            return False
+        sides = [side for side in sides if side and not isinstance(side[-1], ast.Raise | ast.Constant)]
+        return not all(any(map(facts.reached, side)) for side in sides)
+
+    @functools.cached_property
+    def dimension_names(self) -> dict[str, tuple[int, int | None]]:
+        """The named dimensions of the spec as earlier fixes left it, with their ranges."""
+        reference = self.suite.reference
+        symbols = read_shapes(reference.pristine, reference.example, self.spec).symbols
+        return {name: (symbol.low, symbol.high) for name, symbol in symbols.items()}
+
+    @functools.cached_property
+    def globals(self) -> Mapping[str, Any]:
+        modules = (vars(module) for module in list(sys.modules.values()) if hasattr(module, "__dict__"))
+        found = next((each for each in modules if each.get("__file__") == self.source.path), None)
+        return found or next(iter(self.scopes(self.function.body[-1]) or self.scopes(self.function.body[0])), {})
+
+    def resolve(self, node: ast.expr) -> Any:
+        """The function, class or module that an expression names, whatever it was imported as."""
+        if self.facts.values(node):
+            return self.facts.constant(node)
+        if isinstance(node, ast.Attribute):
+            owner = self.resolve(node.value)
+            return getattr(owner, node.attr, None) if inspect.ismodule(owner) else None
+        if isinstance(node, ast.Name) and node.id not in self.local_names:
+            return self.globals.get(node.id, getattr(builtins, node.id, None))
+        return None
+
+    @functools.cached_property
+    def local_names(self) -> set[str]:
+        stored = {node.id for node in self.parents if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
+        return stored | {node.arg for node in self.parents if isinstance(node, ast.arg)}
+
+    def calls(self, node: ast.AST, *functions: Any) -> bool:
+        return isinstance(node, ast.Call) and any(self.resolve(node.func) is function for function in functions)
+
+    def operation(self, node: ast.AST, *names: str) -> ast.Call | None:
+        """`x.name(...)` on a tensor, or `torch.name(x, ...)`, as a call with the tensor first."""
+        if not isinstance(node, ast.Call):
+            return None
+        for name in names:
+            if hasattr(torch, name) and self.calls(node, getattr(torch, name), getattr(torch.Tensor, name, name)):
+                return ast.Call(ast.Name(name), node.args, node.keywords)
+            if isinstance(node.func, ast.Attribute) and node.func.attr == name:
+                owner = node.func.value
+                if self.facts.is_tensor(owner) or not (self.facts.values(owner) or self.resolve(owner)):
+                    return ast.Call(ast.Name(name), [owner, *node.args], node.keywords)
+        return None
+
+    def scopes(self, statement: ast.stmt, every_case: bool = False) -> list[Scope]:
+        """The real variables just before a statement, on observed inputs, for trying code out."""
+        return [scope for _, scope in self.scopes_by_case(statement, every_case)]
+
+    def scopes_by_case(self, statement: ast.stmt, every_case: bool = False) -> Iterator[tuple[Any, Scope]]:
+        found: list[Scope] = []
+
+        def see(node: ast.AST, value: tuple[Scope, Scope]) -> None:
+            if len(found) < VISITS_PER_RUN:
+                found.append({**value[0], **{name: _snapshot(item) for name, item in value[1].items()}})
+
+        runner = probed(self.suite, self.patches, {self.outer_key: [statement]}, see)
+        for case in list(self.suite.cases if every_case else self.suite.observed):
+            found.clear()
+            runner(case.sample)
+            yield from ((case, scope) for scope in list(found))
+
+    def run(self, code: str, scope: Scope) -> Scope:
+        """The variables after `code` has run on a copy of the scope."""
+        helpers = {**self.patches.patch(self.source.path).helpers, **self._helpers}
+        copied = {name: _snapshot(value) if name in self.local_names else value for name, value in scope.items()}
+        copied |= {"torch": torch, **load_helpers("\n\n".join(helpers.values()))}
+        with torch.no_grad():
+            exec(_compiled(code), copied)
+        return copied
+
+    # New code
+
+    def code(self, node: ast.expr, replace: Mapping[Any, str] | None = None) -> str:
+        return layout.expression_code(self.source, node, replace or {})
+
+    def atom(self, node: ast.expr, replace: Mapping[Any, str] | None = None) -> str:
+        """Code that binds tightly enough to take a method call or an operator."""
+        return atom(self.code(node, replace))
+
+    def block(self, statements: Sequence[ast.stmt], replace: Mapping[Any, str] | None = None) -> str:
+        return layout.statements_code(self.source, statements, replace or {})
+
+    def fresh(self, name: str) -> str:
+        """A variable name that the function does not use."""
+        candidates = (f"{name}_{number}" if number > 1 else name for number in range(1, 1000))
+        chosen = next(c for c in candidates if c not in self._taken | self._given and not keyword.iskeyword(c))
+        self._given.add(chosen)
+        return chosen
+
+    def forget_names(self) -> None:
+        self._given.clear()
+
+    def helper(self, function: Callable[..., Any]) -> str:
+        """Copy a plain torch function, and those that it calls, into the user's file. Returns its name there."""
+        assert isinstance(function, FunctionType)
+        code, name = inspect.getsource(function), function.__name__
+        for word in dict.fromkeys(re.findall(r"\b_\w+\b", code)):
+            if word != name and isinstance(function.__globals__.get(word), FunctionType):
+                code = re.sub(rf"\b{word}\b", self.helper(function.__globals__[word]), code)
+        if not re.search(rf"\b{name}\b", self.patches.patch(self.source.path).original.text):
+            self._helpers[name] = code
+            return name
+        existing = self.source.functions.get(FunctionId(self.source.path, name))
+        if existing is not None and ast.dump(existing) == ast.dump(ast.parse(code).body[0]):
+            return name
+        self._helpers[f"{name}_exportable"] = re.sub(rf"\b{name}\b", f"{name}_exportable", code)
+        return f"{name}_exportable"
+
+    def edit(self, summary: str) -> Edit:
+        return Edit(self.source, summary, self._helpers)
+
+
+def atom(code: str) -> str:
+    try:
+        node = ast.parse(code, mode="eval").body
+    except SyntaxError:
+        return f"({code})"
+    is_bracketed = code.startswith("(") and (node.col_offset > 0 or isinstance(node, ast.Tuple | ast.GeneratorExp))
+    is_word = isinstance(node, ast.Constant)
+    return code if isinstance(node, _ATOMS) or is_word or (is_bracketed and _closes_last(code)) else f"({code})"
+
+
+def _closes_last(code: str) -> bool:
+    try:
+        return code.endswith(")") and bool(ast.parse(f"[{code[1:-1]}]", mode="eval"))
+    except SyntaxError:
+        return False
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled(code: str) -> Any:
+    return compile(code, "<autofix experiment>", "exec")
+
+
+def _snapshot(value: Any) -> Any:
+    if type(value) in (list, dict, tuple) or (isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter)):
+        return tree_map_only(torch.Tensor, torch.clone, value)
+    return value

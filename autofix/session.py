@@ -1,0 +1,81 @@
+"""One job from start to report."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from autofix.attempt import Attempt
+from autofix.diagnose.export import quiet
+from autofix.engine import Ending, Engine
+from autofix.errors import InputError
+from autofix.inputs.shapes import spec_with
+from autofix.inputs.suggest import grown, variable_axes
+from autofix.job import Job
+from autofix.reporting.build import repair_report
+from autofix.reporting.model import Report
+from autofix.rewrite.catalog import chosen_patterns
+from autofix.source.patchset import PatchSet
+from autofix.targets import find_target
+from autofix.verification.devices import without_tf32
+from autofix.verification.reference import Reference
+from autofix.verification.suite import Suite
+
+Progress = Callable[[str], None]
+
+
+@dataclass
+class Result:
+    report: Report
+    module: nn.Module | None
+    """None unless the report allows it to be handed out."""
+    ending: Ending
+    suite: Suite
+
+
+@contextlib.contextmanager
+def contained() -> Iterator[None]:
+    """Keep the caller's random state, precision settings and terminal as they are."""
+    with torch.random.fork_rng(devices=[]), without_tf32(), quiet(), torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+def prepare(job: Job, progress: Progress, other: nn.Module | None = None) -> tuple[Suite, Any]:
+    """The inputs of the run, and `dynamic_shapes` as a plain spec."""
+    find_target(job.target)
+    chosen_patterns(job.select, job.ignore)
+    if job.outputs is not None:
+        raise InputError("outputs= is not supported; wrap the model in a module that returns the part to keep")
+    if job.sizes != "exact" or job.max_sizes:
+        raise InputError('sizes="padded" and max_sizes are not supported')
+    progress("running the original")
+    reference, spec = Reference.of(job), job.dynamic_shapes
+    if isinstance(spec, str):
+        if spec != "infer":
+            raise InputError(f'dynamic_shapes must be a spec as torch.export takes it, or "infer"; got {spec!r}')
+        reference = Reference(job.module, grown(reference), job.home, job.timeout)
+        axes = variable_axes(reference, reference.example)
+        spec = spec_with(job.module, reference.example, axes) if axes else None
+    elif hasattr(spec, "dynamic_shapes"):  # a ShapesCollection or AdditionalInputs
+        spec = spec.dynamic_shapes(job.module, job.args, job.kwargs)
+    progress("inferring and drawing inputs")
+    suite = Suite(job, reference, spec, other)
+    suite.fill()
+    return suite, spec
+
+
+def run_repair(job: Job, progress: Progress = lambda message: None) -> Result:
+    deadline = None if job.timeout is None else time.monotonic() + job.timeout
+    with contained():
+        suite, spec = prepare(job, progress)
+        engine = Engine(replace(job, dynamic_shapes=spec), suite, progress, deadline)
+        ending = engine.search(Attempt(PatchSet(), spec))
+        report = repair_report(job, suite, engine, ending)
+        allowed = bool(report) or (report.verdict == "inconclusive" and job.allow_inconclusive)
+        return Result(report, engine.examiner.builder(ending.attempt).build() if allowed else None, ending, suite)

@@ -1,0 +1,1 @@
+"""Source files, the functions in them, and the set of patched texts."""

@@ -1,0 +1,16 @@
+"""The back ends that a repair can aim at."""
+
+from __future__ import annotations
+
+from autofix.errors import InputError
+from autofix.targets.base import Target
+from autofix.targets.tensorrt import TensorRT
+
+TARGETS = {target.name: target for target in (Target(), TensorRT())}
+
+
+def find_target(name: str) -> Target:
+    if name not in TARGETS:
+        raise InputError(f"target {name!r} is not supported; choose from {', '.join(TARGETS)}")
+    TARGETS[name].require()
+    return TARGETS[name]

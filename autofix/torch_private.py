@@ -1,0 +1,194 @@
+"""Every use of torch's private interfaces, so that a new torch version breaks one module."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+from unittest import mock
+
+import sympy
+import torch
+from torch._guards import TracingContext
+from torch.export import dynamic_shapes as shapes_module
+from torch.fx.experimental import symbolic_shapes
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import TreeSpec, keystr, tree_flatten, tree_flatten_with_path, tree_leaves, tree_map_only
+from torch.utils._pytree import tree_unflatten as tree_unflatten
+
+__all__ = ["TorchDispatchMode", "TreeSpec", "keystr", "tree_flatten", "tree_flatten_with_path", "tree_leaves",
+           "tree_map_only", "tree_unflatten"]  # fmt: skip
+
+RawFrame = tuple[str, int, int | None, int | None, int | None]
+"""File name, line, end line, column, end column."""
+_FRAME_LINE = re.compile(r'File "(.+)", line (\d+), in ')
+
+
+def tensor_version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
+def written_arguments(operator: Any, args: tuple[Any, ...]) -> list[torch.Tensor]:
+    parameters = operator._schema.arguments
+    return [
+        value
+        for parameter, value in zip(parameters, args)
+        if parameter.alias_info and parameter.alias_info.is_write and isinstance(value, torch.Tensor)
+    ]
+
+
+def map_specs(module: torch.nn.Module, args: Any, kwargs: Any, spec: Any, visit: Callable[[int, Any], Any]) -> Any:
+    """`spec` with `visit(index of the input leaf, its entry)` applied, matched to the inputs as export does it."""
+    leaves, structure = tree_flatten((args, kwargs))
+    inputs: Any = shapes_module._combine_args(module, *tree_unflatten(range(len(leaves)), structure))
+    inputs = dict(inputs)
+    if spec is None:
+        return shapes_module._tree_map_with_path(lambda path, index: visit(index, None), inputs)
+    if isinstance(spec, tuple | list):
+        inputs = type(spec)(inputs.values())
+    return shapes_module._tree_map_with_path(
+        lambda path, index, entry: visit(index, entry), inputs, spec, tree_name="inputs"
+    )
+
+
+def check_spec(module: torch.nn.Module, args: Any, kwargs: Any, spec: Any) -> None:
+    shapes_module._check_dynamic_shapes(shapes_module._combine_args(module, args, kwargs), spec)
+
+
+def is_dynamic_hint(entry: Any) -> bool:
+    return isinstance(entry, shapes_module._DimHint) and entry.type.name != "STATIC"
+
+
+def linear_form(dim: Any) -> tuple[Any, int, int]:
+    """A named dimension as `scale * root + offset`."""
+    if not isinstance(dim, shapes_module._DerivedDim):
+        return dim, 1, 0
+    return dim.root, dim.fn(1) - dim.fn(0), dim.fn(0)
+
+
+def upper_bound(dim: Any) -> int | None:
+    return int(dim.max) if isinstance(dim.max, int | sympy.Integer) and dim.max < 2**62 else None
+
+
+def symbolic(value: Any) -> sympy.Basic | None:
+    """The expression behind a traced size, flag or float."""
+    return value.node.expr if isinstance(value, torch.SymInt | torch.SymBool | torch.SymFloat) else None
+
+
+def is_data_dependent(value: Any) -> bool:
+    traced = isinstance(value, torch.Tensor | torch.SymInt)
+    return traced and bool(symbolic_shapes.free_unbacked_symbols(value))
+
+
+def is_unbacked(symbol: sympy.Basic) -> bool:
+    return bool(re.fullmatch(r"(u|zuf)\d+", str(symbol)))
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A condition on input sizes that export took for granted, and the stack at that moment."""
+
+    expression: sympy.Basic
+    stack: list[RawFrame]
+
+
+class ExportWatch:
+    """Collects what export's own errors leave out: guards with their stacks, and the input behind each symbol."""
+
+    def __init__(self) -> None:
+        self.guards: list[Guard] = []
+        self.axes: dict[sympy.Basic, tuple[int, int]] = {}
+        """Symbol to input leaf and axis."""
+
+    def note_inputs(self, leaves: list[Any]) -> None:
+        for index, leaf in enumerate(leaves):
+            for axis, size in enumerate(leaf.shape if isinstance(leaf, torch.Tensor) else [leaf]):
+                if isinstance(size, torch.SymInt) and isinstance(size.node._expr, sympy.Symbol):
+                    self.axes.setdefault(size.node._expr, (index, axis))
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        log_guard = symbolic_shapes.ShapeEnv._log_guard
+
+        def record(environment: Any, prefix: str, guard: sympy.Basic, forcing_spec: bool) -> None:
+            if "suppressed" not in prefix and not any(map(is_unbacked, guard.free_symbols)):
+                self.guards.append(Guard(guard, _live_stack(sys._getframe(1))))
+            log_guard(environment, prefix, guard, forcing_spec)
+
+        def keep_helpers(tracer: Any, stack: traceback.StackSummary) -> traceback.StackSummary:
+            """Export keeps only frames named `forward`; a rejected node may come from any function."""
+            from autofix.source.files import is_model_code
+
+            return traceback.StackSummary.from_list([frame for frame in stack if is_model_code(frame.filename)])
+
+        with (
+            mock.patch.object(symbolic_shapes.ShapeEnv, "_log_guard", record),
+            mock.patch.object(torch.fx.proxy.TracerBase, "_filter_traceback_frames", keep_helpers, create=True),
+        ):
+            yield
+
+
+def _live_stack(frame: FrameType | None) -> list[RawFrame]:
+    from autofix.observe.calls import frame_position
+
+    stack: list[RawFrame] = []
+    while frame is not None:
+        line, end_line, column, end_column = frame_position(frame.f_code, frame.f_lasti)
+        stack.append((frame.f_code.co_filename, line or frame.f_lineno, end_line, column, end_column))
+        frame = frame.f_back
+    replayed = parse_stack(torch.fx.traceback.get_current_meta().get("stack_trace") or "")
+    return [*reversed(stack), *replayed, *raw_frames(TracingContext.extract_stack())]
+
+
+def raw_frames(summaries: Any) -> list[RawFrame]:
+    return [(frame.filename, frame.lineno, frame.end_lineno, frame.colno, frame.end_colno) for frame in summaries]
+
+
+def parse_stack(text: str) -> list[RawFrame]:
+    return [(filename, int(line), None, None, None) for filename, line in _FRAME_LINE.findall(text)]
+
+
+def error_chain(error: BaseException) -> list[BaseException]:
+    chain = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+    return chain
+
+
+def error_stack(error: BaseException) -> list[RawFrame]:
+    """The Python stack, continued into the code that Dynamo was tracing or the graph node being replayed."""
+    stack = raw_frames(traceback.extract_tb(error.__traceback__))
+    traced = [raw_frames(getattr(link, "real_stack", None) or []) for link in error_chain(error)]
+    return [*stack, *(max(traced, key=len) or parse_stack(str(error).partition("Original traceback")[2]))]
+
+
+def undecided_condition(error: BaseException) -> sympy.Basic | None:
+    """What export could not decide because it depends on tensor values."""
+    for link in error_chain(error):
+        if isinstance(link, symbolic_shapes.GuardOnDataDependentSymNode):
+            return link.cond
+    return None
+
+
+def is_value_branch_error(error: BaseException) -> bool:
+    return any("data-dependent" in str(getattr(link, "gb_type", "")).lower() for link in error_chain(error))
+
+
+def is_constraint_violation(error: BaseException) -> bool:
+    return any(isinstance(link, symbolic_shapes.ConstraintViolationError) for link in error_chain(error))
+
+
+def with_reference_repeat() -> Any:
+    """The default decompositions, plus the one for `repeat` that Torch-TensorRT up to 2.13 uses."""
+    table = torch.export.default_decompositions()
+    table[torch.ops.aten.repeat.default] = torch._decomp.decomposition_table[torch.ops.aten.repeat.default]
+    return table

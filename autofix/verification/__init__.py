@@ -1,0 +1,1 @@
+"""The fuzzer that compares a repair with the original."""

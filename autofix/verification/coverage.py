@@ -1,0 +1,121 @@
+"""Counts how rewritten branches and loops ran, and looks for inputs that reach the rest."""
+
+from __future__ import annotations
+
+import ast
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from autofix.inputs.sample import Sample, Trait
+from autofix.observe.probes import probed
+from autofix.reporting.model import BranchCount
+from autofix.source.files import FunctionId
+from autofix.source.patchset import PatchSet
+from autofix.source.render import display_path
+from autofix.verification.running import Cost, Meter
+from autofix.verification.suite import Suite
+
+ENOUGH = 6
+"""Inputs wanted for each outcome."""
+SEARCH_DRAWS = 1500
+
+
+@dataclass(frozen=True)
+class Watched:
+    """A test, or the first statement of a loop's body, in the code as it stood before its rewrite."""
+
+    patches: PatchSet
+    function: FunctionId
+    node: ast.expr | ast.stmt
+    shown: ast.expr | ast.stmt
+
+    @property
+    def needed(self) -> tuple[str, ...]:
+        return ("true", "false") if isinstance(self.node, ast.expr) else ("repeated",)
+
+    def count(self, outcomes: Counter[str]) -> BranchCount:
+        patch = self.patches.patch(self.function.path)
+        source = ast.unparse(self.shown).splitlines()[0].rstrip(":")
+        counts = {**dict.fromkeys(self.needed, 0), **outcomes}
+        return BranchCount(display_path(self.function.path), patch.original_line(self.shown.lineno), source, counts)
+
+
+def truth(value: Any) -> bool | None:
+    return None if isinstance(value, torch.Tensor) and value.numel() != 1 else bool(value)
+
+
+def exercise(suite: Suite, watched: Sequence[Watched], search: bool = True) -> list[Counter[str]]:
+    """How many inputs gave each outcome. Inputs found for rare outcomes join the suite."""
+    counts: dict[Watched, Counter[str]] = {}
+    for patches in {id(each.patches): each.patches for each in watched}.values():
+        counts |= _exercise(suite, patches, [each for each in watched if each.patches is patches], search)
+    return [counts[each] for each in watched]
+
+
+def _exercise(suite: Suite, patches: PatchSet, watched: list[Watched], search: bool) -> dict[Watched, Counter[str]]:
+    visits: Counter[tuple[ast.AST, bool | None]] = Counter()
+    nodes = {each.function: [other.node for other in watched if other.function == each.function] for each in watched}
+
+    def see(node: ast.AST, value: Any) -> None:
+        visits[node, truth(value) if isinstance(node, ast.expr) else None] += 1
+
+    runner = probed(suite, patches, nodes, see)
+    counts: dict[Watched, Counter[str]] = {each: Counter() for each in watched}
+
+    def outcomes(sample: Sample, meter: Meter | None = None) -> list[tuple[Watched, str]]:
+        visits.clear()
+        if runner(sample, meter).error is not None:
+            return []
+        found = []
+        for each in watched:
+            if isinstance(each.node, ast.expr):
+                found += [(each, str(value).lower()) for value in (True, False) if visits[each.node, value]]
+            else:
+                found.append((each, ("skipped", "once", "repeated")[min(visits[each.node, None], 2)]))
+        return found
+
+    def is_rare(found: list[tuple[Watched, str]], enough: int) -> bool:
+        return any(outcome in each.needed and counts[each][outcome] < enough for each, outcome in found)
+
+    for case in list(suite.cases):
+        found = outcomes(case.sample)
+        if is_rare(found, 3) and case not in suite.observed:
+            suite.witnesses.append(case)
+        for each, outcome in found:
+            counts[each][outcome] += 1
+
+    wanted = [(each, outcome) for each in watched for outcome in each.needed]
+    cost = suite.reference.cost
+    draws = min(SEARCH_DRAWS, int(3e5 / max(cost.operations, 1)) + 100) if search else 0
+    for sample in suite.more_samples(draws):
+        if not is_rare(wanted, ENOUGH):
+            break
+        if suite.reference.device.type != "cpu" and (Trait.STRAY in sample.traits or not suite.reference.accepts(sample)):
+            continue
+        found = outcomes(sample, Meter(Cost(max(10 * cost.operations, 5000), max(6 * cost.elements, 1e7))))
+        if is_rare(found, ENOUGH) and (added := suite.add(sample)):
+            suite.witnesses.append(added)
+            suite.trace(suite.reference.run, sample)
+            for each, outcome in found:
+                counts[each][outcome] += 1
+    return counts
+
+
+def unproven(suite: Suite, watched: Sequence[Watched], counts: Sequence[Counter[str]]) -> list[str]:
+    """What the inputs failed to exercise, each with what to pass as `inputs`."""
+    gaps = []
+    for each, outcomes in zip(watched, counts):
+        branch = each.count(outcomes)
+        for outcome in each.needed:
+            if not outcomes[outcome]:
+                wanted = "runs more than once" if outcome == "repeated" else f"is {outcome}"
+                gaps.append(f"pass as inputs= an example for which `{branch.source}` ({branch.file}:{branch.line}) {wanted}")
+    for name, (low, high) in suite.ranges().items():
+        symbol = suite.shapes.symbols[name]
+        if low == high and symbol.low != symbol.high:
+            gaps.append(f"pass as inputs= an example in which {name} is not {low}, or make it static")
+    return gaps

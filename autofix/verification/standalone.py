@@ -1,0 +1,86 @@
+"""The fuzzer alone, for a model that was rewritten by hand."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import replace
+
+from torch import nn
+
+from autofix.diagnose.divergence import executed_functions, tests_in
+from autofix.diagnose.export import Program, export
+from autofix.diagnose.obstacle import Obstacle
+from autofix.job import Job, check_module
+from autofix.observe.facts import Facts, record
+from autofix.rebuild.modules import copy_module
+from autofix.reporting.build import base_report, describe_coverage, describe_evidence
+from autofix.reporting.model import Report
+from autofix.session import Progress, contained, prepare
+from autofix.source.patchset import PatchSet
+from autofix.targets import find_target
+from autofix.verification.coverage import Watched, exercise
+from autofix.verification.devices import compare_elsewhere
+from autofix.verification.shrink import as_mismatch, shrink
+from autofix.verification.suite import Suite
+from autofix.verification.verifier import Excused, Failure, Verifier
+
+
+def run_verify(job: Job, other: nn.Module, progress: Progress = lambda message: None) -> Report:
+    check_module(other)
+    with contained():
+        suite, spec = prepare(job, progress, copy_module(other))
+        watched = _value_branches(suite)
+        counts = exercise(suite, watched)
+        verifier, excused = Verifier(suite.reference, suite.shapes.names, job.rtol, job.atol), Excused()
+        progress(f"comparing with the original on {len(suite.cases)} inputs")
+        module = copy_module(other)
+        failure = (
+            verifier.eager(module, suite.cases)
+            or verifier.rejections("eager", module, suite.rejected)
+            or verifier.gradients(module, suite.observed)
+        )
+        report, compared, target = base_report(suite, spec), "eager results and gradients", find_target(job.target)
+        program: Program | Obstacle | None = None
+        if failure is None:
+            progress("exporting")
+            example = suite.reference.example.to(job.home)
+            program = export(copy_module(other), example, spec, job.strict, target, PatchSet(), suite)
+        if isinstance(program, Program):
+            failure = verifier.program(program, suite.cases, excused)
+            compared, report.exported_program = f"{target.describe()}; {compared}", program.exported
+        elif program is not None:
+            compared += " only, because the rewrite does not export"
+            report.blockers.append(program.public(PatchSet()))
+
+        if failure is None:
+            exported = isinstance(program, Program)
+            elsewhere = compare_elsewhere(job, suite, lambda: copy_module(other), spec, PatchSet(), exported)
+            if isinstance(elsewhere.problem, Obstacle):
+                return replace(report, reason="a blocker remains", blockers=[elsewhere.problem.public(PatchSet())])
+            failure = elsewhere.problem
+        if isinstance(failure, Failure):
+            mismatch = as_mismatch(shrink(failure, suite, job), suite)
+            return replace(report, reason="the rewrite differs from the original", mismatch=mismatch)
+        report.verdict = "verified"
+        describe_evidence(report, job, suite, compared, verifier.comparison.largest_error, elsewhere, excused)
+        describe_coverage(report, suite, watched, counts)
+        return report
+
+
+def _value_branches(suite: Suite) -> list[Watched]:
+    """The original's tests on tensor values, which any exportable rewrite must have changed."""
+    patches = PatchSet()
+    functions = executed_functions(suite, patches)
+    tests = {key: found for key, function in functions.items() if (found := tests_in(function))}
+    seen = record(suite, patches, tests)
+    watched = []
+    for key, found in tests.items():
+        guards = [n.test for n in ast.walk(functions[key]) if isinstance(n, ast.If) and isinstance(n.body[-1], ast.Raise)]
+        reached = [test for test in found if test in seen and test not in guards]
+        reads_values = any(word in ast.unparse(functions[key]) for word in (".item()", ".tolist()", "float(", "int(", "bool("))
+        facts = Facts(suite, patches, key) if reached and reads_values else None
+        for test in reached:
+            on_tensor = any(value.is_tensor for run in seen[test] for value in run)
+            if on_tensor or (facts and facts.follows_data(test)):
+                watched.append(Watched(patches, key, test, test))
+    return watched

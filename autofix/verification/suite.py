@@ -1,0 +1,153 @@
+"""The inputs of one run, with the original's outcome on each."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from autofix.errors import InputError
+from autofix.inputs import generate
+from autofix.inputs.infer import infer_space
+from autofix.inputs.sample import Sample, Trait, describe
+from autofix.inputs.shapes import read_shapes
+from autofix.inputs.space import InputSpace
+from autofix.job import Job
+from autofix.observe.calls import CallGraph
+from autofix.observe.constants import Constants
+from autofix.verification.compare import flatten
+from autofix.verification.reference import Reference, eager_failure
+from autofix.verification.running import Outcome, Runner
+
+OBSERVED = 32
+SAME_SHAPE = 4
+REJECTIONS_KEPT = 24
+ATTEMPTS_PER_INPUT = 8
+CACHED_ELEMENTS = 20_000_000
+
+
+@dataclass(eq=False)
+class Case:
+    sample: Sample
+    cached: Outcome | None
+
+
+class Suite:
+    def __init__(self, job: Job, reference: Reference, spec: Any, also_trace: nn.Module | None = None) -> None:
+        self.reference, self._job = reference, job
+        self.calls, self.constants = CallGraph(), Constants()
+        self.cases: list[Case] = []
+        self.rejected: list[Case] = []
+        """Inputs that the original's own `raise` or `assert` turns away."""
+        self.witnesses: list[Case] = []
+        """Cases that show something the first few do not, such as a rare branch."""
+        self._cached_elements = 0
+        self.shapes = read_shapes(reference.pristine, reference.example, spec)
+        self._runners = [reference.run, *([reference.runner(also_trace)] if also_trace else [])]
+        for module in (reference.pristine, also_trace):
+            self.constants.read_module(module or nn.Module())
+        self._trace([reference.example])
+        if not self.add(reference.example):
+            raise InputError(eager_failure(reference.outcome(reference.example).error or RuntimeError()))
+
+    @functools.cached_property
+    def space(self) -> InputSpace:
+        reference = self.reference
+        return infer_space(self.shapes, self.constants, reference.growth, reference.accepts, reference.is_cheap)
+
+    def fill(self) -> None:
+        """Draw the run's inputs. The early ones are traced, since they may reach code that the example does not."""
+        job, space = self._job, self.space
+        early = min(OBSERVED // 2, job.examples)
+        self._take(generate.random_samples(space, f"early {job.seed}"), early)
+        self._trace(case.sample for case in self.cases[1:])
+        self._add_given()
+        traced = len(self.cases)
+        groups = [
+            self._take(generate.edge_samples(space, job.seed), job.examples // 2),
+            self._take(generate.hypothesis_samples(space, job.examples // 2 + 1, job.seed), job.examples // 4),
+        ]
+        drawn = early + sum(map(len, groups))
+        groups.append(self._take(generate.random_samples(space, job.seed), job.examples - drawn - SAME_SHAPE))
+        # Mixed, so that any leading part is a fair sample.
+        given, first = self.cases[early + 1 : traced], self.cases[1 : early + 1]
+        mixed = itertools.zip_longest(groups[0], given, first + groups[2], groups[1])
+        self.cases[1:] = [case for row in mixed for case in row if case]
+        # The example's shapes with other values tell what follows sizes from what follows data.
+        self.witnesses += self._take(generate.same_shape_samples(space, job.seed), SAME_SHAPE)
+        self._trace(case.sample for case in self.observed if case not in first)
+
+    def aim_at(self, numbers: set[int]) -> None:
+        """Add inputs whose sizes lie at numbers that only export brought to light."""
+        new = {number for number in numbers if number > 2} - self.constants.thresholds
+        self.constants.thresholds |= new
+        if new:
+            self._take(generate.edge_samples(self.space, self._job.seed, sorted(new)), self._job.examples // 8)
+
+    def _add_given(self) -> None:
+        job, offered, kept = self._job, 0, 0
+        for sample in generate.given_samples(job.inputs, self.reference.example, job.examples, job.seed):
+            offered += 1
+            if not self.shapes.admits(sample):
+                if isinstance(job.inputs, list | tuple):
+                    shown = describe(sample, self.shapes.names)
+                    raise InputError(f"an example in inputs= lies outside dynamic_shapes, or is laid out otherwise: {shown}")
+                continue
+            floats = [leaf for leaf in sample.leaves if isinstance(leaf, torch.Tensor)]
+            finite = all(leaf.isfinite().all() for leaf in floats)
+            kept += bool(self.add(sample if finite else replace(sample, traits=frozenset({Trait.NON_FINITE}))))
+        if offered and not kept and not self.rejected:
+            raise InputError(f"none of the {offered} inputs from inputs= fits dynamic_shapes and runs on the original")
+
+    def _take(self, samples: Iterable[Sample | None], count: int) -> list[Case]:
+        taken: list[Case] = []
+        for sample in itertools.islice(samples, max(count, 0) * ATTEMPTS_PER_INPUT):
+            if sample is not None and (case := self.add(sample)):
+                taken.append(case)
+                if len(taken) == count:
+                    break
+        return taken
+
+    def _trace(self, samples: Iterable[Sample]) -> None:
+        for sample in samples:
+            for runner in self._runners:
+                self.trace(runner, sample)
+
+    def trace(self, runner: Runner, sample: Sample) -> None:
+        runner(sample, self.calls.recording(self.constants.read_frame))
+
+    def add(self, sample: Sample) -> Case | None:
+        """Keep the input if the original accepts it."""
+        outcome = self.reference.outcome(sample)
+        if outcome.error is not None:
+            place = outcome.rejection()
+            alike = sum(case.cached is not None and case.cached.rejection() == place for case in self.rejected)
+            if place and alike < REJECTIONS_KEPT:
+                self.rejected.append(Case(sample, outcome))
+            return None
+        sizes = [leaf.numel() for leaf in flatten(outcome.result).values() if isinstance(leaf, torch.Tensor)]
+        self._cached_elements += sum(sizes) + sample.elements()
+        self.cases.append(Case(sample, outcome if self._cached_elements < CACHED_ELEMENTS else None))
+        return self.cases[-1]
+
+    def expected(self, case: Case) -> Outcome:
+        return case.cached or self.reference.run(case.sample)
+
+    @property
+    def observed(self) -> list[Case]:
+        """The few cases that facts and quick checks use."""
+        return list(dict.fromkeys([*self.cases[:OBSERVED], *self.witnesses]))
+
+    def more_samples(self, count: int) -> Iterator[Sample]:
+        """Further draws, not yet screened, for reaching a rare branch."""
+        draws = itertools.islice(generate.random_samples(self.space, f"more {self._job.seed}"), count)
+        return (sample for sample in draws if sample is not None)
+
+    def ranges(self) -> dict[str, tuple[int, int]]:
+        sizes = [self.shapes.sizes_of(case.sample) for case in self.cases]
+        return {name: (min(s[name] for s in sizes), max(s[name] for s in sizes)) for name in self.shapes.symbols}

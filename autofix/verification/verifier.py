@@ -1,0 +1,165 @@
+"""Compares a module, its gradients and its exported program with the original, input by input."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from autofix.diagnose.export import Program, summary
+from autofix.inputs.sample import Sample, Trait
+from autofix.verification.compare import Comparison, Difference, flatten
+from autofix.verification.reference import Reference
+from autofix.verification.running import Outcome, Runner
+from autofix.verification.suite import Case
+
+GRADIENT_INPUTS = 12
+
+
+@dataclass(frozen=True)
+class Failure:
+    stage: str
+    sample: Sample
+    difference: Difference
+    retry: Callable[[Sample], Failure | None]
+    """The same check on another input."""
+    error: BaseException | None = None
+
+
+@dataclass
+class Excused:
+    """Valid inputs that the program refused loudly, and that a stated assumption can exclude."""
+
+    empty: list[Failure] = field(default_factory=list)
+    tiny: list[Sample] = field(default_factory=list)
+
+
+def _result(runner: Runner, sample: Sample) -> Any:
+    outcome = runner(sample)
+    return None if outcome.error is not None else _observable(outcome)
+
+
+def _observable(outcome: Outcome) -> Any:
+    assert outcome.inputs is not None
+    return [outcome.result, outcome.inputs.leaves]
+
+
+class Verifier:
+    def __init__(self, reference: Reference, names: list[str], rtol: float | None, atol: float | None) -> None:
+        self.reference, self._names = reference, names
+        self.comparison = Comparison(rtol, atol)
+
+    def _check(self, stage: str, runner: Runner, sample: Sample, want: Outcome | None = None) -> Failure | None:
+        want = want or self.reference.outcome(sample)
+        if want.error is not None:
+            return None
+        got, retry = runner(sample), functools.partial(self._check, stage, runner)
+        if got.error is not None:
+            difference = Difference("the call", f"raises {summary(got.error)}")
+            return Failure(stage, sample, difference, retry, got.error)
+        assert got.inputs is not None and want.inputs is not None
+        noise = self.reference.noise(sample, _result, _observable(want), "")
+        found = self.comparison.difference(got.result, want.result, lambda at: noise("[0]" + at.removeprefix("output")))
+        for index, (after, expected) in enumerate(zip(got.inputs.leaves, want.inputs.leaves)):
+            if isinstance(expected, torch.Tensor) and not found:
+                place = f"input {self._names[index]}, after the call,"
+                found = self.comparison.difference(after, expected, lambda _, at=index: noise(f"[1][{at}]"), place)  # type: ignore[misc]
+        return Failure(stage, sample, found, retry) if found else None
+
+    def eager(self, module: nn.Module, cases: Iterable[Case]) -> Failure | None:
+        runner = self.reference.runner(module)
+        for case in cases:
+            failure = self._check("eager", runner, case.sample, case.cached)
+            if failure and not (failure.error and Trait.STRAY in case.sample.traits):
+                return failure
+        return None
+
+    def eager_failure(self, module: nn.Module, sample: Sample) -> Failure | None:
+        return self.eager(module, [Case(sample, None)]) or self.gradients(module, [Case(sample, None)])
+
+    def program(self, program: Program, cases: Iterable[Case], excused: Excused) -> Failure | None:
+        runner = self.reference.runner(program.run)
+        undecomposed = functools.cache(lambda: self.reference.runner(program.undecomposed))
+        for case in cases:
+            traits = case.sample.traits
+            failure = self._check("exported program", runner, case.sample, case.cached)
+            if failure is None:
+                continue
+            if failure.error is None:
+                # torch's own decompositions treat NaN and exact ties a little differently from its kernels.
+                is_delicate = traits & {Trait.NON_FINITE, Trait.THRESHOLD}
+                if not is_delicate or self._check("exported program", undecomposed(), case.sample, case.cached):
+                    return failure
+            elif Trait.STRAY in traits and not isinstance(failure.error, TimeoutError):
+                continue
+            elif Trait.TINY in traits and program.guards.is_torchs_own(case.sample):
+                excused.tiny.append(case.sample)
+            elif Trait.EMPTY in traits and not isinstance(failure.error, TimeoutError):
+                excused.empty.append(failure)
+            else:
+                return failure
+        return None
+
+    def rejections(self, stage: str, function: Callable[..., Any], cases: Iterable[Case]) -> Failure | None:
+        """What the original's own `raise` or `assert` turns away must still be turned away."""
+        runner = self.reference.runner(function)
+
+        def check(sample: Sample) -> Failure | None:
+            want = self.reference.outcome(sample)
+            if not want.rejection() or runner(sample).error is not None:
+                return None
+            assert want.error is not None
+            return Failure(stage, sample, Difference("the call", f"succeeds, but the original raises {summary(want.error)}"), check)
+
+        return next(filter(None, (check(case.sample) for case in cases)), None)
+
+    def gradients(self, module: nn.Module, cases: Sequence[Case]) -> Failure | None:
+        runner = self.reference.runner(module)
+        measure = functools.partial(_gradients, names=self._names)
+
+        def check(sample: Sample) -> Failure | None:
+            want = measure(self.reference.run, sample) if self.reference.accepts(sample) else None
+            if want is None:
+                return None
+            got = measure(runner, sample)
+            if got is None:
+                return Failure("gradients", sample, Difference("the backward pass", "fails"), check)
+            common = got.keys() & want.keys()
+            got, want = ({name: each[name] for name in each if name in common} for each in (got, want))
+            noise = self.reference.noise(sample, measure, want, "gradient")
+            # A gradient that cancels to zero, such as a bias before softmax, is all rounding error.
+            floor = 1e-7 * max((float(g[g.isfinite()].abs().max()) for g in want.values() if g.isfinite().any()), default=0)
+            found = self.comparison.difference(got, want, lambda at: max(noise(at), floor), "gradient")
+            return Failure("gradients", sample, found, check) if found else None
+
+        plain = [case.sample for case in cases if not case.sample.traits]
+        return next(filter(None, map(check, plain[:GRADIENT_INPUTS] + plain[GRADIENT_INPUTS:][-GRADIENT_INPUTS:])), None)
+
+
+def _gradients(runner: Runner, sample: Sample, names: list[str]) -> dict[str, torch.Tensor] | None:
+    """Of a fixed random mix of the outputs, for float inputs and parameters. None if backward cannot run."""
+    assert isinstance(runner.function, nn.Module)
+    leaves = sample.to(runner.device).fresh().leaves
+    sources = {name: parameter for name, parameter in runner.function.named_parameters() if parameter.requires_grad}
+    for index, leaf in enumerate(leaves):
+        if isinstance(leaf, torch.Tensor) and leaf.is_floating_point():
+            sources[f"input {names[index]}"] = leaf.requires_grad_()
+    generator = torch.Generator().manual_seed(0)
+    try:
+        with runner.fresh_state(), torch.enable_grad():
+            inputs = sample.with_leaves([x.clone() if isinstance(x, torch.Tensor) else x for x in leaves])
+            results = flatten(runner.function(*inputs.args, **inputs.kwargs)).values()
+            floats = [y for y in results if isinstance(y, torch.Tensor) and y.is_floating_point()]
+            weighted = [(y, torch.randn(y.shape, generator=generator).to(y)) for y in floats]
+            weighted = [(y, weight) for y, weight in weighted if y.requires_grad]
+            found: Sequence[torch.Tensor | None] = [None] * len(sources)
+            if weighted and sources:
+                outputs, weights = zip(*weighted)
+                found = torch.autograd.grad(outputs, list(sources.values()), weights, allow_unused=True)
+    except Exception:
+        return None
+    return {name: torch.zeros_like(x) if g is None else g for (name, x), g in zip(sources.items(), found)}

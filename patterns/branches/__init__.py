@@ -1,0 +1,1 @@
+"""Python control flow that tests a tensor value or a dynamic size."""

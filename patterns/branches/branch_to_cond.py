@@ -1,0 +1,77 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from autofix.patterns.branches import runtime
+from autofix.patterns.branches.lowering import Style, blocked_branch, lower_branch
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Example, Pattern
+from autofix.rewrite.site import Site
+
+
+class BranchToCond(Pattern):
+    """An `if` or conditional expression on a tensor value or a dynamic size becomes `torch.cond`.
+
+    Each side becomes a function of the variables that it needs, and returns those still needed afterwards. After an
+    early return, the rest of the function is the other side. Only the side that is taken runs, so the other may be
+    invalid for the input. In eager mode the patch is a plain `if`.
+    """
+
+    name = "branch-to-cond"
+    rank = 500
+    examples = (
+        Example(
+            """
+            def forward(self, x):
+                if x.sum() > 0:
+                    x = self.linear(x)
+                return x * 2
+            """,
+            "torch.randn(3, 4)",
+            "({0: n},)",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                peak = x.abs().max().item()
+                if peak < 0.5:
+                    return {"y": x, "gain": 1.0}
+                elif not x.mean() < 0 or peak > 10:
+                    x[:, 0] = 0
+                return {"y": self.linear(x) / peak if x.min() < -1 else x, "gain": 0.5}
+            """,
+            "torch.randn(3, 4)",
+            "({0: n},)",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                kept = x[x[:, 0] > 0]
+                if len(kept) and kept.max() > 2:
+                    return self.linear(kept).amax(0)
+                return x.mean(0)
+            """,
+            "torch.randn(6, 4)",
+            "({0: n},)",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                if x.dim() == 2 and not self.training:
+                    x = self.linear(x)
+                return x
+            """,
+            "torch.randn(3, 4)",
+            "({0: n},)",
+            matches=False,
+        ),
+    )
+    after = ""
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        if (branch := blocked_branch(site)) is None:
+            return
+        cond, summary = site.helper(runtime._cond), "`{test}` picks its side through torch.cond"
+        yield lower_branch(site, branch, Style(cond, summary))
+        if not site.facts.is_tensor(branch.test) and not site.facts.follows_data(branch.test):
+            yield lower_branch(site, branch, Style(cond, summary, site.helper(runtime._with_unknown_sizes)))

@@ -1,0 +1,49 @@
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from autofix.patterns.branches import runtime
+from autofix.patterns.branches.lowering import Style, blocked_branch, lower_branch
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Example, Pattern
+from autofix.rewrite.site import Site
+
+
+class BranchToSelect(Pattern):
+    """A branch that `torch.cond` cannot trace runs both sides and keeps one with `torch.where`.
+
+    It holds when both sides give the same shapes and neither raises on the other's inputs; the fuzzer checks both.
+    NaN on the side that is dropped does not reach the result. In eager mode the patch is a plain `if`.
+    """
+
+    name = "branch-to-select"
+    rank = 520
+    examples = (
+        Example(
+            """
+            def forward(self, x):
+                if x.sum() > 0:
+                    x = self.lstm(x)[0]
+                return x
+            """,
+            "torch.randn(3, 4)",
+            layers="lstm=nn.LSTM(4, 4)",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                return self.linear(x) if x.sum() > 0 else x[:1]
+            """,
+            "torch.randn(3, 4)",
+            matches=False,
+        ),
+    )
+    after = ""
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        if (branch := blocked_branch(site)) is not None:
+            style = Style(site.helper(runtime._select), "both sides of `{test}` run, and torch.where keeps one")
+            edit = lower_branch(site, branch, style)
+            edit.notes.append(f"the exported program pays for both sides of `{ast.unparse(branch.test)}`")
+            yield edit

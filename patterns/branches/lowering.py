@@ -1,0 +1,115 @@
+"""Turns the two sides of a branch into functions, with their state taken from liveness."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from autofix.analysis.effects import effects_of
+from autofix.analysis.liveness import Liveness, always_leaves, jumps, maybe_bound_before, needed_by
+from autofix.analysis.names import COMPREHENSIONS, bound, own_nodes, read
+from autofix.analysis.variables import Variables
+from autofix.patterns.branches.predicates import Predicates, blocked_test
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Decline
+from autofix.rewrite.site import Site
+from autofix.source.layout import block, lines
+
+
+@dataclass(frozen=True)
+class Style:
+    operator: str
+    """The name of the helper that takes the predicate and both functions."""
+    summary: str
+    wrapper: str = ""
+    """A helper to put around each function. The functions then get every dynamic number as an operand."""
+
+
+def blocked_branch(site: Site) -> ast.If | ast.IfExp | None:
+    branch = blocked_test(site, ast.If, ast.IfExp)
+    if not isinstance(branch, ast.If | ast.IfExp) or site.facts.is_static(branch.test):
+        return None
+    return branch
+
+
+def tuple_code(names: Sequence[str]) -> str:
+    return ", ".join(names) if names else "()"
+
+
+def lower_branch(site: Site, branch: ast.If | ast.IfExp, style: Style) -> Edit:
+    edit = site.edit(style.summary.format(test=ast.unparse(branch.test)))
+    edit.watched.append(branch.test)
+    if isinstance(branch, ast.IfExp):
+        return _lower_expression(site, branch, style, edit)
+    if jumps(branch, ast.Break, ast.Continue):
+        raise Decline("a side of the branch leaves the loop around it")
+    if any(isinstance(node, ast.Yield | ast.YieldFrom | ast.Global | ast.Nonlocal) for node in own_nodes(branch)):
+        raise Decline("a side of the branch yields, or declares a variable global")
+    if any(side and isinstance(side[-1], ast.Raise) for side in (branch.body, branch.orelse)):
+        raise Decline("a side of the branch raises")
+
+    returns = bool(jumps(branch, ast.Return))
+    rest = _continuation(site, branch) if returns else []
+    sides = [[side] + ([] if always_leaves(side) else rest) for side in (branch.body, branch.orelse)]
+    bodies = [[statement for part in side for statement in part] for side in sides]
+    variables = Variables(site, branch)
+    effects = [effects_of(body, site.facts, variables.tensors) for body in bodies]
+    for each in effects:
+        if each.other or each.grown:
+            changed = ast.unparse(each.other[0]) if each.other else each.grown[0]
+            raise Decline(f"a side of the branch changes `{changed}`, which outlives it")
+
+    live = set() if returns else Liveness(site.function).after[branch]
+    results = [name for name in dict.fromkeys(effects[0].rebound + effects[1].rebound) if name in live]
+    written = list(dict.fromkeys(effects[0].written + effects[1].written))
+    needed = set().union(*(needed_by(body, set(results)) for body in bodies))
+    if unbound := needed & set(bound(bodies[0] + bodies[1])) - maybe_bound_before(site.function, branch):
+        raise Decline(f"`{min(unbound)}` is bound on one side only")
+    everything = bodies[0] + bodies[1]
+    passed = variables.tensors | set(bound(everything)) | set(variables.numbers(everything, not style.wrapper))
+    operands = list(dict.fromkeys([*written, *(name for name in read(everything) + results if name in needed & passed)]))
+
+    names = [site.fresh("if_true"), site.fresh("if_false")]
+    ending = "" if returns else f"return {tuple_code(results)}"
+    functions = [
+        block(f"def {name}({', '.join(operands)})", *map(site.block, side), ending) for name, side in zip(names, sides)
+    ]
+    call = _call(site, branch, style, names, operands + [f"written={len(written)}"] * bool(written))
+    statement = f"return {call}" if returns else f"{tuple_code(results)} = {call}" if results else call
+    last = site.siblings(branch)[-1] if returns else branch
+    return edit.replace_statements(branch, last, lines(functions[0] + "\n", functions[1] + "\n", statement))
+
+
+def _continuation(site: Site, branch: ast.stmt) -> list[list[ast.stmt]]:
+    """The runs of statements that follow the branch up to the end of the function."""
+    runs = []
+    for node in site.ancestors(branch):
+        if node is site.function:
+            break
+        if node is not branch and not isinstance(node, ast.If):
+            raise Decline("the branch returns from inside a loop, `with` or `try`")
+        assert isinstance(node, ast.stmt)
+        siblings = site.siblings(node)
+        runs.append(siblings[siblings.index(node) + 1 :])
+        if always_leaves(runs[-1]):
+            break
+    return runs
+
+
+def _call(site: Site, branch: ast.If | ast.IfExp, style: Style, functions: list[str], operands: list[str]) -> str:
+    wrapped = [f"{style.wrapper}({function})" if style.wrapper else function for function in functions]
+    arguments = [Predicates(site).of(branch.test).code, *wrapped, *operands]
+    call = f"{style.operator}({', '.join(arguments)})"
+    return call if len(call) < 90 else "\n    ".join([f"{style.operator}(", *(f"{each}," for each in arguments)]) + "\n)"
+
+
+def _lower_expression(site: Site, branch: ast.IfExp, style: Style, edit: Edit) -> Edit:
+    sides = [branch.body, branch.orelse]
+    variables = Variables(site, site.statement_of(branch))
+    inner = {name for node in site.ancestors(branch) if isinstance(node, COMPREHENSIONS)
+             for name in bound(generator.target for generator in node.generators)}  # fmt: skip
+    passed = variables.tensors | inner | set(variables.numbers(sides, not style.wrapper))
+    operands = [name for name in read(sides) if name in passed]
+    functions = [f"{' '.join(['lambda', ', '.join(operands)]).strip()}: {site.code(side)}" for side in sides]
+    return edit.replace(branch, _call(site, branch, style, functions, operands))

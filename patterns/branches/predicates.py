@@ -1,0 +1,191 @@
+"""Turns a Python test into one value that export can keep: a one-element tensor or a symbolic flag."""
+
+from __future__ import annotations
+
+import ast
+import struct
+from dataclasses import dataclass
+
+import torch
+
+from autofix.patterns.branches import runtime
+from autofix.rewrite.pattern import Decline
+from autofix.rewrite.site import Site, atom
+
+_OPERATORS: dict[type, str] = {ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="}
+_OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}
+_NEVER_RAISE = {
+    "item", "sum", "mean", "any", "all", "abs", "norm", "std", "var", "square", "pow", "sqrt", "exp", "isnan", "isinf",
+    "isfinite", "numel", "size", "dim", "float", "double", "long", "bool", "int", "len", "sigmoid", "count_nonzero",
+}  # fmt: skip
+_NEED_ELEMENTS = {"max", "min", "amax", "amin", "argmax", "argmin"}
+
+
+@dataclass(frozen=True)
+class Predicate:
+    code: str
+    is_tensor: bool
+
+    def as_tensor(self) -> str:
+        return self.code if self.is_tensor else f"torch.scalar_tensor({self.code}, dtype=torch.bool)"
+
+    def as_flag(self) -> str:
+        return f"{atom(self.code)}.item()" if self.is_tensor else self.code
+
+
+class Predicates:
+    def __init__(self, site: Site, replace: dict[ast.AST, str] | None = None) -> None:
+        self._site, self._facts, self._replace = site, site.facts, replace or {}
+
+    def _code(self, node: ast.expr) -> str:
+        return self._site.code(node, self._replace)
+
+    def of(self, test: ast.expr, negate: bool = False) -> Predicate:
+        site, facts = self._site, self._facts
+        match test:
+            case ast.UnaryOp(ast.Not(), operand):
+                return self.of(operand, not negate)
+            case ast.BoolOp(op, values):
+                return self._joined(values, isinstance(op, ast.And), negate)
+            case ast.Call(_, [operand]) if site.calls(test, bool):
+                return self.of(operand, negate)
+            case ast.Call(_, [operand]) if site.calls(test, any, all) and facts.is_tensor(operand):
+                return self._tensor(f"{atom(self._code(operand))}.{site.resolve(test.func).__name__}()", negate)
+            case ast.Call(ast.Attribute(owner, "item"), []) if facts.is_tensor(owner):
+                return self.of(owner, negate)
+            case ast.Call(_, [first, second, *_]) if site.calls(test, torch.equal, torch.allclose):
+                options = "".join(f", {self._code(each)}" for each in test.args[2:])
+                options += "".join(f", {each.arg}={self._code(each.value)}" for each in test.keywords)
+                function = "torch.eq" if site.calls(test, torch.equal) else "torch.isclose"
+                return self._tensor(f"{function}({self._code(first)}, {self._code(second)}{options}).all()", negate)
+            case ast.Compare(left, [ast.In() | ast.NotIn() as op], [right]):
+                return self._membership(left, right, negate != isinstance(op, ast.NotIn))
+            case ast.Compare(left, ops, rights) if all(type(op) in _OPERATORS for op in ops):
+                parts = [self._compared(a, op, b, negate) for a, op, b in zip([left, *rights], ops, rights)]
+                return _combined(parts, not negate)
+        code = self._code(test)
+        if facts.is_tensor(test) or (not facts.values(test) and self._looks_like_tensor(test)):
+            is_flag = facts.dtype(test) == torch.bool or not facts.values(test)
+            return self._tensor(code, negate) if is_flag else Predicate(f"{atom(code)} {'==' if negate else '!='} 0", True)
+        if facts.is_number(test) and not facts.is_a(test, bool):
+            return Predicate(f"{atom(code)} {'==' if negate else '!='} 0", False)
+        if any(value.is_tensor for value in facts.values(test)):
+            return self._tensor(f"torch.as_tensor({code}).bool()", negate)
+        if facts.is_static(test):
+            return Predicate(f"not {atom(code)}" if negate else code if facts.is_a(test, bool) else f"bool({code})", False)
+        if facts.values(test) and not facts.is_a(test, bool):
+            raise Decline(f"`{ast.unparse(test)}` is neither a tensor nor a number")
+        return Predicate(f"torch.sym_not({code})" if negate else code, False)
+
+    def _looks_like_tensor(self, node: ast.expr) -> bool:
+        return isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in ("any", "all")
+
+    def _tensor(self, code: str, negate: bool) -> Predicate:
+        return Predicate(f"~{atom(code)}" if negate else code, True)
+
+    def _membership(self, left: ast.expr, right: ast.expr, negate: bool) -> Predicate:
+        if self._facts.is_tensor(right):
+            return self._tensor(f"({atom(self._code(right))} == {atom(self._code(left))}).any()", negate)
+        if not isinstance(right, ast.Tuple | ast.List | ast.Set) or not right.elts:
+            raise Decline(f"`{ast.unparse(right)}` is not a literal collection")
+        return _combined([self._compared(left, ast.Eq(), each, negate) for each in right.elts], negate)
+
+    def _compared(self, left: ast.expr, op: ast.cmpop, right: ast.expr, negate: bool) -> Predicate:
+        facts, symbol = self._facts, _OPERATORS[type(op)]
+        (a, a_is_tensor), (b, b_is_tensor) = self._operand(left, right), self._operand(right, left)
+        is_tensor = a_is_tensor or b_is_tensor
+        # With NaN, "not less" is not "at least".
+        if not negate or symbol in ("==", "!=") or (facts.is_integral(left) and facts.is_integral(right)):
+            return Predicate(f"{a} {_OPPOSITES[symbol] if negate else symbol} {b}", is_tensor)
+        return Predicate(f"~({a} {symbol} {b})" if is_tensor else f"torch.sym_not({a} {symbol} {b})", is_tensor)
+
+    def _operand(self, node: ast.expr, other: ast.expr) -> tuple[str, bool]:
+        """A number read from a tensor stays a tensor, in float64 where Python would have compared more finely."""
+        site, facts = self._site, self._facts
+        inner = node
+        while True:
+            match inner:
+                case ast.Call(ast.Attribute(owner, "item"), []) if facts.is_tensor(owner):
+                    inner = owner
+                case ast.Call(_, [owner]) if site.calls(inner, float) or (site.calls(inner, int) and facts.is_integral(owner)):
+                    inner = owner
+                case _:
+                    break
+        if isinstance(inner, ast.Call) and site.calls(inner, len) and facts.is_tensor(inner.args[0]):
+            return f"{atom(self._code(inner.args[0]))}.shape[0]", False
+        code = self._code(inner)
+        code = atom(code) if isinstance(inner, ast.Compare | ast.BoolOp | ast.IfExp | ast.NamedExpr) else code
+        is_tensor = any(value.is_tensor for value in facts.values(inner))
+        if inner is node or not is_tensor or facts.is_tensor(other):
+            return (code if not is_tensor or inner is node else self._code(node)), is_tensor and inner is node
+        constant = other.value if isinstance(other, ast.Constant) else None
+        is_exact = (facts.is_integral(inner) and facts.is_integral(other)) or _fits_any_float(constant)
+        return code if is_exact else f"{atom(code)}.double()", True
+
+    def _joined(self, values: list[ast.expr], is_and: bool, negate: bool) -> Predicate:
+        """`&` and `|` evaluate both sides, so an operand that could raise stays behind its guard."""
+        first, rest = values[0], values[1:]
+        head = self.of(first, negate)
+        if not rest:
+            return head
+        tail, needs_all = self._joined(rest, is_and, negate), is_and != negate
+        if self._facts.is_static(first):
+            return Predicate(f"{atom(head.code)} {'and' if needs_all else 'or'} {atom(tail.code)}", False) \
+                if not tail.is_tensor else self._guarded_tensor(head, tail, needs_all)  # fmt: skip
+        if not any(map(self._facts.reached, rest)) and all(map(self._facts.is_static, rest)):
+            raise Decline(f"no input reached `{ast.unparse(rest[0])}`")
+        if all(map(self._never_raises, rest)):
+            return _combined([head, tail], needs_all)
+        sides = [f"lambda: {tail.as_flag()}", f"lambda: {not needs_all}"]
+        call = f"{self._site.helper(runtime._cond)}({head.code}, {', '.join(sides if needs_all else sides[::-1])})"
+        return Predicate(call, False)
+
+    def _guarded_tensor(self, head: Predicate, tail: Predicate, needs_all: bool) -> Predicate:
+        settled = f"torch.tensor({not needs_all})"
+        sides = (tail.code, settled) if needs_all else (settled, tail.code)
+        return Predicate(f"{sides[0]} if {head.code} else {sides[1]}", True)
+
+    def _never_raises(self, node: ast.expr) -> bool:
+        facts = self._facts
+        for inner in ast.walk(node):
+            if isinstance(inner, ast.Subscript) and facts.is_tensor(inner):
+                return False
+            if isinstance(inner, ast.BinOp) and isinstance(inner.op, ast.Div | ast.FloorDiv | ast.Mod):
+                if not facts.is_static(inner.right) and not facts.is_tensor(inner):
+                    return False
+            elif isinstance(inner, ast.Call):
+                name = ast.unparse(inner.func).rpartition(".")[2]
+                owner = inner.args[0] if inner.args else getattr(inner.func, "value", inner)
+                if name not in _NEVER_RAISE and (name not in _NEED_ELEMENTS or facts.follows_data(owner)):
+                    return False
+        return True
+
+
+def _combined(parts: list[Predicate], needs_all: bool) -> Predicate:
+    if len(parts) == 1:
+        return parts[0]
+    is_tensor = any(part.is_tensor for part in parts)
+    codes = [atom(part.as_tensor() if is_tensor else part.code) for part in parts]
+    return Predicate((" & " if needs_all else " | ").join(codes), is_tensor)
+
+
+def _fits_any_float(constant: object) -> bool:
+    """Whether even bfloat16 and float16 hold the constant exactly."""
+    if not isinstance(constant, int | float) or abs(constant) > 2**15 or 0 < abs(constant) < 2**-14:
+        return False
+    packed = struct.pack(">f", constant)
+    return packed[2:] == b"\0\0" and struct.unpack(">f", packed)[0] == constant
+
+
+def blocked_test(site: Site, *kinds: type) -> ast.AST | None:
+    """The innermost `if`, conditional expression, `while` or `assert` whose test holds the blocker."""
+    if site.frame.column is None or isinstance(site.node, ast.stmt):
+        holders = [site.statement, *site.header(site.statement)]
+        return next((node for node in holders if isinstance(node, kinds) and not site.facts.is_static(node.test)), None)  # type: ignore[attr-defined]
+    path = list(site.ancestors(site.node))
+    for inner, node in zip([None, *path], path):
+        if isinstance(node, kinds) and inner in (None, node.test):  # type: ignore[attr-defined]
+            return node
+        if isinstance(node, ast.stmt):
+            break
+    return None

@@ -1,0 +1,93 @@
+"""Functions that the branch patterns copy into the patched file. They may use nothing but torch."""
+
+# mypy: ignore-errors
+import torch
+
+
+def _boxed(value):
+    """Control-flow operators pass only fresh, dense tensors, so numbers and None travel in a wrapper."""
+    if isinstance(value, torch.Tensor):
+        return value.reshape(-1).clone().view(value.shape)
+    if isinstance(value, (tuple, list)):
+        return (list if isinstance(value, list) else tuple)([_boxed(item) for item in value])
+    if isinstance(value, dict):
+        return {key: _boxed(item) for key, item in value.items()}
+    if value is None:
+        return {"<none>": ()}
+    if isinstance(value, (bool, torch.SymBool)):
+        return {"<number>": torch.scalar_tensor(value, dtype=torch.bool)}
+    dtype = torch.long if isinstance(value, (int, torch.SymInt)) else torch.float64
+    return {"<number>": torch.scalar_tensor(value, dtype=dtype)}
+
+
+def _unboxed(value):
+    if isinstance(value, (tuple, list)):
+        return (list if isinstance(value, list) else tuple)([_unboxed(item) for item in value])
+    if not isinstance(value, dict):
+        return value
+    if "<number>" in value:
+        return value["<number>"].item()
+    return None if "<none>" in value else {key: _unboxed(item) for key, item in value.items()}
+
+
+def _cond(predicate, if_true, if_false, *operands, written=0):
+    """An `if` of which export keeps both sides. The branches may write to the first `written` operands."""
+    if not torch.compiler.is_exporting():
+        return (if_true if predicate else if_false)(*operands)
+    traced = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, tuple, list)
+    boxes = [_boxed(operand) if isinstance(operand, traced) else None for operand in operands]
+
+    def run(branch):
+        inputs = [operand if box is None else _unboxed(box) for operand, box in zip(operands, boxes)]
+        inputs[:written] = [tensor.clone() for tensor in inputs[:written]]
+        return _boxed((branch(*inputs), inputs[:written]))
+
+    result, updated = _unboxed(torch.cond(predicate, lambda: run(if_true), lambda: run(if_false)))
+    for tensor, value in zip(operands, updated):
+        tensor.copy_(value)
+    return result
+
+
+def _with_unknown_sizes(branch):
+    """Hide the example's sizes from a branch, so that tracing it puts no guard on the other branch's inputs."""
+
+    def hide(tensor):
+        for axis, size in enumerate(tensor.shape):
+            if not torch.fx.experimental.symbolic_shapes.has_static_value(size):
+                unknown = torch.scalar_tensor(size, dtype=torch.long).item()
+                torch._check(unknown >= 0)
+                tensor = tensor.index_select(axis, torch.arange(unknown, device=tensor.device))
+        return tensor
+
+    if not torch.compiler.is_exporting():
+        return branch
+    return lambda *inputs: branch(*[hide(x) if isinstance(x, torch.Tensor) else x for x in inputs])
+
+
+def _chosen(flag, first, second):
+    if first is second:
+        return first
+    if isinstance(first, (tuple, list)):
+        return type(first)([_chosen(flag, a, b) for a, b in zip(first, second, strict=True)])
+    if isinstance(first, dict):
+        return type(first)(**{key: _chosen(flag, first[key], second[key]) for key in first})
+    if isinstance(first, torch.Tensor) or isinstance(second, torch.Tensor):
+        return torch.where(flag.to((first if isinstance(first, torch.Tensor) else second).device), first, second)
+    return torch.where(flag, _boxed(first)["<number>"], _boxed(second)["<number>"]).item()
+
+
+def _select(predicate, if_true, if_false, *operands, written=0):
+    """An `if` that export turns into both sides and a `where`. They may write to the first `written` operands."""
+    if not torch.compiler.is_exporting():
+        return (if_true if predicate else if_false)(*operands)
+    is_tensor = isinstance(predicate, torch.Tensor)
+    flag = predicate.reshape(()).bool() if is_tensor else torch.scalar_tensor(predicate, dtype=torch.bool)
+
+    def run(branch):
+        inputs = [tensor.clone() for tensor in operands[:written]]
+        return branch(*inputs, *operands[written:]), inputs
+
+    result, updated = _chosen(flag, run(if_true), run(if_false))
+    for tensor, value in zip(operands, updated):
+        tensor.copy_(value)
+    return result

@@ -1,0 +1,71 @@
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Example, Pattern
+from autofix.rewrite.site import Site
+
+
+class StaticFirst(Pattern):
+    """In `a and b`, an operand that export knows moves ahead of one that it does not, and often settles the test.
+
+    Only operands that can neither raise nor have an effect move: names, attributes of `self`, and `is None` tests.
+    Where the expression's value is kept, its last operand stays last, so its type does not change.
+    """
+
+    name = "static-first"
+    rank = 100
+    examples = (
+        Example(
+            """
+            def forward(self, x):
+                if x.abs().max() > 10 and self.training:
+                    x = x / 10
+                return self.linear(x)
+            """,
+            "torch.randn(3, 4)",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                if x.abs().max() > 2 and x.sum() > 0:
+                    x = x / 10
+                return x
+            """,
+            "torch.randn(3, 4)",
+            matches=False,
+        ),
+    )
+    after = ""
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        for chain in site.nearby(ast.BoolOp):
+            is_test = getattr(site.parents[chain], "test", None) is chain
+            candidates = chain.values if is_test else chain.values[:-1]
+            first_dynamic = next((value for value in chain.values if not site.facts.is_static(value)), None)
+            later = candidates[candidates.index(first_dynamic) + 1 :] if first_dynamic in candidates else []
+            movable = [value for value in later if _is_inert(value) and site.facts.is_static(value)]
+            if first_dynamic is None or not movable:
+                continue
+            start = chain.values.index(first_dynamic)
+            order = [*chain.values[:start], *movable, *(v for v in chain.values[start:] if v not in movable)]
+            edit = site.edit(f"`{ast.unparse(movable[0])}` is tested before `{ast.unparse(first_dynamic)}`")
+            for old, new in zip(chain.values, order):
+                if old is not new:
+                    edit.replace(old, site.atom(new) if isinstance(new, ast.BoolOp | ast.IfExp) else site.code(new))
+            yield edit
+
+
+def _is_inert(node: ast.expr) -> bool:
+    match node:
+        case ast.Name() | ast.Constant():
+            return True
+        case ast.Attribute(owner):
+            return _is_inert(owner) and ast.unparse(owner).split(".")[0] == "self"
+        case ast.UnaryOp(ast.Not(), operand):
+            return _is_inert(operand)
+        case ast.Compare(left, [ast.Is() | ast.IsNot() | ast.Eq() | ast.NotEq()], [right]):
+            return _is_inert(left) and _is_inert(right)
+    return False

@@ -1,0 +1,1 @@
+"""Refinements of dynamic_shapes that the model itself forces."""

@@ -1,0 +1,90 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from autofix.diagnose.obstacle import Kind
+from autofix.inputs.shapes import Linear, Refinement, Symbol
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.site import Site
+
+
+class DerivedDims(Pattern):
+    """Dimensions declared as independent, which the model ties together, become expressions such as `2 * slow`.
+
+    The source does not change. A relation is used only if the original rejected the sizes next to it, so no valid
+    input is lost. A size that the model accepts only in multiples becomes that multiple of a new dimension.
+    """
+
+    name = "derived-dims"
+    rank = 50
+    kinds = (Kind.GUARD,)
+    examples = (
+        Example(
+            """
+            def forward(self, slow, fast):
+                return slow + fast.reshape(slow.shape[0], 2, 4).mean(1)
+            """,
+            "torch.randn(3, 4), torch.randn(6, 4)",
+            "({0: n}, {0: m})",
+        ),
+        Example(
+            """
+            def forward(self, centres, edges, fine):
+                return centres * edges.diff() + fine.view(-1, 3).sum(1)
+            """,
+            "torch.randn(4), torch.randn(5), torch.randn(12)",
+            "({0: n}, {0: m}, {0: k})",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                return x.view(-1, 4).sum(1)
+            """,
+            "torch.randn(12)",
+            "({0: n},)",
+        ),
+        Example(
+            """
+            def forward(self, a, b):
+                return a.sum(0) + (b.sum(0) if b.shape[0] == 2 * a.shape[0] else b.mean(0))
+            """,
+            "torch.randn(3, 4), torch.randn(6, 4)",
+            "({0: n}, {0: m})",
+            matches=False,
+        ),
+    )
+    after = ""
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        space, symbols = site.suite.space, site.suite.shapes.symbols
+        in_use = site.dimension_names
+        named = {name for name, symbol in symbols.items() if symbol.declared and name in in_use}
+        roots = {
+            name: Linear(f"{name}_steps", step, symbols[name].example % step)
+            for name, step in space.steps.items()
+            if name in named
+        }
+        derived = dict(roots)
+        for name, link in space.links.items():
+            if {name, link.form.symbol} <= named:
+                if not link.exact:
+                    raise Decline(f"{name} stays near {link.form}, but the model accepts other sizes too")
+                base = roots.get(link.form.symbol, Linear(link.form.symbol))
+                derived[name] = Linear(base.symbol, link.form.scale * base.scale, link.form.at({link.form.symbol: base.offset}))
+        if not derived:
+            return
+        ranges = {}
+        for root in {form.symbol for form in derived.values()}:
+            members = [(symbols[name], form) for name, form in derived.items() if form.symbol == root]
+            ranges[root] = _common_range(members + [(symbols[root], Linear(root))] if root in symbols else members)
+        edit = site.edit("the model forces " + " and ".join(f"{name} = {form}" for name, form in derived.items()))
+        edit.refinement = Refinement(derived, ranges)
+        yield edit
+
+
+def _common_range(members: list[tuple[Symbol, Linear]]) -> tuple[int, int | None]:
+    """The root's values for which every member stays in its own declared range."""
+    low = max(1, *(-((form.offset - symbol.low) // form.scale) for symbol, form in members))
+    highs = [(symbol.high - form.offset) // form.scale for symbol, form in members if symbol.high is not None]
+    return low, min(highs, default=None)

@@ -1,0 +1,82 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import sympy
+
+from autofix.diagnose.obstacle import Kind
+from autofix.inputs.infer import runs_at
+from autofix.inputs.shapes import Refinement
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.site import Site
+
+FAR = 2**31
+
+
+class ForcedRange(Pattern):
+    """A declared range that is wider than the model itself accepts is cut to what it accepts.
+
+    A position table or a convolution kernel sets such a limit. The source does not change, and the range is cut only
+    if the original rejects the sizes beyond the limit.
+    """
+
+    name = "forced-range"
+    rank = 60
+    kinds = (Kind.GUARD,)
+    examples = (
+        Example(
+            """
+            def forward(self, x):
+                return x + self.table.weight[: x.shape[0]]
+            """,
+            "torch.randn(5, 4)",
+            "({0: n},)",
+            layers="table=nn.Embedding(20, 4)",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                return x[:20].sum(0)
+            """,
+            "torch.randn(5, 4)",
+            "({0: n},)",
+            matches=False,
+        ),
+    )
+    after = ""
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        condition, suite = site.obstacle.condition, site.suite
+        if condition is None or site.obstacle.excludes_valid_input or len(condition.free_symbols) != 1:
+            return
+        (variable,) = condition.free_symbols
+        symbol = suite.shapes.symbols[str(variable)]
+        if not symbol.declared or symbol.name not in site.dimension_names or not site.is_innermost:
+            return
+
+        def holds(size: int) -> bool:
+            return condition.xreplace({variable: sympy.Integer(size)}) == sympy.true
+
+        def edge(inside: int, outside: int) -> int:
+            while not holds(outside) and abs(outside - inside) > 1:
+                middle = (inside + outside) // 2
+                inside, outside = (middle, outside) if holds(middle) else (inside, middle)
+            return outside if holds(outside) else inside
+
+        declared_low, declared_high = site.dimension_names[symbol.name]
+        low, high = edge(symbol.example, max(declared_low, 1)), edge(symbol.example, declared_high or FAR)
+        beyond = [*range(max(declared_low, 1), low)][-16:]
+        beyond += [size for size in (high + 1, high + 2, 2 * high) if high < (declared_high or FAR) >= size]
+        if not beyond:
+            return
+        if high + 1 in beyond and high + 1 > symbol.example * suite.space.growth / 2:
+            raise Decline(f"sizes above {high} cost too much to try on the original; declare max={high} if that is the limit")
+        example = suite.shapes.sizes_of(suite.reference.example)
+        for size in beyond:
+            if runs_at(suite.space, suite.reference.accepts, suite.space.following(example | {symbol.name: size}), 4):
+                raise Decline(f"the original accepts {symbol.name} = {size}")
+        top = None if high == FAR else high
+        edit = site.edit(f"the model accepts {symbol.name} only from {low}" + (f" to {top}" if top else ""))
+        edit.refinement = Refinement(ranges={symbol.name: (low, top)})
+        yield edit

@@ -1,0 +1,1 @@
+"""Loops whose trip count follows the input."""

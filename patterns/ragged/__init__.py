@@ -1,0 +1,1 @@
+"""Python lists whose length or item sizes follow the input."""

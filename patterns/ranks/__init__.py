@@ -1,0 +1,1 @@
+"""Operations whose lowering passes a back end's limit on rank."""

@@ -1,0 +1,1 @@
+"""Sizes that Python pins, and facts about sizes that torch cannot derive."""

@@ -1,0 +1,159 @@
+from __future__ import annotations
+
+import ast
+import math
+from collections.abc import Iterator
+
+import torch
+
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Example, Pattern
+from autofix.rewrite.site import Site, atom
+
+_SYMBOLIC_TYPES = {int: "torch.SymInt", float: "torch.SymFloat"}
+
+
+class PythonNumbers(Pattern):
+    """`int`, `float`, `len`, `min`, `max`, `divmod` and `math` on sizes and tensor values get their symbolic forms.
+
+    Python's own versions need a concrete number, which pins a size to the example's or stops export. The new forms
+    give the same number in eager mode: `int` still truncates towards zero, and division stays in float64.
+    `isinstance(size, int)` learns to accept a traced size.
+    """
+
+    name = "python-numbers"
+    rank = 150
+    examples = (
+        Example(
+            """
+            def forward(self, x, lengths):
+                longest = int(lengths.max())
+                return x[:, :longest].sum(1) / float(len(x))
+            """,
+            "torch.randn(3, 6), torch.tensor([6, 2, 4])",
+            "({0: n, 1: m}, {0: n})",
+        ),
+        Example(
+            """
+            def forward(self, x, shift):
+                whole, rest = divmod(x.shape[0], 3)
+                if isinstance(whole, int):
+                    x = x * whole + rest
+                return x / math.sqrt(x.shape[0]) + int(shift * 3) + math.log(x.shape[0])
+            """,
+            "torch.randn(5, 4), torch.tensor(-0.7)",
+            "({0: n}, None)",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                return x / math.sqrt(int(x.shape[1])) * len(self.linear.weight)
+            """,
+            "torch.randn(3, 4)",
+            "({0: n},)",
+            matches=False,
+        ),
+    )
+    after = ""
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        replacements: dict[ast.expr, str] = {}
+        for call in sorted(site.everywhere(ast.Call), key=lambda node: len(ast.dump(node))):
+            if code := _symbolic_form(site, call, replacements):
+                replacements[call] = code
+        blocked = [call for call in replacements if call is site.node or site.frame.covers(call)]
+        if not blocked or not site.is_innermost:
+            return
+        edit = site.edit(f"`{ast.unparse(blocked[-1])}` no longer needs a concrete number")
+        for call, code in replacements.items():
+            edit.replace(call, code)
+        yield edit
+
+
+def _symbolic_form(site: Site, call: ast.Call, inner: dict[ast.expr, str]) -> str | None:
+    facts = site.facts
+    if not call.args or call.keywords or any(isinstance(each, ast.Starred) for each in call.args):
+        return None
+    function, first = site.resolve(call.func), call.args[0]
+    codes = [site.code(each, inner) for each in call.args]
+    if function is len:
+        return f"{atom(codes[0])}.shape[0]" if facts.is_tensor(first) and _length_is_dynamic(site, call) else None
+    if function is isinstance:
+        return _widened_type_test(site, call, codes[0]) if facts.values(first) and _may_be_size(site, first) else None
+    if not callable(function) or all(map(facts.is_static, call.args)):
+        return None
+    is_tensor = facts.is_tensor(first)
+    if not all(facts.is_tensor(each) or facts.is_number(each) for each in call.args):
+        return None
+    number = f"{atom(codes[0])}.item()" if is_tensor else codes[0]
+    if function is int and len(codes) == 1:
+        is_flag = facts.dtype(first) == torch.bool
+        if is_tensor:
+            return number if facts.is_integral(first) and not is_flag else f"{atom(codes[0])}.long().item()"
+        if facts.is_a(first, bool):
+            return f"torch.sym_ite({number}, 1, 0)"
+        # Under export an observed int may be a float in another configuration; sym_int suits both.
+        return f"torch.sym_int({number})"
+    if function is float:
+        if is_tensor:
+            return f"{atom(codes[0])}.double().item()" if facts.is_integral(first) else number
+        return f"torch.sym_float({number})"
+    if function is bool and not _is_tested(site, call):
+        return f"{atom(codes[0])}.bool().item()" if is_tensor else f"({number} != 0)" if not facts.is_a(first, bool) else None
+    if function is divmod:
+        a, b = map(atom, codes)
+        return f"({a} // {b}, {a} % {b})"
+    if function in (min, max) and len(codes) > 1:
+        return _extreme(site, call, codes, function.__name__)
+    if function in (math.ceil, math.floor, math.trunc, round) and is_tensor and len(codes) == 1:
+        rounded = "" if facts.is_integral(first) else f".{function.__name__}().long()"
+        return f"{atom(codes[0])}{rounded}.item()"
+    if getattr(function, "__module__", "") == "math" and len(codes) == 1 and function not in (math.ceil, math.floor, math.trunc):
+        if not hasattr(torch, function.__name__):
+            return None
+        tensor = f"{atom(codes[0])}.double()" if is_tensor else f"torch.scalar_tensor({number}, dtype=torch.float64)"
+        return f"{tensor}.{function.__name__}().item()"
+    return None
+
+
+def _length_is_dynamic(site: Site, call: ast.Call) -> bool:
+    return site.facts.varies(call) or site.frame.covers(call)
+
+
+def _may_be_size(site: Site, node: ast.expr) -> bool:
+    return site.facts.varies(node, lambda value: value.plain if value.is_number else None)
+
+
+def _is_tested(site: Site, node: ast.expr) -> bool:
+    return getattr(site.parents[node], "test", None) is node
+
+
+def _widened_type_test(site: Site, call: ast.Call, subject: str) -> str | None:
+    kinds = call.args[1]
+    listed = kinds.elts if isinstance(kinds, ast.Tuple) else [kinds]
+    named = {site.resolve(node) for each in listed for node in ast.walk(each) if isinstance(node, ast.Name | ast.Attribute)}
+    added = [name for kind, name in _SYMBOLIC_TYPES.items() if kind in named]
+    if not added or torch.SymInt in named:
+        return None
+    return f"isinstance({subject}, ({', '.join([*map(site.code, listed), *added])}))"
+
+
+def _extreme(site: Site, call: ast.Call, codes: list[str], name: str) -> str | None:
+    facts = site.facts
+    tensors = [facts.is_tensor(each) for each in call.args]
+    if not any(tensors):
+        function = f"torch.sym_{name}"
+    elif all(tensors):
+        function = f"torch.{name}imum"
+    elif all(map(facts.is_integral, call.args)):
+        function = f"torch.sym_{name}"
+        codes = [f"{atom(code)}.item()" if is_tensor else code for code, is_tensor in zip(codes, tensors)]
+    elif len(codes) == 2:
+        tensor, number = codes if tensors[0] else codes[::-1]
+        return f"{atom(tensor)}.clamp({'max' if name == 'min' else 'min'}={number})"
+    else:
+        return None
+    code = codes[0]
+    for other in codes[1:]:
+        code = f"{function}({code}, {other})"
+    return code

@@ -1,0 +1,193 @@
+from __future__ import annotations
+
+import ast
+import itertools
+from collections.abc import Iterator, Mapping
+
+import sympy
+import torch
+
+from autofix.analysis.names import read
+from autofix.diagnose.obstacle import Kind
+from autofix.inputs.sample import Trait
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import LAST_RESORT, Decline, Example, Pattern
+from autofix.rewrite.site import Scope, Site
+from autofix.source.layout import block
+from autofix.torch_private import is_unbacked
+
+SMALL = range(0, 70)
+
+
+class SizeCheck(Pattern):
+    """A condition on a data-dependent size that export cannot decide is stated with `torch._check`.
+
+    The fact is solved from export's own condition and written in the function's variables. It is a plain check if the
+    statement fails anyway when the fact is false, as a convolution does on too short an input. If only an empty
+    segment breaks it, it is listed as an assumption. Any other fact could turn valid inputs away, and is not stated.
+    """
+
+    name = "size-check"
+    rank = LAST_RESORT
+    kinds = (Kind.DATA,)
+    examples = (
+        Example(
+            """
+            def forward(self, x, lengths):
+                x = x[:, :, : lengths.max().item()]
+                return F.scaled_dot_product_attention(x, x, x).amax(2)
+            """,
+            "torch.randn(3, 2, 6, 4), torch.tensor([6, 2, 4])",
+            "({0: n, 2: m}, {0: n})",
+        ),
+        Example(
+            """
+            def forward(self, x, count):
+                return x.unfold(0, 3, 1)[: count.item()].squeeze(0)
+            """,
+            "torch.randn(12), torch.tensor(4)",
+            matches=False,
+        ),
+    )
+    after = ""
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        condition, names = site.obstacle.condition, site.obstacle.sizes.get(site.frame.function, {})
+        if not isinstance(condition, sympy.Rel | sympy.logic.boolalg.BooleanFunction) or not names:
+            return
+        used = read(site.header(site.statement))
+        names = dict(sorted(names.items(), key=lambda item: (item[0].split(".")[0] not in used, len(item[0]))))
+        candidates = [
+            found for atom in [*condition.atoms(sympy.Rel)] if (found := _in_own_names(atom, names)) is not None
+        ]
+        if not candidates:
+            return
+        scopes = list(site.scopes_by_case(site.statement, every_case=True))
+        for relation, variables in candidates:
+            values = [(case, _truth(relation, variables, scope)) for case, scope in scopes]
+            outcomes = {truth for case, truth in values if Trait.EMPTY not in case.sample.traits} - {None}
+            if len(outcomes) != 1:
+                continue
+            fact = relation if outcomes.pop() else sympy.Not(relation)
+            code = _code(fact)
+            edit = site.edit(f"export is told that `{code}`")
+            if _is_enforced(site, fact, variables, [scope for _, scope in scopes[:3]]):
+                yield edit.insert_before(site.statement, f"torch._check({code})")
+            elif _only_rules_out_empty(fact):
+                edit.assumptions.append(f"`{code}` in {site.frame.function.qualname}; the program raises otherwise")
+                yield edit.insert_before(site.statement, block("if torch.compiler.is_exporting()", f"torch._check({code})"))
+        raise Decline(f"`{site.obstacle.condition_text()}` is not settled by anything that the original enforces")
+
+
+def _in_own_names(relation: sympy.Rel, names: Mapping[str, sympy.Basic]) -> tuple[sympy.Basic, list[sympy.Symbol]] | None:
+    """The relation over variables of the function, or None if some size has no name there."""
+    variables: list[sympy.Symbol] = []
+    for name, value in sorted(names.items(), key=lambda item: -sympy.count_ops(item[1])):
+        if isinstance(value, sympy.Expr) and relation.has(value):
+            variables.append(sympy.Symbol(name, integer=True))
+            relation = relation.xreplace({value: variables[-1]})
+    for symbol in relation.free_symbols - set(variables):
+        for name, value in names.items():
+            if isinstance(value, sympy.Expr) and value.free_symbols == {symbol} and value.is_polynomial(symbol):
+                variable = sympy.Symbol(name, integer=True)
+                if len(solutions := sympy.solve(value - variable, symbol)) == 1:
+                    relation, variables = relation.xreplace({symbol: solutions[0]}), [*variables, variable]
+                    break
+    if not variables or not relation.free_symbols <= set(variables) or any(map(is_unbacked, relation.free_symbols)):
+        return None
+    return relation, list(relation.free_symbols)
+
+
+def _truth(relation: sympy.Basic, variables: list[sympy.Symbol], scope: Scope) -> bool | None:
+    try:
+        return bool(relation.xreplace({each: sympy.sympify(eval(each.name, dict(scope))) for each in variables}))
+    except Exception:
+        return None
+
+
+def _holds_at(fact: sympy.Basic, size: int) -> bool:
+    (variable,) = fact.free_symbols
+    return bool(fact.xreplace({variable: sympy.Integer(size)}) == sympy.true)
+
+
+def _only_rules_out_empty(fact: sympy.Basic) -> bool:
+    return len(fact.free_symbols) == 1 and all(_holds_at(fact, size) for size in (*SMALL[1:], 2**12, 2**20, 2**31))
+
+
+def _is_enforced(site: Site, fact: sympy.Basic, variables: list[sympy.Symbol], scopes: list[Scope]) -> bool:
+    """Whether the rest of the block fails for each nearby size that breaks the fact."""
+    siblings = site.siblings(site.statement)
+    rest = siblings[siblings.index(site.statement) :]
+    if any(isinstance(node, ast.Break | ast.Continue) for node in itertools.chain(*map(ast.walk, rest))):
+        rest = rest[:1]
+    tried = 0
+    for scope, variable in itertools.product(scopes, variables):
+        shared = ", ".join(f"{name}={name}" for name in sorted(site.local_names & scope.keys()))
+        code = block(f"def attempt({shared})", site.block(rest)) + "\nattempt()"
+        try:
+            site.run(code, scope)
+        except Exception:
+            return False
+        actual = eval(variable.name, dict(scope))
+        for size in {*SMALL[:12], *range(max(actual - 3, 0), actual + 4), 2 * actual, -1} if isinstance(actual, int) else ():
+            changed = _with_size(scope, variable.name, size)
+            if changed is not None and _truth(fact, variables, changed) is False:
+                tried += 1
+                try:
+                    site.run(code, changed)
+                except Exception:
+                    continue
+                return False
+    return tried > 0 or _only_rules_out_negative(fact)
+
+
+def _only_rules_out_negative(fact: sympy.Basic) -> bool:
+    return _only_rules_out_empty(fact) and _holds_at(fact, 0) and all(".shape[" in str(s) for s in fact.free_symbols)
+
+
+def _with_size(scope: Scope, name: str, size: int) -> Scope | None:
+    """The scope with one size changed, in every local tensor that shares it along that axis."""
+    variable, _, axis_text = name.partition(".shape[")
+    if not axis_text:
+        return {**scope, variable: size}
+    axis = int(axis_text[:-1])
+    old = scope[variable].shape[axis]
+    if size < 0 or old == 0:
+        return None
+    return {
+        key: value.index_select(axis, torch.arange(size, device=value.device) % old)
+        if type(value) is torch.Tensor and value.dim() == scope[variable].dim() and value.shape[axis] == old
+        else value
+        for key, value in scope.items()
+    }
+
+
+class _Printer(sympy.printing.StrPrinter):
+    def _print_Relational(self, relation: sympy.Rel) -> str:
+        return f"{self._print(relation.lhs)} {relation.rel_op} {self._print(relation.rhs)}"
+
+    def _binary(self, node: sympy.Basic, symbol: str) -> str:
+        left, right = (self._print(each) if each.is_Atom else f"({self._print(each)})" for each in node.args)
+        return f"({left} {symbol} {right})"
+
+    def _print_FloorDiv(self, node: sympy.Basic) -> str:
+        return self._binary(node, "//")
+
+    def _print_Mod(self, node: sympy.Basic) -> str:
+        return self._binary(node, "%")
+
+    _print_PythonMod = _print_Mod
+
+    def _print_Max(self, node: sympy.Basic) -> str:
+        return f"torch.sym_{type(node).__name__.lower()}({', '.join(map(self._print, node.args))})"
+
+    _print_Min = _print_Max
+
+
+def _code(fact: sympy.Basic) -> str:
+    """A fact about one size that holds from some value on is written as that lower bound."""
+    if len(fact.free_symbols) == 1 and ".shape[" in str(fact):
+        truths = [_holds_at(fact, size) for size in (*SMALL, 2**12, 2**20)]
+        if True in truths and all(truths[truths.index(True) :]) and 0 < truths.index(True) < len(SMALL):
+            return f"{next(iter(fact.free_symbols))} >= {truths.index(True)}"
+    return str(_Printer().doprint(fact))
