@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -80,7 +81,10 @@ class Engine:
             if not dead_end.may_stem_from(candidate.steps[-1]):
                 break
         if not tried:
-            self._dead_ends += 1
+            # Meeting the same dead end again suggests that no earlier choice is to blame.
+            place = tuple((each.message, each.frames[-1].function) for each in finding.obstacles if each.frames)
+            self._dead_ends += 1 + 2 * (place in self._seen)
+            self._seen.add(place)
             dead_end = replace(finding, last_step=attempt.steps[-1] if attempt.steps else None)
         return None, dead_end
 
@@ -127,7 +131,13 @@ class Engine:
         except Decline as reason:
             ending.declined.setdefault(pattern.name, str(reason))
         except (SyntaxError, libcst.ParserSyntaxError) as error:
+            if os.environ.get("AUTOFIX_DEBUG") == "syntax":
+                raise
             ending.declined.setdefault(pattern.name, f"its rewrite does not fit the layout of this code: {error}")
+        except Exception as error:
+            if os.environ.get("AUTOFIX_DEBUG"):
+                raise
+            ending.declined.setdefault(pattern.name, f"it failed on this code ({type(error).__name__}: {error})")
 
     def _applied(self, attempt: Attempt, pattern: Pattern, site: Site, edit: Edit, signature: Any) -> Attempt:
         before, spec = attempt.patches, attempt.spec

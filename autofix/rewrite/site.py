@@ -50,6 +50,7 @@ class Site:
         self._taken = {word for word in re.findall(r"(?<![\w.])\w+", self.source.function_text(self.outer_key))}
         self._helpers: dict[str, str] = {}
         self._given: set[str] = set()
+        self._scopes: dict[ast.stmt, list[Scope]] = {}
 
     # Where
 
@@ -161,9 +162,11 @@ class Site:
                     return ast.Call(ast.Name(name), [owner, *node.args], node.keywords)
         return None
 
-    def scopes(self, statement: ast.stmt, every_case: bool = False) -> list[Scope]:
+    def scopes(self, statement: ast.stmt) -> list[Scope]:
         """The real variables just before a statement, on observed inputs, for trying code out."""
-        return [scope for _, scope in self.scopes_by_case(statement, every_case)]
+        if statement not in self._scopes:
+            self._scopes[statement] = [scope for _, scope in self.scopes_by_case(statement)]
+        return self._scopes[statement]
 
     def scopes_by_case(self, statement: ast.stmt, every_case: bool = False) -> Iterator[tuple[Any, Scope]]:
         found: list[Scope] = []
@@ -178,11 +181,11 @@ class Site:
             runner(case.sample)
             yield from ((case, scope) for scope in list(found))
 
-    def run(self, code: str, scope: Scope) -> Scope:
-        """The variables after `code` has run on a copy of the scope."""
+    def run(self, code: str, scope: Scope, given: Scope | None = None) -> Scope:
+        """The variables after `code` has run on a copy of the scope, with `given` as they are."""
         helpers = {**self.patches.patch(self.source.path).helpers, **self._helpers}
         copied = {name: _snapshot(value) if name in self.local_names else value for name, value in scope.items()}
-        copied |= {"torch": torch, **load_helpers("\n\n".join(helpers.values()))}
+        copied |= {"torch": torch, **load_helpers("\n\n".join(helpers.values())), **(given or {})}
         with torch.no_grad():
             exec(_compiled(code), copied)
         return copied

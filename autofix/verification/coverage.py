@@ -24,7 +24,7 @@ ENOUGH = 6
 SEARCH_DRAWS = 1500
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Watched:
     """A test, or the first statement of a loop's body, in the code as it stood before its rewrite."""
 

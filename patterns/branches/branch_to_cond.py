@@ -74,4 +74,4 @@ class BranchToCond(Pattern):
         cond, summary = site.helper(runtime._cond), "`{test}` picks its side through torch.cond"
         yield lower_branch(site, branch, Style(cond, summary))
         if not site.facts.is_tensor(branch.test) and not site.facts.follows_data(branch.test):
-            yield lower_branch(site, branch, Style(cond, summary, site.helper(runtime._with_unknown_sizes)))
+            yield lower_branch(site, branch, Style(cond, summary, wrapper=site.helper(runtime._with_unknown_sizes)))

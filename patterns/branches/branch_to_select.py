@@ -43,7 +43,7 @@ class BranchToSelect(Pattern):
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         if (branch := blocked_branch(site)) is not None:
-            style = Style(site.helper(runtime._select), "both sides of `{test}` run, and torch.where keeps one")
+            style = Style(site.helper(runtime._select), "both sides of `{test}` run, and torch.where keeps one", True)
             edit = lower_branch(site, branch, style)
             edit.notes.append(f"the exported program pays for both sides of `{ast.unparse(branch.test)}`")
             yield edit

@@ -11,6 +11,7 @@ from autofix.analysis.liveness import Liveness, always_leaves, jumps, maybe_boun
 from autofix.analysis.names import COMPREHENSIONS, bound, own_nodes, read
 from autofix.analysis.variables import Variables
 from autofix.patterns.branches.predicates import Predicates, blocked_test
+from autofix.patterns.loops.collected import accept_optional_items
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site
@@ -22,6 +23,8 @@ class Style:
     operator: str
     """The name of the helper that takes the predicate and both functions."""
     summary: str
+    may_append: bool = False
+    """Whether the helper takes lists that a side appends to."""
     wrapper: str = ""
     """A helper to put around each function. The functions then get every dynamic number as an operand."""
 
@@ -56,26 +59,30 @@ def lower_branch(site: Site, branch: ast.If | ast.IfExp, style: Style) -> Edit:
     variables = Variables(site, branch)
     effects = [effects_of(body, site.facts, variables.tensors) for body in bodies]
     for each in effects:
-        if each.other or each.grown:
+        if each.other or (each.grown and not style.may_append):
             changed = ast.unparse(each.other[0]) if each.other else each.grown[0]
             raise Decline(f"a side of the branch changes `{changed}`, which outlives it")
 
     live = set() if returns else Liveness(site.function).after[branch]
     results = [name for name in dict.fromkeys(effects[0].rebound + effects[1].rebound) if name in live]
     written = list(dict.fromkeys(effects[0].written + effects[1].written))
+    grown = list(dict.fromkeys(effects[0].grown + effects[1].grown))
     needed = set().union(*(needed_by(body, set(results)) for body in bodies))
     if unbound := needed & set(bound(bodies[0] + bodies[1])) - maybe_bound_before(site.function, branch):
         raise Decline(f"`{min(unbound)}` is bound on one side only")
     everything = bodies[0] + bodies[1]
     passed = variables.tensors | set(bound(everything)) | set(variables.numbers(everything, not style.wrapper))
-    operands = list(dict.fromkeys([*written, *(name for name in read(everything) + results if name in needed & passed)]))
+    operands = list(dict.fromkeys([*written, *grown, *(name for name in read(everything) + results if name in needed & passed)]))
 
     names = [site.fresh("if_true"), site.fresh("if_false")]
     ending = "" if returns else f"return {tuple_code(results)}"
     functions = [
         block(f"def {name}({', '.join(operands)})", *map(site.block, side), ending) for name, side in zip(names, sides)
     ]
-    call = _call(site, branch, style, names, operands + [f"written={len(written)}"] * bool(written))
+    counts = [f"{option}={len(found)}" for option, found in (("written", written), ("grown", grown)) if found]
+    call = _call(site, branch, style, names, operands + counts)
+    for name in grown:
+        accept_optional_items(site, edit, name, branch)
     statement = f"return {call}" if returns else f"{tuple_code(results)} = {call}" if results else call
     last = site.siblings(branch)[-1] if returns else branch
     return edit.replace_statements(branch, last, lines(functions[0] + "\n", functions[1] + "\n", statement))

@@ -161,6 +161,10 @@ class Predicates:
         return True
 
 
+def all_of(parts: list[Predicate]) -> Predicate:
+    return _combined(parts, needs_all=True)
+
+
 def _combined(parts: list[Predicate], needs_all: bool) -> Predicate:
     if len(parts) == 1:
         return parts[0]

@@ -76,18 +76,26 @@ def _chosen(flag, first, second):
     return torch.where(flag, _boxed(first)["<number>"], _boxed(second)["<number>"]).item()
 
 
-def _select(predicate, if_true, if_false, *operands, written=0):
-    """An `if` that export turns into both sides and a `where`. They may write to the first `written` operands."""
+def _select(predicate, if_true, if_false, *operands, written=0, grown=0):
+    """An `if` that export turns into both sides and a `where`.
+
+    The branches may write to the first `written` operands, and append to the `grown` lists after those.
+    """
     if not torch.compiler.is_exporting():
         return (if_true if predicate else if_false)(*operands)
     is_tensor = isinstance(predicate, torch.Tensor)
     flag = predicate.reshape(()).bool() if is_tensor else torch.scalar_tensor(predicate, dtype=torch.bool)
 
-    def run(branch):
+    def run(branch, taken):
         inputs = [tensor.clone() for tensor in operands[:written]]
-        return branch(*inputs, *operands[written:]), inputs
+        appended = [[] for _ in range(grown)]
+        result = branch(*inputs, *appended, *operands[written + grown :])
+        for target, items in zip(operands[written:], appended):
+            if items:
+                target.append({"items": items, "if": taken})
+        return result, inputs
 
-    result, updated = _chosen(flag, run(if_true), run(if_false))
+    result, updated = _chosen(flag, run(if_true, flag), run(if_false, ~flag))
     for tensor, value in zip(operands, updated):
         tensor.copy_(value)
     return result

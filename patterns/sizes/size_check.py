@@ -55,6 +55,8 @@ class SizeCheck(Pattern):
         condition, names = site.obstacle.condition, site.obstacle.sizes.get(site.frame.function, {})
         if not isinstance(condition, sympy.Rel | sympy.logic.boolalg.BooleanFunction) or not names:
             return
+        if isinstance(site.node, ast.For | ast.ListComp) or site.operation(site.node, "tolist", "split", "unbind"):
+            return  # these need the size itself, which no fact supplies
         used = read(site.header(site.statement))
         names = dict(sorted(names.items(), key=lambda item: (item[0].split(".")[0] not in used, len(item[0]))))
         candidates = [

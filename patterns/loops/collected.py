@@ -1,0 +1,133 @@
+"""Lists that a loop or a branch appends to under export, and the rewriting of the code that reads them."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from autofix.analysis.effects import list_growth
+from autofix.analysis.names import bound, loads, own_nodes, parameters
+from autofix.observe.facts import Value
+from autofix.patterns.loops import runtime
+from autofix.patterns.ragged.number_lists import rewrite_use
+from autofix.patterns.ragged.resolver import CATS, axis_of
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Decline
+from autofix.rewrite.site import Site
+from autofix.source.locate import extent
+
+
+@dataclass
+class Collected:
+    name: str
+    uses: list[ast.Name]
+    """The reads after the list is complete."""
+    dim: int | None
+    """The axis along which its items are joined; None if they are stacked."""
+    lengths: str = ""
+    """A second list, of the items' lengths, where a reader needs the items apart."""
+    holds_numbers: bool = False
+
+
+def growths_of(site: Site, name: str, code: object) -> list[tuple[ast.stmt, ast.expr, bool]]:
+    found = ((node, list_growth(node, site.facts)) for node in own_nodes(code))  # type: ignore[arg-type]
+    return [(node, growth[1], growth[2]) for node, growth in found if growth and growth[0].id == name]  # type: ignore[misc]
+
+
+def _items(site: Site, name: str) -> list[list[Value]]:
+    """What was appended to the list, in each run."""
+    runs: list[list[Value]] = [[] for _ in site.suite.observed]
+    outer = site.source.functions[site.outer_key]
+    functions = [node for node in ast.walk(outer) if isinstance(node, ast.FunctionDef)]
+    for _, operand, is_single in (each for function in functions for each in growths_of(site, name, function.body)):
+        for run, values in zip(runs, site.facts.runs(operand)):
+            run += values if is_single else [item for value in values for item in value.items]
+    return runs
+
+
+def _uses_after(site: Site, name: str, statement: ast.stmt) -> list[ast.Name]:
+    growing = {node for each, _, _ in growths_of(site, name, site.function.body) for node in loads(each) if node.id == name}
+    later = [node for node in own_nodes(site.function.body) if isinstance(node, ast.stmt) and extent(node)[0] >= extent(statement)[1]]
+    rebinding = next((node for node in later if isinstance(node, ast.Assign | ast.AnnAssign) and name in bound(node)), None)
+    start, end = extent(statement)[1], extent(rebinding)[1] if rebinding else extent(site.function)[1]
+    reads = [node for node in loads(site.function.body) if node.id == name and node not in growing]
+    return [node for node in reads if start <= extent(node)[0] < end]
+
+
+def _call_on(site: Site, use: ast.Name, *functions: object) -> ast.Call | None:
+    parent = site.parents[use]
+    parent = site.parents[parent] if isinstance(parent, ast.keyword) else parent
+    return parent if isinstance(parent, ast.Call) and site.calls(parent, *functions) else None
+
+
+def plan(site: Site, name: str, statement: ast.stmt) -> Collected:
+    """How to hold the list, from what it is filled with and how it is read."""
+    if name in parameters(site.function):
+        return Collected(name, [], _outer_dim(site, name))
+    uses, runs = _uses_after(site, name, statement), _items(site, name)
+    items = [item for run in runs for item in run]
+    if not items or not all(item.is_tensor or item.is_number for item in items):
+        raise Decline(f"`{name}` collects something other than tensors or numbers")
+    if all(item.is_number or item.shape == () for item in items):
+        return Collected(name, uses, None, holds_numbers=any(item.is_number for item in items))
+    cats = [_call_on(site, use, *CATS) for use in uses]
+    if uses and all(cats) and len(dims := {axis_of(site, call) for call in cats if call}) == 1 and None not in dims:
+        return Collected(name, uses, dims.pop())
+    is_stacked = any(_call_on(site, use, torch.stack) for use in uses)
+    uneven = {
+        axis for run in runs for first, second in zip(run, run[1:]) if first.shape and second.shape
+        for axis, (a, b) in enumerate(zip(first.shape, second.shape)) if a != b
+    }  # fmt: skip
+    uneven = {0} if any(_call_on(site, use, pad_sequence) for use in uses) else set() if is_stacked else uneven
+    if len(uneven) > 1:
+        raise Decline(f"the items of `{name}` differ in size along several axes")
+    return Collected(name, uses, min(uneven), site.fresh(f"{name}_lengths")) if uneven else Collected(name, uses, None)
+
+
+def _outer_dim(site: Site, name: str) -> int | None:
+    """A list that an enclosing loop has already taken over is joined as that loop says."""
+    for node in site.parents:
+        options = {each.arg: each.value for each in node.keywords} if isinstance(node, ast.Call) else {}
+        lists, dims = (getattr(options.get(key), "elts", []) for key in ("lists", "dims"))
+        for listed, dim in zip(lists, dims):
+            if ast.unparse(listed) == name:
+                return ast.literal_eval(dim)  # type: ignore[no-any-return]
+    raise Decline(f"`{name}` belongs to the caller")
+
+
+def rewrite_readers(site: Site, edit: Edit, collected: Collected, joins_always: bool = False) -> None:
+    """Each reader gets the list as one tensor, or as a `split` or `unbind` of one, which other patterns know."""
+    name, dim = collected.name, collected.dim
+    joined = f"{site.helper(runtime._joined)}({name}{'' if dim is None else f', {dim}'})"
+    for use in collected.uses:
+        stack, cat = _call_on(site, use, torch.stack), _call_on(site, use, *CATS)
+        parent = site.parents[use]
+        if collected.holds_numbers or (dim is None and _call_on(site, use, torch.tensor, torch.as_tensor)):
+            rewrite_use(site, edit, use, joined, shared=False)
+        elif cat and dim is not None and axis_of(site, cat) == dim:
+            if joins_always:
+                edit.replace(cat, joined)
+        elif stack and dim is None and (axis := axis_of(site, stack)) is not None:
+            edit.replace(stack, f"{joined}.movedim(0, {axis}).contiguous()" if axis else joined)
+        elif dim is None and isinstance(parent, ast.Subscript) and not isinstance(parent.slice, ast.Slice):
+            edit.replace(use, joined)
+        elif dim is None:
+            edit.replace(use, f"{joined}.unbind()")
+        else:
+            edit.replace(use, f"{joined}.split({site.helper(runtime._joined)}({collected.lengths}).tolist(), dim={dim})")
+
+
+def accept_optional_items(site: Site, edit: Edit, name: str, branch: ast.stmt) -> None:
+    """Let the readers of a list cope with items that only one side of a branch appends."""
+    if name in parameters(site.function):
+        return
+    loops = [node for node in site.ancestors(branch) if isinstance(node, ast.For | ast.While)]
+    collected = plan(site, name, loops[-1] if loops else branch)
+    if collected.lengths:
+        raise Decline(f"`{name}` is read item by item, and one side of the branch appends to it")
+    already = [use for use in collected.uses if ast.unparse(site.parents[use]).startswith(site.helper(runtime._joined))]
+    collected.uses = [use for use in collected.uses if use not in already]
+    rewrite_readers(site, edit, collected, joins_always=True)

@@ -1,0 +1,93 @@
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from autofix.analysis.effects import list_growth
+from autofix.analysis.liveness import Liveness
+from autofix.analysis.names import COMPREHENSIONS, bound, own_nodes, read
+from autofix.patterns.ragged.resolver import Resolver
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.site import Site
+from autofix.source.layout import block, lines
+
+
+class ComprehensionToLoop(Pattern):
+    """A comprehension over a sequence of dynamic length is written as a `for` loop, which loop-to-while then lowers.
+
+    `extend` with such a sequence becomes a loop of `append` in the same way. The loop's variables are renamed where
+    they would overwrite the function's own.
+    """
+
+    name = "comprehension-to-loop"
+    rank = 620
+    examples = (
+        Example(
+            """
+            def forward(self, x, lengths):
+                return torch.stack([row[:n].mean(0) for row, n in zip(x, lengths.tolist())])
+            """,
+            "torch.randn(3, 6, 4), torch.tensor([6, 2, 4])",
+            "({0: n, 1: m}, {0: n})",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                return torch.stack([x * k for k in range(3)])
+            """,
+            "torch.randn(3, 4)",
+            "({0: n},)",
+            matches=False,
+        ),
+    )
+    after = ""
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        for node in own_nodes(site.function.body):
+            if isinstance(node, ast.ListComp | ast.GeneratorExp) and _is_blocked(site, node):
+                around = [each for each in site.ancestors(node) if isinstance(each, ast.ListComp | ast.GeneratorExp)]
+                yield _as_loop(site, around[-1])
+            elif (growth := list_growth(node, site.facts)) and not growth[2] and not isinstance(growth[1], COMPREHENSIONS):
+                assert isinstance(node, ast.stmt)
+                resolver = Resolver(site, node)
+                if resolver.resolve(growth[1]) and resolver.touches_blocker():
+                    item = site.fresh("item")
+                    code = block(f"for {item} in {site.code(growth[1])}", f"{growth[0].id}.append({item})")
+                    yield site.edit(f"`{growth[0].id}` is extended in a loop").replace_statements(node, node, code)
+
+
+def _is_blocked(site: Site, node: ast.ListComp | ast.GeneratorExp) -> bool:
+    resolvers = [(Resolver(site, site.statement_of(node)), generator.iter) for generator in node.generators]
+    resolved = [resolver for resolver, source in resolvers if resolver.resolve(source)]
+    in_filter = any(site.frame.within(test) for generator in node.generators for test in generator.ifs)
+    return in_filter or any(resolver.touches_blocker() or site.node is node for resolver in resolved)
+
+
+def _as_loop(site: Site, node: ast.ListComp | ast.GeneratorExp) -> Edit:
+    statement = site.statement_of(node)
+    path = list(site.ancestors(node))
+    if isinstance(statement, ast.While) or any(isinstance(each, ast.IfExp | ast.BoolOp | ast.Lambda) for each in path[: path.index(statement)]):
+        raise Decline("the comprehension is evaluated only under a condition")
+    liveness = Liveness(site.function)
+    taken = liveness.before[statement] | liveness.after[statement]
+    names = {name: site.fresh(name) for name in bound(generator.target for generator in node.generators) if name in taken}
+    outside = set(ast.walk(node.generators[0].iter))
+    replace = {n: names[n.id] for n in ast.walk(node) if isinstance(n, ast.Name) and n.id in names and n not in outside}
+
+    growth = list_growth(statement, site.facts)
+    extends = growth is not None and growth[1] is node and not growth[2]
+    target = statement.targets[0] if isinstance(statement, ast.Assign) and statement.value is node else None
+    is_assigned = isinstance(target, ast.Name) and target.id not in read(node)
+    name = growth[0].id if growth and extends else ast.unparse(target) if target and is_assigned else site.fresh("items")
+    code = f"{name}.append({site.code(node.elt, replace)})"
+    for generator in reversed(node.generators):
+        for test in reversed(generator.ifs):
+            code = block(f"if {site.code(test, replace)}", code)
+        code = block(f"for {site.code(generator.target, replace)} in {site.code(generator.iter, replace)}", code)
+    edit = site.edit("the comprehension becomes a loop")
+    if extends or is_assigned:
+        return edit.replace_statements(statement, statement, lines("" if extends else f"{name} = []", code))
+    parent = site.parents[node]
+    is_bare = isinstance(node, ast.GeneratorExp) and isinstance(parent, ast.Call) and parent.end_col_offset == node.end_col_offset
+    return edit.insert_before(statement, lines(f"{name} = []", code)).replace(node, f"({name})" if is_bare else name)

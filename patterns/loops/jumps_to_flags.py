@@ -1,0 +1,83 @@
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from autofix.analysis.liveness import Liveness, jumps, maybe_bound_before
+from autofix.analysis.names import bound
+from autofix.patterns.branches.predicates import blocked_test
+from autofix.patterns.loops.jumps import JUMPS, aftermath, stops_early, without_jumps
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.site import Site
+from autofix.source.layout import block, lines
+
+
+class JumpsToFlags(Pattern):
+    """In a loop of fixed length, a `continue`, `break` or `return` on a tensor value becomes a flag and a plain `if`.
+
+    The loop then unrolls as usual, which lets each round use another submodule, and the branch patterns lower the `if`.
+    """
+
+    name = "jumps-to-flags"
+    rank = 610
+    examples = (
+        Example(
+            """
+            def forward(self, x):
+                for layer in self.layers:
+                    x = layer(x)
+                    if x.abs().mean() < 0.4:
+                        break
+                return x
+            """,
+            "torch.randn(3, 4)",
+            "({0: n},)",
+            layers="layers=nn.ModuleList(nn.Linear(4, 4) for _ in range(3))",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                for depth, layer in enumerate(self.layers):
+                    if depth == 2:
+                        break
+                    x = layer(x)
+                return x
+            """,
+            "torch.randn(3, 4)",
+            "({0: n},)",
+            layers="layers=nn.ModuleList(nn.Linear(4, 4) for _ in range(3))",
+            matches=False,
+        ),
+    )
+    after = ""
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        branch = blocked_test(site, ast.If)
+        loop = next((node for node in site.ancestors(branch) if isinstance(node, ast.For | ast.While)), None) if branch else None
+        if not isinstance(branch, ast.If) or loop is None or not jumps(branch, *JUMPS) or site.facts.is_static(branch.test):
+            return
+        edit = site.edit("the loop's jumps become a flag" if stops_early(loop) else "`continue` becomes an `if`")
+        if not stops_early(loop):
+            yield edit.replace_statements(loop.body[0], loop.body[-1], without_jumps(site, loop.body, "", {}))
+            return
+        if isinstance(loop, ast.While):
+            raise Decline("a `while` loop has no fixed length")
+        done, returned = site.fresh("done"), jumps(loop.body, ast.Return)
+        liveness = Liveness(site.function)
+        live = liveness.after[loop].union(*(liveness.before[each] for each in returned))
+        kept = {name: site.fresh(f"next_{name}") for name in bound(loop.target) if name in live}
+        replace = {node: kept[node.id] for node in ast.walk(loop.target) if isinstance(node, ast.Name) and node.id in kept}
+        unbound = [name for name in bound(loop) if name in live and name not in maybe_bound_before(site.function, loop)]
+        body = without_jumps(site, loop.body, done, {})
+        edit.watched.append(branch.test)
+        code = lines(
+            f"{done} = False",
+            *(f"{name} = None" for name in unbound),
+            block(
+                f"for {site.code(loop.target, replace)} in {site.code(loop.iter)}",
+                block(f"if not {done}", *(f"{name} = {new}" for name, new in kept.items()), body),
+            ),
+            aftermath(site, loop, done),
+        )
+        yield edit.replace_statements(loop, loop, code)

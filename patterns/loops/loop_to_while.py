@@ -1,0 +1,79 @@
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from autofix.patterns.loops.lowering import LoopLowering, blocked_loops
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Example, Pattern
+from autofix.rewrite.site import Site
+
+
+class LoopToWhile(Pattern):
+    """A loop whose number of rounds follows the input becomes `torch.while_loop`, with its state taken from liveness.
+
+    This is the general form for `for` and `while`, with `break`, `continue`, `else`, in-place writes, and tensors that
+    grow or shrink. A list that the loop appends to becomes a buffer; where the number of items follows the data, a
+    first pass counts them, which doubles the loop's cost in the exported program. In eager mode the patch is a plain
+    loop.
+    """
+
+    name = "loop-to-while"
+    rank = 600
+    examples = (
+        Example(
+            """
+            def forward(self, x):
+                state = x.new_zeros(4)
+                for frame in x:
+                    state = torch.tanh(self.linear(state) + frame)
+                return state
+            """,
+            "torch.randn(5, 4)",
+            "({0: n},)",
+        ),
+        Example(
+            """
+            def forward(self, x, lengths):
+                offset, windows = 0, []
+                for length in lengths.tolist():
+                    clip = x[:, offset : offset + length]
+                    offset += length
+                    for window in clip.split(4, dim=1):
+                        windows.append(window.T - window.mean())
+                return pad_sequence(windows, batch_first=True)
+            """,
+            "torch.randn(3, 15), torch.tensor([9, 2, 4])",
+            "({1: n}, {0: m})",
+        ),
+        Example(
+            """
+            def forward(self, tokens):
+                for _ in range(5):
+                    following = self.linear(tokens.mean(0, keepdim=True))
+                    tokens = torch.cat([tokens, following])
+                    if following.sum() > 0.3:
+                        break
+                return tokens
+            """,
+            "torch.randn(3, 4)",
+            "({0: n},)",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                for _ in range(x.shape[1]):
+                    x = self.linear(x)
+                return x
+            """,
+            "torch.randn(3, 4)",
+            "({0: n},)",
+            matches=False,
+        ),
+    )
+    after = ""
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        for loop, items, resolver in blocked_loops(site):
+            header = ast.unparse(loop).splitlines()[0].rstrip(":")
+            yield LoopLowering(site, loop, items, resolver).edit(f"`{header}` becomes torch.while_loop")

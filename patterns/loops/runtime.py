@@ -1,0 +1,159 @@
+"""Functions that the loop patterns copy into the patched file. They may use nothing but torch."""
+
+# mypy: ignore-errors
+import torch
+
+from autofix.patterns.branches.runtime import _boxed, _unboxed
+
+
+def _unknown(number):
+    """The number, hidden from export so that it draws no conclusions from the example."""
+    hidden = torch.scalar_tensor(number, dtype=torch.long).item()
+    torch._check(hidden >= 0)
+    return hidden
+
+
+def _settled(before, after):
+    """A loop's initial value in the type and shape that its rounds give it."""
+    if isinstance(after, (tuple, list)):
+        before = [None] * len(after) if before is None else before
+        return (list if isinstance(after, list) else tuple)([_settled(b, a) for b, a in zip(before, after)])
+    if isinstance(after, torch.Tensor):
+        if isinstance(before, torch.Tensor):
+            return before.to(after.dtype).expand_as(after)
+        return torch.zeros_like(after) if before is None else (torch.zeros_like(after) + before).to(after.dtype)
+    if isinstance(after, (float, torch.SymFloat)):
+        return torch.sym_float(0 if before is None else before)
+    return after if before is None else before
+
+
+def _loop(step, state, fixed=(), count=None, test=None, written=0, start=0, settle=False):
+    """`state = step(index, *state, *fixed)`, for `count` rounds or while `test` holds; a loop operator under export.
+
+    `step` may write to the first `written` tensors of the state. With `settle`, the state changes type in round one.
+    """
+    if not torch.compiler.is_exporting():
+        index = start
+        while (count is None or index < count) and (test is None or test(*state, *fixed)):
+            state, index = step(index, *state, *fixed), index + 1
+        return state
+    initial, constants, limit = state, _boxed(fixed), _boxed(count)
+    if settle:
+        state = _settled(state, step(_unknown(start), *_unboxed(_boxed(state)), *fixed))
+
+    def goes_on(index, carried):
+        flag = torch.ones((), dtype=torch.bool) if "<none>" in limit else index < limit["<number>"]
+        if test is not None:
+            result = test(*_unboxed(carried), *_unboxed(constants))
+            is_tensor = isinstance(result, torch.Tensor)
+            flag = flag & (result.reshape(()) if is_tensor else torch.scalar_tensor(result, dtype=torch.bool))
+        return flag
+
+    def body(index, carried):
+        position, values = index.item(), _unboxed(carried)
+        torch._check(position >= 0)
+        values = [value.clone() if place < written else value for place, value in enumerate(values)]
+        return index + 1, _boxed(tuple(step(position, *values, *_unboxed(constants))))
+
+    first = torch.scalar_tensor(start, dtype=torch.long)
+    state = _unboxed(torch.while_loop(goes_on, body, (first, _boxed(tuple(state))))[1])
+    return tuple([initial[place].copy_(value) if place < written else value for place, value in enumerate(state)])
+
+
+def _joined(items, dim=None):
+    """`torch.cat(items, dim)`, or `torch.stack(items)` without `dim`, for a list that exported control flow filled."""
+    parts = []
+    for item in items:
+        if isinstance(item, dict) and "rows" in item:
+            parts.append(item["rows"])
+        elif isinstance(item, dict):
+            rows = _joined(item["items"], dim)
+            kept = (item["if"].long() * rows.shape[dim or 0]).item()
+            torch._check(kept >= 0)
+            parts.append(rows.index_select(dim or 0, torch.arange(kept, device=rows.device)))
+        elif isinstance(item, torch.Tensor):
+            parts.append(item[None] if dim is None else item)
+        else:
+            parts.append(_boxed(item)["<number>"][None])
+    return torch.cat([part.to(parts[0].device) for part in parts], dim or 0)
+
+
+def _collect(step, state, fixed=(), count=None, test=None, written=0, start=0, lists=(), dims=()):
+    """`_loop` for a step that also appends to `lists`, whose items are later joined along `dims` (None: stacked)."""
+    if not torch.compiler.is_exporting():
+        return _loop(lambda *values: step(*values, *lists), state, fixed, count, test, written, start)
+    size = len(state)
+
+    def one_round(index, values):
+        appended = [[] for _ in dims]
+        after = step(index, *values, *appended)
+        return after, [_joined(items, dim).movedim(dim or 0, 0) for items, dim in zip(appended, dims)]
+
+    def still(*values):
+        return True if test is None else test(*values[:size], *values[size + 1 :])
+
+    def counting(index, *values):
+        after, rows = one_round(index, values[:size] + values[size + 1 :])
+        return (*after, [total + part.shape[0] for total, part in zip(values[size], rows)])
+
+    def filling(index, *values):
+        after, rows = one_round(index, values[:size] + values[size + 1 :])
+        filled = []
+        for (buffer, used), part in zip(values[size], rows):
+            places = used + torch.arange(part.shape[0], device=buffer.device)
+            filled.append((buffer.index_copy(0, places, part), used + part.shape[0]))
+        return (*after, filled)
+
+    # One trial round gives the items' shapes. Unless each round adds as many, a first pass counts them.
+    after, samples = one_round(_unknown(start), (*_unboxed(_boxed(state)), *fixed))
+    state = (*state[:written], *_settled(state[written:], after[written:]))
+    is_static = torch.fx.experimental.symbolic_shapes.has_static_value
+    is_regular = count is not None and all([is_static(part.shape[0]) for part in samples])
+    if is_regular:
+        totals = [torch.sym_max(count - start, 0) * part.shape[0] for part in samples]
+    else:
+        totals = _loop(counting, (*_unboxed(_boxed(state)), [0] * len(dims)), fixed, count, still, written, start)[size]
+    for total in totals:
+        torch._check(total >= 0)
+    buffers = [(part.new_zeros((total, *part.shape[1:])), 0) for part, total in zip(samples, totals)]
+    state = _loop(filling, (*state, buffers), fixed, count, still, written, start)
+    for target, dim, (buffer, used) in zip(lists, dims, state[size]):
+        if is_regular and test is not None:
+            torch._check(used >= 0)
+            buffer = buffer.index_select(0, torch.arange(used, device=buffer.device))
+        target.append({"rows": buffer} if dim is None else buffer.movedim(0, dim))
+    return state[:size]
+
+
+def _resizing(run, resized, step, state, fixed=(), count=None, test=None, **options):
+    """`run`, for state whose size changes: `resized` maps its place to the axis and to the growth in each round."""
+    if not torch.compiler.is_exporting():
+        return run(step, state, fixed, count, test, **options)
+
+    def padded(values, buffers):
+        values = list(values)
+        for place, (axis, _) in resized.items():
+            length = values[place].shape[axis]
+            places = torch.arange(length, device=values[place].device)
+            values[place] = (buffers[place][0].index_copy(axis, places, values[place]), length)
+        return tuple(values)
+
+    def trimmed(values):
+        values = list(values)
+        for place, (axis, _) in resized.items():
+            buffer, length = values[place]
+            torch._check(length >= 0)
+            values[place] = buffer.index_select(axis, torch.arange(length, device=buffer.device))
+        return tuple(values)
+
+    empty = {}
+    for place, (axis, growth) in resized.items():
+        shape = list(state[place].shape)
+        shape[axis] += growth * torch.sym_max(count, 0) if growth else 0
+        empty[place] = (state[place].new_zeros(shape),)
+
+    def resized_step(index, *values):
+        return padded(step(index, *trimmed(values)), values)
+
+    resized_test = None if test is None else lambda *values: test(*trimmed(values))
+    return trimmed(run(resized_step, padded(state, empty), fixed, count, resized_test, **options))

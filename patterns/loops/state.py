@@ -1,0 +1,91 @@
+"""What a loop carries from round to round, and what it only reads."""
+
+from __future__ import annotations
+
+import ast
+from typing import Any
+
+import torch
+
+from autofix.analysis.effects import effects_of
+from autofix.analysis.liveness import Liveness, jumps, maybe_bound_before
+from autofix.analysis.names import bound, read, root_name
+from autofix.analysis.variables import Variables
+from autofix.rewrite.pattern import Decline
+from autofix.rewrite.site import Site
+
+
+class LoopState:
+    def __init__(self, site: Site, loop: ast.For | ast.While) -> None:
+        self.variables = Variables(site, loop)
+        self._site, self._loop = site, loop
+        targets = bound(loop.target) if isinstance(loop, ast.For) else []
+        effects = effects_of(loop.body, site.facts, self.variables.tensors)
+        if effects.grown and any(name in targets for name in effects.grown):
+            raise Decline("the loop appends to its own items")
+        updated_lists = [name for node in effects.other if (name := self._list_of_tensors(node))]
+        if len(updated_lists) < len(effects.other):
+            changed = next(node for node in effects.other if not self._list_of_tensors(node))
+            raise Decline(f"the loop changes `{ast.unparse(changed)}`, which outlives it")
+
+        liveness = Liveness(site.function)
+        returned = read(jumps(loop.body, ast.Return))
+        head = liveness.before[loop.body[0]] - set(targets) | liveness.after[loop] | set(returned)
+        head |= set(read(loop.orelse)) | (set(read(loop.test)) if isinstance(loop, ast.While) else set())
+        self.grown = effects.grown
+        self.written = [name for name in effects.written if name not in effects.rebound + targets]
+        rebound = [name for name in (*targets, *effects.rebound, *updated_lists) if name in head]
+        self.carried = list(dict.fromkeys([*self.written, *rebound]))
+        known = maybe_bound_before(site.function, loop) | {name for name in self.variables.values if name not in bound(site.function.body)}
+        self.unbound = [name for name in self.carried if name not in known]
+        reads_first = liveness.before[loop.body[0]]
+        self.starts_as_none = [
+            name for name in self.carried
+            if name in reads_first and any(value is None for value in self.variables.values.get(name, []))
+        ]  # fmt: skip
+        self._local = {*targets, *bound(loop.body), *self.carried, *self.grown}
+
+    def _list_of_tensors(self, node: ast.AST) -> str | None:
+        """`states[layer] = ...` on a list of fixed length, which can be carried whole."""
+        name = root_name(node) if isinstance(node, ast.Subscript) and isinstance(node.value, ast.Name) else None
+        values = self.variables.values.get(name.id, []) if name else []
+        return name.id if name and values and all(type(value) is list for value in values) else None
+
+    def fixed(self, code: list[ast.AST], skipping: set[str]) -> list[str]:
+        """The tensors and data-dependent numbers that `code` only reads."""
+        passed = self.variables.tensors | set(self.variables.numbers(code, from_data_only=True))
+        return [name for name in read(code) if name in passed and (name not in self._local or name in skipping) and name not in self.carried]
+
+    def _rounds(self) -> list[list[dict[str, Any]]]:
+        """The variables at the start of the first few rounds, run by run."""
+        runs: dict[Any, list[dict[str, Any]]] = {}
+        for case, scope in self._site.scopes_by_case(self._loop.body[0]):
+            runs.setdefault(case, []).append(scope)
+        return list(runs.values())
+
+    def changes(self) -> tuple[bool, dict[str, tuple[int, int]]]:
+        """Whether round one changes the type of some state; and the state whose size keeps changing, with its growth."""
+        needs_settling, steps = bool(self.unbound), dict[tuple[str, int], set[int]]()
+        for rounds in self._rounds() if self.carried else []:
+            for index, (first, second) in enumerate(zip(rounds, rounds[1:])):
+                for name in self.carried:
+                    a, b = first.get(name), second.get(name)
+                    needs_settling |= _form(a) != _form(b)
+                    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor) and a.dim() == b.dim():
+                        for axis, (old, new) in enumerate(zip(a.shape, b.shape)):
+                            is_broadcast = index == 0 and old == 1 != new
+                            needs_settling |= is_broadcast
+                            steps.setdefault((name, axis), set()).update([] if is_broadcast else [new - old])
+        resized: dict[str, tuple[int, int]] = {}
+        for (name, axis), differences in steps.items():
+            if differences - {0}:
+                if name in resized:
+                    raise Decline(f"`{name}` changes size along several axes")
+                resized[name] = axis, max(*differences, 0)
+        return needs_settling, resized
+
+
+def _form(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple(map(_form, value))
+    return (value.dtype, value.dim()) if isinstance(value, torch.Tensor) else type(value)

@@ -1,0 +1,154 @@
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from autofix.analysis.names import argument, bound, loads
+from autofix.patterns.ragged import runtime
+from autofix.patterns.ragged.pad_segments import padding_options
+from autofix.patterns.ragged.representation import Mapped, bindings
+from autofix.patterns.ragged.resolver import consumers
+from autofix.patterns.ragged.vectorise import Vectoriser, vectoriser_for
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.site import Site, atom
+
+_FACTORIES = (torch.ones, torch.zeros, torch.full, torch.arange)
+_METHOD_FACTORIES = {"new_ones", "new_zeros", "new_full"}
+_CASTS = {"to", "type", "type_as", "bool", "long", "int", "float", "double", "half", "bfloat16", "byte", "cpu", "cuda",
+          "fill_", "logical_not", "contiguous"}  # fmt: skip
+
+
+class FilledMask(Pattern):
+    """`pad_sequence` over `ones(n)`, `zeros(n)`, `full((n,), c)` or `arange(n)` becomes a comparison with the lengths.
+
+    One row is made at the longest length and cut to each of the others, so its dtype, device and fill stay the
+    model's own. `batch_first`, `padding_value` and `padding_side` keep their meaning.
+    """
+
+    name = "filled-mask"
+    rank = 110
+    examples = (
+        Example(
+            """
+            def forward(self, lengths):
+                rows = [torch.ones(n, dtype=torch.bool, device=lengths.device) for n in lengths]
+                return pad_sequence(rows, batch_first=True)
+            """,
+            "torch.tensor([4, 2, 3])",
+            "({0: n},)",
+        ),
+        Example(
+            """
+            def forward(self, x, lengths):
+                rows = []
+                for i in range(len(lengths)):
+                    frames = (int(lengths[i]) + 1) // 2
+                    rows.append(-2 * x.new_full((frames, 3), 0.5).double())
+                return pad_sequence(rows, padding_value=7, padding_side="left")
+            """,
+            "torch.randn(2), torch.tensor([4, 2, 3])",
+            "(None, {0: n})",
+        ),
+        Example(
+            """
+            def forward(self, lengths):
+                return pad_sequence([torch.ones(n) / n for n in lengths], batch_first=True)
+            """,
+            "torch.tensor([4, 2, 3])",
+            "({0: n},)",
+            matches=False,
+        ),
+    )
+    after = ""
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        for call, items, resolver in consumers(site, pad_sequence):
+            if not isinstance(items, Mapped) or not (found := _Row(site, items).sized()):
+                continue
+            template, lengths = found
+            edit = site.edit("the list of filled rows becomes a comparison with the lengths")
+            if not lengths.isidentifier():
+                name = site.fresh("row_lengths")
+                edit.insert_before(resolver.consumer, f"{name} = {lengths}")
+                lengths = name
+            row = site.fresh("longest_row")
+            edit.insert_before(resolver.consumer, f"{row} = {template.replace(_LONGEST, f'{lengths}.max().item()')}")
+            arguments = ", ".join([row, lengths, *padding_options(site, call)])
+            yield resolver.finish(edit.replace(call, f"{site.helper(runtime._pad_prefixes)}({arguments})"))
+
+
+_LONGEST = "LONGEST_ROW_"
+
+
+class _Row:
+    """Finds the one place where the element depends on the round: the length of a filled tensor."""
+
+    def __init__(self, site: Site, items: Mapped) -> None:
+        self._site, self._items = site, items
+        self._vectoriser: Vectoriser | None = None
+        self._lengths = ""
+        self._assigned = {bound(each)[0]: each.value for each in items.body if len(bound(each)) == 1}  # type: ignore[attr-defined]
+
+    def sized(self) -> tuple[str, str] | None:
+        """The element with a marker for its length, and the lengths."""
+        code = self._code(self._items.element)
+        return (code, self._lengths) if code else None
+
+    def _code(self, node: ast.expr) -> str | None:
+        site = self._site
+        match node:
+            case ast.Name(name) if name in self._assigned:
+                return self._code(self._assigned.pop(name))
+            case ast.Call(ast.Attribute(inner, method)) if method in _CASTS:
+                return self._around(node, inner)
+            case ast.UnaryOp(_, inner):
+                return self._around(node, inner)
+            case ast.BinOp(left, _, right):
+                return self._around(node, left if site.facts.rank(left) else right)
+            case ast.Call(_, [ast.BinOp(ast.List([value]), ast.Mult(), count) as data]) if site.calls(node, torch.tensor):
+                one = self._with(node, data, f"[{site.code(value)}]", [value])
+                self._measure(count)
+                return f"{one}.expand({_LONGEST})"
+            case ast.Call(function):
+                is_method = isinstance(function, ast.Attribute) and function.attr in _METHOD_FACTORIES
+                size = argument(node, 0, "size", "end")
+                if size and (is_method or site.calls(node, *_FACTORIES)):
+                    if site.calls(node, torch.arange) and len(node.args) > 1:
+                        return None
+                    length = size.elts[0] if isinstance(size, ast.Tuple | ast.List) else size
+                    self._measure(length)
+                    return self._with(node, length, _LONGEST)
+        return None
+
+    def _around(self, node: ast.expr, inner: ast.expr) -> str | None:
+        code = self._code(inner)
+        return code and self._with(node, inner, atom(code))
+
+    def _measure(self, length: ast.expr) -> None:
+        self._vectoriser = vectoriser_for(self._site, self._items)
+        if not self._vectoriser.is_vector(length):
+            raise Decline("the rows all have one length")
+        self._lengths = self._vectoriser.code(length)
+
+    def _with(self, node: ast.expr, inner: ast.expr, code: str, also: list[ast.expr] | None = None) -> str:
+        local = set(bound([self._items.target, *self._items.body]))
+        inside = set(ast.walk(inner)) - {part for each in also or [] for part in ast.walk(each)}
+        replace = {**self._items.renamed, inner: code}
+        for name in loads(node):
+            parent = self._site.parents[name]
+            if name.id in local and name not in inside:
+                if not (isinstance(parent, ast.Attribute) and parent.attr in {"device", "dtype", *_METHOD_FACTORIES}):
+                    raise Decline(f"the row's values depend on `{name.id}`, not just its length")
+                replace[name] = atom(self._whole(name.id))
+        return self._site.code(node, replace)
+
+    def _whole(self, name: str) -> str:
+        """A tensor with the dtype and device of a loop variable."""
+        for target, source in bindings(self._items.target, self._items.source):
+            if ast.unparse(target) == name and (whole := getattr(source, "tensor", None) or getattr(source, "values", None)):
+                return str(whole)
+        raise Decline(f"the row's dtype or device comes from `{name}`")

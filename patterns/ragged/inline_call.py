@@ -1,0 +1,117 @@
+from __future__ import annotations
+
+import ast
+import inspect
+from collections.abc import Iterator
+
+from autofix.analysis.liveness import jumps
+from autofix.analysis.names import COMPREHENSIONS, bound, own_nodes, parameters, read
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import LAST_RESORT, Decline, Example, Pattern
+from autofix.rewrite.site import Site, atom
+from autofix.source.layout import lines
+from autofix.source.locate import function_of
+
+
+class InlineCall(Pattern):
+    """A helper that takes or returns a list of dynamic length is written out where it is called.
+
+    The list's producer and consumer then stand in one function, where the other ragged patterns see both. The helper
+    must be in the same file and end in its only `return`. It stays in place for its other callers.
+    """
+
+    name = "inline-call"
+    rank = LAST_RESORT - 1
+    examples = (
+        Example(
+            """
+            def clips(self, x, lengths):
+                return x.split(lengths.tolist())
+
+            def forward(self, x, lengths):
+                return pad_sequence(self.clips(x, lengths), batch_first=True)
+            """,
+            "torch.randn(9, 4), torch.tensor([4, 2, 3])",
+            "({0: n}, {0: m})",
+        ),
+        Example(
+            """
+            def batch(self, x, lengths):
+                return pad_sequence(x.split(lengths.tolist()), batch_first=True)
+
+            def forward(self, x, lengths):
+                return self.batch(x, lengths)
+            """,
+            "torch.randn(9, 4), torch.tensor([4, 2, 3])",
+            "({0: n}, {0: m})",
+            matches=False,
+        ),
+    )
+    after = ""
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        blocked = set(bound(site.statement))
+        for call in (node for node in own_nodes(site.function.body) if isinstance(node, ast.Call)):
+            operands = [*call.args, *(keyword.value for keyword in call.keywords)]
+            returns = _is_ragged(site, call) and site.frame.within(call)
+            takes = any(
+                _is_ragged(site, each) and (site.frame.within(call) or blocked & set(read(each))) for each in operands
+            )
+            if (returns or takes) and (callee := _definition(site, call)):
+                yield _inlined(site, call, callee)
+
+
+def _is_ragged(site: Site, node: ast.expr) -> bool:
+    def lengths(value: object) -> object:
+        return value.length, tuple(item.length for item in value.items)  # type: ignore[attr-defined]
+
+    def sizes(value: object) -> object:
+        return tuple(item.plain if item.is_number else item.shape for item in value.items)  # type: ignore[attr-defined]
+
+    facts = site.facts
+    return facts.is_a(node, list | tuple) and (facts.varies(node, lengths) or (facts.follows_data(node) and facts.varies(node, sizes)))
+
+
+def _definition(site: Site, call: ast.Call) -> ast.FunctionDef | None:
+    callee = site.resolve(call.func)
+    code = callee if inspect.iscode(callee) else getattr(callee, "__code__", None)
+    key = function_of(code) if code else None
+    return site.source.functions.get(key) if key and key != site.frame.function else None
+
+
+def _inlined(site: Site, call: ast.Call, callee: ast.FunctionDef) -> Edit:
+    statement, last = site.statement_of(call), callee.body[-1]
+    decorators = [ast.unparse(each) for each in callee.decorator_list]
+    path = list(site.ancestors(call))
+    if set(decorators) - {"staticmethod"} or callee.args.vararg or callee.args.kwarg:
+        raise Decline(f"`{callee.name}` has a decorator or takes any number of arguments")
+    if not isinstance(last, ast.Return) or last.value is None or jumps(callee.body[:-1], ast.Return):
+        raise Decline(f"`{callee.name}` does not end in its only return")
+    if any(isinstance(each, (*COMPREHENSIONS, ast.IfExp, ast.BoolOp, ast.While)) for each in path[: path.index(statement) + 1]):
+        raise Decline(f"`{callee.name}` is called under a condition or in a comprehension")
+
+    positional = [each.arg for each in callee.args.posonlyargs + callee.args.args]
+    operands = list(call.args)
+    if isinstance(call.func, ast.Attribute) and not decorators:
+        operands.insert(0, call.func.value)
+    given = dict(zip(reversed(positional), reversed(callee.args.defaults)))
+    given |= {each.arg: default for each, default in zip(callee.args.kwonlyargs, callee.args.kw_defaults) if default}
+    given |= dict(zip(positional, operands)) | {each.arg or "": each.value for each in call.keywords}
+    local = set(bound(callee.body))
+    if hidden := (set(read(callee.body)) - local - set(parameters(callee))) & site.local_names:
+        raise Decline(f"`{min(hidden)}` means something else at the call")
+
+    names, setup = {}, []
+    for name in parameters(callee):
+        if isinstance(given[name], ast.Name | ast.Constant) and name not in local:
+            names[name] = site.code(given[name])
+        else:
+            names[name] = site.fresh(name)
+            setup.append(f"{names[name]} = {site.code(given[name])}")
+    comprehended = {n for node in ast.walk(callee) if isinstance(node, ast.comprehension) for n in bound(node.target)}
+    names |= {name: site.fresh(name) for name in sorted(local | comprehended) if name not in names}
+    renamed = {node: names[node.id] for node in ast.walk(callee) if isinstance(node, ast.Name) and node.id in names}
+    body = callee.body[1 if ast.get_docstring(callee) else 0 : -1]
+    edit = site.edit(f"`{callee.name}` is written out at its call")
+    edit.insert_before(statement, lines(*setup, site.block(body, renamed)))
+    return edit.replace(call, atom(site.code(last.value, renamed)))

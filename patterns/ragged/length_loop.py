@@ -1,0 +1,62 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from autofix.patterns.ragged.number_lists import number_list_edits
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Example, Pattern
+from autofix.rewrite.site import Site
+
+
+class LengthLoop(Pattern):
+    """A list of numbers that a loop or comprehension builds from a tensor is computed for all rounds at once.
+
+    Each `append`, `extend` or `+=` becomes a value and a count, and an `if` around it a count of 0 or 1. Arithmetic
+    keeps Python's meaning: 64-bit integers, floor division, true division in float64. A loop whose rounds depend on
+    each other is left to loop-to-while.
+    """
+
+    name = "length-loop"
+    rank = 130
+    examples = (
+        Example(
+            """
+            def forward(self, lengths):
+                sizes = []
+                for length in lengths.tolist():
+                    sizes += [8] * (length // 8)
+                    if length % 8:
+                        sizes.append(length % 8)
+                return torch.tensor(sizes, device=lengths.device)
+            """,
+            "torch.tensor([20, 3, 16])",
+            "({0: n},)",
+        ),
+        Example(
+            """
+            def forward(self, lengths):
+                sizes = [min(8, n - start) for n in lengths.tolist() for start in range(0, n, 8)]
+                hops = torch.tensor([math.ceil(int(n) / 160) for n in lengths])
+                return torch.tensor(sizes), hops
+            """,
+            "torch.tensor([20, 3, 16])",
+            "({0: n},)",
+        ),
+        Example(
+            """
+            def forward(self, lengths):
+                total, ends = 0, []
+                for length in lengths.tolist():
+                    total = total // 2 + length
+                    ends.append(total)
+                return torch.tensor(ends)
+            """,
+            "torch.tensor([20, 3, 16])",
+            "({0: n},)",
+            matches=False,
+        ),
+    )
+    after = ""
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        yield from number_list_edits(site, wants_loop=True, summary="the loop that builds {name} becomes tensor arithmetic")

@@ -1,0 +1,84 @@
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+import torch
+
+from autofix.patterns.ragged.number_lists import rewrite_use
+from autofix.patterns.ragged.pad_segments import as_packed
+from autofix.patterns.ragged.representation import Items, Rows
+from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of, consumers
+from autofix.patterns.ragged.vectorise import numbers_of
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Example, Pattern
+from autofix.rewrite.site import Site, atom
+
+
+class ListSummary(Pattern):
+    """`len`, `sum`, `max`, `min`, `torch.tensor`, `stack` or `cat` of a list made from a tensor use that tensor.
+
+    The list is never built, so its length may be dynamic. Work done on each segment before a `cat` moves to the packed
+    tensor if it treats every frame alone.
+    """
+
+    name = "list-summary"
+    rank = 160
+    examples = (
+        Example(
+            """
+            def forward(self, x, lengths):
+                sizes = lengths.tolist()
+                return x[:, : max(sizes)] / len(sizes)
+            """,
+            "torch.randn(3, 6), torch.tensor([4, 2, 3])",
+            "({0: n, 1: m}, {0: n})",
+        ),
+        Example(
+            """
+            def forward(self, x, lengths):
+                mapped = torch.cat([self.linear(clip).relu() for clip in x.split(lengths.tolist())])
+                return torch.stack(list(mapped), dim=1)
+            """,
+            "torch.randn(9, 4), torch.tensor([4, 2, 3])",
+            "({0: n}, {0: m})",
+        ),
+        Example(
+            """
+            def forward(self, x, lengths):
+                return torch.cat([clip.softmax(0) for clip in x.split(lengths.tolist())])
+            """,
+            "torch.randn(9, 4), torch.tensor([4, 2, 3])",
+            "({0: n}, {0: m})",
+            matches=False,
+        ),
+    )
+    after = ""
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        for call, items, resolver in consumers(site, len, sum, max, min, torch.tensor, torch.as_tensor, torch.stack, *CATS):
+            is_plain = len(call.args) == 1 or site.calls(call, torch.stack, *CATS)
+            if not is_plain or (site.facts.is_tensor(call.args[0]) and not site.calls(call, sum, max, min)):
+                continue
+            edit = site.edit(f"`{ast.unparse(call.func)}` reads the tensor that its list came from")
+            if code := _summary(site, call, items, resolver):
+                yield resolver.finish(edit.replace(call, code))
+            elif not site.calls(call, *CATS) and (numbers := numbers_of(site, items)):
+                rewrite_use(site, edit, call.args[0], numbers, shared=True)
+                yield resolver.finish(edit)
+
+
+def _summary(site: Site, call: ast.Call, items: Items, resolver: Resolver) -> str | None:
+    if site.calls(call, len):
+        return atom(items.count())
+    rows = f"{atom(items.tensor)}" if isinstance(items, Rows) and not items.as_numbers else None
+    if site.calls(call, sum) and rows:
+        return f"{rows}.sum({items.dim})"  # type: ignore[attr-defined]
+    if not site.calls(call, torch.stack, *CATS) or (axis := axis_of(site, call)) is None:
+        return None
+    if isinstance(items, Rows) and rows:
+        stacked = f"{rows}.movedim({items.dim}, {axis})" if items.dim != axis else rows
+        joined = stacked if site.calls(call, torch.stack) else f"{stacked}.flatten({axis}, {axis + 1})"
+        return f"{joined}.clone(memory_format=torch.contiguous_format)"
+    packed = as_packed(site, items, resolver, axis) if site.calls(call, *CATS) else None
+    return packed and f"{atom(packed.values)}.clone(memory_format=torch.contiguous_format)"

@@ -1,0 +1,169 @@
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from autofix.analysis.names import bound, loads
+from autofix.patterns.ragged.pieces import require_independent_rows
+from autofix.patterns.ragged.representation import Chunks, Mapped, Range, bindings
+from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of, consumers
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.site import Site, atom
+from autofix.source.layout import lines
+
+EXPORTING = "torch.compiler.is_exporting()"
+
+
+class MicroBatches(Pattern):
+    """A loop over `split(k)` or `range(0, n, k)` whose results are concatenated runs once, on all rows, under export.
+
+    It applies only if rows are independent: no operator in the body reduces the axis of rows, and on real values the
+    result does not depend on where the batch is cut. Eager mode keeps its micro-batches and their lower peak memory.
+    """
+
+    name = "micro-batches"
+    rank = 145
+    examples = (
+        Example(
+            """
+            def forward(self, x):
+                parts = []
+                for batch in x.split(4):
+                    parts.append(self.linear(batch).relu())
+                return torch.cat(parts)
+            """,
+            "torch.randn(10, 4)",
+            "({0: n},)",
+        ),
+        Example(
+            """
+            def forward(self, x, scale):
+                step = 500
+                parts = [self.linear(x[:, i : i + step]) * scale[i : i + step] for i in range(0, x.size(1), step)]
+                return torch.concat(parts, dim=-2)
+            """,
+            "torch.randn(2, 10, 4), torch.randn(10, 1)",
+            "({1: n}, {0: n})",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                return torch.cat([batch / batch.abs().max().clamp(min=1e9) for batch in x.split(4)])
+            """,
+            "torch.randn(10, 4)",
+            "({0: n},)",
+            matches=False,
+        ),
+    )
+    after = ""
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        for call, items, resolver in consumers(site, *CATS):
+            if not isinstance(items, Mapped) or (axis := axis_of(site, call)) is None:
+                continue
+            sources = bindings(items.target, items.source)
+            if all(isinstance(source, Chunks) and isinstance(name, ast.Name) for name, source in sources):
+                yield _whole_instead_of_chunks(site, items, resolver, axis)
+            elif isinstance(items.source, Range) and items.source.start == "0":
+                yield from _whole_instead_of_slices(site, items, resolver, axis)
+
+
+def _body(site: Site, items: Mapped, replace: dict[ast.AST, str]) -> str:
+    replace = {**items.renamed, **replace}
+    return lines(site.block(items.body, replace), f"result = {site.code(items.element, replace)}")
+
+
+def _whole_instead_of_chunks(site: Site, items: Mapped, resolver: Resolver, axis: int) -> Edit:
+    chunks = {ast.unparse(name): source for name, source in bindings(items.target, items.source) if isinstance(source, Chunks)}
+    if len({source.size for source in chunks.values()}) > 1:
+        raise Decline("the tensors are cut into batches of different sizes")
+    pieces = {name: (source.values, source.dim) for name, source in chunks.items()}
+    require_independent_rows(site, resolver.scopes(), _body(site, items, {}), pieces, axis)
+    edit = site.edit("the micro-batches run as one under export, since their rows are independent")
+    for source in chunks.values():
+        assert source.call is not None
+        call, statement = site.operation(source.call, "split"), site.statement_of(source.call)
+        assert call is not None
+        whole, replace = site.code(call.args[0]), {}
+        if not whole.isidentifier():
+            name = site.fresh("all_rows")
+            edit.insert_before(statement, f"{name} = {whole}")
+            whole, replace = name, {call.args[0]: name}
+        choice = f"({whole},) if {EXPORTING} else {site.code(source.call, replace)}"
+        if isinstance(statement, ast.Assign) and statement.value is source.call:
+            edit.replace(source.call, choice)
+        else:
+            name = site.fresh("batches")
+            edit.insert_before(statement, f"{name} = {choice}").replace(source.call, name)
+    return edit
+
+
+def _whole_instead_of_slices(site: Site, items: Mapped, resolver: Resolver, axis: int) -> Iterator[Edit]:
+    assert isinstance(items.source, Range)
+    index, loop = ast.unparse(items.target), site.parents[items.target]
+    bounds = _bounds(items, index)
+    slices = {}
+    for node in (inner for part in (*items.body, items.element) for inner in ast.walk(part)):
+        if isinstance(node, ast.Subscript) and site.facts.is_tensor(node) and not {n.id for n in loads(node.value)} & bounds:
+            parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+            cuts = [part for part in parts if {name.id for name in loads(part)} & bounds]
+            if len(cuts) == 1 and isinstance(cuts[0], ast.Slice) and _is_one_batch(site, cuts[0], items):
+                slices[node] = cuts[0], _axis(parts, cuts[0], site.facts.rank(node) or 0)
+    if not slices:
+        return
+    working = Mapped(items.source, items.target, tuple(s for s in items.body if not set(bound(s)) & bounds), items.element, items.renamed)
+    inside = {inner for node in slices for inner in ast.walk(node)}
+    if any(name.id in bounds and name not in inside for name in loads([*working.body, items.element])):
+        raise Decline(f"`{index}` is used for more than slicing")
+    names = {node: site.fresh("batch") for node in slices}
+    pieces = {names[node]: (site.code(node, {cut: ":"}), dim) for node, (cut, dim) in slices.items()}
+    dropped = {statement: "pass" for statement in items.body if statement not in working.body}
+    require_independent_rows(site, resolver.scopes(), _body(site, items, {**dropped, **names}), pieces, axis)
+
+    edit = site.edit("the micro-batches run as one under export, since their rows are independent")
+    starts, iterable = site.fresh("starts"), loop.iter  # type: ignore[attr-defined]
+    edit.insert_before(site.statement_of(iterable), f"{starts} = (0,) if {EXPORTING} else {site.code(iterable)}")
+    edit.replace(iterable, starts)
+    for cut, _ in slices.values():
+        assert cut.upper is not None
+        edit.replace(cut.upper, f"{atom(items.source.stop)} if {EXPORTING} else {site.code(cut.upper)}")
+    yield edit
+
+
+def _bounds(items: Mapped, index: str) -> set[str]:
+    """The index, and the numbers that the body computes from it."""
+    names = {index}
+    for statement in items.body:
+        value = statement.value  # type: ignore[attr-defined]
+        is_number = not any(isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Slice | ast.Tuple) for node in ast.walk(value))
+        if is_number and {name.id for name in loads(value)} & names:
+            names |= set(bound(statement))
+    return names
+
+
+def _is_one_batch(site: Site, cut: ast.Slice, items: Mapped) -> bool:
+    """Whether, in every observed round, the slice ran from the index to the next one or to the end."""
+    if cut.lower is None or cut.upper is None or cut.step is not None:
+        return False
+    loop: ast.For = site.parents[items.target]  # type: ignore[assignment]
+    if ast.unparse(cut.lower) != ast.unparse(items.target) or not site.calls(loop.iter, range):
+        return False
+    arguments = loop.iter.args  # type: ignore[attr-defined]
+    if len(arguments) != 3 or (step := site.facts.constant(arguments[2])) is None:
+        return False
+    for lows, highs, stops in zip(*map(site.facts.runs, (cut.lower, cut.upper, arguments[1]))):
+        ends = {stop.plain for stop in stops}
+        if any(high.plain != low.plain + step and not (high.plain in ends and high.plain < low.plain + step)
+               for low, high in zip(lows, highs)):  # fmt: skip
+            return False
+    return True
+
+
+def _axis(parts: list[ast.expr], cut: ast.expr, rank: int) -> int:
+    before, after = parts[: parts.index(cut)], parts[parts.index(cut) + 1 :]
+
+    def kept(some: list[ast.expr]) -> int:
+        return sum(isinstance(part, ast.Slice) or ast.unparse(part) == "None" for part in some)
+
+    return rank - 1 - kept(after) if any(ast.unparse(part) == "..." for part in before) else kept(before)

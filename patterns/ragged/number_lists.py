@@ -1,0 +1,340 @@
+"""Turns a list of numbers, however it is built, into a 1-D tensor, and rewrites what uses it."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Sequence
+
+import torch
+
+from autofix.analysis.effects import list_growth
+from autofix.analysis.liveness import Liveness, always_leaves, jumps, needed_by
+from autofix.analysis.names import argument, bound, loads, own_nodes
+from autofix.patterns.ragged import runtime
+from autofix.patterns.ragged.resolver import Resolver, starts_empty
+from autofix.patterns.ragged.vectorise import Vectoriser, numbers_of, some_device
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Decline
+from autofix.rewrite.site import Site, atom
+from autofix.source.layout import lines
+
+Run = tuple[str, str]
+"""A value and how many times it is appended."""
+
+
+def holds_numbers(site: Site, node: ast.AST) -> bool:
+    values = site.facts.values(node)
+    items = [item for value in values for item in value.items]
+    is_list = bool(values) and all(value.type in (list, tuple) for value in values)
+    return is_list and bool(items) and all(item.is_number or item.shape == () for item in items)
+
+
+def rewrite_use(site: Site, edit: Edit, use: ast.expr, tensor: str, shared: bool) -> None:
+    """Replace a list of numbers by a tensor of them. `shared` means that others hold the tensor too."""
+    parent, facts, owner = site.parents[use], site.facts, atom(tensor)
+    if isinstance(parent, ast.Subscript) and parent.value is use:
+        if isinstance(parent.ctx, ast.Load):
+            is_slice = isinstance(parent.slice, ast.Slice)
+            indexed = f"{owner}[{site.code(parent.slice)}]"
+            rewrite_use(site, edit, parent, indexed, True) if is_slice else edit.replace(parent, f"{indexed}.item()")
+        return
+    if isinstance(parent, ast.Call) and parent.args[:1] == [use]:
+        if site.calls(parent, torch.tensor, torch.as_tensor, torch.LongTensor, torch.IntTensor):
+            options = {each.arg: site.code(each.value) for each in parent.keywords if each.arg in ("dtype", "device")}
+            dtype = facts.dtype(parent)
+            if "dtype" not in options and dtype != torch.long:
+                options["dtype"] = "torch.get_default_dtype()" if dtype in (torch.float32, None) else str(dtype)
+            elif "dtype" not in options and shared:
+                options["dtype"] = "torch.long"
+            options = {"device": "torch.get_default_device()", **options, **({"copy": "True"} if shared else {})}
+            edit.replace(parent, f"{owner}.to({', '.join(f'{key}={value}' for key, value in options.items())})")
+            return
+        if site.calls(parent, len, sum, max, min) and len(parent.args) == 1 and not parent.keywords:
+            name, ending = site.resolve(parent.func).__name__, "" if facts.is_tensor(parent) else ".item()"
+            edit.replace(parent, f"{owner}.shape[0]" if name == "len" else f"{owner}.{name}(){ending}")
+            return
+        if site.calls(parent, torch.stack):
+            edit.replace(parent, f"{owner}.clone()" if shared else tensor)
+            return
+    is_test = getattr(parent, "test", None) is use or (isinstance(parent, ast.UnaryOp) and isinstance(parent.op, ast.Not))
+    edit.replace(use, f"({owner}.shape[0] > 0)" if is_test else f"{owner}.tolist()")
+
+
+class Builder:
+    """Interprets list expressions, and the statements that grow one list, as runs of repeated values."""
+
+    def __init__(self, site: Site, name: str = "") -> None:
+        self._site, self._name = site, name
+        self.resolvers: list[Resolver] = []
+        self.prelude: list[str] = []
+        self.has_loop = False
+
+    def expression(self, node: ast.expr) -> str:
+        site = self._site
+        if isinstance(node, ast.ListComp | ast.GeneratorExp):
+            self.has_loop = True
+            return self._comprehension(node)
+        if isinstance(node, ast.Call) and site.calls(node, list, tuple) and node.args:
+            return self.expression(node.args[0])
+        if isinstance(node, ast.Name) and node.id == self._name:
+            return node.id
+        if (call := site.operation(node, "tolist")) and site.facts.rank(call.args[0]) == 1:
+            return site.code(call.args[0])
+        vectoriser = Vectoriser(site)
+        try:
+            runs = self._runs(node, vectoriser, None)
+        except Decline:
+            if not isinstance(node, ast.BinOp) or not isinstance(node.op, ast.Add):
+                raise
+            first, second = self.expression(node.left), self.expression(node.right)
+            return f"torch.cat([{first}, {second}])"
+        return self._once(runs, node)
+
+    def _once(self, runs: list[Run], near: ast.AST) -> str:
+        site, like = self._site, some_device(self._site, near)
+        match near:
+            case ast.BinOp(ast.List([value]), ast.Mult(), count) | ast.BinOp(count, ast.Mult(), ast.List([value])):
+                if site.facts.is_a(value, int) and site.facts.is_tensor(count):
+                    return f"torch.full(({site.atom(count)}.clamp(min=0).item(),), {site.code(value)}, device={like}.device)"
+        return self._call(f"{like}.new_zeros(())", runs)
+
+    def _call(self, rows: str, runs: list[Run]) -> str:
+        arguments = [rows, *(f"({value}, {count})" for value, count in runs)]
+        helper = self._site.helper(runtime._repeated)
+        if sum(map(len, arguments)) < 70:
+            return f"{helper}({', '.join(arguments)})"
+        return "\n    ".join([f"{helper}(", *(f"{each}," for each in arguments)]) + "\n)"
+
+    def _runs(self, node: ast.expr, vectoriser: Vectoriser, mask: str | None) -> list[Run]:
+        match node:
+            case ast.List(values) | ast.Tuple(values):
+                return [
+                    run for value in values
+                    for run in (self._runs(value.value, vectoriser, mask) if isinstance(value, ast.Starred)
+                                else [(vectoriser.code(value), mask or "1")])
+                ]  # fmt: skip
+            case ast.BinOp(ast.List([value]) | ast.Tuple([value]), ast.Mult(), count) | ast.BinOp(
+                count, ast.Mult(), ast.List([value]) | ast.Tuple([value])
+            ):
+                times = vectoriser.code(count)
+                return [(vectoriser.code(value), f"{atom(times)} * {atom(mask)}" if mask else times)]
+            case ast.BinOp(left, ast.Add(), right):
+                return self._runs(left, vectoriser, mask) + self._runs(right, vectoriser, mask)
+            case ast.IfExp(test, body, orelse):
+                sides = [(body, _both(mask, vectoriser.test(test))), (orelse, _both(mask, vectoriser.test(test, True)))]
+                return [run for side, where in sides for run in self._runs(side, vectoriser, where)]
+            case ast.ListComp(value, [generator]) | ast.GeneratorExp(value, [generator]) if not generator.ifs:
+                return self._constant_loop(generator.target, generator.iter, [value], vectoriser, mask)
+        raise Decline(f"`{ast.unparse(node)}` is not a list of repeated numbers")
+
+    def _constant_loop(
+        self, target: ast.expr, source: ast.expr, values: Sequence[ast.expr], vectoriser: Vectoriser, mask: str | None
+    ) -> list[Run]:
+        """`[value for _ in range(count)]`."""
+        is_constant = len(values) == 1 and not set(bound(target)) & {name.id for name in loads(values)}
+        if not (is_constant and isinstance(source, ast.Call) and self._site.calls(source, range) and len(source.args) == 1):
+            raise Decline(f"the inner loop over `{ast.unparse(source)}` does not append one value each time")
+        return self._runs(ast.BinOp(ast.List(list(values)), ast.Mult(), source.args[0]), vectoriser, mask)
+
+    def _enter(self, vectoriser: Vectoriser, target: ast.expr, source: ast.expr) -> None:
+        """Step into a loop. In an inner `range`, every vector gets one entry for each inner round."""
+        site = self._site
+        if not vectoriser.rounds:
+            resolver = Resolver(site, site.statement_of(source))
+            if (items := resolver.resolve(source)) is None:
+                raise Decline(f"`{ast.unparse(source)}` does not come from a tensor or a range")
+            self.resolvers.append(resolver)
+            vectoriser.bind(target, items, site.statement_of(source))
+            return
+        if not (isinstance(source, ast.Call) and site.calls(source, range) and isinstance(target, ast.Name)):
+            raise Decline(f"the inner loop over `{ast.unparse(source)}` is not over a range")
+        bounds = [atom(vectoriser.code(each)) for each in source.args]
+        start, stop, step = [*bounds, "1"][:3] if len(bounds) > 1 else ("0", bounds[0], "1")
+        if not any(map(vectoriser.is_vector, source.args)) or (len(bounds) == 3 and (site.facts.constant(source.args[2]) or 0) <= 0):
+            raise Decline("the inner range does not rise to a bound that follows the outer loop")
+        span = stop if start == "0" else f"{stop} - {start}"
+        counts = span if step == "1" else f"({span} + {step} - 1) // {step}"
+        rows, place = site.fresh("row"), site.fresh("place")
+        self.prelude.append(f"{rows}, {place} = {site.helper(runtime._places)}({counts})")
+        vectoriser.vectors = {name: code and f"{atom(code)}[{rows}]" for name, code in vectoriser.vectors.items()}
+        first = vectoriser.code(source.args[0]) if start != "0" else ""
+        scaled = place if step == "1" else f"{place} * {step}"
+        vectoriser.vectors[target.id], vectoriser.rounds = f"{atom(first)} + {scaled}" if first else scaled, place
+
+    def take_prelude(self) -> str:
+        code = lines(*self.prelude)
+        self.prelude.clear()
+        return code
+
+    def _comprehension(self, node: ast.ListComp | ast.GeneratorExp) -> str:
+        vectoriser, mask = Vectoriser(self._site), None
+        for generator in node.generators:
+            if mask:
+                raise Decline("the comprehension filters between its loops")
+            self._enter(vectoriser, generator.target, generator.iter)
+            for test in generator.ifs:
+                mask = _both(mask, vectoriser.test(test))
+        return self._each_round(vectoriser, [(vectoriser.code(node.elt), mask or "1")], vectoriser.is_vector(node.elt))
+
+    def _each_round(self, vectoriser: Vectoriser, runs: list[Run], is_vector: bool) -> str:
+        return runs[0][0] if len(runs) == 1 and runs[0][1] == "1" and is_vector else self._call(vectoriser.rounds, runs)
+
+    def statement(self, node: ast.stmt) -> str:
+        """What one statement appends to the list, as a tensor."""
+        site, vectoriser = self._site, Vectoriser(self._site)
+        if (growth := list_growth(node, site.facts)) and not growth[2]:
+            return self.expression(growth[1])
+        if not isinstance(node, ast.For):
+            return self._once(self._block([node], vectoriser, None), node)
+        self.has_loop = True
+        while True:
+            if node.orelse or jumps(node.body, ast.Break, ast.Return):
+                raise Decline("the loop may end early")
+            self._enter(vectoriser, node.target, node.iter)
+            carried = needed_by(node.body, set()) & set(bound(node.body)) - set(bound(node.target)) - {self._name}
+            vectoriser.vectors |= dict.fromkeys(carried)
+            growing = [statement for statement in node.body if self.grows(statement)]
+            inner = growing[0]
+            if len(growing) > 1 or not isinstance(inner, ast.For) or jumps(node.body, ast.Continue):
+                return self._each_round(vectoriser, self._block(node.body, vectoriser, None), False)
+            self._block(node.body[: node.body.index(inner)], vectoriser, None)
+            node = inner
+
+    def grows(self, statement: ast.stmt) -> bool:
+        growths = (list_growth(node, self._site.facts) for node in own_nodes(statement))
+        return any(growth and growth[0].id == self._name for growth in growths)
+
+    def _block(self, body: Sequence[ast.stmt], vectoriser: Vectoriser, mask: str | None) -> list[Run]:
+        runs: list[Run] = []
+        for statement in body:
+            growth = list_growth(statement, self._site.facts)
+            if growth and growth[0].id == self._name:
+                if any(name.id == self._name for name in loads(growth[1])):
+                    raise Decline("the list is read while it is built")
+                runs += self._runs(ast.List([growth[1]]) if growth[2] else growth[1], vectoriser, mask)
+            elif isinstance(statement, ast.Assign) and bound(statement):
+                vectoriser.assign(statement.targets[0], statement.value, mask)
+            elif isinstance(statement, ast.AugAssign) and isinstance(statement.target, ast.Name):
+                current = ast.copy_location(ast.Name(statement.target.id, ast.Load()), statement.target)
+                vectoriser.assign(statement.target, ast.BinOp(current, statement.op, statement.value), mask)
+            elif isinstance(statement, ast.If) and (self.grows(statement) or bound(statement) or always_leaves(statement.body)):
+                tests = [_both(mask, vectoriser.test(statement.test, negate)) for negate in (False, True)]
+                if isinstance(statement.body[-1], ast.Raise):
+                    raise Decline("the loop checks its items")
+                runs += self._block(statement.body, vectoriser, tests[0]) + self._block(statement.orelse, vectoriser, tests[1])
+                if jumps(statement, ast.Continue):
+                    if not isinstance(statement.body[-1], ast.Continue) or len(jumps(statement, ast.Continue)) > 1:
+                        raise Decline("the loop skips rounds in more than one place")
+                    mask = tests[1]
+            elif isinstance(statement, ast.For) and self.grows(statement):
+                inner = [list_growth(each, self._site.facts) for each in statement.body]
+                values = [each[1] for each in inner if each and each[2]] if len(inner) == 1 else []
+                runs += self._constant_loop(statement.target, statement.iter, values, vectoriser, mask)
+            elif self.grows(statement):
+                raise Decline(f"the list grows inside `{ast.unparse(statement).splitlines()[0]}`")
+            else:
+                vectoriser.vectors |= dict.fromkeys(bound(statement))
+        return runs
+
+
+def _both(first: str | None, second: str) -> str:
+    return f"{atom(first)} & {atom(second)}" if first else second
+
+
+def convert_variable(site: Site, start: ast.Assign | ast.AnnAssign, name: str, edit: Edit) -> Builder | None:
+    """Rewrite the statements that build the list, and its uses. None if the blocker has no part in them."""
+    builder, siblings = Builder(site, name), site.siblings(start)
+    later = []
+    for statement in siblings[siblings.index(start) + 1 :]:
+        later.append(statement)
+        if name in bound(statement) and not builder.grows(statement):
+            break
+    growing = [statement for statement in later if builder.grows(statement)]
+    uses = [use for use in loads([each for each in later if each not in growing]) if use.id == name]
+    involved = [start, *growing, *map(site.statement_of, uses)]
+    sources = [Resolver(site, loop) for loop in growing if isinstance(loop, ast.For)]
+    is_blocked = any(each.resolve(each.consumer.iter) and each.touches_blocker() for each in sources)  # type: ignore[attr-defined]
+    if not any(holds_numbers(site, use) for use in uses) or not (is_blocked or any(map(site.frame.within, involved))):
+        return None
+    if not is_blocked and not any(map(site.frame.within, [start, *growing])) and not _comes_from_blocker(site, start):
+        return None
+    rebinding = later[-1] if later and name in bound(later[-1]) and later[-1] not in growing else None
+    if not isinstance(rebinding, ast.Assign) and name in Liveness(site.function).after[siblings[-1]]:
+        raise Decline(f"`{name}` is used outside the block that builds it")
+    if any(use.id == name for statement in growing for use in _other_reads(site, statement)):
+        raise Decline(f"`{name}` is read while it is built")
+
+    assert start.value is not None
+    is_empty = starts_empty(start)
+    if is_empty:
+        edit.remove(start)
+    else:
+        code = builder.expression(start.value)
+        edit.replace_statements(start, start, lines(builder.take_prelude(), f"{name} = {code}"))
+    for statement in growing:
+        part = builder.statement(statement)
+        code = f"{name} = {part}" if is_empty else f"{name} = torch.cat([{name}, {atom(part)}.to({name}.device)])"
+        rest = _without_growth(site, statement, name)
+        edit.replace_statements(statement, statement, lines(builder.take_prelude(), code, rest))
+        is_empty, builder.resolvers = False, builder.resolvers[: -1 if rest and isinstance(statement, ast.For) else None]
+    for use in uses:
+        rewrite_use(site, edit, use, name, shared=len(uses) > 1)
+    for resolver in builder.resolvers:
+        resolver.finish(edit)
+    return builder
+
+
+def _comes_from_blocker(site: Site, start: ast.Assign | ast.AnnAssign) -> bool:
+    resolver = Resolver(site, start)
+    items = resolver.resolve(start.value) if isinstance(start.value, ast.ListComp) else None
+    return items is not None and resolver.touches_blocker() and numbers_of(site, items) is not None
+
+
+def _other_reads(site: Site, statement: ast.stmt) -> list[ast.Name]:
+    growths = [growth[0] for node in own_nodes(statement) if (growth := list_growth(node, site.facts))]
+    return [name for name in loads(statement) if name not in growths]
+
+
+def _without_growth(site: Site, statement: ast.stmt, name: str) -> str:
+    """What is left of the statement, if it does anything else that matters."""
+    growths = [node for node in own_nodes(statement) if (g := list_growth(node, site.facts)) and g[0].id == name]
+    plain = (ast.For, ast.If, ast.Continue, ast.Pass)
+    others = [
+        node for node in own_nodes(statement)
+        if isinstance(node, ast.stmt) and node not in growths and not isinstance(node, plain)
+        and not (isinstance(node, ast.Assign | ast.AugAssign) and bound(node) and not list_growth(node, site.facts))
+    ]  # fmt: skip
+    outlives = (set(bound(statement)) - {name}) & Liveness(site.function).after[statement]
+    return site.block([statement], dict.fromkeys(growths, "pass")) if others or outlives else ""
+
+
+def number_list_edits(site: Site, wants_loop: bool, summary: str) -> list[Edit]:
+    """Edits for the lists of numbers that the blocker has a part in: named ones, then ones written in place."""
+    edits, own = [], set(own_nodes(site.function.body))
+    for start in (node for node in site.everywhere(ast.stmt) if node in own):
+        match start:
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
+                if starts_empty(start) or (holds_numbers(site, value) and _is_built(value)):
+                    edit = site.edit(summary.format(name=f"`{name}`"))
+                    if (builder := convert_variable(site, start, name, edit)) and builder.has_loop == wants_loop:
+                        edits.append(edit)
+    for node in reversed([] if edits else site.nearby(ast.expr)):
+        is_generator = isinstance(node, ast.GeneratorExp) and site.facts.always(node.elt, lambda v: v.is_number or v.shape == ())
+        parent = site.parents[node]
+        if not (is_generator or (holds_numbers(site, node) and _is_built(node))) or isinstance(parent, ast.BinOp):
+            continue
+        if site.frame.within(node) or site.frame.covers(node) and site.node is parent:
+            builder, edit = Builder(site), site.edit(summary.format(name=f"`{ast.unparse(node)}`"))
+            code = builder.expression(node)
+            if builder.has_loop == wants_loop and not isinstance(node, ast.List):
+                edit.insert_before(site.statement, builder.take_prelude())
+                rewrite_use(site, edit, node, code, shared=False)
+                for resolver in builder.resolvers:
+                    resolver.finish(edit)
+                edits.append(edit)
+    return edits
+
+
+def _is_built(node: ast.expr) -> bool:
+    inner = argument(node, 0) if isinstance(node, ast.Call) and ast.unparse(node.func) in ("list", "tuple") else node
+    return isinstance(inner, ast.BinOp | ast.ListComp | ast.List | ast.GeneratorExp)

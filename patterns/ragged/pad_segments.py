@@ -1,0 +1,106 @@
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from torch.nn.utils.rnn import pad_sequence
+
+from autofix.patterns.ragged import runtime
+from autofix.patterns.ragged.pieces import inlined, require_independent_rows
+from autofix.patterns.ragged.representation import Chunks, Items, Mapped, Packed
+from autofix.patterns.ragged.resolver import Resolver, consumers
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.site import Site
+
+
+class PadSegments(Pattern):
+    """`split` by a tensor of lengths, followed by `pad_sequence`, becomes one gather.
+
+    The result is as wide as the longest segment, exactly as before, so nothing downstream sees more padding than it
+    did. Work done on each segment in between, such as a transpose, moves to the packed tensor if it treats every
+    frame alone. Only torch's own `pad_sequence` matches, under any name.
+    """
+
+    name = "pad-segments"
+    rank = 140
+    examples = (
+        Example(
+            """
+            def forward(self, frames, lengths):
+                clips = frames.split(lengths.tolist())
+                return self.linear(pad_sequence(clips, batch_first=True))
+            """,
+            "torch.randn(9, 4), torch.tensor([4, 2, 3])",
+            "({0: n}, {0: m})",
+        ),
+        Example(
+            """
+            def forward(self, x, offsets):
+                sizes = (offsets[1:] - offsets[:-1]).tolist()
+                x = torch.split(x, sizes, dim=-1)
+                rows = []
+                for clip in x:
+                    clip = clip.transpose(0, 1)
+                    rows.append(self.linear(clip))
+                return pad_sequence(rows, False, -1.0, padding_side="left"), len(x)
+            """,
+            "torch.randn(4, 9), torch.tensor([0, 4, 6, 9])",
+            "({1: n}, {0: m})",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                return pad_sequence(x.split(4), batch_first=True).sum(1)
+            """,
+            "torch.randn(10, 4)",
+            "({0: n},)",
+        ),
+        Example(
+            """
+            def forward(self, frames, lengths):
+                return pad_sequence([clip - clip.mean(0) for clip in frames.split(lengths.tolist())])
+            """,
+            "torch.randn(9, 4), torch.tensor([4, 2, 3])",
+            "({0: n}, {0: m})",
+            matches=False,
+        ),
+    )
+    after = ""
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        for call, items, resolver in consumers(site, pad_sequence):
+            if packed := as_packed(site, items, resolver, 0):
+                arguments = [packed.values, packed.lengths, *padding_options(site, call)]
+                edit = site.edit("split and pad_sequence become one gather")
+                yield resolver.finish(edit.replace(call, f"{site.helper(runtime._pad_segments)}({', '.join(arguments)})"))
+
+
+def padding_options(site: Site, call: ast.Call) -> list[str]:
+    keywords = [f"{each.arg}={site.code(each.value)}" if each.arg else f"**{site.code(each.value)}" for each in call.keywords]
+    return [*map(site.code, call.args[1:]), *(each for each in keywords if not each.startswith("sequences="))]
+
+
+def as_packed(site: Site, items: Items, resolver: Resolver, axis: int) -> Packed | None:
+    """The items as consecutive pieces of one tensor along `axis`."""
+    stages = []
+    while isinstance(items, Mapped):
+        stages.append(items)
+        items = items.source
+    items = items.packed() if isinstance(items, Chunks) else items
+    if not isinstance(items, Packed) or not all(isinstance(stage.target, ast.Name) for stage in stages):
+        return None
+    if not stages:
+        return items if items.dim == axis else None
+
+    def applied_to(code: str) -> str:
+        for stage in reversed(stages):
+            code = inlined(site, stage, {ast.unparse(stage.target): code})
+        return code
+
+    if not (rank := site.facts.rank(stages[0].element)):
+        raise Decline("the items are not tensors of one rank")
+    piece = site.fresh("piece")
+    code = f"result = {applied_to(piece)}"
+    require_independent_rows(site, resolver.scopes(), code, {piece: (items.values, items.dim)}, axis)
+    return Packed(applied_to(items.values), items.lengths, axis, rank)

@@ -1,0 +1,183 @@
+"""A Python sequence of dynamic length, described by the tensors that hold its items.
+
+Every field is source code. Producers such as `split` and `tolist` resolve to one of these; consumers such as
+`pad_sequence`, `cat` and `for` are rewritten from it.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+from autofix.patterns.ragged import runtime
+from autofix.rewrite.pattern import Decline
+from autofix.rewrite.site import Site, atom
+
+Hoist = Callable[[str, str], str]
+"""Binds code to a variable named after a hint, and returns the variable."""
+
+
+class Items:
+    def count(self) -> str:
+        raise Decline("the items are not of a kind that can be counted")
+
+    def item(self, site: Site, index: str) -> str:
+        raise Decline("the items are not of a kind that can be indexed")
+
+    def hoisted(self, hoist: Hoist) -> Items:
+        """The same items, with everything that they are made of computed once."""
+        return self
+
+
+@dataclass(frozen=True)
+class Rows(Items):
+    """`tensor.unbind(dim)`, or `tensor.tolist()` if `as_numbers`."""
+
+    tensor: str
+    rank: int
+    dim: int = 0
+    as_numbers: bool = False
+
+    def count(self) -> str:
+        return f"{atom(self.tensor)}.shape[{self.dim}]"
+
+    def item(self, site: Site, index: str) -> str:
+        row = f"{atom(self.tensor)}[{':, ' * self.dim}{index}]"
+        return row if not self.as_numbers else f"{row}.item()" if self.rank == 1 else f"{row}.tolist()"
+
+    def hoisted(self, hoist: Hoist) -> Items:
+        return replace(self, tensor=hoist(self.tensor, "rows"))
+
+
+@dataclass(frozen=True)
+class Packed(Items):
+    """`values.split(lengths.tolist(), dim)`."""
+
+    values: str
+    lengths: str
+    dim: int
+    rank: int
+
+    def count(self) -> str:
+        return f"{atom(self.lengths)}.shape[0]"
+
+    def item(self, site: Site, index: str) -> str:
+        return f"{site.helper(runtime._segment)}({self.values}, {self.lengths}, {self.dim}, {index})"
+
+    def hoisted(self, hoist: Hoist) -> Items:
+        return replace(self, values=hoist(self.values, "packed"), lengths=hoist(self.lengths, "lengths"))
+
+
+@dataclass(frozen=True)
+class Chunks(Items):
+    """`values.split(size, dim)`."""
+
+    values: str
+    size: str
+    dim: int
+    rank: int
+    call: ast.expr | None = field(default=None, compare=False)
+
+    def _total(self) -> str:
+        return f"{atom(self.values)}.shape[{self.dim}]"
+
+    def count(self) -> str:
+        # Splitting an empty tensor gives one empty chunk.
+        return f"torch.sym_max(({self._total()} + {atom(self.size)} - 1) // {atom(self.size)}, 1)"
+
+    def item(self, site: Site, index: str) -> str:
+        start = f"{index} * {atom(self.size)}"
+        size = f"torch.scalar_tensor({self._total()} - {start}, dtype=torch.long).clamp(max={self.size}).item()"
+        return f"{site.helper(runtime._piece)}({self.values}, {self.dim}, {start}, {size})"
+
+    def hoisted(self, hoist: Hoist) -> Items:
+        return replace(self, values=hoist(self.values, "whole"), size=hoist(self.size, "size"))
+
+    def packed(self) -> Packed:
+        starts = f"torch.arange(0, {self._total()}, {self.size}, device={atom(self.values)}.device)"
+        return Packed(self.values, f"({self._total()} - {starts}).clamp(max={self.size})", self.dim, self.rank)
+
+
+@dataclass(frozen=True)
+class Range(Items):
+    start: str
+    stop: str
+    step: str
+    descends: bool = False
+
+    def count(self) -> str:
+        low, high = (self.stop, self.start) if self.descends else (self.start, self.stop)
+        span = high if low == "0" else f"{atom(high)} - {atom(low)}"
+        stride = self.step.removeprefix("-") if self.step.lstrip("-").isdigit() else f"abs({self.step})" if self.descends else self.step
+        return span if stride == "1" else f"({span} + {atom(stride)} - 1) // {atom(stride)}"
+
+    def item(self, site: Site, index: str) -> str:
+        scaled = index if self.step == "1" else f"{index} * {atom(self.step)}"
+        return scaled if self.start == "0" else f"{atom(self.start)} + {scaled}"
+
+    def hoisted(self, hoist: Hoist) -> Items:
+        return replace(self, start=hoist(self.start, "start"), step=hoist(self.step, "stride"))
+
+
+@dataclass(frozen=True)
+class Zipped(Items):
+    parts: tuple[Items, ...]
+
+    def count(self) -> str:
+        first, *others = dict.fromkeys(part.count() for part in self.parts if not isinstance(part, Counting))
+        for other in others:
+            first = f"torch.sym_min({first}, {other})"
+        return first
+
+    def item(self, site: Site, index: str) -> str:
+        return f"({', '.join(part.item(site, index) for part in self.parts)},)"
+
+    def hoisted(self, hoist: Hoist) -> Items:
+        return Zipped(tuple(part.hoisted(hoist) for part in self.parts))
+
+
+@dataclass(frozen=True)
+class Counting(Items):
+    """The first half of `enumerate`."""
+
+    start: str = "0"
+
+    def item(self, site: Site, index: str) -> str:
+        return index if self.start == "0" else f"{atom(self.start)} + {index}"
+
+
+@dataclass(frozen=True)
+class Reversed(Items):
+    inner: Items
+
+    def count(self) -> str:
+        return self.inner.count()
+
+    def item(self, site: Site, index: str) -> str:
+        return self.inner.item(site, f"({atom(self.count())} - 1 - {index})")
+
+    def hoisted(self, hoist: Hoist) -> Items:
+        return Reversed(self.inner.hoisted(hoist))
+
+
+@dataclass(frozen=True)
+class Mapped(Items):
+    """`[element for target in source]`, or a loop that runs `body` and appends `element`."""
+
+    source: Items
+    target: ast.expr
+    body: tuple[ast.stmt, ...]
+    element: ast.expr
+    renamed: Mapping[ast.AST, str]
+    """Variables that were rebound after the list was built, with what now holds their old value."""
+
+    def count(self) -> str:
+        return self.source.count()
+
+
+def bindings(target: ast.expr, items: Items) -> list[tuple[ast.expr, Items]]:
+    """Each part of a loop's target with the items that it takes."""
+    if isinstance(target, ast.Tuple | ast.List) and isinstance(items, Zipped) and len(target.elts) == len(items.parts):
+        return [pair for part, source in zip(target.elts, items.parts) for pair in bindings(part, source)]
+    return [(target, items)]

@@ -1,0 +1,276 @@
+"""Follows a sequence back through variables, loops and comprehensions to the tensors that it came from."""
+
+from __future__ import annotations
+
+import ast
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from autofix.analysis.effects import list_growth
+from autofix.analysis.liveness import Liveness, jumps, needed_by
+from autofix.analysis.names import argument, bound, loads, own_nodes
+from autofix.patterns.ragged.representation import Chunks, Counting, Items, Mapped, Packed, Range, Reversed, Rows, Zipped
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.site import Scope, Site, atom
+from autofix.source.locate import extent
+
+Substitution = Mapping[ast.AST, str]
+
+
+class Resolver:
+    """Resolves for one consuming statement, and remembers the definitions that the rewrite will make dead."""
+
+    def __init__(self, site: Site, consumer: ast.stmt) -> None:
+        self.site, self.facts, self.consumer = site, site.facts, consumer
+        self.definitions: dict[ast.stmt, list[ast.stmt]] = {}
+        """Each definition that was followed, with the statements that make it up."""
+        self._followed: dict[ast.stmt, list[ast.Name]] = defaultdict(list)
+        self._snapshots: dict[tuple[ast.stmt, str], str] = {}
+        self._seen: list[ast.expr] = []
+
+    def touches_blocker(self) -> bool:
+        site = self.site
+        statements = [statement for parts in self.definitions.values() for statement in parts]
+        in_definition = any(site.frame.within(statement) for statement in statements)
+        return in_definition or any(site.frame.within(node) or site.frame.covers(node) for node in self._seen)
+
+    def resolve(self, node: ast.expr, known: Substitution | None = None) -> Items | None:
+        site, facts, known = self.site, self.facts, known or {}
+        self._seen.append(node)
+        if facts.is_tensor(node):
+            return Rows(self.code(node, known), rank) if (rank := facts.rank(node)) else None
+        match node:
+            case ast.Name():
+                return self._variable(node)
+            case ast.ListComp(element, [generator]) | ast.GeneratorExp(element, [generator]) if not generator.ifs:
+                source = self.resolve(generator.iter, known)
+                return source and self._mapped(source, generator.target, [], element, node)
+            case ast.Subscript(owner, ast.Constant(int(position))) if members := self._members(owner):
+                return self.resolve(*members[position])
+            case ast.BinOp(ast.List([item]), ast.Mult(), count) if rank := facts.rank(item):
+                row = atom(self.code(item, known))
+                return Rows(f"{row}.expand({self.number(count, known)}, *{row}.shape)", rank + 1)
+            case ast.List([ast.Starred(inner)]) | ast.Tuple([ast.Starred(inner)]):
+                return self.resolve(inner, known)
+            case ast.Call(_, [inner]) if site.calls(node, list, tuple, iter):
+                return self.resolve(inner, known)
+            case ast.Call():
+                return self._iterator(node, known) or self._tensor_method(node, known)
+        return None
+
+    def _iterator(self, call: ast.Call, known: Substitution) -> Items | None:
+        site = self.site
+        if site.calls(call, range):
+            bounds = [self.number(each, known) for each in call.args]
+            descends = len(bounds) == 3 and (self.facts.constant(call.args[2]) or 0) < 0
+            return Range(*([*bounds, "1"][:3] if len(bounds) > 1 else ["0", bounds[0], "1"]), descends)  # type: ignore[call-arg, arg-type]
+        if site.calls(call, zip):
+            parts = [self.resolve(*each) for operand in call.args for each in self._spread(operand, known)]
+            return Zipped(tuple(parts)) if parts and all(parts) else None  # type: ignore[arg-type]
+        if site.calls(call, enumerate, reversed) and (inner := self.resolve(call.args[0], known)):
+            start = argument(call, 1, "start")
+            counting = Counting(self.number(start, known)) if start else Counting()
+            return Reversed(inner) if site.calls(call, reversed) else Zipped((counting, inner))
+        return None
+
+    def _spread(self, operand: ast.expr, known: Substitution) -> list[tuple[ast.expr, Substitution]]:
+        return (self._members(operand.value) if isinstance(operand, ast.Starred) else None) or [(operand, known)]
+
+    def _tensor_method(self, node: ast.Call, known: Substitution) -> Items | None:
+        facts = self.facts
+        call = self.site.operation(node, "tolist", "unbind", "split", "split_with_sizes", "tensor_split")
+        if call is None or not call.args or not (rank := facts.rank(call.args[0])):
+            return None
+        tensor, name = self.code(call.args[0], known), ast.unparse(call.func)
+        if name == "tolist":
+            return Rows(tensor, rank, as_numbers=True)
+        axis = argument(call, 1 if name == "unbind" else 2, "dim")
+        if (dim := 0 if axis is None else facts.constant(axis)) is None:
+            return None
+        if name == "unbind":
+            return Rows(tensor, rank, dim % rank)
+        sizes = argument(call, 1, "split_size", "split_sizes", "split_size_or_sections", "indices", "tensor_indices_or_sections")
+        if sizes is None:
+            return None
+        if facts.is_number(sizes) or facts.rank(sizes) == 0:
+            return Chunks(tensor, self.number(sizes, known), dim % rank, rank, node) if name == "split" else None
+        lengths = self.resolve(sizes, known)
+        if not isinstance(lengths, Rows) or lengths.rank != 1:
+            return None
+        if name != "tensor_split":
+            return Packed(tensor, lengths.tensor, dim % rank, rank)
+        cuts, total = atom(lengths.tensor), f"{atom(tensor)}.shape[{dim}]"
+        edges = f"torch.cat([{cuts}.new_zeros(1), {cuts}.clamp(max={total}), {cuts}.new_full((1,), {total})])"
+        return Packed(tensor, f"{edges}.diff()", dim % rank, rank)
+
+    def _members(self, node: ast.expr) -> list[tuple[ast.expr, Substitution]] | None:
+        """The members of a short, fixed list of sequences."""
+        match node:
+            case ast.Tuple(members) | ast.List(members):
+                return [(member, {}) for member in members]
+            case ast.ListComp(element, [generator]) | ast.GeneratorExp(element, [generator]):
+                if isinstance(generator.iter, ast.Tuple | ast.List) and isinstance(generator.target, ast.Name):
+                    uses = [name for name in loads(element) if name.id == generator.target.id]
+                    return [(element, dict.fromkeys(uses, atom(self.code(each)))) for each in generator.iter.elts]
+            case ast.Call(_, [inner]) if self.site.calls(node, list, tuple):
+                return self._members(inner)
+            case ast.Name() if isinstance(found := self.definition(node), ast.Assign):
+                if isinstance(found.targets[0], ast.Name):
+                    self._follow(node, found, [found])
+                    return self._members(found.value)
+        return None
+
+    def _variable(self, name: ast.Name) -> Items | None:
+        found = self.definition(name)
+        if isinstance(found, ast.For):
+            return self._built_by(found, name)
+        if isinstance(found, ast.AnnAssign) and found.value:
+            target, value = found.target, found.value
+        elif isinstance(found, ast.Assign) and len(found.targets) == 1:
+            target, value = found.targets[0], found.value  # type: ignore[assignment]
+        else:
+            return None
+        self._follow(name, found, [found])
+        if isinstance(target, ast.Name):
+            return self.resolve(value)
+        members = self._members(value)
+        names = [ast.unparse(each) for each in getattr(target, "elts", [])]
+        return self.resolve(*members[names.index(name.id)]) if members and name.id in names else None
+
+    def _built_by(self, loop: ast.For, name: ast.Name) -> Items | None:
+        *body, last = loop.body
+        growth, start = list_growth(last, self.facts), self.definition(name, before=loop)
+        if not growth or not growth[2] or growth[0].id != name.id or loop.orelse or not starts_empty(start):
+            return None
+        local = set(bound(loop))
+        is_plain = all(isinstance(statement, ast.Assign | ast.AnnAssign) and bound(statement) for statement in body)
+        carried = (needed_by(loop.body, set()) - set(bound(loop.target))) & local
+        outlives = local & Liveness(self.site.function).after[loop]
+        if not is_plain or carried or outlives or jumps(loop.body, ast.Break, ast.Continue, ast.Return):
+            return None
+        if any(each.id == name.id for each in loads([*body, growth[1]])):
+            return None
+        assert start is not None
+        self._follow(name, loop, [start, loop])
+        source = self.resolve(loop.iter)
+        return source and self._mapped(source, loop.target, body, growth[1], loop)
+
+    def _mapped(self, source: Items, target: ast.expr, body: list[ast.stmt], element: ast.expr, where: ast.AST) -> Items:
+        if not body and isinstance(target, ast.Name) and ast.unparse(element) == target.id:
+            return source
+        local = set(bound([target, *body]))
+        outer = [name for name in loads([*body, element]) if name.id not in local]
+        return Mapped(source, target, tuple(body), element, self._stabilised(outer, self.site.statement_of(where)))
+
+    def _follow(self, name: ast.Name, definition: ast.stmt, parts: list[ast.stmt]) -> None:
+        self.definitions[definition] = parts
+        self._followed[self.site.statement_of(name)].append(name)
+
+    def definition(self, name: ast.Name, before: ast.stmt | None = None) -> ast.stmt | None:
+        """The last statement that surely ran before and binds the variable or changes the list in it."""
+        site = self.site
+        start = before or site.statement_of(name)
+        for node in site.ancestors(start):
+            if not isinstance(node, ast.stmt) or node is site.function:
+                continue
+            if node is not start and isinstance(node, ast.For | ast.While) and self._changes(node, name.id):
+                return None
+            siblings = site.siblings(node)
+            for earlier in reversed(siblings[: siblings.index(node)]):
+                if self._changes(earlier, name.id):
+                    return earlier
+        return None
+
+    def _changes(self, statement: ast.stmt, name: str) -> bool:
+        for node in own_nodes(statement):
+            match node:
+                case ast.Subscript(ast.Name(id), ctx=ast.Store() | ast.Del()) if id == name:
+                    return True
+                case ast.Call(ast.Attribute(ast.Name(id), method)) if id == name and method not in ("index", "count"):
+                    return True
+        return name in bound(statement)
+
+    def code(self, node: ast.expr, known: Substitution | None = None) -> str:
+        """The expression as the consumer must write it to get the value that it had where it stood."""
+        known = known or {}
+        names = [name for name in loads(node) if name not in known]
+        return self.site.code(node, {**self._stabilised(names, self.site.statement_of(node)), **known})
+
+    def number(self, node: ast.expr, known: Substitution | None = None) -> str:
+        match node:
+            case ast.Call(_, [inner]) if self.site.calls(node, int) and self.facts.is_integral(inner):
+                return self.number(inner, known)
+            case ast.Call(_, [inner]) if self.site.calls(node, len) and (items := self.resolve(inner, known)):
+                return items.count()
+        code = self.code(node, known)
+        return f"{atom(code)}.item()" if self.facts.is_tensor(node) else code
+
+    def _stabilised(self, names: list[ast.Name], statement: ast.stmt) -> dict[ast.AST, str]:
+        if statement is self.consumer:
+            return {}
+        start, end = extent(statement)[0], extent(self.consumer)[0]
+        stores = (n for n in own_nodes(self.site.function.body) if isinstance(n, ast.Assign | ast.AugAssign | ast.AnnAssign))
+        rebound = set(bound(node for node in stores if start <= extent(node)[0] < end))
+        for name in names:
+            if name.id in rebound and (statement, name.id) not in self._snapshots:
+                self._snapshots[statement, name.id] = self.site.fresh(f"{name.id}_before")
+        return {name: self._snapshots[statement, name.id] for name in names if name.id in rebound}
+
+    def scopes(self) -> list[Scope]:
+        """The real variables at the consumer, with the old values that `code` refers to."""
+        scopes = self.site.scopes(self.consumer)
+        for (statement, name), copy in self._snapshots.items():
+            earlier = self.site.scopes(statement)
+            scopes = [{**scope, copy: old[name]} for scope, old in zip(scopes, earlier)] if len(earlier) == len(scopes) else []
+        return scopes
+
+    def dead_statements(self) -> list[ast.stmt]:
+        ignored, dead = set(self._followed[self.consumer]), []
+        for definition in sorted(self.definitions, key=extent, reverse=True):
+            parts = self.definitions[definition]
+            if not set(bound(parts)) & Liveness(self.site.function, ignored).after[definition]:
+                dead += parts
+                ignored |= set(self._followed[definition])
+        return dead
+
+    def snapshots(self) -> Iterator[tuple[ast.stmt, str]]:
+        for (statement, name), copy in self._snapshots.items():
+            yield statement, f"{copy} = {name}"
+
+    def finish(self, edit: Edit) -> Edit:
+        """Keep the values that the rewritten consumer needs, and drop the lists that nothing reads any more."""
+        for statement, code in self.snapshots():
+            edit.insert_before(statement, code)
+        for statement in self.dead_statements():
+            edit.remove(statement)
+        return edit
+
+
+def starts_empty(statement: ast.stmt | None) -> bool:
+    value = getattr(statement, "value", None)
+    return isinstance(statement, ast.Assign | ast.AnnAssign) and value is not None and ast.unparse(value) in ("[]", "list()")
+
+
+def consumers(site: Site, *functions: object) -> Iterator[tuple[ast.Call, Items, Resolver]]:
+    """The calls of `functions` on a sequence that the blocker has a part in."""
+    own = set(own_nodes(site.function.body))
+    for call in site.everywhere(ast.Call):
+        sequence = argument(call, 0, "sequences", "tensors")
+        if sequence is None or call not in own or not site.calls(call, *functions):
+            continue
+        resolver = Resolver(site, site.statement_of(call))
+        items = resolver.resolve(sequence)
+        if items and (resolver.touches_blocker() or site.node is call or site.frame.covers(call)):
+            yield call, items, resolver
+
+
+CATS = (torch.cat, torch.concat, torch.concatenate)
+
+
+def axis_of(site: Site, call: ast.Call) -> int | None:
+    """The `dim` of a `cat` or `stack`, counted from the front."""
+    axis, rank = argument(call, 1, "dim", "axis"), site.facts.rank(call)
+    dim = 0 if axis is None else site.facts.constant(axis)
+    return None if dim is None or not rank else int(dim % rank)

@@ -1,0 +1,95 @@
+"""Functions that the ragged patterns copy into the patched file. They may use nothing but torch."""
+
+# mypy: ignore-errors
+import torch
+
+
+def _repeated(rows, *runs):
+    """For each of `rows` in turn, `[value] * count` for each `(value, count)` of `runs`, as one tensor."""
+    parts = [
+        part.to(rows.device)
+        if isinstance(part, torch.Tensor)
+        else rows.new_full((), part, dtype=torch.float64 if isinstance(part, (float, torch.SymFloat)) else torch.long)
+        for run in runs
+        for part in run
+    ]
+    parts = torch.broadcast_tensors(rows, *parts)[1:]
+    counts = torch.stack([count.long() for count in parts[1::2]], dim=-1).flatten()
+    return torch.stack(parts[0::2], dim=-1).flatten().repeat_interleave(counts.clamp(min=0))
+
+
+def _places(counts):
+    """For `for row, count in enumerate(counts): for place in range(count)`, the rows and the places."""
+    counts = counts.clamp(min=0)
+    rows = torch.arange(counts.shape[0], device=counts.device).repeat_interleave(counts)
+    return rows, torch.arange(rows.shape[0], device=counts.device) - (counts.cumsum(0) - counts)[rows]
+
+
+def _pad_segments(values, lengths, batch_first=False, padding_value=0.0, padding_side="right"):
+    """`pad_sequence(values.split(lengths.tolist()), ...)` as one gather, for any number of segments."""
+    torch._check(((lengths.sum() == values.shape[0]) & (lengths.min() >= 0)).item())
+    lengths = lengths.to(values.device)[:, None]
+    starts = lengths.cumsum(0) - lengths
+    longest = lengths.max().item()
+    torch._check(longest >= 0)
+    place = torch.arange(longest, device=values.device)
+    if padding_side == "left":
+        place = place - (longest - lengths)
+    index = torch.where((place >= 0) & (place < lengths), starts + place, values.shape[0])
+    padding = values.new_full((1, *values.shape[1:]), padding_value)
+    return torch.cat([values, padding])[index if batch_first else index.T].contiguous()
+
+
+def _pad_prefixes(row, lengths, batch_first=False, padding_value=0.0, padding_side="right"):
+    """`pad_sequence([row[:n] for n in lengths], ...)` for any number of lengths."""
+    torch._check((lengths.min() >= 0).item())
+    lengths = lengths.to(row.device)[:, None]
+    place = torch.arange(row.shape[0], device=row.device).expand(lengths.shape[0], -1)
+    if padding_side == "left":
+        place = place - (row.shape[0] - lengths)
+    is_padding = ((place < 0) | (place >= lengths)).reshape(*place.shape, *[1] * (row.dim() - 1))
+    padded = torch.where(is_padding, row.new_full((), padding_value), row[place.clamp(min=0)])
+    return padded if batch_first else padded.transpose(0, 1).contiguous()
+
+
+def _batch_segments(values, lengths, dim):
+    """The segments of `values` along `dim`, zero-padded and stacked on a new first axis."""
+    torch._check(lengths.shape[0] >= 1)
+    batch = _pad_segments(values.movedim(dim, 0), lengths, batch_first=True)
+    torch._check(batch.shape[1] >= 1)
+    return batch.movedim(1, dim + 1)
+
+
+def _unbatch_segments(batch, lengths, dim, total):
+    """The inverse of `_batch_segments`, for segments whose lengths sum to `total`."""
+    ends = lengths.to(batch.device).cumsum(0)
+    place = torch.arange(total, device=batch.device)
+    rows = ends.new_zeros(total + 1).scatter_add(0, ends, torch.ones_like(ends)).cumsum(0)[:total]
+    return batch.movedim(dim + 1, 1)[rows, place - (ends - lengths.to(batch.device))[rows]].movedim(0, dim)
+
+
+def _key_mask(lengths, keys, dim, rank):
+    """Added to attention scores of that rank, it hides the padding along `dim` of `keys`."""
+    is_padding = torch.arange(keys.shape[dim], device=keys.device) >= lengths.to(keys.device)[:, None]
+    mask = keys.new_zeros(is_padding.shape).masked_fill(is_padding, torch.finfo(keys.dtype).min)
+    if rank == 2:
+        return mask
+    # Attention cannot broadcast a mask over a data-dependent number of queries.
+    rows, longest = mask.shape
+    return mask.reshape(rows, *[1] * (rank - 2), longest).expand(rows, *[1] * (rank - 3), longest, longest)
+
+
+def _piece(values, dim, start, size):
+    """`values.narrow(dim, start, size)`, with what export must know when both depend on data."""
+    torch._check(start >= 0)
+    torch._check(size >= 0)
+    torch._check(start + size <= values.shape[dim])
+    if not torch.compiler.is_exporting():
+        return values.narrow(dim, start, size)
+    return values.index_select(dim, start + torch.arange(size, device=values.device))
+
+
+def _segment(values, lengths, dim, index):
+    """`values.split(lengths.tolist(), dim)[index]`."""
+    size = lengths[index].item()
+    return _piece(values, dim, lengths.cumsum(0)[index].item() - size, size)

@@ -1,0 +1,180 @@
+from __future__ import annotations
+
+import ast
+import inspect
+import itertools
+from collections.abc import Iterator
+
+import torch
+
+from autofix.analysis.liveness import Liveness
+from autofix.analysis.names import bound, loads
+from autofix.analysis.rows import close
+from autofix.patterns.ragged import runtime
+from autofix.patterns.ragged.representation import Mapped, Packed, bindings
+from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of, consumers
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.site import Scope, Site, atom
+from autofix.source.layout import block, lines
+
+MOST_SCOPES = 24
+
+
+class SegmentAttention(Pattern):
+    """Attention that runs once for each segment of a packed sequence runs once, on a padded batch with a key mask.
+
+    The cost stays linear in the number of segments. The mask's parameter is found by trial, not by name: each
+    parameter that the call leaves at None is tried on real inputs with segments of unequal length. Eager mode keeps the
+    loop, so other attention kernels behave as before.
+    """
+
+    name = "segment-attention"
+    rank = 170
+    examples = (
+        Example(
+            """
+            def forward(self, x, lengths):
+                segments = x.split(lengths.tolist(), dim=2)
+                return torch.cat([F.scaled_dot_product_attention(s, s, s) for s in segments], dim=2)
+            """,
+            "torch.randn(1, 2, 9, 4), torch.tensor([4, 2, 3])",
+            "({2: n}, {0: m})",
+        ),
+        Example(
+            """
+            def forward(self, x, lengths):
+                outputs = []
+                for segment in torch.split(x, lengths.tolist()):
+                    attended, _ = self.attention(segment, segment, segment, need_weights=False)
+                    outputs.append(attended + segment)
+                return torch.cat(outputs)
+            """,
+            "torch.randn(9, 4), torch.tensor([4, 2, 3])",
+            "({0: n}, {0: m})",
+            layers="attention=nn.MultiheadAttention(4, 2, batch_first=True)",
+        ),
+        Example(
+            """
+            def forward(self, x, lengths):
+                segments = x.split(lengths.tolist(), dim=2)
+                return torch.cat([F.scaled_dot_product_attention(s, s, s) / s.shape[2] for s in segments], dim=2)
+            """,
+            "torch.randn(1, 2, 9, 4), torch.tensor([4, 2, 3])",
+            "({2: n}, {0: m})",
+            matches=False,
+        ),
+    )
+    after = ""
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        for call, items, resolver in consumers(site, *CATS):
+            if not isinstance(items, Mapped) or (axis := axis_of(site, call)) is None:
+                continue
+            pairs = bindings(items.target, items.source)
+            packed = {name.id: source for name, source in pairs if isinstance(source, Packed) and isinstance(name, ast.Name)}
+            if len(packed) == len(pairs) and len({source.lengths for source in packed.values()}) == 1:
+                yield from _Batching(site, call, items, resolver, packed, axis).edits()
+
+
+class _Batching:
+    def __init__(self, site: Site, call: ast.Call, items: Mapped, resolver: Resolver, packed: dict[str, Packed], axis: int) -> None:
+        self._site, self._call, self._items, self._resolver, self._packed, self._axis = site, call, items, resolver, packed, axis
+        self._first = next(iter(packed.values()))
+        self._mask, self._result = site.fresh("key_mask"), site.fresh("attended")
+        live = Liveness(site.function).before[resolver.consumer] | Liveness(site.function).after[resolver.consumer]
+        self._names = {name: site.fresh(f"{name}_batch") if name in live else name for name in packed}
+
+    def edits(self) -> Iterator[Edit]:
+        site = self._site
+        slots = list(self._mask_slots())
+        if not slots:
+            return
+        scopes = self._uneven_scopes()
+        wanted = [site.run(f"result = {site.code(self._call)}", scope)["result"] for scope in scopes]
+        merges = (True, False) if all(each.dim > 0 for each in self._packed.values()) and self._axis > 0 else (False,)
+        rank = self._first.rank
+        for merge, (slot, mask_rank) in itertools.product(merges, itertools.product([*slots, None], (rank, rank + 1, 2))):
+            setup, joined = self._code(merge, slot, mask_rank)
+            if all(self._gives(lines(setup, f"{self._result} = {joined}"), *pair) for pair in zip(scopes, wanted)):
+                yield self._edit(setup, joined)
+                return
+        raise Decline("no key mask makes the padded batch equal the loop")
+
+    def _uneven_scopes(self) -> list[Scope]:
+        def is_uneven(scope: Scope) -> bool:
+            lengths = self._site.run(f"result = {self._first.lengths}", scope)["result"]
+            return bool(0 < lengths.min() < lengths.max())
+
+        scopes = list(filter(is_uneven, self._resolver.scopes()))[:MOST_SCOPES]
+        if not scopes:
+            raise Decline("no observed input has segments of unequal length")
+        return scopes
+
+    def _gives(self, code: str, scope: Scope, want: torch.Tensor) -> bool:
+        try:
+            return not want.isfinite().all() or close(self._site.run(code, scope)[self._result], want)
+        except Exception:
+            return False
+
+    def _mask_slots(self) -> Iterator[tuple[ast.Call, ast.expr | str]]:
+        """Each None that is passed with the segments, and each parameter that is left at None."""
+        site, local = self._site, set(bound([self._items.target, *self._items.body]))
+        for call in (node for part in (*self._items.body, self._items.element) for node in ast.walk(part)):
+            if not isinstance(call, ast.Call) or not any(name.id in local for name in loads([*call.args, *call.keywords])):
+                continue
+            given = [*call.args, *(each.value for each in call.keywords)]
+            yield from ((call, each) for each in given if site.facts.is_a(each, type(None)))
+            callees = [value.plain for value in site.facts.values(call.func)[:1]]
+            if site.calls(call, torch.nn.functional.scaled_dot_product_attention):
+                unset = ["attn_mask"] if len(call.args) < 4 else []
+            else:
+                unset = [name for callee in callees for name in _left_at_none(callee, len(call.args))]
+            yield from ((call, name) for name in unset if name not in {each.arg for each in call.keywords})
+
+    def _code(self, merge: bool, slot: tuple[ast.Call, ast.expr | str] | None, mask_rank: int) -> tuple[str, str]:
+        """With `merge`, the segments take the place of a leading axis of size 1."""
+        site, items, first = self._site, self._items, self._first
+        batch, lengths = site.helper(runtime._batch_segments), first.lengths
+        setup = [
+            f"{self._names[name]} = {batch}({each.values}, {lengths}, dim={each.dim}){'.squeeze(1)' * merge}"
+            for name, each in self._packed.items()
+        ]
+        parts = [*items.body, items.element]
+        replace: dict[ast.AST, str] = dict(items.renamed)
+        names = (node for part in parts for node in ast.walk(part) if isinstance(node, ast.Name))
+        replace |= {node: self._names[node.id] for node in names if node.id in self._names}
+        if slot:
+            keys, dim = self._names[next(iter(self._packed))], first.dim + (not merge)
+            setup.append(f"{self._mask} = {site.helper(runtime._key_mask)}({lengths}, {keys}, dim={dim}, rank={mask_rank})")
+            call, where = slot
+            if isinstance(where, str):
+                last = max([*call.args, *(each.value for each in call.keywords)], key=lambda node: site.source.span(node))
+                replace[last] = f"{site.code(last, replace)}, {where}={self._mask}"
+            else:
+                replace[where] = self._mask
+        setup += [site.block(items.body, replace), f"{self._result} = {site.code(items.element, replace)}"]
+        arguments = f"{self._result}{'.unsqueeze(1)' * merge}, {lengths}, dim={self._axis}"
+        total = f"{atom(first.values)}.shape[{first.dim}]"
+        return lines(*setup), f"{site.helper(runtime._unbatch_segments)}({arguments}, total={total})"
+
+    def _edit(self, setup: str, joined: str) -> Edit:
+        site, resolver = self._site, self._resolver
+        edit = site.edit("attention over each segment becomes one padded batch with a key mask")
+        consumer, siblings = resolver.consumer, site.siblings(resolver.consumer)
+        dead = resolver.dead_statements()
+        rewritten = lines(setup, site.block([consumer], {self._call: joined}))
+        if not all(statement in siblings for statement in dead) or any(resolver.snapshots()):
+            return resolver.finish(edit.replace_statements(consumer, consumer, rewritten))
+        run = siblings[min(map(siblings.index, [*dead, consumer])) : siblings.index(consumer) + 1]
+        others = [site.block([statement]) for statement in run[:-1] if statement not in dead]
+        code = lines(block("if torch.compiler.is_exporting()", *others, rewritten), block("else", site.block(run)))
+        return edit.replace_statements(run[0], consumer, code)
+
+
+def _left_at_none(callee: object, given: int) -> list[str]:
+    try:
+        parameters = inspect.signature(callee.forward if isinstance(callee, torch.nn.Module) else callee).parameters  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        return []
+    return [name for name, parameter in list(parameters.items())[given:] if parameter.default is None]

@@ -1,0 +1,244 @@
+"""Evaluates a loop's arithmetic on numbers for all rounds at once, with Python's own meaning."""
+
+from __future__ import annotations
+
+import ast
+import math
+from collections.abc import Mapping
+
+import torch
+
+from autofix.analysis.names import loads
+from autofix.patterns.ragged.representation import Chunks, Counting, Items, Mapped, Packed, Range, Rows, bindings
+from autofix.rewrite.pattern import Decline
+from autofix.rewrite.site import Site, atom
+
+_OPERATORS: dict[type, str] = {
+    ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.FloorDiv: "//", ast.Mod: "%", ast.Pow: "**", ast.Div: "/",
+    ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.RShift: ">>",
+    ast.LShift: "<<", ast.BitAnd: "&", ast.BitOr: "|",
+}  # fmt: skip
+_ELEMENTWISE = {"long", "int", "float", "double", "abs", "ceil", "floor", "round", "clamp", "clamp_min", "clamp_max",
+                "to", "cpu", "detach", "div", "remainder"}  # fmt: skip
+_ROUNDINGS = (math.ceil, math.floor, math.trunc, round)
+
+
+def some_device(site: Site, near: ast.AST) -> str:
+    """The name of a tensor whose device new tensors should share: one that the code uses, or an argument."""
+    names = [name for name in loads(near) if site.facts.is_tensor(name) and name.id in site.local_names]
+    arguments = {argument.arg for argument in site.function.args.args + site.function.args.kwonlyargs}
+    names += [name for name in site.everywhere(ast.Name) if name.id in arguments and site.facts.is_tensor(name)]
+    scopes = site.scopes(site.statement_of(near)) if len(names) > 1 else []
+    usable = [name.id for name in names if all(isinstance(scope.get(name.id), torch.Tensor) for scope in scopes)]
+    return usable[0] if usable else "torch.empty(0)"
+
+
+class Vectoriser:
+    def __init__(self, site: Site, renamed: Mapping[ast.AST, str] | None = None) -> None:
+        self._site, self._facts, self._renamed = site, site.facts, renamed or {}
+        self.vectors: dict[str, str | None] = {}
+        """Each variable of the loop as a 1-D tensor with one entry a round; None where it is not a number."""
+        self._pieces: dict[str, Packed] = {}
+        self._rows: dict[str, Rows] = {}
+        self.rounds = ""
+        """Some 1-D tensor with one entry for each round."""
+
+    def bind(self, target: ast.expr, items: Items, near: ast.AST) -> None:
+        pairs = bindings(target, items)
+        count = items.count()
+        is_uneven = count.startswith("torch.sym_min")
+        for part, source in sorted(pairs, key=lambda pair: isinstance(pair[1], Counting | Range)):
+            source = source.packed() if isinstance(source, Chunks) else source
+            if isinstance(part, ast.Tuple | ast.List) and isinstance(source, Rows) and source.rank == 2:
+                for column, name in enumerate(part.elts):
+                    self._bind_name(name, Rows(f"{atom(source.tensor)}[:, {column}]", 1, 0, source.as_numbers), "", near)
+            else:
+                self._bind_name(part, source, count, near)
+        if is_uneven and not self._lengths_agree(near):
+            self.vectors = {name: code and f"{atom(code)}[: {count}]" for name, code in self.vectors.items()}
+            self.rounds = f"{atom(self.rounds)}[: {count}]"
+
+    def _lengths_agree(self, near: ast.AST) -> bool:
+        zips = [node for node in ast.walk(near) if self._site.calls(node, zip)]
+        sizes = [[[v.shape[0] if v.shape else v.length for v in run] for run in self._facts.runs(operand)]
+                 for call in zips[:1] for operand in call.args]  # type: ignore[attr-defined]  # fmt: skip
+        return bool(sizes) and all(each == sizes[0] for each in sizes)
+
+    def _bind_name(self, name: ast.expr, source: Items, count: str, near: ast.AST) -> None:
+        if not isinstance(name, ast.Name):
+            raise Decline(f"`{ast.unparse(name)}` unpacks items that are not rows of numbers")
+        vector = None
+        if isinstance(source, Rows) and source.rank == 1:
+            vector = self._as_python_would(source, name, near)
+        elif isinstance(source, Rows):
+            self._rows[name.id] = source
+        elif isinstance(source, Packed):
+            self._pieces[name.id] = source
+            self.rounds = self.rounds or source.lengths
+        elif isinstance(source, Range | Counting):
+            device = f"{atom(self.rounds or some_device(self._site, near))}.device"
+            vector = source.item(self._site, f"torch.arange({count}, device={device})")
+        elif isinstance(source, Mapped):
+            vector = numbers_of(self._site, source)
+        self.vectors[name.id] = vector
+        self.rounds = self.rounds or vector or ""
+
+    def _as_python_would(self, source: Rows, name: ast.Name, near: ast.AST) -> str:
+        """Python's numbers are 64 bits wide."""
+        reads = [each for each in self._site.everywhere(ast.Name) if each.id == name.id and self._facts.values(each)]
+        if not source.as_numbers or not reads:
+            return source.tensor
+        if self._facts.is_a(reads[0], float):
+            return f"{atom(source.tensor)}.double()"
+        dtypes = {self._facts.dtype(node) for node in self._site.everywhere(ast.expr) if ast.unparse(node) == source.tensor}
+        return source.tensor if dtypes == {torch.long} else f"{atom(source.tensor)}.long()"
+
+    def is_vector(self, node: ast.AST) -> bool:
+        return any(name.id in self.vectors for name in loads(node))
+
+    def assign(self, target: ast.expr, value: ast.expr, mask: str | None) -> None:
+        values: list[ast.expr] = [value]
+        if isinstance(target, ast.Tuple):
+            if isinstance(value, ast.Call) and self._site.calls(value, divmod):
+                values = [ast.BinOp(value.args[0], op, value.args[1]) for op in (ast.FloorDiv(), ast.Mod())]
+            else:
+                values = value.elts if isinstance(value, ast.Tuple) else []
+        names = target.elts if isinstance(target, ast.Tuple) else [target]
+        codes = [self.attempt(each) for each in values] if len(values) == len(names) else [None] * len(names)
+        for name, code in zip(names, codes):
+            if isinstance(name, ast.Name):
+                old = self.vectors.get(name.id)
+                self.vectors[name.id] = f"torch.where({mask}, {code}, {old})" if mask and code and old else code
+
+    def attempt(self, node: ast.expr) -> str | None:
+        try:
+            return self.code(node)
+        except Decline:
+            return None
+
+    def test(self, node: ast.expr, negate: bool = False) -> str:
+        """A boolean tensor."""
+        match node:
+            case ast.UnaryOp(ast.Not(), operand):
+                return self.test(operand, not negate)
+            case ast.BoolOp(op, values):
+                joiner = " & " if isinstance(op, ast.And) != negate else " | "
+                return joiner.join(atom(self.test(value, negate)) for value in values)
+        code = self.code(node)
+        code = code if isinstance(node, ast.Compare) else f"{atom(code)} != 0"
+        if not self._is_tensor(node):
+            code = f"torch.scalar_tensor({code}, dtype=torch.bool)"
+        return f"~{atom(code)}" if negate else code
+
+    def _is_tensor(self, node: ast.expr) -> bool:
+        reads_tensor = any(self._facts.is_tensor(part) and self._facts.rank(part) == 0 for part in ast.walk(node))
+        return self.is_vector(node) or (reads_tensor and any(v.is_tensor for v in self._facts.values(node)))
+
+    def code(self, node: ast.expr) -> str:
+        if not self.is_vector(node) and hasattr(node, "lineno"):
+            return self._site.code(node, self._renamed)
+        match node:
+            case ast.Name(name) if vector := self.vectors[name]:
+                return vector
+            case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
+                a, b = atom(self.code(left)), atom(self.code(right))
+                # Python divides, and mixes with floats, in float64.
+                if self._facts.is_a(node, float) and self._facts.is_integral(side := left if self.is_vector(left) else right):
+                    a, b = (f"{a}.double()", b) if side is left else (a, f"{b}.double()")
+                elif self._facts.is_a(node, float) and self.is_vector(right) and self._facts.is_integral(right):
+                    b = f"{b}.double()"
+                return f"{a} {_OPERATORS[type(op)]} {b}"
+            case ast.UnaryOp(ast.USub(), operand):
+                return f"-{atom(self.code(operand))}"
+            case ast.Compare(left, ops, rights) if all(type(op) in _OPERATORS for op in ops):
+                sides = [atom(self.code(side)) for side in (left, *rights)]
+                parts = [f"{a} {_OPERATORS[type(op)]} {b}" for a, op, b in zip(sides, ops, sides[1:])]
+                return parts[0] if len(parts) == 1 else " & ".join(map(atom, parts))
+            case ast.IfExp(test, body, orelse):
+                return f"torch.where({self.test(test)}, {self.code(body)}, {self.code(orelse)})"
+            case ast.BoolOp(ast.Or(), [first, second]):
+                return f"torch.where({self.test(first)}, {self.code(first)}, {self.code(second)})"
+            case ast.Subscript() | ast.Call() if found := self._size_of_piece(node) or self._lookup(node):
+                return found
+            case ast.Call():
+                return self._call(node)
+        raise Decline(f"`{ast.unparse(node)}` is not arithmetic on one number a round")
+
+    def _size_of_piece(self, node: ast.expr) -> str | None:
+        match node:
+            case ast.Subscript(ast.Attribute(ast.Name(name), "shape") | ast.Call(ast.Attribute(ast.Name(name), "size"), []), axis):
+                dim = self._facts.constant(axis)
+            case ast.Call(ast.Attribute(ast.Name(name), "size"), [axis]):
+                dim = self._facts.constant(axis)
+            case ast.Call(_, [ast.Name(name)]) if self._site.calls(node, len):
+                dim = 0
+            case _:
+                return None
+        piece = self._pieces.get(name)
+        if piece is None or dim is None or self.vectors[name] is not None:
+            return None
+        return piece.lengths if dim % piece.rank == piece.dim else f"{atom(piece.values)}.shape[{dim}]"
+
+    def _lookup(self, node: ast.expr) -> str | None:
+        match node:
+            case ast.Subscript(ast.Name(name), ast.Constant(int(column))) if name in self._rows and self._rows[name].rank == 2:
+                return f"{atom(self._rows[name].tensor)}[:, {column}]"
+            case ast.Call(ast.Attribute(ast.Name(name), "sum" | "prod" as method), []) if name in self._rows:
+                return f"{atom(self._rows[name].tensor)}.movedim({self._rows[name].dim}, 0).flatten(1).{method}(1)"
+            case ast.Subscript(owner, index) if self._facts.rank(node) == 0 and not self.is_vector(owner):
+                parts = index.elts if isinstance(index, ast.Tuple) else [index]
+                return f"{atom(self.code(owner))}[{', '.join(map(self.code, parts))}]"
+        return None
+
+    def _call(self, call: ast.Call) -> str:
+        site, facts = self._site, self._facts
+        operands = [self.code(each) for each in call.args]
+        keywords = [f"{each.arg}={self.code(each.value)}" for each in call.keywords]
+        if isinstance(call.func, ast.Attribute) and self.is_vector(call.func):
+            owner, method = call.func.value, call.func.attr
+            if method == "item":
+                return self.code(owner) if facts.is_integral(owner) else f"{atom(self.code(owner))}.double()"
+            if method in _ELEMENTWISE:
+                return f"{atom(self.code(owner))}.{method}({', '.join(operands + keywords)})"
+        function = site.resolve(call.func)
+        first = atom(operands[0]) if operands else ""
+        if len(operands) == 1 and not keywords:
+            if function is int:
+                return operands[0] if facts.dtype(call.args[0]) == torch.long or facts.is_a(call.args[0], int) else f"{first}.long()"
+            if function in (float, abs):
+                return f"{first}.{'double' if function is float else 'abs'}()"
+            if function in _ROUNDINGS:
+                return operands[0] if facts.is_integral(call.args[0]) else f"{first}.{function.__name__}().long()"
+            if getattr(function, "__module__", "") == "math" and hasattr(torch.Tensor, function.__name__):
+                return f"{first}.double().{function.__name__}()"
+        if function in (min, max) and len(operands) > 1:
+            vector, *others = (self.code(each) for each in sorted(call.args, key=lambda each: not self.is_vector(each)))
+            return atom(vector) + "".join(f".clamp({'max' if function is min else 'min'}={other})" for other in others)
+        # A function of the model's own that does arithmetic takes a tensor as well; the quick check decides.
+        is_arithmetic = getattr(function, "__name__", "") in _ELEMENTWISE or hasattr(function, "__code__")
+        if is_arithmetic and not self.is_vector(call.func) and (facts.is_number(call) or facts.rank(call) == 0):
+            return f"{site.code(call.func)}({', '.join(operands + keywords)})"
+        raise Decline(f"`{ast.unparse(call)}` is not arithmetic on one number a round")
+
+
+def vectoriser_for(site: Site, items: Mapped) -> Vectoriser:
+    vectoriser = Vectoriser(site, items.renamed)
+    vectoriser.bind(items.target, items.source, site.statement_of(items.target))
+    for statement in items.body:
+        assert isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value is not None
+        vectoriser.assign(statement.targets[0] if isinstance(statement, ast.Assign) else statement.target, statement.value, None)
+    return vectoriser
+
+
+def numbers_of(site: Site, items: Items) -> str | None:
+    """The items as a 1-D tensor, if they are numbers."""
+    if isinstance(items, Rows):
+        return items.tensor if items.rank == 1 else None
+    if not isinstance(items, Mapped) or not site.facts.always(items.element, lambda v: v.is_number or v.shape == ()):
+        return None
+    try:
+        vectoriser = vectoriser_for(site, items)
+        code = vectoriser.code(items.element)
+    except Decline:
+        return None
+    return code if vectoriser.is_vector(items.element) else None
