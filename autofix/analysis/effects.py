@@ -44,14 +44,16 @@ def _is_sequence(node: ast.expr, facts: Facts) -> bool:
 def effects_of(body: Sequence[ast.stmt], facts: Facts, is_tensor_variable: set[str]) -> Effects:
     found, views = Effects(), _views(body, facts)
     in_place: set[ast.AST] = set()
+    growing: set[ast.AST] = set()
     for index, statement in enumerate(body):
         own = surely_bound([each for each in body[:index] if not isinstance(each, ast.AugAssign)])
         for node in own_nodes(statement):
             if growth := list_growth(node, facts):
                 in_place.add(growth[0])
+                growing.update(ast.iter_child_nodes(node))
                 found.grown += [growth[0].id] * (growth[0].id not in own and not _made_inside(growth[0], statement))
                 continue
-            for target in _changed_by(node, facts, is_tensor_variable):
+            for target in _changed_by(node, facts, is_tensor_variable) if node not in growing else ():
                 in_place.add(target)
                 root = root_name(target)
                 name = views.get(root.id, root.id) if root else ""

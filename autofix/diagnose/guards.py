@@ -49,12 +49,12 @@ class Guards:
         except (ArithmeticError, AssertionError, TypeError, ValueError):
             return False
 
-    def _first_failing(self, assignments: Iterable[Mapping[str, int]]) -> tuple[Guard, sympy.Basic] | None:
+    def _first_failing(self, assignments: Iterable[Mapping[str, int]], kind: type = object) -> tuple[Guard, sympy.Basic] | None:
         assignments = list(assignments)
         for guard, condition in self._known:
             names = [str(symbol) for symbol in condition.free_symbols]
             distinct = {tuple(sizes[name] for name in names) for sizes in assignments}
-            if any(self._fails(condition, dict(zip(names, values))) for values in distinct):
+            if isinstance(condition, kind) and any(self._fails(condition, dict(zip(names, values))) for values in distinct):
                 return guard, condition
         return None
 
@@ -77,12 +77,13 @@ class Guards:
         return [sample for sample in samples if not sample.traits & {Trait.STRAY, Trait.TINY}]
 
     def pinning(self, samples: Iterable[Sample]) -> Obstacle | None:
-        found = self.violated_by(self._binding(samples))
-        return found if found and isinstance(found.condition, sympy.Eq) else None
+        found = self._first_failing(map(self._shapes.sizes_of, self._binding(samples)), sympy.Eq)
+        return self._obstacle(*found) if found else None
 
     def culprit(self, samples: Iterable[Sample], message: str) -> Obstacle:
         """The guard behind a constraint violation, which itself names no line."""
-        if found := self.violated_by(self._binding(samples)):
+        samples = list(samples)
+        if found := self.pinning(samples) or self.violated_by(self._binding(samples)):
             return found
         anywhere = self._first_failing(self._anywhere_in_range())
         unproven = [

@@ -112,7 +112,10 @@ def fit_total(lengths: list[int], low: int, high: int | None, traits: set[Trait]
     lengths = list(lengths)
     if not lengths:
         return lengths
-    lengths[lengths.index(max(lengths))] += max(low - sum(lengths), 0)
+    rows = [row for row, length in enumerate(lengths) if length] or [0]
+    share, rest = divmod(max(low - sum(lengths), 0), len(rows))
+    for place, row in enumerate(rows):
+        lengths[row] += share + (place < rest)
     for floor in (1, 0):
         for row in reversed(range(len(lengths))):
             excess = 0 if high is None else max(sum(lengths) - high, 0)

@@ -3,10 +3,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from autofix.diagnose.obstacle import Kind
+from autofix.inputs.infer import runs_at
+from autofix.inputs.sample import Trait
 from autofix.inputs.shapes import Linear, Refinement, Symbol
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
+
+NEIGHBOURHOODS = 12
 
 
 class DerivedDims(Pattern):
@@ -72,8 +76,10 @@ class DerivedDims(Pattern):
                     raise Decline(f"{name} stays near {link.form}, but the model accepts other sizes too")
                 base = roots.get(link.form.symbol, Linear(link.form.symbol))
                 derived[name] = Linear(base.symbol, link.form.scale * base.scale, link.form.at({link.form.symbol: base.offset}))
-        if not derived:
+        involved = {str(symbol) for symbol in getattr(site.obstacle.condition, "free_symbols", ())}
+        if not derived or site.obstacle.excludes_valid_input or (involved and not involved & derived.keys()):
             return
+        _require_forced(site, derived)
         ranges = {}
         for root in {form.symbol for form in derived.values()}:
             members = [(symbols[name], form) for name, form in derived.items() if form.symbol == root]
@@ -81,6 +87,27 @@ class DerivedDims(Pattern):
         edit = site.edit("the model forces " + " and ".join(f"{name} = {form}" for name, form in derived.items()))
         edit.refinement = Refinement(derived, ranges)
         yield edit
+
+
+def _require_forced(site: Site, derived: dict[str, Linear]) -> None:
+    """Look hard for an input that the original accepts and the relations rule out."""
+    suite = site.suite
+
+    def obeys(sizes: dict[str, int]) -> bool:
+        roots = {form.symbol: (sizes[name] - form.offset) // form.scale for name, form in derived.items()} | sizes
+        return all(sizes[name] == form.at(roots) for name, form in derived.items())
+
+    known = [suite.shapes.sizes_of(case.sample) for case in suite.cases if Trait.STRAY not in case.sample.traits]
+    nearby = [
+        sizes | {name: sizes[name] + step}
+        for sizes in known[:NEIGHBOURHOODS]
+        for name in derived
+        for step in (1, -1, 2)
+        if min(*sizes.values(), sizes[name] + step) > 1  # a size of 1 passes by broadcasting
+    ]
+    for sizes in (*known, *nearby):
+        if not obeys(sizes) and (sizes in known or runs_at(suite.space, suite.reference.accepts, sizes, attempts=3)):
+            raise Decline(f"the original also accepts {', '.join(f'{name} = {size}' for name, size in sizes.items())}")
 
 
 def _common_range(members: list[tuple[Symbol, Linear]]) -> tuple[int, int | None]:

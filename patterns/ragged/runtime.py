@@ -52,11 +52,12 @@ def _pad_prefixes(row, lengths, batch_first=False, padding_value=0.0, padding_si
     return padded if batch_first else padded.transpose(0, 1).contiguous()
 
 
-def _batch_segments(values, lengths, dim):
+def _batch_segments(values, lengths, longest, dim):
     """The segments of `values` along `dim`, zero-padded and stacked on a new first axis."""
     torch._check(lengths.shape[0] >= 1)
     batch = _pad_segments(values.movedim(dim, 0), lengths, batch_first=True)
-    torch._check(batch.shape[1] >= 1)
+    torch._check(batch.shape[1] == longest)
+    torch._check(longest >= 1)
     return batch.movedim(1, dim + 1)
 
 

@@ -81,7 +81,7 @@ class _Batching:
     def __init__(self, site: Site, call: ast.Call, items: Mapped, resolver: Resolver, packed: dict[str, Packed], axis: int) -> None:
         self._site, self._call, self._items, self._resolver, self._packed, self._axis = site, call, items, resolver, packed, axis
         self._first = next(iter(packed.values()))
-        self._mask, self._result = site.fresh("key_mask"), site.fresh("attended")
+        self._mask, self._result, self._longest = map(site.fresh, ("key_mask", "attended", "longest"))
         live = Liveness(site.function).before[resolver.consumer] | Liveness(site.function).after[resolver.consumer]
         self._names = {name: site.fresh(f"{name}_batch") if name in live else name for name in packed}
 
@@ -136,8 +136,8 @@ class _Batching:
         """With `merge`, the segments take the place of a leading axis of size 1."""
         site, items, first = self._site, self._items, self._first
         batch, lengths = site.helper(runtime._batch_segments), first.lengths
-        setup = [
-            f"{self._names[name]} = {batch}({each.values}, {lengths}, dim={each.dim}){'.squeeze(1)' * merge}"
+        setup = [f"{self._longest} = {atom(lengths)}.max().item()"] + [
+            f"{self._names[name]} = {batch}({each.values}, {lengths}, {self._longest}, dim={each.dim}){'.squeeze(1)' * merge}"
             for name, each in self._packed.items()
         ]
         parts = [*items.body, items.element]

@@ -57,6 +57,9 @@ class SizeCheck(Pattern):
             return
         if isinstance(site.node, ast.For | ast.ListComp) or site.operation(site.node, "tolist", "split", "unbind"):
             return  # these need the size itself, which no fact supplies
+        if any(isinstance(getattr(site.parents.get(node), "test", None), ast.expr) and site.parents[node].test is node  # type: ignore[attr-defined]
+               for node in site.ancestors(site.node)):  # fmt: skip
+            return  # the model itself expects both outcomes
         used = read(site.header(site.statement))
         names = dict(sorted(names.items(), key=lambda item: (item[0].split(".")[0] not in used, len(item[0]))))
         candidates = [

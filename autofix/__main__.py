@@ -1,0 +1,3 @@
+from autofix.cli.main import main
+
+main(prog_name="autofix")

@@ -1,0 +1,126 @@
+"""Which files a repair comes to, and where each one goes."""
+
+from __future__ import annotations
+
+import ast
+import hashlib
+import os
+import re
+import sys
+from pathlib import Path
+
+from autofix.cli.loading import Loaded
+from autofix.errors import InputError
+from autofix.inputs.shapes import spec_code
+from autofix.job import Job
+from autofix.rewrite.edit import Edit
+from autofix.session import Result
+from autofix.source.files import SourceFile, is_installed, read_source
+from autofix.source.locate import extent
+from autofix.source.patchset import PatchSet
+from autofix.source.render import display_path, render, unified_diff, with_import
+
+HOOK = "patched_packages"
+PACKAGES = "site-packages"
+DIFF = "changes.diff"
+
+
+def _encoded(source: SourceFile) -> bytes:
+    return source.text.encode(source.encoding)
+
+
+class Plan:
+    def __init__(self, source: Loaded, job: Job, result: Result) -> None:
+        self.source, self.job, self.result = source, job, result
+        patches = result.ending.attempt.patches
+        self.spec_is_new = isinstance(job.dynamic_shapes, str) or any(s.edit.refinement for s in result.ending.attempt.steps)
+        self.spec_is_written = False
+        if self.spec_is_new and source.export_call and result.report.dynamic_shapes:
+            patches = self._with_new_spec(patches, *source.export_call)
+        self.changes = {Path(path): (patch.original, render(patch)) for path, patch in patches.files.items()}
+
+    def _with_new_spec(self, patches: PatchSet, path: str, line: int, column: int) -> PatchSet:
+        """Put the refined `dynamic_shapes` into the script's export call."""
+        original = read_source(path)
+        calls = [node for node in ast.walk(original.tree) if isinstance(node, ast.Call)] if original else []
+        made = next((ast.dump(call) for call in calls if extent(call)[1] == (line, column)), None)
+        if made is None or is_installed(path):
+            return patches
+        source = patches.source(path)
+        statements = [node for node in ast.walk(source.tree) if isinstance(node, ast.stmt)]
+        found = [(s, n) for s in statements for n in ast.walk(s) if isinstance(n, ast.Call) and ast.dump(n) == made]
+        if not found or any(keyword.arg is None for keyword in found[-1][1].keywords):
+            return patches
+        statement, call = found[-1]
+        definitions, expression = spec_code(self.result.report.dynamic_shapes, suffix="_dim")
+        edit = Edit(source, "").insert_before(statement, "\n".join(definitions))
+        given = next((keyword.value for keyword in call.keywords if keyword.arg == "dynamic_shapes"), None)
+        if given is not None:
+            edit.replace(given, expression)
+        else:
+            last = max([*call.args, *(keyword.value for keyword in call.keywords)], key=extent)
+            edit.replace(last, f"{source.text[slice(*source.span(last))]}, dynamic_shapes={expression}")
+        self.spec_is_written = True
+        return edit.applied_to(patches)
+
+    def _is_own(self, path: Path) -> bool:
+        return path.is_relative_to(self.source.root) and not is_installed(str(path))
+
+    def diff(self) -> str:
+        own = [path for path in self.changes if self._is_own(path)]
+        root = Path.cwd() if all(path.is_relative_to(Path.cwd()) for path in own) else self.source.root
+        return unified_diff(self.changes.values(), root)
+
+    def originals(self) -> dict[Path, bytes]:
+        """What the files held when they were repaired."""
+        return {path: _encoded(before) for path, (before, _) in self.changes.items()}
+
+    def in_place(self) -> dict[Path, bytes]:
+        if installed := [path for path in self.changes if is_installed(str(path))]:
+            raise InputError(f"--in-place will not change the installed file {display_path(str(installed[0]))}; use -o DIR")
+        return {path.resolve(): _encoded(after) for path, (_, after) in self.changes.items()}
+
+    def in_folder(self, folder: Path) -> dict[Path, bytes]:
+        if folder.exists() and not folder.is_dir():
+            raise InputError(f"{folder} is a file, not a folder")
+        files = {Path(os.path.abspath(folder / name)): data for name, data in self.layout().items()}
+        sources = {path.resolve() for path in (*self.changes, *self.source.user_files, self.source.entry) if path}
+        if clashes := [path for path in files if path.resolve() in sources]:
+            raise InputError(f"-o {folder} would overwrite {display_path(str(clashes[0]))}; use --in-place for that")
+        return files
+
+    def layout(self) -> dict[Path, bytes]:
+        """A folder that runs by itself: the user's modules, patched or not, and patched copies of library files."""
+        source = self.source
+        own = {path: read_source(str(path)) for path in (*source.user_files, source.entry) if path}
+        own |= {path: after for path, (_, after) in self.changes.items() if self._is_own(path)}
+        files, table = {Path(DIFF): self.diff().encode()}, {}
+        for path, (before, after) in self.changes.items():
+            if not self._is_own(path):
+                name = _module_name(path)
+                copy = Path(PACKAGES, *name.split("."))
+                copy = copy / path.name if path.name == "__init__.py" else copy.with_name(path.name)
+                files[copy], table[name] = _encoded(after), (copy.as_posix(), hashlib.sha256(_encoded(before)).hexdigest())
+        if table:
+            files[Path(f"{HOOK}.py")] = _hook(table).encode()
+            if source.entry and (entry := own[source.entry]):
+                own[source.entry] = with_import(entry, f"import {HOOK}  # noqa: F401  (must come first)")
+        return files | {path.relative_to(source.root): _encoded(text) for path, text in own.items() if text}
+
+    def notes(self, folder: Path | None) -> list[str]:
+        if folder is None or all(map(self._is_own, self.changes)):
+            return []
+        return [f"installed files are untouched; with {folder} on sys.path, `import {HOOK}` first loads their patched copies"]
+
+
+def _module_name(path: Path) -> str:
+    for name, module in list(sys.modules.items()):
+        if getattr(module, "__dict__", {}).get("__file__") == str(path) and vars(module).get("__name__") == name:
+            return name
+    raise InputError(f"{path} needs a patch, but was not imported as a module, so no patched copy can stand in for it")
+
+
+def _hook(table: dict[str, tuple[str, str]]) -> str:
+    template = Path(__file__).with_name("hook_template.py").read_text()
+    rows = "".join(f"    {name!r}: (\n        {copy!r},\n        {digest!r},\n    ),\n" for name, (copy, digest) in table.items())
+    return re.sub(r"  # type: ignore.*", "", template).replace("= {}", f"= {{\n{rows}}}")

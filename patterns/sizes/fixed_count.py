@@ -1,0 +1,59 @@
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from autofix.analysis.names import argument
+from autofix.diagnose.obstacle import Kind
+from autofix.patterns.sizes import runtime
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.site import Site
+
+
+class FixedCount(Pattern):
+    """`bincount(ids, minlength=n)` whose ids stay below `n` gets the fixed length `n` under export.
+
+    Export otherwise takes the length for data-dependent, and cannot turn the counts into a list. That no id reaches
+    `n` is listed as an assumption, and checked at run time.
+    """
+
+    name = "fixed-count"
+    rank = 180
+    kinds = (Kind.DATA,)
+    examples = (
+        Example(
+            """
+            def forward(self, x):
+                first, second = torch.bincount(x[:, :2].argmax(1), minlength=2).tolist()
+                return x * first - second
+            """,
+            "torch.randn(5, 4)",
+            "({0: n},)",
+        ),
+        Example(
+            """
+            def forward(self, ids):
+                return torch.tensor(ids.bincount(minlength=2).tolist())
+            """,
+            "torch.tensor([0, 1, 5])",
+            "({0: n},)",
+            matches=False,
+        ),
+    )
+    after = ""
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        for node in site.everywhere(ast.Call):
+            call = site.operation(node, "bincount")
+            least = call and argument(call, 2, "minlength")
+            if not call or not least or argument(call, 1, "weights") or not site.facts.is_static(least):
+                continue
+            test = f"fits = len({site.code(node)}) == {site.atom(least)}"
+            if not all(site.run(test, scope)["fits"] for _, scope in site.scopes_by_case(site.statement_of(node), True)):
+                raise Decline(f"`{ast.unparse(call.args[0])}` can reach `{ast.unparse(least)}`")
+            edit = site.edit(f"`{ast.unparse(node)}` gets a fixed length")
+            edit.assumptions.append(
+                f"`{ast.unparse(call.args[0])}` stays below `{ast.unparse(least)}`; the program raises otherwise (excluded no input)"
+            )
+            yield edit.replace(node, f"{site.helper(runtime._counts)}({site.code(call.args[0])}, {site.code(least)})")

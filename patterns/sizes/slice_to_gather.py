@@ -1,0 +1,85 @@
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from autofix.patterns.sizes import runtime
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.site import Site
+
+EXPORTING = "torch.compiler.is_exporting()"
+
+
+class SliceToGather(Pattern):
+    """A slice that export must compare with a dynamic size becomes an index tensor under export.
+
+    `x[-10:]` makes export ask whether `x` is longer than 10. The positions are computed with tensor arithmetic instead,
+    clamped as Python clamps them. Assignments to slices are handled too. The result is a copy, not a view.
+    """
+
+    name = "slice-to-gather"
+    rank = 700
+    examples = (
+        Example(
+            """
+            def forward(self, x):
+                return x[-10:].softmax(0)
+            """,
+            "torch.randn(5, 4)",
+            "({0: n},)",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                return x[:, -3:]
+            """,
+            "torch.randn(5, 4)",
+            "({0: n},)",
+            matches=False,
+        ),
+    )
+    after = ""
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        if not site.is_innermost:
+            return
+        found = {node: cuts for node in site.nearby(ast.Subscript) if (cuts := _dynamic_cuts(site, node))}
+        if not any(site.frame.covers(node) or site.frame.within(node) for node in found):
+            return
+        edit = site.edit(f"the slice in `{ast.unparse(next(iter(found)))}` becomes an index tensor")
+        for node, cuts in found.items():
+            if not isinstance(node.value, ast.Name | ast.Attribute):
+                name = site.fresh("sliced")
+                edit.insert_before(site.statement, f"{name} = {site.code(node.value)}").replace(node.value, name)
+            else:
+                name = site.code(node.value)
+            for place, (cut, dim) in enumerate(cuts):
+                bounds = [site.code(bound) if bound else "None" for bound in (cut.lower, cut.upper)]
+                bounds += [site.code(cut.step)] if cut.step else []
+                index, spread = site.fresh("span"), ", None" * (len(cuts) - 1 - place)
+                gather = f"{site.helper(runtime._span)}({name}, {dim}, {', '.join(bounds)})" + f"[:{spread}]" * bool(spread)
+                edit.insert_before(site.statement, f"{index} = {gather} if {EXPORTING} else slice({', '.join(bounds)})")
+                edit.replace(cut, index)
+        yield edit
+
+
+def _dynamic_cuts(site: Site, node: ast.Subscript) -> list[tuple[ast.Slice, int]]:
+    """The slices with a bound that follows the input, or on an axis that does, and their axes."""
+    facts, rank = site.facts, site.facts.rank(node.value)
+    if not facts.is_tensor(node.value) or rank is None:
+        return []
+    parts = [part for part in (node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]) if ast.unparse(part) != "None"]
+    ellipsis = next((place for place, part in enumerate(parts) if ast.unparse(part) == "..."), len(parts))
+    cuts = []
+    for place, part in enumerate(parts):
+        dim = place if place < ellipsis else rank - (len(parts) - place)
+        if isinstance(part, ast.Slice) and (part.lower or part.upper):
+            bounds = filter(None, (part.lower, part.upper))
+            if facts.length_varies(node.value, dim) or not all(map(facts.is_static, bounds)):
+                cuts.append((part, dim))
+    if cuts and any(facts.rank(part) for part in parts):
+        raise Decline("the slice stands beside an index tensor")
+    if any(second[1] - first[1] != 1 for first, second in zip(cuts, cuts[1:])):
+        raise Decline("the sliced axes are not next to each other")
+    return cuts
