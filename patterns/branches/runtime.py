@@ -65,8 +65,8 @@ def _with_unknown_sizes(branch):
 
 
 def _chosen(flag, first, second):
-    if first is second:
-        return first
+    if first is None and second is None:
+        return None
     if isinstance(first, (tuple, list)):
         return type(first)([_chosen(flag, a, b) for a, b in zip(first, second, strict=True)])
     if isinstance(first, dict):

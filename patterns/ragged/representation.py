@@ -44,7 +44,8 @@ class Rows(Items):
 
     def item(self, site: Site, index: str) -> str:
         row = f"{atom(self.tensor)}[{':, ' * self.dim}{index}]"
-        return row if not self.as_numbers else f"{row}.item()" if self.rank == 1 else f"{row}.tolist()"
+        # Inside a loop operator, torch cannot read a number from a view.
+        return row if not self.as_numbers else f"{row}.clone().{'item' if self.rank == 1 else 'tolist'}()"
 
     def hoisted(self, hoist: Hoist) -> Items:
         return replace(self, tensor=hoist(self.tensor, "rows"))

@@ -55,10 +55,11 @@ def _pad_prefixes(row, lengths, batch_first=False, padding_value=0.0, padding_si
 def _batch_segments(values, lengths, longest, dim):
     """The segments of `values` along `dim`, zero-padded and stacked on a new first axis."""
     torch._check(lengths.shape[0] >= 1)
-    batch = _pad_segments(values.movedim(dim, 0), lengths, batch_first=True)
-    torch._check(batch.shape[1] == longest)
     torch._check(longest >= 1)
-    return batch.movedim(1, dim + 1)
+    values, lengths = values.movedim(dim, 0), lengths.to(values.device)[:, None]
+    place = torch.arange(longest, device=values.device)
+    index = torch.where(place < lengths, lengths.cumsum(0) - lengths + place, values.shape[0])
+    return torch.cat([values, values.new_zeros(1, *values.shape[1:])])[index].movedim(1, dim + 1)
 
 
 def _unbatch_segments(batch, lengths, dim, total):
@@ -92,5 +93,5 @@ def _piece(values, dim, start, size):
 
 def _segment(values, lengths, dim, index):
     """`values.split(lengths.tolist(), dim)[index]`."""
-    size = lengths[index].item()
-    return _piece(values, dim, lengths.cumsum(0)[index].item() - size, size)
+    size = lengths[index].clone().item()
+    return _piece(values, dim, lengths.cumsum(0)[index].clone().item() - size, size)

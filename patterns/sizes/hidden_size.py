@@ -108,4 +108,4 @@ def _is_derived(site: Site, node: ast.expr, axis: int | None, inputs: list[dict[
         for value in run[:1]
     ]
     is_input = any(all(sizes[name] == size for sizes, size in pairs) for name in inputs[0])
-    return len({size for _, size in pairs}) > 1 and not is_input and min(size for _, size in pairs) <= 2
+    return len({size for _, size in pairs}) > 1 and not is_input and min(size for _, size in pairs) <= 3

@@ -1,0 +1,86 @@
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+import torch
+
+from autofix.diagnose.obstacle import Kind
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Example, Pattern
+from autofix.rewrite.site import Site, atom
+
+
+class ExplicitItem(Pattern):
+    """A 0-d tensor used as an index, a bound or a size is read with `.clone().item()` inside control flow.
+
+    Within `torch.cond` and `torch.while_loop`, torch does not turn such a tensor into a number by itself, and cannot
+    read a number from a view. The value is the same.
+    """
+
+    name = "explicit-item"
+    rank = 190
+    kinds = (Kind.DATA, Kind.TRACE)
+    examples = (
+        Example(
+            """
+            def forward(self, x):
+                if x.sum() > 0:
+                    x = x - x[x[:, 0].argmax()]
+                return x
+            """,
+            "torch.randn(5, 4)",
+            "({0: n},)",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                return x - x[x[:, 0].argmax()]
+            """,
+            "torch.randn(5, 4)",
+            "({0: n},)",
+            matches=False,
+        ),
+    )
+    after = ""
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        in_operator = any(".<locals>." in frame.function.qualname for frame in site.obstacle.frames)
+        is_view_error = "fake tensor" in site.obstacle.message
+        if not site.is_innermost or not (in_operator or is_view_error or _under_lambda(site)):
+            return
+        replacements: dict[ast.expr, str] = {}
+        for node in sorted(site.everywhere(ast.expr), key=lambda node: len(ast.dump(node))):
+            if _is_used_as_number(site, node):
+                replacements[node] = _read(site, node, replacements)
+            elif (call := site.operation(node, "item")) and _is_view(site, call.args[0]):
+                replacements[node] = _read(site, call.args[0], replacements)
+        if replacements and (is_view_error or any(site.frame.covers(node) or site.frame.within(node) for node in replacements)):
+            edit = site.edit("numbers are read from tensors explicitly")
+            for node, code in replacements.items():
+                edit.replace(node, code)
+            yield edit
+
+
+def _under_lambda(site: Site) -> bool:
+    return any(isinstance(node, ast.Lambda) for node in site.ancestors(site.node))
+
+
+def _is_view(site: Site, node: ast.expr) -> bool:
+    return any(value.is_view for value in site.facts.values(node))
+
+
+def _read(site: Site, node: ast.expr, inner: dict[ast.expr, str]) -> str:
+    return f"{atom(site.code(node, inner))}{'.clone()' * _is_view(site, node)}.item()"
+
+
+def _is_used_as_number(site: Site, node: ast.expr) -> bool:
+    facts, parent = site.facts, site.parents.get(node)
+    if facts.rank(node) != 0 or not facts.is_tensor(node) or not facts.is_integral(node) or facts.dtype(node) == torch.bool:
+        return False
+    holder = site.parents[parent] if isinstance(parent, ast.Tuple | ast.List) else parent
+    if isinstance(holder, ast.Slice) or (isinstance(holder, ast.Subscript) and holder.slice in (node, parent)):
+        return True
+    sized = ("view", "reshape", "expand", "repeat", "narrow", "arange", "zeros", "ones", "full", "empty", "new_zeros",
+             "new_ones", "new_full", "new_empty", "topk", "pad", "roll", "select")  # fmt: skip
+    return isinstance(holder, ast.Call) and ast.unparse(holder.func).rpartition(".")[2] in sized
