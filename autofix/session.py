@@ -28,6 +28,7 @@ from autofix.verification.reference import Reference
 from autofix.verification.suite import Suite
 
 Progress = Callable[[str], None]
+SMALL_OPERATION = 50_000
 
 
 @dataclass
@@ -41,9 +42,13 @@ class Result:
 
 @contextlib.contextmanager
 def contained() -> Iterator[None]:
-    """Keep the caller's random state, precision settings and terminal as they are."""
-    with torch.random.fork_rng(devices=[]), without_tf32(), quiet(), torch.inference_mode(False), torch.enable_grad():
-        yield
+    """Keep the caller's random state, precision settings, thread count and terminal as they are."""
+    threads = torch.get_num_threads()
+    try:
+        with torch.random.fork_rng(devices=[]), without_tf32(), quiet(), torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def prepare(job: Job, progress: Progress, other: nn.Module | None = None) -> tuple[Suite, Any]:
@@ -56,6 +61,8 @@ def prepare(job: Job, progress: Progress, other: nn.Module | None = None) -> tup
         raise InputError('sizes="padded" and max_sizes are not supported')
     progress("running the original")
     reference, spec = Reference.of(job), job.dynamic_shapes
+    if reference.cost.elements < SMALL_OPERATION * reference.cost.operations:
+        torch.set_num_threads(1)  # waking threads costs more than such operations do
     if isinstance(spec, str):
         if spec != "infer":
             raise InputError(f'dynamic_shapes must be a spec as torch.export takes it, or "infer"; got {spec!r}')

@@ -185,10 +185,3 @@ def is_value_branch_error(error: BaseException) -> bool:
 
 def is_constraint_violation(error: BaseException) -> bool:
     return any(isinstance(link, symbolic_shapes.ConstraintViolationError) for link in error_chain(error))
-
-
-def with_reference_repeat() -> Any:
-    """The default decompositions, plus the one for `repeat` that Torch-TensorRT up to 2.13 uses."""
-    table = torch.export.default_decompositions()
-    table[torch.ops.aten.repeat.default] = torch._decomp.decomposition_table[torch.ops.aten.repeat.default]
-    return table

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import textwrap
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,7 +22,6 @@ from autofix.reporting.model import Report
 from autofix.rewrite.catalog import catalog, find_pattern
 from autofix.session import run_repair
 from autofix.source.layout import clean
-from autofix.source.render import display_path
 from autofix.verification.standalone import run_verify
 
 
@@ -66,7 +66,7 @@ def fix(reference: str, script_args: Sequence[str], folder: Path | None, in_plac
     else:
         only_diff = folder is None and not in_place
         show_diff(report.diff if accepted else "")
-        click.echo("\n".join([str(report), *(f"wrote {display_path(str(path))}" for path in written)]), err=only_diff)
+        click.echo("\n".join([str(report), *(f"wrote {os.path.relpath(path)}" for path in written)]), err=only_diff)
     return OK if accepted else NOT_PROVEN
 
 

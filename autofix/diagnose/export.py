@@ -24,7 +24,7 @@ from autofix.inputs.sample import Sample
 from autofix.source.files import FunctionId, is_model_code
 from autofix.source.locate import function_of
 from autofix.source.patchset import PatchSet
-from autofix.targets.base import Target
+from autofix.targets.base import Rejected, Target
 from autofix.verification.suite import Suite
 
 
@@ -34,6 +34,7 @@ class Program:
     lowered: ExportedProgram
     run: Callable[..., Any]
     guards: Guards
+    target: Target
 
     @functools.cached_property
     def undecomposed(self) -> nn.Module:
@@ -71,10 +72,10 @@ def export(
             exported = torch.export.export(module, inputs.args, inputs.kwargs, dynamic_shapes=spec, strict=strict)
         # Decomposing makes symbols of its own, so its guards are not recorded.
         lowered = exported.run_decompositions()
-        if rejected := target.rejected_node(lowered):
-            stack = torch_private.parse_stack(rejected[0].meta.get("stack_trace") or "")
-            return Obstacle(Kind.TARGET, rejected[1], model_frames(stack, patches))
-        return Program(exported, lowered, target.load(exported, lowered), guards)
+        return Program(exported, lowered, target.load(exported, lowered), guards, target)
+    except Rejected as rejected:
+        stack = torch_private.parse_stack(rejected.node.meta.get("stack_trace") or "" if rejected.node else "")
+        return Obstacle(Kind.TARGET, str(rejected), model_frames(stack, patches))
     except TimeoutError:
         raise
     except Exception as error:

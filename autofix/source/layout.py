@@ -126,6 +126,9 @@ def statement_replacement(source: SourceFile, first: ast.stmt, last: ast.stmt, c
     if before.endswith(":"):
         indent += step
     text = restyle(code, indent, step, source.newline)
+    above = source.lines[first.lineno - 2].strip()
+    if code.startswith("def ") and not before and above and not above.startswith("#") and not above.endswith(":"):
+        return line_start, end, source.newline + text
     return start, end, source.newline + text if before else text.lstrip(" \t")
 
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from autofix.errors import InputError
 from autofix.targets.base import Target
+from autofix.targets.onnx import Onnx
 from autofix.targets.tensorrt import TensorRT
 
-TARGETS = {target.name: target for target in (Target(), TensorRT())}
+TARGETS = {target.name: target for target in (Target(), Onnx(), TensorRT())}
 
 
 def find_target(name: str) -> Target:

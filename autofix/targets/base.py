@@ -9,18 +9,24 @@ import torch
 from torch.export import ExportedProgram
 
 
+class Rejected(Exception):
+    def __init__(self, node: torch.fx.Node | None, reason: str) -> None:
+        super().__init__(reason)
+        self.node = node
+
+
 class Target:
     """Plain `torch.export`: the decomposed program, run by torch."""
 
     name = "export"
+    keeps_effects = True
+    """Whether the loaded program writes to its inputs as the model does."""
 
     def require(self) -> None:
         """Raise InputError if the back end is not installed."""
 
-    def rejected_node(self, lowered: ExportedProgram) -> tuple[torch.fx.Node, str] | None:
-        return None
-
     def load(self, exported: ExportedProgram, lowered: ExportedProgram) -> Callable[..., Any]:
+        """The program as a function with the model's signature. Raises Rejected."""
         return lowered.module()
 
     def describe(self) -> str:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch.export import ExportedProgram
 
-from autofix.targets.base import Target, all_nodes
+from autofix.targets.base import Rejected, Target, all_nodes
 
 MAX_RANK = 8
 _NO_CONVERTER = {
@@ -26,14 +29,14 @@ def lowered_rank(node: torch.fx.Node) -> int:
 class TensorRT(Target):
     name = "tensorrt"
 
-    def rejected_node(self, lowered: ExportedProgram) -> tuple[torch.fx.Node, str] | None:
+    def load(self, exported: ExportedProgram, lowered: ExportedProgram) -> Callable[..., Any]:
         for node in all_nodes(lowered):
             operator = getattr(node.target, "__name__", "").partition(".")[0]
             if operator in _NO_CONVERTER:
-                return node, f"TensorRT has no converter for {_NO_CONVERTER[operator]}"
+                raise Rejected(node, f"TensorRT has no converter for {_NO_CONVERTER[operator]}")
             if (rank := lowered_rank(node)) > MAX_RANK:
-                return node, f"{operator or node.name} is lowered to {rank} dimensions, and TensorRT takes {MAX_RANK}"
-        return None
+                raise Rejected(node, f"{operator or node.name} is lowered to {rank} dimensions; TensorRT takes {MAX_RANK}")
+        return super().load(exported, lowered)
 
     def describe(self) -> str:
         return f"{super().describe()}, its ranks and operators checked for TensorRT (no engine was built)"

@@ -53,11 +53,11 @@ class Verifier:
         self.reference, self._names = reference, names
         self.comparison = Comparison(rtol, atol)
 
-    def _check(self, stage: str, runner: Runner, sample: Sample, want: Outcome | None = None) -> Failure | None:
+    def _check(self, stage: str, runner: Runner, sample: Sample, want: Outcome | None = None, effects: bool = True) -> Failure | None:
         want = want or self.reference.outcome(sample)
         if want.error is not None:
             return None
-        got, retry = runner(sample), functools.partial(self._check, stage, runner)
+        got, retry = runner(sample), functools.partial(self._check, stage, runner, effects=effects)
         if got.error is not None:
             difference = Difference("the call", f"raises {summary(got.error)}")
             return Failure(stage, sample, difference, retry, got.error)
@@ -65,7 +65,7 @@ class Verifier:
         noise = self.reference.noise(sample, _result, _observable(want), "")
         found = self.comparison.difference(got.result, want.result, lambda at: noise("[0]" + at.removeprefix("output")))
         for index, (after, expected) in enumerate(zip(got.inputs.leaves, want.inputs.leaves)):
-            if isinstance(expected, torch.Tensor) and not found:
+            if effects and isinstance(expected, torch.Tensor) and not found:
                 place = f"input {self._names[index]}, after the call,"
                 found = self.comparison.difference(after, expected, lambda _, at=index: noise(f"[1][{at}]"), place)  # type: ignore[misc]
         return Failure(stage, sample, found, retry) if found else None
@@ -81,18 +81,28 @@ class Verifier:
     def eager_failure(self, module: nn.Module, sample: Sample) -> Failure | None:
         return self.eager(module, [Case(sample, None)]) or self.gradients(module, [Case(sample, None)])
 
-    def program(self, program: Program, cases: Iterable[Case], excused: Excused) -> Failure | None:
-        runner = self.reference.runner(program.run)
+    def program(self, program: Program, cases: Sequence[Case], excused: Excused) -> Failure | None:
+        failure = self._run_by(self.reference.runner(program.lowered.module()), "exported program", program, cases, excused)
+        if failure is None and not program.target.keeps_effects:
+            # A back end drops run-time checks, so it cannot refuse what torch's own program may.
+            refused = {*excused.tiny, *(each.sample for each in excused.empty)}
+            cases = [case for case in cases if Trait.STRAY not in case.sample.traits and case.sample not in refused]
+            runner = self.reference.runner(program.run)
+            failure = self._run_by(runner, f"{program.target.name} model", program, cases, excused)
+        return failure
+
+    def _run_by(self, runner: Runner, stage: str, program: Program, cases: Sequence[Case], excused: Excused) -> Failure | None:
+        effects = stage == "exported program"
         undecomposed = functools.cache(lambda: self.reference.runner(program.undecomposed))
         for case in cases:
             traits = case.sample.traits
-            failure = self._check("exported program", runner, case.sample, case.cached)
+            failure = self._check(stage, runner, case.sample, case.cached, effects)
             if failure is None:
                 continue
             if failure.error is None:
                 # torch's own decompositions treat NaN and exact ties a little differently from its kernels.
                 is_delicate = traits & {Trait.NON_FINITE, Trait.THRESHOLD}
-                if not is_delicate or self._check("exported program", undecomposed(), case.sample, case.cached):
+                if not is_delicate or self._check(stage, undecomposed(), case.sample, case.cached):
                     return failure
             elif Trait.STRAY in traits and not isinstance(failure.error, TimeoutError):
                 continue

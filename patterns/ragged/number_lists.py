@@ -40,6 +40,10 @@ def rewrite_use(site: Site, edit: Edit, use: ast.expr, tensor: str, shared: bool
         return
     if isinstance(parent, ast.Call) and parent.args[:1] == [use]:
         if site.calls(parent, torch.tensor, torch.as_tensor, torch.LongTensor, torch.IntTensor):
+            if tensor.startswith("torch.full(") and {each.arg for each in parent.keywords} == {"dtype", "device"}:
+                options_code = ", ".join(f"{each.arg}={site.code(each.value)}" for each in parent.keywords)
+                edit.replace(parent, f"{tensor.rpartition(', device=')[0]}, {options_code})")
+                return
             options = {each.arg: site.code(each.value) for each in parent.keywords if each.arg in ("dtype", "device")}
             dtype = facts.dtype(parent)
             if "dtype" not in options and dtype != torch.long:
@@ -93,6 +97,8 @@ class Builder:
     def _once(self, runs: list[Run], near: ast.AST) -> str:
         site, like = self._site, some_device(self._site, near)
         match near:
+            case ast.List(values) if all(isinstance(value, ast.Constant) and type(value.value) is int for value in values):
+                return f"torch.tensor({site.code(near)}, device={like}.device)"
             case ast.BinOp(ast.List([value]), ast.Mult(), count) | ast.BinOp(count, ast.Mult(), ast.List([value])):
                 if site.facts.is_a(value, int) and site.facts.is_tensor(count):
                     return f"torch.full(({site.atom(count)}.clamp(min=0).item(),), {site.code(value)}, device={like}.device)"
@@ -273,6 +279,10 @@ def convert_variable(site: Site, start: ast.Assign | ast.AnnAssign, name: str, e
         edit.replace_statements(start, start, lines(builder.take_prelude(), f"{name} = {code}"))
     for statement in growing:
         part = builder.statement(statement)
+        if not is_empty and len(part) > 40:
+            added = site.fresh("added")
+            builder.prelude.append(f"{added} = {part}")
+            part = added
         code = f"{name} = {part}" if is_empty else f"{name} = torch.cat([{name}, {atom(part)}.to({name}.device)])"
         rest = _without_growth(site, statement, name)
         edit.replace_statements(statement, statement, lines(builder.take_prelude(), code, rest))

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import ast
 import itertools
+import re
 from collections.abc import Iterator, Mapping
 
 import sympy
@@ -191,8 +192,11 @@ class _Printer(sympy.printing.StrPrinter):
 
 def _code(fact: sympy.Basic) -> str:
     """A fact about one size that holds from some value on is written as that lower bound."""
+    if isinstance(fact, sympy.Ne) and 0 in fact.args:
+        # A constant factor belongs to one configuration, and says nothing.
+        fact = sympy.Ne((fact.lhs - fact.rhs).as_coeff_Mul()[1], 0)
     if len(fact.free_symbols) == 1 and ".shape[" in str(fact):
         truths = [_holds_at(fact, size) for size in (*SMALL, 2**12, 2**20)]
         if True in truths and all(truths[truths.index(True) :]) and 0 < truths.index(True) < len(SMALL):
             return f"{next(iter(fact.free_symbols))} >= {truths.index(True)}"
-    return str(_Printer().doprint(fact))
+    return re.sub(r"(?<!\*)\*(?!\*)", " * ", _Printer().doprint(fact))

@@ -1,0 +1,86 @@
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+import torch
+
+from autofix.diagnose.obstacle import Kind
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Example, Pattern
+from autofix.rewrite.site import Site
+
+
+class InlineConstants(Pattern):
+    """Inside control flow, `x[i] = 0` and `torch.tensor(0.5)` make their number with `full`.
+
+    Both otherwise store a constant tensor in the graph of a branch or loop, which `run_decompositions` cannot handle.
+    Values and dtypes are the same.
+    """
+
+    name = "inline-constants"
+    rank = 195
+    kinds = (Kind.TRACE, Kind.DATA, Kind.GUARD)
+    examples = (
+        Example(
+            """
+            def forward(self, x):
+                if x.sum() > 0:
+                    x = x * torch.tensor([1.0, 2.0, 3.0, 4.0])
+                    x[0] = 0
+                return x
+            """,
+            "torch.randn(5, 4)",
+            "({0: n},)",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                return x * torch.tensor([1.0, 2.0, 3.0, 4.0])
+            """,
+            "torch.randn(5, 4)",
+            "({0: n},)",
+            matches=False,
+        ),
+    )
+    after = ""
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        is_stored_constant = "FunctionalTensor" in site.obstacle.message
+        if not site.is_innermost:
+            return
+        replacements = {}
+        for node in site.everywhere(ast.stmt | ast.expr):  # type: ignore[arg-type]
+            inside = any(isinstance(each, ast.FunctionDef | ast.Lambda) for each in list(site.ancestors(node))[:-1])
+            is_blocked = isinstance(node, ast.Call) and site.node is node and site.obstacle.kind is not Kind.TRACE
+            if (is_stored_constant and (inside or site.function is not site.source.functions[site.outer_key])) or is_blocked:
+                replacements.update(_made_in_graph(site, node))
+        if replacements:
+            edit = site.edit("numbers become tensors inside the graph")
+            for node, code in replacements.items():
+                edit.replace(node, code)
+            yield edit
+
+
+def _made_in_graph(site: Site, node: ast.AST) -> dict[ast.expr, str]:
+    facts = site.facts
+    match node:
+        case ast.Assign([ast.Subscript(owner)], value) if facts.is_tensor(owner) and facts.is_number(value):
+            return {value: f"{site.atom(owner)}.new_full((), {site.code(value)})"}
+        case ast.Call(function, [data]) if site.calls(node, torch.tensor, torch.as_tensor) or site.operation(node, "new_tensor"):
+            options = {each.arg: site.code(each.value) for each in node.keywords}
+            maker = f"{site.atom(function.value)}.new_full" if site.operation(node, "new_tensor") else "torch.full"  # type: ignore[attr-defined]
+            if maker == "torch.full" and "dtype" not in options and (dtype := facts.dtype(node)):
+                options["dtype"] = "torch.get_default_dtype()" if dtype == torch.float32 else str(dtype)
+
+            def made(item: ast.expr) -> str | None:
+                if isinstance(item, ast.List | ast.Tuple):
+                    parts = [made(each) for each in item.elts]
+                    return f"torch.stack([{', '.join(parts)}])" if parts and all(parts) else None  # type: ignore[arg-type]
+                if not facts.is_number(item) and facts.rank(item) != 0:
+                    return None
+                number = site.code(item) if facts.is_number(item) else f"{site.atom(item)}.clone().item()"
+                return f"{maker}({', '.join(['()', number, *(f'{key}={value}' for key, value in options.items())])})"
+
+            return {node: code} if not facts.is_tensor(data) and (code := made(data)) else {}
+    return {}

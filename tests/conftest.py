@@ -1,0 +1,41 @@
+import importlib.util
+import itertools
+import os
+import sys
+import textwrap
+
+import pytest
+import torch
+
+# A pattern that crashes must fail its test, not pass for one that declined.
+os.environ["AUTOFIX_DEBUG"] = "1"
+torch.set_num_threads(1)
+
+_numbers = itertools.count()
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device, and torch finds none"))
+
+
+@pytest.fixture
+def load(tmp_path):
+    """Import source text, or bytes, as a module with a real file."""
+    names = []
+
+    def load_source(source, name=None):
+        name = name or f"model_{os.getpid()}_{next(_numbers)}"
+        path = tmp_path / f"{name}.py"
+        path.write_bytes(source if isinstance(source, bytes) else textwrap.dedent(source).encode())
+        spec = importlib.util.spec_from_file_location(name, path)
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        names.append(name)
+        torch.manual_seed(0)
+        spec.loader.exec_module(module)
+        return module
+
+    yield load_source
+    for name in names:
+        sys.modules.pop(name, None)

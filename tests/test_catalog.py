@@ -1,0 +1,79 @@
+"""Every pattern's own examples."""
+
+import ast
+import copy
+import re
+import textwrap
+
+import pytest
+import torch
+from support import ROOT, job_for, patterns_of
+
+from autofix.job import Job
+from autofix.rewrite.catalog import catalog
+from autofix.session import run_repair
+from autofix.source.layout import clean
+
+EXAMPLES = [
+    pytest.param(pattern, example, id=f"{name}-{index}")
+    for name, pattern in catalog().items()
+    for index, example in enumerate(pattern.examples)
+]
+
+
+def repaired(load, example, **options):
+    job = job_for(load, example.forward, example.inputs, example.shapes, example.layers)
+    options = {"dynamic_shapes": job["dynamic_shapes"], "target": example.target, "examples": 60, **options}
+    return job, run_repair(Job(job["mod"], job["args"], **options))
+
+
+def shown_after(result):
+    """The patched methods, or the new dynamic_shapes where the source stays as it is."""
+    for patch in result.ending.attempt.patches.files.values():
+        methods = patch.patched.text.partition("setattr(self, name, layer)\n")[2]
+        return textwrap.dedent(methods).strip("\n")
+    return result.report.dynamic_shapes_code
+
+
+@pytest.mark.parametrize(("pattern", "example"), EXAMPLES)
+def test_example(load, pattern, example):
+    if not example.matches:
+        # Alone, so that no other pattern gets there first.
+        _, result = repaired(load, example, select=[pattern.name])
+        assert result.report.verdict in ("unchanged", "refused"), result.report
+        return
+    job, result = repaired(load, example)
+    assert result.report.verdict == "verified", result.report
+    assert pattern.name in patterns_of(result.report)
+    program = result.report.exported_program.module()
+    torch.testing.assert_close(program(*copy.deepcopy(job["args"])), job["mod"](*copy.deepcopy(job["args"])))
+    assert "autofix" not in result.report.diff.partition("@@")[2]
+    if example is pattern.examples[0]:
+        assert shown_after(result) == clean(pattern.after)
+
+
+@pytest.mark.parametrize("pattern", catalog().values(), ids=catalog())
+def test_pattern_has_a_match_first_and_a_near_miss(pattern):
+    assert pattern.examples[0].matches
+    assert not all(example.matches for example in pattern.examples)
+    assert pattern.summary.endswith(".")
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("patterns/*/runtime.py")), ids=lambda path: path.parent.name)
+def test_helpers_need_only_torch_and_each_other(path):
+    for node in ast.parse(path.read_text()).body:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            assert re.fullmatch(r"import torch|from autofix\.patterns\.\w+\.runtime import .*", ast.unparse(node))
+
+
+def test_engine_imports_no_pattern():
+    sources = [path for path in (ROOT / "autofix").rglob("*.py") if "patterns" not in path.parts]
+    assert len(sources) > 30
+    assert not [path for path in sources if re.search(r"(from|import) (autofix\.)?patterns", path.read_text())]
+
+
+def test_docs_list_every_pattern():
+    page = (ROOT / "docs" / "patterns.md").read_text()
+    assert re.findall(r"^\| `([\w-]+)` \| (.*) \|$", page, re.MULTILINE) == [
+        (name, pattern.summary) for name, pattern in catalog().items()
+    ]
