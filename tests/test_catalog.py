@@ -40,10 +40,10 @@ def test_example(load, pattern, example):
     if not example.matches:
         # Alone, so that no other pattern gets there first.
         _, result = repaired(load, example, select=[pattern.name])
-        assert result.report.verdict in ("unchanged", "refused"), result.report
+        assert result.report.verdict in ("unchanged", "refused"), str(result.report)
         return
     job, result = repaired(load, example)
-    assert result.report.verdict == "verified", result.report
+    assert result.report.verdict == "verified", str(result.report)
     assert pattern.name in patterns_of(result.report)
     program = result.report.exported_program.module()
     torch.testing.assert_close(program(*copy.deepcopy(job["args"])), job["mod"](*copy.deepcopy(job["args"])))

@@ -35,6 +35,12 @@ class Edit:
         self._splices.append((*self.source.span(node), text))
         return self
 
+    def insert_at(self, node: ast.expr, code: str) -> Edit:
+        """Put text directly before an expression."""
+        start = self.source.span(node)[0]
+        self._splices.append((start, start, code))
+        return self
+
     def replace_statements(self, first: ast.stmt, last: ast.stmt, code: str) -> Edit:
         self._splices.append(layout.statement_replacement(self.source, first, last, code))
         return self

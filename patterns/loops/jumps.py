@@ -27,9 +27,9 @@ def without_jumps(site: Site, body: Sequence[ast.stmt], done: str, replace: Mapp
     if not isinstance(jumping, ast.If):
         if not isinstance(jumping, JUMPS):
             raise Decline("the loop is left from inside a `with`, a `try` or an inner loop")
-        return lines(before, "" if isinstance(jumping, ast.Continue) else f"{done} = True")
+        return lines(before, "" if isinstance(jumping, ast.Continue) or not done else f"{done} = True")
     is_last = not any(rest) and not jumping.orelse
-    if is_last and isinstance(jumping.body[0], ast.Break | ast.Return) and not site.facts.is_static(jumping.test):
+    if is_last and done and isinstance(jumping.body[0], ast.Break | ast.Return) and not site.facts.is_static(jumping.test):
         return lines(before, f"{done} = {Predicates(site, dict(replace)).of(jumping.test).as_flag()}")
     taken, other = (
         without_jumps(site, side, done, replace, () if always_leaves(side) else rest) for side in (jumping.body, jumping.orelse)

@@ -1,0 +1,1 @@
+"""Calls that export cannot follow with dynamic sizes: numpy and recurrent layers."""

@@ -1,0 +1,80 @@
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+from autofix.analysis.names import argument
+from autofix.patterns.libraries import runtime
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.site import Site
+
+
+class RecurrentLayers(Pattern):
+    """`nn.LSTM`, `nn.GRU` and `nn.RNN` on a dynamic length, packed or not, run as `torch.while_loop` under export.
+
+    torch unrolls these layers to the example's length. The loop uses the layer's own weights, in any number of layers
+    and both directions. A packed batch stays padded, and each row's state stops changing at its length.
+    """
+
+    name = "recurrent-layers"
+    rank = 220
+    examples = (
+        Example(
+            """
+            def forward(self, x):
+                outputs, last = self.gru(x)
+                return outputs + last
+            """,
+            "torch.randn(5, 2, 4)",
+            "({0: n},)",
+            layers="gru=nn.GRU(4, 3)",
+        ),
+        Example(
+            """
+            def forward(self, x, lengths):
+                packed = pack_padded_sequence(x, lengths.tolist(), batch_first=True, enforce_sorted=False)
+                outputs, (hidden, cell) = self.lstm(packed)
+                return pad_packed_sequence(outputs, padding_value=-1.0), hidden, cell
+            """,
+            "torch.randn(3, 5, 4), torch.tensor([2, 5, 3])",
+            "({0: n, 1: m}, {0: n})",
+            layers="lstm=nn.LSTM(4, 3, num_layers=2, bidirectional=True, proj_size=2)",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                return self.rnn(x)[0]
+            """,
+            "torch.randn(5, 2, 4)",
+            layers="rnn=nn.RNN(4, 3)",
+            matches=False,
+        ),
+    )
+    after = ""
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        calls = site.everywhere(ast.Call)
+        layers = [call for call in calls if site.facts.is_a(call.func, nn.RNNBase)]
+        packing = [call for call in calls if site.calls(call, pack_padded_sequence, pad_packed_sequence)]
+        if not any(site.frame.within(call) or site.frame.covers(call) for call in (*layers, *packing)):
+            return
+        edit = site.edit("the recurrent layer runs as torch.while_loop under export")
+        for call in layers:
+            if not site.facts.always(call.func, lambda value: value.type in (nn.LSTM, nn.GRU, nn.RNN)):
+                raise Decline(f"`{ast.unparse(call.func)}` is a subclass with behaviour of its own")
+            start = min([*call.args, *(each.value for each in call.keywords)], key=site.source.span)
+            if not call.args:
+                raise Decline("the layer's input is passed by keyword")
+            edit.replace(call.func, site.helper(runtime._recurrent))
+            edit.insert_at(start, f"{site.code(call.func)}, ")
+        for call in packing:
+            is_packing = site.calls(call, pack_padded_sequence)
+            edit.replace(call.func, site.helper(runtime._pack_padded if is_packing else runtime._pad_packed))
+            lengths = argument(call, 1, "lengths") if is_packing else None
+            if lengths is not None and (listed := site.operation(lengths, "tolist")):
+                edit.replace(lengths, f"{site.atom(listed.args[0])}.cpu()")
+        yield edit

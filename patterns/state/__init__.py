@@ -1,0 +1,1 @@
+"""State that a model keeps on itself, and output that it makes on the side."""

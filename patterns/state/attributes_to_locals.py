@@ -1,0 +1,141 @@
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+
+import torch
+
+from autofix.analysis.liveness import jumps
+from autofix.analysis.names import own_nodes
+from autofix.patterns.branches.lowering import blocked_branch
+from autofix.patterns.loops.jumps import without_jumps
+from autofix.patterns.state import runtime
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.site import Site
+from autofix.source.layout import block, lines
+
+Place = tuple[str, str]
+"""The code of a module, and of the attribute's name."""
+
+
+class AttributesToLocals(Pattern):
+    """A branch that refills a table on `self` works on local variables, which are stored once it is over.
+
+    The branch patterns can then lower it. Eager mode keeps its cache. The exported program keeps nothing between
+    calls, so it equals the first call of a fresh module; the report lists the attributes.
+    """
+
+    name = "attributes-to-locals"
+    rank = 400
+    examples = (
+        Example(
+            """
+            def forward(self, x):
+                if x.shape[0] > self.table.shape[0]:
+                    self.table = torch.arange(x.shape[0]).sin()
+                return x + self.table[: x.shape[0], None]
+            """,
+            "torch.randn(5, 4)",
+            "({0: n},)",
+            layers="table=torch.arange(8).sin()",
+        ),
+        Example(
+            """
+            def extend(self, length):
+                if length <= self.cached:
+                    return
+                self.cached = 2 * length
+                self.register_buffer("table", torch.arange(self.cached).cos(), persistent=False)
+
+            def forward(self, x):
+                self.extend(x.shape[0])
+                return x * self.table[: x.shape[0], None]
+            """,
+            "torch.randn(5, 4)",
+            "({0: n},)",
+            layers="cached=8, table=nn.Buffer(torch.arange(8).cos(), persistent=False)",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                return x * 2 if x.sum() > 0 else x
+            """,
+            "torch.randn(5, 4)",
+            matches=False,
+        ),
+    )
+    after = ""
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        branch = blocked_branch(site)
+        if not isinstance(branch, ast.If):
+            return
+        region, returns = [branch], jumps(branch, ast.Return)
+        if returns:
+            siblings = site.siblings(branch)
+            region = siblings[siblings.index(branch) :]  # type: ignore[assignment]
+        stores = {node: place for node in own_nodes(region) if (place := _stored_by(site, node))}
+        if not stores:
+            return
+        if returns and (any(each.value for each in jumps(region, ast.Return)) or not _ends_function(site, branch)):  # type: ignore[attr-defined]
+            raise Decline("the branch both changes attributes and returns a value")
+
+        names = {place: site.fresh(re.sub(r"\W+|^f(?=['\"])", "_", place[1]).strip("_")) for place in stores.values()}
+        existing = [place for place in names if _exists(site, branch, place)]
+        replace: dict[ast.AST, str] = {}
+        for node in own_nodes(region):
+            if isinstance(node, ast.Attribute) and (place := (ast.unparse(node.value), repr(node.attr))) in existing:
+                replace[node] = names[place]
+        for node, place in stores.items():
+            if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+                value = site.code(node.value.args[2 if site.calls(node.value, setattr) else 1], replace)
+                replace[node] = f"{names[place]} = {value}" if place in existing else _eager_only(site, node, replace)
+            elif place not in existing:
+                replace[site.statement_of(node)] = _eager_only(site, site.statement_of(node), replace)
+
+        store = site.helper(runtime._store)
+        code = lines(
+            *(f"{names[place]} = {_read(place)}" for place in existing),
+            without_jumps(site, region, "", replace) if returns else site.block(region, replace),
+            *(f"{store}({place[0]}, {place[1]}, {names[place]})" for place in existing),
+        )
+        listed = ", ".join(f"`{_read(place)}`" for place in names)
+        edit = site.edit(f"the branch works on local copies of {listed}")
+        edit.assumptions.append(f"the exported program does not keep {listed} between calls; it equals a fresh module's first call")
+        yield edit.replace_statements(region[0], region[-1], code)
+
+
+def _eager_only(site: Site, statement: ast.stmt, replace: dict[ast.AST, str]) -> str:
+    return block("if not torch.compiler.is_exporting()", site.block([statement], replace))
+
+
+def _ends_function(site: Site, branch: ast.stmt) -> bool:
+    enclosing = [node for node in site.ancestors(branch) if node not in (branch, site.function)]
+    return all(isinstance(node, ast.If) for node in enclosing) and all(site.siblings(node)[-1] is node for node in enclosing)  # type: ignore[arg-type]
+
+
+def _stored_by(site: Site, node: ast.AST) -> Place | None:
+    match node:
+        case ast.Attribute(ast.Name(owner), name, ast.Store()):
+            return owner, repr(name)
+        case ast.Expr(ast.Call(ast.Attribute(ast.Name(owner), "register_buffer"), [name, _, *_])):
+            return owner, ast.unparse(name)
+        case ast.Expr(ast.Call(_, [ast.Name(owner), name, _]) as call) if site.calls(call, setattr):
+            return owner, ast.unparse(name)
+    return None
+
+
+def _read(place: Place) -> str:
+    owner, name = place
+    return f"{owner}.{name[1:-1]}" if name[1:-1].isidentifier() and name[0] == "'" else f"getattr({owner}, {name})"
+
+
+def _exists(site: Site, branch: ast.stmt, place: Place) -> bool:
+    """Whether a fresh module already has a tensor or a number there."""
+    try:
+        values = [site.run(f"value = {_read(place)}", scope)["value"] for scope in site.scopes(branch)[:1]]
+    except Exception:
+        return False
+    return all(isinstance(value, torch.Tensor | int | float) for value in values)

@@ -1,0 +1,89 @@
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Iterator
+
+from autofix.analysis.names import own_nodes
+from autofix.patterns.state import runtime
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.site import Site
+
+EXPORTING = "torch.compiler.is_exporting()"
+_KEYED_METHODS = ("get", "setdefault", "pop")
+
+
+class FreshCache(Pattern):
+    """A dict or `lru_cache` keyed by dynamic sizes is bypassed under export, so the value is computed in the graph.
+
+    The function must fill the dict itself on a miss. Eager mode keeps its cache.
+    """
+
+    name = "fresh-cache"
+    rank = 210
+    examples = (
+        Example(
+            """
+            def forward(self, x):
+                rows = x.shape[0]
+                if rows not in self.ramps:
+                    self.ramps[rows] = torch.arange(rows)[:, None]
+                return x + self.ramps[rows]
+            """,
+            "torch.randn(5, 4)",
+            "({0: n},)",
+            layers="ramps={}",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                return x * self.gains.get(x.shape[0], 1.0)
+            """,
+            "torch.randn(5, 4)",
+            "({0: n},)",
+            layers="gains={7: 2.0}",
+            matches=False,
+        ),
+    )
+    after = ""
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        for call in site.nearby(ast.Call):
+            if site.facts.is_a(call.func, type(functools.cache(len))):
+                function = site.atom(call.func)
+                edit = site.edit(f"export bypasses the cache of `{function}`")
+                yield edit.replace(call.func, f"({function}.__wrapped__ if {EXPORTING} else {function})")
+        for cache in site.nearby(ast.expr):
+            if site.facts.is_a(cache, dict) and isinstance(cache, ast.Attribute | ast.Name) and _key_of(site, cache):
+                yield _bypassed(site, cache)
+                return
+
+
+def _key_of(site: Site, cache: ast.AST) -> ast.expr | None:
+    match site.parents[cache]:
+        case ast.Subscript(owner, key) if owner is cache:
+            return key
+        case ast.Compare(key, [ast.In() | ast.NotIn()], [owner]) if owner is cache:
+            return key
+        case ast.Attribute(_, method) as member if method in _KEYED_METHODS:
+            return next(iter(getattr(site.parents[member], "args", [])), None)
+    return None
+
+
+def _bypassed(site: Site, cache: ast.expr) -> Edit:
+    text = ast.unparse(cache)
+    uses = [node for node in own_nodes(site.function.body) if isinstance(node, type(cache)) and ast.unparse(node) == text]
+    if not any(isinstance(getattr(site.parents[use], "ctx", None), ast.Store) or ast.unparse(site.parents[use]).endswith(".setdefault") for use in uses):
+        raise Decline(f"this function does not fill `{text}`")
+    if isinstance(cache, ast.Name) and cache.id in site.local_names:
+        raise Decline(f"`{text}` is a local variable")
+    name, helper = site.fresh("cache"), site.helper(runtime._cache_key)
+    first = next(statement for statement in site.function.body if statement in site.ancestors(uses[0]))
+    edit = site.edit(f"export bypasses the cache `{text}`").insert_before(first, f"{name} = {{}} if {EXPORTING} else {text}")
+    for use in uses:
+        edit.replace(use, name)
+        if key := _key_of(site, use):
+            edit.replace(key, f"{helper}({site.atom(key) if isinstance(key, ast.Tuple) else site.code(key)})")
+    edit.assumptions.append(f"the exported program does not keep `{text}` between calls; it equals a fresh module's first call")
+    return edit

@@ -1,0 +1,17 @@
+"""Functions that the state patterns copy into the patched file. They may use nothing but torch."""
+
+# mypy: ignore-errors
+import torch
+
+
+def _store(module, name, value):
+    """`setattr`. Under export the value lasts for the trace only, and is no buffer mutation."""
+    if torch.compiler.is_exporting():
+        vars(module)[name] = value
+    elif getattr(module, name, None) is not value:
+        setattr(module, name, value)
+
+
+def _cache_key(key):
+    """Traced sizes cannot be hashed, but their expressions can."""
+    return repr(key) if torch.compiler.is_exporting() else key

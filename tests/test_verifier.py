@@ -1,0 +1,166 @@
+"""The fuzzer against rewrites that are right on the example and on most inputs."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import strategies
+from support import corpus_case, job_for
+from torch.nn.utils.rnn import pad_sequence
+
+import autofix
+from autofix.verification.compare import Comparison
+
+ROWS = "torch.randn(5, 4)", "({0: n},)"
+PADDED = "torch.randn(3, 6, 4), torch.tensor([6, 6, 6])", "({0: n, 1: m}, {0: n})"
+
+
+def verify(load, original, rewrite, inputs, shapes, **options):
+    def method(body):
+        names = "x, lengths" if "lengths" in original else "x"
+        return f"def forward(self, {names}):\n    " + body.replace("\n", "\n    ")
+
+    job, other = (job_for(load, method(body), inputs, shapes) for body in (original, rewrite))
+    return autofix.verify(job["mod"], other["mod"], job["args"], dynamic_shapes=job["dynamic_shapes"], **options)
+
+
+class FixedWindow(torch.nn.Module):
+    """The chunked encoder padded to its window, with no masks between the convolutions."""
+
+    def __init__(self, original):
+        super().__init__()
+        self.first, self.second, self.third = original.first, original.second, original.third
+
+    def forward(self, mel, clip_frames):
+        sizes = [size for n in clip_frames.tolist() for size in [100] * (n // 100) + [n % 100] * bool(n % 100)]
+        batch = pad_sequence(mel.T.split(sizes), batch_first=True).transpose(1, 2)
+        hidden = F.pad(batch, (0, 100 - batch.shape[-1])).unsqueeze(1)
+        for conv in (self.first, self.second, self.third):
+            hidden = F.gelu(conv(hidden))
+        widths = (torch.tensor(sizes) + 7) // 8
+        return hidden[..., : widths.max()], torch.arange(widths.max()) < widths[:, None]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_fixed_max_padding_without_masks_shrinks_to_one_short_clip(seed):
+    job = corpus_case("chunked_encoder").build()
+    model = job.pop("mod")
+    torch.testing.assert_close(FixedWindow(model)(*job["args"]), model(*job["args"]))
+    mismatch = autofix.verify(model, FixedWindow(model), **job, seed=seed).mismatch
+    assert mismatch.args[1].tolist() == [1]
+    assert mismatch.inputs == {"mel": "shape (16, 1)", "clip_frames": "[1]"}
+    assert mismatch.output == "output[0]" and mismatch.error > 100 * mismatch.tolerance
+
+
+@pytest.mark.parametrize(
+    ("original", "rewrite", "job", "problem"),
+    [
+        ("return x * (x > 0.6)", "return x * (x >= 0.6)", ROWS, "off by"),
+        ("return x if len(x) != 37 else -x", "return x", ROWS, "off by"),
+        ("return x if x.abs().max() < 500 else x / 2", "return x", ROWS, "off by"),
+        ("return x - x.mean(0) if len(x) > 1 else x", "return x - x.mean(0)", ROWS, "off by"),
+        ("return x.sum(0)", "return x.sum(0).double()", ROWS, "dtype"),
+        ("return x, x", "return [x, x]", ROWS, "is a list"),
+        ("return x * 2", "return x.mul_(2)", ROWS, "input x, after the call"),
+        ("return self.linear(x)", "return self.linear(x.detach())", ROWS, "gradient"),
+        ("assert x.max() < 50\nreturn x", "return x", ROWS, "the original raises AssertionError"),
+        (
+            "return torch.stack([row[:n].sum(0) for row, n in zip(x, lengths)])",
+            "return (x * (torch.arange(x.shape[1]) < lengths[:, None])[..., None]).sum(1)",
+            PADDED,
+            "NaN or infinite",
+        ),
+    ],
+    ids=["threshold", "one size", "scale", "size 1", "dtype", "structure", "mutation", "gradient", "check", "padding"],
+)
+def test_wrong_rewrite_is_caught(load, original, rewrite, job, problem):
+    report = verify(load, original, rewrite, *job)
+    assert report.verdict == "refused" and not report
+    assert problem in str(report.mismatch)
+
+
+def test_rewrite_that_is_wrong_only_once_exported(load):
+    body = "return x if x.shape[0] == 1 else x - x.mean(0)"
+    mismatch = verify(load, body, body, *ROWS).mismatch
+    assert (mismatch.stage, mismatch.inputs) == ("exported program", {"x": "shape (1, 4)"})
+
+
+def test_right_rewrite_with_other_rounding_passes(load):
+    original = "return torch.stack([row[:n].sum(0) for row, n in zip(x, lengths)])"
+    rewrite = "return torch.where((torch.arange(x.shape[1]) < lengths[:, None])[..., None], x, 0).flip(1).sum(1)"
+    report = verify(load, original, rewrite, *PADDED)
+    assert report.verdict == "verified", report
+    assert 0 < report.largest_errors["cpu float32"] < 1e-5
+
+
+def test_explicit_tolerance_replaces_the_derived_one(load):
+    assert not verify(load, "return x.tanh()", "return x.tanh() + 1e-3", *ROWS, examples=20)
+    assert verify(load, "return x.tanh()", "return x.tanh() + 1e-3", *ROWS, examples=20, atol=2e-3)
+
+
+def test_same_seed_gives_the_same_result_and_leaves_no_files(load, tmp_path, monkeypatch):
+    (folder := tmp_path / "cwd").mkdir()
+    monkeypatch.chdir(folder)
+    first, second = (verify(load, "return x.cumsum(0)", "return x.cumsum(0).clamp(max=40)", *ROWS, seed=3) for _ in "ab")
+    assert first.to_dict() == second.to_dict()
+    assert torch.equal(first.mismatch.args[0], second.mismatch.args[0])
+    assert not list(folder.iterdir())
+
+
+def test_strategy_is_drawn_from_and_shrunk(load):
+    rows = strategies.integers(1, 64).map(lambda size: ((torch.full((size, 4), 0.123),), {}))
+    wrong = "return x + (x * 1000).round().eq(100 + 23).all() * (x.shape[0] // 20 > 0)"
+    assert verify(load, "return x + 0", wrong, *ROWS, inputs=rows, examples=60).mismatch.inputs == {"x": "shape (20, 4)"}
+
+
+def test_every_input_meets_fresh_state(load):
+    source = "def forward(self, x):\n    self.calls.append(1)\n    return x * len(self.calls)"
+    job = job_for(load, source, *ROWS, layers="calls=[]")
+    assert autofix.verify(job["mod"], torch.nn.Identity(), job["args"], examples=20)
+    assert job["mod"].calls == []
+
+
+def test_random_model_is_named(load):
+    body = "return x + torch.randn_like(x)"
+    assert "random in eval mode" in str(verify(load, body, body, *ROWS, examples=20))
+
+
+def test_loop_that_never_repeats_is_inconclusive(load):
+    source = "def forward(self, x):\n    while x.sum().cos() > 2:\n        x = x / 2\n    return x"
+    with pytest.raises(autofix.RepairError, match="runs more than once"):
+        autofix.repair(**job_for(load, source, *ROWS), examples=20)
+
+
+def test_mismatch_names_the_fix_that_caused_it(load):
+    # Under torch.cond the result is a copy, so the later write no longer reaches `x`.
+    source = """
+    def forward(self, x):
+        x = x * len(x)
+        view = x[:, :2] if x.sum() > 0 else x[:, 2:]
+        view += 1
+        return x
+    """
+    with pytest.raises(autofix.RepairError) as caught:
+        autofix.repair(**job_for(load, source, *ROWS), examples=30, select=["python-numbers", "branch-to-cond"])
+    mismatch = caught.value.report.mismatch
+    assert (mismatch.fix.pattern, mismatch.inputs) == ("branch-to-cond", {"x": "shape (1, 4)"})
+    assert mismatch.error == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("got", "want", "differs"),
+    [
+        ([1.0, -1e9], [1.001, -1e9], True),
+        ([1.0, 2.0], [1.0 + 1e-6, 2.0], False),
+        ([float("nan"), 1.0], [float("nan"), 1.0], False),
+        ([float("inf"), 1.0], [-float("inf"), 1.0], True),
+        ([float("nan"), 1.0], [1.0, float("nan")], True),
+        ([10**9], [10**9 + 1], True),
+        ([1e-20], [2e-20], True),
+    ],
+)
+def test_comparison(got, want, differs):
+    found = Comparison().difference(torch.tensor(got), torch.tensor(want), lambda place: 0.0)
+    assert (found is not None) == differs
+    assert Comparison().difference(torch.tensor(want), copy.deepcopy(torch.tensor(want)), lambda place: 0.0) is None
