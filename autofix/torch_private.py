@@ -15,13 +15,17 @@ from unittest import mock
 import sympy
 import torch
 from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import is_fake
 from torch.export import dynamic_shapes as shapes_module
 from torch.fx.experimental import symbolic_shapes
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import TreeSpec, keystr, tree_flatten, tree_flatten_with_path, tree_leaves, tree_map_only
 from torch.utils._pytree import tree_unflatten as tree_unflatten
 
-__all__ = ["TorchDispatchMode", "TreeSpec", "keystr", "tree_flatten", "tree_flatten_with_path", "tree_leaves",
+from autofix.source.files import is_model_code
+from autofix.source.locate import frame_position
+
+__all__ = ["TorchDispatchMode", "TreeSpec", "is_fake", "keystr", "tree_flatten", "tree_flatten_with_path", "tree_leaves",
            "tree_map_only", "tree_unflatten"]  # fmt: skip
 
 RawFrame = tuple[str, int, int | None, int | None, int | None]
@@ -118,17 +122,17 @@ class ExportWatch:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         log_guard = symbolic_shapes.ShapeEnv._log_guard
+        # The frames outside this block belong to whoever called autofix, and are never to be patched.
+        depth = len(traceback.extract_stack()) - 2
 
         def record(environment: Any, prefix: str, guard: sympy.Basic, forcing_spec: bool) -> None:
             if "suppressed" not in prefix and not any(map(is_unbacked, guard.free_symbols)):
-                self.guards.append(Guard(guard, _live_stack(sys._getframe(1))))
+                self.guards.append(Guard(guard, _live_stack(sys._getframe(1), depth)))
             log_guard(environment, prefix, guard, forcing_spec)
 
         def keep_helpers(tracer: Any, stack: traceback.StackSummary) -> traceback.StackSummary:
             """Export keeps only frames named `forward`; a rejected node may come from any function."""
-            from autofix.source.files import is_model_code
-
-            return traceback.StackSummary.from_list([frame for frame in stack if is_model_code(frame.filename)])
+            return traceback.StackSummary.from_list([frame for frame in stack[depth:] if is_model_code(frame.filename)])
 
         with (
             mock.patch.object(symbolic_shapes.ShapeEnv, "_log_guard", record),
@@ -137,16 +141,14 @@ class ExportWatch:
             yield
 
 
-def _live_stack(frame: FrameType | None) -> list[RawFrame]:
-    from autofix.observe.calls import frame_position
-
+def _live_stack(frame: FrameType | None, skip: int) -> list[RawFrame]:
     stack: list[RawFrame] = []
     while frame is not None:
         line, end_line, column, end_column = frame_position(frame.f_code, frame.f_lasti)
         stack.append((frame.f_code.co_filename, line or frame.f_lineno, end_line, column, end_column))
         frame = frame.f_back
     replayed = parse_stack(torch.fx.traceback.get_current_meta().get("stack_trace") or "")
-    return [*reversed(stack), *replayed, *raw_frames(TracingContext.extract_stack())]
+    return [*stack[::-1][skip:], *replayed, *raw_frames(TracingContext.extract_stack())]
 
 
 def raw_frames(summaries: Any) -> list[RawFrame]:

@@ -287,3 +287,10 @@ def test_draw_function_is_used():
 
     assert autofix.report(autofix.repair(**case.build(), inputs=draw, examples=20)).examples >= 40
     assert calls == [True] * 20
+
+
+def test_callers_own_code_is_never_patched(load):
+    job = job_for(load, "def forward(self, x):\n    return torch.kron(x, x)", "torch.randn(2, 2, 2, 2, 2)")
+    unused = [[0] * len(job["args"]) for _ in job["args"]]  # noqa: F841  (bait for the list patterns)
+    (blocker,) = autofix.check(**job, target="tensorrt", examples=10)
+    assert [frame.rpartition(" in ")[2] for frame in blocker.stack] == ["forward"]

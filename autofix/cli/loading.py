@@ -19,8 +19,8 @@ from unittest import mock
 import torch
 
 from autofix.errors import InputError
-from autofix.observe.calls import frame_position
 from autofix.source.files import is_installed, is_model_code
+from autofix.source.locate import frame_position
 from autofix.source.render import display_path
 
 _EXPORT_KEYS = ("mod", "args", "kwargs", "dynamic_shapes", "strict")

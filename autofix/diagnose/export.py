@@ -137,4 +137,6 @@ def failing_node(program: Program, sample: Sample, patches: PatchSet, error: Bas
             torch.fx.Interpreter(program.lowered.module()).run(*inputs.args, *inputs.kwargs.values())
     except Exception as replayed:
         frames = model_frames(torch_private.parse_stack(str(replayed)), patches)  # type: ignore[assignment]
-    return Obstacle(Kind.MISMATCH, f"the exported program refuses a valid input: {summary(error)}", frames)
+    # A data-dependent size that equals an input's inherits export's belief that the input's is at least 2.
+    condition = program.guards.sizes_not_one(sample) if ">= 2 on node" in str(error) else None
+    return Obstacle(Kind.MISMATCH, f"the exported program refuses a valid input: {summary(error)}", frames, condition, is_torchs_own=True)

@@ -61,11 +61,15 @@ class Guards:
     def _obstacle(self, guard: Guard, condition: sympy.Basic) -> Obstacle:
         pinned = isinstance(condition, sympy.Eq) and condition.rhs.is_number and condition.lhs.is_Symbol
         message = "a dynamic size is pinned to the example's" if pinned else "export narrows a dynamic size"
-        return Obstacle(Kind.GUARD, message, model_frames(guard.stack, self._patches), condition)
+        return Obstacle(Kind.GUARD, message, model_frames(guard.stack, self._patches), condition, is_torchs_own=not _is_python_test(guard))
 
     def violated_by(self, samples: Iterable[Sample]) -> Obstacle | None:
         found = self._first_failing(map(self._shapes.sizes_of, samples))
         return self._obstacle(*found) if found else None
+
+    def sizes_not_one(self, sample: Sample) -> sympy.Basic | None:
+        ones = [sympy.Ne(self._symbols[name], 1) for name, size in self._shapes.sizes_of(sample).items() if size == 1]
+        return sympy.And(*ones) if ones else None
 
     def is_torchs_own(self, sample: Sample) -> bool:
         """Whether only torch's habit of assuming that a size is not 0 or 1 stands against this input."""

@@ -37,6 +37,8 @@ class Obstacle:
     """For a guard, over the names of the dynamic dimensions."""
     sizes: Mapping[FunctionId, Mapping[str, sympy.Basic]] = field(default_factory=dict)
     """For each function on the stack, the traced value of its variables and their axes."""
+    is_torchs_own: bool = False
+    """True if an operator asked for the condition, and not a test in the model's code."""
     excludes_valid_input: bool = True
     """False for a guard that no fuzzed input violates."""
 
@@ -84,11 +86,8 @@ class StaleCode(Exception):
 
 
 def model_frames(stack: Iterable[RawFrame], patches: PatchSet) -> tuple[Frame, ...]:
-    stack = list(stack)
-    # Frames above autofix's own belong to whoever called it.
-    own = [index for index, frame in enumerate(stack) if frame[0].endswith("autofix/diagnose/export.py")]
     frames = []
-    for filename, *position in stack[own[-1] if own else 0 :]:
+    for filename, *position in stack:
         if is_model_code(filename) and (found := locate(filename, *position)):  # type: ignore[arg-type]
             current = in_current_text(found, filename, patches)
             if current is None:

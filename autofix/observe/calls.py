@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import itertools
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -15,7 +14,7 @@ from typing import Any
 from torch import nn
 
 from autofix.source.files import FunctionId, is_model_code, read_source
-from autofix.source.locate import extent, function_of
+from autofix.source.locate import extent, frame_position, function_of
 
 _MODULE_CALL_FILE = nn.Module.forward.__code__.co_filename
 RETURNS_SEEN = 4
@@ -76,10 +75,6 @@ class CallGraph:
             if is_model_code(caller.f_code.co_filename):
                 break
             frame = caller
-
-
-def frame_position(code: CodeType, instruction: int) -> tuple[int | None, int | None, int | None, int | None]:
-    return next(itertools.islice(code.co_positions(), max(instruction, 0) // 2, None))
 
 
 def _call_at(frame: FrameType, key: FunctionId) -> ast.Call | None:

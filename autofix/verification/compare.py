@@ -10,7 +10,7 @@ from typing import Any
 import numpy
 import torch
 
-from autofix.torch_private import keystr, tree_flatten_with_path
+from autofix.torch_private import is_fake, keystr, tree_flatten_with_path
 
 MASK_FILL = 1e4
 """Larger values are often fills, and must not widen the tolerance of the ordinary ones."""
@@ -85,6 +85,8 @@ class Comparison:
         if a is None or b is None or isinstance(got, torch.Tensor) != isinstance(want, torch.Tensor):
             same = a is None and b is None and got == want
             return None if same else Difference(place, f"is {_brief(got)}, expected {_brief(want)}")
+        if is_fake(a):
+            return Difference(place, "is a tensor left over from tracing, with no values")
         if a.dtype != b.dtype:
             return Difference(place, f"has dtype {a.dtype}, expected {b.dtype}")
         if a.device != b.device:

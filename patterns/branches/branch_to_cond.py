@@ -73,5 +73,5 @@ class BranchToCond(Pattern):
             return
         cond, summary = site.helper(runtime._cond), "`{test}` picks its side through torch.cond"
         yield lower_branch(site, branch, Style(cond, summary))
-        if not site.facts.is_tensor(branch.test) and not site.facts.follows_data(branch.test):
+        if not site.facts.is_tensor(branch.test) or site.operation(branch.test, "any"):
             yield lower_branch(site, branch, Style(cond, summary, wrapper=site.helper(runtime._with_unknown_sizes)))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from autofix.analysis.names import loads
 from autofix.patterns.branches import runtime
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site, atom
@@ -136,9 +137,12 @@ class Predicates:
             raise Decline(f"no input reached `{ast.unparse(rest[0])}`")
         if all(map(self._never_raises, rest)):
             return _combined([head, tail], needs_all)
-        sides = [f"lambda: {tail.as_flag()}", f"lambda: {not needs_all}"]
-        call = f"{self._site.helper(runtime._cond)}({head.code}, {', '.join(sides if needs_all else sides[::-1])})"
-        return Predicate(call, False)
+        site, facts = self._site, self._facts
+        reads = [name for name in loads(rest) if name.id in site.local_names]
+        names = list(dict.fromkeys(n.id for n in reads if facts.is_tensor(n) or (facts.is_number(n) and facts.follows_data(n))))
+        guarded = f"{site.helper(runtime._with_unknown_sizes)}(lambda {', '.join(names)}: {tail.as_flag()})"
+        sides = [guarded, f"lambda *_: {not needs_all}"][:: 1 if needs_all else -1]
+        return Predicate(f"{site.helper(runtime._cond)}({', '.join([head.code, *sides, *names])})", False)
 
     def _guarded_tensor(self, head: Predicate, tail: Predicate, needs_all: bool) -> Predicate:
         settled = f"torch.tensor({not needs_all})"

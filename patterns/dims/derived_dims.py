@@ -77,7 +77,7 @@ class DerivedDims(Pattern):
                 base = roots.get(link.form.symbol, Linear(link.form.symbol))
                 derived[name] = Linear(base.symbol, link.form.scale * base.scale, link.form.at({link.form.symbol: base.offset}))
         involved = {str(symbol) for symbol in getattr(site.obstacle.condition, "free_symbols", ())}
-        if not derived or site.obstacle.excludes_valid_input or (involved and not involved & derived.keys()):
+        if not derived or (involved and not involved & derived.keys()):
             return
         _require_forced(site, derived)
         ranges = {}
@@ -103,8 +103,9 @@ def _require_forced(site: Site, derived: dict[str, Linear]) -> None:
         for sizes in known[:NEIGHBOURHOODS]
         for name in derived
         for step in (1, -1, 2)
-        if min(*sizes.values(), sizes[name] + step) > 1  # a size of 1 passes by broadcasting
     ]
+    # Where a size, or the root that it implies, is 1, anything passes by broadcasting.
+    nearby = [s for s in nearby if min(s.values()) > 1 and all(s[n] > f.scale + f.offset for n, f in derived.items())]
     for sizes in (*known, *nearby):
         if not obeys(sizes) and (sizes in known or runs_at(suite.space, suite.reference.accepts, sizes, attempts=3)):
             raise Decline(f"the original also accepts {', '.join(f'{name} = {size}' for name, size in sizes.items())}")

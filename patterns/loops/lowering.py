@@ -165,16 +165,15 @@ class LoopLowering:
         self._extra_state += filter(None, (count, last))
         self._lists.append((name, collected.dim))
 
-        def bookkeeping(operand: ast.expr, is_single: bool) -> list[str]:
-            if not is_single and (count or last or collected.lengths) and not isinstance(operand, ast.List):
+        for statement, operand, is_single in growths if count or last or collected.lengths else ():
+            if not is_single and not isinstance(operand, ast.List):
                 raise Decline(f"the loop extends `{name}` by several items and also needs them one by one")
-            added = 1 if is_single else len(getattr(operand, "elts", []))
-            sizes = [f"{collected.lengths}.append({name}[{-n}].shape[{collected.dim}])" for n in range(added, 0, -1)]
-            return [f"{count} += {added}"] * bool(count) + [f"{last} = {name}[-1]"] * bool(last) + sizes * bool(collected.lengths)
-
-        for statement, operand, is_single in growths:
-            if extra := bookkeeping(operand, is_single):
-                self._replace[statement] = lines(site.block([statement], self._replace), *extra)
+            item, code = last or site.fresh("item"), []
+            for value in [operand] if is_single else operand.elts:  # type: ignore[attr-defined]
+                code += [f"{item} = {site.code(value, self._replace)}", f"{name}.append({item})"]
+                code += [f"{count} += 1"] * bool(count)
+                code += [f"{collected.lengths}.append({item}.shape[{collected.dim}])"] * bool(collected.lengths)
+            self._replace[statement] = lines(*code)
         if collected.lengths:
             if len(growths_of(site, name, site.function.body)) > len(growths):
                 raise Decline(f"`{name}` also grows outside the loop, and is read item by item")

@@ -37,7 +37,7 @@ class LengthLoop(Pattern):
             def forward(self, lengths):
                 sizes = [min(8, n - start) for n in lengths.tolist() for start in range(0, n, 8)]
                 hops = torch.tensor([math.ceil(int(n) / 160) for n in lengths])
-                return torch.tensor(sizes), hops
+                return torch.tensor(sizes, dtype=torch.int32), hops
             """,
             "torch.tensor([20, 3, 16])",
             "({0: n},)",

@@ -55,7 +55,8 @@ def _pad_prefixes(row, lengths, batch_first=False, padding_value=0.0, padding_si
 def _batch_segments(values, lengths, longest, dim):
     """The segments of `values` along `dim`, zero-padded and stacked on a new first axis."""
     torch._check(lengths.shape[0] >= 1)
-    torch._check(longest >= 1)
+    # Attention cannot broadcast a mask over a data-dependent length that may be 1.
+    torch._check(longest >= 2)
     values, lengths = values.movedim(dim, 0), lengths.to(values.device)[:, None]
     place = torch.arange(longest, device=values.device)
     index = torch.where(place < lengths, lengths.cumsum(0) - lengths + place, values.shape[0])
@@ -74,11 +75,7 @@ def _key_mask(lengths, keys, dim, rank):
     """Added to attention scores of that rank, it hides the padding along `dim` of `keys`."""
     is_padding = torch.arange(keys.shape[dim], device=keys.device) >= lengths.to(keys.device)[:, None]
     mask = keys.new_zeros(is_padding.shape).masked_fill(is_padding, torch.finfo(keys.dtype).min)
-    if rank == 2:
-        return mask
-    # Attention cannot broadcast a mask over a data-dependent number of queries.
-    rows, longest = mask.shape
-    return mask.reshape(rows, *[1] * (rank - 2), longest).expand(rows, *[1] * (rank - 3), longest, longest)
+    return mask.reshape(mask.shape[0], *[1] * (rank - 2), mask.shape[1])
 
 
 def _piece(values, dim, start, size):

@@ -136,7 +136,7 @@ class _Batching:
         """With `merge`, the segments take the place of a leading axis of size 1."""
         site, items, first = self._site, self._items, self._first
         batch, lengths = site.helper(runtime._batch_segments), first.lengths
-        setup = [f"{self._longest} = {atom(lengths)}.max().item()"] + [
+        setup = [f"{self._longest} = {atom(lengths)}.max().clamp(min=2).item()"] + [
             f"{self._names[name]} = {batch}({each.values}, {lengths}, {self._longest}, dim={each.dim}){'.squeeze(1)' * merge}"
             for name, each in self._packed.items()
         ]

@@ -47,8 +47,7 @@ class HiddenSize(Pattern):
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         condition = site.obstacle.condition
-        is_test = any(getattr(site.parents.get(node), "test", None) is node for node in site.ancestors(site.node))
-        if condition is None or is_test or (isinstance(condition, sympy.Eq) and condition.rhs.is_number and condition.lhs.is_Symbol):
+        if condition is None or not site.obstacle.is_torchs_own or (isinstance(condition, sympy.Eq) and condition.rhs.is_number and condition.lhs.is_Symbol):
             return
         if not site.is_innermost or isinstance(site.node, ast.For):
             return

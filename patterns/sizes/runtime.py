@@ -24,10 +24,18 @@ def _hidden(tensor, *dims):
     if not torch.compiler.is_exporting():
         return tensor
     for dim in dims:
-        size = torch.scalar_tensor(tensor.shape[dim], dtype=torch.long).item()
-        torch._check(size >= 1)
-        tensor = tensor.index_select(dim, torch.arange(size, device=tensor.device))
+        (tensor,) = _hidden_together((tensor, dim))
     return tensor
+
+
+def _hidden_together(*axes):
+    """The tensors, with a size that they share hidden from export, which then no longer assumes that it exceeds 1."""
+    if not torch.compiler.is_exporting():
+        return [tensor for tensor, _ in axes]
+    first, dim = axes[0]
+    size = torch.scalar_tensor(first.shape[dim], dtype=torch.long).item()
+    torch._check(size >= 1)
+    return [x if x is None else x.index_select(dim, torch.arange(size, device=x.device)) for x, dim in axes]
 
 
 def _hidden_size(size):
@@ -45,3 +53,13 @@ def _counts(ids, length):
         return torch.bincount(ids, minlength=length)
     torch._check(((ids >= 0) & (ids < length)).all().item())
     return (ids[:, None] == torch.arange(length, device=ids.device)).sum(0)
+
+
+def _full_mask(attention, queries, key_padding_mask):
+    """A key padding mask of `nn.MultiheadAttention`, spelled out for every head and query."""
+    if key_padding_mask is None:
+        return None
+    rows, keys = key_padding_mask.shape
+    length = queries.shape[1 if attention.batch_first else 0]
+    full = key_padding_mask[:, None, None, :].expand(rows, attention.num_heads, length, keys)
+    return full.reshape(rows * attention.num_heads, length, keys)

@@ -113,7 +113,10 @@ def _truth(relation: sympy.Basic, variables: list[sympy.Symbol], scope: Scope) -
 
 def _holds_at(fact: sympy.Basic, size: int) -> bool:
     (variable,) = fact.free_symbols
-    return bool(fact.xreplace({variable: sympy.Integer(size)}) == sympy.true)
+    try:
+        return bool(fact.xreplace({variable: sympy.Integer(size)}) == sympy.true)
+    except ZeroDivisionError:
+        return False
 
 
 def _only_rules_out_empty(fact: sympy.Basic) -> bool:
@@ -197,6 +200,7 @@ def _code(fact: sympy.Basic) -> str:
         fact = sympy.Ne((fact.lhs - fact.rhs).as_coeff_Mul()[1], 0)
     if len(fact.free_symbols) == 1 and ".shape[" in str(fact):
         truths = [_holds_at(fact, size) for size in (*SMALL, 2**12, 2**20)]
-        if True in truths and all(truths[truths.index(True) :]) and 0 < truths.index(True) < len(SMALL):
+        is_bound = not fact.lhs.atoms(sympy.Pow) and True in truths and all(truths[truths.index(True) :])  # type: ignore[attr-defined]
+        if is_bound and 0 < truths.index(True) < len(SMALL):
             return f"{next(iter(fact.free_symbols))} >= {truths.index(True)}"
     return re.sub(r"(?<!\*)\*(?!\*)", " * ", _Printer().doprint(fact))

@@ -7,7 +7,7 @@ import torch
 def _store(module, name, value):
     """`setattr`. Under export the value lasts for the trace only, and is no buffer mutation."""
     if torch.compiler.is_exporting():
-        vars(module)[name] = value
+        (module._buffers if name in module._buffers else vars(module))[name] = value
     elif getattr(module, name, None) is not value:
         setattr(module, name, value)
 

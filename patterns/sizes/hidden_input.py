@@ -1,0 +1,87 @@
+from __future__ import annotations
+
+import ast
+from collections import defaultdict
+from collections.abc import Iterator
+
+import sympy
+
+from autofix.analysis.names import parameters
+from autofix.diagnose.obstacle import Kind
+from autofix.patterns.sizes import runtime
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import LAST_RESORT, Example, Pattern
+from autofix.rewrite.site import Site
+from autofix.source.layout import lines
+
+
+class HiddenInput(Pattern):
+    """Where torch's own assumptions about a dynamic input size refuse valid inputs, the size is hidden on entry.
+
+    Export takes a dynamic size, and sizes derived from it or equal to it, to be at least 2, and takes shortcuts that fit
+    the example's layout. It does neither for a size that it believes to depend on data. The cost is one copy of the input
+    in the exported program; eager mode is untouched.
+    """
+
+    name = "hidden-input"
+    rank = LAST_RESORT + 10
+    kinds = (Kind.GUARD, Kind.MISMATCH)
+    examples = (
+        Example(
+            """
+            def forward(self, x, lengths):
+                is_padding = torch.arange(lengths.max().item()) >= lengths[:, None]
+                return x.masked_fill(is_padding, 0).sum(1), is_padding.T
+            """,
+            "torch.randn(3, 6), torch.tensor([6, 2, 4])",
+            "({0: n, 1: m}, {0: n})",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                return x if x.shape[0] > 7 else -x
+            """,
+            "torch.randn(3, 6)",
+            "({0: n},)",
+            matches=False,
+        ),
+    )
+    after = ""
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        condition, shapes = site.obstacle.condition, site.suite.shapes
+        if condition is None or not site.obstacle.is_torchs_own or _pins(condition) or not _is_entry(site):
+            return
+        axes: dict[str, list[tuple[str, int]]] = defaultdict(list)
+        for (leaf, axis), form in shapes.axes.items():
+            link = site.suite.space.links.get(form.symbol)
+            is_same = link is not None and link.exact and (link.form.scale, link.form.offset) == (1, 0)
+            if shapes.names[leaf] in parameters(site.function):
+                root = link.form.symbol if link and is_same else form.symbol
+                axes[f"{root}|{form.scale}|{form.offset}"].append((shapes.names[leaf], axis))
+        text = ast.unparse(site.function)
+        involved = {str(symbol) for symbol in condition.free_symbols}
+        involved |= {link.form.symbol for name, link in site.suite.space.links.items() if name in involved}
+        groups = [group for key, group in axes.items() if key.partition("|")[0] in involved and _pairs(group) not in text]
+        groups.sort(key=lambda group: max(axis for _, axis in group), reverse=True)
+        for chosen in [groups] * (len(groups) > 1) + [[group] for group in groups]:
+            helper = site.helper(runtime._hidden_together)
+            code = [f"{', '.join(name for name, _ in group)}{',' * (len(group) == 1)} = {helper}({_pairs(group)})" for group in chosen]
+            name, axis = chosen[0][0]
+            first = site.function.body[1 if ast.get_docstring(site.function) else 0]
+            yield site.edit(f"export no longer sees `{name}.shape[{axis}]`").insert_before(first, lines(*code))
+
+
+def _pairs(group: list[tuple[str, int]]) -> str:
+    return ", ".join(f"({name}, {axis})" for name, axis in group)
+
+
+def _pins(condition: sympy.Basic) -> bool:
+    return isinstance(condition, sympy.Eq) and condition.rhs.is_number and condition.lhs.is_Symbol
+
+
+def _is_entry(site: Site) -> bool:
+    """Whether this is the outermost function that takes the inputs by name."""
+    names = set(site.suite.shapes.names)
+    frames = site.obstacle.frames
+    return site.frame == next((each for each in frames if names & set(parameters(site.patches.function(each.function)))), None)
