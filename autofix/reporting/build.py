@@ -84,7 +84,8 @@ def describe_evidence(
     total = len(suite.cases)
     if excused.empty:
         report.assumptions.append(
-            f"no segment is empty: the program raises otherwise (excluded {len(excused.empty)} of {total} inputs)"
+            "no segment is empty: otherwise the program raises, or differs where the original gives NaN "
+            f"(excluded {len(excused.empty)} of {total} inputs)"
         )
     if excused.tiny:
         sizes = [suite.shapes.sizes_of(sample) for sample in excused.tiny]

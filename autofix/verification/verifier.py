@@ -99,7 +99,9 @@ class Verifier:
             failure = self._check(stage, runner, case.sample, case.cached, effects)
             if failure is None:
                 continue
-            if failure.error is None:
+            if failure.error is None and traits & {Trait.EMPTY, Trait.STRAY} and self._is_undefined(case):
+                excused.empty += [failure] * (Trait.STRAY not in traits)
+            elif failure.error is None:
                 # torch's own decompositions treat NaN and exact ties a little differently from its kernels.
                 is_delicate = traits & {Trait.NON_FINITE, Trait.THRESHOLD}
                 if not is_delicate or self._check(stage, undecomposed(), case.sample, case.cached):
@@ -113,6 +115,11 @@ class Verifier:
             else:
                 return failure
         return None
+
+    def _is_undefined(self, case: Case) -> bool:
+        """Attention over no keys is NaN in torch's fused kernels, and 0 in the programs that it exports."""
+        results = flatten((case.cached or self.reference.outcome(case.sample)).result).values()
+        return any(isinstance(each, torch.Tensor) and each.isnan().any() for each in results)
 
     def rejections(self, stage: str, function: Callable[..., Any], cases: Iterable[Case]) -> Failure | None:
         """What the original's own `raise` or `assert` turns away must still be turned away."""
