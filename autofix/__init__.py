@@ -8,10 +8,10 @@ from autofix.errors import InputError, RepairError
 from autofix.reporting.model import Blocker, Fix, Mismatch, Report
 
 if TYPE_CHECKING:
-    from autofix.api import check, repair, report, verify
+    from autofix.api import check, repair, report, trim, verify
 
 __version__ = "0.1.0"
-__all__ = ["Blocker", "Fix", "InputError", "Mismatch", "RepairError", "Report", "check", "repair", "report", "verify"]
+__all__ = ["Blocker", "Fix", "InputError", "Mismatch", "RepairError", "Report", "check", "repair", "report", "trim", "verify"]
 
 
 def __getattr__(name: str) -> Any:

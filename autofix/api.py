@@ -10,6 +10,7 @@ from torch import nn
 
 from autofix.errors import InputError, RepairError
 from autofix.job import Job
+from autofix.padding.modules import trim as trim
 from autofix.reporting.model import Blocker, Report
 from autofix.session import run_repair
 from autofix.verification.standalone import run_verify

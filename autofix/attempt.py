@@ -76,7 +76,8 @@ class Finding:
 class Examiner:
     def __init__(self, job: Job, suite: Suite, progress: Callable[[str], None]) -> None:
         self._job, self._suite, self._progress = job, suite, progress
-        self._target = find_target(job.target)
+        target = find_target(job.target)
+        self._target = target if job.sizes == "exact" else target.before_padding()
         self.builder = functools.lru_cache(maxsize=4)(self._builder)
         self._counts: dict[Watched, Counter[str]] = {}
 
@@ -117,7 +118,8 @@ class Examiner:
         if attempt.patches.files and (failure := self._drop_in_failure(attempt, program, verifier)):
             return Finding([], failure)
 
-        elsewhere = compare_elsewhere(job, suite, builder.build, attempt.spec, attempt.patches)
+        is_final = job.sizes == "exact"
+        elsewhere = compare_elsewhere(job, suite, builder.build, attempt.spec, attempt.patches) if is_final else Elsewhere()
         if isinstance(elsewhere.problem, Obstacle):
             return Finding([elsewhere.problem])
         if elsewhere.problem:
@@ -139,7 +141,7 @@ class Examiner:
         return (
             verifier.eager(module, suite.cases)
             or verifier.rejections("eager", module, suite.rejected)
-            or verifier.rejections("exported program", program.lowered.module(), taken_over)
+            or verifier.rejections("exported program", program.decomposed, taken_over)
             or verifier.gradients(module, suite.observed)
         )
 

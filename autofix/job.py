@@ -45,6 +45,10 @@ class Job:
             raise InputError(f"kwargs must be a dict of keyword inputs, not {type(self.kwargs).__name__}")
         if self.sizes not in SIZES:
             raise InputError(f"sizes must be one of {', '.join(SIZES)}, not {self.sizes!r}")
+        if self.max_sizes and self.sizes != "padded":
+            raise InputError('max_sizes applies only with sizes="padded"')
+        if not all(isinstance(size, int) and size > 0 for size in (self.max_sizes or {}).values()):
+            raise InputError(f"each of max_sizes must be a whole number of at least 1, not {self.max_sizes!r}")
         if not isinstance(self.examples, int) or self.examples < 1:
             raise InputError(f"examples must be a whole number of at least 1, not {self.examples!r}")
         for name in ("rtol", "atol", "timeout"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from autofix.errors import InputError
 from autofix.inputs.shapes import spec_with
 from autofix.inputs.suggest import grown, variable_axes
 from autofix.job import Job
+from autofix.padding.stage import PaddingStage
 from autofix.reporting.build import repair_report
 from autofix.reporting.model import Report
 from autofix.rewrite.catalog import chosen_patterns
@@ -38,6 +40,7 @@ class Result:
     """None unless the report allows it to be handed out."""
     ending: Ending
     suite: Suite
+    padded_code: str = ""
 
 
 @contextlib.contextmanager
@@ -57,8 +60,6 @@ def prepare(job: Job, progress: Progress, other: nn.Module | None = None) -> tup
     chosen_patterns(job.select, job.ignore)
     if job.outputs is not None:
         raise InputError("outputs= is not supported; wrap the model in a module that returns the part to keep")
-    if job.sizes != "exact" or job.max_sizes:
-        raise InputError('sizes="padded" and max_sizes are not supported')
     progress("running the original")
     reference, spec = Reference.of(job), job.dynamic_shapes
     if reference.cost.elements < SMALL_OPERATION * reference.cost.operations:
@@ -83,6 +84,11 @@ def run_repair(job: Job, progress: Progress = lambda message: None) -> Result:
         suite, spec = prepare(job, progress)
         engine = Engine(replace(job, dynamic_shapes=spec), suite, progress, deadline)
         ending = engine.search(Attempt(PatchSet(), spec))
-        report = repair_report(job, suite, engine, ending)
+        build, padding = engine.examiner.builder(ending.attempt).build, None
+        if job.sizes == "padded" and ending.finding.holds:
+            stage = PaddingStage(job, suite, engine.examiner, ending.attempt, ending.finding)
+            padding = stage.run(progress)
+            ending, build = Ending(ending.attempt, padding.finding), functools.partial(stage.build, padding.code)  # type: ignore[assignment]
+        report = repair_report(job, suite, engine, ending, padding)
         allowed = bool(report) or (report.verdict == "inconclusive" and job.allow_inconclusive)
-        return Result(report, engine.examiner.builder(ending.attempt).build() if allowed else None, ending, suite)
+        return Result(report, build() if allowed else None, ending, suite, padding.code if padding else "")

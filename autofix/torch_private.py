@@ -14,18 +14,20 @@ from unittest import mock
 
 import sympy
 import torch
-from torch._guards import TracingContext
+from torch._guards import TracingContext, detect_fake_mode
 from torch._subclasses.fake_tensor import is_fake
 from torch.export import dynamic_shapes as shapes_module
 from torch.fx.experimental import symbolic_shapes
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import TreeSpec, keystr, tree_flatten, tree_flatten_with_path, tree_leaves, tree_map_only
 from torch.utils._pytree import tree_unflatten as tree_unflatten
+from torch.utils._sympy.functions import FloorDiv
 
 from autofix.source.files import is_model_code
 from autofix.source.locate import frame_position
 
-__all__ = ["TorchDispatchMode", "TreeSpec", "is_fake", "keystr", "tree_flatten", "tree_flatten_with_path", "tree_leaves",
+__all__ = ["FloorDiv", "TorchDispatchMode", "TreeSpec", "is_fake", "keystr", "tree_flatten", "tree_flatten_with_path", "tree_leaves",
            "tree_map_only", "tree_unflatten"]  # fmt: skip
 
 RawFrame = tuple[str, int, int | None, int | None, int | None]
@@ -88,9 +90,34 @@ def symbolic(value: Any) -> sympy.Basic | None:
     return value.node.expr if isinstance(value, torch.SymInt | torch.SymBool | torch.SymFloat) else None
 
 
-def is_data_dependent(value: Any) -> bool:
-    traced = isinstance(value, torch.Tensor | torch.SymInt)
-    return traced and bool(symbolic_shapes.free_unbacked_symbols(value))
+def unreplaced(value: Any) -> sympy.Basic | None:
+    """The expression as it was made, before later checks let export substitute its symbols."""
+    return value.node._expr if isinstance(value, torch.SymInt | torch.SymBool | torch.SymFloat) else None
+
+
+def surely_equal(first: Any, second: Any) -> bool:
+    """Whether two sizes are known to be equal, without adding a guard."""
+    return symbolic_shapes.statically_known_true(first == second)
+
+
+def named_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    parameters = operator._schema.arguments
+    given = dict(zip((parameter.name for parameter in parameters), args)) | kwargs
+    return {parameter.name: given.get(parameter.name, parameter.default_value) for parameter in parameters}
+
+
+def keyword_only(operator: Any) -> set[str]:
+    return {parameter.name for parameter in operator._schema.arguments if parameter.kwarg_only}
+
+
+def trace_again(function: Callable[..., Any], traced: list[torch.Tensor]) -> torch.fx.Graph:
+    """The graph of a function of an exported program's own traced inputs, with their symbolic sizes."""
+    mode = detect_fake_mode(traced)
+    assert mode is not None and mode.shape_env is not None
+    with mode, mode.shape_env.suppress_guards(), torch.no_grad():
+        module = make_fx(function, pre_dispatch=True)(*traced)
+    module.graph.eliminate_dead_code()
+    return module.graph
 
 
 def is_unbacked(symbol: sympy.Basic) -> bool:

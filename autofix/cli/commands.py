@@ -50,7 +50,7 @@ def fix(reference: str, script_args: Sequence[str], folder: Path | None, in_plac
             result = run_repair(job, show)
             report, accepted = result.report, result.module is not None
             plan = Plan(source, job, result)
-            if accepted and plan.changes:
+            if accepted and plan.has_files:
                 report.diff = plan.diff()
                 files = plan.in_place() if in_place else plan.in_folder(folder) if folder else {}
                 show("checking the patched files in a fresh process")

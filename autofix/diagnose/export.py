@@ -27,6 +27,13 @@ from autofix.source.patchset import PatchSet
 from autofix.targets.base import Rejected, Target
 from autofix.verification.suite import Suite
 
+Adapt = Callable[[Any], Any]
+"""Wraps a module or program so that it returns what the original does."""
+
+
+def as_it_is(function: Any) -> Any:
+    return function
+
 
 @dataclass
 class Program:
@@ -35,10 +42,15 @@ class Program:
     run: Callable[..., Any]
     guards: Guards
     target: Target
+    adapt: Adapt
 
     @functools.cached_property
-    def undecomposed(self) -> nn.Module:
-        return self.exported.module()
+    def decomposed(self) -> Callable[..., Any]:
+        return self.adapt(self.lowered.module())
+
+    @functools.cached_property
+    def undecomposed(self) -> Callable[..., Any]:
+        return self.adapt(self.exported.module())
 
 
 @contextlib.contextmanager
@@ -56,7 +68,8 @@ def quiet() -> Iterator[None]:
 
 
 def export(
-    module: nn.Module, example: Sample, spec: Any, strict: bool, target: Target, patches: PatchSet, suite: Suite
+    module: nn.Module, example: Sample, spec: Any, strict: bool, target: Target, patches: PatchSet, suite: Suite,
+    adapt: Adapt = as_it_is,
 ) -> Program | Obstacle:
     """`module` is used up: export may leave traced values in its caches."""
     watch = torch_private.ExportWatch()
@@ -72,7 +85,7 @@ def export(
             exported = torch.export.export(module, inputs.args, inputs.kwargs, dynamic_shapes=spec, strict=strict)
         # Decomposing makes symbols of its own, so its guards are not recorded.
         lowered = exported.run_decompositions()
-        return Program(exported, lowered, target.load(exported, lowered), guards, target)
+        return Program(exported, lowered, adapt(target.load(exported, lowered)), guards, target, adapt)
     except Rejected as rejected:
         stack = torch_private.parse_stack(rejected.node.meta.get("stack_trace") or "" if rejected.node else "")
         return Obstacle(Kind.TARGET, str(rejected), model_frames(stack, patches))

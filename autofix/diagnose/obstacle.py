@@ -25,6 +25,7 @@ class Kind(enum.StrEnum):
     MISMATCH = "mismatch"
     """The program exports, and then refuses or miscomputes a valid input."""
     TARGET = "target"
+    PADDING = "padding"
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from autofix.cli.loading import Loaded
 from autofix.errors import InputError
 from autofix.inputs.shapes import spec_code
 from autofix.job import Job
+from autofix.padding.stage import PADDED_FILE
 from autofix.rewrite.edit import Edit
 from autofix.session import Result
 from autofix.source.files import SourceFile, is_installed, read_source
@@ -32,10 +33,11 @@ def _encoded(source: SourceFile) -> bytes:
 class Plan:
     def __init__(self, source: Loaded, job: Job, result: Result) -> None:
         self.source, self.job, self.result = source, job, result
-        patches = result.ending.attempt.patches
+        # The generated module stands in for every patch, and the script's own export stays as it is.
+        patches = PatchSet() if result.padded_code else result.ending.attempt.patches
         self.spec_is_new = isinstance(job.dynamic_shapes, str) or any(s.edit.refinement for s in result.ending.attempt.steps)
         self.spec_is_written = False
-        if self.spec_is_new and source.export_call and result.report.dynamic_shapes:
+        if self.spec_is_new and source.export_call and not result.padded_code and result.report.dynamic_shapes:
             patches = self._with_new_spec(patches, *source.export_call)
         self.changes = {Path(path): (patch.original, render(patch)) for path, patch in patches.files.items()}
 
@@ -66,7 +68,13 @@ class Plan:
     def _is_own(self, path: Path) -> bool:
         return path.is_relative_to(self.source.root) and not is_installed(str(path))
 
+    @property
+    def has_files(self) -> bool:
+        return bool(self.changes or self.result.padded_code)
+
     def diff(self) -> str:
+        if self.result.padded_code:
+            return self.result.report.diff
         own = [path for path in self.changes if self._is_own(path)]
         root = Path.cwd() if all(path.is_relative_to(Path.cwd()) for path in own) else self.source.root
         return unified_diff(self.changes.values(), root)
@@ -76,6 +84,8 @@ class Plan:
         return {path: _encoded(before) for path, (before, _) in self.changes.items()}
 
     def in_place(self) -> dict[Path, bytes]:
+        if self.result.padded_code:
+            raise InputError("--sizes padded writes a new module, so it needs -o DIR rather than --in-place")
         if installed := [path for path in self.changes if is_installed(str(path))]:
             raise InputError(f"--in-place will not change the installed file {display_path(str(installed[0]))}; use -o DIR")
         return {path.resolve(): _encoded(after) for path, (_, after) in self.changes.items()}
@@ -101,6 +111,8 @@ class Plan:
                 copy = Path(PACKAGES, *name.split("."))
                 copy = copy / path.name if path.name == "__init__.py" else copy.with_name(path.name)
                 files[copy], table[name] = _encoded(after), (copy.as_posix(), hashlib.sha256(_encoded(before)).hexdigest())
+        if self.result.padded_code:
+            files[Path(PADDED_FILE)] = self.result.padded_code.encode()
         if table:
             files[Path(f"{HOOK}.py")] = _hook(table).encode()
             if source.entry and (entry := own[source.entry]):
@@ -108,6 +120,8 @@ class Plan:
         return files | {path.relative_to(source.root): _encoded(text) for path, text in own.items() if text}
 
     def notes(self, folder: Path | None) -> list[str]:
+        if folder and self.result.padded_code:
+            return [f"export `padded(model)` from {folder / PADDED_FILE} in place of the model"]
         if folder is None or all(map(self._is_own, self.changes)):
             return []
         return [f"installed files are untouched; with {folder} on sys.path, `import {HOOK}` first loads their patched copies"]

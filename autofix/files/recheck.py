@@ -19,6 +19,7 @@ from autofix.diagnose.export import summary
 from autofix.errors import InputError
 from autofix.files.plan import HOOK, Plan
 from autofix.inputs.sample import Sample
+from autofix.padding.stage import PADDED_FILE
 from autofix.session import contained
 from autofix.verification.compare import Comparison, flatten
 from autofix.verification.running import Runner
@@ -59,6 +60,7 @@ def problem_with(plan: Plan, reference: str, script_args: Sequence[str]) -> str 
                 "inputs": [sample.leaves for sample in samples],
                 "expected": expected,
                 "shapes_code": report.dynamic_shapes_code if plan.spec_is_new and not plan.spec_is_written else "",
+                "is_padded": bool(plan.result.padded_code),
                 "strict": plan.job.strict,
                 "device": plan.job.home,
             },
@@ -93,6 +95,8 @@ def _check(payload: dict[str, Any]) -> str:
         for name, tensor in _tensors(module):
             if name in payload["tensors"]:
                 tensor.data = payload["tensors"][name].data
+        if payload["is_padded"]:
+            module = importlib.import_module(Path(PADDED_FILE).stem).padded(module)
         example = Sample(job.get("args", ()), job.get("kwargs") or {})
         samples = [example.with_leaves(leaves) for leaves in payload["inputs"]]
         names = {"torch": torch, "dynamic_shapes": job.get("dynamic_shapes")}

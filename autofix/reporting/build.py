@@ -11,11 +11,13 @@ import torch
 
 from autofix.diagnose.obstacle import Kind
 from autofix.engine import Ending, Engine
+from autofix.inputs.sample import Sample
 from autofix.inputs.shapes import spec_code, spec_with
 from autofix.inputs.suggest import variable_axes
 from autofix.job import Job
-from autofix.reporting.model import Blocker, Report
-from autofix.source.render import render, unified_diff
+from autofix.padding.stage import PADDED_FILE, Padding
+from autofix.reporting.model import Blocker, Fix, Report
+from autofix.source.render import new_file_diff, render, unified_diff
 from autofix.targets import find_target
 from autofix.verification.coverage import Watched, unproven
 from autofix.verification.devices import Elsewhere, home_name
@@ -28,6 +30,7 @@ _ADVICE = {
     Kind.GUARD: "keep the size symbolic here, or narrow dynamic_shapes to what the condition allows",
     Kind.TRACE: "replace what export cannot trace here, or move it out of the model",
     Kind.MISMATCH: "run the smallest input above through the original and the program to see the difference",
+    Kind.PADDING: 'use sizes="exact", which may keep data-dependent sizes',
     Kind.TARGET: "write this operation in a form that the back end takes",
 }
 
@@ -43,7 +46,7 @@ def base_report(suite: Suite, spec: Any) -> Report:
     return report
 
 
-def repair_report(job: Job, suite: Suite, engine: Engine, ending: Ending) -> Report:
+def repair_report(job: Job, suite: Suite, engine: Engine, ending: Ending, padding: Padding | None) -> Report:
     attempt, finding = ending.attempt, ending.finding
     report = base_report(suite, attempt.spec)
     report.fixes = [step.fix for step in attempt.steps]
@@ -60,18 +63,19 @@ def repair_report(job: Job, suite: Suite, engine: Engine, ending: Ending) -> Rep
     report.notes = list(dict.fromkeys(text for step in attempt.steps for text in step.edit.notes))
     if any(step.edit.refinement for step in attempt.steps) or isinstance(job.dynamic_shapes, str):
         report.notes.append(f"export with these shapes:\n{report.dynamic_shapes_code or 'dynamic_shapes = None'}")
-    if suite.reference.example.elements() != sum(t.numel() for t in _tensors(job)):
+    if suite.reference.example.elements() != Sample(job.args, job.kwargs).elements():
         report.notes.append("export with an example whose first axis is at least 2; the one given was grown to that")
-    compared = f"{find_target(job.target).describe()}" + "; eager results and gradients" * bool(attempt.patches.files)
+    compared = find_target(job.target).describe()
+    if padding:
+        report.verdict, report.maxima, report.diff = "verified", list(padding.maxima), new_file_diff(PADDED_FILE, padding.code)
+        report.fixes.append(Fix("padded-sizes", "every data-dependent size is padded to a maximum, with masks"))
+        report.assumptions += padding.assumptions
+        compared += "; eager results"
+    elif attempt.patches.files:
+        compared += "; eager results and gradients"
     describe_evidence(report, job, suite, compared, finding.largest_error, finding.elsewhere, finding.excused)
     describe_coverage(report, suite, attempt.watched, finding.counts)
     return report
-
-
-def _tensors(job: Job) -> list[torch.Tensor]:
-    from autofix.torch_private import tree_leaves
-
-    return [leaf for leaf in tree_leaves((job.args, job.kwargs)) if isinstance(leaf, torch.Tensor)]
 
 
 def describe_evidence(

@@ -84,6 +84,8 @@ class Report:
     mismatch: Mismatch | None = None
     assumptions: list[str] = field(default_factory=list)
     relations: list[str] = field(default_factory=list)
+    maxima: list[str] = field(default_factory=list)
+    """With padded sizes: the bound that each one is padded to."""
     notes: list[str] = field(default_factory=list)
     branches: list[BranchCount] = field(default_factory=list)
     examples: int = 0

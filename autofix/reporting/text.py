@@ -49,6 +49,7 @@ def report_text(report: Report) -> str:
         *_section("Patterns that declined", (f"{name}: {why}" for name, why in report.declined.items())),
         *_section("Fixes made up to there" if report.verdict == "refused" else "Fixes", report.fixes),
         *_section("Assumptions", report.assumptions),
+        *_section("Padded sizes", report.maxima),
         *_section("Input relations", report.relations),
         *_section("Sizes tried", sizes),
         *_section("Inputs by branch", branches),

@@ -66,6 +66,10 @@ def display_path(path: str, root: Path | None = None) -> str:
     return absolute.relative_to(base).as_posix() if absolute.is_relative_to(base) else str(absolute) if os.path.exists(path) else path
 
 
+def new_file_diff(name: str, text: str) -> str:
+    return "".join(difflib.unified_diff([], text.splitlines(keepends=True), "/dev/null", f"b/{name}"))
+
+
 def unified_diff(pairs: Iterable[tuple[SourceFile, SourceFile]], root: Path | None = None) -> str:
     pieces = []
     for before, after in pairs:

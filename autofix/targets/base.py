@@ -29,6 +29,10 @@ class Target:
         """The program as a function with the model's signature. Raises Rejected."""
         return lowered.module()
 
+    def before_padding(self) -> Target:
+        """What a program must satisfy when the padding pass is still to come."""
+        return Target()
+
     def describe(self) -> str:
         return "the decomposed torch.export program"
 

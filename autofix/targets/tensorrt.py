@@ -29,11 +29,17 @@ def lowered_rank(node: torch.fx.Node) -> int:
 class TensorRT(Target):
     name = "tensorrt"
 
+    def __init__(self, ranks_only: bool = False) -> None:
+        self._ranks_only = ranks_only
+
+    def before_padding(self) -> Target:
+        return TensorRT(ranks_only=True)
+
     def load(self, exported: ExportedProgram, lowered: ExportedProgram) -> Callable[..., Any]:
         for node in all_nodes(lowered):
             operator = getattr(node.target, "__name__", "").partition(".")[0]
-            if operator in _NO_CONVERTER:
-                raise Rejected(node, f"TensorRT has no converter for {_NO_CONVERTER[operator]}")
+            if operator in _NO_CONVERTER and not self._ranks_only:
+                raise Rejected(node, f"TensorRT has no converter for {_NO_CONVERTER[operator]}; try sizes=\"padded\"")
             if (rank := lowered_rank(node)) > MAX_RANK:
                 raise Rejected(node, f"{operator or node.name} is lowered to {rank} dimensions; TensorRT takes {MAX_RANK}")
         return super().load(exported, lowered)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from autofix.diagnose.export import Program, export
+from autofix.diagnose.export import Adapt, Program, as_it_is, export
 from autofix.diagnose.obstacle import Obstacle
 from autofix.errors import InputError
 from autofix.inputs.sample import Sample, Trait
@@ -82,7 +82,8 @@ class Elsewhere:
 
 
 def compare_elsewhere(
-    job: Job, suite: Suite, build: Callable[[], nn.Module], spec: Any, patches: PatchSet, exported: bool = True
+    job: Job, suite: Suite, build: Callable[[], nn.Module], spec: Any, patches: PatchSet, exported: bool = True,
+    adapt: Adapt = as_it_is, cases: list[Case] | None = None,
 ) -> Elsewhere:
     result = Elsewhere()
     for index, (device, dtype) in enumerate(placements(job)):
@@ -94,14 +95,14 @@ def compare_elsewhere(
                 raise InputError(f"on {where}, {error}") from None
             result.not_run.append(f"not on {where}, where the original itself fails")
             continue
-        samples = [case.sample.to(dtype=dtype) for case in suite.cases if Trait.STRAY not in case.sample.traits]
-        cases = [Case(sample, None) for sample in samples if _survives_rounding(sample, suite, dtype)]
+        samples = [case.sample.to(dtype=dtype) for case in cases or suite.cases if Trait.STRAY not in case.sample.traits]
+        placed = [Case(sample, None) for sample in samples if _survives_rounding(sample, suite, dtype)]
         verifier = Verifier(reference, suite.shapes.names, job.rtol, job.atol)
-        problem: Failure | Obstacle | None = verifier.eager(moved(build(), device, dtype), cases)
+        problem: Failure | Obstacle | None = verifier.eager(adapt(moved(build(), device, dtype)), placed)
         if problem is None and exported:
             module, example = moved(build(), device, dtype), reference.example.to(device)
-            program = export(module, example, spec, job.strict, find_target(job.target), patches, suite)
-            problem = verifier.program(program, cases, Excused()) if isinstance(program, Program) else program
+            program = export(module, example, spec, job.strict, find_target(job.target), patches, suite, adapt)
+            problem = verifier.program(program, placed, Excused()) if isinstance(program, Program) else program
         if isinstance(problem, Failure):
             result.problem = _placed(problem, where, dtype)
         elif problem:

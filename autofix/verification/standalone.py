@@ -10,6 +10,7 @@ from torch import nn
 from autofix.diagnose.divergence import executed_functions, tests_in
 from autofix.diagnose.export import Program, export
 from autofix.diagnose.obstacle import Obstacle
+from autofix.errors import InputError
 from autofix.job import Job, check_module
 from autofix.observe.facts import Facts, record
 from autofix.rebuild.modules import copy_module
@@ -28,6 +29,8 @@ from autofix.verification.verifier import Excused, Failure, Verifier
 def run_verify(job: Job, other: nn.Module, progress: Progress = lambda message: None) -> Report:
     check_module(other)
     with contained():
+        if job.sizes != "exact":
+            raise InputError("verify compares exact results; wrap a padded rewrite in a module that calls autofix.trim")
         suite, spec = prepare(job, progress, copy_module(other))
         watched = _value_branches(suite)
         counts = exercise(suite, watched)

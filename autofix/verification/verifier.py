@@ -82,7 +82,7 @@ class Verifier:
         return self.eager(module, [Case(sample, None)]) or self.gradients(module, [Case(sample, None)])
 
     def program(self, program: Program, cases: Sequence[Case], excused: Excused) -> Failure | None:
-        failure = self._run_by(self.reference.runner(program.lowered.module()), "exported program", program, cases, excused)
+        failure = self._run_by(self.reference.runner(program.decomposed), "exported program", program, cases, excused)
         if failure is None and not program.target.keeps_effects:
             # A back end drops run-time checks, so it cannot refuse what torch's own program may.
             refused = {*excused.tiny, *(each.sample for each in excused.empty)}

@@ -161,7 +161,7 @@ class LoopLowering:
                 self._replace[parent] = last = last or site.fresh(f"{name}_last")
             else:
                 raise Decline(f"the loop reads `{name}` while it grows")
-        self._before += [f"{count} = len({name})"] * bool(count) + [f"{last} = {name}[-1]"] * bool(last)
+        self._before += [f"{count} = len({name})"] * bool(count) + [f"{last} = {name}[-1] if {name} else None"] * bool(last)
         self._extra_state += filter(None, (count, last))
         self._lists.append((name, collected.dim))
 

@@ -43,7 +43,7 @@ class Rows(Items):
         return f"{atom(self.tensor)}.shape[{self.dim}]"
 
     def item(self, site: Site, index: str) -> str:
-        row = f"{atom(self.tensor)}[{':, ' * self.dim}{index}]"
+        row = f"{atom(self.tensor)}.select({self.dim}, {index})" if self.dim else f"{atom(self.tensor)}[{index}]"
         # Inside a loop operator, torch cannot read a number from a view.
         return row if not self.as_numbers else f"{row}.clone().{'item' if self.rank == 1 else 'tolist'}()"
 

@@ -1,0 +1,50 @@
+"""Reads sizes and names off the nodes of an exported graph."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Node
+
+from autofix.torch_private import is_unbacked, symbolic, tree_leaves, unreplaced
+
+
+class CannotPad(Exception):
+    def __init__(self, node: Node | None, reason: str) -> None:
+        super().__init__(reason)
+        self.node = node
+
+
+def operator_name(node: Node) -> str:
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+
+
+def expression(value: Any) -> sympy.Basic | None:
+    """The expression of a number, or of a node that holds one."""
+    value = value.meta.get("val") if isinstance(value, Node) else value
+    return sympy.sympify(value) if isinstance(value, bool | int | float) else symbolic(value)
+
+
+def shape_of(value: Any) -> list[Any]:
+    value = value.meta.get("val") if isinstance(value, Node) else value
+    return [expression(size) for size in value.shape] if isinstance(value, torch.Tensor) else []
+
+
+def is_dynamic(size: sympy.Basic | None) -> bool:
+    return size is not None and any(map(is_unbacked, size.free_symbols))
+
+
+def sizes_in(node: Node) -> list[sympy.Basic]:
+    values = tree_leaves(node.meta.get("val"))
+    found = [size for value in values for size in (*shape_of(value), expression(value))]
+    return [size for size in found if size is not None]
+
+
+def new_symbols(node: Node) -> set[sympy.Symbol]:
+    """The data-dependent symbols that the node's result is, or has as a size."""
+    sizes = sizes_in(node)
+    if operator_name(node) == "_local_scalar_dense":
+        sizes = [*(size for size in sizes if size.is_Symbol), *getattr(unreplaced(node.meta["val"]), "free_symbols", ())]
+    return {size for size in sizes if size.is_Symbol and is_unbacked(size)}  # type: ignore[misc]

@@ -1,0 +1,238 @@
+"""The rows of the padding table for operations that move elements. Valid ones must end up in the leading block."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import sympy
+import torch
+
+from autofix.padding.graphs import is_dynamic, operator_name
+from autofix.padding.sizes import Padded, Sizes
+from autofix.padding.table import Call, product, rule
+from autofix.torch_private import surely_equal
+
+
+def _groups(before: Sequence[Any], after: Sequence[Any]) -> Iterator[tuple[list[Any], list[Any]]]:
+    """The shortest runs of axes that hold the same elements before and after a reshape."""
+    before, after = ([size for size in shape if size != 1] for shape in (before, after))
+    while before and after:
+        pairs = sorted(((i, j) for i in range(1, len(before) + 1) for j in range(1, len(after) + 1)), key=sum)
+        ends = (pair for pair in pairs if sympy.expand(product(before[: pair[0]]) - product(after[: pair[1]])) == 0)
+        i, j = next(ends, (0, 0))
+        if not i:  # equal only by a run-time check: peel off what the two share at the end
+            shared = 0
+            while shared < min(len(before), len(after)) - 1 and before[-1 - shared] == after[-1 - shared]:
+                shared += 1
+            i, j = len(before) - shared, len(after) - shared
+        yield before[:i], after[:j]
+        before, after = before[i:], after[j:]
+    if before or after:
+        yield before, after
+
+
+@rule("view", "_unsafe_view", "squeeze")
+def reshape(call: Call) -> torch.Tensor:
+    """Axes are compacted as they merge, unless only the outermost one is padded."""
+    sizes, value = call.sizes, call.first
+    groups = list(_groups(value.shape, call.shape))
+    data = value.data.reshape([product([sizes.padded(size) for size in before]) for before, _ in groups])
+    for axis, (before, after) in enumerate(groups):
+        if not any(map(is_dynamic, [*before[1:], *after[1:]])):
+            count = product([sizes.padded(size) for size in after])
+            data = data if surely_equal(data.shape[axis], count) else sizes.take(data, axis, torch.arange(count, device=sizes.device))
+            continue
+        flat: Any = 0
+        for place, size in enumerate(after):
+            flat = flat * sizes.true(size) + sizes.places(size, place, len(after))
+        flat, source, stride = flat.reshape(-1), 0, 1
+        for size in reversed(before[1:]):
+            outer = torch.div(flat, sizes.true(size).clamp(min=1), rounding_mode="floor")
+            source, flat, stride = source + (flat - outer * sizes.true(size)) * stride, outer, stride * sizes.padded(size)
+        data = sizes.take(data, axis, source + flat * stride)
+    return data.reshape([sizes.padded(size) for size in call.shape])
+
+
+@rule("expand")
+def expand(call: Call) -> torch.Tensor:
+    return call.aligned(call.first, call.shape).expand([call.sizes.padded(size) for size in call.shape])
+
+
+def _from_front(sizes: Sizes, place: torch.Tensor, size: sympy.Expr) -> torch.Tensor:
+    """A negative index counts from the true end."""
+    return torch.where(place < 0, place + sizes.true(size), place.long())
+
+
+@rule("select")
+def select(call: Call) -> torch.Tensor:
+    sizes, value, dim, index = call.sizes, call.first, call["dim"], sympy.sympify(call["index"])
+    if not is_dynamic(index) and not is_dynamic(value.shape[dim]):
+        return call.run()  # type: ignore[no-any-return]
+    return sizes.take(value.data, dim, _from_front(sizes, sizes.true(index), value.shape[dim])[None]).squeeze(dim)
+
+
+def _span(call: Call, size: sympy.Expr) -> tuple[torch.Tensor, torch.Tensor]:
+    sizes, whole = call.sizes, call.sizes.true(size)
+    ends = [default if call[name] is None else sizes.true(sympy.sympify(call[name])) for name, default in (("start", whole * 0), ("end", whole))]
+    start, end = (torch.minimum(_from_front(sizes, each, size).clamp(min=0), whole) for each in ends)
+    return start, torch.div(end - start + (call["step"] - 1), sizes.true(sympy.Integer(call["step"])), rounding_mode="floor").clamp(min=0)
+
+
+@rule("slice")
+def cut(call: Call) -> torch.Tensor:
+    sizes, value, dim = call.sizes, call.first, call["dim"]
+    start, length = _span(call, value.shape[dim])
+    sizes.bind(call.shape[dim], length)
+    if call["start"] in (None, 0) and call["step"] == 1:
+        return value.data  # type: ignore[no-any-return]
+    return sizes.take(value.data, dim, start + call["step"] * sizes.places(call.shape[dim]))
+
+
+@rule("slice_scatter")
+def paste(call: Call) -> torch.Tensor:
+    sizes, dim, rank = call.sizes, call["dim"] % len(call.shape), len(call.shape)
+    if call["step"] != 1:
+        raise call.refuse("with a step")
+    start, length = _span(call, call.shape[dim])
+    places = sizes.places(call.shape[dim], dim, rank) - start
+    source = sizes.fit(sizes.take(call["src"].data, dim, places.reshape(-1)), call.shape)
+    return torch.where((places >= 0) & (places < length), source, call.first.data)
+
+
+@rule("cat")
+def concatenate(call: Call) -> torch.Tensor:
+    sizes, dim = call.sizes, call["dim"] % len(call.shape)
+    parts = [part for part in call["tensors"] if len(part.shape) == len(call.shape)]
+    others = [None if axis == dim else size for axis, size in enumerate(call.shape)]
+    data = torch.cat([sizes.fit(part.data, others) for part in parts], dim)
+    places = source = sizes.places(call.shape[dim])
+    end: Any = sympy.Integer(0)
+    for part in parts[:-1]:
+        end += part.shape[dim]
+        if is_dynamic(part.shape[dim]):
+            source = source + (places >= sizes.true(end)).long() * (sizes.padded(part.shape[dim]) - sizes.true(part.shape[dim]))
+    return data if source is places else sizes.take(data, dim, source)
+
+
+@rule("constant_pad_nd")
+def pad(call: Call) -> torch.Tensor:
+    sizes, value, rank = call.sizes, call.first, len(call.shape)
+    data = value.data
+    for axis, before in zip(reversed(range(rank)), call["pad"][::2]):
+        places = sizes.places(call.shape[axis], axis, rank) - sizes.true(sympy.sympify(before))
+        is_inside = (places >= 0) & (places < sizes.true(value.shape[axis]))
+        data = torch.where(is_inside, sizes.take(data, axis, places.reshape(-1)), data.new_full((), call["value"]))
+    return data  # type: ignore[no-any-return]
+
+
+def _true_places(sizes: Sizes, mask: Padded, count: sympy.Expr) -> list[torch.Tensor]:
+    """`nonzero(as_tuple=True)` by a running count and a scatter, which every back end takes."""
+    flags = (sizes.filled(mask, 0) != 0).reshape(-1)
+    slots, capacity = flags.long().cumsum(0) - 1, sizes.padded(count)
+    sizes.bind(count, flags.long().sum())
+    slots = sizes.inside(torch.where(flags, slots, torch.full_like(slots, capacity)), capacity + 1)
+    flat = slots.new_zeros(capacity + 1).scatter(0, slots, torch.arange(flags.shape[0], device=sizes.device))
+    flat, places = flat.index_select(0, sizes.places(count)), []
+    for size in reversed(mask.data.shape[1:]):
+        outer = torch.div(flat, torch.full((), size, device=sizes.device), rounding_mode="floor")
+        flat, places = outer, [flat - outer * size, *places]
+    return [flat, *places]
+
+
+@rule("nonzero")
+def nonzero(call: Call) -> torch.Tensor:
+    return torch.stack(_true_places(call.sizes, call.first, call.shape[0]), 1)
+
+
+@rule("repeat_interleave")
+def repeated(call: Call) -> torch.Tensor:
+    sizes = call.sizes
+    counts = sizes.filled(call.first, 0).long()
+    sizes.bind(call.shape[0], counts.sum())
+    return (sizes.places(call.shape[0], 0, 2) >= counts.cumsum(0)).long().sum(1).to(call.dtype)
+
+
+@rule("index_select", "gather", "embedding")
+def lookup(call: Call) -> torch.Tensor:
+    """Indices in the padding may point anywhere, so all are brought in range."""
+    name = "indices" if operator_name(call.node) == "embedding" else "index"
+    dim = call.arguments.get("dim", 0)
+    if operator_name(call.node) == "gather":
+        shape = [size if is_dynamic(size) and axis != dim % len(call.shape) else None for axis, size in enumerate(call.shape)]
+        return call.run(self=call.sizes.fit(call.first.data, shape), index=call.sizes.inside(call[name].data, call.first.data.shape[dim]))  # type: ignore[no-any-return]
+    return call.run(**{name: call.sizes.inside(call[name].data, call.first.data.shape[dim])})  # type: ignore[no-any-return]
+
+
+def _common_shape(indices: Sequence[Padded]) -> list[Any]:
+    rank = max(len(index.shape) for index in indices)
+    columns = zip(*([sympy.Integer(1)] * (rank - len(index.shape)) + list(index.shape) for index in indices))
+    return [next((size for size in column if size != 1), column[0]) for column in columns]
+
+
+def _positions(call: Call) -> tuple[list[Any], list[Any]]:
+    """Integer indices, padded alike and in range, and the shape that they broadcast to."""
+    sizes, value = call.sizes, call.first
+    shape = _common_shape([index for index in call["indices"] if index])
+    return [
+        index and sizes.inside(_from_front(sizes, call.aligned(index, shape), value.shape[axis]), value.data.shape[axis])
+        for axis, index in enumerate(call["indices"])
+    ], shape
+
+
+def _lone_mask(call: Call) -> tuple[int, Padded] | None:
+    given = [(axis, index) for axis, index in enumerate(call["indices"]) if index]
+    if not any(index.data.dtype == torch.bool for _, index in given):
+        return None
+    if len(given) > 1:
+        raise call.refuse("with a mask beside other indices")
+    axis, mask = given[0]
+    shape = call.first.shape[axis : axis + len(mask.shape)]
+    return axis, Padded(call.sizes.fit(mask.data, shape), shape)
+
+
+@rule("index")
+def index(call: Call) -> torch.Tensor:
+    if found := _lone_mask(call):
+        return call.run(indices=[None] * found[0] + _true_places(call.sizes, found[1], call.shape[found[0]]))  # type: ignore[no-any-return]
+    return call.run(indices=_positions(call)[0])  # type: ignore[no-any-return]
+
+
+def _with_spare_row(data: torch.Tensor, axis: int) -> torch.Tensor:
+    return torch.cat([data, data.narrow(axis, 0, 1)], axis)
+
+
+@rule("index_put")
+def put(call: Call) -> torch.Tensor:
+    """Writes from the padding go to a spare row, which is then dropped."""
+    sizes, target, values = call.sizes, call.first, call["values"]
+    if found := _lone_mask(call):
+        axis, mask = found
+        rest = len(target.shape) - axis - len(mask.shape)
+        flags, new = sizes.filled(mask, False), values.data
+        if len(values.shape) > rest and values.shape[-rest - 1] != 1:
+            at = len(values.shape) - rest - 1
+            new = sizes.take(new, at, flags.reshape(-1).long().cumsum(0) - 1).unflatten(at, flags.shape)
+        new = target.data + new if call["accumulate"] else new
+        return torch.where(flags.reshape(*flags.shape, *[1] * rest), new.to(call.dtype), target.data)
+    positions, shape = _positions(call)
+    indexed = [axis for axis, each in enumerate(positions) if each is not None]
+    if indexed != list(range(indexed[0], indexed[-1] + 1)):
+        raise call.refuse("with indices that are not next to each other")
+    axis, count = indexed[0], target.data.shape[indexed[0]]
+    new = call.aligned(values, [*target.shape[:axis], *shape, *target.shape[indexed[-1] + 1 :]])
+    if not (padded := [place for place, size in enumerate(shape) if is_dynamic(size)]):
+        return call.run(indices=positions, values=new)  # type: ignore[no-any-return]
+    positions[axis] = torch.where(sizes.is_valid(shape, padded), positions[axis], torch.full((), count, device=sizes.device))
+    return call.run(self=_with_spare_row(target.data, axis), indices=positions, values=new).narrow(axis, 0, count)  # type: ignore[no-any-return]
+
+
+@rule("scatter", "scatter_add")
+def scatter(call: Call) -> torch.Tensor:
+    sizes, target, dim, places = call.sizes, call.first, call["dim"], call["index"]
+    if places.dynamic_axes([axis for axis in range(len(places.shape)) if axis != dim % len(places.shape)]):
+        raise call.refuse("with padding off its own axis")
+    count = target.data.shape[dim]
+    inside = Padded(sizes.inside(places.data, count), places.shape)
+    source = {"src": sizes.fit(call["src"].data, places.shape)} if "src" in call.arguments else {}
+    return call.run(self=_with_spare_row(target.data, dim), index=sizes.filled(inside, count), **source).narrow(dim, 0, count)  # type: ignore[no-any-return]

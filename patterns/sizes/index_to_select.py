@@ -1,0 +1,81 @@
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+import torch
+
+from autofix.diagnose.obstacle import Kind
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Example, Pattern
+from autofix.rewrite.site import Site, atom
+
+
+class IndexToSelect(Pattern):
+    """Inside control flow, `x[:, t]` with a traced `t` becomes `x.select(1, t)`.
+
+    torch cannot trace a data-dependent number among several indices there. `select` gives the same view, so
+    assignments through it reach the same memory.
+    """
+
+    name = "index-to-select"
+    rank = 185
+    kinds = (Kind.TRACE, Kind.DATA)
+    examples = (
+        Example(
+            """
+            def forward(self, x):
+                y = x.clone()
+                for t in range(1, x.shape[1]):
+                    y[:, t] += self.linear(y[:, t - 1, :])
+                return y
+            """,
+            "torch.randn(2, 5, 4)",
+            "({1: n},)",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                return x[:, x.shape[1] - 1]
+            """,
+            "torch.randn(2, 5, 4)",
+            "({1: n},)",
+            matches=False,
+        ),
+    )
+    after = ""
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        replacements: dict[ast.expr, str] = {}
+        for node in sorted(site.everywhere(ast.Subscript), key=lambda node: len(ast.dump(node))):
+            if isinstance(node.slice, ast.Tuple) and site.facts.is_tensor(node.value) and (code := _selected(site, node, replacements)):
+                replacements[node] = code
+        if site.is_innermost and any(site.frame.covers(node) or site.frame.within(node) for node in replacements):
+            edit = site.edit("indexing by a traced number becomes `select`")
+            for replaced, code in replacements.items():
+                edit.replace(replaced, code)
+            yield edit
+
+
+def _selected(site: Site, node: ast.Subscript, inner: dict[ast.expr, str]) -> str | None:
+    facts, parts = site.facts, node.slice.elts  # type: ignore[attr-defined]
+
+    def axes(part: ast.expr) -> int:
+        """How many axes of the tensor an index uses up."""
+        return 0 if ast.unparse(part) in ("None", "...") else facts.rank(part) or 0 if facts.dtype(part) == torch.bool else 1
+
+    ellipsis = next((place for place, part in enumerate(parts) if ast.unparse(part) == "..."), len(parts))
+    code, rest = atom(site.code(node.value, inner)), list(parts)
+    for place, part in enumerate(parts):
+        is_scalar = facts.is_a(part, int) or (facts.rank(part) == 0 and facts.dtype(part) != torch.bool)
+        if is_scalar and not facts.is_static(part):
+            before, after = rest[: rest.index(part)], rest[rest.index(part) :]
+            dim = sum(map(axes, before)) if place < ellipsis else -sum(map(axes, after))
+            index = f"{site.atom(part, inner)}.clone().item()" if facts.is_tensor(part) else site.code(part, inner)
+            code = f"{code}.select({dim}, {index})"
+            rest.remove(part)
+    if len(rest) == len(parts):
+        return None
+    if all(ast.unparse(part) in (":", "...") for part in rest):
+        return code if isinstance(node.ctx, ast.Load) else f"{code}[...]"
+    return f"{code}[{', '.join(site.code(part, inner) for part in rest)}]"
