@@ -101,9 +101,10 @@ class Examiner:
         self._progress("exporting")
         example = suite.reference.example.to(job.home)
         program = export(builder.build(), example, attempt.spec, job.strict, self._target, attempt.patches, suite)
-        if isinstance(program, Obstacle):
-            return Finding([program])
+        return Finding([program]) if isinstance(program, Obstacle) else self.compare(attempt, program)
 
+    def compare(self, attempt: Attempt, program: Program) -> Finding:
+        job, suite, builder = self._job, self._suite, self.builder(attempt)
         suite.aim_at(program.guards.numbers())
         verifier, excused = self.verifier(), Excused()
         self._progress(f"comparing with the original on {len(suite.cases)} inputs")

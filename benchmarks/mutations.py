@@ -1,7 +1,7 @@
 """Damages the catalog's real patches, and reports the share of the damage that the default budget catches.
 
 A mutant that the fuzzer passes is then put to a far larger test: the case's own draw(), and ten times the budget from
-another seed. If that finds a difference, the mutant is a survivor; if not, it is taken to be equivalent.
+another seed. If that finds a difference, the mutant is a survivor; if not, it is set aside.
 """
 
 import argparse
@@ -124,7 +124,7 @@ def outcome(case, job, examiner, larger, attempt):
         return "survived"
     differs = verifier.eager(module, suite.cases) or verifier.program(finding.program, suite.cases, excused)
     differs = differs or verifier.rejections("eager", module, suite.rejected)
-    return "survived" if differs else "equivalent"
+    return "survived" if differs else "no difference found"
 
 
 def run_case(path, count, seed):
@@ -169,7 +169,7 @@ def main():
             for name, _, description, result in found:
                 print(f"{result:22} {name}: {' '.join(description.split())[:200]}", file=sys.stderr, flush=True)
 
-    results = ["caught on the example", "caught by fuzzing", "survived", "equivalent", "does not export"]
+    results = ["caught on the example", "caught by fuzzing", "survived", "no difference found", "does not export"]
     print("| Damage | " + " | ".join(result.capitalize() for result in results) + " |\n" + "|---" * 6 + "|")
     for kind in [*sorted({row[1] for row in rows}), "all"]:
         counts = Counter(row[3] for row in rows if kind in (row[1], "all"))

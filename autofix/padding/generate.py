@@ -23,6 +23,7 @@ from autofix.padding.graphs import CannotPad, expression, shape_of
 from autofix.padding.interpreter import Interpreter
 from autofix.padding.sizes import Padded, Sizes
 from autofix.source.layout import block, lines
+from autofix.source.sizes import size_code
 
 _HEADER = '''\
 """{name} with fixed-max padding, generated from its exported graph.
@@ -99,7 +100,7 @@ class Generator:
         """A bound in the names of the inputs' axes."""
         shapes = self._space.shapes
         names = {shape_of(self._inputs[leaf])[axis]: sympy.Symbol(str(form)) for (leaf, axis), form in shapes.axes.items() if shape_of(self._inputs[leaf])}
-        return str(bound.xreplace({size: name for size, name in names.items() if size.is_Symbol}))
+        return size_code(bound.xreplace({size: name for size, name in names.items() if size.is_Symbol}))
 
     def _padded_run(self, maxima: Mapping[Any, Any], *tensors: torch.Tensor) -> list[torch.Tensor]:
         given = iter(tensors)

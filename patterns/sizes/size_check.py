@@ -2,7 +2,6 @@ from __future__ import annotations
 
 import ast
 import itertools
-import re
 from collections.abc import Iterator, Mapping
 
 import sympy
@@ -15,6 +14,7 @@ from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import LAST_RESORT, Decline, Example, Pattern
 from autofix.rewrite.site import Scope, Site
 from autofix.source.layout import block
+from autofix.source.sizes import size_code
 from autofix.torch_private import is_unbacked
 
 SMALL = range(0, 70)
@@ -171,28 +171,6 @@ def _with_size(scope: Scope, name: str, size: int) -> Scope | None:
     }
 
 
-class _Printer(sympy.printing.StrPrinter):
-    def _print_Relational(self, relation: sympy.Rel) -> str:
-        return f"{self._print(relation.lhs)} {relation.rel_op} {self._print(relation.rhs)}"
-
-    def _binary(self, node: sympy.Basic, symbol: str) -> str:
-        left, right = (self._print(each) if each.is_Atom else f"({self._print(each)})" for each in node.args)
-        return f"({left} {symbol} {right})"
-
-    def _print_FloorDiv(self, node: sympy.Basic) -> str:
-        return self._binary(node, "//")
-
-    def _print_Mod(self, node: sympy.Basic) -> str:
-        return self._binary(node, "%")
-
-    _print_PythonMod = _print_Mod
-
-    def _print_Max(self, node: sympy.Basic) -> str:
-        return f"torch.sym_{type(node).__name__.lower()}({', '.join(map(self._print, node.args))})"
-
-    _print_Min = _print_Max
-
-
 def _code(fact: sympy.Basic) -> str:
     """A fact about one size that holds from some value on is written as that lower bound."""
     if isinstance(fact, sympy.Ne) and 0 in fact.args:
@@ -203,4 +181,4 @@ def _code(fact: sympy.Basic) -> str:
         is_bound = not fact.lhs.atoms(sympy.Pow) and True in truths and all(truths[truths.index(True) :])  # type: ignore[attr-defined]
         if is_bound and 0 < truths.index(True) < len(SMALL):
             return f"{next(iter(fact.free_symbols))} >= {truths.index(True)}"
-    return re.sub(r"(?<!\*)\*(?!\*)", " * ", _Printer().doprint(fact))
+    return size_code(fact)
