@@ -11,7 +11,19 @@ if TYPE_CHECKING:
     from autofix.api import check, repair, report, trim, verify
 
 __version__ = "0.1.0"
-__all__ = ["Blocker", "Fix", "InputError", "Mismatch", "RepairError", "Report", "check", "repair", "report", "trim", "verify"]
+__all__ = [
+    "Blocker",
+    "Fix",
+    "InputError",
+    "Mismatch",
+    "RepairError",
+    "Report",
+    "check",
+    "repair",
+    "report",
+    "trim",
+    "verify",
+]
 
 
 def __getattr__(name: str) -> Any:

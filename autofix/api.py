@@ -46,9 +46,26 @@ def repair(
     the result. Export the result with `report(result).dynamic_shapes`.
     """
     job = Job(
-        mod, args, kwargs or {}, dynamic_shapes, strict, target, sizes, max_sizes, inputs, outputs, device, rtol, atol,
-        examples, seed, timeout, select, ignore, allow_inconclusive,
-    )  # fmt: skip
+        mod,
+        args,
+        kwargs or {},
+        dynamic_shapes,
+        strict,
+        target,
+        sizes,
+        max_sizes,
+        inputs,
+        outputs,
+        device,
+        rtol,
+        atol,
+        examples,
+        seed,
+        timeout,
+        select,
+        ignore,
+        allow_inconclusive,
+    )
     result = run_repair(job)
     if result.module is None:
         raise RepairError(str(result.report), result.report)

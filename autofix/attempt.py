@@ -120,7 +120,9 @@ class Examiner:
             return Finding([], failure)
 
         is_final = job.sizes == "exact"
-        elsewhere = compare_elsewhere(job, suite, builder.build, attempt.spec, attempt.patches) if is_final else Elsewhere()
+        elsewhere = (
+            compare_elsewhere(job, suite, builder.build, attempt.spec, attempt.patches) if is_final else Elsewhere()
+        )
         if isinstance(elsewhere.problem, Obstacle):
             return Finding([elsewhere.problem])
         if elsewhere.problem:

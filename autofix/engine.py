@@ -58,10 +58,12 @@ class Engine:
             found = self._extend(start)[0]
         except OutOfBudget as stop:
             self.stopped_by = str(stop)
-        return found or self._fallback or self._furthest or Ending(start, Finding([Obstacle(Kind.TRACE, self.stopped_by)]))
+        return (
+            found or self._fallback or self._furthest or Ending(start, Finding([Obstacle(Kind.TRACE, self.stopped_by)]))
+        )
 
     def _extend(self, attempt: Attempt) -> tuple[Ending | None, Finding]:
-        """Depth first. On failure, also returns the dead end, so that callers can tell whether they had a part in it."""
+        """Depth first. Also returns the dead end, so that callers can tell whether they had a part in it."""
         self._spend()
         finding = self.examiner.examine(attempt)
         ending = Ending(attempt, finding)
@@ -100,7 +102,9 @@ class Engine:
     def _candidates(self, ending: Ending) -> Iterator[Attempt]:
         attempt = ending.attempt
         for obstacle in ending.finding.obstacles:
-            sites = [Site(self._suite, attempt.patches, obstacle, frame, attempt.spec) for frame in obstacle.frames[::-1]]
+            sites = [
+                Site(self._suite, attempt.patches, obstacle, frame, attempt.spec) for frame in obstacle.frames[::-1]
+            ]
             patterns = [pattern for pattern in self._patterns if obstacle.kind in pattern.kinds]
             for is_last_resort in (False, True):
                 for site in sites:
@@ -117,7 +121,10 @@ class Engine:
             for edit in pattern.rewrite(site):
                 candidate = self._applied(ending.attempt, pattern, site, edit, signature)
                 site.forget_names()
-                state = (frozenset((path, f.patched.text) for path, f in candidate.patches.files.items()), repr(edit.refinement))
+                state = (
+                    frozenset((path, f.patched.text) for path, f in candidate.patches.files.items()),
+                    repr(edit.refinement),
+                )
                 if state in self._seen:
                     continue
                 self._seen.add(state)

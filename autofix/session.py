@@ -48,7 +48,13 @@ def contained() -> Iterator[None]:
     """Keep the caller's random state, precision settings, thread count and terminal as they are."""
     threads = torch.get_num_threads()
     try:
-        with torch.random.fork_rng(devices=[]), without_tf32(), quiet(), torch.inference_mode(False), torch.enable_grad():
+        with (
+            torch.random.fork_rng(devices=[]),
+            without_tf32(),
+            quiet(),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+        ):
             yield
     finally:
         torch.set_num_threads(threads)
@@ -88,7 +94,7 @@ def run_repair(job: Job, progress: Progress = lambda message: None) -> Result:
         if job.sizes == "padded" and ending.finding.holds:
             stage = PaddingStage(job, suite, engine.examiner, ending.attempt, ending.finding)
             padding = stage.run(progress)
-            ending, build = Ending(ending.attempt, padding.finding), functools.partial(stage.build, padding.code)  # type: ignore[assignment]
+            ending, build = Ending(ending.attempt, padding.finding), functools.partial(stage.build, padding.code)
         report = repair_report(job, suite, engine, ending, padding)
         allowed = bool(report) or (report.verdict == "inconclusive" and job.allow_inconclusive)
         return Result(report, build() if allowed else None, ending, suite, padding.code if padding else "")

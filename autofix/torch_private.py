@@ -6,7 +6,7 @@ import contextlib
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -27,8 +27,18 @@ from torch.utils._sympy.functions import FloorDiv
 from autofix.source.files import is_model_code
 from autofix.source.locate import frame_position
 
-__all__ = ["FloorDiv", "TorchDispatchMode", "TreeSpec", "is_fake", "keystr", "tree_flatten", "tree_flatten_with_path", "tree_leaves",
-           "tree_map_only", "tree_unflatten"]  # fmt: skip
+__all__ = [
+    "FloorDiv",
+    "TorchDispatchMode",
+    "TreeSpec",
+    "is_fake",
+    "keystr",
+    "tree_flatten",
+    "tree_flatten_with_path",
+    "tree_leaves",
+    "tree_map_only",
+    "tree_unflatten",
+]
 
 RawFrame = tuple[str, int, int | None, int | None, int | None]
 """File name, line, end line, column, end column."""
@@ -200,8 +210,13 @@ def error_stack(error: BaseException) -> list[RawFrame]:
     return [*stack, *(max(traced, key=len) or parse_stack(str(error).partition("Original traceback")[2]))]
 
 
-def undecided_condition(error: BaseException) -> sympy.Basic | None:
+def undecided_condition(error: BaseException, symbols: Iterable[sympy.Basic] = ()) -> sympy.Basic | None:
     """What export could not decide because it depends on tensor values."""
+    # Dynamo's check of its own guards leaves only the text.
+    if found := re.search(
+        r"Guard fail reason: .*? data-dependent expression ([\w\s+*<>=(),-]+?) \(unhinted", str(error)
+    ):
+        return sympy.sympify(found[1], locals={str(symbol): symbol for symbol in symbols})
     for link in error_chain(error):
         if isinstance(link, symbolic_shapes.GuardOnDataDependentSymNode):
             return link.cond

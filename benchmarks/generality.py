@@ -87,7 +87,10 @@ def main():
             counts[result] += 1
             if result not in ("repaired", "fine"):
                 print(f"{counts.total():4} {result}: {detail}", flush=True)
-    print(f"of {len(texts)} {options.kind} models: " + ", ".join(f"{count} {result}" for result, count in counts.most_common()))
+    print(
+        f"of {len(texts)} {options.kind} models: "
+        + ", ".join(f"{count} {result}" for result, count in counts.most_common())
+    )
     return int(bool(counts["WRONG"] + counts["CRASHED"]))
 
 

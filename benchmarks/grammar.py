@@ -50,7 +50,8 @@ PINNED = [
 ]
 TESTS = [
     "x.sum() > 0", "x[0, 0] < x[-1, 1]", "x[:, 0].mean().item() > x[:, 1].mean().item()", "(x[0] > 0).sum() >= 2",
-    "x[0, 2] > 0 and x[0, 3] > 0", "not x[-1, 0] > 0 or x.shape[0] > 9", "x.shape[0] > 6", "len(x) % 2 == 0", "x.size(0) == 1",
+    "x[0, 2] > 0 and x[0, 3] > 0", "not x[-1, 0] > 0 or x.shape[0] > 9", "x.shape[0] > 6", "len(x) % 2 == 0",
+    "x.size(0) == 1",
 ]  # fmt: skip
 COMPOUND = [
     "if {test}:\n{a}",
@@ -62,7 +63,8 @@ COMPOUND = [
     "count{level} = 0\nwhile x[0, 0] < x[0, 3] and count{level} < 3:\n{a}\n    count{level} += 1",
     "for _ in range(3):\n{a}\n    if {test}:\n        break",
     "for _ in range(2):\n    if {test}:\n        continue\n{a}",
-    "state, rows = x.new_zeros(4), []\nfor row in x:\n    state = 0.5 * state + row\n    rows.append(state)\nx = torch.stack(rows)",
+    "state, rows = x.new_zeros(4), []\nfor row in x:\n"
+    "    state = 0.5 * state + row\n    rows.append(state)\nx = torch.stack(rows)",
     "x = torch.cat([part - part.mean(0) / 2 for part in x.split(3)])",
     "y = x.clone()\nfor t in range(1, len(x)):\n    y[t] += 0.5 * x[t - 1]\nx = y",
 ]
@@ -73,7 +75,13 @@ EARLY_RETURN = "if {test}:\n    return x * 2"
 def block(draw, level, most):
     parts = []
     for _ in range(draw(strategies.integers(1, most))):
-        forms = [PLAIN, PINNED] if level == 2 else [PLAIN, PLAIN, PINNED, COMPOUND] if level else [COMPOUND, COMPOUND + [EARLY_RETURN] * 3, PINNED]
+        forms = (
+            [PLAIN, PINNED]
+            if level == 2
+            else [PLAIN, PLAIN, PINNED, COMPOUND]
+            if level
+            else [COMPOUND, COMPOUND + [EARLY_RETURN] * 3, PINNED]
+        )
         form = draw(strategies.sampled_from(draw(strategies.sampled_from(forms))))
         holes = {key: textwrap.indent(draw(block(level + 1, 1)), "    ") for key in "ab" if f"{{{key}}}" in form}
         test = draw(strategies.sampled_from(TESTS)) if "{test}" in form else ""

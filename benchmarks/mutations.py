@@ -40,7 +40,10 @@ def damage(node):
                 yield "move a bound", text(ast.Compare(left, [NEIGHBOUR[type(op)]()], [right]))
             if not isinstance(op, ast.Is | ast.IsNot | ast.In | ast.NotIn):
                 for step in "+-":
-                    yield "move a bound", text(ast.Compare(left, [op], [ast.parse(f"({text(right)}) {step} 1", mode="eval").body]))
+                    yield (
+                        "move a bound",
+                        text(ast.Compare(left, [op], [ast.parse(f"({text(right)}) {step} 1", mode="eval").body])),
+                    )
         case ast.BinOp(left, ast.BitAnd() | ast.BitOr(), right):
             yield from (("drop a mask", f"({text(side)})") for side in (left, right))
         case ast.BinOp(_, ast.FloorDiv() | ast.Mod() | ast.Sub()):
@@ -63,9 +66,15 @@ def damage_call(call, name, arguments):
         yield "where to product", f"({owner} * ~({arguments[0]}))"
         yield "change a pad value", f"{owner}.masked_fill({arguments[0]}, -5)"
     elif name in ("_cond", "_select"):
-        yield "swap branches", ast.unparse(ast.Call(call.func, [call.args[0], call.args[2], call.args[1], *call.args[3:]], call.keywords))
+        yield (
+            "swap branches",
+            ast.unparse(ast.Call(call.func, [call.args[0], call.args[2], call.args[1], *call.args[3:]], call.keywords)),
+        )
         for side in (1, 2):
-            yield "swap branches", ast.unparse(ast.Call(call.func, [call.args[0], *[call.args[side]] * 2, *call.args[3:]], call.keywords))
+            yield (
+                "swap branches",
+                ast.unparse(ast.Call(call.func, [call.args[0], *[call.args[side]] * 2, *call.args[3:]], call.keywords)),
+            )
     elif name == "_check":
         yield "clamp instead of check", clamped(call.args[0])
     elif name == "new_zeros":
@@ -98,11 +107,16 @@ def mutants(patches):
         before, after = ([line.strip() for line in source.lines] for source in (patch.original, patch.patched))
         changes = difflib.SequenceMatcher(None, before, after).get_opcodes()
         written = {line + 1 for tag, _, _, start, stop in changes if tag != "equal" for line in range(start, stop)}
-        variants = [(k, d, replace(patch, patched=replace(patch.patched, text=t))) for k, d, t in mutants_of(patch.patched, written)]
+        variants = [
+            (k, d, replace(patch, patched=replace(patch.patched, text=t)))
+            for k, d, t in mutants_of(patch.patched, written)
+        ]
         for name, code in patch.helpers.items():
             if f"def {name}(" in render(patch).text:
                 for kind, description, text in mutants_of(SourceFile(name, code)):
-                    variants.append((kind, f"{name}: {description}", replace(patch, helpers={**patch.helpers, name: text})))
+                    variants.append(
+                        (kind, f"{name}: {description}", replace(patch, helpers={**patch.helpers, name: text}))
+                    )
         for kind, description, variant in variants:
             found.setdefault(kind, []).append((description, PatchSet({**patches.files, path: variant})))
     return found
@@ -131,13 +145,18 @@ def run_case(path, count, seed):
     torch.set_num_threads(1)
     case = corpus.load(path)
     built = case.build()
-    job = Job(built["mod"], built["args"], built["kwargs"], built["dynamic_shapes"], target=getattr(case, "TARGET", "export"))
+    job = Job(
+        built["mod"], built["args"], built["kwargs"], built["dynamic_shapes"], target=getattr(case, "TARGET", "export")
+    )
     result = run_repair(job)
     by_kind, rng = mutants(result.ending.attempt.patches), random.Random(f"{seed} {path.stem}")
     for listed in by_kind.values():
         rng.shuffle(listed)
     # The kinds take turns, so that the commonest does not crowd out the others.
-    chosen = sorted(((turn, kind, each) for kind, listed in by_kind.items() for turn, each in enumerate(listed)), key=lambda row: row[:2])
+    chosen = sorted(
+        ((turn, kind, each) for kind, listed in by_kind.items() for turn, each in enumerate(listed)),
+        key=lambda row: row[:2],
+    )
     cache = []
 
     def larger():
@@ -150,7 +169,12 @@ def run_case(path, count, seed):
     with contained():
         examiner = Examiner(job, result.suite, lambda message: None)
         return [
-            (path.stem, kind, description, outcome(case, job, examiner, larger, replace(result.ending.attempt, patches=patches)))
+            (
+                path.stem,
+                kind,
+                description,
+                outcome(case, job, examiner, larger, replace(result.ending.attempt, patches=patches)),
+            )
             for _, kind, (description, patches) in chosen[:count]
         ]
 

@@ -63,7 +63,12 @@ def front_end(device, repeats, channels):
         with torch.no_grad():
             runs[2] = in_cuda_graph(runs[2]) if device == "cuda" else runs[2]
             original, *others = (seconds(run, device, repeats) for run in runs)
-        print(f"| {clips} x {frames} | {original * 1e3:.1f} | " + " | ".join(f"{t / original:.2f}x" for t in others) + " |", flush=True)
+        print(
+            f"| {clips} x {frames} | {original * 1e3:.1f} | "
+            + " | ".join(f"{t / original:.2f}x" for t in others)
+            + " |",
+            flush=True,
+        )
 
 
 def allocated(function):
@@ -94,7 +99,9 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--channels", type=int, default=CHANNELS)
     options = parser.parse_args()
-    front_end(options.device, options.repeats, options.channels) if options.part == "front-end" else scaling(options.repeats)
+    front_end(options.device, options.repeats, options.channels) if options.part == "front-end" else scaling(
+        options.repeats
+    )
 
 
 if __name__ == "__main__":

@@ -29,7 +29,9 @@ def names(node, context=ast.Load):
 
 
 def local_names(function):
-    return {name.id for name in names(function, ast.Store)} | {each.arg for each in ast.walk(function) if isinstance(each, ast.arg)}
+    return {name.id for name in names(function, ast.Store)} | {
+        each.arg for each in ast.walk(function) if isinstance(each, ast.arg)
+    }
 
 
 def eager_parts(node):
@@ -54,14 +56,22 @@ def statements(code):
 def rename(tree, rng):
     for function in model_functions(tree):
         arguments = {each.arg for each in ast.walk(function) if isinstance(each, ast.arg)}
-        new = {name: f"v{rng.randrange(10**4)}_{index}" for index, name in enumerate(sorted(local_names(function) - arguments))}
+        new = {
+            name: f"v{rng.randrange(10**4)}_{index}"
+            for index, name in enumerate(sorted(local_names(function) - arguments))
+        }
         for name in names(function, ast.Load | ast.Store):
             name.id = new.get(name.id, name.id)
 
 
 def alias_imports(tree, rng):
     aliases = {"torch": "th", "F": "fn", "pad_sequence": "stack_padded", "math": "maths"}
-    imported = {each.asname or each.name for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom) for each in node.names}
+    imported = {
+        each.asname or each.name
+        for node in tree.body
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        for each in node.names
+    }
     aliases = {old: new for old, new in aliases.items() if old in imported}
     for function in model_functions(tree):
         for name in names(function):
@@ -75,7 +85,11 @@ def hoist(tree, rng):
         for statement in [each for each in body if isinstance(each, (*SIMPLE, ast.If, ast.For)) and rng.random() < 0.5]:
             whole = getattr(statement, {ast.If: "test", ast.For: "iter"}.get(type(statement), "value"))
             inner = [] if isinstance(whole, LAZY) else list(eager_parts(whole))
-            parts = [each for each in (*inner, *[whole] * (not isinstance(statement, SIMPLE))) if isinstance(each, ast.Call | ast.BinOp | ast.ListComp | ast.Compare)]
+            parts = [
+                each
+                for each in (*inner, *[whole] * (not isinstance(statement, SIMPLE)))
+                if isinstance(each, ast.Call | ast.BinOp | ast.ListComp | ast.Compare)
+            ]
             if parts:
                 part, name = rng.choice(parts), f"t{rng.randrange(10**6)}"
                 put(statement, part, ast.Name(name, ast.Load()))
@@ -85,9 +99,18 @@ def hoist(tree, rng):
 def inline(tree, rng):
     for function, body in list(blocks(tree)):
         for first, second in list(zip(body, body[1:])):
-            if isinstance(first, ast.Assign) and isinstance(first.targets[0], ast.Name) and isinstance(second, SIMPLE) and first in body:
+            if (
+                isinstance(first, ast.Assign)
+                and isinstance(first.targets[0], ast.Name)
+                and isinstance(second, SIMPLE)
+                and first in body
+            ):
                 uses = [name for name in names(function, ast.Load | ast.Store) if name.id == first.targets[0].id]
-                if len(uses) == 2 and (use := next((name for name in uses if name in eager_parts(second)), None)) and isinstance(use.ctx, ast.Load):
+                if (
+                    len(uses) == 2
+                    and (use := next((name for name in uses if name in eager_parts(second)), None))
+                    and isinstance(use.ctx, ast.Load)
+                ):
                     put(second, use, first.value)
                     body.remove(first)
 
@@ -110,12 +133,18 @@ def comprehensions_to_loops(tree, rng):
             for node in [each for each in eager_parts(statement) if isinstance(each, ast.ListComp | ast.GeneratorExp)]:
                 (loop,), name = node.generators, f"items{rng.randrange(10**6)}"
                 put(statement, node, ast.Name(name, ast.Load()))
-                code = f"{name} = []\nfor {ast.unparse(loop.target)} in {ast.unparse(loop.iter)}: {name}.append({ast.unparse(node.elt)})"
+                code = f"{name} = []\nfor {ast.unparse(loop.target)} in {ast.unparse(loop.iter)}:"
+                code += f" {name}.append({ast.unparse(node.elt)})"
                 body[body.index(statement) : body.index(statement)] = statements(code)
 
 
 def move_into_helpers(tree, rng):
-    places = [(function, each) for function, body in blocks(tree) for each in body if isinstance(each, SIMPLE) and isinstance(each.value, ast.Call | ast.BinOp | ast.ListComp)]
+    places = [
+        (function, each)
+        for function, body in blocks(tree)
+        for each in body
+        if isinstance(each, SIMPLE) and isinstance(each.value, ast.Call | ast.BinOp | ast.ListComp)
+    ]
     for function, statement in rng.sample(places, min(2, len(places))):
         inner = {name.id for name in names(statement.value, ast.Store)}
         free = ", ".join(sorted({name.id for name in names(statement.value)} & local_names(function) - inner))

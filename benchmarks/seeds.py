@@ -22,7 +22,9 @@ def rejections(path, seeds):
     torch.set_num_threads(1)
     case = corpus.load(path)
     built = case.build()
-    job = Job(built["mod"], built["args"], built["kwargs"], built["dynamic_shapes"], target=getattr(case, "TARGET", "export"))
+    job = Job(
+        built["mod"], built["args"], built["kwargs"], built["dynamic_shapes"], target=getattr(case, "TARGET", "export")
+    )
     result = run_repair(job)
     if not result.report:
         return None

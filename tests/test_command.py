@@ -31,7 +31,12 @@ class Gate(nn.Module):
         return x
 """
 FACTORY = MODEL + '\n\ndef build():\n    return {"mod": Gate(), "args": (torch.ones(3),)}\n'
-WITHOUT_AUTOFIX = "import runpy, sys; sys.modules['autofix'] = None; sys.path.insert(0, 'out'); runpy.run_path('out/{}', run_name='__main__')"
+WITHOUT_AUTOFIX = """
+import runpy, sys
+sys.modules["autofix"] = None
+sys.path.insert(0, "out")
+runpy.run_path("out/{}", run_name="__main__")
+"""
 
 
 @pytest.fixture
@@ -47,7 +52,9 @@ def autofix(*arguments):
 
 
 def python(*arguments, **environment):
-    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, env={**os.environ, **environment})
+    done = subprocess.run(
+        [sys.executable, *arguments], capture_output=True, text=True, env={**os.environ, **environment}
+    )
     assert done.returncode == 0, done.stderr[-2000:]
     return done.stdout
 
@@ -84,7 +91,8 @@ def test_installed_package_is_patched_through_a_hook(folder, tmp_path, monkeypat
     monkeypatch.syspath_prepend(library.parent)
     monkeypatch.setenv("PYTHONPATH", str(library.parent))
     (folder / "script.py").write_text(
-        "import torch\nfrom gates import Gate\nprint(torch.export.export(Gate(), (torch.ones(2),)).module()(-torch.ones(2)))\n"
+        "import torch\nfrom gates import Gate\n"
+        "print(torch.export.export(Gate(), (torch.ones(2),)).module()(-torch.ones(2)))\n"
     )
     refused = autofix("fix", "script.py", "--in-place")
     assert refused.exit_code == 2 and "installed file gates/gate.py" in refused.stderr
@@ -169,7 +177,9 @@ def test_check_and_a_refusal_exit_with_1(folder):
 def test_verify_a_rewrite_made_by_hand(folder, test, status):
     (folder / "model.py").write_text(FACTORY.replace("x * 2", "x + 2"))
     (folder / "new").mkdir()
-    rewrite = f"import torch\nclass Gate(torch.nn.Module):\n def forward(self, x): return torch.where({test}, x + 2, x)\n"
+    rewrite = (
+        f"import torch\nclass Gate(torch.nn.Module):\n def forward(self, x): return torch.where({test}, x + 2, x)\n"
+    )
     (folder / "new/model.py").write_text(rewrite + "def build(): return Gate()\n")
     result = autofix("verify", "model.py:build", "new/model.py:build", "--examples", "200")
     assert result.exit_code == status
@@ -212,7 +222,8 @@ def test_patterns_and_explain():
 
 
 def test_help_does_not_import_torch():
-    code = "import sys; from autofix.cli.main import main; main(['fix', '--help'], standalone_mode=False); print('torch' in sys.modules)"
+    code = "import sys; from autofix.cli.main import main; main(['fix', '--help'], standalone_mode=False)"
+    code += "; print('torch' in sys.modules)"
     assert python("-c", code).endswith("False\n")
 
 
@@ -230,7 +241,10 @@ def test_writes_are_all_or_nothing(tmp_path):
 def test_wheel_holds_the_engine_and_the_catalog(tmp_path):
     source = tmp_path / "source"
     source.mkdir()
-    subprocess.run(["cp", "-a", *(ROOT / name for name in ("autofix", "patterns", "pyproject.toml", "README.md")), source], check=True)
+    subprocess.run(
+        ["cp", "-a", *(ROOT / name for name in ("autofix", "patterns", "pyproject.toml", "README.md")), source],
+        check=True,
+    )
     python("-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, source)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         packed = {name for name in wheel.namelist() if name.endswith(".py")}

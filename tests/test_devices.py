@@ -37,7 +37,9 @@ def test_on_cuda(name):
 @pytest.fixture
 def three_float_types(monkeypatch):
     """What device="cuda" does, on the CPU."""
-    monkeypatch.setattr(devices, "placements", lambda job: [(torch.device("cpu"), dtype) for dtype in devices.FLOAT_TYPES])
+    monkeypatch.setattr(
+        devices, "placements", lambda job: [(torch.device("cpu"), dtype) for dtype in devices.FLOAT_TYPES]
+    )
 
 
 def test_right_repair_holds_in_half_precision(three_float_types):

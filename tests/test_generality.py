@@ -4,7 +4,9 @@ import pytest
 from generality import corpus, generated, outcome, respelled
 
 
-@pytest.mark.parametrize("name", ["chunked_encoder", "chunks_python_loop", "ones_mask", "hit_expert_mixer", "settling_depth"])
+@pytest.mark.parametrize(
+    "name", ["chunked_encoder", "chunks_python_loop", "ones_mask", "hit_expert_mixer", "settling_depth"]
+)
 def test_respelled_case_is_still_repaired(name, tmp_path):
     (path,) = corpus.case_paths([name])
     text = respelled(path, 0, tmp_path)

@@ -232,7 +232,9 @@ def test_onnx_target_runs_in_onnx_runtime():
 
 
 def test_eager_failure_names_the_line_and_the_sizes(load):
-    job = job_for(load, "def forward(self, x):\n    return self.conv(x)", "torch.randn(2, 5, 8)", layers="conv=nn.Conv1d(3, 4, 3)")
+    job = job_for(
+        load, "def forward(self, x):\n    return self.conv(x)", "torch.randn(2, 5, 8)", layers="conv=nn.Conv1d(3, 4, 3)"
+    )
     with pytest.raises(autofix.InputError, match=r"(?s)eager mode.*return self.conv\(x\).*have 3 channels, but got 5"):
         autofix.repair(**job)
 

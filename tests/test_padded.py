@@ -79,9 +79,20 @@ def test_operation_outside_the_table_is_declined_by_name():
 
 
 def test_command_writes_a_module_that_needs_only_torch(tmp_path, load):
-    arguments = ["fix", f"{ROOT}/corpus/core/ones_mask.py:build", "--sizes", "padded", "--examples", "20", "-o", tmp_path / "out"]
+    arguments = [
+        "fix",
+        f"{ROOT}/corpus/core/ones_mask.py:build",
+        "--sizes",
+        "padded",
+        "--examples",
+        "20",
+        "-o",
+        tmp_path / "out",
+    ]
     assert CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False).exit_code == 0
     code = (tmp_path / "out/padded_model.py").read_text()
     assert "autofix" not in code
-    outputs, shapes = load(code).padded(corpus_case("ones_mask").build()["mod"])(torch.ones(2, 9, 6), torch.tensor([2, 4]))
+    outputs, shapes = load(code).padded(corpus_case("ones_mask").build()["mod"])(
+        torch.ones(2, 9, 6), torch.tensor([2, 4])
+    )
     assert outputs[1].shape == (2, 9) and shapes[1].tolist() == [2, 4]

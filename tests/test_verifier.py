@@ -102,7 +102,9 @@ def test_explicit_tolerance_replaces_the_derived_one(load):
 def test_same_seed_gives_the_same_result_and_leaves_no_files(load, tmp_path, monkeypatch):
     (folder := tmp_path / "cwd").mkdir()
     monkeypatch.chdir(folder)
-    first, second = (verify(load, "return x.cumsum(0)", "return x.cumsum(0).clamp(max=40)", *ROWS, seed=3) for _ in "ab")
+    first, second = (
+        verify(load, "return x.cumsum(0)", "return x.cumsum(0).clamp(max=40)", *ROWS, seed=3) for _ in "ab"
+    )
     assert first.to_dict() == second.to_dict()
     assert torch.equal(first.mismatch.args[0], second.mismatch.args[0])
     assert not list(folder.iterdir())
@@ -111,7 +113,9 @@ def test_same_seed_gives_the_same_result_and_leaves_no_files(load, tmp_path, mon
 def test_strategy_is_drawn_from_and_shrunk(load):
     rows = strategies.integers(1, 64).map(lambda size: ((torch.full((size, 4), 0.123),), {}))
     wrong = "return x + (x * 1000).round().eq(100 + 23).all() * (x.shape[0] // 20 > 0)"
-    assert verify(load, "return x + 0", wrong, *ROWS, inputs=rows, examples=60).mismatch.inputs == {"x": "shape (20, 4)"}
+    assert verify(load, "return x + 0", wrong, *ROWS, inputs=rows, examples=60).mismatch.inputs == {
+        "x": "shape (20, 4)"
+    }
 
 
 def test_every_input_meets_fresh_state(load):

@@ -56,7 +56,9 @@ class Liveness:
                 everything = live | self._used(node)
                 for part in ast.walk(node):
                     for field in ("body", "orelse", "finalbody") if not isinstance(part, ast.expr) else ():
-                        self._block(getattr(part, field, []), everything, on_break | everything, on_continue | everything)
+                        self._block(
+                            getattr(part, field, []), everything, on_break | everything, on_continue | everything
+                        )
                 return everything
             case ast.AnnAssign(value=None):
                 return live
@@ -102,8 +104,11 @@ def maybe_bound_before(function: ast.FunctionDef, statement: ast.stmt) -> set[st
         if holder is statement:
             return names
         names |= set(bound([*getattr(holder, "items", []), *([holder.target] if isinstance(holder, ast.For) else [])]))
-        blocks = [getattr(part, field, None) for part in (holder, *getattr(holder, "handlers", ()), *getattr(holder, "cases", ()))
-                  for field in ("body", "orelse", "finalbody")]  # fmt: skip
+        blocks = [
+            getattr(part, field, None)
+            for part in (holder, *getattr(holder, "handlers", ()), *getattr(holder, "cases", ()))
+            for field in ("body", "orelse", "finalbody")
+        ]
         body = next(each for each in blocks if each and any(inner is statement for s in each for inner in ast.walk(s)))
 
 

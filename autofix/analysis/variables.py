@@ -29,7 +29,9 @@ class Variables:
         """The numbers, and tuples of them, that the code reads and that export sees as symbols."""
         facts = self._site.facts
         names = [name for name in read(code) if name in self.values and all(map(_is_numeric, self.values[name]))]
-        reads = [node for node in self._site.everywhere(ast.Name) if node.id in names and isinstance(node.ctx, ast.Load)]
+        reads = [
+            node for node in self._site.everywhere(ast.Name) if node.id in names and isinstance(node.ctx, ast.Load)
+        ]
         symbolic = {n.id for n in reads if (facts.follows_data(n) if from_data_only else not facts.is_static(n))}
         return [name for name in names if name in symbolic]
 
@@ -39,4 +41,8 @@ def _is_tensor(value: object) -> bool:
 
 
 def _is_numeric(value: object) -> bool:
-    return all(map(_is_numeric, value)) and bool(value) if isinstance(value, tuple | list) else isinstance(value, int | float)
+    return (
+        all(map(_is_numeric, value)) and bool(value)
+        if isinstance(value, tuple | list)
+        else isinstance(value, int | float)
+    )

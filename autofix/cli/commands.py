@@ -41,7 +41,14 @@ def _job(source: Loaded, options: dict[str, Any]) -> Job:
     return Job(module, args, kwargs or {}, **arguments)
 
 
-def fix(reference: str, script_args: Sequence[str], folder: Path | None, in_place: bool, as_json: bool, options: dict[str, Any]) -> int:
+def fix(
+    reference: str,
+    script_args: Sequence[str],
+    folder: Path | None,
+    in_place: bool,
+    as_json: bool,
+    options: dict[str, Any],
+) -> int:
     written: list[Path] = []
     with progress() as show:
         show(f"loading {reference}")
@@ -77,13 +84,19 @@ def check(reference: str, script_args: Sequence[str], as_json: bool, options: di
         show_json(report.to_dict())
     else:
         for blocker in report.blockers:
-            click.echo(f"{blocker}\n  {f'fixed by {blocker.pattern}' if blocker.pattern else 'no pattern fixes this'}\n")
+            click.echo(
+                f"{blocker}\n  {f'fixed by {blocker.pattern}' if blocker.pattern else 'no pattern fixes this'}\n"
+            )
         count = len(report.blockers)
-        click.echo(f"{count} blocker{'s' * (count > 1)}; `autofix fix` would end with: {report.verdict}" if count else report)
+        click.echo(
+            f"{count} blocker{'s' * (count > 1)}; `autofix fix` would end with: {report.verdict}" if count else report
+        )
     return _status(report, options) if not report.blockers else NOT_PROVEN
 
 
-def verify(original: str, rewrite: str, script_args: Sequence[str], copy_weights: bool, as_json: bool, options: dict[str, Any]) -> int:
+def verify(
+    original: str, rewrite: str, script_args: Sequence[str], copy_weights: bool, as_json: bool, options: dict[str, Any]
+) -> int:
     with progress() as show:
         with loaded(original, script_args) as source:
             job = _job(source, options)

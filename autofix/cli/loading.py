@@ -71,9 +71,17 @@ def loaded(reference: str, script_args: Sequence[str] = (), module_suffices: boo
 
 
 def _own_modules(root: Path, known: set[str]) -> dict[str, Path]:
-    files = {name: vars(module).get("__file__") for name, module in list(sys.modules.items()) if name not in known and isinstance(module, ModuleType)}
+    files = {
+        name: vars(module).get("__file__")
+        for name, module in list(sys.modules.items())
+        if name not in known and isinstance(module, ModuleType)
+    }
     paths = {name: Path(file) for name, file in files.items() if isinstance(file, str) and file.endswith(".py")}
-    return {name: path for name, path in paths.items() if path.is_relative_to(root) and is_model_code(str(path)) and not is_installed(str(path))}
+    return {
+        name: path
+        for name, path in paths.items()
+        if path.is_relative_to(root) and is_model_code(str(path)) and not is_installed(str(path))
+    }
 
 
 @contextlib.contextmanager
@@ -89,7 +97,9 @@ def _users_errors(location: str) -> Iterator[None]:
         raise InputError(f"{location} exited (status {error.code or 0}) before it exported anything") from None
     except Exception as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_model_code(frame.filename)]
-        shown = [frame for index, frame in enumerate(frames) if not is_installed(frame.filename) or index == len(frames) - 1]
+        shown = [
+            frame for index, frame in enumerate(frames) if not is_installed(frame.filename) or index == len(frames) - 1
+        ]
         places = "".join(f"\n  {display_path(frame.filename)}:{frame.lineno}: {frame.line}" for frame in shown[-3:])
         raise InputError(f"{location} fails before any export:{places}\n  {type(error).__name__}: {error}") from None
 
@@ -149,7 +159,11 @@ def _from_factory(location: str, name: str, module_suffices: bool) -> Loaded:
         raise InputError(f"{location}:{name} must be a function that returns the arguments of torch.export.export")
     built = factory()
     built = {"mod": built} if module_suffices and isinstance(built, torch.nn.Module) else built
-    if not isinstance(built, Mapping) or "mod" not in built or not (module_suffices or {"args", "kwargs"} & built.keys()):
+    if (
+        not isinstance(built, Mapping)
+        or "mod" not in built
+        or not (module_suffices or {"args", "kwargs"} & built.keys())
+    ):
         raise InputError(f'{name}() must return a dict with "mod" and "args", as torch.export.export takes them')
     if unknown := built.keys() - {*_EXPORT_KEYS, *_IGNORED_KEYS}:
         raise InputError(f"{name}() returned {min(unknown)!r}, which torch.export.export does not take")
@@ -168,10 +182,14 @@ def _from_script(location: str) -> Loaded:
         job.arguments, job.export_call = arguments, (caller.f_code.co_filename, line or 0, column or 0)
         raise _Captured
 
-    def export(mod: Any, args: Any, kwargs: Any = None, *, dynamic_shapes: Any = None, strict: bool = False, **_: Any) -> None:
+    def export(
+        mod: Any, args: Any, kwargs: Any = None, *, dynamic_shapes: Any = None, strict: bool = False, **_: Any
+    ) -> None:
         capture(mod=mod, args=args, kwargs=kwargs, dynamic_shapes=dynamic_shapes, strict=strict)
 
-    def export_onnx(model: Any, args: Any = (), f: Any = None, *, kwargs: Any = None, dynamic_shapes: Any = None, **others: Any) -> None:
+    def export_onnx(
+        model: Any, args: Any = (), f: Any = None, *, kwargs: Any = None, dynamic_shapes: Any = None, **others: Any
+    ) -> None:
         if others.get("dynamic_axes") and dynamic_shapes is None:
             raise InputError("torch.onnx.export was given dynamic_axes; give it dynamic_shapes instead")
         args = args if isinstance(args, tuple) else (args,)

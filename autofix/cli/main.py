@@ -16,7 +16,9 @@ from autofix.errors import InputError
 
 _JOB_OPTIONS = [
     click.option("--target", help="The back end: export (default), onnx or tensorrt."),
-    click.option("--sizes", help="exact (default), or padded: no data-dependent sizes, and (outputs, shapes) returned."),
+    click.option(
+        "--sizes", help="exact (default), or padded: no data-dependent sizes, and (outputs, shapes) returned."
+    ),
     click.option("--max-size", "max_sizes", multiple=True, metavar="NAME=N", help="A bound for a size, when padding."),
     click.option("--dynamic-shapes", type=click.Choice(["infer"]), help="Make dynamic every axis that can vary."),
     click.option("--strict/--no-strict", default=None, help="As torch.export.export's strict."),
@@ -70,7 +72,15 @@ def main() -> None:
 @click.option("--diff", is_flag=True, help="Print the diff and write nothing.")
 @click.option("--in-place", is_flag=True, help="Patch your own files where they are.")
 @_job_options
-def fix(job: str, script_args: tuple[str, ...], output: Path | None, diff: bool, in_place: bool, as_json: bool, **options: Any) -> None:
+def fix(
+    job: str,
+    script_args: tuple[str, ...],
+    output: Path | None,
+    diff: bool,
+    in_place: bool,
+    as_json: bool,
+    **options: Any,
+) -> None:
     """Repair JOB's model and write the patched files. The script's own arguments go after `--`."""
     if (output is not None) + diff + in_place > 1:
         raise click.UsageError("give only one of -o, --diff and --in-place")
@@ -99,7 +109,9 @@ def check(job: str, script_args: tuple[str, ...], as_json: bool, **options: Any)
 @click.argument("script_args", nargs=-1, type=click.UNPROCESSED)
 @click.option("--copy-weights", is_flag=True, help="Load the original's state_dict into the rewrite first.")
 @_job_options
-def verify(original: str, rewrite: str, script_args: tuple[str, ...], copy_weights: bool, as_json: bool, **options: Any) -> None:
+def verify(
+    original: str, rewrite: str, script_args: tuple[str, ...], copy_weights: bool, as_json: bool, **options: Any
+) -> None:
     """Fuzz a model rewritten by hand against the ORIGINAL job. REWRITE's function may return just the module."""
     with _bad_input_exits(as_json):
         from autofix.cli import commands

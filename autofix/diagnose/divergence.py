@@ -39,7 +39,7 @@ def _diverging_tests(
 ) -> Iterator[Obstacle]:
     """Export follows the example, so a test that the failing input settles the other way is suspect."""
     tests = {key: found for key, function in functions.items() if (found := tests_in(function))}
-    outcomes: dict[ast.AST, set[bool | None]] = defaultdict(set)
+    outcomes: dict[Any, set[bool | None]] = defaultdict(set)
 
     def see(node: ast.AST, value: Any) -> None:
         if not isinstance(value, torch.Tensor):
@@ -50,9 +50,9 @@ def _diverging_tests(
     on_example = dict(outcomes)
     outcomes.clear()
     runner(failing)
-    for node, found in list(outcomes.items()):
-        if node in on_example and found != on_example[node]:
-            key = patches.source(next(key for key in tests if node in tests[key]).path).function_at(node.lineno)  # type: ignore[attr-defined]
+    for node, seen in list(outcomes.items()):
+        if node in on_example and seen != on_example[node]:
+            key = patches.source(next(key for key in tests if node in tests[key]).path).function_at(node.lineno)
             assert key is not None
             yield Obstacle(Kind.MISMATCH, "export silently keeps only one side of this test", (frame_of(key, node),))
 

@@ -22,7 +22,7 @@ from autofix.diagnose.guards import Guards
 from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
 from autofix.inputs.sample import Sample
 from autofix.source.files import FunctionId, is_model_code
-from autofix.source.locate import function_of
+from autofix.source.locate import Frame, function_of
 from autofix.source.patchset import PatchSet
 from autofix.targets.base import Rejected, Target
 from autofix.verification.suite import Suite
@@ -68,7 +68,13 @@ def quiet() -> Iterator[None]:
 
 
 def export(
-    module: nn.Module, example: Sample, spec: Any, strict: bool, target: Target, patches: PatchSet, suite: Suite,
+    module: nn.Module,
+    example: Sample,
+    spec: Any,
+    strict: bool,
+    target: Target,
+    patches: PatchSet,
+    suite: Suite,
     adapt: Adapt = as_it_is,
 ) -> Program | Obstacle:
     """`module` is used up: export may leave traced values in its caches."""
@@ -107,14 +113,16 @@ def _in_order(example: Sample, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 def _from_error(error: Exception, patches: PatchSet) -> Obstacle:
     frames = model_frames(torch_private.error_stack(error), patches)
-    condition = torch_private.undecided_condition(error)
+    sizes = _traced_sizes(error)
+    symbols = {symbol for names in sizes.values() for size in names.values() for symbol in size.free_symbols}
+    condition = torch_private.undecided_condition(error, symbols)
     if condition is None and not torch_private.is_value_branch_error(error):
         return Obstacle(Kind.TRACE, f"export fails: {summary(error)}", frames)
     needs_number = condition is not None and not isinstance(condition, sympy.Rel | sympy.logic.boolalg.BooleanFunction)
     need = "Python needs a number" if needs_number else "export must decide a condition"
     obstacle = Obstacle(Kind.DATA, f"{need} that depends on tensor values", frames, condition)
     traced_by_dynamo = any(getattr(link, "real_stack", None) for link in torch_private.error_chain(error))
-    return obstacle if traced_by_dynamo else replace(obstacle, sizes=_traced_sizes(error))
+    return obstacle if traced_by_dynamo else replace(obstacle, sizes=sizes)
 
 
 def summary(error: BaseException) -> str:
@@ -133,7 +141,9 @@ def _traced_sizes(error: Exception) -> dict[FunctionId, dict[str, sympy.Basic]]:
         if is_model_code(code.co_filename) and code.co_flags & inspect.CO_OPTIMIZED and (key := function_of(code)):
             for name, value in entry.tb_frame.f_locals.items():
                 is_tensor = isinstance(value, torch.Tensor)
-                parts = {f"{name}.shape[{n}]": size for n, size in enumerate(value.shape)} if is_tensor else {name: value}
+                parts = (
+                    {f"{name}.shape[{n}]": size for n, size in enumerate(value.shape)} if is_tensor else {name: value}
+                )
                 traced = {text: torch_private.symbolic(part) for text, part in parts.items()}
                 sizes.setdefault(key, {}).update({k: v for k, v in traced.items() if v is not None and v.free_symbols})
         entry = entry.tb_next
@@ -144,12 +154,19 @@ def failing_node(program: Program, sample: Sample, patches: PatchSet, error: Bas
     """Why a program that exported refuses an input."""
     if guard := program.guards.violated_by([sample]):
         return guard
-    inputs, frames = sample.fresh(), ()
+    inputs = sample.fresh()
+    frames: tuple[Frame, ...] = ()
     try:
         with torch.no_grad():
             torch.fx.Interpreter(program.lowered.module()).run(*inputs.args, *inputs.kwargs.values())
     except Exception as replayed:
-        frames = model_frames(torch_private.parse_stack(str(replayed)), patches)  # type: ignore[assignment]
+        frames = model_frames(torch_private.parse_stack(str(replayed)), patches)
     # A data-dependent size that equals an input's inherits export's belief that the input's is at least 2.
     condition = program.guards.sizes_not_one(sample) if ">= 2 on node" in str(error) else None
-    return Obstacle(Kind.MISMATCH, f"the exported program refuses a valid input: {summary(error)}", frames, condition, is_torchs_own=True)
+    return Obstacle(
+        Kind.MISMATCH,
+        f"the exported program refuses a valid input: {summary(error)}",
+        frames,
+        condition,
+        is_torchs_own=True,
+    )

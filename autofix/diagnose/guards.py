@@ -49,19 +49,29 @@ class Guards:
         except (ArithmeticError, AssertionError, TypeError, ValueError):
             return False
 
-    def _first_failing(self, assignments: Iterable[Mapping[str, int]], kind: type = object) -> tuple[Guard, sympy.Basic] | None:
+    def _first_failing(
+        self, assignments: Iterable[Mapping[str, int]], kind: type = object
+    ) -> tuple[Guard, sympy.Basic] | None:
         assignments = list(assignments)
         for guard, condition in self._known:
             names = [str(symbol) for symbol in condition.free_symbols]
             distinct = {tuple(sizes[name] for name in names) for sizes in assignments}
-            if isinstance(condition, kind) and any(self._fails(condition, dict(zip(names, values))) for values in distinct):
+            if isinstance(condition, kind) and any(
+                self._fails(condition, dict(zip(names, values))) for values in distinct
+            ):
                 return guard, condition
         return None
 
     def _obstacle(self, guard: Guard, condition: sympy.Basic) -> Obstacle:
         pinned = isinstance(condition, sympy.Eq) and condition.rhs.is_number and condition.lhs.is_Symbol
         message = "a dynamic size is pinned to the example's" if pinned else "export narrows a dynamic size"
-        return Obstacle(Kind.GUARD, message, model_frames(guard.stack, self._patches), condition, is_torchs_own=not _is_python_test(guard))
+        return Obstacle(
+            Kind.GUARD,
+            message,
+            model_frames(guard.stack, self._patches),
+            condition,
+            is_torchs_own=not _is_python_test(guard),
+        )
 
     def violated_by(self, samples: Iterable[Sample]) -> Obstacle | None:
         found = self._first_failing(map(self._shapes.sizes_of, samples))
@@ -92,7 +102,7 @@ class Guards:
         anywhere = self._first_failing(self._anywhere_in_range())
         unproven = [
             (guard, condition) for guard, condition in self._known
-            if "generated guard" in message and not condition.lhs.is_Symbol  # type: ignore[attr-defined]
+            if "generated guard" in message and not condition.lhs.is_Symbol
         ] if all(isinstance(condition, sympy.Rel) for _, condition in self._known) else self._known  # fmt: skip
         if chosen := anywhere or next(iter(unproven or self._known), None):
             obstacle = replace(self._obstacle(*chosen), excludes_valid_input=False)
@@ -107,7 +117,9 @@ class Guards:
         for name, symbol in self._shapes.symbols.items():
             low, high = max(symbol.low, 2), symbol.high or 2**20
             sizes = {low, high, *range(symbol.example - 3, symbol.example + 4), *marks}
-            options[name] = sorted(size for size in sizes if low <= size <= high) if symbol.declared else [symbol.example]
+            options[name] = (
+                sorted(size for size in sizes if low <= size <= high) if symbol.declared else [symbol.example]
+            )
         return ({name: rng.choice(sizes) for name, sizes in options.items()} for _ in itertools.repeat(None, 300))
 
 

@@ -72,14 +72,24 @@ class Obstacle:
             column, end_column = before + 1, before + 1 + len(marked)
         stack = tuple(f"{_place(each, patches)} in {each.function.qualname.rpartition('.')[2]}" for each in self.frames)
         return Blocker(
-            self.kind.value, self.message, display_path(frame.function.path), line, column, end_column, text,
-            self.condition_text(), stack, pattern,
-        )  # fmt: skip
+            self.kind.value,
+            self.message,
+            display_path(frame.function.path),
+            line,
+            column,
+            end_column,
+            text,
+            self.condition_text(),
+            stack,
+            pattern,
+        )
 
 
 def _place(frame: Frame, patches: PatchSet) -> str:
     path = frame.function.path
-    return f"{display_path(path)}:{patches.files[path].original_line(frame.line) if path in patches.files else frame.line}"
+    return (
+        f"{display_path(path)}:{patches.files[path].original_line(frame.line) if path in patches.files else frame.line}"
+    )
 
 
 class StaleCode(Exception):
@@ -88,8 +98,8 @@ class StaleCode(Exception):
 
 def model_frames(stack: Iterable[RawFrame], patches: PatchSet) -> tuple[Frame, ...]:
     frames = []
-    for filename, *position in stack:
-        if is_model_code(filename) and (found := locate(filename, *position)):  # type: ignore[arg-type]
+    for filename, line, end_line, column, end_column in stack:
+        if is_model_code(filename) and (found := locate(filename, line, end_line, column, end_column)):
             current = in_current_text(found, filename, patches)
             if current is None:
                 raise StaleCode(f"{found.function.qualname} is called in a way that a patch cannot redirect")

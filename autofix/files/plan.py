@@ -35,7 +35,9 @@ class Plan:
         self.source, self.job, self.result = source, job, result
         # The generated module stands in for every patch, and the script's own export stays as it is.
         patches = PatchSet() if result.padded_code else result.ending.attempt.patches
-        self.spec_is_new = isinstance(job.dynamic_shapes, str) or any(s.edit.refinement for s in result.ending.attempt.steps)
+        self.spec_is_new = isinstance(job.dynamic_shapes, str) or any(
+            s.edit.refinement for s in result.ending.attempt.steps
+        )
         self.spec_is_written = False
         if self.spec_is_new and source.export_call and not result.padded_code and result.report.dynamic_shapes:
             patches = self._with_new_spec(patches, *source.export_call)
@@ -87,7 +89,9 @@ class Plan:
         if self.result.padded_code:
             raise InputError("--sizes padded writes a new module, so it needs -o DIR rather than --in-place")
         if installed := [path for path in self.changes if is_installed(str(path))]:
-            raise InputError(f"--in-place will not change the installed file {display_path(str(installed[0]))}; use -o DIR")
+            raise InputError(
+                f"--in-place will not change the installed file {display_path(str(installed[0]))}; use -o DIR"
+            )
         return {path.resolve(): _encoded(after) for path, (_, after) in self.changes.items()}
 
     def in_folder(self, folder: Path) -> dict[Path, bytes]:
@@ -110,7 +114,10 @@ class Plan:
                 name = _module_name(path)
                 copy = Path(PACKAGES, *name.split("."))
                 copy = copy / path.name if path.name == "__init__.py" else copy.with_name(path.name)
-                files[copy], table[name] = _encoded(after), (copy.as_posix(), hashlib.sha256(_encoded(before)).hexdigest())
+                files[copy], table[name] = (
+                    _encoded(after),
+                    (copy.as_posix(), hashlib.sha256(_encoded(before)).hexdigest()),
+                )
         if self.result.padded_code:
             files[Path(PADDED_FILE)] = self.result.padded_code.encode()
         if table:
@@ -124,7 +131,9 @@ class Plan:
             return [f"export `padded(model)` from {folder / PADDED_FILE} in place of the model"]
         if folder is None or all(map(self._is_own, self.changes)):
             return []
-        return [f"installed files are untouched; with {folder} on sys.path, `import {HOOK}` first loads their patched copies"]
+        return [
+            f"installed files are untouched; with {folder} on sys.path, import {HOOK} first to use the patched copies"
+        ]
 
 
 def _module_name(path: Path) -> str:
@@ -136,5 +145,7 @@ def _module_name(path: Path) -> str:
 
 def _hook(table: dict[str, tuple[str, str]]) -> str:
     template = Path(__file__).with_name("hook_template.py").read_text()
-    rows = "".join(f"    {name!r}: (\n        {copy!r},\n        {digest!r},\n    ),\n" for name, (copy, digest) in table.items())
+    rows = "".join(
+        f"    {name!r}: (\n        {copy!r},\n        {digest!r},\n    ),\n" for name, (copy, digest) in table.items()
+    )
     return re.sub(r"  # type: ignore.*", "", template).replace("= {}", f"= {{\n{rows}}}")

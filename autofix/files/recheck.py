@@ -99,10 +99,12 @@ def _check(payload: dict[str, Any]) -> str:
             module = importlib.import_module(Path(PADDED_FILE).stem).padded(module)
         example = Sample(job.get("args", ()), job.get("kwargs") or {})
         samples = [example.with_leaves(leaves) for leaves in payload["inputs"]]
-        names = {"torch": torch, "dynamic_shapes": job.get("dynamic_shapes")}
+        names: dict[str, Any] = {"torch": torch, "dynamic_shapes": job.get("dynamic_shapes")}
         exec(payload["shapes_code"], names)
         first = samples[0].to(payload["device"]).fresh()
-        program = torch.export.export(module, first.args, first.kwargs, dynamic_shapes=names["dynamic_shapes"], strict=payload["strict"])
+        program = torch.export.export(
+            module, first.args, first.kwargs, dynamic_shapes=names["dynamic_shapes"], strict=payload["strict"]
+        )
         for got, want in zip(_results(program, samples, payload["device"]), payload["expected"]):
             if want is not None and got is None:
                 return "their program refuses a valid input"

@@ -136,6 +136,8 @@ def as_sample(value: Any, example: Sample) -> Sample:
         case torch.Tensor():
             args, kwargs = (value,), {}
         case _:
-            raise InputError(f"each of inputs= must be (args, kwargs) or a tuple of arguments, not {type(value).__name__}")
+            raise InputError(
+                f"each of inputs= must be (args, kwargs) or a tuple of arguments, not {type(value).__name__}"
+            )
     ordered = {name: kwargs[name] for name in [*example.kwargs, *kwargs] if name in kwargs}
     return Sample(tuple(args), ordered).to(torch.device("cpu"))

@@ -87,10 +87,13 @@ def _as_integers(shapes: Shapes, index: int, accepts: Accepts, is_cheap: Accepts
     def is_length_axis(at: tuple[int, int]) -> bool:
         other = shapes.example.leaves[at[0]]
         rows = [
-            axis for axis in range(other.dim())
-            if axis != at[1] and tensor.dim() == 1 and other.shape[axis] == tensor.shape[0]
+            axis
+            for axis in range(other.dim())
+            if axis != at[1]
+            and tensor.dim() == 1
+            and other.shape[axis] == tensor.shape[0]
             and (shapes.axes.get((at[0], axis)) is None) == (batch is None)
-        ]  # fmt: skip
+        ]
         return int(tensor.min()) >= 0 and (at in shapes.axes or not shapes.axes) and bool(rows or tensor.dim() == 0)
 
     def closeness(at: tuple[int, int]) -> tuple[bool, int]:
@@ -104,9 +107,14 @@ def _as_integers(shapes: Shapes, index: int, accepts: Accepts, is_cheap: Accepts
     if fits and is_lengths and shapes.example.size(*fits) == highest > 2:
         fills_axis = not accepts(_with_leaf(shapes, index, tensor.clamp(max=highest - 1)))
     return Integers(
-        shapes.names[index], tensor, ceiling=ceiling, fits=fits, fits_name=shapes.axis_name(*fits) if fits else "",
-        is_lengths=is_lengths, fills_axis=fills_axis,
-    )  # fmt: skip
+        shapes.names[index],
+        tensor,
+        ceiling=ceiling,
+        fits=fits,
+        fits_name=shapes.axis_name(*fits) if fits else "",
+        is_lengths=is_lengths,
+        fills_axis=fills_axis,
+    )
 
 
 def _other_axes(shapes: Shapes, index: int) -> list[tuple[int, int]]:
@@ -196,7 +204,9 @@ class _SizeProbe:
             if self._runs_at({base.name: moved}):
                 continue
             for name, form in links.items():
-                slack = any(self._runs_at({name: self._example[name] + d}) for d in (1, -1) if self._example[name] + d > 1)
+                slack = any(
+                    self._runs_at({name: self._example[name] + d}) for d in (1, -1) if self._example[name] + d > 1
+                )
                 self._space.links = {name: Link(form, exact=not slack), **self._space.links}
             if step > 1:
                 self._space.steps[base.name] = step

@@ -69,7 +69,9 @@ def find_packing(shapes: Shapes, leaf: int) -> Packing | None:
     if tensor.dim() == 1:
         if values[0] == 0 and values == sorted(values) and len(values) > 1:
             claims.append(("offsets", values[-1]))
-        claims += [("lengths", sum(values)), *[("ends", values[-1])] * rising]  # type: ignore[list-item]
+        claims.append(("lengths", sum(values)))
+        if rising:
+            claims.append(("ends", values[-1]))
 
     def is_per_row(at: tuple[int, int]) -> bool:
         """One value for each entry of an axis describes those entries, not how the axis is cut."""

@@ -72,7 +72,9 @@ class Shapes:
                     return False
             elif (index, 0) not in self.axes and isinstance(leaf, int | float | str) and leaf != given:
                 return False
-        return all(s.low <= sizes[s.name] and (s.high is None or sizes[s.name] <= s.high) for s in self.symbols.values())
+        return all(
+            s.low <= sizes[s.name] and (s.high is None or sizes[s.name] <= s.high) for s in self.symbols.values()
+        )
 
     def axis_name(self, leaf: int, axis: int) -> str:
         return f"{self.names[leaf]}.shape[{axis}]"

@@ -26,7 +26,9 @@ def variable_axes(reference: Reference, example: Sample) -> set[tuple[int, int]]
     def varies(name: str) -> bool:
         step = space.steps.get(name, 1)
         trials = [sizes | {name: sizes[name] + step * times} for times in (1, 2, -1) if sizes[name] + step * times > 1]
-        return name in linked or sum(runs_at(space, reference.accepts, trial) for trial in trials) >= min(2, len(trials))
+        return name in linked or sum(runs_at(space, reference.accepts, trial) for trial in trials) >= min(
+            2, len(trials)
+        )
 
     grids = {(packing.leaf, 1) for packing in space.packings if packing.kind == "grid"}
     packed = {at for packing in space.packings for at in (packing.axis, (packing.leaf, 0)) if at in shapes.axes}

@@ -224,7 +224,9 @@ class Integers(Values):
 
     def describe(self) -> str:
         if self.is_lengths:
-            return f"{self.name} holds lengths that fit in {self.fits_name}" + ", the longest filling it" * self.fills_axis
+            return (
+                f"{self.name} holds lengths that fit in {self.fits_name}" + ", the longest filling it" * self.fills_axis
+            )
         if self.fits:
             return f"{self.name} holds indices into {self.fits_name}, or integers up to {self.ceiling}"
         return f"{self.name} holds integers from {min(self._low, 0)} to {self.ceiling}"
@@ -242,7 +244,7 @@ class Mask(Values):
         if used.dim() and not _is_prefix(used) and _is_prefix(~used):
             self.on, self.off, used = self.off, self.on, ~used
         self._is_prefix = used.dim() > 0 and _is_prefix(used)
-        self.styles = [self.prefix] * 4 * self._is_prefix + [self.like_example, self.scattered, self.scattered]
+        self.styles = [self.prefix] * 4 * self._is_prefix + [self.like_example, self.scattered, self.scattered]  # type: ignore[assignment]
         self.styles += [self.prefix, self.left_padded] * (used.dim() > 0)
 
     def _filled(self, used: torch.Tensor) -> torch.Tensor:

@@ -21,8 +21,20 @@ from autofix.verification.suite import Suite
 VALUES_PER_RUN = 48
 ITEMS_KEPT = 8
 _READS_VALUES = {"item", "tolist", "numpy"}
-_METADATA = {"shape", "size", "dim", "ndim", "dtype", "device", "numel", "nelement", "is_floating_point",
-             "requires_grad", "is_cuda", "is_contiguous"}  # fmt: skip
+_METADATA = {
+    "shape",
+    "size",
+    "dim",
+    "ndim",
+    "dtype",
+    "device",
+    "numel",
+    "nelement",
+    "is_floating_point",
+    "requires_grad",
+    "is_cuda",
+    "is_contiguous",
+}
 
 
 @dataclass(frozen=True)
@@ -66,7 +78,9 @@ def summarise(value: Any, depth: int = 0) -> Value:
     return Value(type(value))
 
 
-def record(suite: Suite, patches: PatchSet, nodes: Mapping[FunctionId, Iterable[ast.AST]]) -> dict[Any, list[list[Value]]]:
+def record(
+    suite: Suite, patches: PatchSet, nodes: Mapping[FunctionId, Iterable[ast.AST]]
+) -> dict[Any, list[list[Value]]]:
     """For each node, its values in each observed run."""
     cases = suite.observed
     seen: dict[Any, list[list[Value]]] = defaultdict(lambda: [[] for _ in cases])
@@ -127,7 +141,7 @@ class Facts:
         return self.only(node, lambda value: value.dtype)
 
     def rank(self, node: ast.AST) -> int | None:
-        return self.only(node, lambda value: None if value.shape is None else len(value.shape))  # type: ignore[no-any-return]
+        return self.only(node, lambda value: None if value.shape is None else len(value.shape))
 
     def constant(self, node: ast.AST) -> Any:
         return self.only(node, lambda value: value.plain)

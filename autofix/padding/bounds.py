@@ -15,9 +15,9 @@ from typing import Any
 import sympy
 import torch
 from sympy import oo
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
-from autofix.padding.graphs import expression, new_symbols, operator_name, shape_of
+from autofix.padding.graphs import Node, expression, new_symbols, operator_name, shape_of
 from autofix.torch_private import FloorDiv, is_unbacked
 
 ZERO, ONE = sympy.Integer(0), sympy.Integer(1)
@@ -90,7 +90,9 @@ def tighter(first: sympy.Expr, second: sympy.Expr) -> sympy.Expr:
 def _either(forms: Iterable[Affine], total: Any = None) -> Affine:
     forms = list(forms)
     low = -functools.reduce(_larger, [-form.low for form in forms])
-    return unknown(low, functools.reduce(_larger, [form.high for form in forms]), total if _at_most(ZERO, low) else None)
+    return unknown(
+        low, functools.reduce(_larger, [form.high for form in forms]), total if _at_most(ZERO, low) else None
+    )
 
 
 class Bounds:
@@ -114,12 +116,13 @@ class Bounds:
             low, high = self.of(-size)
             return -high, -low
         if name in ("Max", "Min"):
-            return ZERO if all(_at_most(ZERO, low) for low in lows) or (name == "Max" and ZERO in lows) else -oo, \
-                functools.reduce(_larger if name == "Max" else tighter, highs)  # fmt: skip
+            return ZERO if all(_at_most(ZERO, low) for low in lows) or (
+                name == "Max" and ZERO in lows
+            ) else -oo, functools.reduce(_larger if name == "Max" else tighter, highs)
         if name in ("Mod", "PythonMod"):
             return ZERO, highs[1] - 1
         if name in ("FloorDiv", "CleanDiv") and size.args[1].is_number:
-            return tuple(end if end.is_infinite else type(size)(end, size.args[1]) for end in parts[0])  # type: ignore[return-value]
+            return tuple(end if end.is_infinite else type(size)(end, size.args[1]) for end in parts[0])
         if (size.is_Mul or size.is_Pow) and all(_at_most(ZERO, low) for low in lows):
             return size.func(*lows), oo if oo in highs else size.func(*highs)
         return -oo, oo
@@ -140,9 +143,9 @@ class Bounds:
     def _size_results(self, graph: GraphModule, node: Node) -> None:
         name, ranges = operator_name(node), {}
         if name == "cond":
-            branches: list[Any] = [getattr(graph, each.target) for each in node.args[1:3]]  # type: ignore[union-attr]
+            branches: list[Any] = [getattr(graph, each.target) for each in node.args[1:3]]
             for branch in branches:
-                self.analyse(branch, map(self._form, node.args[3]))  # type: ignore[arg-type]
+                self.analyse(branch, map(self._form, node.args[3]))
             outputs = [branch.graph.output_node().args[0] for branch in branches]
             for value, *sides in zip(node.meta["val"], *outputs):
                 for size, *sizes in zip(shape_of(value), *map(shape_of, sides)):
@@ -156,7 +159,11 @@ class Bounds:
                 declared = self._declared.get(symbol)
                 if declared is not None and symbol.is_integer:
                     low = sympy.Integer(declared.lower) if declared.lower >= 0 else low
-                    high = tighter(high, sympy.Integer(declared.upper)) if declared.upper < 2**40 and not high.is_finite else high
+                    high = (
+                        tighter(high, sympy.Integer(declared.upper))
+                        if declared.upper < 2**40 and not high.is_finite
+                        else high
+                    )
                 given = self._given(node)
                 high = sympy.Integer(given) if given is not None and not (high.is_number and high <= given) else high
                 self._symbols[symbol], self.origins[symbol] = (low, _whole(high) if symbol.is_integer else high), node
@@ -166,11 +173,16 @@ class Bounds:
         if name == "repeat_interleave":
             return self._total(arguments[0])
         if name == "slice":
-            _, dim, _, stop, *_ = (*arguments, None, None, None)
-            whole, limit = self.most(shape_of(arguments[0])[dim or 0]), self._form(stop)  # type: ignore[index]
-            return tighter(limit.high, whole) if stop is not None and _at_most(ZERO, limit.low) and limit.high.free_symbols else \
-                tighter(whole, limit.high) if stop is not None and _at_most(ZERO, limit.low) else whole  # fmt: skip
-        masks = [each for each in arguments[1] if each is not None] if name == "index" else arguments[:1]  # type: ignore[union-attr]
+            _, dim, _, stop, *_ = (*arguments, None, None, None)  # type: ignore[misc]
+            whole, limit = self.most(shape_of(arguments[0])[dim or 0]), self._form(stop)  # type: ignore[has-type]
+            return (
+                tighter(limit.high, whole)
+                if stop is not None and _at_most(ZERO, limit.low) and limit.high.free_symbols  # type: ignore[has-type]
+                else tighter(whole, limit.high)
+                if stop is not None and _at_most(ZERO, limit.low)  # type: ignore[has-type]
+                else whole
+            )
+        masks = [each for each in arguments[1] if each is not None] if name == "index" else arguments[:1]
         return self._count(masks[0]) if name in ("nonzero", "index", "masked_select") else oo
 
     def _count(self, node: Any) -> sympy.Expr:
@@ -179,7 +191,7 @@ class Bounds:
     def _form(self, value: Any) -> Affine:
         if isinstance(value, bool | int | float):
             return Affine(sympy.nsimplify(float(value), rational=True)) if abs(value) < 2**62 else unknown()
-        if not isinstance(value, Node):
+        if not isinstance(value, torch.fx.Node):
             return unknown()
         size = expression(value)
         if isinstance(size, sympy.Expr):
@@ -201,7 +213,9 @@ class Bounds:
     def _operand(self, value: Any, node: Node) -> Affine:
         """Broadcasting repeats elements, so their total no longer holds."""
         form = self._form(value)
-        is_broadcast = isinstance(value, Node) and expression(value) is None and shape_of(value) != shape_of(node)
+        is_broadcast = (
+            isinstance(value, torch.fx.Node) and expression(value) is None and shape_of(value) != shape_of(node)
+        )
         return _either([form]) if is_broadcast and form.terms else form
 
     def _result(self, node: Node) -> Affine:
@@ -219,9 +233,11 @@ class Bounds:
         first, second, third, *_ = (*(self._operand(each, node) for each in node.args), None, None)
         assert first is not None
         if name in ("clone", "_to_copy"):
-            is_truncated = node.args[0].meta["val"].is_floating_point() and not node.meta["val"].is_floating_point()  # type: ignore[union-attr]
-            is_whole = operator_name(node.args[0]) in ("ceil", "floor", "round")  # type: ignore[arg-type]
-            return first + unknown(-1, 0 if _at_most(ZERO, first.low) else 1) if is_truncated and not is_whole else first
+            is_truncated = node.args[0].meta["val"].is_floating_point() and not node.meta["val"].is_floating_point()
+            is_whole = operator_name(node.args[0]) in ("ceil", "floor", "round")
+            return (
+                first + unknown(-1, 0 if _at_most(ZERO, first.low) else 1) if is_truncated and not is_whole else first
+            )
         if name in ("ceil", "floor", "round", "neg"):
             slack = {"ceil": unknown(0, 1), "floor": unknown(-1, 0), "round": unknown(-ONE / 2, ONE / 2)}
             return first.times(-ONE) if name == "neg" else first + slack[name]
@@ -235,7 +251,11 @@ class Bounds:
                         return first
                 else:
                     low, high = floor.low, _larger(high, floor.high)
-            if _at_most(ZERO, first.low + 1) and (floor is None or floor.number == 0) and self._total(node.args[0]) != oo:
+            if (
+                _at_most(ZERO, first.low + 1)
+                and (floor is None or floor.number == 0)
+                and self._total(node.args[0]) != oo
+            ):
                 total = self._total(node.args[0]) + (0 if _at_most(ZERO, first.low) else self._count(node))
             if ceiling and ceiling.high != oo:
                 low, high = -_larger(-low, -ceiling.low), tighter(high, ceiling.high)
@@ -249,7 +269,14 @@ class Bounds:
             return first + second
         if name == "sub":
             (a, b), forms = (next(iter(form.terms), None) for form in (first, second)), (first, second)
-            if a and b and a.steps and a.steps is b.steps and a.shift == b.shift + 1 and all(list(f.terms.values()) == [1] and f.constant == 0 for f in forms):
+            if (
+                a
+                and b
+                and a.steps
+                and a.steps is b.steps
+                and a.shift == b.shift + 1
+                and all(list(f.terms.values()) == [1] and f.constant == 0 for f in forms)
+            ):
                 return Affine(ZERO, {replace(a.steps): ONE})
             return first + second.times(-ONE)
         if name == "mul" and (second.number is not None or first.number is not None):
@@ -265,11 +292,19 @@ class Bounds:
         if not _at_most(ZERO, second.low) or oo in (first.high, second.high):
             return None
         if name == "mul" and _at_most(ZERO, first.low):
-            totals = [self._total(each) * other.high for each, other in zip(node.args, (second, first)) if other.high.is_number and isinstance(each, Node) and shape_of(each) == shape_of(node)]
+            totals = [
+                self._total(each) * other.high
+                for each, other in zip(node.args, (second, first))
+                if other.high.is_number and isinstance(each, torch.fx.Node) and shape_of(each) == shape_of(node)
+            ]
             return unknown(0, first.high * second.high, next(iter(totals), None))
-        if is_floored and not node.meta["val"].is_floating_point():
-            if second.low.is_number and _at_most(ZERO, first.low):
-                return replace(first.times(1 / sympy.Max(second.low, 1)) + unknown(-first.high, 0), least=ZERO)
+        if (
+            is_floored
+            and second.low.is_number
+            and _at_most(ZERO, first.low)
+            and not node.meta["val"].is_floating_point()
+        ):
+            return replace(first.times(1 / sympy.Max(second.low, 1)) + unknown(-first.high, 0), least=ZERO)
         return None
 
     def _rearranged(self, name: str, node: Node) -> Affine | None:
@@ -283,24 +318,34 @@ class Bounds:
             parts = first if name == "cat" else [first]
             fill = [] if name == "cat" else [self._form(node.args[2] if len(node.args) > 2 else 0)]
             total = sum(map(self._total, parts)) if all(each.number == 0 for each in fill) else oo
-            return _either([*map(self._form, parts), *fill], None if total.has(oo) else total)
-        if name in ("index_put", "scatter", "select_scatter", "slice_scatter", "copy") and not node.args[3:] == (True,):
+            return _either([*map(self._form, parts), *fill], None if total.has(oo) else total)  # type: ignore[union-attr]
+        if name in ("index_put", "scatter", "select_scatter", "slice_scatter", "copy") and node.args[3:] != (True,):
             return _either([form, self._form(node.args[{"index_put": 2, "scatter": 3}.get(name, 1)])])
         if name in ("sum", "cumsum") and _at_most(ZERO, form.low + 1):
-            total = self._total(first) + (0 if _at_most(ZERO, form.low) or name == "sum" and not shape_of(node) else self._count(first))
-            steps = Unknown(form.low, form.high, self._total(first) if _at_most(ZERO, form.low) else None) if name == "cumsum" else None
+            total = self._total(first) + (
+                0 if _at_most(ZERO, form.low) or name == "sum" and not shape_of(node) else self._count(first)
+            )
+            steps = (
+                Unknown(form.low, form.high, self._total(first) if _at_most(ZERO, form.low) else None)
+                if name == "cumsum"
+                else None
+            )
             return unknown(0 if _at_most(ZERO, form.low) else -self._count(first), total, steps=steps)
         if name == "sum" and not shape_of(node):
             return unknown(-oo, self._total(first))
         if name in ("nonzero", "repeat_interleave", "argmax", "argmin"):
             return unknown(0, self._count(first))
-        if name in ("expand", "index", "index_select", "gather", "max", "min", "amax", "amin", "repeat") or node.target is operator.getitem and node.args[1] == 0:
+        if (
+            name in ("expand", "index", "index_select", "gather", "max", "min", "amax", "amin", "repeat")
+            or node.target is operator.getitem
+            and node.args[1] == 0
+        ):
             return form if name == "expand" and shape_of(first) == shape_of(node) else _either([form])
         if name in ("view", "permute", "unsqueeze", "squeeze", "alias", "slice", "select", "flip"):
             only = next(iter(form.terms), None)
             start = node.args[2] if name == "slice" and len(node.args) > 2 else 0
             if only and only.steps and form == Affine(ZERO, {only: ONE}) and name == "slice" and start in (0, 1, None):
-                return Affine(ZERO, {replace(only, shift=only.shift + (start or 0)): ONE})  # type: ignore[operator]
+                return Affine(ZERO, {replace(only, shift=only.shift + (start or 0)): ONE})
             total = self._total(first)
             return _either([form], None if total.has(oo) else total)
         return None

@@ -29,7 +29,7 @@ _HEADER = '''\
 """{name} with fixed-max padding, generated from its exported graph.
 
 `padded(model)` returns a module that shares the model's weights and returns `(outputs, shapes)`. The leading block of
-each output, of the size in `shapes`, is the model's result. If a maximum was exceeded or a check failed, `shapes` is -1.
+each output, of the size in `shapes`, is the model's result. If a maximum is exceeded or a check fails, `shapes` is -1.
 """
 
 import copy
@@ -66,7 +66,9 @@ class Generator:
         specs = lowered.graph_signature
         if any(spec.kind.name != "USER_OUTPUT" for spec in specs.output_specs):
             raise CannotPad(None, "a model that writes to its inputs or buffers has no padded form")
-        self._inputs = [node for node, spec in zip(self._placeholders, specs.input_specs) if spec.kind.name == "USER_INPUT"]
+        self._inputs = [
+            node for node, spec in zip(self._placeholders, specs.input_specs) if spec.kind.name == "USER_INPUT"
+        ]
         self.bounds = Bounds(lowered.range_constraints, given)
         self.bounds.analyse(lowered.graph_module, map(self._known_range, self._placeholders))
 
@@ -94,17 +96,27 @@ class Generator:
     def maxima(self) -> dict[Any, Any]:
         """The declared maximum of each input size that has one."""
         ranges = self._program.range_constraints.items()
-        return {s: sympy.Integer(r.upper) for s, r in ranges if s.is_Symbol and not torch_private.is_unbacked(s) and r.upper < 2**40}
+        return {
+            s: sympy.Integer(r.upper)
+            for s, r in ranges
+            if s.is_Symbol and not torch_private.is_unbacked(s) and r.upper < 2**40
+        }
 
     def named(self, bound: sympy.Expr) -> str:
         """A bound in the names of the inputs' axes."""
         shapes = self._space.shapes
-        names = {shape_of(self._inputs[leaf])[axis]: sympy.Symbol(str(form)) for (leaf, axis), form in shapes.axes.items() if shape_of(self._inputs[leaf])}
+        names = {
+            shape_of(self._inputs[leaf])[axis]: sympy.Symbol(str(form))
+            for (leaf, axis), form in shapes.axes.items()
+            if shape_of(self._inputs[leaf])
+        }
         return size_code(bound.xreplace({size: name for size, name in names.items() if size.is_Symbol}))
 
     def _padded_run(self, maxima: Mapping[Any, Any], *tensors: torch.Tensor) -> list[torch.Tensor]:
         given = iter(tensors)
-        inputs = [Padded(next(given), shape_of(node)) if _is_tensor(node) else node.meta["val"] for node in self._placeholders]
+        inputs = [
+            Padded(next(given), shape_of(node)) if _is_tensor(node) else node.meta["val"] for node in self._placeholders
+        ]
         known: dict[sympy.Basic, Any] = {}
         for value in (each for each in inputs if isinstance(each, Padded)):
             for size, actual in zip(value.shape, value.data.shape):
@@ -115,16 +127,23 @@ class Generator:
         device = next((tensor.device for tensor in tensors if tensor.device.type != "cpu"), torch.device("cpu"))
         sizes = Sizes(self.bounds, known, device, dict(maxima))
         outputs = [each for each in Interpreter(sizes).run(self._program.graph_module, inputs) if each is not None]
-        outputs = [each if isinstance(each, Padded) else Padded(sizes.true(sympy.sympify(each)), []) for each in outputs]
+        outputs = [
+            each if isinstance(each, Padded) else Padded(sizes.true(sympy.sympify(each)), []) for each in outputs
+        ]
         holds = torch.stack(sizes.holds).long().amin(0) if sizes.holds else sizes.true(sympy.Integer(1))
-        shapes = [torch.stack([sizes.true(size) for size in each.shape]) if each.shape else holds.new_zeros(0) for each in outputs]
+        shapes = [
+            torch.stack([sizes.true(size) for size in each.shape]) if each.shape else holds.new_zeros(0)
+            for each in outputs
+        ]
         if sizes.holds and not any(each.shape for each in outputs):
             raise CannotPad(None, "every output is a scalar, so `shapes` has no place to show an overflow")
         return [*(each.data for each in outputs), *((shape + 1) * holds - 1 for shape in shapes)]
 
     def module_code(self, model: nn.Module, maxima: Mapping[Any, Any]) -> str:
         tensors = [node for node in self._placeholders if _is_tensor(node)]
-        graph = torch_private.trace_again(lambda *values: self._padded_run(maxima, *values), [node.meta["val"] for node in tensors])
+        graph = torch_private.trace_again(
+            lambda *values: self._padded_run(maxima, *values), [node.meta["val"] for node in tensors]
+        )
         sources = [self._source(model, node) for node in tensors]
         first = self._space.shapes.names[next(index for index, node in enumerate(self._inputs) if _is_tensor(node))]
         statements, results = _statements(graph, sources)
@@ -143,11 +162,16 @@ class Generator:
                 return f"operator.attrgetter({target!r})(self)"
         except AttributeError:
             pass
-        return f"torch.tensor({_literal(constant.tolist())}, dtype={constant.dtype}, device=_device).reshape({list(constant.shape)})"
+        flat = f"torch.tensor({_literal(constant.flatten().tolist())}, dtype={constant.dtype}, device=_device)"
+        return f"{flat}.reshape({list(constant.shape)})"
 
     def _signature(self, model: nn.Module) -> str:
         example = self._space.shapes.example
-        parameters = [each for each in inspect.signature(model.forward).parameters.values() if each.kind is each.POSITIONAL_OR_KEYWORD]
+        parameters = [
+            each
+            for each in inspect.signature(model.forward).parameters.values()
+            if each.kind is each.POSITIONAL_OR_KEYWORD
+        ]
         if len(parameters) < len(example.args):
             raise CannotPad(None, "a forward that takes *args has no padded form")
         names = [each.name for each in parameters]
@@ -162,17 +186,24 @@ class Generator:
             if not _is_tensor(node):
                 if getattr(expression(node), "free_symbols", None):
                     raise CannotPad(None, f"the dynamic number `{name}` has no padded form; pass it as a tensor")
-                yield block(f"if {name} != {_literal(leaf)}", f"raise ValueError({f'this module was generated for {name} = {leaf!r}'!r})")
+                yield block(
+                    f"if {name} != {_literal(leaf)}",
+                    f"raise ValueError({f'this module was generated for {name} = {leaf!r}'!r})",
+                )
 
     def _tree(self, results: Iterator[str]) -> str:
-        outputs = iter(self._program.graph.output_node().args[0])  # type: ignore[arg-type]
+        outputs = iter(self._program.graph.output_node().args[0])
 
         def code(spec: Any) -> str:
             if spec.is_leaf():
                 return "None" if next(outputs) is None else next(results)
             parts = [code(child) for child in spec.children()]
             if spec.type in (tuple, list):
-                return f"[{', '.join(parts)}]" if spec.type is list else f"({''.join(part + ', ' for part in parts).rstrip()})"
+                return (
+                    f"[{', '.join(parts)}]"
+                    if spec.type is list
+                    else f"({''.join(part + ', ' for part in parts).rstrip()})"
+                )
             if spec.type is collections.namedtuple:
                 return f"{_class_code(spec.context)}({', '.join(parts)})"
             keys = spec.context[0] if spec.context and isinstance(spec.context[0], list) else spec.context
@@ -202,17 +233,35 @@ def _literal(value: Any) -> str:
 
 def _statements(graph: Graph, sources: list[str]) -> tuple[list[str], list[str]]:
     """One line for each node. A tensor is released after its last use, as it would be in the model's own code."""
-    statements = [f"{_literal(node)} = {source}" for node, source in zip(graph.find_nodes(op="placeholder"), sources) if node.users]
+    statements = [
+        f"{_literal(node)} = {source}"
+        for node, source in zip(graph.find_nodes(op="placeholder"), sources)
+        if node.users
+    ]
     last_use = {used: node for node in graph.nodes for used in node.all_input_nodes}
     for node in graph.nodes:
         if node.op == "get_attr":
             raise CannotPad(None, "the padded form would need a stored constant")
         if node.op == "call_function":
             target: Any = node.target
-            module = {"_operator": "operator", "builtins": "", "math": "importlib.import_module('math')"}.get(target.__module__, "torch")
-            name = f"torch.ops.{target}".replace("torch.ops.aten.", "aten.") if hasattr(target, "overloadpacket") else f"{module}.{target.__name__}".lstrip(".")
-            keywords = [f"{key}={_literal(value)}" for key, value in node.kwargs.items() if key != "pin_memory" and value is not None]
+            module = {"_operator": "operator", "builtins": "", "math": "importlib.import_module('math')"}.get(
+                target.__module__, "torch"
+            )
+            name = (
+                f"torch.ops.{target}".replace("torch.ops.aten.", "aten.")
+                if hasattr(target, "overloadpacket")
+                else f"{module}.{target.__name__}".lstrip(".")
+            )
+            keywords = [
+                f"{key}={_literal(value)}"
+                for key, value in node.kwargs.items()
+                if key != "pin_memory" and value is not None
+            ]
             statements.append(f"{_literal(node)} = {name}({', '.join([*map(_literal, node.args), *keywords])})")
-            if done := [_literal(used) for used in node.all_input_nodes if last_use[used] is node and used.op != "placeholder" and shape_of(used)]:
+            if done := [
+                _literal(used)
+                for used in node.all_input_nodes
+                if last_use[used] is node and used.op != "placeholder" and shape_of(used)
+            ]:
                 statements.append(f"del {', '.join(done)}")
     return statements, [_literal(each) for each in graph.output_node().args[0]]  # type: ignore[union-attr]

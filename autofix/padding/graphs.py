@@ -6,13 +6,15 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx import Node
 
 from autofix.torch_private import is_unbacked, symbolic, tree_leaves, unreplaced
 
+Node = Any
+"""An fx node. Typed exactly, each of its arguments is a union of a dozen types that the operator's schema rules out."""
+
 
 class CannotPad(Exception):
-    def __init__(self, node: Node | None, reason: str) -> None:
+    def __init__(self, node: Node, reason: str) -> None:
         super().__init__(reason)
         self.node = node
 
@@ -23,12 +25,12 @@ def operator_name(node: Node) -> str:
 
 def expression(value: Any) -> sympy.Basic | None:
     """The expression of a number, or of a node that holds one."""
-    value = value.meta.get("val") if isinstance(value, Node) else value
+    value = value.meta.get("val") if isinstance(value, torch.fx.Node) else value
     return sympy.sympify(value) if isinstance(value, bool | int | float) else symbolic(value)
 
 
 def shape_of(value: Any) -> list[Any]:
-    value = value.meta.get("val") if isinstance(value, Node) else value
+    value = value.meta.get("val") if isinstance(value, torch.fx.Node) else value
     return [expression(size) for size in value.shape] if isinstance(value, torch.Tensor) else []
 
 
@@ -46,5 +48,8 @@ def new_symbols(node: Node) -> set[sympy.Symbol]:
     """The data-dependent symbols that the node's result is, or has as a size."""
     sizes = sizes_in(node)
     if operator_name(node) == "_local_scalar_dense":
-        sizes = [*(size for size in sizes if size.is_Symbol), *getattr(unreplaced(node.meta["val"]), "free_symbols", ())]
-    return {size for size in sizes if size.is_Symbol and is_unbacked(size)}  # type: ignore[misc]
+        sizes = [
+            *(size for size in sizes if size.is_Symbol),
+            *getattr(unreplaced(node.meta["val"]), "free_symbols", ()),
+        ]
+    return {size for size in sizes if size.is_Symbol and is_unbacked(size)}

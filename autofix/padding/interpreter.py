@@ -8,11 +8,20 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 from torch.fx.node import map_arg
 
 from autofix.padding import moves, table
-from autofix.padding.graphs import CannotPad, expression, is_dynamic, new_symbols, operator_name, shape_of, sizes_in
+from autofix.padding.graphs import (
+    CannotPad,
+    Node,
+    expression,
+    is_dynamic,
+    new_symbols,
+    operator_name,
+    shape_of,
+    sizes_in,
+)
 from autofix.padding.sizes import Padded, Sizes
 from autofix.torch_private import named_arguments, unreplaced
 
@@ -52,7 +61,7 @@ class Interpreter:
                 sizes.bind(symbol, args[0].data)
         elif name == "_assert_scalar":
             # Most back ends drop checks, so a failed one shows in `shapes` instead.
-            condition = unreplaced(node.args[0].meta["val"]) if isinstance(node.args[0], Node) else None
+            condition = unreplaced(node.args[0].meta["val"]) if isinstance(node.args[0], torch.fx.Node) else None
             if condition is not None and is_dynamic(condition) and sizes.knows(condition):
                 self._require(sizes.true(condition))
             return None
@@ -64,14 +73,16 @@ class Interpreter:
             return number
         if node.target is operator.getitem:
             return args[0][args[1]]
-        return self._labelled(node.meta["val"], self._branches(node, *args) if name == "cond" else self._operate(node, args, kwargs))
+        return self._labelled(
+            node.meta["val"], self._branches(node, *args) if name == "cond" else self._operate(node, args, kwargs)
+        )
 
     def _operate(self, node: Node, args: Any, kwargs: Any) -> Any:
         name = operator_name(node)
         if not hasattr(node.target, "overloadpacket"):
             raise CannotPad(node, f"`{name}` has no padded form")
         call = table.Call(node, self._sizes, named_arguments(node.target, args, kwargs))
-        rule = table.elementwise if torch.Tag.pointwise in node.target.tags else table.RULES.get(name)  # type: ignore[union-attr]
+        rule = table.elementwise if torch.Tag.pointwise in node.target.tags else table.RULES.get(name)
         meets_padding = any(is_dynamic(size) for each in (node, *node.all_input_nodes) for size in sizes_in(each))
         # The side of a branch that is not taken runs too, on indices that may be out of range.
         if not meets_padding and not (self._taken and rule in (*_INDEXING, table.elementwise)):
@@ -92,10 +103,14 @@ class Interpreter:
                 self._require(sizes.true(size) <= torch.full((), sizes.padded(size), device=sizes.device))
         return Padded(sizes.fit(data, shape), shape)
 
-    def _branches(self, node: Node, predicate: Any, if_true: GraphModule, if_false: GraphModule, operands: Any) -> list[Any]:
+    def _branches(
+        self, node: Node, predicate: Any, if_true: GraphModule, if_false: GraphModule, operands: Any
+    ) -> list[Any]:
         """Both sides run, and `where` keeps one."""
         sizes = self._sizes
-        flag = predicate.data.reshape(()) != 0 if isinstance(predicate, Padded) else sizes.true(sympy.sympify(predicate))
+        flag = (
+            predicate.data.reshape(()) != 0 if isinstance(predicate, Padded) else sizes.true(sympy.sympify(predicate))
+        )
         sides = []
         for branch, taken in ((if_true, flag), (if_false, ~flag)):
             self._taken.append(taken)

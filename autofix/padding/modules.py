@@ -24,7 +24,9 @@ def trim(outputs: Any, shapes: Any) -> Any:
     for padded, shape in zip(leaves, sizes):
         shape = None if shape is None else shape.tolist()
         if shape and min(shape) < 0:
-            raise OverflowError("a size exceeded its maximum, or a check of the model failed, so the outputs are not valid")
+            raise OverflowError(
+                "a size exceeded its maximum, or a check of the model failed, so the outputs are not valid"
+            )
         if shape is not None and (len(shape) != padded.ndim or any(n > most for n, most in zip(shape, padded.shape))):
             raise ValueError(f"the shape {shape} does not fit in an output of shape {list(padded.shape)}")
         trimmed.append(padded if shape is None else padded[tuple(map(slice, shape))])
@@ -42,11 +44,13 @@ class Trimmed(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         leaves, structure = tree_flatten(trim(*self.function(*args, **kwargs)))
         is_alike = len(leaves) == len(self._numbers)
-        return tree_unflatten([x.item() if is_alike and self._numbers[i] else x for i, x in enumerate(leaves)], structure)
+        return tree_unflatten(
+            [x.item() if is_alike and self._numbers[i] else x for i, x in enumerate(leaves)], structure
+        )
 
 
 def with_padded_forward(module: nn.Module, code: str) -> nn.Module:
-    module.__class__ = _subclass(type(module), code)
+    module.__class__ = _subclass(type(module), code)  # type: ignore[arg-type]
     return module
 
 
@@ -60,8 +64,13 @@ def _subclass(base: type, code: str) -> type:
     def reduce(self: nn.Module, protocol: Any) -> tuple[Any, ...]:
         return revive, (base, code), self.__getstate__()
 
-    members = {"forward": namespace["forward"], "__reduce_ex__": reduce, "__module__": base.__module__, "__qualname__": base.__qualname__}
-    return type(base)(base.__name__, (base,), members)  # type: ignore[misc, no-any-return]
+    members = {
+        "forward": namespace["forward"],
+        "__reduce_ex__": reduce,
+        "__module__": base.__module__,
+        "__qualname__": base.__qualname__,
+    }
+    return type(base)(base.__name__, (base,), members)
 
 
 def revive(base: type, code: str) -> Any:

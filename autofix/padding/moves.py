@@ -41,7 +41,11 @@ def reshape(call: Call) -> torch.Tensor:
     for axis, (before, after) in enumerate(groups):
         if not any(map(is_dynamic, [*before[1:], *after[1:]])):
             count = product([sizes.padded(size) for size in after])
-            data = data if surely_equal(data.shape[axis], count) else sizes.take(data, axis, torch.arange(count, device=sizes.device))
+            data = (
+                data
+                if surely_equal(data.shape[axis], count)
+                else sizes.take(data, axis, torch.arange(count, device=sizes.device))
+            )
             continue
         flat: Any = 0
         for place, size in enumerate(after):
@@ -49,7 +53,11 @@ def reshape(call: Call) -> torch.Tensor:
         flat, source, stride = flat.reshape(-1), 0, 1
         for size in reversed(before[1:]):
             outer = torch.div(flat, sizes.true(size).clamp(min=1), rounding_mode="floor")
-            source, flat, stride = source + (flat - outer * sizes.true(size)) * stride, outer, stride * sizes.padded(size)
+            source, flat, stride = (
+                source + (flat - outer * sizes.true(size)) * stride,
+                outer,
+                stride * sizes.padded(size),
+            )
         data = sizes.take(data, axis, source + flat * stride)
     return data.reshape([sizes.padded(size) for size in call.shape])
 
@@ -68,15 +76,20 @@ def _from_front(sizes: Sizes, place: torch.Tensor, size: sympy.Expr) -> torch.Te
 def select(call: Call) -> torch.Tensor:
     sizes, value, dim, index = call.sizes, call.first, call["dim"], sympy.sympify(call["index"])
     if not is_dynamic(index) and not is_dynamic(value.shape[dim]):
-        return call.run()  # type: ignore[no-any-return]
+        return call.run()
     return sizes.take(value.data, dim, _from_front(sizes, sizes.true(index), value.shape[dim])[None]).squeeze(dim)
 
 
 def _span(call: Call, size: sympy.Expr) -> tuple[torch.Tensor, torch.Tensor]:
     sizes, whole = call.sizes, call.sizes.true(size)
-    ends = [default if call[name] is None else sizes.true(sympy.sympify(call[name])) for name, default in (("start", whole * 0), ("end", whole))]
+    ends = [
+        default if call[name] is None else sizes.true(sympy.sympify(call[name]))
+        for name, default in (("start", whole * 0), ("end", whole))
+    ]
     start, end = (torch.minimum(_from_front(sizes, each, size).clamp(min=0), whole) for each in ends)
-    return start, torch.div(end - start + (call["step"] - 1), sizes.true(sympy.Integer(call["step"])), rounding_mode="floor").clamp(min=0)
+    return start, torch.div(
+        end - start + (call["step"] - 1), sizes.true(sympy.Integer(call["step"])), rounding_mode="floor"
+    ).clamp(min=0)
 
 
 @rule("slice")
@@ -85,7 +98,7 @@ def cut(call: Call) -> torch.Tensor:
     start, length = _span(call, value.shape[dim])
     sizes.bind(call.shape[dim], length)
     if call["start"] in (None, 0) and call["step"] == 1:
-        return value.data  # type: ignore[no-any-return]
+        return value.data
     return sizes.take(value.data, dim, start + call["step"] * sizes.places(call.shape[dim]))
 
 
@@ -111,7 +124,9 @@ def concatenate(call: Call) -> torch.Tensor:
     for part in parts[:-1]:
         end += part.shape[dim]
         if is_dynamic(part.shape[dim]):
-            source = source + (places >= sizes.true(end)).long() * (sizes.padded(part.shape[dim]) - sizes.true(part.shape[dim]))
+            source = source + (places >= sizes.true(end)).long() * (
+                sizes.padded(part.shape[dim]) - sizes.true(part.shape[dim])
+            )
     return data if source is places else sizes.take(data, dim, source)
 
 
@@ -123,7 +138,7 @@ def pad(call: Call) -> torch.Tensor:
         places = sizes.places(call.shape[axis], axis, rank) - sizes.true(sympy.sympify(before))
         is_inside = (places >= 0) & (places < sizes.true(value.shape[axis]))
         data = torch.where(is_inside, sizes.take(data, axis, places.reshape(-1)), data.new_full((), call["value"]))
-    return data  # type: ignore[no-any-return]
+    return data
 
 
 def _true_places(sizes: Sizes, mask: Padded, count: sympy.Expr) -> list[torch.Tensor]:
@@ -133,7 +148,7 @@ def _true_places(sizes: Sizes, mask: Padded, count: sympy.Expr) -> list[torch.Te
     sizes.bind(count, flags.long().sum())
     slots = sizes.inside(torch.where(flags, slots, torch.full_like(slots, capacity)), capacity + 1)
     flat = slots.new_zeros(capacity + 1).scatter(0, slots, torch.arange(flags.shape[0], device=sizes.device))
-    flat, places = flat.index_select(0, sizes.places(count)), []
+    flat, places = flat.index_select(0, sizes.places(count)), []  # type: ignore[var-annotated]
     for size in reversed(mask.data.shape[1:]):
         outer = torch.div(flat, torch.full((), size, device=sizes.device), rounding_mode="floor")
         flat, places = outer, [flat - outer * size, *places]
@@ -159,9 +174,14 @@ def lookup(call: Call) -> torch.Tensor:
     name = "indices" if operator_name(call.node) == "embedding" else "index"
     dim = call.arguments.get("dim", 0)
     if operator_name(call.node) == "gather":
-        shape = [size if is_dynamic(size) and axis != dim % len(call.shape) else None for axis, size in enumerate(call.shape)]
-        return call.run(self=call.sizes.fit(call.first.data, shape), index=call.sizes.inside(call[name].data, call.first.data.shape[dim]))  # type: ignore[no-any-return]
-    return call.run(**{name: call.sizes.inside(call[name].data, call.first.data.shape[dim])})  # type: ignore[no-any-return]
+        shape = [
+            size if is_dynamic(size) and axis != dim % len(call.shape) else None for axis, size in enumerate(call.shape)
+        ]
+        return call.run(
+            self=call.sizes.fit(call.first.data, shape),
+            index=call.sizes.inside(call[name].data, call.first.data.shape[dim]),
+        )
+    return call.run(**{name: call.sizes.inside(call[name].data, call.first.data.shape[dim])})
 
 
 def _common_shape(indices: Sequence[Padded]) -> list[Any]:
@@ -175,7 +195,8 @@ def _positions(call: Call) -> tuple[list[Any], list[Any]]:
     sizes, value = call.sizes, call.first
     shape = _common_shape([index for index in call["indices"] if index])
     return [
-        index and sizes.inside(_from_front(sizes, call.aligned(index, shape), value.shape[axis]), value.data.shape[axis])
+        index
+        and sizes.inside(_from_front(sizes, call.aligned(index, shape), value.shape[axis]), value.data.shape[axis])
         for axis, index in enumerate(call["indices"])
     ], shape
 
@@ -194,8 +215,8 @@ def _lone_mask(call: Call) -> tuple[int, Padded] | None:
 @rule("index")
 def index(call: Call) -> torch.Tensor:
     if found := _lone_mask(call):
-        return call.run(indices=[None] * found[0] + _true_places(call.sizes, found[1], call.shape[found[0]]))  # type: ignore[no-any-return]
-    return call.run(indices=_positions(call)[0])  # type: ignore[no-any-return]
+        return call.run(indices=[None] * found[0] + _true_places(call.sizes, found[1], call.shape[found[0]]))
+    return call.run(indices=_positions(call)[0])
 
 
 def _with_spare_row(data: torch.Tensor, axis: int) -> torch.Tensor:
@@ -222,9 +243,11 @@ def put(call: Call) -> torch.Tensor:
     axis, count = indexed[0], target.data.shape[indexed[0]]
     new = call.aligned(values, [*target.shape[:axis], *shape, *target.shape[indexed[-1] + 1 :]])
     if not (padded := [place for place, size in enumerate(shape) if is_dynamic(size)]):
-        return call.run(indices=positions, values=new)  # type: ignore[no-any-return]
-    positions[axis] = torch.where(sizes.is_valid(shape, padded), positions[axis], torch.full((), count, device=sizes.device))
-    return call.run(self=_with_spare_row(target.data, axis), indices=positions, values=new).narrow(axis, 0, count)  # type: ignore[no-any-return]
+        return call.run(indices=positions, values=new)
+    positions[axis] = torch.where(
+        sizes.is_valid(shape, padded), positions[axis], torch.full((), count, device=sizes.device)
+    )
+    return call.run(self=_with_spare_row(target.data, axis), indices=positions, values=new).narrow(axis, 0, count)
 
 
 @rule("scatter", "scatter_add")
@@ -235,4 +258,6 @@ def scatter(call: Call) -> torch.Tensor:
     count = target.data.shape[dim]
     inside = Padded(sizes.inside(places.data, count), places.shape)
     source = {"src": sizes.fit(call["src"].data, places.shape)} if "src" in call.arguments else {}
-    return call.run(self=_with_spare_row(target.data, dim), index=sizes.filled(inside, count), **source).narrow(dim, 0, count)  # type: ignore[no-any-return]
+    return call.run(self=_with_spare_row(target.data, dim), index=sizes.filled(inside, count), **source).narrow(
+        dim, 0, count
+    )

@@ -39,10 +39,11 @@ _ON_ANY: dict[str, Callable[..., Any]] = {
     "GreaterThan": operator.ge, "StrictLessThan": operator.lt, "StrictGreaterThan": operator.gt,
     "And": _fold(operator.and_), "Or": _fold(operator.or_), "FloatTrueDiv": operator.truediv, "Identity": lambda x: x,
 }  # fmt: skip
-_ON_NUMBERS = _ON_ANY | {
+_ON_NUMBERS: dict[str, Any] = _ON_ANY | {
     "FloorDiv": operator.floordiv, "CleanDiv": operator.floordiv, "Mod": operator.mod, "PythonMod": operator.mod,
-    "Max": _fold(torch.sym_max), "Min": _fold(torch.sym_min), "IntTrueDiv": operator.truediv, "ToFloat": torch.sym_float,
-    "CeilToInt": math.ceil, "FloorToInt": math.floor, "TruncToInt": math.trunc, "RoundToInt": round, "Not": torch.sym_not,
+    "Max": _fold(torch.sym_max), "Min": _fold(torch.sym_min), "IntTrueDiv": operator.truediv,
+    "ToFloat": torch.sym_float, "CeilToInt": math.ceil, "FloorToInt": math.floor, "TruncToInt": math.trunc,
+    "RoundToInt": round, "Not": torch.sym_not,
 }  # fmt: skip
 
 
@@ -55,7 +56,7 @@ def _piecewise(*pairs: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
     return pairs[0][0] if len(pairs) == 1 else torch.where(pairs[0][1], pairs[0][0], _piecewise(*pairs[1:]))
 
 
-_ON_TENSORS = _ON_ANY | {
+_ON_TENSORS: dict[str, Any] = _ON_ANY | {
     "Piecewise": _piecewise, "ExprCondPair": lambda value, condition: (value, condition),
     **dict.fromkeys(("FloorDiv", "CleanDiv"), lambda a, b: torch.div(a, safe_divisor(b), rounding_mode="floor")),
     **dict.fromkeys(("Mod", "PythonMod"), lambda a, b: a - b * torch.div(a, safe_divisor(b), rounding_mode="floor")),
@@ -66,7 +67,9 @@ _ON_TENSORS = _ON_ANY | {
 
 
 class Sizes:
-    def __init__(self, bounds: Bounds, inputs: dict[sympy.Basic, Any], device: torch.device, maxima: dict[Any, Any]) -> None:
+    def __init__(
+        self, bounds: Bounds, inputs: dict[sympy.Basic, Any], device: torch.device, maxima: dict[Any, Any]
+    ) -> None:
         """`maxima` replaces input sizes inside bounds, for where export cannot reason about the tighter ones."""
         self.bounds, self._inputs, self.device, self._maxima = bounds, inputs, device, maxima
         self._values: dict[sympy.Basic, torch.Tensor] = {}
@@ -78,7 +81,7 @@ class Sizes:
         if size in self._inputs:
             return self._inputs[size]
         if isinstance(size, sympy.logic.boolalg.BooleanAtom) or size.is_number:
-            return int(size) if size.is_Integer else float(size) if size.is_number else bool(size)  # type: ignore[call-overload, arg-type]
+            return int(size) if size.is_Integer else float(size) if size.is_number else bool(size)
         return self._apply(_ON_NUMBERS, size, self.number)
 
     def true(self, size: sympy.Basic) -> torch.Tensor:
@@ -119,12 +122,18 @@ class Sizes:
         return torch.arange(count, device=self.device).reshape([count if at == axis else 1 for at in range(rank)])
 
     def is_valid(self, shape: Sequence[sympy.Expr], axes: Iterable[int]) -> torch.Tensor:
-        return _fold(operator.and_)(*(self.places(shape[axis], axis, len(shape)) < self.true(shape[axis]) for axis in axes))  # type: ignore[no-any-return]
+        return _fold(operator.and_)(
+            *(self.places(shape[axis], axis, len(shape)) < self.true(shape[axis]) for axis in axes)
+        )
 
     def filled(self, value: Padded, fill: Any, among: Iterable[int] | None = None) -> torch.Tensor:
         """The data with `fill` in the padding of these axes. No mask is made where they have none."""
         axes = value.dynamic_axes(among)
-        return torch.where(self.is_valid(value.shape, axes), value.data, value.data.new_full((), fill)) if axes else value.data
+        return (
+            torch.where(self.is_valid(value.shape, axes), value.data, value.data.new_full((), fill))
+            if axes
+            else value.data
+        )
 
     def take(self, data: torch.Tensor, axis: int, places: torch.Tensor) -> torch.Tensor:
         return data.index_select(axis, self.inside(places, data.shape[axis]))

@@ -52,7 +52,10 @@ class PaddingStage:
             generator = Generator(lowered, self._suite.space, self._given_maximum)
             if unused := (self._job.max_sizes or {}).keys() - self._used:
                 names = sorted({name for node in generator.bounds.origins.values() for name in self._names(node)})
-                raise InputError(f"max_sizes names {min(unused)!r}, which holds no data-dependent size; these do: {', '.join(names) or 'none'}")
+                raise InputError(
+                    f"max_sizes names {min(unused)!r}, which holds no data-dependent size; "
+                    f"these do: {', '.join(names) or 'none'}"
+                )
             # Declared maxima waste more, but leave export nothing to prove.
             for maxima in ({}, generator.maxima()):
                 code = generator.module_code(self._suite.reference.pristine, maxima)
@@ -67,11 +70,19 @@ class PaddingStage:
             if os.environ.get("AUTOFIX_DEBUG"):
                 raise
             return Padding(Finding([Obstacle(Kind.PADDING, f"the padded form cannot be traced: {summary(error)}")]))
-        sizes = {symbol for node in all_nodes(lowered) for size in shape_of(node) if is_dynamic(size) for symbol in size.free_symbols}
+        sizes = {
+            symbol
+            for node in all_nodes(lowered)
+            for size in shape_of(node)
+            if is_dynamic(size)
+            for symbol in size.free_symbols
+        }
         limits = [
-            f"{' / '.join(self._names(node)) or 'a size'}: at most {generator.named(generator.bounds.most(symbol).xreplace(maxima))}"
-            for symbol, node in generator.bounds.origins.items() if symbol in sizes
-        ]  # fmt: skip
+            f"{' / '.join(self._names(node)) or 'a size'}: "
+            f"at most {generator.named(generator.bounds.most(symbol).xreplace(maxima))}"
+            for symbol, node in generator.bounds.origins.items()
+            if symbol in sizes
+        ]
         given = ", ".join(f"`{name}` is at most {size}" for name, size in (self._job.max_sizes or {}).items())
         assumption = f"{given}; `shapes` is -1 otherwise (excluded {excluded} of {len(self._suite.cases)} inputs)"
         return Padding(finding, code, tuple(dict.fromkeys(limits)), (assumption,) * bool(given))
@@ -91,7 +102,11 @@ class PaddingStage:
         known = {*excused.tiny, *(failure.sample for failure in excused.empty)}
 
         def overflows(case: Case) -> bool:
-            return bool(job.max_sizes) and case is not suite.cases[0] and isinstance(runner(case.sample).error, OverflowError)
+            return (
+                bool(job.max_sizes)
+                and case is not suite.cases[0]
+                and isinstance(runner(case.sample).error, OverflowError)
+            )
 
         valid = [case for case in suite.cases if case.sample not in known]
         cases = [case for case in valid if not overflows(case)]
@@ -100,15 +115,23 @@ class PaddingStage:
         cases = [case for case in cases if case.sample not in known]
         enforced = set().union(*(step.enforced_lines for step in attempt.steps))
         checked = [case for case in suite.rejected if case.cached and case.cached.rejection() in enforced]
-        failure = failure or verifier.eager(module, cases[: len(suite.observed)]) or verifier.rejections("padded module", module, checked)
+        failure = (
+            failure
+            or verifier.eager(module, cases[: len(suite.observed)])
+            or verifier.rejections("padded module", module, checked)
+        )
         if failure:
             return Finding([], failure), 0
-        elsewhere = compare_elsewhere(job, suite, lambda: self.build(code), attempt.spec, attempt.patches, adapt=adapt, cases=cases)
+        elsewhere = compare_elsewhere(
+            job, suite, lambda: self.build(code), attempt.spec, attempt.patches, adapt=adapt, cases=cases
+        )
         if elsewhere.problem:
             problem = elsewhere.problem
             return Finding([problem]) if isinstance(problem, Obstacle) else Finding([], problem), 0
         error = verifier.comparison.largest_error
-        return replace(self._exact, program=program, largest_error=error, elsewhere=elsewhere), sum(map(overflows, valid))
+        return replace(self._exact, program=program, largest_error=error, elsewhere=elsewhere), sum(
+            map(overflows, valid)
+        )
 
     def _frames(self, node: Node | None) -> tuple[Frame, ...]:
         return model_frames(parse_stack(node.meta.get("stack_trace") or ""), self._attempt.patches) if node else ()
@@ -117,7 +140,11 @@ class PaddingStage:
         """The variables that the nearest assignment on the node's stack binds."""
         for frame in reversed(self._frames(node)):
             function = self._attempt.patches.function(frame.function)
-            holders = [each for each in ast.walk(function) if isinstance(each, ast.Assign | ast.AnnAssign) and frame.within(each)]
+            holders = [
+                each
+                for each in ast.walk(function)
+                if isinstance(each, ast.Assign | ast.AnnAssign) and frame.within(each)
+            ]
             if holders and (names := bound(holders[-1])):
                 return names
         return [frame.function.qualname.rpartition(".")[2] for frame in self._frames(node)[-1:]]

@@ -14,9 +14,8 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx import Node
 
-from autofix.padding.graphs import CannotPad, is_dynamic, operator_name, shape_of
+from autofix.padding.graphs import CannotPad, Node, is_dynamic, operator_name, shape_of
 from autofix.padding.sizes import Padded, Sizes, safe_divisor
 from autofix.torch_private import keyword_only
 
@@ -43,26 +42,37 @@ class Call:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.node.meta["val"].dtype  # type: ignore[no-any-return]
+        return self.node.meta["val"].dtype
 
     def plain(self, value: Any) -> Any:
         if isinstance(value, sympy.Basic):
             return self.sizes.true(value) if is_dynamic(value) else self.sizes.number(value)
-        return value.data if isinstance(value, Padded) else list(map(self.plain, value)) if isinstance(value, list | tuple) else value
+        return (
+            value.data
+            if isinstance(value, Padded)
+            else list(map(self.plain, value))
+            if isinstance(value, list | tuple)
+            else value
+        )
 
     def run(self, /, **changed: Any) -> Any:
         """The operator itself, on the padded data."""
-        values = {name: changed[name] if name in changed else self.plain(value) for name, value in self.arguments.items()}
+        values = {
+            name: changed[name] if name in changed else self.plain(value) for name, value in self.arguments.items()
+        }
         keywords = {name: values.pop(name) for name in sorted(keyword_only(self.node.target))}
         positional = values.values()
         takes_tensor = any(is_dynamic(value) for value in self.arguments.values() if isinstance(value, sympy.Basic))
-        return (self.node.target.overloadpacket if takes_tensor else self.node.target)(*positional, **keywords)  # type: ignore[union-attr, operator]
+        return (self.node.target.overloadpacket if takes_tensor else self.node.target)(*positional, **keywords)
 
     def aligned(self, value: Padded, shape: Sequence[Any], skip: int = 0) -> torch.Tensor:
         """Padded to broadcast against `shape`, but for the last `skip` axes of both."""
         own = list(value.shape)
         targets = list(shape)[len(shape) - len(own) :] if own else []
-        fitted = [None if size == 1 or axis >= len(own) - skip else target for axis, (size, target) in enumerate(zip(own, targets))]
+        fitted = [
+            None if size == 1 or axis >= len(own) - skip else target
+            for axis, (size, target) in enumerate(zip(own, targets))
+        ]
         return self.sizes.fit(value.data, fitted)
 
     def refuse(self, why: str) -> CannotPad:
@@ -84,7 +94,9 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
 @rule("_to_copy", "clone", "alias", "detach", "floor_divide", "fill", "copy", "lift_fresh_copy")
 def elementwise(call: Call) -> torch.Tensor:
     """Padding stays in the padding."""
-    tensors = {name: call.aligned(value, call.shape) for name, value in call.arguments.items() if isinstance(value, Padded)}
+    tensors = {
+        name: call.aligned(value, call.shape) for name, value in call.arguments.items() if isinstance(value, Padded)
+    }
     name = operator_name(call.node)
     if name in ("div", "floor_divide", "remainder", "fmod") and not call.dtype.is_floating_point:
         other = tensors.get("other", call.plain(call["other"]))
@@ -92,12 +104,15 @@ def elementwise(call: Call) -> torch.Tensor:
     if name == "clamp" and any(isinstance(call.plain(call[end]), torch.Tensor) for end in ("min", "max")):
         ends = (end for end in ("min", "max") if call[end] is not None and end not in tensors)
         tensors |= {end: call.sizes.true(sympy.sympify(call[end])).to(call.dtype) for end in ends}
-    return call.run(**tensors).to(call.dtype)  # type: ignore[no-any-return]
+    return call.run(**tensors).to(call.dtype)
 
 
 @rule("full", "full_like", "empty", "empty_strided", "empty_permuted", "scalar_tensor")
 def constant(call: Call) -> torch.Tensor:
-    fill, shape = call.plain(call.arguments.get("fill_value", call.arguments.get("s", 0))), map(call.sizes.padded, call.shape)
+    fill, shape = (
+        call.plain(call.arguments.get("fill_value", call.arguments.get("s", 0))),
+        map(call.sizes.padded, call.shape),
+    )
     if isinstance(fill, torch.Tensor):
         return fill.to(call.dtype).expand(list(shape))
     return torch.full(list(shape), fill, dtype=call.dtype, device=call.sizes.device)
@@ -135,7 +150,7 @@ def averaged(call: Call) -> torch.Tensor:
     value, sizes = call.first, call.sizes
     axes = _axes(call) or list(range(len(value.shape)))
     if not value.dynamic_axes(axes):
-        return call.run()  # type: ignore[no-any-return]
+        return call.run()
     total = sizes.true(sympy.Mul(*(value.shape[axis] for axis in axes)))
     wide = torch.promote_types(value.data.dtype, torch.float32)
     result = sizes.filled(value, 0, axes).sum(axes, keepdim=True, dtype=wide) / total
@@ -177,7 +192,7 @@ def convolution(call: Call) -> torch.Tensor:
         raise call.refuse("with a data-dependent kernel or channel count")
     padding = call["padding"] * (len(value.shape) - 2 if len(call["padding"]) == 1 else 1)
     overhanging = [axis + 2 for axis, amount in enumerate(padding) if amount or call["transposed"]]
-    return call.run(input=call.sizes.filled(value, 0, overhanging))  # type: ignore[no-any-return]
+    return call.run(input=call.sizes.filled(value, 0, overhanging))
 
 
 @rule("max_pool2d_with_indices")
@@ -203,7 +218,7 @@ def contraction(call: Call) -> torch.Tensor:
         data = sizes.filled(Padded(sizes.fit(value.data, shape), shape), 0, [axis])
         is_batched = min(len(left.shape), len(right.shape)) > 1 and len(shape) > 2
         operands.append(call.aligned(Padded(data, shape), call.shape, skip=2) if is_batched else data)
-    return call.run(**dict(zip((left_name, right_name), operands)))  # type: ignore[no-any-return]
+    return call.run(**dict(zip((left_name, right_name), operands)))
 
 
 @rule("scaled_dot_product_attention")
@@ -211,20 +226,33 @@ def attention(call: Call) -> torch.Tensor:
     """Padded keys are masked out, and zeroed so that nothing in them reaches a score."""
     sizes, query, keys = call.sizes, call["query"], call["key"].shape[-2]
     batch = list(call.shape[:-2]) if not call["enable_gqa"] else [*call.shape[:-3], None]
-    changed = {"query": call.aligned(query, call.shape, skip=2)}
+    changed: dict[str, Any] = {"query": call.aligned(query, call.shape, skip=2)}
     for name in ("key", "value"):
         shape = [*call[name].shape[:-2], keys, call[name].shape[-1]]
         data = call.aligned(call[name], [*batch, keys, None])
-        zeroed = torch.where(sizes.is_valid([keys, sympy.Integer(1)], [0]), data, data.new_zeros(())) if is_dynamic(shape[-2]) else data
+        zeroed = (
+            torch.where(sizes.is_valid([keys, sympy.Integer(1)], [0]), data, data.new_zeros(()))
+            if is_dynamic(shape[-2])
+            else data
+        )
         changed[name] = zeroed
     mask = call["attn_mask"] and call.aligned(call["attn_mask"], [*call.shape[:-2], query.shape[-2], keys])
     if is_dynamic(keys):
         allowed = sizes.is_valid([sympy.Integer(1), keys], [1])
         if call["is_causal"]:
-            allowed, changed["is_causal"] = allowed & (sizes.places(keys, 1, 2) <= sizes.places(query.shape[-2], 0, 2)), False  # type: ignore[assignment]
+            allowed, changed["is_causal"] = (
+                allowed & (sizes.places(keys, 1, 2) <= sizes.places(query.shape[-2], 0, 2)),
+                False,
+            )
         is_additive = mask is not None and mask.dtype != torch.bool
-        mask = torch.where(allowed, mask, mask.new_full((), -math.inf)) if is_additive else allowed if mask is None else allowed & mask
-    return call.run(**changed, attn_mask=mask)  # type: ignore[no-any-return]
+        mask = (
+            torch.where(allowed, mask, mask.new_full((), -math.inf))
+            if is_additive
+            else allowed
+            if mask is None
+            else allowed & mask
+        )
+    return call.run(**changed, attn_mask=mask)
 
 
 def product(sizes: Sequence[Any]) -> Any:

@@ -75,7 +75,7 @@ class Clones:
             return self._clones[function]
         original = function.__code__
         key = function_of(original)
-        if key not in self.routes or original.co_name.startswith("<") or self._is_own(original):
+        if key is None or key not in self.routes or original.co_name.startswith("<") or self._is_own(original):
             return function
         scope = self._scope(key.path)
         if original not in self._code:
@@ -115,9 +115,10 @@ class Clones:
         source = self.patches.source(key.path)
         function = copy.deepcopy(source.functions[key])
         inside = [
-            other for other in self.routes
+            other
+            for other in self.routes
             if other == key or (other.path == key.path and other.qualname.startswith(key.qualname + "."))
-        ]  # fmt: skip
+        ]
         callees = set().union(*(self.routes[other] for other in inside))
         leads_on = [node for node in ast.walk(function) if isinstance(node, ast.Call) and self._leads_on(node, callees)]
         if self.instrumentation.functions.intersection(inside):

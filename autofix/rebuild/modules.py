@@ -35,7 +35,8 @@ def install(module: nn.Module, clones: Clones) -> nn.Module:
         if not isinstance(part, nn.Module):
             continue
         part.__class__ = _subclass(type(part), clones)
-        for table in (vars(part), part._forward_hooks, part._forward_pre_hooks):
+        tables: list[Any] = [vars(part), part._forward_hooks, part._forward_pre_hooks]
+        for table in tables:
             for name, value in list(table.items()):
                 if isinstance(value, MethodType) and (clone := clones.clone(value.__func__)) is not value.__func__:
                     table[name] = MethodType(clone, value.__self__)
@@ -58,7 +59,7 @@ def _subclass(base: type, clones: Clones) -> type:
         # Libraries key on a class's module and name, so the subclass keeps both.
         names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
         members = {**methods, **names, "__reduce_ex__": reduce}
-        clones.subclasses[base] = type(base)(base.__name__, (base,), members) if methods else base  # type: ignore[misc]
+        clones.subclasses[base] = type(base)(base.__name__, (base,), members) if methods else base
     return clones.subclasses[base]
 
 

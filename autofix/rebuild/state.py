@@ -44,7 +44,7 @@ class Snapshot:
     def __init__(self, module: nn.Module, written_parameters: bool = False) -> None:
         held = reachable(module)
         self._containers = [(item, item.copy()) for item in held if isinstance(item, _CONTAINERS)]
-        self._tensors = [
+        self._tensors: list[list[Any]] = [
             [item, tensor_version(item), item.detach().clone()]
             for item in held
             if isinstance(item, torch.Tensor) and (written_parameters or not isinstance(item, nn.Parameter))

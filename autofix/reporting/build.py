@@ -67,7 +67,11 @@ def repair_report(job: Job, suite: Suite, engine: Engine, ending: Ending, paddin
         report.notes.append("export with an example whose first axis is at least 2; the one given was grown to that")
     compared = find_target(job.target).describe()
     if padding:
-        report.verdict, report.maxima, report.diff = "verified", list(padding.maxima), new_file_diff(PADDED_FILE, padding.code)
+        report.verdict, report.maxima, report.diff = (
+            "verified",
+            list(padding.maxima),
+            new_file_diff(PADDED_FILE, padding.code),
+        )
         report.fixes.append(Fix("padded-sizes", "every data-dependent size is padded to a maximum, with masks"))
         report.assumptions += padding.assumptions
         compared += "; eager results"
@@ -130,7 +134,7 @@ def _describe_refusal(report: Report, job: Job, suite: Suite, engine: Engine, en
         if not finding.obstacles:
             fix = report.mismatch.fix
             message = f"{smallest.stage}: {smallest.difference.output} {smallest.difference.text}"
-            report.blockers.append(Blocker(Kind.MISMATCH.value, message, fix and fix.file, fix and fix.line))  # type: ignore[arg-type]
+            report.blockers.append(Blocker(Kind.MISMATCH.value, message, *((fix.file, fix.line) if fix else ())))
     if engine.stopped_by:
         report.reason += f"; {engine.stopped_by}"
     kind = finding.obstacles[0].kind if finding.obstacles else Kind.MISMATCH

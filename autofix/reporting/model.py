@@ -121,7 +121,9 @@ class Report:
 def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         live = ("exported_program", "dynamic_shapes", "args", "kwargs")
-        return {each.name: _plain(getattr(value, each.name)) for each in dataclasses.fields(value) if each.name not in live}
+        return {
+            each.name: _plain(getattr(value, each.name)) for each in dataclasses.fields(value) if each.name not in live
+        }
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     return [_plain(item) for item in value] if isinstance(value, list | tuple) else value

@@ -22,7 +22,9 @@ def blocker_text(blocker: Blocker) -> str:
         text.append(f"    {source}")
         if blocker.column and blocker.end_column:
             margin = len(blocker.source) - len(blocker.source.lstrip())
-            text.append("    " + " " * (blocker.column - 1 - margin) + "^" * max(blocker.end_column - blocker.column, 1))
+            text.append(
+                "    " + " " * (blocker.column - 1 - margin) + "^" * max(blocker.end_column - blocker.column, 1)
+            )
     if blocker.expression:
         text.append(f"  condition: {blocker.expression}")
     text += [f"  called from {frame}" for frame in reversed(blocker.stack[-4:-1])]

@@ -41,6 +41,11 @@ class Edit:
         self._splices.append((start, start, code))
         return self
 
+    def insert_behind(self, node: ast.expr, code: str) -> Edit:
+        end = self.source.span(node)[1]
+        self._splices.append((end, end, code))
+        return self
+
     def replace_statements(self, first: ast.stmt, last: ast.stmt, code: str) -> Edit:
         self._splices.append(layout.statement_replacement(self.source, first, last, code))
         return self
@@ -80,7 +85,9 @@ class Edit:
             return patches
         text = layout.spliced(self.source, 0, len(self.source.text), self._splices)
         uses_torch = bool(self.helpers) or any(re.search(r"\btorch\.", code) for _, _, code in self._splices)
-        patched = patches.with_text(self.source.path, text, self.helpers, uses_torch and not _imports_torch(self.source))
+        patched = patches.with_text(
+            self.source.path, text, self.helpers, uses_torch and not _imports_torch(self.source)
+        )
         assert patched.source(self.source.path).tree
         return patched
 

@@ -11,7 +11,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FunctionType
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 
@@ -42,11 +42,14 @@ class Site:
         self.source = patches.source(frame.function.path)
         self.function = self.source.functions[frame.function]
         self.outer_key = next(
-            key for key, node in self.source.functions.items()
+            key
+            for key, node in self.source.functions.items()
             if node.lineno <= self.function.lineno <= (node.end_lineno or 0)
-        )  # fmt: skip
+        )
         outer = self.source.functions[self.outer_key]
-        self.parents = {child: node for node in ast.walk(outer) for child in ast.iter_child_nodes(node)}
+        self.parents: dict[ast.AST, Any] = {
+            child: node for node in ast.walk(outer) for child in ast.iter_child_nodes(node)
+        }
         self._taken = {word for word in re.findall(r"(?<![\w.])\w+", self.source.function_text(self.outer_key))}
         self._helpers: dict[str, str] = {}
         self._given: set[str] = set()
@@ -59,7 +62,7 @@ class Site:
         """The smallest piece of code that holds the blocker; a statement where only the line is known."""
         kinds = ast.stmt if self.frame.column is None else ast.stmt | ast.expr
         holding = [node for node in ast.walk(self.function) if isinstance(node, kinds) and self.frame.within(node)]
-        return holding[-1] if holding else self.function  # type: ignore[return-value]
+        return holding[-1] if holding else self.function
 
     @functools.cached_property
     def statement(self) -> ast.stmt:
@@ -72,7 +75,7 @@ class Site:
     def statement_of(self, node: ast.AST) -> ast.stmt:
         return next(each for each in self.ancestors(node) if isinstance(each, ast.stmt))
 
-    def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
+    def ancestors(self, node: ast.AST) -> Iterator[Any]:
         """The node, then everything around it up to the function."""
         yield node
         while node is not self.function and node in self.parents:
@@ -146,7 +149,7 @@ class Site:
         stored = {node.id for node in self.parents if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
         return stored | {node.arg for node in self.parents if isinstance(node, ast.arg)}
 
-    def calls(self, node: ast.AST, *functions: Any) -> bool:
+    def calls(self, node: ast.AST, *functions: Any) -> TypeGuard[ast.Call]:
         return isinstance(node, ast.Call) and any(self.resolve(node.func) is function for function in functions)
 
     def operation(self, node: ast.AST, *names: str) -> ast.Call | None:
@@ -255,6 +258,8 @@ def _compiled(code: str) -> Any:
 
 
 def _snapshot(value: Any) -> Any:
-    if type(value) in (list, dict, tuple) or (isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter)):
+    if type(value) in (list, dict, tuple) or (
+        isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter)
+    ):
         return tree_map_only(torch.Tensor, torch.clone, value)
     return value

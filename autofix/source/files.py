@@ -20,8 +20,13 @@ import torch
 Function = ast.FunctionDef
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
-_OWN_FOLDERS = tuple({str(folder) + os.sep for package in [Path(__file__).parents[1]]
-                      for folder in (package, (package / "patterns").resolve())})  # fmt: skip
+_OWN_FOLDERS = tuple(
+    {
+        str(folder) + os.sep
+        for package in [Path(__file__).parents[1]]
+        for folder in (package, (package / "patterns").resolve())
+    }
+)
 _STANDARD_FOLDER = os.path.dirname(os.__file__) + os.sep
 _registered: dict[str, SourceFile] = {}
 

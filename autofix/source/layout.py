@@ -64,8 +64,9 @@ def expression_code(source: SourceFile, node: ast.expr, replace: Mapping[ast.exp
     text = spliced(source, *source.span(node), [(*source.span(inner), new) for inner, new in replace.items()])
     if "\n" not in text:
         return text
-    if any(isinstance(inner, ast.Constant | ast.JoinedStr) and inner.lineno != inner.end_lineno
-           for inner in ast.walk(node)):  # fmt: skip
+    if any(
+        isinstance(inner, ast.Constant | ast.JoinedStr) and inner.lineno != inner.end_lineno for inner in ast.walk(node)
+    ):
         return f"({text})"
     indent = source.indent_of(node.lineno)
     first, *rest = text.splitlines()
@@ -107,7 +108,9 @@ def statements_code(source: SourceFile, body: Sequence[ast.stmt], replace: Mappi
     comments = "".join(source.lines[above : body[0].lineno - 1])
     holder = cst.parse_module(f"if True:\n{comments}{indent or ' '}{text}\n").body[0]
     assert isinstance(holder, cst.If)
-    inside = [line for line in holder.body.body if isinstance(line, cst.SimpleStatementLine | cst.BaseCompoundStatement)]
+    inside = [
+        line for line in holder.body.body if isinstance(line, cst.SimpleStatementLine | cst.BaseCompoundStatement)
+    ]
     return cst.Module(body=inside).visit(_DefaultStyle()).code.strip("\r\n")
 
 

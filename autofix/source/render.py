@@ -63,7 +63,13 @@ def display_path(path: str, root: Path | None = None) -> str:
         last = max(index for index, part in enumerate(parts) if part in ("site-packages", "dist-packages"))
         return "/".join(parts[last + 1 :])
     absolute, base = Path(os.path.abspath(path)), root or Path.cwd()
-    return absolute.relative_to(base).as_posix() if absolute.is_relative_to(base) else str(absolute) if os.path.exists(path) else path
+    return (
+        absolute.relative_to(base).as_posix()
+        if absolute.is_relative_to(base)
+        else str(absolute)
+        if os.path.exists(path)
+        else path
+    )
 
 
 def new_file_diff(name: str, text: str) -> str:

@@ -39,9 +39,11 @@ class TensorRT(Target):
         for node in all_nodes(lowered):
             operator = getattr(node.target, "__name__", "").partition(".")[0]
             if operator in _NO_CONVERTER and not self._ranks_only:
-                raise Rejected(node, f"TensorRT has no converter for {_NO_CONVERTER[operator]}; try sizes=\"padded\"")
+                raise Rejected(node, f'TensorRT has no converter for {_NO_CONVERTER[operator]}; try sizes="padded"')
             if (rank := lowered_rank(node)) > MAX_RANK:
-                raise Rejected(node, f"{operator or node.name} is lowered to {rank} dimensions; TensorRT takes {MAX_RANK}")
+                raise Rejected(
+                    node, f"{operator or node.name} is lowered to {rank} dimensions; TensorRT takes {MAX_RANK}"
+                )
         return super().load(exported, lowered)
 
     def describe(self) -> str:

@@ -94,7 +94,9 @@ def _exercise(suite: Suite, patches: PatchSet, watched: list[Watched], search: b
     for sample in suite.more_samples(draws):
         if not is_rare(wanted, ENOUGH):
             break
-        if suite.reference.device.type != "cpu" and (Trait.STRAY in sample.traits or not suite.reference.accepts(sample)):
+        if suite.reference.device.type != "cpu" and (
+            Trait.STRAY in sample.traits or not suite.reference.accepts(sample)
+        ):
             continue
         found = outcomes(sample, Meter(Cost(max(10 * cost.operations, 5000), max(6 * cost.elements, 1e7))))
         if is_rare(found, ENOUGH) and (added := suite.add(sample)):
@@ -113,7 +115,9 @@ def unproven(suite: Suite, watched: Sequence[Watched], counts: Sequence[Counter[
         for outcome in each.needed:
             if not outcomes[outcome]:
                 wanted = "runs more than once" if outcome == "repeated" else f"is {outcome}"
-                gaps.append(f"pass as inputs= an example for which `{branch.source}` ({branch.file}:{branch.line}) {wanted}")
+                gaps.append(
+                    f"pass as inputs= an example for which `{branch.source}` ({branch.file}:{branch.line}) {wanted}"
+                )
     for name, (low, high) in suite.ranges().items():
         symbol = suite.shapes.symbols[name]
         if low == high and symbol.low != symbol.high:

@@ -82,8 +82,14 @@ class Elsewhere:
 
 
 def compare_elsewhere(
-    job: Job, suite: Suite, build: Callable[[], nn.Module], spec: Any, patches: PatchSet, exported: bool = True,
-    adapt: Adapt = as_it_is, cases: list[Case] | None = None,
+    job: Job,
+    suite: Suite,
+    build: Callable[[], nn.Module],
+    spec: Any,
+    patches: PatchSet,
+    exported: bool = True,
+    adapt: Adapt = as_it_is,
+    cases: list[Case] | None = None,
 ) -> Elsewhere:
     result = Elsewhere()
     for index, (device, dtype) in enumerate(placements(job)):
@@ -95,7 +101,9 @@ def compare_elsewhere(
                 raise InputError(f"on {where}, {error}") from None
             result.not_run.append(f"not on {where}, where the original itself fails")
             continue
-        samples = [case.sample.to(dtype=dtype) for case in cases or suite.cases if Trait.STRAY not in case.sample.traits]
+        samples = [
+            case.sample.to(dtype=dtype) for case in cases or suite.cases if Trait.STRAY not in case.sample.traits
+        ]
         placed = [Case(sample, None) for sample in samples if _survives_rounding(sample, suite, dtype)]
         verifier = Verifier(reference, suite.shapes.names, job.rtol, job.atol)
         problem: Failure | Obstacle | None = verifier.eager(adapt(moved(build(), device, dtype)), placed)

@@ -19,8 +19,21 @@ from autofix.rebuild.state import Snapshot
 from autofix.source.files import is_model_code
 from autofix.torch_private import TorchDispatchMode, tree_leaves, tree_map_only, written_arguments
 
-_SIZED_BY_ARGUMENT = {"zeros", "ones", "full", "empty", "rand", "randn", "new_zeros", "new_ones", "new_full",
-                      "new_empty", "repeat", "upsample_nearest1d", "upsample_linear1d"}  # fmt: skip
+_SIZED_BY_ARGUMENT = {
+    "zeros",
+    "ones",
+    "full",
+    "empty",
+    "rand",
+    "randn",
+    "new_zeros",
+    "new_ones",
+    "new_full",
+    "new_empty",
+    "repeat",
+    "upsample_nearest1d",
+    "upsample_linear1d",
+}
 _SIZED_BY_NUMBER = {"arange", "linspace", "eye", "constant_pad_nd", "randperm"}
 
 
@@ -123,14 +136,20 @@ class Outcome:
             if is_model_code(code.co_filename):
                 place = code.co_filename, entry.tb_lineno
                 raises = code.co_code[entry.tb_lasti] == dis.opmap["RAISE_VARARGS"] and entry.tb_next is None
-                deliberate = raises or bool(entry.tb_next and entry.tb_next.tb_frame.f_code.co_name.startswith("_check"))
+                deliberate = raises or bool(
+                    entry.tb_next and entry.tb_next.tb_frame.f_code.co_name.startswith("_check")
+                )
             entry = entry.tb_next
         return place if deliberate else None
 
 
 class Runner:
     def __init__(
-        self, function: Callable[..., Any], device: torch.device, seconds: float | None, written_parameters: bool = False
+        self,
+        function: Callable[..., Any],
+        device: torch.device,
+        seconds: float | None,
+        written_parameters: bool = False,
     ) -> None:
         self.function, self.device, self._seconds = function, device, seconds
         self._snapshot = Snapshot(function, written_parameters) if isinstance(function, nn.Module) else None

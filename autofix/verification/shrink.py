@@ -56,7 +56,7 @@ def _lower(value: int) -> Iterator[int]:
 
 def _shrunk_by_hypothesis(job: Job, suite: Suite, again: Any) -> Failure | None:
     def failure_of(value: Any) -> Failure | None:
-        return again(generate.as_sample(value, suite.reference.example))  # type: ignore[no-any-return]
+        return again(generate.as_sample(value, suite.reference.example))
 
     value = generate.smallest_from(job.inputs, lambda value: failure_of(value) is not None, job.examples, job.seed)
     return None if value is None else failure_of(value)

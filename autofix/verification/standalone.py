@@ -78,9 +78,13 @@ def _value_branches(suite: Suite) -> list[Watched]:
     seen = record(suite, patches, tests)
     watched = []
     for key, found in tests.items():
-        guards = [n.test for n in ast.walk(functions[key]) if isinstance(n, ast.If) and isinstance(n.body[-1], ast.Raise)]
+        guards = [
+            n.test for n in ast.walk(functions[key]) if isinstance(n, ast.If) and isinstance(n.body[-1], ast.Raise)
+        ]
         reached = [test for test in found if test in seen and test not in guards]
-        reads_values = any(word in ast.unparse(functions[key]) for word in (".item()", ".tolist()", "float(", "int(", "bool("))
+        reads_values = any(
+            word in ast.unparse(functions[key]) for word in (".item()", ".tolist()", "float(", "int(", "bool(")
+        )
         facts = Facts(suite, patches, key) if reached and reads_values else None
         for test in reached:
             on_tensor = any(value.is_tensor for run in seen[test] for value in run)

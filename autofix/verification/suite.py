@@ -96,7 +96,9 @@ class Suite:
             if not self.shapes.admits(sample):
                 if isinstance(job.inputs, list | tuple):
                     shown = describe(sample, self.shapes.names)
-                    raise InputError(f"an example in inputs= lies outside dynamic_shapes, or is laid out otherwise: {shown}")
+                    raise InputError(
+                        f"an example in inputs= lies outside dynamic_shapes, or is laid out otherwise: {shown}"
+                    )
                 continue
             floats = [leaf for leaf in sample.leaves if isinstance(leaf, torch.Tensor)]
             finite = all(leaf.isfinite().all() for leaf in floats)

@@ -53,7 +53,9 @@ class Verifier:
         self.reference, self._names = reference, names
         self.comparison = Comparison(rtol, atol)
 
-    def _check(self, stage: str, runner: Runner, sample: Sample, want: Outcome | None = None, effects: bool = True) -> Failure | None:
+    def _check(
+        self, stage: str, runner: Runner, sample: Sample, want: Outcome | None = None, effects: bool = True
+    ) -> Failure | None:
         want = want or self.reference.outcome(sample)
         if want.error is not None:
             return None
@@ -91,7 +93,9 @@ class Verifier:
             failure = self._run_by(runner, f"{program.target.name} model", program, cases, excused)
         return failure
 
-    def _run_by(self, runner: Runner, stage: str, program: Program, cases: Sequence[Case], excused: Excused) -> Failure | None:
+    def _run_by(
+        self, runner: Runner, stage: str, program: Program, cases: Sequence[Case], excused: Excused
+    ) -> Failure | None:
         effects = stage == "exported program"
         undecomposed = functools.cache(lambda: self.reference.runner(program.undecomposed))
         for case in cases:
@@ -130,7 +134,9 @@ class Verifier:
             if not want.rejection() or runner(sample).error is not None:
                 return None
             assert want.error is not None
-            return Failure(stage, sample, Difference("the call", f"succeeds, but the original raises {summary(want.error)}"), check)
+            return Failure(
+                stage, sample, Difference("the call", f"succeeds, but the original raises {summary(want.error)}"), check
+            )
 
         return next(filter(None, (check(case.sample) for case in cases)), None)
 
@@ -149,19 +155,25 @@ class Verifier:
             got, want = ({name: each[name] for name in each if name in common} for each in (got, want))
             noise = self.reference.noise(sample, measure, want, "gradient")
             # A gradient that cancels to zero, such as a bias before softmax, is all rounding error.
-            floor = 1e-7 * max((float(g[g.isfinite()].abs().max()) for g in want.values() if g.isfinite().any()), default=0)
+            floor = 1e-7 * max(
+                (float(g[g.isfinite()].abs().max()) for g in want.values() if g.isfinite().any()), default=0
+            )
             found = self.comparison.difference(got, want, lambda at: max(noise(at), floor), "gradient")
             return Failure("gradients", sample, found, check) if found else None
 
         plain = [case.sample for case in cases if not case.sample.traits]
-        return next(filter(None, map(check, plain[:GRADIENT_INPUTS] + plain[GRADIENT_INPUTS:][-GRADIENT_INPUTS:])), None)
+        return next(
+            filter(None, map(check, plain[:GRADIENT_INPUTS] + plain[GRADIENT_INPUTS:][-GRADIENT_INPUTS:])), None
+        )
 
 
 def _gradients(runner: Runner, sample: Sample, names: list[str]) -> dict[str, torch.Tensor] | None:
     """Of a fixed random mix of the outputs, for float inputs and parameters. None if backward cannot run."""
     assert isinstance(runner.function, nn.Module)
     leaves = sample.to(runner.device).fresh().leaves
-    sources = {name: parameter for name, parameter in runner.function.named_parameters() if parameter.requires_grad}
+    sources: dict[str, torch.Tensor] = {
+        name: parameter for name, parameter in runner.function.named_parameters() if parameter.requires_grad
+    }
     for index, leaf in enumerate(leaves):
         if isinstance(leaf, torch.Tensor) and leaf.is_floating_point():
             sources[f"input {names[index]}"] = leaf.requires_grad_()

@@ -72,7 +72,9 @@ def lower_branch(site: Site, branch: ast.If | ast.IfExp, style: Style) -> Edit:
         raise Decline(f"`{min(unbound)}` is bound on one side only")
     everything = bodies[0] + bodies[1]
     passed = variables.tensors | set(bound(everything)) | set(variables.numbers(everything, not style.wrapper))
-    operands = list(dict.fromkeys([*written, *grown, *(name for name in read(everything) + results if name in needed & passed)]))
+    operands = list(
+        dict.fromkeys([*written, *grown, *(name for name in read(everything) + results if name in needed & passed)])
+    )
 
     names = [site.fresh("if_true"), site.fresh("if_false")]
     ending = "" if returns else f"return {tuple_code(results)}"
@@ -108,14 +110,20 @@ def _call(site: Site, branch: ast.If | ast.IfExp, style: Style, functions: list[
     wrapped = [f"{style.wrapper}({function})" if style.wrapper else function for function in functions]
     arguments = [Predicates(site).of(branch.test).code, *wrapped, *operands]
     call = f"{style.operator}({', '.join(arguments)})"
-    return call if len(call) < 90 else "\n    ".join([f"{style.operator}(", *(f"{each}," for each in arguments)]) + "\n)"
+    return (
+        call if len(call) < 90 else "\n    ".join([f"{style.operator}(", *(f"{each}," for each in arguments)]) + "\n)"
+    )
 
 
 def _lower_expression(site: Site, branch: ast.IfExp, style: Style, edit: Edit) -> Edit:
     sides = [branch.body, branch.orelse]
     variables = Variables(site, site.statement_of(branch))
-    inner = {name for node in site.ancestors(branch) if isinstance(node, COMPREHENSIONS)
-             for name in bound(generator.target for generator in node.generators)}  # fmt: skip
+    inner = {
+        name
+        for node in site.ancestors(branch)
+        if isinstance(node, COMPREHENSIONS)
+        for name in bound(generator.target for generator in node.generators)
+    }
     passed = variables.tensors | inner | set(variables.numbers(sides, not style.wrapper))
     operands = [name for name in read(sides) if name in passed]
     functions = [f"{' '.join(['lambda', ', '.join(operands)]).strip()}: {site.code(side)}" for side in sides]

@@ -8,7 +8,7 @@ import torch
 
 from autofix.analysis.effects import effects_of
 from autofix.analysis.liveness import Liveness, always_leaves, jumps
-from autofix.analysis.names import bound, loads, own_nodes
+from autofix.analysis.names import bound, loads, own_nodes, same
 from autofix.analysis.variables import Variables
 from autofix.patterns.branches.lowering import blocked_branch
 from autofix.patterns.branches.predicates import Predicates
@@ -80,8 +80,14 @@ class NeedlessBranch(Pattern):
             if all(_changes_nothing(site, branch, site.block(branch.body, replace), scope) for scope in skipped):
                 edit = site.edit(f"under export, the body of `if {ast.unparse(branch.test)}` always runs")
                 edit.watched.append(branch.test)
-                test = site.atom(branch.test) if isinstance(branch.test, ast.IfExp | ast.NamedExpr) else site.code(branch.test)
-                yield edit.replace_statements(branch, branch, block(f"if {EXPORTING} or {test}", site.block(branch.body, replace)))
+                test = (
+                    site.atom(branch.test)
+                    if isinstance(branch.test, ast.IfExp | ast.NamedExpr)
+                    else site.code(branch.test)
+                )
+                yield edit.replace_statements(
+                    branch, branch, block(f"if {EXPORTING} or {test}", site.block(branch.body, replace))
+                )
                 return
 
 
@@ -104,7 +110,8 @@ def _is_selection(site: Site, mask: ast.expr) -> bool:
     """A test of integers, or a named mask that the branch then selects with."""
     if isinstance(mask, ast.Compare) and all(map(site.facts.is_integral, (mask.left, *mask.comparators))):
         return True
-    return any(ast.unparse(node) == ast.unparse(mask) for statement in site.statement.body for node in ast.walk(statement))  # type: ignore[attr-defined]
+    body = getattr(site.statement, "body", [])
+    return any(same(node, mask) for node in own_nodes(body))
 
 
 def _skipping_scopes(site: Site, branch: ast.If) -> list[Scope]:
@@ -117,11 +124,19 @@ def _amounts(site: Site, branch: ast.If) -> Iterator[dict[ast.AST, str]]:
     """The body as it stands, then with one difference of sizes made zero where the branch was skipped."""
     yield {}
     differences = [
-        node for node in own_nodes(branch.body)
-        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Sub) and site.facts.is_a(node, int) and site.facts.varies(node)
-    ]  # fmt: skip
+        node
+        for node in own_nodes(branch.body)
+        if isinstance(node, ast.BinOp)
+        and isinstance(node.op, ast.Sub)
+        and site.facts.is_a(node, int)
+        and site.facts.varies(node)
+    ]
     local = set(bound(branch.body))
-    named = [name for name in loads(branch.body) if site.facts.is_a(name, int) and site.facts.varies(name) and name.id not in local]
+    named = [
+        name
+        for name in loads(branch.body)
+        if site.facts.is_a(name, int) and site.facts.varies(name) and name.id not in local
+    ]
     for text in dict.fromkeys(map(ast.unparse, [*differences, *named])):
         nodes: list[ast.expr] = [node for node in (*differences, *named) if ast.unparse(node) == text]
         first = nodes[0]
@@ -129,7 +144,9 @@ def _amounts(site: Site, branch: ast.If) -> Iterator[dict[ast.AST, str]]:
             yield dict.fromkeys(nodes, f"({site.code(first)}) % {site.atom(first.left)}")
         yield dict.fromkeys(nodes, f"torch.sym_max({site.code(first)}, 0)")
         if not set(map(ast.unparse, loads(branch.test))) & local:
-            yield dict.fromkeys(nodes, f"torch.sym_ite({Predicates(site).of(branch.test).as_flag()}, {site.code(first)}, 0)")
+            yield dict.fromkeys(
+                nodes, f"torch.sym_ite({Predicates(site).of(branch.test).as_flag()}, {site.code(first)}, 0)"
+            )
 
 
 def _changes_nothing(site: Site, branch: ast.If, body: str, scope: Scope) -> bool:

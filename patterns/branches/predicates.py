@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import struct
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -67,13 +68,17 @@ class Predicates:
         code = self._code(test)
         if facts.is_tensor(test) or (not facts.values(test) and self._looks_like_tensor(test)):
             is_flag = facts.dtype(test) == torch.bool or not facts.values(test)
-            return self._tensor(code, negate) if is_flag else Predicate(f"{atom(code)} {'==' if negate else '!='} 0", True)
+            return (
+                self._tensor(code, negate) if is_flag else Predicate(f"{atom(code)} {'==' if negate else '!='} 0", True)
+            )
         if facts.is_number(test) and not facts.is_a(test, bool):
             return Predicate(f"{atom(code)} {'==' if negate else '!='} 0", False)
         if any(value.is_tensor for value in facts.values(test)):
             return self._tensor(f"torch.as_tensor({code}).bool()", negate)
         if facts.is_static(test):
-            return Predicate(f"not {atom(code)}" if negate else code if facts.is_a(test, bool) else f"bool({code})", False)
+            return Predicate(
+                f"not {atom(code)}" if negate else code if facts.is_a(test, bool) else f"bool({code})", False
+            )
         if facts.values(test) and not facts.is_a(test, bool):
             raise Decline(f"`{ast.unparse(test)}` is neither a tensor nor a number")
         return Predicate(f"torch.sym_not({code})" if negate else code, False)
@@ -108,7 +113,9 @@ class Predicates:
             match inner:
                 case ast.Call(ast.Attribute(owner, "item"), []) if facts.is_tensor(owner):
                     inner = owner
-                case ast.Call(_, [owner]) if site.calls(inner, float) or (site.calls(inner, int) and facts.is_integral(owner)):
+                case ast.Call(_, [owner]) if site.calls(inner, float) or (
+                    site.calls(inner, int) and facts.is_integral(owner)
+                ):
                     inner = owner
                 case _:
                     break
@@ -131,15 +138,20 @@ class Predicates:
             return head
         tail, needs_all = self._joined(rest, is_and, negate), is_and != negate
         if self._facts.is_static(first):
-            return Predicate(f"{atom(head.code)} {'and' if needs_all else 'or'} {atom(tail.code)}", False) \
-                if not tail.is_tensor else self._guarded_tensor(head, tail, needs_all)  # fmt: skip
+            return (
+                Predicate(f"{atom(head.code)} {'and' if needs_all else 'or'} {atom(tail.code)}", False)
+                if not tail.is_tensor
+                else self._guarded_tensor(head, tail, needs_all)
+            )
         if not any(map(self._facts.reached, rest)) and all(map(self._facts.is_static, rest)):
             raise Decline(f"no input reached `{ast.unparse(rest[0])}`")
         if all(map(self._never_raises, rest)):
             return _combined([head, tail], needs_all)
         site, facts = self._site, self._facts
         reads = [name for name in loads(rest) if name.id in site.local_names]
-        names = list(dict.fromkeys(n.id for n in reads if facts.is_tensor(n) or (facts.is_number(n) and facts.follows_data(n))))
+        names = list(
+            dict.fromkeys(n.id for n in reads if facts.is_tensor(n) or (facts.is_number(n) and facts.follows_data(n)))
+        )
         guarded = f"{site.helper(runtime._with_unknown_sizes)}(lambda {', '.join(names)}: {tail.as_flag()})"
         sides = [guarded, f"lambda *_: {not needs_all}"][:: 1 if needs_all else -1]
         return Predicate(f"{site.helper(runtime._cond)}({', '.join([head.code, *sides, *names])})", False)
@@ -185,14 +197,14 @@ def _fits_any_float(constant: object) -> bool:
     return packed[2:] == b"\0\0" and struct.unpack(">f", packed)[0] == constant
 
 
-def blocked_test(site: Site, *kinds: type) -> ast.AST | None:
+def blocked_test(site: Site, *kinds: Any) -> Any:
     """The innermost `if`, conditional expression, `while` or `assert` whose test holds the blocker."""
     if site.frame.column is None or isinstance(site.node, ast.stmt):
         holders = [site.statement, *site.header(site.statement)]
-        return next((node for node in holders if isinstance(node, kinds) and not site.facts.is_static(node.test)), None)  # type: ignore[attr-defined]
+        return next((node for node in holders if isinstance(node, kinds) and not site.facts.is_static(node.test)), None)
     path = list(site.ancestors(site.node))
     for inner, node in zip([None, *path], path):
-        if isinstance(node, kinds) and inner in (None, node.test):  # type: ignore[attr-defined]
+        if isinstance(node, kinds) and inner in (None, node.test):
             return node
         if isinstance(node, ast.stmt):
             break

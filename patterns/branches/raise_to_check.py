@@ -65,7 +65,9 @@ class RaiseToCheck(Pattern):
         original = site.block([guard]).split("\n")
         original = original[next(i for i, line in enumerate(original) if not line.startswith("#")) :]
         if isinstance(guard, ast.Assert):
-            code = lines(block(f"if {EXPORTING}", _checks(site, guard.test, False)), block("else", *["\n".join(original)]))
+            code = lines(
+                block(f"if {EXPORTING}", _checks(site, guard.test, False)), block("else", *["\n".join(original)])
+            )
         elif _only_raises(guard.body):
             raising = block(f"elif {site.code(guard.test)}", site.block(guard.body))
             code = lines(block(f"if {EXPORTING}", _checks(site, guard.test, True)), raising, site.block(guard.orelse))
@@ -94,5 +96,7 @@ def _checks(site: Site, test: ast.expr, negate: bool) -> str:
             return lines(*(_checks(site, value, negate) for value in values))
         case ast.BoolOp(op, [first, *rest]) if site.facts.is_static(first):
             remaining = rest[0] if len(rest) == 1 else ast.BoolOp(op, rest)
-            return block(f"if {site.code(first) if negate else 'not ' + site.atom(first)}", _checks(site, remaining, negate))
+            return block(
+                f"if {site.code(first) if negate else 'not ' + site.atom(first)}", _checks(site, remaining, negate)
+            )
     return f"torch._check({Predicates(site).of(test, negate).as_flag()})"

@@ -75,7 +75,9 @@ class DerivedDims(Pattern):
                 if not link.exact:
                     raise Decline(f"{name} stays near {link.form}, but the model accepts other sizes too")
                 base = roots.get(link.form.symbol, Linear(link.form.symbol))
-                derived[name] = Linear(base.symbol, link.form.scale * base.scale, link.form.at({link.form.symbol: base.offset}))
+                derived[name] = Linear(
+                    base.symbol, link.form.scale * base.scale, link.form.at({link.form.symbol: base.offset})
+                )
         involved = {str(symbol) for symbol in getattr(site.obstacle.condition, "free_symbols", ())}
         if not derived or (involved and not involved & derived.keys()):
             return

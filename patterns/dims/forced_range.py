@@ -71,7 +71,9 @@ class ForcedRange(Pattern):
         if not beyond:
             return
         if high + 1 in beyond and high + 1 > symbol.example * suite.space.growth / 2:
-            raise Decline(f"sizes above {high} cost too much to try on the original; declare max={high} if that is the limit")
+            raise Decline(
+                f"sizes above {high} cost too much to try on the original; declare max={high} if that is the limit"
+            )
         example = suite.shapes.sizes_of(suite.reference.example)
         for size in beyond:
             if runs_at(suite.space, suite.reference.accepts, suite.space.following(example | {symbol.name: size}), 4):

@@ -18,18 +18,27 @@ _RENAMED = {
     "repeat": "repeat_interleave", "ascontiguousarray": "clone", "take_along_axis": "take_along_dim",
 }  # fmt: skip
 _ELEMENTWISE = {
-    "sin", "cos", "tan", "tanh", "exp", "expm1", "log", "log1p", "log2", "log10", "sqrt", "abs", "sign", "square", "floor",
-    "ceil", "round", "pow", "maximum", "minimum", "arctan2", "arctan", "hypot", "remainder", "isnan", "isfinite", "isinf",
-    "logical_and", "logical_or", "logical_not",
+    "sin", "cos", "tan", "tanh", "exp", "expm1", "log", "log1p", "log2", "log10", "sqrt", "abs", "sign", "square",
+    "floor", "ceil", "round", "pow", "maximum", "minimum", "arctan2", "arctan", "hypot", "remainder", "isnan",
+    "isfinite", "isinf", "logical_and", "logical_or", "logical_not",
 }  # fmt: skip
 _ALIKE = {
-    "sum", "mean", "std", "var", "prod", "amax", "amin", "argmax", "argmin", "cumsum", "cumprod", "any", "all", "diff", "clip",
-    "where", "stack", "cat", "hstack", "vstack", "unsqueeze", "squeeze", "reshape", "flatten", "swapaxes", "moveaxis", "roll",
-    "tile", "outer", "matmul", "einsum", "tril", "triu", "zeros_like", "ones_like", "full_like", "nan_to_num", "argsort",
-    "clone", "repeat_interleave", "take_along_dim", "broadcast_to", "count_nonzero", "searchsorted", "item", "tolist",
+    "sum", "mean", "std", "var", "prod", "amax", "amin", "argmax", "argmin", "cumsum", "cumprod", "any", "all",
+    "diff", "clip", "where", "stack", "cat", "hstack", "vstack", "unsqueeze", "squeeze", "reshape", "flatten",
+    "swapaxes", "moveaxis", "roll", "tile", "outer", "matmul", "einsum", "tril", "triu", "zeros_like", "ones_like",
+    "full_like", "nan_to_num", "argsort", "clone", "repeat_interleave", "take_along_dim", "broadcast_to",
+    "count_nonzero", "searchsorted", "item", "tolist",
 }  # fmt: skip
 _FACTORIES = {"arange", "zeros", "ones", "full", "empty", "eye"}
-_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "ddof": "correction", "a_min": "min", "a_max": "max", "k": "diagonal"}
+_KEYWORDS = {
+    "axis": "dim",
+    "keepdims": "keepdim",
+    "ddof": "correction",
+    "a_min": "min",
+    "a_max": "max",
+    "k": "diagonal",
+}
+_WINDOWS = {"hanning": 0.5, "hamming": 0.54}
 _FLATTENING = {"cumsum", "cumprod"}
 
 
@@ -111,7 +120,11 @@ class _Translator:
 
     def _code(self, node: ast.expr) -> str:
         named = self._site.resolve(node) if isinstance(node, ast.Attribute) else None
-        return _torch_dtype(named) if isinstance(named, type) and issubclass(named, numpy.generic) else self._site.code(node, self.replace)
+        return (
+            _torch_dtype(named)
+            if isinstance(named, type) and issubclass(named, numpy.generic)
+            else self._site.code(node, self.replace)
+        )
 
     def _tensor(self, node: ast.expr, dtype: str | None = None) -> str:
         code = self._code(node)
@@ -153,7 +166,9 @@ class _Translator:
 
     def _is_numpys(self, function: ast.expr) -> bool:
         found = self._site.resolve(function)
-        return isinstance(found, numpy.ufunc) or (callable(found) and str(getattr(found, "__module__", "")).startswith("numpy"))
+        return isinstance(found, numpy.ufunc) or (
+            callable(found) and str(getattr(found, "__module__", "")).startswith("numpy")
+        )
 
     def _back_to_torch(self, call: ast.Call, data: ast.expr) -> str | None:
         site = self._site
@@ -162,7 +177,9 @@ class _Translator:
             return None
         code = self._tensor(data, self._dtype(call))
         device = next((each.value for each in call.keywords if each.arg == "device"), None)
-        return atom(code) + (f".to({site.code(device)})" if device else "") + ".clone()" * site.calls(call, torch.tensor)
+        return (
+            atom(code) + (f".to({site.code(device)})" if device else "") + ".clone()" * site.calls(call, torch.tensor)
+        )
 
     def _call(self, call: ast.Call, name: str, operands: list[ast.expr]) -> str:
         code = self._array_call(call, _RENAMED.get(name, name), operands)
@@ -181,6 +198,12 @@ class _Translator:
             gaps = steps if options.get("endpoint") == "False" else f"torch.sym_max({steps} - 1, 1)"
             first, last = map(atom, codes[:2])
             return f"({first} + ({last} - {first}) * torch.arange({steps}, dtype=torch.float64) / {gaps}).to({dtype})"
+        if name in _WINDOWS:
+            angle = (
+                f"2 * torch.pi * torch.arange({codes[0]}, dtype=torch.float64) / torch.sym_max({atom(codes[0])} - 1, 1)"
+            )
+            is_single = f"torch.scalar_tensor({codes[0]}) == 1"
+            return f"torch.where({is_single}, 1, {_WINDOWS[name]} - {1 - _WINDOWS[name]:.2f} * ({angle}).cos())"
         if name in ("ceil", "floor") and facts.is_number(operands[0]):
             rounded = f"{atom(codes[0])} // 1" if name == "floor" else f"-(-{atom(codes[0])} // 1)"
             return f"torch.sym_float({rounded})"

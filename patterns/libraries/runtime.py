@@ -83,6 +83,8 @@ def _pad_packed(sequence, batch_first=False, padding_value=0.0, total_length=Non
     length = lengths.max().item() if total_length is None else total_length
     torch._check(length >= 1)
     time = torch.arange(length, device=values.device)
-    is_padding = (time[:, None] >= lengths.to(values.device)).reshape(length, values.shape[1], *[1] * (values.dim() - 2))
+    is_padding = (time[:, None] >= lengths.to(values.device)).reshape(
+        length, values.shape[1], *[1] * (values.dim() - 2)
+    )
     padded = values.index_select(0, time.clamp(max=values.shape[0] - 1)).masked_fill(is_padding, padding_value)
     return padded.transpose(0, 1) if batch_first else padded, lengths.cpu()

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ast
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from autofix.analysis.effects import list_growth
-from autofix.analysis.names import bound, loads, own_nodes, parameters
+from autofix.analysis.names import Code, bound, loads, own_nodes, parameters
 from autofix.observe.facts import Value
 from autofix.patterns.loops import runtime
 from autofix.patterns.ragged.number_lists import rewrite_use
@@ -32,9 +33,9 @@ class Collected:
     holds_numbers: bool = False
 
 
-def growths_of(site: Site, name: str, code: object) -> list[tuple[ast.stmt, ast.expr, bool]]:
-    found = ((node, list_growth(node, site.facts)) for node in own_nodes(code))  # type: ignore[arg-type]
-    return [(node, growth[1], growth[2]) for node, growth in found if growth and growth[0].id == name]  # type: ignore[misc]
+def growths_of(site: Site, name: str, code: Code) -> list[tuple[Any, ast.expr, bool]]:
+    found = ((node, list_growth(node, site.facts)) for node in own_nodes(code))
+    return [(node, growth[1], growth[2]) for node, growth in found if growth and growth[0].id == name]
 
 
 def _items(site: Site, name: str) -> list[list[Value]]:
@@ -49,15 +50,31 @@ def _items(site: Site, name: str) -> list[list[Value]]:
 
 
 def _uses_after(site: Site, name: str, statement: ast.stmt) -> list[ast.Name]:
-    growing = {node for each, _, _ in growths_of(site, name, site.function.body) for node in loads(each) if node.id == name}
-    later = [node for node in own_nodes(site.function.body) if isinstance(node, ast.stmt) and extent(node)[0] >= extent(statement)[1]]
-    rebinding = next((node for node in later if isinstance(node, ast.Assign | ast.AnnAssign) and name in bound(node)), None)
+    growing = {
+        node for each, _, _ in growths_of(site, name, site.function.body) for node in loads(each) if node.id == name
+    }
+    later = [
+        node
+        for node in own_nodes(site.function.body)
+        if isinstance(node, ast.stmt) and extent(node)[0] >= extent(statement)[1]
+    ]
+    rebinding = next(
+        (node for node in later if isinstance(node, ast.Assign | ast.AnnAssign) and name in bound(node)), None
+    )
     start, end = extent(statement)[1], extent(rebinding)[1] if rebinding else extent(site.function)[1]
     reads = [node for node in loads(site.function.body) if node.id == name and node not in growing]
     return [node for node in reads if start <= extent(node)[0] < end]
 
 
-def _call_on(site: Site, use: ast.Name, *functions: object) -> ast.Call | None:
+def _reversal(site: Site, use: ast.Name) -> ast.expr | None:
+    parent = site.parents[use]
+    is_reversed = site.calls(parent, reversed) or (
+        isinstance(parent, ast.Subscript) and ast.unparse(parent.slice) == "::-1"
+    )
+    return parent if is_reversed else None
+
+
+def _call_on(site: Site, use: ast.expr, *functions: object) -> ast.Call | None:
     parent = site.parents[use]
     parent = site.parents[parent] if isinstance(parent, ast.keyword) else parent
     return parent if isinstance(parent, ast.Call) and site.calls(parent, *functions) else None
@@ -73,15 +90,18 @@ def plan(site: Site, name: str, statement: ast.stmt) -> Collected:
         raise Decline(f"`{name}` collects something other than tensors or numbers")
     if all(item.is_number or item.shape == () for item in items):
         return Collected(name, uses, None, holds_numbers=any(item.is_number for item in items))
+    backwards = [use for use in uses if _reversal(site, use)]
     cats = [_call_on(site, use, *CATS) for use in uses]
     if uses and all(cats) and len(dims := {axis_of(site, call) for call in cats if call}) == 1 and None not in dims:
         return Collected(name, uses, dims.pop())
-    is_stacked = any(_call_on(site, use, torch.stack) for use in uses)
+    is_stacked = any(_call_on(site, _reversal(site, use) or use, torch.stack) for use in uses)
     uneven = {
         axis for run in runs for first, second in zip(run, run[1:]) if first.shape and second.shape
         for axis, (a, b) in enumerate(zip(first.shape, second.shape)) if a != b
     }  # fmt: skip
     uneven = {0} if any(_call_on(site, use, pad_sequence) for use in uses) else set() if is_stacked else uneven
+    if uneven and backwards:
+        raise Decline(f"`{name}` is read backwards, and its items differ in size")
     if len(uneven) > 1:
         raise Decline(f"the items of `{name}` differ in size along several axes")
     return Collected(name, uses, min(uneven), site.fresh(f"{name}_lengths")) if uneven else Collected(name, uses, None)
@@ -94,15 +114,17 @@ def _outer_dim(site: Site, name: str) -> int | None:
         lists, dims = (getattr(options.get(key), "elts", []) for key in ("lists", "dims"))
         for listed, dim in zip(lists, dims):
             if ast.unparse(listed) == name:
-                return ast.literal_eval(dim)  # type: ignore[no-any-return]
+                return ast.literal_eval(dim)
     raise Decline(f"`{name}` belongs to the caller")
 
 
 def rewrite_readers(site: Site, edit: Edit, collected: Collected, joins_always: bool = False) -> None:
     """Each reader gets the list as one tensor, or as a `split` or `unbind` of one, which other patterns know."""
     name, dim = collected.name, collected.dim
-    joined = f"{site.helper(runtime._joined)}({name}{'' if dim is None else f', {dim}'})"
-    for use in collected.uses:
+    forwards = f"{site.helper(runtime._joined)}({name}{'' if dim is None else f', {dim}'})"
+    for read in collected.uses:
+        use = _reversal(site, read) or read
+        joined = forwards if use is read else f"{forwards}.flip(0)"
         stack, cat = _call_on(site, use, torch.stack), _call_on(site, use, *CATS)
         parent = site.parents[use]
         if collected.holds_numbers or (dim is None and _call_on(site, use, torch.tensor, torch.as_tensor)):
@@ -117,7 +139,9 @@ def rewrite_readers(site: Site, edit: Edit, collected: Collected, joins_always: 
         elif dim is None:
             edit.replace(use, f"{joined}.unbind()")
         else:
-            edit.replace(use, f"{joined}.split({site.helper(runtime._joined)}({collected.lengths}).tolist(), dim={dim})")
+            edit.replace(
+                use, f"{joined}.split({site.helper(runtime._joined)}({collected.lengths}).tolist(), dim={dim})"
+            )
 
 
 def accept_optional_items(site: Site, edit: Edit, name: str, branch: ast.stmt) -> None:

@@ -48,7 +48,11 @@ class ComprehensionToLoop(Pattern):
             if isinstance(node, ast.ListComp | ast.GeneratorExp) and _is_blocked(site, node):
                 around = [each for each in site.ancestors(node) if isinstance(each, ast.ListComp | ast.GeneratorExp)]
                 yield _as_loop(site, around[-1])
-            elif (growth := list_growth(node, site.facts)) and not growth[2] and not isinstance(growth[1], COMPREHENSIONS):
+            elif (
+                (growth := list_growth(node, site.facts))
+                and not growth[2]
+                and not isinstance(growth[1], COMPREHENSIONS)
+            ):
                 assert isinstance(node, ast.stmt)
                 resolver = Resolver(site, node)
                 if resolver.resolve(growth[1]) and resolver.touches_blocker():
@@ -67,11 +71,15 @@ def _is_blocked(site: Site, node: ast.ListComp | ast.GeneratorExp) -> bool:
 def _as_loop(site: Site, node: ast.ListComp | ast.GeneratorExp) -> Edit:
     statement = site.statement_of(node)
     path = list(site.ancestors(node))
-    if isinstance(statement, ast.While) or any(isinstance(each, ast.IfExp | ast.BoolOp | ast.Lambda) for each in path[: path.index(statement)]):
+    if isinstance(statement, ast.While) or any(
+        isinstance(each, ast.IfExp | ast.BoolOp | ast.Lambda) for each in path[: path.index(statement)]
+    ):
         raise Decline("the comprehension is evaluated only under a condition")
     liveness = Liveness(site.function)
     taken = liveness.before[statement] | liveness.after[statement]
-    names = {name: site.fresh(name) for name in bound(generator.target for generator in node.generators) if name in taken}
+    names = {
+        name: site.fresh(name) for name in bound(generator.target for generator in node.generators) if name in taken
+    }
     outside = set(ast.walk(node.generators[0].iter))
     replace = {n: names[n.id] for n in ast.walk(node) if isinstance(n, ast.Name) and n.id in names and n not in outside}
 
@@ -79,7 +87,9 @@ def _as_loop(site: Site, node: ast.ListComp | ast.GeneratorExp) -> Edit:
     extends = growth is not None and growth[1] is node and not growth[2]
     target = statement.targets[0] if isinstance(statement, ast.Assign) and statement.value is node else None
     is_assigned = isinstance(target, ast.Name) and target.id not in read(node)
-    name = growth[0].id if growth and extends else ast.unparse(target) if target and is_assigned else site.fresh("items")
+    name = (
+        growth[0].id if growth and extends else ast.unparse(target) if target and is_assigned else site.fresh("items")
+    )
     code = f"{name}.append({site.code(node.elt, replace)})"
     for generator in reversed(node.generators):
         for test in reversed(generator.ifs):
@@ -89,5 +99,9 @@ def _as_loop(site: Site, node: ast.ListComp | ast.GeneratorExp) -> Edit:
     if extends or is_assigned:
         return edit.replace_statements(statement, statement, lines("" if extends else f"{name} = []", code))
     parent = site.parents[node]
-    is_bare = isinstance(node, ast.GeneratorExp) and isinstance(parent, ast.Call) and parent.end_col_offset == node.end_col_offset
+    is_bare = (
+        isinstance(node, ast.GeneratorExp)
+        and isinstance(parent, ast.Call)
+        and parent.end_col_offset == node.end_col_offset
+    )
     return edit.insert_before(statement, lines(f"{name} = []", code)).replace(node, f"({name})" if is_bare else name)

@@ -18,7 +18,13 @@ def stops_early(loop: ast.For | ast.While) -> bool:
     return bool(jumps(loop.body, ast.Break, ast.Return))
 
 
-def without_jumps(site: Site, body: Sequence[ast.stmt], done: str, replace: Mapping[ast.AST, str], rest: Sequence[Sequence[ast.stmt]] = ()) -> str:
+def without_jumps(
+    site: Site,
+    body: Sequence[ast.stmt],
+    done: str,
+    replace: Mapping[ast.AST, str],
+    rest: Sequence[Sequence[ast.stmt]] = (),
+) -> str:
     """`rest` is what follows `body` in the round, unless it jumps."""
     position = next((index for index, statement in enumerate(body) if jumps(statement, *JUMPS)), None)
     if position is None:
@@ -29,10 +35,16 @@ def without_jumps(site: Site, body: Sequence[ast.stmt], done: str, replace: Mapp
             raise Decline("the loop is left from inside a `with`, a `try` or an inner loop")
         return lines(before, "" if isinstance(jumping, ast.Continue) or not done else f"{done} = True")
     is_last = not any(rest) and not jumping.orelse
-    if is_last and done and isinstance(jumping.body[0], ast.Break | ast.Return) and not site.facts.is_static(jumping.test):
+    if (
+        is_last
+        and done
+        and isinstance(jumping.body[0], ast.Break | ast.Return)
+        and not site.facts.is_static(jumping.test)
+    ):
         return lines(before, f"{done} = {Predicates(site, dict(replace)).of(jumping.test).as_flag()}")
     taken, other = (
-        without_jumps(site, side, done, replace, () if always_leaves(side) else rest) for side in (jumping.body, jumping.orelse)
+        without_jumps(site, side, done, replace, () if always_leaves(side) else rest)
+        for side in (jumping.body, jumping.orelse)
     )
     if not taken:
         return lines(before, block(f"if not {site.atom(jumping.test, replace)}", other) if other else "")

@@ -54,8 +54,17 @@ class JumpsToFlags(Pattern):
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         branch = blocked_test(site, ast.If)
-        loop = next((node for node in site.ancestors(branch) if isinstance(node, ast.For | ast.While)), None) if branch else None
-        if not isinstance(branch, ast.If) or loop is None or not jumps(branch, *JUMPS) or site.facts.is_static(branch.test):
+        loop = (
+            next((node for node in site.ancestors(branch) if isinstance(node, ast.For | ast.While)), None)
+            if branch
+            else None
+        )
+        if (
+            not isinstance(branch, ast.If)
+            or loop is None
+            or not jumps(branch, *JUMPS)
+            or site.facts.is_static(branch.test)
+        ):
             return
         edit = site.edit("the loop's jumps become a flag" if stops_early(loop) else "`continue` becomes an `if`")
         if not stops_early(loop):
@@ -67,7 +76,9 @@ class JumpsToFlags(Pattern):
         liveness = Liveness(site.function)
         live = liveness.after[loop].union(*(liveness.before[each] for each in returned))
         kept = {name: site.fresh(f"next_{name}") for name in bound(loop.target) if name in live}
-        replace = {node: kept[node.id] for node in ast.walk(loop.target) if isinstance(node, ast.Name) and node.id in kept}
+        replace = {
+            node: kept[node.id] for node in ast.walk(loop.target) if isinstance(node, ast.Name) and node.id in kept
+        }
         unbound = [name for name in bound(loop) if name in live and name not in maybe_bound_before(site.function, loop)]
         body = without_jumps(site, loop.body, done, {})
         edit.watched.append(branch.test)

@@ -70,7 +70,11 @@ def _indexed_table(site: Site, loop: ast.For) -> ast.expr | None:
     """A container of modules, or a stack of their weights, that the body indexes with the loop's variable."""
     name = ast.unparse(loop.target)
     for node in own_nodes(loop.body):
-        if isinstance(node, ast.Subscript) and name in {each.id for each in loads(node.slice)} and not _uses(node.value, name):
+        if (
+            isinstance(node, ast.Subscript)
+            and name in {each.id for each in loads(node.slice)}
+            and not _uses(node.value, name)
+        ):
             is_table = site.facts.is_a(node.value, torch.nn.Module | torch.nn.Parameter)
             if is_table or (site.facts.is_a(node.value, list | tuple) and site.facts.is_a(node, torch.nn.Module)):
                 return node.value

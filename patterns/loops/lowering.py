@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 from collections.abc import Iterator
 
 from autofix.analysis.liveness import jumps
@@ -57,7 +58,9 @@ class LoopLowering:
         edit = site.edit(summary)
         edit.watched.append(loop)
         exits = (site.parents[each] for each in jumps(loop.body, ast.Break, ast.Return))
-        edit.watched += [each.test for each in exits if isinstance(each, ast.If) and not site.facts.is_static(each.test)]
+        edit.watched += [
+            each.test for each in exits if isinstance(each, ast.If) and not site.facts.is_static(each.test)
+        ]
         needs_settling, resized = state.changes()
         for name in state.grown:
             self._take_over_list(edit, plan(site, name, loop))
@@ -67,14 +70,25 @@ class LoopLowering:
         carried = [*state.carried, *self._extra_state, *[done] * bool(done)]
         self._before += [f"{name} = None" for name in state.unbound] + [f"{done} = False"] * bool(done)
         tested = [loop.test] if isinstance(loop, ast.While) else []
-        fixed = state.fixed([*loop.body, *tested], set()) + state.fixed([ast.parse(item)], set(bound(loop)) - set(bound(ast.parse(item))))
-        fixed = list(dict.fromkeys([*fixed, *(name for name in self._hoisted.values() if name in read(ast.parse(item)))]))
+        fixed = state.fixed([*loop.body, *tested], set()) + state.fixed(
+            [ast.parse(item)], set(bound(loop)) - set(bound(ast.parse(item)))
+        )
+        fixed = list(
+            dict.fromkeys([*fixed, *(name for name in self._hoisted.values() if name in read(ast.parse(item)))])
+        )
         lists = [name for name, _ in self._lists]
 
         step = site.fresh("step")
         body = without_jumps(site, loop.body, done, self._replace)
         parameters = ", ".join([index, *carried, *fixed, *lists])
-        functions = [block(f"def {step}({parameters})", item, body, f"return {_tuple(carried) if len(carried) < 2 else ', '.join(carried)}")]
+        functions = [
+            block(
+                f"def {step}({parameters})",
+                item,
+                body,
+                f"return {_tuple(carried) if len(carried) < 2 else ', '.join(carried)}",
+            )
+        ]
         options = [f"fixed={_tuple(fixed)}"] * bool(fixed) + [f"count={count}"] * bool(count)
         if test := self._test(done):
             name = site.fresh("goes_on")
@@ -96,16 +110,37 @@ class LoopLowering:
         arguments = [step, _tuple(carried), *options]
         if resized:
             if not count and any(growth for _, growth in resized.values()):
-                raise Decline(f"`{next(iter(resized))}` grows in a loop that has no bound on its rounds")
+                arguments.append(f"most_rounds={self._most_rounds(next(iter(resized)))}")
             arguments = [runner, repr({carried.index(name): change for name, change in resized.items()}), *arguments]
             runner = site.helper(runtime._resizing)
         call = f"{runner}({', '.join(arguments)})"
         call = call if len(call) < 80 else "\n    ".join([f"{runner}(", *(f"{each}," for each in arguments)]) + "\n)"
         call = f"{_tuple(carried) if len(carried) == 1 else ', '.join(carried)} = {call}" if carried else call
-        code = lines(*(function + "\n" for function in functions), *self._before, first_round, call, aftermath(site, loop, done))
+        code = lines(
+            *(function + "\n" for function in functions), *self._before, first_round, call, aftermath(site, loop, done)
+        )
         if lists:
-            edit.notes.append("a loop operator copies its buffers in each round, so long loops run slower than in eager mode")
+            edit.notes.append(
+                "a loop operator copies its buffers in each round, so long loops run slower than in eager mode"
+            )
         return self._resolver.finish(edit.replace_statements(loop, loop, code))
+
+    def _most_rounds(self, growing: str) -> str:
+        """How far a rising count is from the limit that the loop tests it against. A buffer too small raises."""
+        site, loop = self._site, self._loop
+        exits = [site.parents[each] for each in jumps(loop.body, ast.Break, ast.Return)]
+        for test in (node.test for node in (loop, *exits) if isinstance(node, ast.If | ast.While)):
+            for node in (each for each in ast.walk(test) if isinstance(each, ast.Compare) and len(each.ops) == 1):
+                for counter, limit in itertools.permutations((node.left, node.comparators[0])):
+                    is_fixed = not set(read(limit)) & {*bound(loop), *self._state.grown}
+                    if (
+                        is_fixed
+                        and site.facts.is_a(counter, int)
+                        and site.facts.is_a(limit, int)
+                        and set(read(counter)) & {*self._state.carried, *self._state.grown}
+                    ):
+                        return f"{site.atom(limit)} - {site.atom(counter, self._replace)} + 2"
+        raise Decline(f"`{growing}` grows in a loop that has no bound on its rounds")
 
     def _hoist(self, code: str, hint: str) -> str:
         if code.isidentifier() and code not in bound(self._loop.body) or code.lstrip("-").isdigit():
@@ -125,7 +160,11 @@ class LoopLowering:
     def _hoist_items(self, items: Items) -> Items:
         if isinstance(items, Mapped):
             return Mapped(self._hoist_items(items.source), items.target, items.body, items.element, items.renamed)
-        return Zipped(tuple(map(self._hoist_items, items.parts))) if isinstance(items, Zipped) else items.hoisted(self._hoist)
+        return (
+            Zipped(tuple(map(self._hoist_items, items.parts)))
+            if isinstance(items, Zipped)
+            else items.hoisted(self._hoist)
+        )
 
     def _binding(self, target: ast.expr, items: Items, index: str) -> str:
         site, code = self._site, []
@@ -157,11 +196,17 @@ class LoopLowering:
                 continue
             if site.calls(parent, len):
                 self._replace[parent] = count = count or site.fresh(f"{name}_count")
-            elif isinstance(parent, ast.Subscript) and ast.unparse(parent.slice) == "-1" and isinstance(parent.ctx, ast.Load):
+            elif (
+                isinstance(parent, ast.Subscript)
+                and ast.unparse(parent.slice) == "-1"
+                and isinstance(parent.ctx, ast.Load)
+            ):
                 self._replace[parent] = last = last or site.fresh(f"{name}_last")
             else:
                 raise Decline(f"the loop reads `{name}` while it grows")
-        self._before += [f"{count} = len({name})"] * bool(count) + [f"{last} = {name}[-1] if {name} else None"] * bool(last)
+        self._before += [f"{count} = len({name})"] * bool(count) + [f"{last} = {name}[-1] if {name} else None"] * bool(
+            last
+        )
         self._extra_state += filter(None, (count, last))
         self._lists.append((name, collected.dim))
 

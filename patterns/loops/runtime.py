@@ -105,7 +105,7 @@ def _collect(step, state, fixed=(), count=None, test=None, written=0, start=0, l
         return (*after, filled)
 
     # One trial round gives the items' shapes. Unless each round adds as many, a first pass counts them.
-    after, samples = one_round(_unknown(start), (*_unboxed(_boxed(state)), *fixed))
+    after, samples = one_round(_unknown(0), (*_unboxed(_boxed(state)), *fixed))
     state = (*state[:written], *_settled(state[written:], after[written:]))
     is_static = torch.fx.experimental.symbolic_shapes.has_static_value
     is_regular = count is not None and all([is_static(part.shape[0]) for part in samples])
@@ -125,7 +125,7 @@ def _collect(step, state, fixed=(), count=None, test=None, written=0, start=0, l
     return state[:size]
 
 
-def _resizing(run, resized, step, state, fixed=(), count=None, test=None, **options):
+def _resizing(run, resized, step, state, fixed=(), count=None, test=None, most_rounds=None, **options):
     """`run`, for state whose size changes: `resized` maps its place to the axis and to the growth in each round."""
     if not torch.compiler.is_exporting():
         return run(step, state, fixed, count, test, **options)
@@ -149,7 +149,7 @@ def _resizing(run, resized, step, state, fixed=(), count=None, test=None, **opti
     empty = {}
     for place, (axis, growth) in resized.items():
         shape = list(state[place].shape)
-        shape[axis] += growth * torch.sym_max(count, 0) if growth else 0
+        shape[axis] += growth * torch.sym_max(most_rounds if count is None else count, 0) if growth else 0
         empty[place] = (state[place].new_zeros(shape),)
 
     def resized_step(index, *values):

@@ -36,13 +36,16 @@ class LoopState:
         self.written = [name for name in effects.written if name not in effects.rebound + targets]
         rebound = [name for name in (*targets, *effects.rebound, *updated_lists) if name in head]
         self.carried = list(dict.fromkeys([*self.written, *rebound]))
-        known = maybe_bound_before(site.function, loop) | {name for name in self.variables.values if name not in bound(site.function.body)}
+        known = maybe_bound_before(site.function, loop) | {
+            name for name in self.variables.values if name not in bound(site.function.body)
+        }
         self.unbound = [name for name in self.carried if name not in known]
         reads_first = liveness.before[loop.body[0]]
         self.starts_as_none = [
-            name for name in self.carried
+            name
+            for name in self.carried
             if name in reads_first and any(value is None for value in self.variables.values.get(name, []))
-        ]  # fmt: skip
+        ]
         self._local = {*targets, *bound(loop.body), *self.carried, *self.grown}
 
     def _list_of_tensors(self, node: ast.AST) -> str | None:
@@ -54,7 +57,11 @@ class LoopState:
     def fixed(self, code: list[ast.AST], skipping: set[str]) -> list[str]:
         """The tensors and data-dependent numbers that `code` only reads."""
         passed = self.variables.tensors | set(self.variables.numbers(code, from_data_only=True))
-        return [name for name in read(code) if name in passed and (name not in self._local or name in skipping) and name not in self.carried]
+        return [
+            name
+            for name in read(code)
+            if name in passed and (name not in self._local or name in skipping) and name not in self.carried
+        ]
 
     def _rounds(self) -> list[list[dict[str, Any]]]:
         """The variables at the start of the first few rounds, run by run."""
@@ -64,7 +71,7 @@ class LoopState:
         return list(runs.values())
 
     def changes(self) -> tuple[bool, dict[str, tuple[int, int]]]:
-        """Whether round one changes the type of some state; and the state whose size keeps changing, with its growth."""
+        """Whether round one changes some state's type; and the state that keeps changing size, with its growth."""
         needs_settling, steps = bool(self.unbound), dict[tuple[str, int], set[int]]()
         for rounds in self._rounds() if self.carried else []:
             for index, (first, second) in enumerate(zip(rounds, rounds[1:])):

@@ -18,8 +18,24 @@ from autofix.rewrite.site import Site, atom
 
 _FACTORIES = (torch.ones, torch.zeros, torch.full, torch.arange)
 _METHOD_FACTORIES = {"new_ones", "new_zeros", "new_full"}
-_CASTS = {"to", "type", "type_as", "bool", "long", "int", "float", "double", "half", "bfloat16", "byte", "cpu", "cuda",
-          "fill_", "logical_not", "contiguous"}  # fmt: skip
+_CASTS = {
+    "to",
+    "type",
+    "type_as",
+    "bool",
+    "long",
+    "int",
+    "float",
+    "double",
+    "half",
+    "bfloat16",
+    "byte",
+    "cpu",
+    "cuda",
+    "fill_",
+    "logical_not",
+    "contiguous",
+}
 
 
 class FilledMask(Pattern):
@@ -91,7 +107,7 @@ class _Row:
         self._site, self._items = site, items
         self._vectoriser: Vectoriser | None = None
         self._lengths = ""
-        self._assigned = {bound(each)[0]: each.value for each in items.body if len(bound(each)) == 1}  # type: ignore[attr-defined]
+        self._assigned = {bound(each)[0]: each.value for each in items.body if len(bound(each)) == 1}
 
     def sized(self) -> tuple[str, str] | None:
         """The element with a marker for its length, and the lengths."""
@@ -109,7 +125,9 @@ class _Row:
                 return self._around(node, inner)
             case ast.BinOp(left, _, right):
                 return self._around(node, left if site.facts.rank(left) else right)
-            case ast.Call(_, [ast.BinOp(ast.List([value]), ast.Mult(), count) as data]) if site.calls(node, torch.tensor):
+            case ast.Call(_, [ast.BinOp(ast.List([value]), ast.Mult(), count) as data]) if site.calls(
+                node, torch.tensor
+            ):
                 one = self._with(node, data, f"[{site.code(value)}]", [value])
                 self._measure(count)
                 return f"{one}.expand({_LONGEST})"
@@ -149,6 +167,8 @@ class _Row:
     def _whole(self, name: str) -> str:
         """A tensor with the dtype and device of a loop variable."""
         for target, source in bindings(self._items.target, self._items.source):
-            if ast.unparse(target) == name and (whole := getattr(source, "tensor", None) or getattr(source, "values", None)):
+            if ast.unparse(target) == name and (
+                whole := getattr(source, "tensor", None) or getattr(source, "values", None)
+            ):
                 return str(whole)
         raise Decline(f"the row's dtype or device comes from `{name}`")

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from autofix.analysis.liveness import jumps
 from autofix.analysis.names import COMPREHENSIONS, bound, own_nodes, parameters, read
+from autofix.observe.facts import Value
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import LAST_RESORT, Decline, Example, Pattern
 from autofix.rewrite.site import Site, atom
@@ -62,14 +63,16 @@ class InlineCall(Pattern):
 
 
 def _is_ragged(site: Site, node: ast.expr) -> bool:
-    def lengths(value: object) -> object:
-        return value.length, tuple(item.length for item in value.items)  # type: ignore[attr-defined]
+    def lengths(value: Value) -> object:
+        return value.length, tuple(item.length for item in value.items)
 
-    def sizes(value: object) -> object:
-        return tuple(item.plain if item.is_number else item.shape for item in value.items)  # type: ignore[attr-defined]
+    def sizes(value: Value) -> object:
+        return tuple(item.plain if item.is_number else item.shape for item in value.items)
 
     facts = site.facts
-    return facts.is_a(node, list | tuple) and (facts.varies(node, lengths) or (facts.follows_data(node) and facts.varies(node, sizes)))
+    return facts.is_a(node, list | tuple) and (
+        facts.varies(node, lengths) or (facts.follows_data(node) and facts.varies(node, sizes))
+    )
 
 
 def _definition(site: Site, call: ast.Call) -> ast.FunctionDef | None:
@@ -87,7 +90,10 @@ def _inlined(site: Site, call: ast.Call, callee: ast.FunctionDef) -> Edit:
         raise Decline(f"`{callee.name}` has a decorator or takes any number of arguments")
     if not isinstance(last, ast.Return) or last.value is None or jumps(callee.body[:-1], ast.Return):
         raise Decline(f"`{callee.name}` does not end in its only return")
-    if any(isinstance(each, (*COMPREHENSIONS, ast.IfExp, ast.BoolOp, ast.While)) for each in path[: path.index(statement) + 1]):
+    if any(
+        isinstance(each, (*COMPREHENSIONS, ast.IfExp, ast.BoolOp, ast.While))
+        for each in path[: path.index(statement) + 1]
+    ):
         raise Decline(f"`{callee.name}` is called under a condition or in a comprehension")
 
     positional = [each.arg for each in callee.args.posonlyargs + callee.args.args]

@@ -59,4 +59,6 @@ class LengthLoop(Pattern):
     after = ""
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
-        yield from number_list_edits(site, wants_loop=True, summary="the loop that builds {name} becomes tensor arithmetic")
+        yield from number_list_edits(
+            site, wants_loop=True, summary="the loop that builds {name} becomes tensor arithmetic"
+        )

@@ -56,7 +56,9 @@ class ListSummary(Pattern):
     after = ""
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
-        for call, items, resolver in consumers(site, len, sum, max, min, torch.tensor, torch.as_tensor, torch.stack, *CATS):
+        for call, items, resolver in consumers(
+            site, len, sum, max, min, torch.tensor, torch.as_tensor, torch.stack, *CATS
+        ):
             is_plain = len(call.args) == 1 or site.calls(call, torch.stack, *CATS)
             if not is_plain or (site.facts.is_tensor(call.args[0]) and not site.calls(call, sum, max, min)):
                 continue
@@ -81,4 +83,4 @@ def _summary(site: Site, call: ast.Call, items: Items, resolver: Resolver) -> st
         joined = stacked if site.calls(call, torch.stack) else f"{stacked}.flatten({axis}, {axis + 1})"
         return f"{joined}.clone(memory_format=torch.contiguous_format)"
     packed = as_packed(site, items, resolver, axis) if site.calls(call, *CATS) else None
-    return packed and f"{atom(packed.values)}.clone(memory_format=torch.contiguous_format)"
+    return f"{atom(packed.values)}.clone(memory_format=torch.contiguous_format)" if packed else None

@@ -75,7 +75,9 @@ def _body(site: Site, items: Mapped, replace: dict[ast.AST, str]) -> str:
 
 
 def _whole_instead_of_chunks(site: Site, items: Mapped, resolver: Resolver, axis: int) -> Edit:
-    chunks = {ast.unparse(name): source for name, source in bindings(items.target, items.source) if isinstance(source, Chunks)}
+    chunks = {
+        ast.unparse(name): source for name, source in bindings(items.target, items.source) if isinstance(source, Chunks)
+    }
     if len({source.size for source in chunks.values()}) > 1:
         raise Decline("the tensors are cut into batches of different sizes")
     pieces = {name: (source.values, source.dim) for name, source in chunks.items()}
@@ -105,24 +107,34 @@ def _whole_instead_of_slices(site: Site, items: Mapped, resolver: Resolver, axis
     bounds = _bounds(items, index)
     slices = {}
     for node in (inner for part in (*items.body, items.element) for inner in ast.walk(part)):
-        if isinstance(node, ast.Subscript) and site.facts.is_tensor(node) and not {n.id for n in loads(node.value)} & bounds:
+        if (
+            isinstance(node, ast.Subscript)
+            and site.facts.is_tensor(node)
+            and not {n.id for n in loads(node.value)} & bounds
+        ):
             parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
             cuts = [part for part in parts if {name.id for name in loads(part)} & bounds]
             if len(cuts) == 1 and isinstance(cuts[0], ast.Slice) and _is_one_batch(site, cuts[0], items):
                 slices[node] = cuts[0], _axis(parts, cuts[0], site.facts.rank(node) or 0)
     if not slices:
         return
-    working = Mapped(items.source, items.target, tuple(s for s in items.body if not set(bound(s)) & bounds), items.element, items.renamed)
+    working = Mapped(
+        items.source,
+        items.target,
+        tuple(s for s in items.body if not set(bound(s)) & bounds),
+        items.element,
+        items.renamed,
+    )
     inside = {inner for node in slices for inner in ast.walk(node)}
     if any(name.id in bounds and name not in inside for name in loads([*working.body, items.element])):
         raise Decline(f"`{index}` is used for more than slicing")
     names = {node: site.fresh("batch") for node in slices}
     pieces = {names[node]: (site.code(node, {cut: ":"}), dim) for node, (cut, dim) in slices.items()}
     dropped = {statement: "pass" for statement in items.body if statement not in working.body}
-    require_independent_rows(site, resolver.scopes(), _body(site, items, {**dropped, **names}), pieces, axis)
+    require_independent_rows(site, resolver.scopes(), _body(site, items, {**dropped, **names}), pieces, axis)  # type: ignore[dict-item]
 
     edit = site.edit("the micro-batches run as one under export, since their rows are independent")
-    starts, iterable = site.fresh("starts"), loop.iter  # type: ignore[attr-defined]
+    starts, iterable = site.fresh("starts"), loop.iter
     edit.insert_before(site.statement_of(iterable), f"{starts} = (0,) if {EXPORTING} else {site.code(iterable)}")
     edit.replace(iterable, starts)
     for cut, _ in slices.values():
@@ -135,8 +147,11 @@ def _bounds(items: Mapped, index: str) -> set[str]:
     """The index, and the numbers that the body computes from it."""
     names = {index}
     for statement in items.body:
-        value = statement.value  # type: ignore[attr-defined]
-        is_number = not any(isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Slice | ast.Tuple) for node in ast.walk(value))
+        value = statement.value
+        is_number = not any(
+            isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Slice | ast.Tuple)
+            for node in ast.walk(value)
+        )
         if is_number and {name.id for name in loads(value)} & names:
             names |= set(bound(statement))
     return names
@@ -146,16 +161,18 @@ def _is_one_batch(site: Site, cut: ast.Slice, items: Mapped) -> bool:
     """Whether, in every observed round, the slice ran from the index to the next one or to the end."""
     if cut.lower is None or cut.upper is None or cut.step is not None:
         return False
-    loop: ast.For = site.parents[items.target]  # type: ignore[assignment]
+    loop: ast.For = site.parents[items.target]
     if ast.unparse(cut.lower) != ast.unparse(items.target) or not site.calls(loop.iter, range):
         return False
-    arguments = loop.iter.args  # type: ignore[attr-defined]
+    arguments = loop.iter.args
     if len(arguments) != 3 or (step := site.facts.constant(arguments[2])) is None:
         return False
     for lows, highs, stops in zip(*map(site.facts.runs, (cut.lower, cut.upper, arguments[1]))):
         ends = {stop.plain for stop in stops}
-        if any(high.plain != low.plain + step and not (high.plain in ends and high.plain < low.plain + step)
-               for low, high in zip(lows, highs)):  # fmt: skip
+        if any(
+            high.plain != low.plain + step and not (high.plain in ends and high.plain < low.plain + step)
+            for low, high in zip(lows, highs)
+        ):
             return False
     return True
 

@@ -60,7 +60,9 @@ def rewrite_use(site: Site, edit: Edit, use: ast.expr, tensor: str, shared: bool
         if site.calls(parent, torch.stack):
             edit.replace(parent, f"{owner}.clone()" if shared else tensor)
             return
-    is_test = getattr(parent, "test", None) is use or (isinstance(parent, ast.UnaryOp) and isinstance(parent.op, ast.Not))
+    is_test = getattr(parent, "test", None) is use or (
+        isinstance(parent, ast.UnaryOp) and isinstance(parent.op, ast.Not)
+    )
     edit.replace(use, f"({owner}.shape[0] > 0)" if is_test else f"{owner}.tolist()")
 
 
@@ -97,11 +99,14 @@ class Builder:
     def _once(self, runs: list[Run], near: ast.AST) -> str:
         site, like = self._site, some_device(self._site, near)
         match near:
-            case ast.List(values) if all(isinstance(value, ast.Constant) and type(value.value) is int for value in values):
+            case ast.List(values) if all(
+                isinstance(value, ast.Constant) and type(value.value) is int for value in values
+            ):
                 return f"torch.tensor({site.code(near)}, device={like}.device)"
             case ast.BinOp(ast.List([value]), ast.Mult(), count) | ast.BinOp(count, ast.Mult(), ast.List([value])):
                 if site.facts.is_a(value, int) and site.facts.is_tensor(count):
-                    return f"torch.full(({site.atom(count)}.clamp(min=0).item(),), {site.code(value)}, device={like}.device)"
+                    length = f"{site.atom(count)}.clamp(min=0).item()"
+                    return f"torch.full(({length},), {site.code(value)}, device={like}.device)"
         return self._call(f"{like}.new_zeros(())", runs)
 
     def _call(self, rows: str, runs: list[Run]) -> str:
@@ -115,10 +120,14 @@ class Builder:
         match node:
             case ast.List(values) | ast.Tuple(values):
                 return [
-                    run for value in values
-                    for run in (self._runs(value.value, vectoriser, mask) if isinstance(value, ast.Starred)
-                                else [(vectoriser.code(value), mask or "1")])
-                ]  # fmt: skip
+                    run
+                    for value in values
+                    for run in (
+                        self._runs(value.value, vectoriser, mask)
+                        if isinstance(value, ast.Starred)
+                        else [(vectoriser.code(value), mask or "1")]
+                    )
+                ]
             case ast.BinOp(ast.List([value]) | ast.Tuple([value]), ast.Mult(), count) | ast.BinOp(
                 count, ast.Mult(), ast.List([value]) | ast.Tuple([value])
             ):
@@ -138,7 +147,9 @@ class Builder:
     ) -> list[Run]:
         """`[value for _ in range(count)]`."""
         is_constant = len(values) == 1 and not set(bound(target)) & {name.id for name in loads(values)}
-        if not (is_constant and isinstance(source, ast.Call) and self._site.calls(source, range) and len(source.args) == 1):
+        if not (
+            is_constant and isinstance(source, ast.Call) and self._site.calls(source, range) and len(source.args) == 1
+        ):
             raise Decline(f"the inner loop over `{ast.unparse(source)}` does not append one value each time")
         return self._runs(ast.BinOp(ast.List(list(values)), ast.Mult(), source.args[0]), vectoriser, mask)
 
@@ -156,7 +167,9 @@ class Builder:
             raise Decline(f"the inner loop over `{ast.unparse(source)}` is not over a range")
         bounds = [atom(vectoriser.code(each)) for each in source.args]
         start, stop, step = [*bounds, "1"][:3] if len(bounds) > 1 else ("0", bounds[0], "1")
-        if not any(map(vectoriser.is_vector, source.args)) or (len(bounds) == 3 and (site.facts.constant(source.args[2]) or 0) <= 0):
+        if not any(map(vectoriser.is_vector, source.args)) or (
+            len(bounds) == 3 and (site.facts.constant(source.args[2]) or 0) <= 0
+        ):
             raise Decline("the inner range does not rise to a bound that follows the outer loop")
         span = stop if start == "0" else f"{stop} - {start}"
         counts = span if step == "1" else f"({span} + {step} - 1) // {step}"
@@ -223,11 +236,15 @@ class Builder:
             elif isinstance(statement, ast.AugAssign) and isinstance(statement.target, ast.Name):
                 current = ast.copy_location(ast.Name(statement.target.id, ast.Load()), statement.target)
                 vectoriser.assign(statement.target, ast.BinOp(current, statement.op, statement.value), mask)
-            elif isinstance(statement, ast.If) and (self.grows(statement) or bound(statement) or always_leaves(statement.body)):
+            elif isinstance(statement, ast.If) and (
+                self.grows(statement) or bound(statement) or always_leaves(statement.body)
+            ):
                 tests = [_both(mask, vectoriser.test(statement.test, negate)) for negate in (False, True)]
                 if isinstance(statement.body[-1], ast.Raise):
                     raise Decline("the loop checks its items")
-                runs += self._block(statement.body, vectoriser, tests[0]) + self._block(statement.orelse, vectoriser, tests[1])
+                runs += self._block(statement.body, vectoriser, tests[0]) + self._block(
+                    statement.orelse, vectoriser, tests[1]
+                )
                 if jumps(statement, ast.Continue):
                     if not isinstance(statement.body[-1], ast.Continue) or len(jumps(statement, ast.Continue)) > 1:
                         raise Decline("the loop skips rounds in more than one place")
@@ -286,7 +303,10 @@ def convert_variable(site: Site, start: ast.Assign | ast.AnnAssign, name: str, e
         code = f"{name} = {part}" if is_empty else f"{name} = torch.cat([{name}, {atom(part)}.to({name}.device)])"
         rest = _without_growth(site, statement, name)
         edit.replace_statements(statement, statement, lines(builder.take_prelude(), code, rest))
-        is_empty, builder.resolvers = False, builder.resolvers[: -1 if rest and isinstance(statement, ast.For) else None]
+        is_empty, builder.resolvers = (
+            False,
+            builder.resolvers[: -1 if rest and isinstance(statement, ast.For) else None],
+        )
     for use in uses:
         rewrite_use(site, edit, use, name, shared=len(uses) > 1)
     for resolver in builder.resolvers:
@@ -310,10 +330,13 @@ def _without_growth(site: Site, statement: ast.stmt, name: str) -> str:
     growths = [node for node in own_nodes(statement) if (g := list_growth(node, site.facts)) and g[0].id == name]
     plain = (ast.For, ast.If, ast.Continue, ast.Pass)
     others = [
-        node for node in own_nodes(statement)
-        if isinstance(node, ast.stmt) and node not in growths and not isinstance(node, plain)
+        node
+        for node in own_nodes(statement)
+        if isinstance(node, ast.stmt)
+        and node not in growths
+        and not isinstance(node, plain)
         and not (isinstance(node, ast.Assign | ast.AugAssign) and bound(node) and not list_growth(node, site.facts))
-    ]  # fmt: skip
+    ]
     outlives = (set(bound(statement)) - {name}) & Liveness(site.function).after[statement]
     return site.block([statement], dict.fromkeys(growths, "pass")) if others or outlives else ""
 
@@ -329,7 +352,9 @@ def number_list_edits(site: Site, wants_loop: bool, summary: str) -> list[Edit]:
                     if (builder := convert_variable(site, start, name, edit)) and builder.has_loop == wants_loop:
                         edits.append(edit)
     for node in reversed([] if edits else site.nearby(ast.expr)):
-        is_generator = isinstance(node, ast.GeneratorExp) and site.facts.always(node.elt, lambda v: v.is_number or v.shape == ())
+        is_generator = isinstance(node, ast.GeneratorExp) and site.facts.always(
+            node.elt, lambda v: v.is_number or v.shape == ()
+        )
         parent = site.parents[node]
         if not (is_generator or (holds_numbers(site, node) and _is_built(node))) or isinstance(parent, ast.BinOp):
             continue

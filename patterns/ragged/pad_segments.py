@@ -73,11 +73,15 @@ class PadSegments(Pattern):
             if packed := as_packed(site, items, resolver, 0):
                 arguments = [packed.values, packed.lengths, *padding_options(site, call)]
                 edit = site.edit("split and pad_sequence become one gather")
-                yield resolver.finish(edit.replace(call, f"{site.helper(runtime._pad_segments)}({', '.join(arguments)})"))
+                yield resolver.finish(
+                    edit.replace(call, f"{site.helper(runtime._pad_segments)}({', '.join(arguments)})")
+                )
 
 
 def padding_options(site: Site, call: ast.Call) -> list[str]:
-    keywords = [f"{each.arg}={site.code(each.value)}" if each.arg else f"**{site.code(each.value)}" for each in call.keywords]
+    keywords = [
+        f"{each.arg}={site.code(each.value)}" if each.arg else f"**{site.code(each.value)}" for each in call.keywords
+    ]
     return [*map(site.code, call.args[1:]), *(each for each in keywords if not each.startswith("sequences="))]
 
 

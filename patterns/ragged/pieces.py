@@ -19,13 +19,15 @@ def inlined(site: Site, items: Mapped, variables: Mapping[str, str]) -> str:
     known = dict(variables)
 
     def code(node: ast.expr) -> str:
-        return site.code(node, {**items.renamed, **{name: atom(known[name.id]) for name in loads(node) if name.id in known}})
+        return site.code(
+            node, {**items.renamed, **{name: atom(known[name.id]) for name in loads(node) if name.id in known}}
+        )
 
     for statement in items.body:
         names = bound(statement)
-        if len(names) != 1 or statement.value is None:  # type: ignore[attr-defined]
+        if len(names) != 1 or statement.value is None:
             raise Decline(f"`{ast.unparse(statement)}` binds several variables")
-        known[names[0]] = code(statement.value)  # type: ignore[attr-defined]
+        known[names[0]] = code(statement.value)
     return code(items.element)
 
 
@@ -43,7 +45,7 @@ def require_independent_rows(
             continue
 
         def compute(*tensors: torch.Tensor, scope: Scope = scope) -> torch.Tensor:
-            return site.run(code, scope, dict(zip(pieces, tensors)))["result"]  # type: ignore[no-any-return]
+            return site.run(code, scope, dict(zip(pieces, tensors)))["result"]
 
         if why := why_rows_interact(compute, wholes, result_axis):
             raise Decline(f"the rows are not independent: {why}")

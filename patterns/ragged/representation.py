@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from autofix.patterns.ragged import runtime
 from autofix.rewrite.pattern import Decline
@@ -110,7 +111,13 @@ class Range(Items):
     def count(self) -> str:
         low, high = (self.stop, self.start) if self.descends else (self.start, self.stop)
         span = high if low == "0" else f"{atom(high)} - {atom(low)}"
-        stride = self.step.removeprefix("-") if self.step.lstrip("-").isdigit() else f"abs({self.step})" if self.descends else self.step
+        stride = (
+            self.step.removeprefix("-")
+            if self.step.lstrip("-").isdigit()
+            else f"abs({self.step})"
+            if self.descends
+            else self.step
+        )
         return span if stride == "1" else f"({span} + {atom(stride)} - 1) // {atom(stride)}"
 
     def item(self, site: Site, index: str) -> str:
@@ -168,7 +175,8 @@ class Mapped(Items):
 
     source: Items
     target: ast.expr
-    body: tuple[ast.stmt, ...]
+    body: tuple[Any, ...]
+    """Plain assignments."""
     element: ast.expr
     renamed: Mapping[ast.AST, str]
     """Variables that were rebound after the list was built, with what now holds their old value."""

@@ -11,7 +11,17 @@ import torch
 from autofix.analysis.effects import list_growth
 from autofix.analysis.liveness import Liveness, jumps, needed_by
 from autofix.analysis.names import argument, bound, loads, own_nodes
-from autofix.patterns.ragged.representation import Chunks, Counting, Items, Mapped, Packed, Range, Reversed, Rows, Zipped
+from autofix.patterns.ragged.representation import (
+    Chunks,
+    Counting,
+    Items,
+    Mapped,
+    Packed,
+    Range,
+    Reversed,
+    Rows,
+    Zipped,
+)
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.site import Scope, Site, atom
 from autofix.source.locate import extent
@@ -65,10 +75,11 @@ class Resolver:
         if site.calls(call, range):
             bounds = [self.number(each, known) for each in call.args]
             descends = len(bounds) == 3 and (self.facts.constant(call.args[2]) or 0) < 0
-            return Range(*([*bounds, "1"][:3] if len(bounds) > 1 else ["0", bounds[0], "1"]), descends)  # type: ignore[call-arg, arg-type]
+            first, stop, step = [*bounds, "1"][:3] if len(bounds) > 1 else ["0", bounds[0], "1"]
+            return Range(first, stop, step, descends)
         if site.calls(call, zip):
             parts = [self.resolve(*each) for operand in call.args for each in self._spread(operand, known)]
-            return Zipped(tuple(parts)) if parts and all(parts) else None  # type: ignore[arg-type]
+            return Zipped(tuple(filter(None, parts))) if parts and all(parts) else None
         if site.calls(call, enumerate, reversed) and (inner := self.resolve(call.args[0], known)):
             start = argument(call, 1, "start")
             counting = Counting(self.number(start, known)) if start else Counting()
@@ -91,7 +102,9 @@ class Resolver:
             return None
         if name == "unbind":
             return Rows(tensor, rank, dim % rank)
-        sizes = argument(call, 1, "split_size", "split_sizes", "split_size_or_sections", "indices", "tensor_indices_or_sections")
+        sizes = argument(
+            call, 1, "split_size", "split_sizes", "split_size_or_sections", "indices", "tensor_indices_or_sections"
+        )
         if sizes is None:
             return None
         if facts.is_number(sizes) or facts.rank(sizes) == 0:
@@ -157,7 +170,9 @@ class Resolver:
         source = self.resolve(loop.iter)
         return source and self._mapped(source, loop.target, body, growth[1], loop)
 
-    def _mapped(self, source: Items, target: ast.expr, body: list[ast.stmt], element: ast.expr, where: ast.AST) -> Items:
+    def _mapped(
+        self, source: Items, target: ast.expr, body: list[ast.stmt], element: ast.expr, where: ast.AST
+    ) -> Items:
         if not body and isinstance(target, ast.Name) and ast.unparse(element) == target.id:
             return source
         local = set(bound([target, *body]))
@@ -211,7 +226,9 @@ class Resolver:
         if statement is self.consumer:
             return {}
         start, end = extent(statement)[0], extent(self.consumer)[0]
-        stores = (n for n in own_nodes(self.site.function.body) if isinstance(n, ast.Assign | ast.AugAssign | ast.AnnAssign))
+        stores = (
+            n for n in own_nodes(self.site.function.body) if isinstance(n, ast.Assign | ast.AugAssign | ast.AnnAssign)
+        )
         rebound = set(bound(node for node in stores if start <= extent(node)[0] < end))
         for name in names:
             if name.id in rebound and (statement, name.id) not in self._snapshots:
@@ -223,7 +240,11 @@ class Resolver:
         scopes = self.site.scopes(self.consumer)
         for (statement, name), copy in self._snapshots.items():
             earlier = self.site.scopes(statement)
-            scopes = [{**scope, copy: old[name]} for scope, old in zip(scopes, earlier)] if len(earlier) == len(scopes) else []
+            scopes = (
+                [{**scope, copy: old[name]} for scope, old in zip(scopes, earlier)]
+                if len(earlier) == len(scopes)
+                else []
+            )
         return scopes
 
     def dead_statements(self) -> list[ast.stmt]:
@@ -250,7 +271,11 @@ class Resolver:
 
 def starts_empty(statement: ast.stmt | None) -> bool:
     value = getattr(statement, "value", None)
-    return isinstance(statement, ast.Assign | ast.AnnAssign) and value is not None and ast.unparse(value) in ("[]", "list()")
+    return (
+        isinstance(statement, ast.Assign | ast.AnnAssign)
+        and value is not None
+        and ast.unparse(value) in ("[]", "list()")
+    )
 
 
 def consumers(site: Site, *functions: object) -> Iterator[tuple[ast.Call, Items, Resolver]]:

@@ -72,14 +72,25 @@ class SegmentAttention(Pattern):
             if not isinstance(items, Mapped) or (axis := axis_of(site, call)) is None:
                 continue
             pairs = bindings(items.target, items.source)
-            packed = {name.id: source for name, source in pairs if isinstance(source, Packed) and isinstance(name, ast.Name)}
+            packed = {
+                name.id: source for name, source in pairs if isinstance(source, Packed) and isinstance(name, ast.Name)
+            }
             if len(packed) == len(pairs) and len({source.lengths for source in packed.values()}) == 1:
                 yield from _Batching(site, call, items, resolver, packed, axis).edits()
 
 
 class _Batching:
-    def __init__(self, site: Site, call: ast.Call, items: Mapped, resolver: Resolver, packed: dict[str, Packed], axis: int) -> None:
-        self._site, self._call, self._items, self._resolver, self._packed, self._axis = site, call, items, resolver, packed, axis
+    def __init__(
+        self, site: Site, call: ast.Call, items: Mapped, resolver: Resolver, packed: dict[str, Packed], axis: int
+    ) -> None:
+        self._site, self._call, self._items, self._resolver, self._packed, self._axis = (
+            site,
+            call,
+            items,
+            resolver,
+            packed,
+            axis,
+        )
         self._first = next(iter(packed.values()))
         self._mask, self._result, self._longest = map(site.fresh, ("key_mask", "attended", "longest"))
         live = Liveness(site.function).before[resolver.consumer] | Liveness(site.function).after[resolver.consumer]
@@ -94,7 +105,9 @@ class _Batching:
         wanted = [site.run(f"result = {site.code(self._call)}", scope)["result"] for scope in scopes]
         merges = (True, False) if all(each.dim > 0 for each in self._packed.values()) and self._axis > 0 else (False,)
         rank = self._first.rank
-        for merge, (slot, mask_rank) in itertools.product(merges, itertools.product([*slots, None], (rank, rank + 1, 2))):
+        for merge, (slot, mask_rank) in itertools.product(
+            merges, itertools.product([*slots, None], (rank, rank + 1, 2))
+        ):
             setup, joined = self._code(merge, slot, mask_rank)
             if all(self._gives(lines(setup, f"{self._result} = {joined}"), *pair) for pair in zip(scopes, wanted)):
                 yield self._edit(setup, joined)
@@ -121,7 +134,9 @@ class _Batching:
         """Each None that is passed with the segments, and each parameter that is left at None."""
         site, local = self._site, set(bound([self._items.target, *self._items.body]))
         for call in (node for part in (*self._items.body, self._items.element) for node in ast.walk(part)):
-            if not isinstance(call, ast.Call) or not any(name.id in local for name in loads([*call.args, *call.keywords])):
+            if not isinstance(call, ast.Call) or not any(
+                name.id in local for name in loads([*call.args, *call.keywords])
+            ):
                 continue
             given = [*call.args, *(each.value for each in call.keywords)]
             yield from ((call, each) for each in given if site.facts.is_a(each, type(None)))
@@ -137,7 +152,8 @@ class _Batching:
         site, items, first = self._site, self._items, self._first
         batch, lengths = site.helper(runtime._batch_segments), first.lengths
         setup = [f"{self._longest} = {atom(lengths)}.max().clamp(min=2).item()"] + [
-            f"{self._names[name]} = {batch}({each.values}, {lengths}, {self._longest}, dim={each.dim}){'.squeeze(1)' * merge}"
+            f"{self._names[name]} = {batch}({each.values}, {lengths}, {self._longest}, dim={each.dim})"
+            + ".squeeze(1)" * merge
             for name, each in self._packed.items()
         ]
         parts = [*items.body, items.element]
@@ -146,10 +162,14 @@ class _Batching:
         replace |= {node: self._names[node.id] for node in names if node.id in self._names}
         if slot:
             keys, dim = self._names[next(iter(self._packed))], first.dim + (not merge)
-            setup.append(f"{self._mask} = {site.helper(runtime._key_mask)}({lengths}, {keys}, dim={dim}, rank={mask_rank})")
+            setup.append(
+                f"{self._mask} = {site.helper(runtime._key_mask)}({lengths}, {keys}, dim={dim}, rank={mask_rank})"
+            )
             call, where = slot
             if isinstance(where, str):
-                last = max([*call.args, *(each.value for each in call.keywords)], key=lambda node: site.source.span(node))
+                last = max(
+                    [*call.args, *(each.value for each in call.keywords)], key=lambda node: site.source.span(node)
+                )
                 replace[last] = f"{site.code(last, replace)}, {where}={self._mask}"
             else:
                 replace[where] = self._mask

@@ -18,8 +18,24 @@ _OPERATORS: dict[type, str] = {
     ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.RShift: ">>",
     ast.LShift: "<<", ast.BitAnd: "&", ast.BitOr: "|",
 }  # fmt: skip
-_ELEMENTWISE = {"long", "int", "float", "double", "abs", "ceil", "floor", "round", "clamp", "clamp_min", "clamp_max",
-                "to", "cpu", "detach", "div", "remainder"}  # fmt: skip
+_ELEMENTWISE = {
+    "long",
+    "int",
+    "float",
+    "double",
+    "abs",
+    "ceil",
+    "floor",
+    "round",
+    "clamp",
+    "clamp_min",
+    "clamp_max",
+    "to",
+    "cpu",
+    "detach",
+    "div",
+    "remainder",
+}
 _ROUNDINGS = (math.ceil, math.floor, math.trunc, round)
 
 
@@ -51,7 +67,9 @@ class Vectoriser:
             source = source.packed() if isinstance(source, Chunks) else source
             if isinstance(part, ast.Tuple | ast.List) and isinstance(source, Rows) and source.rank == 2:
                 for column, name in enumerate(part.elts):
-                    self._bind_name(name, Rows(f"{atom(source.tensor)}[:, {column}]", 1, 0, source.as_numbers), "", near)
+                    self._bind_name(
+                        name, Rows(f"{atom(source.tensor)}[:, {column}]", 1, 0, source.as_numbers), "", near
+                    )
             else:
                 self._bind_name(part, source, count, near)
         if is_uneven and not self._lengths_agree(near):
@@ -60,8 +78,11 @@ class Vectoriser:
 
     def _lengths_agree(self, near: ast.AST) -> bool:
         zips = [node for node in ast.walk(near) if self._site.calls(node, zip)]
-        sizes = [[[v.shape[0] if v.shape else v.length for v in run] for run in self._facts.runs(operand)]
-                 for call in zips[:1] for operand in call.args]  # type: ignore[attr-defined]  # fmt: skip
+        sizes = [
+            [[v.shape[0] if v.shape else v.length for v in run] for run in self._facts.runs(operand)]
+            for call in zips[:1]
+            for operand in call.args
+        ]
         return bool(sizes) and all(each == sizes[0] for each in sizes)
 
     def _bind_name(self, name: ast.expr, source: Items, count: str, near: ast.AST) -> None:
@@ -90,7 +111,9 @@ class Vectoriser:
             return source.tensor
         if self._facts.is_a(reads[0], float):
             return f"{atom(source.tensor)}.double()"
-        dtypes = {self._facts.dtype(node) for node in self._site.everywhere(ast.expr) if ast.unparse(node) == source.tensor}
+        dtypes = {
+            self._facts.dtype(node) for node in self._site.everywhere(ast.expr) if ast.unparse(node) == source.tensor
+        }
         return source.tensor if dtypes == {torch.long} else f"{atom(source.tensor)}.long()"
 
     def is_vector(self, node: ast.AST) -> bool:
@@ -143,7 +166,9 @@ class Vectoriser:
             case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
                 a, b = atom(self.code(left)), atom(self.code(right))
                 # Python divides, and mixes with floats, in float64.
-                if self._facts.is_a(node, float) and self._facts.is_integral(side := left if self.is_vector(left) else right):
+                if self._facts.is_a(node, float) and self._facts.is_integral(
+                    side := left if self.is_vector(left) else right
+                ):
                     a, b = (f"{a}.double()", b) if side is left else (a, f"{b}.double()")
                 elif self._facts.is_a(node, float) and self.is_vector(right) and self._facts.is_integral(right):
                     b = f"{b}.double()"
@@ -166,7 +191,9 @@ class Vectoriser:
 
     def _size_of_piece(self, node: ast.expr) -> str | None:
         match node:
-            case ast.Subscript(ast.Attribute(ast.Name(name), "shape") | ast.Call(ast.Attribute(ast.Name(name), "size"), []), axis):
+            case ast.Subscript(
+                ast.Attribute(ast.Name(name), "shape") | ast.Call(ast.Attribute(ast.Name(name), "size"), []), axis
+            ):
                 dim = self._facts.constant(axis)
             case ast.Call(ast.Attribute(ast.Name(name), "size"), [axis]):
                 dim = self._facts.constant(axis)
@@ -181,7 +208,9 @@ class Vectoriser:
 
     def _lookup(self, node: ast.expr) -> str | None:
         match node:
-            case ast.Subscript(ast.Name(name), ast.Constant(int(column))) if name in self._rows and self._rows[name].rank == 2:
+            case ast.Subscript(ast.Name(name), ast.Constant(int(column))) if (
+                name in self._rows and self._rows[name].rank == 2
+            ):
                 return f"{atom(self._rows[name].tensor)}[:, {column}]"
             case ast.Call(ast.Attribute(ast.Name(name), "sum" | "prod" as method), []) if name in self._rows:
                 return f"{atom(self._rows[name].tensor)}.movedim({self._rows[name].dim}, 0).flatten(1).{method}(1)"
@@ -204,7 +233,11 @@ class Vectoriser:
         first = atom(operands[0]) if operands else ""
         if len(operands) == 1 and not keywords:
             if function is int:
-                return operands[0] if facts.dtype(call.args[0]) == torch.long or facts.is_a(call.args[0], int) else f"{first}.long()"
+                return (
+                    operands[0]
+                    if facts.dtype(call.args[0]) == torch.long or facts.is_a(call.args[0], int)
+                    else f"{first}.long()"
+                )
             if function in (float, abs):
                 return f"{first}.{'double' if function is float else 'abs'}()"
             if function in _ROUNDINGS:
@@ -226,7 +259,9 @@ def vectoriser_for(site: Site, items: Mapped) -> Vectoriser:
     vectoriser.bind(items.target, items.source, site.statement_of(items.target))
     for statement in items.body:
         assert isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value is not None
-        vectoriser.assign(statement.targets[0] if isinstance(statement, ast.Assign) else statement.target, statement.value, None)
+        vectoriser.assign(
+            statement.targets[0] if isinstance(statement, ast.Assign) else statement.target, statement.value, None
+        )
     return vectoriser
 
 

@@ -68,8 +68,8 @@ class RankSafeRepeat(Pattern):
             keywords = sorted(call.keywords, key=lambda keyword: keyword.arg != "input")
             operands = [*call.args, *(keyword.value for keyword in keywords)]
             replacements[node] = f"{helper}({', '.join(site.code(each, replacements) for each in operands)})"
-        for node, code in replacements.items():
-            edit.replace(node, code)
+        for replaced, code in replacements.items():
+            edit.replace(replaced, code)
         yield edit
 
 

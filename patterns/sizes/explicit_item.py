@@ -55,7 +55,11 @@ class ExplicitItem(Pattern):
                 replacements[node] = _read(site, node, replacements)
             elif (call := site.operation(node, "item")) and _is_view(site, call.args[0]):
                 replacements[node] = _read(site, call.args[0], replacements)
-        if replacements and (is_view_error or any(site.frame.covers(node) or site.frame.within(node) for node in replacements)):
+            elif site.calls(node, int, float) and node.args and _is_view(site, node.args[0]):
+                replacements[node] = f"{site.code(node.func)}({atom(site.code(node.args[0], replacements))}.clone())"
+        if replacements and (
+            is_view_error or any(site.frame.covers(node) or site.frame.within(node) for node in replacements)
+        ):
             edit = site.edit("numbers are read from tensors explicitly")
             for node, code in replacements.items():
                 edit.replace(node, code)
@@ -76,11 +80,34 @@ def _read(site: Site, node: ast.expr, inner: dict[ast.expr, str]) -> str:
 
 def _is_used_as_number(site: Site, node: ast.expr) -> bool:
     facts, parent = site.facts, site.parents.get(node)
-    if facts.rank(node) != 0 or not facts.is_tensor(node) or not facts.is_integral(node) or facts.dtype(node) == torch.bool:
+    if (
+        facts.rank(node) != 0
+        or not facts.is_tensor(node)
+        or not facts.is_integral(node)
+        or facts.dtype(node) == torch.bool
+    ):
         return False
     holder = site.parents[parent] if isinstance(parent, ast.Tuple | ast.List) else parent
     if isinstance(holder, ast.Slice) or (isinstance(holder, ast.Subscript) and holder.slice in (node, parent)):
         return True
-    sized = ("view", "reshape", "expand", "repeat", "narrow", "arange", "zeros", "ones", "full", "empty", "new_zeros",
-             "new_ones", "new_full", "new_empty", "topk", "pad", "roll", "select")  # fmt: skip
+    sized = (
+        "view",
+        "reshape",
+        "expand",
+        "repeat",
+        "narrow",
+        "arange",
+        "zeros",
+        "ones",
+        "full",
+        "empty",
+        "new_zeros",
+        "new_ones",
+        "new_full",
+        "new_empty",
+        "topk",
+        "pad",
+        "roll",
+        "select",
+    )
     return isinstance(holder, ast.Call) and ast.unparse(holder.func).rpartition(".")[2] in sized

@@ -50,10 +50,13 @@ class FixedCount(Pattern):
             if not call or not least or argument(call, 1, "weights") or not site.facts.is_static(least):
                 continue
             test = f"fits = len({site.code(node)}) == {site.atom(least)}"
-            if not all(site.run(test, scope)["fits"] for _, scope in site.scopes_by_case(site.statement_of(node), True)):
+            if not all(
+                site.run(test, scope)["fits"] for _, scope in site.scopes_by_case(site.statement_of(node), True)
+            ):
                 raise Decline(f"`{ast.unparse(call.args[0])}` can reach `{ast.unparse(least)}`")
             edit = site.edit(f"`{ast.unparse(node)}` gets a fixed length")
             edit.assumptions.append(
-                f"`{ast.unparse(call.args[0])}` stays below `{ast.unparse(least)}`; the program raises otherwise (excluded no input)"
+                f"`{ast.unparse(call.args[0])}` stays below `{ast.unparse(least)}`; "
+                "the program raises otherwise (excluded no input)"
             )
             yield edit.replace(node, f"{site.helper(runtime._counts)}({site.code(call.args[0])}, {site.code(least)})")

@@ -71,7 +71,12 @@ class FullAttentionMask(Pattern):
                 query, mask = argument(call, 0, "query"), argument(call, 3, "attn_mask")
                 if query and mask and ".expand(" not in ast.unparse(mask):
                     full = f"{site.atom(mask)}.expand(*{site.atom(query)}.shape[:-1], -1)"
-                    yield edit.replace(mask, full if site.facts.is_tensor(mask) and not isinstance(mask, ast.Name) else f"None if {site.atom(mask)} is None else {full}")
+                    yield edit.replace(
+                        mask,
+                        full
+                        if site.facts.is_tensor(mask) and not isinstance(mask, ast.Name)
+                        else f"None if {site.atom(mask)} is None else {full}",
+                    )
             elif names := _LAYERS.get(site.facts.only(call.func, lambda value: value.type)):
                 path, padding_name, full_name = names
                 padding, queries = argument(call, 99, padding_name), argument(call, 0, "query", "src")
@@ -84,6 +89,8 @@ class FullAttentionMask(Pattern):
                     name = site.fresh("is_padding")
                     edit.insert_before(site.statement, f"{name} = {site.code(padding)}")
                 full = site.fresh("full_mask")
-                spelled_out = f"{site.helper(runtime._full_mask)}({site.code(call.func)}{path}, {site.code(queries)}, {name})"
+                spelled_out = (
+                    f"{site.helper(runtime._full_mask)}({site.code(call.func)}{path}, {site.code(queries)}, {name})"
+                )
                 edit.insert_before(site.statement, f"{full} = {spelled_out} if {EXPORTING} else None")
                 yield edit.replace(padding, f"None if {EXPORTING} else {name}, {full_name}={full}")

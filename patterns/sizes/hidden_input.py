@@ -18,9 +18,9 @@ from autofix.source.layout import lines
 class HiddenInput(Pattern):
     """Where torch's own assumptions about a dynamic input size refuse valid inputs, the size is hidden on entry.
 
-    Export takes a dynamic size, and sizes derived from it or equal to it, to be at least 2, and takes shortcuts that fit
-    the example's layout. It does neither for a size that it believes to depend on data. The cost is one copy of the input
-    in the exported program; eager mode is untouched.
+    Export takes a dynamic size, and sizes derived from it or equal to it, to be at least 2, and takes shortcuts that
+    fit the example's layout. It does neither for a size that it believes to depend on data. The cost is one copy of the
+    input in the exported program; eager mode is untouched.
     """
 
     name = "hidden-input"
@@ -62,11 +62,16 @@ class HiddenInput(Pattern):
         text = ast.unparse(site.function)
         involved = {str(symbol) for symbol in condition.free_symbols}
         involved |= {link.form.symbol for name, link in site.suite.space.links.items() if name in involved}
-        groups = [group for key, group in axes.items() if key.partition("|")[0] in involved and _pairs(group) not in text]
+        groups = [
+            group for key, group in axes.items() if key.partition("|")[0] in involved and _pairs(group) not in text
+        ]
         groups.sort(key=lambda group: max(axis for _, axis in group), reverse=True)
         for chosen in [groups] * (len(groups) > 1) + [[group] for group in groups]:
             helper = site.helper(runtime._hidden_together)
-            code = [f"{', '.join(name for name, _ in group)}{',' * (len(group) == 1)} = {helper}({_pairs(group)})" for group in chosen]
+            code = [
+                f"{', '.join(name for name, _ in group)}{',' * (len(group) == 1)} = {helper}({_pairs(group)})"
+                for group in chosen
+            ]
             name, axis = chosen[0][0]
             first = site.function.body[1 if ast.get_docstring(site.function) else 0]
             yield site.edit(f"export no longer sees `{name}.shape[{axis}]`").insert_before(first, lines(*code))
@@ -84,4 +89,6 @@ def _is_entry(site: Site) -> bool:
     """Whether this is the outermost function that takes the inputs by name."""
     names = set(site.suite.shapes.names)
     frames = site.obstacle.frames
-    return site.frame == next((each for each in frames if names & set(parameters(site.patches.function(each.function)))), None)
+    return site.frame == next(
+        (each for each in frames if names & set(parameters(site.patches.function(each.function)))), None
+    )

@@ -47,7 +47,11 @@ class HiddenSize(Pattern):
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         condition = site.obstacle.condition
-        if condition is None or not site.obstacle.is_torchs_own or (isinstance(condition, sympy.Eq) and condition.rhs.is_number and condition.lhs.is_Symbol):
+        if (
+            condition is None
+            or not site.obstacle.is_torchs_own
+            or (isinstance(condition, sympy.Eq) and condition.rhs.is_number and condition.lhs.is_Symbol)
+        ):
             return
         if not site.is_innermost or isinstance(site.node, ast.For):
             return
@@ -55,7 +59,11 @@ class HiddenSize(Pattern):
         inputs = _input_sizes(site)
         sizes = [node for node in operands if site.facts.is_a(node, int) and _is_derived(site, node, None, inputs)]
         tensors = {node: dims for node in operands if (dims := _derived_axes(site, node, inputs))}
-        outermost = [node for node in (*tensors, *sizes) if not any(each in tensors or each in sizes for each in list(site.ancestors(node))[1:])]
+        outermost = [
+            node
+            for node in (*tensors, *sizes)
+            if not any(each in tensors or each in sizes for each in list(site.ancestors(node))[1:])
+        ]
         if outermost:
             edit = site.edit(f"export no longer sees the size of `{ast.unparse(outermost[0])}`")
             for node in outermost:
@@ -72,7 +80,12 @@ class HiddenSize(Pattern):
 
 def _put(site: Site, edit: Edit, node: ast.expr, code: str) -> None:
     """A variable is rebound, so that later statements see the hidden size too."""
-    local = {name for each in site.ancestors(node) if isinstance(each, COMPREHENSIONS) for name in bound(g.target for g in each.generators)}
+    local = {
+        name
+        for each in site.ancestors(node)
+        if isinstance(each, COMPREHENSIONS)
+        for name in bound(g.target for g in each.generators)
+    }
     if isinstance(node, ast.Name) and node.id in site.local_names - local:
         edit.insert_before(site.statement, f"{node.id} = {code}")
     else:
@@ -82,12 +95,13 @@ def _put(site: Site, edit: Edit, node: ast.expr, code: str) -> None:
 def _hide_source(site: Site, dims: list[int]) -> Iterator[Edit]:
     """The operation makes the small size itself, so the size that it is made from is hidden."""
     for node in site.nearby(ast.expr):
-        if site.frame.covers(node) and node is not site.node and (rank := site.facts.rank(node)):
-            if varying := [axis for axis in range(rank) if site.facts.length_varies(node, axis) and (axis or rank == 1 or 0 in dims)]:
-                edit = site.edit(f"export no longer sees the size of `{ast.unparse(node)}`")
-                _put(site, edit, node, f"{site.helper(runtime._hidden)}({site.code(node)}, {', '.join(map(str, varying))})")
-                yield edit
-                return
+        rank = site.facts.rank(node) if site.frame.covers(node) and node is not site.node else None
+        axes = [axis for axis in range(rank or 0) if axis or rank == 1 or 0 in dims]
+        if varying := [str(axis) for axis in axes if site.facts.length_varies(node, axis)]:
+            edit = site.edit(f"export no longer sees the size of `{ast.unparse(node)}`")
+            _put(site, edit, node, f"{site.helper(runtime._hidden)}({site.code(node)}, {', '.join(varying)})")
+            yield edit
+            return
 
 
 def _input_sizes(site: Site) -> list[dict[str, int]]:

@@ -48,7 +48,11 @@ class IndexToSelect(Pattern):
     def rewrite(self, site: Site) -> Iterator[Edit]:
         replacements: dict[ast.expr, str] = {}
         for node in sorted(site.everywhere(ast.Subscript), key=lambda node: len(ast.dump(node))):
-            if isinstance(node.slice, ast.Tuple) and site.facts.is_tensor(node.value) and (code := _selected(site, node, replacements)):
+            if (
+                isinstance(node.slice, ast.Tuple)
+                and site.facts.is_tensor(node.value)
+                and (code := _selected(site, node, replacements))
+            ):
                 replacements[node] = code
         if site.is_innermost and any(site.frame.covers(node) or site.frame.within(node) for node in replacements):
             edit = site.edit("indexing by a traced number becomes `select`")
@@ -62,7 +66,13 @@ def _selected(site: Site, node: ast.Subscript, inner: dict[ast.expr, str]) -> st
 
     def axes(part: ast.expr) -> int:
         """How many axes of the tensor an index uses up."""
-        return 0 if ast.unparse(part) in ("None", "...") else facts.rank(part) or 0 if facts.dtype(part) == torch.bool else 1
+        return (
+            0
+            if ast.unparse(part) in ("None", "...")
+            else facts.rank(part) or 0
+            if facts.dtype(part) == torch.bool
+            else 1
+        )
 
     ellipsis = next((place for place, part in enumerate(parts) if ast.unparse(part) == "..."), len(parts))
     code, rest = atom(site.code(node.value, inner)), list(parts)

@@ -50,15 +50,17 @@ class InlineConstants(Pattern):
         if not site.is_innermost:
             return
         replacements = {}
-        for node in site.everywhere(ast.stmt | ast.expr):  # type: ignore[arg-type]
+        for node in (*site.everywhere(ast.Assign), *site.everywhere(ast.Call)):
             inside = any(isinstance(each, ast.FunctionDef | ast.Lambda) for each in list(site.ancestors(node))[:-1])
             is_blocked = isinstance(node, ast.Call) and site.node is node and site.obstacle.kind is not Kind.TRACE
-            if (is_stored_constant and (inside or site.function is not site.source.functions[site.outer_key])) or is_blocked:
+            if (
+                is_stored_constant and (inside or site.function is not site.source.functions[site.outer_key])
+            ) or is_blocked:
                 replacements.update(_made_in_graph(site, node))
         if replacements:
             edit = site.edit("numbers become tensors inside the graph")
-            for node, code in replacements.items():
-                edit.replace(node, code)
+            for replaced, code in replacements.items():
+                edit.replace(replaced, code)
             yield edit
 
 
@@ -67,7 +69,9 @@ def _made_in_graph(site: Site, node: ast.AST) -> dict[ast.expr, str]:
     match node:
         case ast.Assign([ast.Subscript(owner)], value) if facts.is_tensor(owner) and facts.is_number(value):
             return {value: f"{site.atom(owner)}.new_full((), {site.code(value)})"}
-        case ast.Call(function, [data]) if site.calls(node, torch.tensor, torch.as_tensor) or site.operation(node, "new_tensor"):
+        case ast.Call(function, [data]) if site.calls(node, torch.tensor, torch.as_tensor) or site.operation(
+            node, "new_tensor"
+        ):
             options = {each.arg: site.code(each.value) for each in node.keywords}
             maker = f"{site.atom(function.value)}.new_full" if site.operation(node, "new_tensor") else "torch.full"  # type: ignore[attr-defined]
             if maker == "torch.full" and "dtype" not in options and (dtype := facts.dtype(node)):
@@ -76,7 +80,7 @@ def _made_in_graph(site: Site, node: ast.AST) -> dict[ast.expr, str]:
             def made(item: ast.expr) -> str | None:
                 if isinstance(item, ast.List | ast.Tuple):
                     parts = [made(each) for each in item.elts]
-                    return f"torch.stack([{', '.join(parts)}])" if parts and all(parts) else None  # type: ignore[arg-type]
+                    return f"torch.stack([{', '.join(map(str, parts))}])" if parts and all(parts) else None
                 if not facts.is_number(item) and facts.rank(item) != 0:
                     return None
                 number = site.code(item) if facts.is_number(item) else f"{site.atom(item)}.clone().item()"

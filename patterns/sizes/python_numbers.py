@@ -61,12 +61,18 @@ class PythonNumbers(Pattern):
         for call in sorted(site.everywhere(ast.Call), key=lambda node: len(ast.dump(node))):
             if code := _symbolic_form(site, call, replacements):
                 replacements[call] = code
-        blocked = [call for call in replacements if call is site.node or site.frame.covers(call)]
-        if not blocked or not site.is_innermost:
+        for test in site.everywhere(ast.Compare):
+            replacements |= _widened_type_comparison(site, test)
+        # A type test that went the wrong way may be the cause of any blocker after it.
+        blocked = [node for node in replacements if replacements[node].startswith(("isinstance", "not isinstance"))]
+        blocked += [
+            node for node in replacements if site.is_innermost and (node is site.node or site.frame.covers(node))
+        ]
+        if not blocked:
             return
         edit = site.edit(f"`{ast.unparse(blocked[-1])}` no longer needs a concrete number")
-        for call, code in replacements.items():
-            edit.replace(call, code)
+        for node, code in replacements.items():
+            edit.replace(node, code)
         yield edit
 
 
@@ -99,7 +105,13 @@ def _symbolic_form(site: Site, call: ast.Call, inner: dict[ast.expr, str]) -> st
             return f"{atom(codes[0])}.double().item()" if facts.is_integral(first) else number
         return f"torch.sym_float({number})"
     if function is bool and not _is_tested(site, call):
-        return f"{atom(codes[0])}.bool().item()" if is_tensor else f"({number} != 0)" if not facts.is_a(first, bool) else None
+        return (
+            f"{atom(codes[0])}.bool().item()"
+            if is_tensor
+            else f"({number} != 0)"
+            if not facts.is_a(first, bool)
+            else None
+        )
     if function is divmod:
         a, b = map(atom, codes)
         return f"({a} // {b}, {a} % {b})"
@@ -108,7 +120,18 @@ def _symbolic_form(site: Site, call: ast.Call, inner: dict[ast.expr, str]) -> st
     if function in (math.ceil, math.floor, math.trunc, round) and is_tensor and len(codes) == 1:
         rounded = "" if facts.is_integral(first) else f".{function.__name__}().long()"
         return f"{atom(codes[0])}{rounded}.item()"
-    if getattr(function, "__module__", "") == "math" and len(codes) == 1 and function not in (math.ceil, math.floor, math.trunc):
+    if function is math.pow and not is_tensor:
+        return f"torch.sym_float({codes[0]}) ** {atom(codes[1])}"
+    if function is math.log and len(codes) == 2 and not is_tensor:
+        logs = [f"torch.scalar_tensor({code}, dtype=torch.float64).log()" for code in codes]
+        return f"({logs[0]} / {logs[1]}).item()"
+    if function is math.isqrt:
+        return f"torch.scalar_tensor({number}, dtype=torch.float64).sqrt().long().item()"
+    if (
+        getattr(function, "__module__", "") == "math"
+        and len(codes) == 1
+        and function not in (math.ceil, math.floor, math.trunc)
+    ):
         if not hasattr(torch, function.__name__):
             return None
         tensor = f"{atom(codes[0])}.double()" if is_tensor else f"torch.scalar_tensor({number}, dtype=torch.float64)"
@@ -131,11 +154,25 @@ def _is_tested(site: Site, node: ast.expr) -> bool:
 def _widened_type_test(site: Site, call: ast.Call, subject: str) -> str | None:
     kinds = call.args[1]
     listed = kinds.elts if isinstance(kinds, ast.Tuple) else [kinds]
-    named = {site.resolve(node) for each in listed for node in ast.walk(each) if isinstance(node, ast.Name | ast.Attribute)}
+    named = {
+        site.resolve(node) for each in listed for node in ast.walk(each) if isinstance(node, ast.Name | ast.Attribute)
+    }
     added = [name for kind, name in _SYMBOLIC_TYPES.items() if kind in named]
     if not added or torch.SymInt in named:
         return None
     return f"isinstance({subject}, ({', '.join([*map(site.code, listed), *added])}))"
+
+
+def _widened_type_comparison(site: Site, test: ast.Compare) -> dict[ast.expr, str]:
+    """`type(size) is int`."""
+    match test:
+        case ast.Compare(ast.Call(_, [subject]) as call, [op], [kind]) if (
+            site.calls(call, type) and site.resolve(kind) is int
+        ):
+            if _may_be_size(site, subject) and not any(value.type is bool for value in site.facts.values(subject)):
+                negation = "not " * isinstance(op, ast.IsNot | ast.NotEq)
+                return {test: f"{negation}isinstance({site.code(subject)}, (int, torch.SymInt))"}
+    return {}
 
 
 def _extreme(site: Site, call: ast.Call, codes: list[str], name: str) -> str | None:

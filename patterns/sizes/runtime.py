@@ -10,7 +10,9 @@ def _span(tensor, dim, start=None, stop=None, step=1):
 
     def bound(value, default):
         value = default if value is None else value
-        value = value.reshape(()).cpu() if isinstance(value, torch.Tensor) else torch.scalar_tensor(value, dtype=torch.long)
+        value = (
+            value.reshape(()).cpu() if isinstance(value, torch.Tensor) else torch.scalar_tensor(value, dtype=torch.long)
+        )
         return torch.where(value < 0, value + size, value).clamp(min=0).clamp(max=size)
 
     first = bound(start, 0)
@@ -63,3 +65,40 @@ def _full_mask(attention, queries, key_padding_mask):
     length = queries.shape[1 if attention.batch_first else 0]
     full = key_padding_mask[:, None, None, :].expand(rows, attention.num_heads, length, keys)
     return full.reshape(rows * attention.num_heads, length, keys)
+
+
+def _linspace(start, end, steps, dtype=None, device=None):
+    """`torch.linspace` for a dynamic number of steps."""
+    if not torch.compiler.is_exporting():
+        return torch.linspace(start, end, steps, dtype=dtype, device=device)
+    places = torch.arange(steps, dtype=torch.float64, device=device)
+    return (start + (end - start) * places / places.max().clamp(min=1)).to(dtype or torch.get_default_dtype())
+
+
+def _hann_window(length, periodic=True, dtype=None, device=None):
+    """`torch.hann_window` for a dynamic length."""
+    if not torch.compiler.is_exporting():
+        return torch.hann_window(length, periodic, dtype=dtype, device=device)
+    places = torch.arange(length, dtype=torch.float64, device=device)
+    window = (torch.pi * places / (places.max() + periodic).clamp(min=1)).sin().square()
+    return torch.where(places.max() == 0, 1, window).to(dtype or torch.get_default_dtype())
+
+
+def _one_hot(tensor, num_classes=-1):
+    """`one_hot` for a dynamic number of classes."""
+    if not torch.compiler.is_exporting():
+        return torch.nn.functional.one_hot(tensor, num_classes)
+    if isinstance(num_classes, int) and num_classes == -1:
+        num_classes = tensor.max() + 1
+    count = num_classes.item() if isinstance(num_classes, torch.Tensor) else num_classes
+    return (tensor[..., None] == torch.arange(count, device=tensor.device)).long()
+
+
+def _take_along_dim(input, indices, dim):
+    """`torch.take_along_dim` for dynamic sizes."""
+    if not torch.compiler.is_exporting():
+        return torch.take_along_dim(input, indices, dim)
+    dim %= input.dim()
+    shape = [b if isinstance(a, int) and a == 1 else a for a, b in zip(input.shape, indices.shape)]
+    source = input.expand(*shape[:dim], -1, *shape[dim + 1 :])
+    return source.gather(dim, indices.expand(*shape[:dim], -1, *shape[dim + 1 :]))

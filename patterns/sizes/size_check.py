@@ -58,8 +58,10 @@ class SizeCheck(Pattern):
             return
         if isinstance(site.node, ast.For | ast.ListComp) or site.operation(site.node, "tolist", "split", "unbind"):
             return  # these need the size itself, which no fact supplies
-        if any(isinstance(getattr(site.parents.get(node), "test", None), ast.expr) and site.parents[node].test is node  # type: ignore[attr-defined]
-               for node in site.ancestors(site.node)):  # fmt: skip
+        if any(
+            isinstance(getattr(site.parents.get(node), "test", None), ast.expr) and site.parents[node].test is node
+            for node in site.ancestors(site.node)
+        ):
             return  # the model itself expects both outcomes
         used = read(site.header(site.statement))
         names = dict(sorted(names.items(), key=lambda item: (item[0].split(".")[0] not in used, len(item[0]))))
@@ -81,11 +83,15 @@ class SizeCheck(Pattern):
                 yield edit.insert_before(site.statement, f"torch._check({code})")
             elif _only_rules_out_empty(fact):
                 edit.assumptions.append(f"`{code}` in {site.frame.function.qualname}; the program raises otherwise")
-                yield edit.insert_before(site.statement, block("if torch.compiler.is_exporting()", f"torch._check({code})"))
+                yield edit.insert_before(
+                    site.statement, block("if torch.compiler.is_exporting()", f"torch._check({code})")
+                )
         raise Decline(f"`{site.obstacle.condition_text()}` is not settled by anything that the original enforces")
 
 
-def _in_own_names(relation: sympy.Rel, names: Mapping[str, sympy.Basic]) -> tuple[sympy.Basic, list[sympy.Symbol]] | None:
+def _in_own_names(
+    relation: sympy.Rel, names: Mapping[str, sympy.Basic]
+) -> tuple[sympy.Basic, list[sympy.Symbol]] | None:
     """The relation over variables of the function, or None if some size has no name there."""
     variables: list[sympy.Symbol] = []
     for name, value in sorted(names.items(), key=lambda item: -sympy.count_ops(item[1])):
@@ -138,7 +144,9 @@ def _is_enforced(site: Site, fact: sympy.Basic, variables: list[sympy.Symbol], s
         except Exception:
             return False
         actual = eval(variable.name, dict(scope))
-        for size in {*SMALL[:12], *range(max(actual - 3, 0), actual + 4), 2 * actual, -1} if isinstance(actual, int) else ():
+        for size in (
+            {*SMALL[:12], *range(max(actual - 3, 0), actual + 4), 2 * actual, -1} if isinstance(actual, int) else ()
+        ):
             changed = _with_size(scope, variable.name, size)
             if changed is not None and _truth(fact, variables, changed) is False:
                 tried += 1
@@ -178,7 +186,7 @@ def _code(fact: sympy.Basic) -> str:
         fact = sympy.Ne((fact.lhs - fact.rhs).as_coeff_Mul()[1], 0)
     if len(fact.free_symbols) == 1 and ".shape[" in str(fact):
         truths = [_holds_at(fact, size) for size in (*SMALL, 2**12, 2**20)]
-        is_bound = not fact.lhs.atoms(sympy.Pow) and True in truths and all(truths[truths.index(True) :])  # type: ignore[attr-defined]
+        is_bound = not fact.lhs.atoms(sympy.Pow) and True in truths and all(truths[truths.index(True) :])
         if is_bound and 0 < truths.index(True) < len(SMALL):
             return f"{next(iter(fact.free_symbols))} >= {truths.index(True)}"
     return size_code(fact)

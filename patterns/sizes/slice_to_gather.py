@@ -58,7 +58,9 @@ class SliceToGather(Pattern):
                 bounds = [site.code(bound) if bound else "None" for bound in (cut.lower, cut.upper)]
                 bounds += [site.code(cut.step)] if cut.step else []
                 index, spread = site.fresh("span"), ", None" * (len(cuts) - 1 - place)
-                gather = f"{site.helper(runtime._span)}({name}, {dim}, {', '.join(bounds)})" + f"[:{spread}]" * bool(spread)
+                gather = f"{site.helper(runtime._span)}({name}, {dim}, {', '.join(bounds)})" + f"[:{spread}]" * bool(
+                    spread
+                )
                 edit.insert_before(site.statement, f"{index} = {gather} if {EXPORTING} else slice({', '.join(bounds)})")
                 edit.replace(cut, index)
         yield edit
@@ -69,7 +71,11 @@ def _dynamic_cuts(site: Site, node: ast.Subscript) -> list[tuple[ast.Slice, int]
     facts, rank = site.facts, site.facts.rank(node.value)
     if not facts.is_tensor(node.value) or rank is None:
         return []
-    parts = [part for part in (node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]) if ast.unparse(part) != "None"]
+    parts = [
+        part
+        for part in (node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice])
+        if ast.unparse(part) != "None"
+    ]
     ellipsis = next((place for place, part in enumerate(parts) if ast.unparse(part) == "..."), len(parts))
     cuts = []
     for place, part in enumerate(parts):

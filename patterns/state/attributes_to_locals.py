@@ -87,7 +87,7 @@ class AttributesToLocals(Pattern):
         replace: dict[ast.AST, str] = {}
         for node in own_nodes(region):
             if isinstance(node, ast.Attribute) and (place := (ast.unparse(node.value), repr(node.attr))) in existing:
-                replace[node] = names[place]
+                replace[node] = names[place]  # type: ignore[index]
         for node, place in stores.items():
             if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
                 value = site.code(node.value.args[2 if site.calls(node.value, setattr) else 1], replace)
@@ -103,7 +103,9 @@ class AttributesToLocals(Pattern):
         )
         listed = ", ".join(f"`{_read(place)}`" for place in names)
         edit = site.edit(f"the branch works on local copies of {listed}")
-        edit.assumptions.append(f"the exported program does not keep {listed} between calls; it equals a fresh module's first call")
+        edit.assumptions.append(
+            f"the exported program does not keep {listed} between calls; it equals a fresh module's first call"
+        )
         yield edit.replace_statements(region[0], region[-1], code)
 
 
@@ -113,7 +115,9 @@ def _eager_only(site: Site, statement: ast.stmt, replace: dict[ast.AST, str]) ->
 
 def _ends_function(site: Site, branch: ast.stmt) -> bool:
     enclosing = [node for node in site.ancestors(branch) if node not in (branch, site.function)]
-    return all(isinstance(node, ast.If) for node in enclosing) and all(site.siblings(node)[-1] is node for node in enclosing)  # type: ignore[arg-type]
+    return all(isinstance(node, ast.If) for node in enclosing) and all(
+        site.siblings(node)[-1] is node for node in enclosing
+    )
 
 
 def _stored_by(site: Site, node: ast.AST) -> Place | None:

@@ -97,9 +97,18 @@ def _is_never_read(site: Site, attribute: ast.Attribute) -> bool:
     """By the code that runs in `forward`, in any file."""
     for key in site.suite.calls.executed:
         function = site.patches.source(key.path).functions.get(key)
-        appended = {node.value for node in ast.walk(function or attribute) if isinstance(node, ast.Attribute) and node.attr == "append"}
+        appended = {
+            node.value
+            for node in ast.walk(function or attribute)
+            if isinstance(node, ast.Attribute) and node.attr == "append"
+        }
         for node in ast.walk(function) if function else ():
-            if isinstance(node, ast.Attribute) and node.attr == attribute.attr and isinstance(node.ctx, ast.Load) and node not in appended:
+            if (
+                isinstance(node, ast.Attribute)
+                and node.attr == attribute.attr
+                and isinstance(node.ctx, ast.Load)
+                and node not in appended
+            ):
                 return False
     return ast.unparse(attribute.value) == "self"
 
@@ -111,5 +120,7 @@ def _serves_only(site: Site, statement: ast.stmt, skipped: set[ast.stmt], livene
         return all(each in skipped for each in (*statement.body, *getattr(statement, "orelse", [])))
     feeds_output = set(bound(statement)) & {name.id for name in loads(skipped)}
     calls = (node.func for node in ast.walk(statement) if isinstance(node, ast.Call))
-    is_pure = not any(ast.unparse(function).endswith("_") or ast.unparse(function).startswith("self.") for function in calls)
+    is_pure = not any(
+        ast.unparse(function).endswith("_") or ast.unparse(function).startswith("self.") for function in calls
+    )
     return isinstance(statement, ast.Assign) and bool(feeds_output) and is_pure

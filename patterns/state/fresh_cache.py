@@ -73,17 +73,27 @@ def _key_of(site: Site, cache: ast.AST) -> ast.expr | None:
 
 def _bypassed(site: Site, cache: ast.expr) -> Edit:
     text = ast.unparse(cache)
-    uses = [node for node in own_nodes(site.function.body) if isinstance(node, type(cache)) and ast.unparse(node) == text]
-    if not any(isinstance(getattr(site.parents[use], "ctx", None), ast.Store) or ast.unparse(site.parents[use]).endswith(".setdefault") for use in uses):
+    uses = [
+        node for node in own_nodes(site.function.body) if isinstance(node, type(cache)) and ast.unparse(node) == text
+    ]
+    if not any(
+        isinstance(getattr(site.parents[use], "ctx", None), ast.Store)
+        or ast.unparse(site.parents[use]).endswith(".setdefault")
+        for use in uses
+    ):
         raise Decline(f"this function does not fill `{text}`")
     if isinstance(cache, ast.Name) and cache.id in site.local_names:
         raise Decline(f"`{text}` is a local variable")
     name, helper = site.fresh("cache"), site.helper(runtime._cache_key)
     first = next(statement for statement in site.function.body if statement in site.ancestors(uses[0]))
-    edit = site.edit(f"export bypasses the cache `{text}`").insert_before(first, f"{name} = {{}} if {EXPORTING} else {text}")
+    edit = site.edit(f"export bypasses the cache `{text}`").insert_before(
+        first, f"{name} = {{}} if {EXPORTING} else {text}"
+    )
     for use in uses:
         edit.replace(use, name)
         if key := _key_of(site, use):
             edit.replace(key, f"{helper}({site.atom(key) if isinstance(key, ast.Tuple) else site.code(key)})")
-    edit.assumptions.append(f"the exported program does not keep `{text}` between calls; it equals a fresh module's first call")
+    edit.assumptions.append(
+        f"the exported program does not keep `{text}` between calls; it equals a fresh module's first call"
+    )
     return edit

@@ -1,0 +1,68 @@
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+import torch
+
+from autofix.patterns.branches.predicates import Predicates, blocked_test
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.site import Site, atom
+
+
+class LogicToOperators(Pattern):
+    """A flag computed with `and`, `or`, `not`, `in` or `torch.allclose` from tensor values uses `&`, `|` and `~`.
+
+    Python's own operators need the truth value at once. An operand that could raise stays behind its guard.
+    """
+
+    name = "logic-to-operators"
+    rank = 250
+    examples = (
+        Example(
+            """
+            def forward(self, x):
+                is_odd = x.max() > 2 or not x.sum() > 0
+                return x * is_odd
+            """,
+            "torch.randn(5, 4)",
+            "({0: n},)",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                return x / (x.sum() or x.max())
+            """,
+            "torch.randn(5, 4)",
+            matches=False,
+        ),
+    )
+    after = ""
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        if not site.is_innermost or blocked_test(site, ast.If, ast.IfExp, ast.While, ast.Assert):
+            return
+        found = [
+            node
+            for node in site.nearby(ast.expr)
+            if _is_logic(site, node) and (site.frame.within(node) or site.frame.covers(node))
+        ]
+        outermost = [node for node in found if not any(each in found for each in list(site.ancestors(node))[1:])]
+        if not outermost or site.facts.is_static(node := outermost[0]):
+            return
+        if not site.facts.always(node, lambda value: value.type is bool or value.dtype == torch.bool):
+            raise Decline(f"`{ast.unparse(node)}` picks a value, not a flag")
+        predicate = Predicates(site).of(node)
+        code = predicate.as_flag() if site.facts.is_a(node, bool) else predicate.as_tensor()
+        edit = site.edit(f"`{ast.unparse(node)}` is computed without Python's truth test")
+        yield edit.replace(node, code if isinstance(site.parents[node], ast.stmt) else atom(code))
+
+
+def _is_logic(site: Site, node: ast.expr) -> bool:
+    match node:
+        case ast.BoolOp() | ast.UnaryOp(ast.Not()):
+            return True
+        case ast.Compare(_, ops):
+            return len(ops) > 1 or isinstance(ops[0], ast.In | ast.NotIn)
+    return site.calls(node, torch.allclose, torch.equal, any, all)

@@ -1,0 +1,149 @@
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+import torch
+
+from autofix.analysis.names import loads, own_nodes
+from autofix.patterns.loops.lowering import blocked_loops
+from autofix.patterns.ragged.resolver import CATS, Resolver, starts_empty
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Example, Pattern
+from autofix.rewrite.site import Site
+from autofix.source.locate import extent
+
+
+class PlainLists(Pattern):
+    """Other spellings of building and joining a list become `append`, `cat` and `stack`, which other patterns know.
+
+    It covers `insert(0, x)` and `reverse()`, tuples grown with `+`, `map`, and `vstack`, `hstack` and `column_stack`.
+    """
+
+    name = "plain-lists"
+    rank = 105
+    examples = (
+        Example(
+            """
+            def forward(self, x):
+                total, sums = 0, []
+                for row in reversed(x):
+                    total = total + row
+                    sums.insert(0, total)
+                return torch.vstack(sums)
+            """,
+            "torch.randn(5, 4)",
+            "({0: n},)",
+        ),
+        Example(
+            """
+            def forward(self, x, corner):
+                top, left = map(int, corner)
+                parts = ()
+                for part in x.split(2):
+                    parts = parts + (part.cumsum(0) * top + left,)
+                return torch.cat(parts)
+            """,
+            "torch.randn(5, 4), torch.tensor([2, 3])",
+            "({0: n}, None)",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                return torch.hstack(list(map(torch.sin, (x, -x))))
+            """,
+            "torch.randn(5, 4)",
+            "({0: n},)",
+            matches=False,
+        ),
+    )
+    after = ""
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        edit = site.edit("the list is built and joined in the plain way")
+        loops = [loop for loop, _, _ in blocked_loops(site)]
+        changed = [_prepends(site, edit, loop) | _tuples(site, edit, loop) for loop in loops]
+        for call in site.everywhere(ast.Call):
+            is_near = bool(loops) or site.frame.within(site.statement_of(call))
+            if site.calls(call, map) and len(call.args) == 2 and (is_near or _touches(site, call, call.args[1])):
+                item = site.fresh("item")
+                edit.replace(call, f"[{site.atom(call.args[0])}({item}) for {item} in {site.code(call.args[1])}]")
+                changed.append(True)
+            elif site.calls(call, torch.vstack, torch.row_stack, torch.hstack, torch.column_stack) and call.args:
+                is_dynamic = site.facts.length_varies(call.args[0]) and (is_near or _touches(site, call, call.args[0]))
+                changed.append(is_dynamic and _plain_join(site, edit, call))
+        if any(changed):
+            yield edit
+
+
+def _touches(site: Site, call: ast.Call, sequence: ast.expr) -> bool:
+    resolver = Resolver(site, site.statement_of(call))
+    return resolver.resolve(sequence) is not None and resolver.touches_blocker()
+
+
+def _plain_join(site: Site, edit: Edit, call: ast.Call) -> bool:
+    ranks = {len(item.shape or ()) for value in site.facts.values(call.args[0]) for item in value.items}
+    if len(ranks) != 1 or not (rank := ranks.pop()):
+        return False
+    if site.calls(call, torch.vstack, torch.row_stack):
+        function, dim = "stack" if rank == 1 else "cat", 0
+    else:
+        function, dim = ("cat", 1) if rank > 1 else ("cat", 0) if site.calls(call, torch.hstack) else ("stack", 1)
+    edit.replace(call.func, f"torch.{function}").insert_behind(call.args[0], f", dim={dim}")
+    return True
+
+
+def _later_reads(site: Site, name: str, statement: ast.stmt) -> list[ast.Name]:
+    stores = [
+        node
+        for node in site.everywhere(ast.Assign)
+        if extent(node)[0] > extent(statement)[1] and ast.unparse(node.targets[0]) == name
+    ]
+    end = extent(stores[0] if stores else site.function)[1]
+    return [use for use in loads(site.function.body) if use.id == name and extent(statement)[1] <= extent(use)[0] < end]
+
+
+def _prepends(site: Site, edit: Edit, loop: ast.For | ast.While) -> bool:
+    """A list filled from the front, or reversed afterwards, is read backwards instead."""
+    found = False
+    for node in own_nodes(site.function.body):
+        match node:
+            case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "insert"), [ast.Constant(0), item]) as call) if (
+                loop in site.ancestors(node)
+            ):
+                starts = [each for each in site.everywhere(ast.Assign) if name in ast.unparse(each.targets[0])]
+                if not starts or not (starts_empty(starts[0]) or "[]" in ast.unparse(starts[0].value)):
+                    continue
+                edit.replace(call, f"{name}.append({site.code(item)})")
+                after: ast.stmt = loop
+            case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "reverse"), [])) if extent(node)[0] > extent(loop)[1]:
+                after = node
+                edit.remove(node)
+            case _:
+                continue
+        for use in _later_reads(site, name, after):
+            edit.replace(use, f"{name}[::-1]")
+        found = True
+    return found
+
+
+def _tuples(site: Site, edit: Edit, loop: ast.For | ast.While) -> bool:
+    found = False
+    for node in own_nodes(loop.body):
+        match node:
+            case ast.AugAssign(ast.Name(name), ast.Add(), ast.Tuple([item])):
+                pass
+            case ast.Assign(
+                [ast.Name(name)], ast.BinOp(ast.Name(same), ast.Add(), ast.Tuple([item]) | ast.List([item]))
+            ) if same == name:
+                pass
+            case _:
+                continue
+        edit.replace_statements(node, node, f"{name}.append({site.code(item)})")
+        edit.insert_before(loop, f"{name} = list({name})")
+        was_tuple = isinstance(getattr(node.value, "right", node.value), ast.Tuple)
+        for use in _later_reads(site, name, loop) if was_tuple else ():
+            if not site.calls(site.parents[use], torch.stack, len, *CATS):
+                edit.replace(use, f"tuple({name})")
+        found = True
+    return found
