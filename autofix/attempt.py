@@ -154,7 +154,7 @@ class Examiner:
             found.append(failing_node(program, failure.sample.to(self._job.home), attempt.patches, failure.error))
         if not found or found[0].kind is not Kind.GUARD:
             suspects = divergence.suspects(self._suite, attempt.patches, failure.sample)
-            found = [*itertools.islice(suspects, MAX_SUSPECTS), *found]
+            found = [*program.guards.swallowed()[:1], *itertools.islice(suspects, MAX_SUSPECTS), *found]
         return found
 
     def blame(self, attempt: Attempt, failure: Failure) -> Fix | None:

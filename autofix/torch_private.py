@@ -147,6 +147,8 @@ class ExportWatch:
 
     def __init__(self) -> None:
         self.guards: list[Guard] = []
+        self.undecided: list[list[RawFrame]] = []
+        """Where export could not decide a condition. If it went on, the model caught the error."""
         self.axes: dict[sympy.Basic, tuple[int, int]] = {}
         """Symbol to input leaf and axis."""
 
@@ -167,12 +169,19 @@ class ExportWatch:
                 self.guards.append(Guard(guard, _live_stack(sys._getframe(1), depth)))
             log_guard(environment, prefix, guard, forcing_spec)
 
+        make_error = symbolic_shapes.ShapeEnv._make_data_dependent_error
+
+        def record_undecided(environment: Any, *args: Any, **kwargs: Any) -> Any:
+            self.undecided.append(_live_stack(sys._getframe(1), depth))
+            return make_error(environment, *args, **kwargs)
+
         def keep_helpers(tracer: Any, stack: traceback.StackSummary) -> traceback.StackSummary:
             """Export keeps only frames named `forward`; a rejected node may come from any function."""
             return traceback.StackSummary.from_list([frame for frame in stack[depth:] if is_model_code(frame.filename)])
 
         with (
             mock.patch.object(symbolic_shapes.ShapeEnv, "_log_guard", record),
+            mock.patch.object(symbolic_shapes.ShapeEnv, "_make_data_dependent_error", record_undecided),
             mock.patch.object(torch.fx.proxy.TracerBase, "_filter_traceback_frames", keep_helpers, create=True),
         ):
             yield

@@ -22,8 +22,11 @@ class Variables:
         self.values = {name: [scope[name] for scope in self.scopes if name in scope] for name in names}
         self.tensors = {name for name, values in self.values.items() if all(map(_is_tensor, values))}
 
-    def observed(self, name: str, code: Code) -> list[Value]:
-        return [value for node in loads(code) if node.id == name for value in self._site.facts.values(node)]
+    def container_assigned_by(self, node: ast.AST) -> str | None:
+        """`states` for `states[layer] = ...`, if that is a plain list or dict."""
+        name = node.value.id if isinstance(node, ast.Subscript) and isinstance(node.value, ast.Name) else ""
+        values = self.values.get(name, [])
+        return name if values and all(type(value) in (list, dict) for value in values) else None
 
     def numbers(self, code: Sequence[ast.AST], from_data_only: bool) -> list[str]:
         """The numbers, and tuples of them, that the code reads and that export sees as symbols."""

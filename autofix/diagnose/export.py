@@ -102,7 +102,8 @@ def export(
         if torch_private.is_constraint_violation(error):
             return guards.culprit(samples, str(error))
         # A size that was pinned earlier is the cause of much that fails later.
-        return guards.pinning(samples) or _from_error(error, patches)
+        obstacle = guards.pinning(samples) or _from_error(error, patches)
+        return obstacle if obstacle.frames else guards.violated_by(samples) or obstacle
     finally:
         hook.remove()
 

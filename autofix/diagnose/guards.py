@@ -77,6 +77,11 @@ class Guards:
         found = self._first_failing(map(self._shapes.sizes_of, samples))
         return self._obstacle(*found) if found else None
 
+    def swallowed(self) -> list[Obstacle]:
+        message = "export cannot decide this condition, and the model catches the error"
+        stacks = dict.fromkeys(model_frames(stack, self._patches) for stack in self._watch.undecided)
+        return [Obstacle(Kind.DATA, message, frames) for frames in stacks if frames]
+
     def sizes_not_one(self, sample: Sample) -> sympy.Basic | None:
         ones = [sympy.Ne(self._symbols[name], 1) for name, size in self._shapes.sizes_of(sample).items() if size == 1]
         return sympy.And(*ones) if ones else None

@@ -1,7 +1,10 @@
 from __future__ import annotations
 
+import ast
+import itertools
 from collections.abc import Iterator
 
+from autofix.analysis.liveness import jumps
 from autofix.patterns.branches import runtime
 from autofix.patterns.branches.lowering import Style, blocked_branch, lower_branch
 from autofix.rewrite.edit import Edit
@@ -66,12 +69,25 @@ class BranchToCond(Pattern):
             matches=False,
         ),
     )
-    after = ""
+    after = """
+        def forward(self, x):
+            def if_true(x):
+                x = self.linear(x)
+                return x
+
+            def if_false(x):
+                return x
+
+            x = _cond(x.sum() > 0, if_true, if_false, x)
+            return x * 2
+        """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         if (branch := blocked_branch(site)) is None:
             return
         cond, summary = site.helper(runtime._cond), "`{test}` picks its side through torch.cond"
-        yield lower_branch(site, branch, Style(cond, summary))
-        if not site.facts.is_tensor(branch.test) or site.operation(branch.test, "any"):
-            yield lower_branch(site, branch, Style(cond, summary, wrapper=site.helper(runtime._with_unknown_sizes)))
+        is_size_test = not site.facts.is_tensor(branch.test) or site.operation(branch.test, "any")
+        wrappers = ["", site.helper(runtime._with_unknown_sizes)] if is_size_test else [""]
+        can_take_rest = isinstance(branch, ast.If) and branch in site.function.body[:-1] and not jumps(branch, ast.Return)
+        for takes_rest, wrapper in itertools.product((False, True) if can_take_rest else (False,), wrappers):
+            yield lower_branch(site, branch, Style(cond, summary, takes_rest=takes_rest, wrapper=wrapper))

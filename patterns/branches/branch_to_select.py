@@ -39,7 +39,18 @@ class BranchToSelect(Pattern):
             matches=False,
         ),
     )
-    after = ""
+    after = """
+        def forward(self, x):
+            def if_true(x):
+                x = _recurrent(self.lstm, x)[0]
+                return x
+
+            def if_false(x):
+                return x
+
+            x = _cond(x.sum() > 0, if_true, if_false, x)
+            return x
+        """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         if (branch := blocked_branch(site)) is not None:

@@ -38,7 +38,11 @@ class LogicToOperators(Pattern):
             matches=False,
         ),
     )
-    after = ""
+    after = """
+        def forward(self, x):
+            is_odd = (x.max() > 2) | (~(x.sum() > 0))
+            return x * is_odd
+        """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         if not site.is_innermost or blocked_test(site, ast.If, ast.IfExp, ast.While, ast.Assert):

@@ -25,6 +25,8 @@ class Style:
     summary: str
     may_append: bool = False
     """Whether the helper takes lists that a side appends to."""
+    takes_rest: bool = False
+    """Whether both sides run on to the end of the function, for where they leave variables of different kinds."""
     wrapper: str = ""
     """A helper to put around each function. The functions then get every dynamic number as an operand."""
 
@@ -52,13 +54,17 @@ def lower_branch(site: Site, branch: ast.If | ast.IfExp, style: Style) -> Edit:
     if any(side and isinstance(side[-1], ast.Raise) for side in (branch.body, branch.orelse)):
         raise Decline("a side of the branch raises")
 
-    returns = bool(jumps(branch, ast.Return))
+    returns = bool(jumps(branch, ast.Return)) or style.takes_rest
     rest = _continuation(site, branch) if returns else []
     sides = [[side] + ([] if always_leaves(side) else rest) for side in (branch.body, branch.orelse)]
     bodies = [[statement for part in side for statement in part] for side in sides]
     variables = Variables(site, branch)
     effects = [effects_of(body, site.facts, variables.tensors) for body in bodies]
     for each in effects:
+        # A local dict or list that a side assigns into is passed in and handed back like any variable.
+        containers = {node: name for node in each.other if (name := variables.container_assigned_by(node))}
+        each.other = [node for node in each.other if node not in containers]
+        each.rebound += containers.values()
         if each.other or (each.grown and not style.may_append):
             changed = ast.unparse(each.other[0]) if each.other else each.grown[0]
             raise Decline(f"a side of the branch changes `{changed}`, which outlives it")
@@ -71,7 +77,7 @@ def lower_branch(site: Site, branch: ast.If | ast.IfExp, style: Style) -> Edit:
     if unbound := needed & set(bound(bodies[0] + bodies[1])) - maybe_bound_before(site.function, branch):
         raise Decline(f"`{min(unbound)}` is bound on one side only")
     everything = bodies[0] + bodies[1]
-    passed = variables.tensors | set(bound(everything)) | set(variables.numbers(everything, not style.wrapper))
+    passed = variables.tensors | {*effects[0].rebound, *effects[1].rebound, *bound(everything)} | set(variables.numbers(everything, not style.wrapper))
     operands = list(
         dict.fromkeys([*written, *grown, *(name for name in read(everything) + results if name in needed & passed)])
     )

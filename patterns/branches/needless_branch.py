@@ -65,7 +65,13 @@ class NeedlessBranch(Pattern):
             matches=False,
         ),
     )
-    after = ""
+    after = """
+        def forward(self, x):
+            spare = x.shape[0] % 8
+            if torch.compiler.is_exporting() or spare:
+                x = F.pad(x, (0, 0, 0, (8 - spare) % 8))
+            return x.sum(1)
+        """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         branch = blocked_branch(site)

@@ -56,7 +56,14 @@ class RaiseToCheck(Pattern):
             matches=False,
         ),
     )
-    after = ""
+    after = """
+        def forward(self, x, lengths):
+            if torch.compiler.is_exporting():
+                torch._check((lengths.max() <= x.shape[1]).item())
+            elif lengths.max() > x.shape[1]:
+                raise ValueError("a length exceeds the input")
+            return x.sum(1) / lengths
+        """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         guard = blocked_test(site, ast.If, ast.Assert)

@@ -34,7 +34,7 @@ def _cond(predicate, if_true, if_false, *operands, written=0):
     """An `if` of which export keeps both sides. The branches may write to the first `written` operands."""
     if not torch.compiler.is_exporting():
         return (if_true if predicate else if_false)(*operands)
-    traced = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, tuple, list)
+    traced = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, tuple, list, dict)
     boxes = [_boxed(operand) if isinstance(operand, traced) else None for operand in operands]
 
     def run(branch):
@@ -99,3 +99,11 @@ def _select(predicate, if_true, if_false, *operands, written=0, grown=0):
     for tensor, value in zip(operands, updated):
         tensor.copy_(value)
     return result
+
+
+def _picked(modules, index):
+    """`modules[index]`. Under export, a function that runs them all and keeps that one's result."""
+    if not torch.compiler.is_exporting():
+        return modules[index]
+    place = index if isinstance(index, torch.Tensor) else torch.scalar_tensor(index, dtype=torch.long)
+    return lambda *args, **kwargs: torch.stack([module(*args, **kwargs) for module in modules])[place.reshape(1)][0]

@@ -38,7 +38,12 @@ class StaticFirst(Pattern):
             matches=False,
         ),
     )
-    after = ""
+    after = """
+        def forward(self, x):
+            if self.training and x.abs().max() > 10:
+                x = x / 10
+            return self.linear(x)
+        """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         for chain in site.nearby(ast.BoolOp):

@@ -58,7 +58,10 @@ class DerivedDims(Pattern):
             matches=False,
         ),
     )
-    after = ""
+    after = """
+        n = torch.export.Dim("n", min=1, max=32)
+        dynamic_shapes = ({0: n}, {0: 2 * n})
+        """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         space, symbols = site.suite.space, site.suite.shapes.symbols

@@ -44,7 +44,10 @@ class ForcedRange(Pattern):
             matches=False,
         ),
     )
-    after = ""
+    after = """
+        n = torch.export.Dim("n", min=1, max=20)
+        dynamic_shapes = ({0: n},)
+        """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         condition, suite = site.obstacle.condition, site.suite

@@ -82,7 +82,12 @@ class NumpyToTorch(Pattern):
             matches=False,
         ),
     )
-    after = ""
+    after = """
+        def forward(self, x):
+            values = x.detach()
+            spread = values.std(dim=0, keepdim=True, correction=0)
+            return (values / (spread + 1)).clip(-1, 1)
+        """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         translator = _Translator(site)

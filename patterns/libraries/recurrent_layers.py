@@ -54,7 +54,11 @@ class RecurrentLayers(Pattern):
             matches=False,
         ),
     )
-    after = ""
+    after = """
+        def forward(self, x):
+            outputs, last = _recurrent(self.gru, x)
+            return outputs + last
+        """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         calls = site.everywhere(ast.Call)

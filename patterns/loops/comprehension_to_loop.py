@@ -41,7 +41,26 @@ class ComprehensionToLoop(Pattern):
             matches=False,
         ),
     )
-    after = ""
+    after = """
+        def forward(self, x, lengths):
+            items = []
+
+            def step(index, x, lengths, items):
+                row = x[index]
+                n = lengths[index].clone().item()
+                items.append(row[:n].mean(0))
+                return ()
+
+            _collect(
+                step,
+                (),
+                fixed=(x, lengths),
+                count=torch.sym_min(x.shape[0], lengths.shape[0]),
+                lists=(items,),
+                dims=(None,),
+            )
+            return _joined(items)
+        """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         for node in own_nodes(site.function.body):

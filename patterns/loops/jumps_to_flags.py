@@ -50,7 +50,21 @@ class JumpsToFlags(Pattern):
             matches=False,
         ),
     )
-    after = ""
+    after = """
+        def forward(self, x):
+            done = False
+            for layer in self.layers:
+                def if_true(x, done):
+                    x = layer(x)
+                    done = (x.abs().mean() < 0.4).item()
+                    return x, done
+
+                def if_false(x, done):
+                    return x, done
+
+                x, done = _cond(torch.sym_not(done), if_true, if_false, x, done)
+            return x
+        """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         branch = blocked_test(site, ast.If)

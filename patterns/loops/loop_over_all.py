@@ -51,7 +51,17 @@ class LoopOverAll(Pattern):
             matches=False,
         ),
     )
-    after = ""
+    after = """
+        def forward(self, x):
+            choice = x[:, :3].argmax(1)
+            y = torch.zeros_like(x)
+            chosen = choice.unique()
+            for expert in range(len(self.experts)):
+                if torch.compiler.is_exporting() or (chosen == expert).any():
+                    rows = torch.where(choice == expert)[0]
+                    y[rows] = self.experts[expert](x[rows])
+            return y
+        """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         for loop in own_nodes(site.function.body):

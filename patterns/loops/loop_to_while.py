@@ -3,6 +3,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from autofix.analysis.liveness import jumps
 from autofix.patterns.loops.lowering import LoopLowering, blocked_loops
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
@@ -71,9 +72,26 @@ class LoopToWhile(Pattern):
             matches=False,
         ),
     )
-    after = ""
+    after = """
+        def forward(self, x):
+            state = x.new_zeros(4)
+
+            def step(index, state, x):
+                frame = x[index]
+                state = torch.tanh(self.linear(state) + frame)
+                return (state,)
+
+            (state,) = _loop(step, (state,), fixed=(x,), count=x.shape[0])
+            return state
+        """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         for loop, items, resolver in blocked_loops(site):
+            returns = jumps(loop.body, ast.Return)
+            if isinstance(loop, ast.While) and isinstance(loop.test, ast.Constant) and len(returns) == 1 and not jumps(loop.body, ast.Break):
+                # What it returns may read a list that is complete only after the loop.
+                edit = site.edit("the loop's `return` moves below it").replace_statements(returns[0], returns[0], "break")
+                yield edit.insert_after(loop, ast.unparse(returns[0]))
+                continue
             header = ast.unparse(loop).splitlines()[0].rstrip(":")
             yield LoopLowering(site, loop, items, resolver).edit(f"`{header}` becomes torch.while_loop")

@@ -23,9 +23,9 @@ class LoopState:
         effects = effects_of(loop.body, site.facts, self.variables.tensors)
         if effects.grown and any(name in targets for name in effects.grown):
             raise Decline("the loop appends to its own items")
-        updated_lists = [name for node in effects.other if (name := self._list_of_tensors(node))]
+        updated_lists = [name for node in effects.other if (name := self.variables.container_assigned_by(node))]
         if len(updated_lists) < len(effects.other):
-            changed = next(node for node in effects.other if not self._list_of_tensors(node))
+            changed = next(node for node in effects.other if not self.variables.container_assigned_by(node))
             raise Decline(f"the loop changes `{ast.unparse(changed)}`, which outlives it")
 
         liveness = Liveness(site.function)
@@ -47,12 +47,6 @@ class LoopState:
             if name in reads_first and any(value is None for value in self.variables.values.get(name, []))
         ]
         self._local = {*targets, *bound(loop.body), *self.carried, *self.grown}
-
-    def _list_of_tensors(self, node: ast.AST) -> str | None:
-        """`states[layer] = ...` on a list of fixed length, which can be carried whole."""
-        name = root_name(node) if isinstance(node, ast.Subscript) and isinstance(node.value, ast.Name) else None
-        values = self.variables.values.get(name.id, []) if name else []
-        return name.id if name and values and all(type(value) is list for value in values) else None
 
     def fixed(self, code: list[ast.AST], skipping: set[str]) -> list[str]:
         """The tensors and data-dependent numbers that `code` only reads."""

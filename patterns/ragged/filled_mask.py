@@ -79,7 +79,11 @@ class FilledMask(Pattern):
             matches=False,
         ),
     )
-    after = ""
+    after = """
+        def forward(self, lengths):
+            longest_row = torch.ones(lengths.max().item(), dtype=torch.bool, device=lengths.device)
+            return _pad_prefixes(longest_row, lengths, batch_first=True)
+        """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         for call, items, resolver in consumers(site, pad_sequence):

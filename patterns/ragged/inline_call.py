@@ -48,7 +48,13 @@ class InlineCall(Pattern):
             matches=False,
         ),
     )
-    after = ""
+    after = """
+        def clips(self, x, lengths):
+            return x.split(lengths.tolist())
+
+        def forward(self, x, lengths):
+            return _pad_segments(x, lengths, batch_first=True)
+        """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         blocked = set(bound(site.statement))

@@ -56,7 +56,11 @@ class LengthLoop(Pattern):
             matches=False,
         ),
     )
-    after = ""
+    after = """
+        def forward(self, lengths):
+            sizes = _repeated(lengths, (8, lengths // 8), (lengths % 8, (lengths % 8) != 0))
+            return sizes.to(device=lengths.device)
+        """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         yield from number_list_edits(

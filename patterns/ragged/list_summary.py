@@ -53,9 +53,18 @@ class ListSummary(Pattern):
             matches=False,
         ),
     )
-    after = ""
+    after = """
+        def forward(self, x, lengths):
+            return x[:, : lengths.max().item()] / lengths.shape[0]
+        """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
+        for node in site.everywhere(ast.Subscript):
+            if site.facts.is_a(node.value, list | tuple) and site.facts.is_a(node.slice, int) and isinstance(node.ctx, ast.Load):
+                resolver = Resolver(site, site.statement_of(node))
+                if isinstance(rows := resolver.resolve(node.value), Rows) and resolver.touches_blocker():
+                    edit = site.edit(f"`{ast.unparse(node)}` reads the tensor that its list came from")
+                    yield resolver.finish(edit.replace(node, rows.item(site, site.atom(node.slice))))
         for call, items, resolver in consumers(
             site, len, sum, max, min, torch.tensor, torch.as_tensor, torch.stack, *CATS
         ):

@@ -56,7 +56,14 @@ class MicroBatches(Pattern):
             matches=False,
         ),
     )
-    after = ""
+    after = """
+        def forward(self, x):
+            parts = []
+            batches = (x,) if torch.compiler.is_exporting() else x.split(4)
+            for batch in batches:
+                parts.append(self.linear(batch).relu())
+            return torch.cat(parts)
+        """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         for call, items, resolver in consumers(site, *CATS):

@@ -66,7 +66,10 @@ class PadSegments(Pattern):
             matches=False,
         ),
     )
-    after = ""
+    after = """
+        def forward(self, frames, lengths):
+            return self.linear(_pad_segments(frames, lengths, batch_first=True))
+        """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         for call, items, resolver in consumers(site, pad_sequence):

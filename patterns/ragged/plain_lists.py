@@ -11,13 +11,14 @@ from autofix.patterns.ragged.resolver import CATS, Resolver, starts_empty
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
 from autofix.rewrite.site import Site
+from autofix.source.layout import lines
 from autofix.source.locate import extent
 
 
 class PlainLists(Pattern):
     """Other spellings of building and joining a list become `append`, `cat` and `stack`, which other patterns know.
 
-    It covers `insert(0, x)` and `reverse()`, tuples grown with `+`, `map`, and `vstack`, `hstack` and `column_stack`.
+    It covers `insert(0, x)` and `reverse()`, tuples grown with `+`, `map`, `first, *rest = items`, and `vstack`, `hstack` and `column_stack`.
     """
 
     name = "plain-lists"
@@ -57,7 +58,27 @@ class PlainLists(Pattern):
             matches=False,
         ),
     )
-    after = ""
+    after = """
+        def forward(self, x):
+            total, sums = 0, []
+
+            def step(index, total, rows, sums):
+                row = rows[index]
+                total = total + row
+                sums.append(total)
+                return (total,)
+
+            rows = reversed(x)
+            (total,) = _collect(
+                step,
+                (total,),
+                fixed=(rows,),
+                count=rows.shape[0],
+                lists=(sums,),
+                dims=(None,),
+            )
+            return _joined(sums).flip(0)
+        """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         edit = site.edit("the list is built and joined in the plain way")
@@ -72,6 +93,12 @@ class PlainLists(Pattern):
             elif site.calls(call, torch.vstack, torch.row_stack, torch.hstack, torch.column_stack) and call.args:
                 is_dynamic = site.facts.length_varies(call.args[0]) and (is_near or _touches(site, call, call.args[0]))
                 changed.append(is_dynamic and _plain_join(site, edit, call))
+        match site.statement:
+            case ast.Assign([ast.Tuple([*firsts, ast.Starred(ast.Name(rest))])], value):
+                whole = site.atom(value)
+                parts = [f"{site.code(first)} = {whole}[{index}]" for index, first in enumerate(firsts)]
+                code = lines(*parts, f"{rest} = list({whole}[{len(firsts)}:])")
+                changed.append(bool(edit.replace_statements(site.statement, site.statement, code)))
         if any(changed):
             yield edit
 

@@ -48,7 +48,11 @@ class RepeatedList(Pattern):
             matches=False,
         ),
     )
-    after = ""
+    after = """
+        def forward(self, counts):
+            sizes = torch.full((counts.sum().clamp(min=0).item(),), 8, device=counts.device).to(device=counts.device)
+            return sizes.cumsum(0)
+        """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         yield from number_list_edits(site, wants_loop=False, summary="the list {name} becomes a tensor")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import torch
 
@@ -59,6 +60,11 @@ class Resolver:
                 return source and self._mapped(source, generator.target, [], element, node)
             case ast.Subscript(owner, ast.Constant(int(position))) if members := self._members(owner):
                 return self.resolve(*members[position])
+            case ast.Subscript(owner, ast.Slice() as cut) if whole := self.resolve(owner, known):
+                if ast.unparse(cut) == "::-1":
+                    return Reversed(whole)
+                if isinstance(whole, Rows) and cut.step is None:
+                    return replace(whole, tensor=f"{atom(whole.tensor)}[{':, ' * whole.dim}{self.code(cut, known)}]")
             case ast.BinOp(ast.List([item]), ast.Mult(), count) if rank := facts.rank(item):
                 row = atom(self.code(item, known))
                 return Rows(f"{row}.expand({self.number(count, known)}, *{row}.shape)", rank + 1)

@@ -52,7 +52,10 @@ class RankSafeRepeat(Pattern):
             matches=False,
         ),
     )
-    after = ""
+    after = """
+        def forward(self, x):
+            return _repeat(x[:, None], 1, 3, 1, 2, 1)
+        """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         calls = {

@@ -42,7 +42,18 @@ class ExplicitItem(Pattern):
             matches=False,
         ),
     )
-    after = ""
+    after = """
+        def forward(self, x):
+            def if_true(x):
+                x = x - x[x[:, 0].argmax().item()]
+                return x
+
+            def if_false(x):
+                return x
+
+            x = _cond(x.sum() > 0, if_true, if_false, x)
+            return x
+        """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         in_operator = any(".<locals>." in frame.function.qualname for frame in site.obstacle.frames)

@@ -41,7 +41,11 @@ class FixedCount(Pattern):
             matches=False,
         ),
     )
-    after = ""
+    after = """
+        def forward(self, x):
+            first, second = _counts(x[:, :2].argmax(1), 2).tolist()
+            return x * first - second
+        """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         for node in site.everywhere(ast.Call):

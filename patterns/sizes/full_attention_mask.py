@@ -62,7 +62,14 @@ class FullAttentionMask(Pattern):
             matches=False,
         ),
     )
-    after = ""
+    after = """
+        def forward(self, x, lengths):
+            x = x[:, None, : lengths.max().item()]
+            keep = torch.arange(x.shape[2]) < lengths[:, None, None, None]
+            if torch.compiler.is_exporting():
+                torch._check(x.shape[2] >= 1)
+            return F.scaled_dot_product_attention(x, x, x, attn_mask=None if keep is None else keep.expand(*x.shape[:-1], -1))
+        """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         for call in site.nearby(ast.Call):

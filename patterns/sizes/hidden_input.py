@@ -46,7 +46,13 @@ class HiddenInput(Pattern):
             matches=False,
         ),
     )
-    after = ""
+    after = """
+        def forward(self, x, lengths):
+            x, = _hidden_together((x, 1))
+            x, lengths = _hidden_together((x, 0), (lengths, 0))
+            is_padding = torch.arange(lengths.max().item()) >= lengths[:, None]
+            return x.masked_fill(is_padding, 0).sum(1), is_padding.T
+        """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         condition, shapes = site.obstacle.condition, site.suite.shapes

@@ -43,7 +43,12 @@ class HiddenSize(Pattern):
             matches=False,
         ),
     )
-    after = ""
+    after = """
+        def forward(self, x):
+            x = _hidden(x, 0)
+            pooled = x[::3]
+            return self.linear(pooled).T.contiguous()
+        """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         condition = site.obstacle.condition

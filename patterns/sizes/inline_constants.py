@@ -43,7 +43,19 @@ class InlineConstants(Pattern):
             matches=False,
         ),
     )
-    after = ""
+    after = """
+        def forward(self, x):
+            def if_true(x):
+                x = x * torch.stack([torch.full((), 1.0, dtype=torch.get_default_dtype()), torch.full((), 2.0, dtype=torch.get_default_dtype()), torch.full((), 3.0, dtype=torch.get_default_dtype()), torch.full((), 4.0, dtype=torch.get_default_dtype())])
+                x[0] = x.new_full((), 0)
+                return x
+
+            def if_false(x):
+                return x
+
+            x = _cond(x.sum() > 0, if_true, if_false, x)
+            return x
+        """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         is_stored_constant = "FunctionalTensor" in site.obstacle.message

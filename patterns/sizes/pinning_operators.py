@@ -55,7 +55,10 @@ class PinningOperators(Pattern):
             matches=False,
         ),
     )
-    after = ""
+    after = """
+        def forward(self, x):
+            return x * _linspace(0, 1, x.shape[0])[:, None]
+        """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         for call in site.nearby(ast.Call):

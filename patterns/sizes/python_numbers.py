@@ -54,7 +54,11 @@ class PythonNumbers(Pattern):
             matches=False,
         ),
     )
-    after = ""
+    after = """
+        def forward(self, x, lengths):
+            longest = lengths.max().item()
+            return x[:, :longest].sum(1) / torch.sym_float(x.shape[0])
+        """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         replacements: dict[ast.expr, str] = {}

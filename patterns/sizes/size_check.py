@@ -50,7 +50,12 @@ class SizeCheck(Pattern):
             matches=False,
         ),
     )
-    after = ""
+    after = """
+        def forward(self, x, lengths):
+            x = x[:, :, : lengths.max().item()]
+            torch._check(x.shape[2] >= 1)
+            return F.scaled_dot_product_attention(x, x, x).amax(2)
+        """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         condition, names = site.obstacle.condition, site.obstacle.sizes.get(site.frame.function, {})

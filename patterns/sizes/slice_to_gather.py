@@ -39,7 +39,11 @@ class SliceToGather(Pattern):
             matches=False,
         ),
     )
-    after = ""
+    after = """
+        def forward(self, x):
+            span = _span(x, 0, -10, None) if torch.compiler.is_exporting() else slice(-10, None)
+            return x[span].softmax(0)
+        """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         if not site.is_innermost:

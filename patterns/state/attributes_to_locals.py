@@ -66,7 +66,21 @@ class AttributesToLocals(Pattern):
             matches=False,
         ),
     )
-    after = ""
+    after = """
+        def forward(self, x):
+            table = self.table
+
+            def if_true(x, table):
+                table = torch.arange(x.shape[0]).sin()
+                return table
+
+            def if_false(x, table):
+                return table
+
+            table = _cond(x.shape[0] > table.shape[0], if_true, if_false, x, table)
+            _store(self, 'table', table)
+            return x + self.table[: x.shape[0], None]
+        """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         branch = blocked_branch(site)

@@ -10,7 +10,9 @@ from autofix.analysis.names import bound, loads, own_nodes
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
 from autofix.rewrite.site import Site
+from autofix.source.files import is_model_code
 from autofix.source.layout import block
+from autofix.source.locate import function_of
 
 
 class EagerOnlyOutput(Pattern):
@@ -46,7 +48,14 @@ class EagerOnlyOutput(Pattern):
             matches=False,
         ),
     )
-    after = ""
+    after = """
+        def forward(self, x):
+            if not torch.compiler.is_exporting():
+                peak = float(x.abs().max())
+                if peak > 3:
+                    logging.getLogger(__name__).debug(f"large input: {peak:.1f}")
+            return self.linear(x)
+        """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         statements = [node for node in own_nodes(site.function.body) if isinstance(node, ast.stmt)]
@@ -79,8 +88,20 @@ def _is_output(site: Site, statement: ast.stmt) -> bool:
         case ast.AugAssign(ast.Attribute() as statistic) | ast.Assign([ast.Attribute() as statistic]):
             return _is_never_read(site, statistic)
         case ast.Expr(ast.Call(function) as call):
-            return site.calls(call, print, warnings.warn) or _is_logging(site, function)
+            return site.calls(call, print, warnings.warn) or _is_logging(site, function) or _only_reports(site, function)
     return False
+
+
+def _only_reports(site: Site, function: ast.expr) -> bool:
+    """A function of the model's own that prints or logs, and besides only keeps its messages."""
+    code = getattr(site.resolve(function), "__code__", None)
+    key = function_of(code) if code and is_model_code(code.co_filename) else None
+    nodes = list(own_nodes(site.patches.function(key).body)) if key else []
+    called = {ast.unparse(node.func).rpartition(".")[2] for node in nodes if isinstance(node, ast.Call)}
+    stores = (node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store))
+    has_effects = any(isinstance(node, ast.Raise | ast.Assert | ast.AugAssign) for node in nodes)
+    has_effects |= any(name.endswith("_") for name in called) or not all(isinstance(node, ast.Name) for node in stores)
+    return not has_effects and bool(called & {"print", "debug", "info", "warn", "warning"})
 
 
 def _is_logging(site: Site, function: ast.expr) -> bool:

@@ -46,7 +46,14 @@ class FreshCache(Pattern):
             matches=False,
         ),
     )
-    after = ""
+    after = """
+        def forward(self, x):
+            rows = x.shape[0]
+            cache = {} if torch.compiler.is_exporting() else self.ramps
+            if _cache_key(rows) not in cache:
+                cache[_cache_key(rows)] = torch.arange(rows)[:, None]
+            return x + cache[_cache_key(rows)]
+        """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         for call in site.nearby(ast.Call):

@@ -1,0 +1,58 @@
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from torch import nn
+
+from autofix.diagnose.obstacle import Kind
+from autofix.patterns.branches import runtime
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Example, Pattern
+from autofix.rewrite.site import Site
+
+
+class ModuleByIndex(Pattern):
+    """A submodule picked by a tensor value, `heads[i](x)`, becomes all of them and a gather under export.
+
+    They must return tensors of one shape, and none may raise on another's input. The exported program pays for every
+    submodule; eager mode runs only the one.
+    """
+
+    name = "module-by-index"
+    rank = 260
+    kinds = (Kind.DATA, Kind.TRACE)
+    examples = (
+        Example(
+            """
+            def forward(self, x):
+                return self.heads[x.sum(0)[:3].argmax()](x)
+            """,
+            "torch.randn(5, 4)",
+            "({0: n},)",
+            layers="heads=nn.ModuleList(nn.Linear(4, 2) for _ in range(3))",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                return self.heads[x.sum(0)[:3].argmax()](x)
+            """,
+            "torch.randn(5, 4)",
+            layers="heads=nn.ModuleList(nn.Linear(4, size) for size in (1, 2, 3))",
+            matches=False,
+        ),
+    )
+    after = """
+        def forward(self, x):
+            return _picked(self.heads, x.sum(0)[:3].argmax())(x)
+        """
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        for call in site.nearby(ast.Call):
+            match call.func:
+                case ast.Subscript(table, index) if site.facts.is_a(table, nn.ModuleList | nn.Sequential):
+                    if site.facts.is_tensor(call) and not site.facts.is_static(index):
+                        edit = site.edit(f"all of `{ast.unparse(table)}` run under export, and one result is kept")
+                        edit.notes.append(f"the exported program pays for all of `{ast.unparse(table)}`")
+                        helper = site.helper(runtime._picked)
+                        yield edit.replace(call.func, f"{helper}({site.code(table)}, {site.code(index)})")
