@@ -74,11 +74,12 @@ def test_emitted_code_follows_its_inputs_to_another_device(name, monkeypatch):
     """Fake tensors refuse to mix devices as CUDA does, and need none of the hardware."""
     job, fixed = repair(name, examples=20)
     monkeypatch.setattr(torch.compiler, "is_exporting", lambda: True)
+    weights = dict(fixed.state_dict())
     with FakeTensorMode(shape_env=ShapeEnv()), torch.no_grad():
         state, args = tree_map_only(
             torch.Tensor,
             lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"),
-            (dict(fixed.state_dict()), job["args"]),
+            (weights, job["args"]),
         )
         outputs = torch.func.functional_call(fixed, state, args)
         with pytest.raises(RuntimeError, match="(?i)device"):

@@ -40,7 +40,7 @@ def ordinary(suite):
         ),
         (
             "x.split(y.prod(1).tolist())",
-            "torch.randn(20), torch.tensor([[2, 4], [6, 2]])",
+            "torch.randn(7), torch.tensor([[1, 3], [2, 2]])",
             "({0: n}, {0: m})",
             "the products of the rows of y sum to x.shape[0]",
             lambda x, y: y.prod(1).sum() == len(x),

@@ -25,9 +25,9 @@ def innermost(stack):
 
 
 def test_data_dependent_error_has_a_condition_and_a_span(load):
-    error, _ = failure(load, "return x * [1, 2][x.argmax().item() > 3]")
+    error, _ = failure(load, "return x * int(x.argmax())")
     assert isinstance(torch_private.undecided_condition(error), sympy.Basic)
-    assert innermost(torch_private.error_stack(error)) == "[1, 2][x.argmax().item() > 3]"
+    assert innermost(torch_private.error_stack(error)) == "int(x.argmax())"
 
 
 def test_error_inside_a_branch_has_the_inner_line(load):
@@ -45,7 +45,7 @@ def test_guard_has_its_input_axis_and_its_span(load):
 
 
 def test_dimensions():
-    root = torch.export.Dim("root", max=9)
+    root = torch.export.Dim("base", max=9)
     assert torch_private.linear_form(3 * root + 1) == (root, 3, 1)
     assert (torch_private.upper_bound(root), torch_private.upper_bound(torch.export.Dim("free"))) == (9, None)
     hints = torch.export.Dim.DYNAMIC, torch.export.Dim.STATIC, root

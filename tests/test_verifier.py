@@ -16,12 +16,12 @@ ROWS = "torch.randn(5, 4)", "({0: n},)"
 PADDED = "torch.randn(3, 6, 4), torch.tensor([6, 6, 6])", "({0: n, 1: m}, {0: n})"
 
 
-def verify(load, original, rewrite, inputs, shapes, **options):
+def verify(load, original, rewrite, example, shapes, **options):
     def method(body):
         names = "x, lengths" if "lengths" in original else "x"
         return f"def forward(self, {names}):\n    " + body.replace("\n", "\n    ")
 
-    job, other = (job_for(load, method(body), inputs, shapes) for body in (original, rewrite))
+    job, other = (job_for(load, method(body), example, shapes) for body in (original, rewrite))
     return autofix.verify(job["mod"], other["mod"], job["args"], dynamic_shapes=job["dynamic_shapes"], **options)
 
 

@@ -15,7 +15,7 @@ from autofix.inputs.sample import Sample, Trait
 from autofix.inputs.shapes import Shapes
 from autofix.source.files import is_model_code
 from autofix.source.patchset import PatchSet
-from autofix.torch_private import ExportWatch, Guard
+from autofix.torch_private import ExportWatch, Guard, RawFrame
 
 
 class Guards:
@@ -70,7 +70,7 @@ class Guards:
             message,
             model_frames(guard.stack, self._patches),
             condition,
-            is_torchs_own=not _is_python_test(guard),
+            is_torchs_own=not _is_python_test(guard.stack),
         )
 
     def violated_by(self, samples: Iterable[Sample]) -> Obstacle | None:
@@ -79,7 +79,9 @@ class Guards:
 
     def swallowed(self) -> list[Obstacle]:
         message = "export cannot decide this condition, and the model catches the error"
-        stacks = dict.fromkeys(model_frames(stack, self._patches) for stack in self._watch.undecided)
+        stacks = dict.fromkeys(
+            model_frames(stack, self._patches) for stack in self._watch.undecided if _is_python_test(stack)
+        )
         return [Obstacle(Kind.DATA, message, frames) for frames in stacks if frames]
 
     def sizes_not_one(self, sample: Sample) -> sympy.Basic | None:
@@ -90,7 +92,7 @@ class Guards:
         """Whether only torch's habit of assuming that a size is not 0 or 1 stands against this input."""
         sizes = self._shapes.sizes_of(sample)
         failing = [guard for guard, condition in self._known if self._fails(condition, sizes)]
-        return bool(failing) and not any(map(_is_python_test, failing))
+        return bool(failing) and not any(_is_python_test(guard.stack) for guard in failing)
 
     def _binding(self, samples: Iterable[Sample]) -> list[Sample]:
         return [sample for sample in samples if not sample.traits & {Trait.STRAY, Trait.TINY}]
@@ -128,10 +130,10 @@ class Guards:
         return ({name: rng.choice(sizes) for name, sizes in options.items()} for _ in itertools.repeat(None, 300))
 
 
-def _is_python_test(guard: Guard) -> bool:
+def _is_python_test(stack: list[RawFrame]) -> bool:
     """True if the model's code asked for the value, not an operator that it called."""
-    last = max((index for index, frame in enumerate(guard.stack) if is_model_code(frame[0])), default=None)
+    last = max((index for index, frame in enumerate(stack) if is_model_code(frame[0])), default=None)
     return last is not None and not any(
         frame[0].endswith(("_ops.py", "non_strict_utils.py", "proxy_tensor.py", "fake_tensor.py"))
-        for frame in guard.stack[last:]
+        for frame in stack[last:]
     )

@@ -143,7 +143,13 @@ class _SizeProbe:
 
     def infer(self) -> None:
         self._tie_masks()
-        stuck = [symbol for symbol in self._space.free_symbols() if not self._moves_alone(symbol)]
+        # A grid settles its own sizes, and cannot be drawn to fit given ones.
+        grids = [packing for packing in self._space.packings if packing.kind == "grid"]
+        forms = (self._space.shapes.axes.get(at) for grid in grids for at in (grid.axis, (grid.leaf, 0)))
+        settled = {form.symbol for form in forms if form}
+        stuck = [
+            each for each in self._space.free_symbols() if each.name not in settled and not self._moves_alone(each)
+        ]
         stuck.sort(key=lambda symbol: symbol.example)
         for count in range(2, len(stuck) + 1):
             for group in self._groups(stuck, count):

@@ -16,7 +16,8 @@ from autofix.torch_private import tree_flatten, tree_leaves, tree_map_only, tree
 class Trait(enum.Enum):
     """How a drawn input departs from ordinary ones."""
 
-    STRAY = "outside the inferred relations: a repair may refuse it, but never miscompute it"
+    STRAY = "breaks a relation, or has signs that the example lacks: a repair may refuse it, but never miscompute it"
+    INVALID = "breaks a relation that the report lists"
     EMPTY = "has a segment of length 0"
     TINY = "is far smaller than the example, along an axis with no declared range"
     THRESHOLD = "has values exactly on a constant of the code"

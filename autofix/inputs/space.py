@@ -101,9 +101,15 @@ class InputSpace:
             return None
         generator = torch.Generator().manual_seed(choices.integer("values", 0, 2**16))
         draw = Draw(choices, shapes, self.thresholds(), self.marks(), generator, traits)
+        has_floats = False
         # Lengths and masks come first: they say where the floats are padding.
         for index in sorted(self.values, key=lambda index: isinstance(self.values[index], Floats)):
+            if Trait.STRAY in traits and not has_floats:
+                traits.add(Trait.INVALID)
+            has_floats |= isinstance(self.values[index], Floats)
             leaves[index] = self.values[index].draw(draw, shapes[index])
+        if Trait.STRAY in traits and not has_floats:
+            traits.add(Trait.INVALID)
         for (index, _), form in self.shapes.axes.items():
             if index not in shapes:
                 leaves[index] = form.at(sizes)

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import random
+
 import torch
 
-from autofix.inputs.infer import infer_space, runs_at
+from autofix.inputs.choices import RandomChoices
+from autofix.inputs.infer import infer_space
 from autofix.inputs.sample import Sample
 from autofix.inputs.shapes import read_shapes, spec_with
 from autofix.observe.constants import Constants
 from autofix.verification.reference import Reference
 
 MOST_AXES = 24
+DRAWS = 24
 
 
 def variable_axes(reference: Reference, example: Sample) -> set[tuple[int, int]]:
@@ -21,14 +25,19 @@ def variable_axes(reference: Reference, example: Sample) -> set[tuple[int, int]]
     shapes = read_shapes(reference.pristine, example, spec_with(reference.pristine, example, set(axes)))
     space = infer_space(shapes, Constants(), reference.growth, reference.accepts, reference.is_cheap)
     sizes = shapes.sizes_of(example)
-    linked = set(space.links) | {link.form.symbol for link in space.links.values()}
+
+    def accepts(at: dict[str, int], seed: int) -> bool:
+        sample = space.draw(RandomChoices(random.Random(seed)), space.following(at))
+        return sample is not None and reference.accepts(sample)
+
+    # Several draws, since only one of the model's branches may need the size that the example has.
+    seeds = [seed for seed in range(DRAWS) if accepts(sizes, seed)]
 
     def varies(name: str) -> bool:
-        step = space.steps.get(name, 1)
-        trials = [sizes | {name: sizes[name] + step * times} for times in (1, 2, -1) if sizes[name] + step * times > 1]
-        return name in linked or sum(runs_at(space, reference.accepts, trial) for trial in trials) >= min(
-            2, len(trials)
-        )
+        link = space.links.get(name)
+        name = link.form.symbol if link else name
+        larger = sizes | {name: sizes[name] + space.steps.get(name, 1)}
+        return sum(accepts(larger, seed) for seed in seeds) > 0.85 * len(seeds)
 
     grids = {(packing.leaf, 1) for packing in space.packings if packing.kind == "grid"}
     packed = {at for packing in space.packings for at in (packing.axis, (packing.leaf, 0)) if at in shapes.axes}

@@ -264,6 +264,12 @@ class Mask(Values):
             draw.padding.append(~used)
         return self._filled(used)
 
+    def like_example(self, draw: Draw, shape: Shape) -> torch.Tensor:
+        mask = tiled(self.example, shape)
+        if shape and not _is_prefix(mask == self.on):
+            self._mark_stray(draw)
+        return mask
+
     def left_padded(self, draw: Draw, shape: Shape) -> torch.Tensor:
         self._mark_stray(draw)
         return self.prefix(draw, shape).flip(-1)

@@ -24,7 +24,7 @@ class Builder:
         instrumentation: Instrumentation | None = None,
     ) -> None:
         instrumentation = instrumentation or Instrumentation()
-        changed = patches.edited_functions() | set(_with_enclosing(instrumentation.functions, patches))
+        changed = patches.edited_functions() | set(_with_relatives(instrumentation.functions, patches))
         self._copy_original = copy_original
         self.clones = Clones(patches, calls.routes_to(changed), instrumentation)
 
@@ -33,8 +33,13 @@ class Builder:
         return install(module, self.clones) if self.clones.routes else module
 
 
-def _with_enclosing(functions: Iterable[FunctionId], patches: PatchSet) -> Iterable[FunctionId]:
+def _with_relatives(functions: Iterable[FunctionId], patches: PatchSet) -> Iterable[FunctionId]:
+    """With the functions around them and inside them: a decorator's wrapper outlives the call that made it."""
     for key in functions:
         for other in patches.source(key.path).functions:
-            if other == key or key.qualname.startswith(other.qualname + "."):
+            if (
+                other == key
+                or key.qualname.startswith(other.qualname + ".")
+                or other.qualname.startswith(key.qualname + ".")
+            ):
                 yield other

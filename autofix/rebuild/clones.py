@@ -121,8 +121,7 @@ class Clones:
         ]
         callees = set().union(*(self.routes[other] for other in inside))
         leads_on = [node for node in ast.walk(function) if isinstance(node, ast.Call) and self._leads_on(node, callees)]
-        if self.instrumentation.functions.intersection(inside):
-            self.instrumentation.rewrite(key, function)
+        self.instrumentation.rewrite(key, function)
         for call in leads_on:
             call.func = ast.copy_location(ast.Call(ast.Name(REDIRECT, ast.Load()), [call.func], []), call.func)
         function.decorator_list = []

@@ -8,6 +8,8 @@ import sympy
 
 
 class _Printer(sympy.printing.StrPrinter):
+    printmethod = "_as_python"  # no class has it, so torch's own ways of printing are passed over
+
     def _print_Relational(self, relation: sympy.Rel) -> str:
         return f"{self._print(relation.lhs)} {relation.rel_op} {self._print(relation.rhs)}"
 

@@ -11,6 +11,7 @@ from autofix.diagnose.divergence import executed_functions, tests_in
 from autofix.diagnose.export import Program, export
 from autofix.diagnose.obstacle import Obstacle
 from autofix.errors import InputError
+from autofix.inputs.sample import Trait
 from autofix.job import Job, check_module
 from autofix.observe.facts import Facts, record
 from autofix.rebuild.modules import copy_module
@@ -34,6 +35,8 @@ def run_verify(job: Job, other: nn.Module, progress: Progress = lambda message: 
         suite, spec = prepare(job, progress, copy_module(other))
         watched = _value_branches(suite)
         counts = exercise(suite, watched)
+        # A person's rewrite owes nothing on a negative length; autofix holds only its own to that.
+        suite.cases = [case for case in suite.cases if Trait.INVALID not in case.sample.traits]
         verifier, excused = Verifier(suite.reference, suite.shapes.names, job.rtol, job.atol), Excused()
         progress(f"comparing with the original on {len(suite.cases)} inputs")
         module = copy_module(other)

@@ -88,6 +88,8 @@ class BranchToCond(Pattern):
         cond, summary = site.helper(runtime._cond), "`{test}` picks its side through torch.cond"
         is_size_test = not site.facts.is_tensor(branch.test) or site.operation(branch.test, "any")
         wrappers = ["", site.helper(runtime._with_unknown_sizes)] if is_size_test else [""]
-        can_take_rest = isinstance(branch, ast.If) and branch in site.function.body[:-1] and not jumps(branch, ast.Return)
+        can_take_rest = (
+            isinstance(branch, ast.If) and branch in site.function.body[:-1] and not jumps(branch, ast.Return)
+        )
         for takes_rest, wrapper in itertools.product((False, True) if can_take_rest else (False,), wrappers):
             yield lower_branch(site, branch, Style(cond, summary, takes_rest=takes_rest, wrapper=wrapper))

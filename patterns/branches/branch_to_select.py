@@ -11,7 +11,7 @@ from autofix.rewrite.site import Site
 
 
 class BranchToSelect(Pattern):
-    """A branch that `torch.cond` cannot trace runs both sides and keeps one with `torch.where`.
+    """A branch that `torch.cond` cannot trace, or that appends to a list, runs both sides and keeps one.
 
     It holds when both sides give the same shapes and neither raises on the other's inputs; the fuzzer checks both.
     NaN on the side that is dropped does not reach the result. In eager mode the patch is a plain `if`.
@@ -23,12 +23,15 @@ class BranchToSelect(Pattern):
         Example(
             """
             def forward(self, x):
-                if x.sum() > 0:
-                    x = self.lstm(x)[0]
-                return x
+                rows = []
+                for row in x.unbind():
+                    if row.sum() > 0:
+                        rows.append(self.linear(row))
+                    else:
+                        rows += [row, -row]
+                return torch.stack(rows)
             """,
             "torch.randn(3, 4)",
-            layers="lstm=nn.LSTM(4, 4)",
         ),
         Example(
             """
@@ -41,15 +44,18 @@ class BranchToSelect(Pattern):
     )
     after = """
         def forward(self, x):
-            def if_true(x):
-                x = _recurrent(self.lstm, x)[0]
-                return x
+            rows = []
+            for row in x.unbind():
+                def if_true(rows, row):
+                    rows.append(self.linear(row))
+                    return ()
 
-            def if_false(x):
-                return x
+                def if_false(rows, row):
+                    rows += [row, -row]
+                    return ()
 
-            x = _cond(x.sum() > 0, if_true, if_false, x)
-            return x
+                _select(row.sum() > 0, if_true, if_false, rows, row, grown=1)
+            return _joined(rows)
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:

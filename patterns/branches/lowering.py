@@ -77,7 +77,11 @@ def lower_branch(site: Site, branch: ast.If | ast.IfExp, style: Style) -> Edit:
     if unbound := needed & set(bound(bodies[0] + bodies[1])) - maybe_bound_before(site.function, branch):
         raise Decline(f"`{min(unbound)}` is bound on one side only")
     everything = bodies[0] + bodies[1]
-    passed = variables.tensors | {*effects[0].rebound, *effects[1].rebound, *bound(everything)} | set(variables.numbers(everything, not style.wrapper))
+    passed = (
+        variables.tensors
+        | {*effects[0].rebound, *effects[1].rebound, *bound(everything)}
+        | set(variables.numbers(everything, not style.wrapper))
+    )
     operands = list(
         dict.fromkeys([*written, *grown, *(name for name in read(everything) + results if name in needed & passed)])
     )

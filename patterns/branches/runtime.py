@@ -25,6 +25,8 @@ def _unboxed(value):
         return (list if isinstance(value, list) else tuple)([_unboxed(item) for item in value])
     if not isinstance(value, dict):
         return value
+    if "<flat>" in value:
+        return value["<flat>"].view([axis.shape[0] for axis in value["axes"]])
     if "<number>" in value:
         return value["<number>"].item()
     return None if "<none>" in value else {key: _unboxed(item) for key, item in value.items()}
@@ -35,6 +37,7 @@ def _cond(predicate, if_true, if_false, *operands, written=0):
     if not torch.compiler.is_exporting():
         return (if_true if predicate else if_false)(*operands)
     traced = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, tuple, list, dict)
+    traced += (bool, float) if torch.compiler.is_dynamo_compiling() else ()  # where symbols pass for these
     boxes = [_boxed(operand) if isinstance(operand, traced) else None for operand in operands]
 
     def run(branch):
@@ -59,9 +62,15 @@ def _with_unknown_sizes(branch):
                 tensor = tensor.index_select(axis, torch.arange(unknown, device=tensor.device))
         return tensor
 
+    def flattened(value):
+        """torch.cond cannot merge the strides of results that differ in an inner size."""
+        if isinstance(value, torch.Tensor) and value.dim() > 1:
+            return {"<flat>": value.reshape(-1), "axes": [value.new_zeros(size) for size in value.shape]}
+        return tuple([flattened(item) for item in value]) if type(value) is tuple else value
+
     if not torch.compiler.is_exporting():
         return branch
-    return lambda *inputs: branch(*[hide(x) if isinstance(x, torch.Tensor) else x for x in inputs])
+    return lambda *inputs: flattened(branch(*[hide(x) if isinstance(x, torch.Tensor) else x for x in inputs]))
 
 
 def _chosen(flag, first, second):

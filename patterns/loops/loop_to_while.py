@@ -88,9 +88,16 @@ class LoopToWhile(Pattern):
     def rewrite(self, site: Site) -> Iterator[Edit]:
         for loop, items, resolver in blocked_loops(site):
             returns = jumps(loop.body, ast.Return)
-            if isinstance(loop, ast.While) and isinstance(loop.test, ast.Constant) and len(returns) == 1 and not jumps(loop.body, ast.Break):
+            if (
+                isinstance(loop, ast.While)
+                and isinstance(loop.test, ast.Constant)
+                and len(returns) == 1
+                and not jumps(loop.body, ast.Break)
+            ):
                 # What it returns may read a list that is complete only after the loop.
-                edit = site.edit("the loop's `return` moves below it").replace_statements(returns[0], returns[0], "break")
+                edit = site.edit("the loop's `return` moves below it").replace_statements(
+                    returns[0], returns[0], "break"
+                )
                 yield edit.insert_after(loop, ast.unparse(returns[0]))
                 continue
             header = ast.unparse(loop).splitlines()[0].rstrip(":")

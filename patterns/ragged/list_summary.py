@@ -60,7 +60,11 @@ class ListSummary(Pattern):
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         for node in site.everywhere(ast.Subscript):
-            if site.facts.is_a(node.value, list | tuple) and site.facts.is_a(node.slice, int) and isinstance(node.ctx, ast.Load):
+            if (
+                site.facts.is_a(node.value, list | tuple)
+                and site.facts.is_a(node.slice, int)
+                and isinstance(node.ctx, ast.Load)
+            ):
                 resolver = Resolver(site, site.statement_of(node))
                 if isinstance(rows := resolver.resolve(node.value), Rows) and resolver.touches_blocker():
                     edit = site.edit(f"`{ast.unparse(node)}` reads the tensor that its list came from")

@@ -43,7 +43,18 @@ class IndexToSelect(Pattern):
             matches=False,
         ),
     )
-    after = ""
+    after = """
+        def forward(self, x):
+            y = x.clone()
+
+            def step(index, y):
+                t = 1 + index
+                y.select(1, t)[...] = y.select(1, t) + self.linear(y.select(1, t - 1))
+                return (y,)
+
+            (y,) = _loop(step, (y,), count=x.shape[1] - 1, written=1)
+            return y
+        """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         replacements: dict[ast.expr, str] = {}
@@ -57,7 +68,15 @@ class IndexToSelect(Pattern):
         if site.is_innermost and any(site.frame.covers(node) or site.frame.within(node) for node in replacements):
             edit = site.edit("indexing by a traced number becomes `select`")
             for replaced, code in replacements.items():
-                edit.replace(replaced, code)
+                update = site.parents[replaced]
+                if isinstance(update, ast.AugAssign) and update.target is replaced:
+                    # Updating a view in place trips autograd's checks while the branch or loop is traced.
+                    old, change = ast.Name(code.removesuffix("[...]")), ast.Name(site.atom(update.value, replacements))
+                    edit.replace_statements(
+                        update, update, f"{code} = {ast.unparse(ast.BinOp(old, update.op, change))}"
+                    )
+                else:
+                    edit.replace(replaced, code)
             yield edit
 
 

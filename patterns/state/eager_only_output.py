@@ -88,7 +88,9 @@ def _is_output(site: Site, statement: ast.stmt) -> bool:
         case ast.AugAssign(ast.Attribute() as statistic) | ast.Assign([ast.Attribute() as statistic]):
             return _is_never_read(site, statistic)
         case ast.Expr(ast.Call(function) as call):
-            return site.calls(call, print, warnings.warn) or _is_logging(site, function) or _only_reports(site, function)
+            return (
+                site.calls(call, print, warnings.warn) or _is_logging(site, function) or _only_reports(site, function)
+            )
     return False
 
 
