@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from autofix.diagnose import divergence
-from autofix.diagnose.export import Program, export, failing_node
+from autofix.diagnose.export import Program, export, failing_node, summary
 from autofix.diagnose.obstacle import Kind, Obstacle, StaleCode
+from autofix.errors import InputError, is_debugging
 from autofix.job import Job
 from autofix.rebuild.builder import Builder
 from autofix.reporting.model import Blocker, Fix
@@ -95,6 +96,10 @@ class Examiner:
             return self._examine(attempt)
         except StaleCode as error:
             return Finding([Obstacle(Kind.TRACE, str(error))])
+        except Exception as error:
+            if isinstance(error, InputError) or is_debugging():
+                raise
+            return Finding([Obstacle(Kind.TRACE, f"autofix could not examine this model: {summary(error)}")])
 
     def _examine(self, attempt: Attempt) -> Finding:
         job, suite, builder = self._job, self._suite, self.builder(attempt)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -13,6 +12,7 @@ import libcst
 
 from autofix.attempt import Attempt, Examiner, Finding, Step
 from autofix.diagnose.obstacle import Kind, Obstacle
+from autofix.errors import is_debugging
 from autofix.inputs.shapes import read_shapes
 from autofix.job import Job
 from autofix.reporting.model import Fix
@@ -138,11 +138,9 @@ class Engine:
         except Decline as reason:
             ending.declined.setdefault(pattern.name, str(reason))
         except (SyntaxError, libcst.ParserSyntaxError) as error:
-            if os.environ.get("AUTOFIX_DEBUG") == "syntax":
-                raise
             ending.declined.setdefault(pattern.name, f"its rewrite does not fit the layout of this code: {error}")
         except Exception as error:
-            if os.environ.get("AUTOFIX_DEBUG"):
+            if is_debugging():
                 raise
             ending.declined.setdefault(pattern.name, f"it failed on this code ({type(error).__name__}: {error})")
 

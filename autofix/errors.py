@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from autofix.reporting.model import Report
 
 
@@ -11,6 +13,11 @@ class RepairError(Exception):
     def __init__(self, message: str, report: Report | None = None) -> None:
         super().__init__(message)
         self.report = report if report is not None else Report("refused", reason=message)
+
+
+def is_debugging() -> bool:
+    """Whether a fault of autofix's own is raised, rather than reported as a refusal."""
+    return bool(os.environ.get("AUTOFIX_DEBUG"))
 
 
 class InputError(RepairError, ValueError):

@@ -8,6 +8,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import autofix
+from autofix.inputs.sample import Sample
 from autofix.verification import devices
 
 CORE = ["chunked_encoder", "chunks_python_loop", "ones_mask", "mask_inverted_padding", "cropped_conv", "repeat_tiling"]
@@ -85,3 +86,8 @@ def test_emitted_code_follows_its_inputs_to_another_device(name, monkeypatch):
         with pytest.raises(RuntimeError, match="(?i)device"):
             args[0] + torch.ones(args[0].shape)
     assert {output.device.type for output in tree_leaves(outputs)} == {"meta"}
+
+
+def test_inputs_kept_on_the_cpu_stay_there():
+    sample = Sample((torch.ones(2), torch.tensor([2])), {}, on_host=frozenset({1})).to(torch.device("meta"))
+    assert [leaf.device.type for leaf in sample.leaves] == ["meta", "cpu"]

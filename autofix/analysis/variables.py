@@ -7,8 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from autofix.analysis.names import Code, loads, read
-from autofix.observe.facts import Value
+from autofix.analysis.names import read
 from autofix.rewrite.site import Site
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import random
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
@@ -36,8 +37,22 @@ class Guards:
         conditions: dict[sympy.Basic, Guard] = {}
         for guard in self._watch.guards:
             if guard.expression.free_symbols <= renamed.keys():
-                conditions.setdefault(guard.expression.xreplace(renamed), guard)
+                conditions.setdefault(guard.expression.xreplace(renamed), self._origin(guard))
         return [(guard, condition) for condition, guard in conditions.items() if condition != sympy.true]
+
+    def _origin(self, guard: Guard) -> Guard:
+        """A branch or loop body is traced with symbols of its own; its guards then recur at the operator's call."""
+        if not any(frame[0].endswith(("cond.py", "while_loop.py")) for frame in guard.stack):
+            return guard
+
+        def depth(each: Guard) -> int:
+            return sum(is_model_code(frame[0]) for frame in each.stack)
+
+        def outline(each: Guard) -> str:
+            return re.sub(r"\bs\d+\b", "s", str(each.expression))
+
+        earlier = self._watch.guards[: self._watch.guards.index(guard)]
+        return max([guard, *(each for each in earlier if outline(each) == outline(guard))], key=depth)
 
     def numbers(self) -> set[int]:
         return {int(number) for _, condition in self._known for number in condition.atoms(sympy.Integer)}

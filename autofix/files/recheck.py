@@ -42,7 +42,7 @@ def _results(program: Any, samples: Iterable[Sample], device: torch.device) -> l
 def problem_with(plan: Plan, reference: str, script_args: Sequence[str]) -> str | None:
     """None if the files give the program that was verified."""
     report, suite, source = plan.result.report, plan.result.suite, plan.source
-    samples = [Sample(case.sample.args, case.sample.kwargs) for case in suite.observed[:MOST_INPUTS]]
+    samples = [case.sample for case in suite.observed[:MOST_INPUTS]]
     with contained():
         expected = _results(report.exported_program, samples, plan.job.home)
     with tempfile.TemporaryDirectory(prefix="autofix-") as scratch:
@@ -61,6 +61,7 @@ def problem_with(plan: Plan, reference: str, script_args: Sequence[str]) -> str 
                 "expected": expected,
                 "shapes_code": report.dynamic_shapes_code if plan.spec_is_new and not plan.spec_is_written else "",
                 "is_padded": bool(plan.result.padded_code),
+                "on_host": samples[0].on_host,
                 "strict": plan.job.strict,
                 "device": plan.job.home,
             },
@@ -97,7 +98,7 @@ def _check(payload: dict[str, Any]) -> str:
                 tensor.data = payload["tensors"][name].data
         if payload["is_padded"]:
             module = importlib.import_module(Path(PADDED_FILE).stem).padded(module)
-        example = Sample(job.get("args", ()), job.get("kwargs") or {})
+        example = Sample(job.get("args", ()), job.get("kwargs") or {}, on_host=payload["on_host"])
         samples = [example.with_leaves(leaves) for leaves in payload["inputs"]]
         names: dict[str, Any] = {"torch": torch, "dynamic_shapes": job.get("dynamic_shapes")}
         exec(payload["shapes_code"], names)

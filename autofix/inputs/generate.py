@@ -6,6 +6,7 @@ import contextlib
 import random
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -140,4 +141,4 @@ def as_sample(value: Any, example: Sample) -> Sample:
                 f"each of inputs= must be (args, kwargs) or a tuple of arguments, not {type(value).__name__}"
             )
     ordered = {name: kwargs[name] for name in [*example.kwargs, *kwargs] if name in kwargs}
-    return Sample(tuple(args), ordered).to(torch.device("cpu"))
+    return replace(Sample(tuple(args), ordered).to(torch.device("cpu")), on_host=example.on_host)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from autofix.torch_private import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from autofix.torch_private import tree_flatten, tree_leaves, tree_unflatten
 
 
 class Trait(enum.Enum):
@@ -31,6 +31,8 @@ class Sample:
     traits: frozenset[Trait] = frozenset()
     choices: Mapping[str, int] = field(default_factory=dict)
     """The decisions that drew it, for shrinking. Empty for inputs that the user gave."""
+    on_host: frozenset[int] = frozenset()
+    """The leaves that the caller keeps on the CPU beside a model on a GPU, as lengths often are."""
 
     @property
     def leaves(self) -> list[Any]:
@@ -48,12 +50,12 @@ class Sample:
 
     def to(self, device: torch.device | None = None, dtype: torch.dtype | None = None) -> Sample:
         """Floating-point tensors take `dtype`; the others keep theirs."""
-        args, kwargs = tree_map_only(
-            torch.Tensor,
-            lambda tensor: tensor.to(device=device, dtype=dtype if tensor.is_floating_point() else None),
-            (self.args, self.kwargs),
-        )
-        return replace(self, args=args, kwargs=kwargs)
+
+        def moved(index: int, tensor: torch.Tensor) -> torch.Tensor:
+            place = None if index in self.on_host else device
+            return tensor.to(device=place, dtype=dtype if tensor.is_floating_point() else None)
+
+        return self.with_leaves([moved(i, x) if isinstance(x, torch.Tensor) else x for i, x in enumerate(self.leaves)])
 
     def size(self, leaf: int, axis: int) -> int:
         value = self.leaves[leaf]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import functools
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -15,7 +14,7 @@ from autofix.analysis.names import bound
 from autofix.attempt import Attempt, Examiner, Finding
 from autofix.diagnose.export import Program, export, summary
 from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
-from autofix.errors import InputError
+from autofix.errors import InputError, is_debugging
 from autofix.job import Job
 from autofix.padding.generate import Generator, lowered_for_padding
 from autofix.padding.graphs import CannotPad, is_dynamic, shape_of
@@ -67,7 +66,7 @@ class PaddingStage:
         except InputError:
             raise
         except Exception as error:
-            if os.environ.get("AUTOFIX_DEBUG"):
+            if is_debugging():
                 raise
             return Padding(Finding([Obstacle(Kind.PADDING, f"the padded form cannot be traced: {summary(error)}")]))
         sizes = {

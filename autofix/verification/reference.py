@@ -9,6 +9,7 @@ import math
 import time
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -53,7 +54,10 @@ class Reference:
 
     @classmethod
     def of(cls, job: Job) -> Reference:
-        return cls(job.module, Sample(job.args, job.kwargs).to(CPU).fresh(), job.home, job.timeout)
+        given = Sample(job.args, job.kwargs)
+        on_cpu = (index for index, leaf in enumerate(given.leaves) if getattr(leaf, "device", None) == CPU)
+        example = replace(given.to(CPU).fresh(), on_host=frozenset(on_cpu if job.home != CPU else ()))
+        return cls(job.module, example, job.home, job.timeout)
 
     def _first_runs(self) -> None:
         guard, start = ParameterGuard(self.pristine), time.perf_counter()

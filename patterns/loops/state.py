@@ -9,7 +9,7 @@ import torch
 
 from autofix.analysis.effects import effects_of
 from autofix.analysis.liveness import Liveness, jumps, maybe_bound_before
-from autofix.analysis.names import bound, read, root_name
+from autofix.analysis.names import bound, read
 from autofix.analysis.variables import Variables
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site

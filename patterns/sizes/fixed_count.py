@@ -7,7 +7,7 @@ from autofix.analysis.names import argument
 from autofix.diagnose.obstacle import Kind
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.pattern import LAST_RESORT, Decline, Example, Pattern
 from autofix.rewrite.site import Site
 
 
@@ -19,7 +19,7 @@ class FixedCount(Pattern):
     """
 
     name = "fixed-count"
-    rank = 180
+    rank = LAST_RESORT - 2
     kinds = (Kind.DATA,)
     examples = (
         Example(
