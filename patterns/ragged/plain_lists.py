@@ -18,7 +18,8 @@ from autofix.source.locate import extent
 class PlainLists(Pattern):
     """Other spellings of building and joining a list become `append`, `cat` and `stack`, which other patterns know.
 
-    It covers `insert(0, x)` and `reverse()`, tuples grown with `+`, `map`, `first, *rest = items`, and `vstack`, `hstack` and `column_stack`.
+    It covers `insert(0, x)` and `reverse()`, tuples grown with `+`, `map`, `first, *rest = items`, and `vstack`,
+    `hstack` and `column_stack`.
     """
 
     name = "plain-lists"

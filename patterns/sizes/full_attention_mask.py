@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from autofix.analysis.names import argument
+from autofix.analysis.names import argument, parameters
 from autofix.diagnose.obstacle import Kind
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
@@ -66,9 +66,10 @@ class FullAttentionMask(Pattern):
         def forward(self, x, lengths):
             x = x[:, None, : lengths.max().item()]
             keep = torch.arange(x.shape[2]) < lengths[:, None, None, None]
+            full_mask = keep.expand(*x.shape[:-1], -1)
             if torch.compiler.is_exporting():
                 torch._check(x.shape[2] >= 1)
-            return F.scaled_dot_product_attention(x, x, x, attn_mask=None if keep is None else keep.expand(*x.shape[:-1], -1))
+            return F.scaled_dot_product_attention(x, x, x, attn_mask=full_mask)
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
@@ -76,14 +77,12 @@ class FullAttentionMask(Pattern):
             edit = site.edit("the attention mask is expanded to every query")
             if site.calls(call, nn.functional.scaled_dot_product_attention):
                 query, mask = argument(call, 0, "query"), argument(call, 3, "attn_mask")
-                if query and mask and ".expand(" not in ast.unparse(mask):
+                if query and mask and not ast.unparse(mask).startswith("full_mask"):
                     full = f"{site.atom(mask)}.expand(*{site.atom(query)}.shape[:-1], -1)"
-                    yield edit.replace(
-                        mask,
-                        full
-                        if site.facts.is_tensor(mask) and not isinstance(mask, ast.Name)
-                        else f"None if {site.atom(mask)} is None else {full}",
-                    )
+                    name = site.fresh("full_mask")
+                    may_be_none = not site.facts.is_tensor(mask) or ast.unparse(mask) in parameters(site.function)
+                    code = f"None if {site.atom(mask)} is None else {full}" if may_be_none else full
+                    yield edit.insert_before(site.statement, f"{name} = {code}").replace(mask, name)
             elif names := _LAYERS.get(site.facts.only(call.func, lambda value: value.type)):
                 path, padding_name, full_name = names
                 padding, queries = argument(call, 99, padding_name), argument(call, 0, "query", "src")

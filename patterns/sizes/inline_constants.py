@@ -26,7 +26,7 @@ class InlineConstants(Pattern):
             """
             def forward(self, x):
                 if x.sum() > 0:
-                    x = x * torch.tensor([1.0, 2.0, 3.0, 4.0])
+                    x = x * torch.tensor(0.5)
                     x[0] = 0
                 return x
             """,
@@ -46,7 +46,7 @@ class InlineConstants(Pattern):
     after = """
         def forward(self, x):
             def if_true(x):
-                x = x * torch.stack([torch.full((), 1.0, dtype=torch.get_default_dtype()), torch.full((), 2.0, dtype=torch.get_default_dtype()), torch.full((), 3.0, dtype=torch.get_default_dtype()), torch.full((), 4.0, dtype=torch.get_default_dtype())])
+                x = x * torch.full((), 0.5, dtype=torch.get_default_dtype())
                 x[0] = x.new_full((), 0)
                 return x
 
