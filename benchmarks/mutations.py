@@ -7,6 +7,7 @@ another seed. If that finds a difference, the mutant is a survivor; if not, it i
 import argparse
 import ast
 import difflib
+import json
 import random
 import sys
 from collections import Counter
@@ -183,10 +184,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=["core", "traps", "field"], help="corpus cases or folders")
     parser.add_argument("--per-case", type=int, default=12)
+    parser.add_argument(
+        "--no-loops", action="store_true", help="leave out repairs with a loop operator, which are slow"
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=2)
     options = parser.parse_args()
     paths, rows = corpus.case_paths(options.names), []
+    if options.no_loops:
+        expected = json.loads(corpus.EXPECTED.read_text())["cases"]
+        paths = [
+            path for path in paths if not {"loop-to-while", "recurrent-layers"} & {*expected[path.stem]["patterns"]}
+        ]
     with ProcessPoolExecutor(options.jobs, get_context("spawn")) as pool:
         for found in pool.map(run_case, paths, [options.per_case] * len(paths), [options.seed] * len(paths)):
             rows += found

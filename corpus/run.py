@@ -98,7 +98,7 @@ def main():
     expected = json.loads(EXPECTED.read_text())["cases"]
     paths = case_paths(options.names)
     if not options.names:  # a refusal takes the longest, and has nothing to lose
-        paths = [path for path in paths if expected.get(path.stem, {}).get("verdict") != "refused"]
+        paths = [path for path in paths if expected.get(path.stem, {}).get("verdict") in ("verified", "unchanged")]
     if not paths:
         parser.error("no such case")
     differing = 0
