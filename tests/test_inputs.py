@@ -105,3 +105,12 @@ def test_inputs_that_would_exhaust_memory_are_dropped(load):
     suite = suite_for(load, "torch.zeros(int(x.exp().sum()))", "torch.rand(3)", "None", signature="x", examples=100)
     assert len(suite.cases) > 50
     assert max(x.exp().sum() for (x,) in ordinary(suite)) <= 2e8
+
+
+def test_sizes_aim_at_a_stored_table_and_at_joint_tests(load):
+    shapes = "({0: torch.export.Dim('t', min=2, max=900), 1: torch.export.Dim('w', min=2, max=900)},)"
+    body = "x if len(x) > self.table.size(0) or (len(x) == 23 and x.shape[1] == 23) else -x"
+    suite = suite_for(load, body, "torch.randn(3, 3)", shapes, "table=torch.ones(217)", signature="x")
+    drawn = {tuple(x.shape) for (x,) in ordinary(suite)}
+    assert {216, 217, 218} <= {rows for rows, _ in drawn}
+    assert {(23, 23), (23, 22), (24, 23)} <= drawn

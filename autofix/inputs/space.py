@@ -209,5 +209,7 @@ class InputSpace:
                 fitting = [symbol for symbol in symbols if symbol.low <= size <= self.reach(symbol)]
                 for symbol in fitting:
                     yield calm | (given if size <= 4 * symbol.example else small) | {symbol.name: size}
-                if len(fitting) > 1 and step == 0:
-                    yield calm | given | {symbol.name: size for symbol in fitting}
+                # Tests joined by `and` flip only when the other sizes sit on the constant too.
+                on_mark = {symbol.name: size - step for symbol in fitting}
+                for symbol in fitting[: len(fitting) if step else 1] if len(fitting) > 1 and multiple == 1 else ():
+                    yield calm | given | on_mark | {symbol.name: size}

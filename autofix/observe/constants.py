@@ -81,11 +81,16 @@ def _value(node: ast.expr, scopes: tuple[dict[str, Any], ...]) -> Any:
             return value
         case ast.Name(name):
             return next((scope[name] for scope in scopes if name in scope), None)
+        case (
+            ast.Call(ast.Attribute(ast.Attribute() as table, "size" | "numel"))
+            | ast.Subscript(ast.Attribute(ast.Attribute() as table, "shape"))
+            | ast.Call(ast.Name("len"), [ast.Attribute() as table])
+        ):
+            return list(getattr(_value(table, scopes), "shape", ()))  # the size of a stored table is a constant too
         case ast.Attribute(owner, name):
             stored = getattr(holder := _value(owner, scopes), "__dict__", {})
-            for table in (stored, stored.get("_modules", {}), stored.get("_buffers", {}), vars(type(holder))):
-                if name in table:
-                    return table[name]
+            members = (stored.get(kind, {}) for kind in ("_modules", "_buffers", "_parameters"))
+            return next((each[name] for each in (stored, *members, vars(type(holder))) if name in each), None)
         case ast.UnaryOp(ast.USub(), operand):
             return [sign * n for n in _numbers(_value(operand, scopes)) for sign in (1, -1)]
         case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC:
