@@ -76,7 +76,8 @@ class Verifier:
         runner = self.reference.runner(module)
         for case in cases:
             failure = self._check("eager", runner, case.sample, case.cached)
-            if failure and not (failure.error and Trait.STRAY in case.sample.traits):
+            may_refuse = Trait.STRAY in case.sample.traits
+            if failure and not (may_refuse and failure.error and not isinstance(failure.error, TimeoutError)):
                 return failure
         return None
 
