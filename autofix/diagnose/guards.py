@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import itertools
 import random
@@ -15,6 +16,7 @@ from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
 from autofix.inputs.sample import Sample, Trait
 from autofix.inputs.shapes import Shapes
 from autofix.source.files import is_model_code
+from autofix.source.locate import Frame
 from autofix.source.patchset import PatchSet
 from autofix.torch_private import ExportWatch, Guard, RawFrame
 
@@ -94,10 +96,13 @@ class Guards:
 
     def swallowed(self) -> list[Obstacle]:
         message = "export cannot decide this condition, and the model catches the error"
-        stacks = dict.fromkeys(
-            model_frames(stack, self._patches) for stack in self._watch.undecided if _is_python_test(stack)
-        )
-        return [Obstacle(Kind.DATA, message, frames) for frames in stacks if frames]
+        stacks = dict.fromkeys(model_frames(stack, self._patches) for stack in self._watch.undecided)
+        return [Obstacle(Kind.DATA, message, frames) for frames in stacks if any(map(self._is_in_try, frames))]
+
+    def _is_in_try(self, frame: Frame) -> bool:
+        """torch catches some of these errors itself, to no harm."""
+        nodes = ast.walk(self._patches.function(frame.function))
+        return any(isinstance(node, ast.Try | ast.With) and frame.within(node) for node in nodes)
 
     def sizes_not_one(self, sample: Sample) -> sympy.Basic | None:
         ones = [sympy.Ne(self._symbols[name], 1) for name, size in self._shapes.sizes_of(sample).items() if size == 1]
