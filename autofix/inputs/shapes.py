@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -222,7 +221,3 @@ def spec_with(module: nn.Module, example: Sample, axes: set[tuple[int, int]]) ->
         return {axis: Dim.DYNAMIC for index, axis in sorted(axes) if index == leaf} or None
 
     return torch_private.map_specs(module, example.args, example.kwargs, None, visit)
-
-
-def identifier(text: str) -> str:
-    return re.sub(r"\W+", "_", text).strip("_")
