@@ -8,7 +8,7 @@ from autofix.errors import InputError, RepairError
 from autofix.reporting.model import Blocker, Fix, Mismatch, Report
 
 if TYPE_CHECKING:
-    from autofix.api import check, repair, report, trim, verify
+    from autofix.api import check, compile_backend, repair, report, trim, verify
 
 __version__ = "0.1.0"
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "RepairError",
     "Report",
     "check",
+    "compile_backend",
     "repair",
     "report",
     "trim",

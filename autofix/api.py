@@ -13,6 +13,7 @@ from autofix.job import Job
 from autofix.padding.modules import trim as trim
 from autofix.reporting.model import Blocker, Report
 from autofix.session import run_repair
+from autofix.tensor_inputs import compile_backend as compile_backend
 from autofix.verification.standalone import run_verify
 
 _REPORT = "_autofix_report"

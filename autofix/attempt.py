@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from autofix.diagnose import divergence
 from autofix.diagnose.export import Program, export, failing_node, summary
 from autofix.diagnose.obstacle import Kind, Obstacle, StaleCode
 from autofix.errors import InputError, is_debugging
+from autofix.inputs.shapes import read_shapes
+from autofix.rewrite.pattern import Pattern
+from autofix.rewrite.site import Site
 from autofix.job import Job
 from autofix.rebuild.builder import Builder
 from autofix.reporting.model import Blocker, Fix
@@ -49,6 +53,28 @@ class Attempt:
     @property
     def watched(self) -> list[Watched]:
         return [each for step in self.steps for each in step.watched]
+
+    def extended(self, pattern: Pattern, site: Site, edit: Edit, signature: Any = None) -> Attempt:
+        before, spec, frames = self.patches, self.spec, site.obstacle.frames
+        here = replace(site.obstacle, frames=frames[: frames.index(site.frame) + 1]).public(before)
+        if edit.refinement:
+            reference = site.suite.reference
+            spec = edit.refinement.apply(reference.pristine, reference.example, spec)
+            read_shapes(reference.pristine, reference.example, spec)
+        patch = before.patch(site.source.path)
+        enforced = [line for each in edit.enforced for line in range(each.lineno, (each.end_lineno or 0) + 1)]
+        counted: dict[Any, Any] = {n: n if isinstance(n, ast.expr) else n.body[0] for n in edit.watched}  # type: ignore[attr-defined]
+        watched = [Watched(before, site.outer_key, counted[n], n, edit.predicates.get(n, "")) for n in counted]
+        step = Step(
+            Fix(pattern.name, edit.summary, here.file, here.line),
+            site.obstacle.public(before, pattern.name),
+            site.outer_key,
+            edit,
+            signature,
+            watched,
+            {(site.source.path, patch.original_line(line)) for line in enforced},
+        )
+        return Attempt(edit.applied_to(before), spec, (*self.steps, step), self)
 
 
 @dataclass
@@ -105,7 +131,8 @@ class Examiner:
         job, suite, builder = self._job, self._suite, self.builder(attempt)
         self._progress("exporting")
         example = suite.reference.example.to(job.home)
-        program = export(builder.build(), example, attempt.spec, job.strict, self._target, attempt.patches, suite)
+        module, patches = builder.build(), attempt.patches
+        program = export(module, example, attempt.spec, job.strict, self._target, patches, suite, stops_at_guards=True)
         return Finding([program]) if isinstance(program, Obstacle) else self.compare(attempt, program)
 
     def compare(self, attempt: Attempt, program: Program) -> Finding:

@@ -21,6 +21,7 @@ from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import LAST_RESORT, Decline, Pattern
 from autofix.rewrite.site import Site
 from autofix.verification.coverage import Watched
+from autofix.targets.base import LOOP
 from autofix.verification.suite import Suite
 
 MAX_ROUNDS = 80
@@ -43,7 +44,11 @@ class Ending:
 class Engine:
     def __init__(self, job: Job, suite: Suite, progress: Callable[[str], None], deadline: float | None) -> None:
         self._suite, self._progress, self._deadline = suite, progress, deadline
-        self._patterns = chosen_patterns(job.select, job.ignore)
+        self._patterns, target = chosen_patterns(job.select, job.ignore), suite.target
+        self._late = [each for each in self._patterns if each.rank >= LAST_RESORT or {*each.emits} & {*target.dislikes}]
+        self._lacking = {each: f"{target.title} does not take {each}" for each in target.lacks}
+        if job.sizes == "padded":
+            self._lacking[LOOP] = f"{LOOP} has no padded form"
         self.examiner = Examiner(job, suite, progress)
         self._rounds = self._dead_ends = 0
         self._seen: set[Any] = set()
@@ -109,7 +114,7 @@ class Engine:
             for is_last_resort in (False, True):
                 for site in sites:
                     for pattern in patterns:
-                        if (pattern.rank >= LAST_RESORT) == is_last_resort:
+                        if (pattern in self._late) == is_last_resort:
                             yield from self._rewrites(ending, pattern, site)
 
     def _rewrites(self, ending: Ending, pattern: Pattern, site: Site) -> Iterator[Attempt]:
@@ -119,7 +124,9 @@ class Engine:
         site.forget_names()
         try:
             for edit in pattern.rewrite(site):
-                candidate = self._applied(ending.attempt, pattern, site, edit, signature)
+                if reasons := [self._lacking[each] for each in pattern.emits if each in self._lacking]:
+                    raise Decline(reasons[0])
+                candidate = ending.attempt.extended(pattern, site, edit, signature)
                 site.forget_names()
                 state = (
                     frozenset((path, f.patched.text) for path, f in candidate.patches.files.items()),
@@ -143,27 +150,3 @@ class Engine:
             if is_debugging():
                 raise
             ending.declined.setdefault(pattern.name, f"it failed on this code ({type(error).__name__}: {error})")
-
-    def _applied(self, attempt: Attempt, pattern: Pattern, site: Site, edit: Edit, signature: Any) -> Attempt:
-        before, spec = attempt.patches, attempt.spec
-        frames = site.obstacle.frames
-        here = replace(site.obstacle, frames=frames[: frames.index(site.frame) + 1]).public(before)
-        if edit.refinement:
-            reference = self._suite.reference
-            spec = edit.refinement.apply(reference.pristine, reference.example, spec)
-            read_shapes(reference.pristine, reference.example, spec)
-        patch = before.patch(site.source.path)
-        step = Step(
-            Fix(pattern.name, edit.summary, here.file, here.line),
-            site.obstacle.public(before, pattern.name),
-            site.outer_key,
-            edit,
-            signature,
-            [Watched(before, site.outer_key, n if isinstance(n, ast.expr) else n.body[0], n) for n in edit.watched],  # type: ignore[attr-defined]
-            {(site.source.path, patch.original_line(line)) for s in edit.enforced for line in _lines_of(s)},
-        )
-        return Attempt(edit.applied_to(before), spec, (*attempt.steps, step), attempt)
-
-
-def _lines_of(statement: ast.stmt) -> range:
-    return range(statement.lineno, (statement.end_lineno or statement.lineno) + 1)

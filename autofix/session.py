@@ -26,6 +26,7 @@ from autofix.rewrite.catalog import chosen_patterns
 from autofix.source.patchset import PatchSet
 from autofix.targets import find_target
 from autofix.verification.devices import without_tf32
+from autofix.verification.forcing import force_unreached
 from autofix.verification.reference import Reference
 from autofix.verification.suite import Suite
 
@@ -41,6 +42,9 @@ class Result:
     ending: Ending
     suite: Suite
     padded_code: str = ""
+    """The generated module."""
+    is_generated: bool = False
+    """Whether that module is the result, in place of any patch."""
 
 
 @contextlib.contextmanager
@@ -84,17 +88,22 @@ def prepare(job: Job, progress: Progress, other: nn.Module | None = None) -> tup
     return suite, spec
 
 
-def run_repair(job: Job, progress: Progress = lambda message: None) -> Result:
+def run_repair(job: Job, progress: Progress = lambda message: None, always_generates: bool = False) -> Result:
+    """With `always_generates`, a padded result has its generated module even if it is a source patch."""
     deadline = None if job.timeout is None else time.monotonic() + job.timeout
-    with contained():
+    with contained(), contextlib.closing(find_target(job.target)):
         suite, spec = prepare(job, progress)
         engine = Engine(replace(job, dynamic_shapes=spec), suite, progress, deadline)
         ending = engine.search(Attempt(PatchSet(), spec))
+        if ending.finding.holds:
+            force_unreached(job, suite, ending.attempt, ending.finding)
         build, padding = engine.examiner.builder(ending.attempt).build, None
         if job.sizes == "padded" and ending.finding.holds:
             stage = PaddingStage(job, suite, engine.examiner, ending.attempt, ending.finding)
-            padding = stage.run(progress)
-            ending, build = Ending(ending.attempt, padding.finding), functools.partial(stage.build, padding.code)
+            padding = stage.run(progress, always_generates)
+            ending = Ending(padding.patched or ending.attempt, padding.finding)
+            build = functools.partial(stage.build, padding.code, padding.patched)
         report = repair_report(job, suite, engine, ending, padding)
         allowed = bool(report) or (report.verdict == "inconclusive" and job.allow_inconclusive)
-        return Result(report, build() if allowed else None, ending, suite, padding.code if padding else "")
+        code, is_generated = (padding.code, padding.patched is None) if padding else ("", False)
+        return Result(report, build() if allowed else None, ending, suite, code, is_generated)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import re
 import sys
 import traceback
@@ -18,7 +19,7 @@ from torch._guards import TracingContext, detect_fake_mode
 from torch._subclasses.fake_tensor import is_fake
 from torch.export import dynamic_shapes as shapes_module
 from torch.fx.experimental import symbolic_shapes
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import TreeSpec, keystr, tree_flatten, tree_flatten_with_path, tree_leaves, tree_map_only
 from torch.utils._pytree import tree_unflatten as tree_unflatten
@@ -128,6 +129,36 @@ def trace_again(function: Callable[..., Any], traced: list[torch.Tensor]) -> tor
         module = make_fx(function, pre_dispatch=True)(*traced)
     module.graph.eliminate_dead_code()
     return module.graph
+
+
+def compile_package(program: torch.export.ExportedProgram, path: str) -> None:
+    importlib.import_module("torch._inductor").aoti_compile_and_package(program, package_path=path)
+
+
+def load_package(path: str) -> Any:
+    return importlib.import_module("torch._inductor").aoti_load_package(path)
+
+
+def many_recompiles() -> Any:
+    """A context in which torch.compile may specialise on every size that the fuzzer draws."""
+    return importlib.import_module("torch._dynamo").config.patch(recompile_limit=256)
+
+
+def named_backend(name: str) -> Callable[..., Any]:
+    return importlib.import_module("torch._dynamo").lookup_backend(name)
+
+
+def tag_new_nodes(tag: int) -> None:
+    """During an export, mark the nodes made since the last call. The mark survives decomposition."""
+    mode = get_proxy_mode()
+    for node in reversed(mode.tracer.graph.nodes) if mode else ():
+        if tag_of(node) is not None:
+            break
+        node.meta["custom"] = {**node.meta.get("custom", {}), "autofix": tag}
+
+
+def tag_of(node: torch.fx.Node) -> int | None:
+    return node.meta.get("custom", {}).get("autofix")
 
 
 def is_unbacked(symbol: sympy.Basic) -> bool:

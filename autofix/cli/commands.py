@@ -54,7 +54,7 @@ def fix(
         show(f"loading {reference}")
         with loaded(reference, script_args) as source:
             job = _job(source, options)
-            result = run_repair(job, show)
+            result = run_repair(job, show, always_generates=folder is not None)
             report, accepted = result.report, result.module is not None
             plan = Plan(source, job, result)
             if accepted and plan.has_files:

@@ -12,10 +12,11 @@ import torch
 from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.inputs.sample import Sample
 from autofix.observe.facts import record
-from autofix.observe.probes import probed
+from autofix.observe.probes import forced, probed
 from autofix.source.files import FunctionId
 from autofix.source.locate import frame_of
 from autofix.source.patchset import PatchSet
+from autofix.verification.compare import Comparison
 from autofix.verification.coverage import truth
 from autofix.verification.suite import Suite
 
@@ -54,7 +55,17 @@ def _diverging_tests(
         if node in on_example and seen != on_example[node]:
             key = patches.source(next(key for key in tests if node in tests[key]).path).function_at(node.lineno)
             assert key is not None
+            if len(on_example[node]) == 1 and _is_harmless(suite, patches, key, node, on_example[node], failing):
+                continue
             yield Obstacle(Kind.MISMATCH, "export silently keeps only one side of this test", (frame_of(key, node),))
+
+
+def _is_harmless(
+    suite: Suite, patches: PatchSet, key: FunctionId, test: ast.expr, kept: set[bool | None], failing: Sample
+) -> bool:
+    """Whether the side that export keeps gives the same result, as it does where the other is only a shortcut."""
+    got, want = forced(suite, patches, key, test, True in kept)(failing), suite.reference.outcome(failing)
+    return got.error is None and not Comparison().difference(got.result, want.result, lambda place: 0.0)
 
 
 def _type_tests(suite: Suite, patches: PatchSet, functions: dict[FunctionId, ast.FunctionDef]) -> Iterator[Obstacle]:

@@ -21,10 +21,11 @@ from autofix import torch_private
 from autofix.diagnose.guards import Guards
 from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
 from autofix.inputs.sample import Sample
+from autofix.rebuild.modules import copy_module
 from autofix.source.files import FunctionId, is_model_code
 from autofix.source.locate import Frame, function_of
 from autofix.source.patchset import PatchSet
-from autofix.targets.base import Rejected, Target
+from autofix.targets.base import Deployed, Rejected, Target
 from autofix.verification.suite import Suite
 
 Adapt = Callable[[Any], Any]
@@ -39,10 +40,14 @@ def as_it_is(function: Any) -> Any:
 class Program:
     exported: ExportedProgram
     lowered: ExportedProgram
-    run: Callable[..., Any]
+    deployed: Deployed
     guards: Guards
     target: Target
     adapt: Adapt
+
+    @functools.cached_property
+    def run(self) -> Callable[..., Any]:
+        return self.adapt(self.deployed)
 
     @functools.cached_property
     def decomposed(self) -> Callable[..., Any]:
@@ -76,11 +81,12 @@ def export(
     patches: PatchSet,
     suite: Suite,
     adapt: Adapt = as_it_is,
+    stops_at_guards: bool = False,
 ) -> Program | Obstacle:
     """`module` is used up: export may leave traced values in its caches."""
     watch = torch_private.ExportWatch()
     guards = Guards(watch, suite.shapes, patches)
-    inputs = example.fresh()
+    inputs, spare = example.fresh(), copy_module(module) if target.runs_module else None
     hook = module.register_forward_pre_hook(
         lambda _, args, kwargs: watch.note_inputs(_in_order(example, args, kwargs)), with_kwargs=True
     )
@@ -89,9 +95,13 @@ def export(
     try:
         with watch.watching():
             exported = torch.export.export(module, inputs.args, inputs.kwargs, dynamic_shapes=spec, strict=strict)
+        if stops_at_guards and (guard := _guard_in_the_way(exported, guards, suite)):
+            return guard
         # Decomposing makes symbols of its own, so its guards are not recorded.
         lowered = exported.run_decompositions()
-        return Program(exported, lowered, adapt(target.load(exported, lowered)), guards, target, adapt)
+        inputs = example.fresh()
+        deployed = target.load_module(spare, inputs.args, inputs.kwargs) if spare is not None else target.load(exported, lowered)
+        return Program(exported, lowered, deployed, guards, target, adapt)
     except Rejected as rejected:
         stack = torch_private.parse_stack(rejected.node.meta.get("stack_trace") or "" if rejected.node else "")
         return Obstacle(Kind.TARGET, str(rejected), model_frames(stack, patches))
@@ -103,9 +113,18 @@ def export(
             return guards.culprit(samples, str(error))
         # A size that was pinned earlier is the cause of much that fails later.
         obstacle = guards.pinning(samples) or _from_error(error, patches)
-        return obstacle if obstacle.frames else guards.violated_by(samples) or obstacle
+        return obstacle if obstacle.frames else guards.violated_by(guards.binding(samples)) or obstacle
     finally:
         hook.remove()
+
+
+def _guard_in_the_way(exported: ExportedProgram, guards: Guards, suite: Suite) -> Obstacle | None:
+    """Finding it now saves decomposing a program that cannot hold."""
+    for sizes in guards.sizes_against(suite.space, [case.sample for case in suite.cases]):
+        suite.add_at(sizes)
+    sample = guards.breaking(case.sample for case in suite.cases)
+    is_refused = sample is not None and suite.reference.runner(exported.module())(sample).error is not None
+    return guards.violated_by([sample]) if sample and is_refused else None
 
 
 def _in_order(example: Sample, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

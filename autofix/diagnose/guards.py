@@ -7,7 +7,7 @@ import functools
 import itertools
 import random
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import sympy
@@ -15,6 +15,7 @@ import sympy
 from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
 from autofix.inputs.sample import Sample, Trait
 from autofix.inputs.shapes import Shapes
+from autofix.inputs.space import InputSpace
 from autofix.source.files import is_model_code
 from autofix.source.locate import Frame
 from autofix.source.patchset import PatchSet
@@ -60,24 +61,21 @@ class Guards:
         return {int(number) for _, condition in self._known for number in condition.atoms(sympy.Integer)}
 
     def _fails(self, condition: sympy.Basic, sizes: Mapping[str, int]) -> bool:
-        values = {self._symbols[name]: sympy.Integer(size) for name, size in sizes.items()}
-        try:
-            return condition.xreplace(values) == sympy.false
-        except (ArithmeticError, AssertionError, TypeError, ValueError):
-            return False
+        return _is_false(condition, tuple((symbol, sizes[str(symbol)]) for symbol in condition.free_symbols))
 
     def _first_failing(
         self, assignments: Iterable[Mapping[str, int]], kind: type = object
     ) -> tuple[Guard, sympy.Basic] | None:
         assignments = list(assignments)
         for guard, condition in self._known:
-            names = [str(symbol) for symbol in condition.free_symbols]
-            distinct = {tuple(sizes[name] for name in names) for sizes in assignments}
-            if isinstance(condition, kind) and any(
-                self._fails(condition, dict(zip(names, values))) for values in distinct
-            ):
+            if isinstance(condition, kind) and self._fails_on_any(condition, assignments):
                 return guard, condition
         return None
+
+    def _fails_on_any(self, condition: sympy.Basic, assignments: Iterable[Mapping[str, int]]) -> bool:
+        names = [str(symbol) for symbol in condition.free_symbols]
+        distinct = {tuple(sizes[name] for name in names) for sizes in assignments}
+        return any(self._fails(condition, dict(zip(names, values))) for values in sorted(distinct))
 
     def _obstacle(self, guard: Guard, condition: sympy.Basic) -> Obstacle:
         pinned = isinstance(condition, sympy.Eq) and condition.rhs.is_number and condition.lhs.is_Symbol
@@ -108,23 +106,41 @@ class Guards:
         ones = [sympy.Ne(self._symbols[name], 1) for name, size in self._shapes.sizes_of(sample).items() if size == 1]
         return sympy.And(*ones) if ones else None
 
-    def is_torchs_own(self, sample: Sample) -> bool:
-        """Whether only torch's habit of assuming that a size is not 0 or 1 stands against this input."""
-        sizes = self._shapes.sizes_of(sample)
-        failing = [guard for guard, condition in self._known if self._fails(condition, sizes)]
-        return bool(failing) and not any(_is_python_test(guard.stack) for guard in failing)
+    def sizes_against(self, space: InputSpace, samples: Iterable[Sample]) -> Iterator[dict[str, int]]:
+        """For each guard that no input breaks yet, sizes near the example's that would."""
+        known = [self._shapes.sizes_of(sample) for sample in self.binding(samples)]
+        example = self._shapes.sizes_of(self._shapes.example)
+        for _, condition in self._known:
+            if self._fails_on_any(condition, known):
+                continue
+            marks = {abs(int(number)) for number in condition.atoms(sympy.Integer)} | {1}
+            near = {a * b + step for a in marks for b in marks for step in (-1, 0, 1)} | set(range(1, 18))
+            for symbol in space.free_symbols():
+                step = space.steps.get(symbol.name, 1)
+                sizes = {size - (size - symbol.example) % step + up for size in near for up in (0, step)}
+                allowed = [size for size in sorted(sizes) if symbol.low <= size <= (symbol.high or size)]
+                moved = (space.following(example | {symbol.name: size}) for size in allowed)
+                failing = [each for each in moved if self._fails(condition, each)]
+                yield from failing[:1] + failing[1:][-1:] + failing[1:-1][:1]
 
-    def _binding(self, samples: Iterable[Sample]) -> list[Sample]:
-        return [sample for sample in samples if not sample.traits & {Trait.STRAY, Trait.TINY}]
+    def breaking(self, samples: Iterable[Sample]) -> Sample | None:
+        """An ordinary input that the first guard to fail turns away."""
+        plain = [sample for sample in self.binding(samples) if Trait.EMPTY not in sample.traits]
+        sizes = [self._shapes.sizes_of(sample) for sample in plain]
+        found = self._first_failing(sizes)
+        return found and next(sample for sample, at in zip(plain, sizes) if self._fails(found[1], at))
+
+    def binding(self, samples: Iterable[Sample]) -> list[Sample]:
+        return [sample for sample in samples if Trait.STRAY not in sample.traits]
 
     def pinning(self, samples: Iterable[Sample]) -> Obstacle | None:
-        found = self._first_failing(map(self._shapes.sizes_of, self._binding(samples)), sympy.Eq)
+        found = self._first_failing(map(self._shapes.sizes_of, self.binding(samples)), sympy.Eq)
         return self._obstacle(*found) if found else None
 
     def culprit(self, samples: Iterable[Sample], message: str) -> Obstacle:
         """The guard behind a constraint violation, which itself names no line."""
         samples = list(samples)
-        if found := self.pinning(samples) or self.violated_by(self._binding(samples)):
+        if found := self.pinning(samples) or self.violated_by(self.binding(samples)):
             return found
         anywhere = self._first_failing(self._anywhere_in_range())
         unproven = [
@@ -148,6 +164,14 @@ class Guards:
                 sorted(size for size in sizes if low <= size <= high) if symbol.declared else [symbol.example]
             )
         return ({name: rng.choice(sizes) for name, sizes in options.items()} for _ in itertools.repeat(None, 300))
+
+
+@functools.lru_cache(maxsize=2**17)
+def _is_false(condition: sympy.Basic, sizes: tuple[tuple[sympy.Symbol, int], ...]) -> bool:
+    try:
+        return condition.xreplace({symbol: sympy.Integer(size) for symbol, size in sizes}) == sympy.false
+    except (ArithmeticError, AssertionError, TypeError, ValueError):
+        return False
 
 
 def _is_python_test(stack: list[RawFrame]) -> bool:

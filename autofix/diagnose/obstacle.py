@@ -43,6 +43,14 @@ class Obstacle:
     excludes_valid_input: bool = True
     """False for a guard that no fuzzed input violates."""
 
+    @property
+    def pins_a_size(self) -> bool:
+        condition = self.condition
+        if not isinstance(condition, sympy.Eq) or not condition.rhs.is_number:
+            return False
+        # A derived size of 0 or 1 is one of torch's special cases, not a pin.
+        return bool(condition.lhs.is_Symbol or (condition.rhs > 1 and "Mod" not in str(condition.lhs)))
+
     def condition_text(self) -> str | None:
         if self.condition is None:
             return None

@@ -34,12 +34,12 @@ class Plan:
     def __init__(self, source: Loaded, job: Job, result: Result) -> None:
         self.source, self.job, self.result = source, job, result
         # The generated module stands in for every patch, and the script's own export stays as it is.
-        patches = PatchSet() if result.padded_code else result.ending.attempt.patches
+        patches = PatchSet() if result.is_generated else result.ending.attempt.patches
         self.spec_is_new = isinstance(job.dynamic_shapes, str) or any(
             s.edit.refinement for s in result.ending.attempt.steps
         )
         self.spec_is_written = False
-        if self.spec_is_new and source.export_call and not result.padded_code and result.report.dynamic_shapes:
+        if self.spec_is_new and source.export_call and not result.is_generated and result.report.dynamic_shapes:
             patches = self._with_new_spec(patches, *source.export_call)
         self.changes = {Path(path): (patch.original, render(patch)) for path, patch in patches.files.items()}
 
@@ -75,7 +75,7 @@ class Plan:
         return bool(self.changes or self.result.padded_code)
 
     def diff(self) -> str:
-        if self.result.padded_code:
+        if self.result.is_generated:
             return self.result.report.diff
         own = [path for path in self.changes if self._is_own(path)]
         root = Path.cwd() if all(path.is_relative_to(Path.cwd()) for path in own) else self.source.root
@@ -86,7 +86,7 @@ class Plan:
         return {path: _encoded(before) for path, (before, _) in self.changes.items()}
 
     def in_place(self) -> dict[Path, bytes]:
-        if self.result.padded_code:
+        if self.result.is_generated:
             raise InputError("--sizes padded writes a new module, so it needs -o DIR rather than --in-place")
         if installed := [path for path in self.changes if is_installed(str(path))]:
             raise InputError(
@@ -127,7 +127,7 @@ class Plan:
         return files | {path.relative_to(source.root): _encoded(text) for path, text in own.items() if text}
 
     def notes(self, folder: Path | None) -> list[str]:
-        if folder and self.result.padded_code:
+        if folder and self.result.is_generated:
             return [f"export `padded(model)` from {folder / PADDED_FILE} in place of the model"]
         if folder is None or all(map(self._is_own, self.changes)):
             return []

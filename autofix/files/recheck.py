@@ -60,7 +60,7 @@ def problem_with(plan: Plan, reference: str, script_args: Sequence[str]) -> str 
                 "inputs": [sample.leaves for sample in samples],
                 "expected": expected,
                 "shapes_code": report.dynamic_shapes_code if plan.spec_is_new and not plan.spec_is_written else "",
-                "is_padded": bool(plan.result.padded_code),
+                "is_padded": plan.result.is_generated,
                 "on_host": samples[0].on_host,
                 "strict": plan.job.strict,
                 "device": plan.job.home,

@@ -82,6 +82,12 @@ def same_shape_samples(space: InputSpace, seed: int) -> Iterator[Sample | None]:
         yield space.draw(RandomChoices(rng), space.shapes.sizes_of(space.shapes.example))
 
 
+def samples_at(space: InputSpace, sizes: Mapping[str, int], seed: int) -> Iterator[Sample | None]:
+    rng = random.Random(f"at {seed} {sorted(sizes.items())}")
+    while True:
+        yield space.draw(RandomChoices(rng), sizes)
+
+
 def hypothesis_samples(space: InputSpace, count: int, seed: int) -> Iterator[Sample | None]:
     @strategies.composite
     def inputs(draw: Any) -> Sample | None:

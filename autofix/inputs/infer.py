@@ -238,8 +238,8 @@ def runs_at(space: InputSpace, accepts: Accepts, sizes: Mapping[str, int], attem
     """Whether the model accepts these sizes, with the plainest values or with a few others."""
     calm = {f"{values.name} style": 0 for values in space.values.values() if not isinstance(values, Floats)}
     calm |= {f"{space.shapes.names[each.leaf]} {key}": 0 for each in space.packings for key in ("broken", "empty")}
-    for attempt in range(attempts):
-        sample = space.draw(RandomChoices(random.Random(attempt), calm) if attempt else Choices(), sizes)
-        if sample is not None and Trait.STRAY not in sample.traits and accepts(sample):
-            return True
-    return False
+    drawn = (space.draw(RandomChoices(random.Random(n), calm) if n else Choices(), sizes) for n in range(attempts))
+    ends = (0, LARGEST_INTEGER) if space.can_mimic() else ()
+    mimics = (space.draw(Choices({"mimic column": end}), sizes, mimic=True) for end in ends)
+    samples = filter(None, itertools.chain(drawn, mimics))
+    return any(Trait.STRAY not in sample.traits and accepts(sample) for sample in samples)

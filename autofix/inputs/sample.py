@@ -19,7 +19,6 @@ class Trait(enum.Enum):
     STRAY = "breaks a relation, or has signs that the example lacks: a repair may refuse it, but never miscompute it"
     INVALID = "breaks a relation that the report lists"
     EMPTY = "has a segment of length 0"
-    TINY = "is far smaller than the example, along an axis with no declared range"
     THRESHOLD = "has values exactly on a constant of the code"
     NON_FINITE = "holds NaN or infinity"
 

@@ -16,7 +16,6 @@ from autofix.inputs.shapes import Linear, Shapes, Symbol
 from autofix.inputs.values import Draw, Floats, Values
 from autofix.observe.constants import Constants
 
-TINY_SHARE = 4
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,8 @@ class InputSpace:
     links: dict[str, Link] = field(default_factory=dict)
     steps: dict[str, int] = field(default_factory=dict)
     """Sizes that the model accepts only in steps from the example's."""
+    is_picky: bool = False
+    """Whether the model rejects most drawn integers and masks, so that most inputs mimic the example's."""
 
     def relations(self) -> list[str]:
         found = [packing.describe(self.shapes) for packing in self.packings]
@@ -73,7 +74,10 @@ class InputSpace:
                 result[name] = link.form.at(result)
         return result
 
-    def draw(self, choices: Choices, fixed: Mapping[str, int] | None = None) -> Sample | None:
+    def can_mimic(self) -> bool:
+        return any(not isinstance(values, Floats) for values in self.values.values())
+
+    def draw(self, choices: Choices, fixed: Mapping[str, int] | None = None, mimic: bool = False) -> Sample | None:
         """An input, or None if the choices lead outside `dynamic_shapes`. `fixed` sizes bypass every relation."""
         traits: set[Trait] = set()
         sizes = dict(fixed) if fixed else self._draw_sizes(choices, traits)
@@ -90,8 +94,6 @@ class InputSpace:
             size = sizes[symbol.name]
             if size < symbol.low or (symbol.high is not None and size > symbol.high):
                 return None
-            if not symbol.declared and size * TINY_SHARE < symbol.example:
-                traits.add(Trait.TINY)
 
         tensors = [index for index, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
         shapes = {index: self.shapes.shape(index, sizes) for index in tensors}
@@ -101,6 +103,7 @@ class InputSpace:
             return None
         generator = torch.Generator().manual_seed(choices.integer("values", 0, 2**16))
         draw = Draw(choices, shapes, self.thresholds(), self.marks(), generator, traits)
+        draw.mimics = mimic or (self.is_picky and not choices.one_in("own values", 4))
         has_floats = False
         # Lengths and masks come first: they say where the floats are padding.
         for index in sorted(self.values, key=lambda index: isinstance(self.values[index], Floats)):

@@ -28,6 +28,26 @@ class Draw:
     traits: set[Trait] = field(default_factory=set)
     padding: list[torch.Tensor] = field(default_factory=list)
     """Masks, true past each row's length, for the tensors whose leading axes they match."""
+    mimics: bool = False
+    """Whether integers and masks keep the example's entries, for a model that accepts little else."""
+    _places: dict[tuple[bool, int, int], torch.Tensor] = field(default_factory=dict)
+
+    def resized(self, example: torch.Tensor, shape: Shape) -> torch.Tensor:
+        """The example with rows picked, and one column repeated or a run cut out, alike in every tensor."""
+        for axis, (old, new) in enumerate(zip(example.shape, shape)):
+            key = axis == 0 and len(shape) > 1, old, new
+            if key not in self._places:
+                self._places[key] = self._kept_places(*key)
+            example = example.index_select(axis, self._places[key])
+        return example
+
+    def _kept_places(self, is_batch: bool, old: int, new: int) -> torch.Tensor:
+        places = torch.arange(new)
+        if is_batch:
+            return (places + self.choices.integer("mimic row", 0, old - 1)) % old
+        last = min(old - 1, new)
+        at = last - self.choices.integer("mimic column", 0, last, [0, last])
+        return torch.where(places < at, places, (places + old - new).clamp(min=at))
 
     def uniform(self, shape: Shape) -> torch.Tensor:
         return torch.rand(shape, generator=self.generator)
@@ -53,6 +73,8 @@ class Values:
         self.styles = [self.like_example]
 
     def draw(self, draw: Draw, shape: Shape) -> torch.Tensor:
+        if draw.mimics and self.example.numel() and not isinstance(self, Floats):
+            return draw.resized(self.example, shape).clone()
         return draw.choices.pick(f"{self.name} style", self.styles)(draw, shape).to(self.example.dtype)
 
     def like_example(self, draw: Draw, shape: Shape) -> torch.Tensor:
@@ -162,7 +184,7 @@ class Integers(Values):
         values = super().draw(draw, shape)
         if not values.numel():
             return values
-        if shape and draw.choices.one_in(f"{self.name} sorted", 2 if self._order() else 12):
+        if shape and not draw.mimics and draw.choices.one_in(f"{self.name} sorted", 2 if self._order() else 12):
             values = values.sort(descending=self._order() < 0).values
         if values.min() < min(self._low, 0):
             draw.traits.add(Trait.STRAY)

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from torch import nn
+
 from autofix.rebuild.builder import Builder
 from autofix.rebuild.clones import PROBE, Instrumentation
 from autofix.source.files import Function, FunctionId
@@ -20,19 +22,38 @@ def probed(
     suite: Suite, patches: PatchSet, nodes: Mapping[FunctionId, Iterable[ast.AST]], see: Callable[[Any, Any], None]
 ) -> Runner:
     """`see(node, value)` gets each expression's value, and for a statement the variables just before it."""
+
+    def watch(node: Any, value: Any) -> Any:
+        see(node, value)
+        return value
+
+    return suite.reference.runner(probed_module(suite, patches, nodes, watch))
+
+
+def forced(suite: Suite, patches: PatchSet, key: FunctionId, test: ast.expr, outcome: bool) -> Runner:
+    """The model with one test always coming out one way."""
+    return suite.reference.runner(probed_module(suite, patches, {key: [test]}, lambda node, value: outcome))
+
+
+def probed_module(
+    suite: Suite,
+    patches: PatchSet,
+    nodes: Mapping[FunctionId, Iterable[ast.AST]],
+    change: Callable[[Any, Any], Any],
+) -> nn.Module:
+    """A module in which each of the expressions has the value that `change(node, value)` returns."""
     listed = [(key.path, node) for key, found in nodes.items() for node in found]
     numbers = {(path, type(node), extent(node)): number for number, (path, node) in enumerate(listed)}
 
     def probe(number: int, *value: Any) -> Any:
         frame = sys._getframe(1)
-        see(listed[number][1], value[0] if value else (frame.f_globals, dict(frame.f_locals)))
-        return value[0] if value else None
+        return change(listed[number][1], value[0] if value else (frame.f_globals, dict(frame.f_locals)))
 
     def rewrite(key: FunctionId, function: Function) -> None:
         _Wrap(key.path, numbers).generic_visit(function)
 
     builder = Builder(suite.reference.copy, suite.calls, patches, Instrumentation(frozenset(nodes), rewrite, probe))
-    return suite.reference.runner(builder.build())
+    return builder.build()
 
 
 class _Wrap(ast.NodeTransformer):

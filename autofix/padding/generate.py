@@ -102,12 +102,12 @@ class Generator:
             if s.is_Symbol and not torch_private.is_unbacked(s) and r.upper < 2**40
         }
 
-    def named(self, bound: sympy.Expr) -> str:
-        """A bound in the names of the inputs' axes."""
+    def named(self, bound: sympy.Expr, as_code: bool = False) -> str:
+        """A bound in the names of the dimensions, or as code that reads the inputs' shapes."""
         shapes = self._space.shapes
         names = {
-            shape_of(self._inputs[leaf])[axis]: sympy.Symbol(str(form))
-            for (leaf, axis), form in shapes.axes.items()
+            shape_of(self._inputs[leaf])[axis]: sympy.Symbol(shapes.axis_name(leaf, axis) if as_code else str(form))
+            for (leaf, axis), form in reversed(shapes.axes.items())
             if shape_of(self._inputs[leaf])
         }
         return size_code(bound.xreplace({size: name for size, name in names.items() if size.is_Symbol}))

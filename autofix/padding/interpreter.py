@@ -22,6 +22,7 @@ from autofix.padding.graphs import (
     shape_of,
     sizes_in,
 )
+from autofix.padding.needs import meets_padding
 from autofix.padding.sizes import Padded, Sizes
 from autofix.torch_private import named_arguments, unreplaced
 
@@ -82,10 +83,9 @@ class Interpreter:
         if not hasattr(node.target, "overloadpacket"):
             raise CannotPad(node, f"`{name}` has no padded form")
         call = table.Call(node, self._sizes, named_arguments(node.target, args, kwargs))
-        rule = table.elementwise if torch.Tag.pointwise in node.target.tags else table.RULES.get(name)
-        meets_padding = any(is_dynamic(size) for each in (node, *node.all_input_nodes) for size in sizes_in(each))
+        rule = table.rule_for(node)
         # The side of a branch that is not taken runs too, on indices that may be out of range.
-        if not meets_padding and not (self._taken and rule in (*_INDEXING, table.elementwise)):
+        if not meets_padding(node) and not (self._taken and rule in (*_INDEXING, table.elementwise)):
             return call.run()
         if rule is None:
             raise CannotPad(node, f"`{name}` is not in the table of padded operations")

@@ -14,7 +14,7 @@ from autofix.padding.table import Call, product, rule
 from autofix.torch_private import surely_equal
 
 
-def _groups(before: Sequence[Any], after: Sequence[Any]) -> Iterator[tuple[list[Any], list[Any]]]:
+def axis_groups(before: Sequence[Any], after: Sequence[Any]) -> Iterator[tuple[list[Any], list[Any]]]:
     """The shortest runs of axes that hold the same elements before and after a reshape."""
     before, after = ([size for size in shape if size != 1] for shape in (before, after))
     while before and after:
@@ -32,14 +32,18 @@ def _groups(before: Sequence[Any], after: Sequence[Any]) -> Iterator[tuple[list[
         yield before, after
 
 
+def needs_compaction(before: Sequence[Any], after: Sequence[Any]) -> bool:
+    return any(map(is_dynamic, [*before[1:], *after[1:]]))
+
+
 @rule("view", "_unsafe_view", "squeeze")
 def reshape(call: Call) -> torch.Tensor:
     """Axes are compacted as they merge, unless only the outermost one is padded."""
     sizes, value = call.sizes, call.first
-    groups = list(_groups(value.shape, call.shape))
+    groups = list(axis_groups(value.shape, call.shape))
     data = value.data.reshape([product([sizes.padded(size) for size in before]) for before, _ in groups])
     for axis, (before, after) in enumerate(groups):
-        if not any(map(is_dynamic, [*before[1:], *after[1:]])):
+        if not needs_compaction(before, after):
             count = product([sizes.padded(size) for size in after])
             data = (
                 data

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import contextlib
+from typing import Any
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -20,7 +22,12 @@ from autofix.padding.generate import Generator, lowered_for_padding
 from autofix.padding.graphs import CannotPad, is_dynamic, shape_of
 from autofix.padding.modules import Trimmed, with_padded_forward
 from autofix.padding.sizes import UNBOUNDED
-from autofix.source.locate import Frame
+from autofix.padding.traced import PaddingSite
+from autofix.rewrite.catalog import chosen_patterns
+from autofix.rewrite.pattern import Decline
+from autofix.source.files import is_model_code
+from autofix.source.patchset import PatchSet
+from autofix.source.locate import Frame, frame_of, function_of
 from autofix.targets import find_target
 from autofix.targets.base import all_nodes
 from autofix.torch_private import parse_stack
@@ -34,8 +41,11 @@ PADDED_FILE = "padded_model.py"
 class Padding:
     finding: Finding
     code: str = ""
+    """The generated module, if there is one."""
     maxima: tuple[str, ...] = ()
     assumptions: tuple[str, ...] = ()
+    patched: Attempt | None = None
+    """The fixes with the padding written into the source, where a pattern could do that."""
 
 
 class PaddingStage:
@@ -43,7 +53,7 @@ class PaddingStage:
         self._job, self._suite, self._examiner, self._attempt, self._exact = job, suite, examiner, attempt, exact
         self._used: set[str] = set()
 
-    def run(self, progress: Callable[[str], None]) -> Padding:
+    def run(self, progress: Callable[[str], None], always_generates: bool = False) -> Padding:
         assert self._exact.program is not None
         progress("padding every data-dependent size to its maximum")
         try:
@@ -55,12 +65,14 @@ class PaddingStage:
                     f"max_sizes names {min(unused)!r}, which holds no data-dependent size; "
                     f"these do: {', '.join(names) or 'none'}"
                 )
-            # Declared maxima waste more, but leave export nothing to prove.
-            for maxima in ({}, generator.maxima()):
-                code = generator.module_code(self._suite.reference.pristine, maxima)
-                finding, excluded = self._verified(code)
-                if finding.holds or finding.failure:
-                    break
+            patched, finding, excluded = self._in_source(generator) or (None, Finding(), 0)
+            code, maxima = "", {}
+            if patched is None:
+                code, maxima, finding, excluded = self._generated(generator)
+            elif always_generates:
+                with contextlib.suppress(CannotPad):
+                    code, _, generated, _ = self._generated(generator)
+                    code = code if generated.holds else ""
         except CannotPad as refusal:
             return Padding(Finding([self._obstacle(refusal)]))
         except InputError:
@@ -84,21 +96,52 @@ class PaddingStage:
         ]
         given = ", ".join(f"`{name}` is at most {size}" for name, size in (self._job.max_sizes or {}).items())
         assumption = f"{given}; `shapes` is -1 otherwise (excluded {excluded} of {len(self._suite.cases)} inputs)"
-        return Padding(finding, code, tuple(dict.fromkeys(limits)), (assumption,) * bool(given))
+        return Padding(finding, code, tuple(dict.fromkeys(limits)), (assumption,) * bool(given), patched)
 
-    def build(self, code: str) -> nn.Module:
+    def build(self, code: str, patched: Attempt | None = None) -> nn.Module:
+        if patched:
+            return self._examiner.builder(patched).build()
         return with_padded_forward(self._suite.reference.copy(), code)
 
-    def _verified(self, code: str) -> tuple[Finding, int]:
+    def _generated(self, generator: Generator) -> tuple[str, dict[Any, Any], Finding, int]:
+        # Declared maxima waste more, but leave export nothing to prove.
+        for maxima in ({}, generator.maxima()):
+            code = generator.module_code(self._suite.reference.pristine, maxima)
+            finding, excluded = self._verified(functools.partial(self.build, code), self._attempt.patches)
+            if finding.holds or finding.failure:
+                break
+        return code, maxima, finding, excluded
+
+    def _in_source(self, generator: Generator) -> tuple[Attempt, Finding, int] | None:
+        attempt, job = self._attempt, self._job
+        code = getattr(self._suite.reference.pristine.forward, "__code__", None)
+        key = function_of(code) if code and is_model_code(code.co_filename) else None
+        origins = [self._frames(node)[-1:] for node in generator.bounds.origins.values()]
+        if key is None or any(frame.function != key for frames in origins for frame in frames):
+            return None
+        frame = frame_of(key, attempt.patches.function(key).body[-1])
+        obstacle = Obstacle(Kind.PADDING, "the result is to have padded sizes", (frame,))
+        site = PaddingSite(self._suite, attempt.patches, obstacle, frame, attempt.spec)
+        site.given_maximum = self._given_maximum
+        for pattern in (each for each in chosen_patterns(job.select, job.ignore) if Kind.PADDING in each.kinds):
+            with contextlib.suppress(Decline, SyntaxError):
+                for edit in pattern.rewrite(site):
+                    patched = attempt.extended(pattern, site, edit)
+                    finding, excluded = self._verified(self._examiner.builder(patched).build, patched.patches)
+                    if finding.holds:
+                        return patched, finding, excluded
+        return None
+
+    def _verified(self, build: Callable[[], nn.Module], patches: PatchSet) -> tuple[Finding, int]:
         job, suite, attempt = self._job, self._suite, self._attempt
         adapt = functools.partial(Trimmed, like=suite.expected(suite.cases[0]).result)
         example, target = suite.reference.example.to(job.home), find_target(job.target)
-        program = export(self.build(code), example, attempt.spec, job.strict, target, attempt.patches, suite, adapt)
+        program = export(build(), example, attempt.spec, job.strict, target, patches, suite, adapt)
         if not isinstance(program, Program):
             return Finding([replace(program, message=f"in the padded form, {program.message}")]), 0
-        verifier, module = self._examiner.verifier(), adapt(self.build(code))
+        verifier, module = self._examiner.verifier(), adapt(build())
         runner, excused = suite.reference.runner(module), self._exact.excused
-        known = {*excused.tiny, *(failure.sample for failure in excused.empty)}
+        known = excused.samples
 
         def overflows(case: Case) -> bool:
             return (
@@ -110,7 +153,7 @@ class PaddingStage:
         valid = [case for case in suite.cases if case.sample not in known]
         cases = [case for case in valid if not overflows(case)]
         failure = verifier.program(program, cases, excused)
-        known |= {*excused.tiny, *(failure.sample for failure in excused.empty)}
+        known |= excused.samples
         cases = [case for case in cases if case.sample not in known]
         enforced = set().union(*(step.enforced_lines for step in attempt.steps))
         checked = [case for case in suite.rejected if case.cached and case.cached.rejection() in enforced]
@@ -122,7 +165,7 @@ class PaddingStage:
         if failure:
             return Finding([], failure), 0
         elsewhere = compare_elsewhere(
-            job, suite, lambda: self.build(code), attempt.spec, attempt.patches, adapt=adapt, cases=cases
+            job, suite, build, attempt.spec, patches, adapt=adapt, cases=cases
         )
         if elsewhere.problem:
             problem = elsewhere.problem

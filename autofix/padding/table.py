@@ -91,6 +91,10 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
     return register
 
 
+def rule_for(node: Node) -> Rule | None:
+    return elementwise if torch.Tag.pointwise in node.target.tags else RULES.get(operator_name(node))
+
+
 @rule("_to_copy", "clone", "alias", "detach", "floor_divide", "fill", "copy", "lift_fresh_copy")
 def elementwise(call: Call) -> torch.Tensor:
     """Padding stays in the padding."""

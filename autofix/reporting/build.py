@@ -65,14 +65,13 @@ def repair_report(job: Job, suite: Suite, engine: Engine, ending: Ending, paddin
         report.notes.append(f"export with these shapes:\n{report.dynamic_shapes_code or 'dynamic_shapes = None'}")
     if suite.reference.example.elements() != Sample(job.args, job.kwargs).elements():
         report.notes.append("export with an example whose first axis is at least 2; the one given was grown to that")
-    compared = find_target(job.target).describe()
+    report.notes += suite.target.notes(finding.program.lowered)
+    compared = suite.target.describe()
     if padding:
-        report.verdict, report.maxima, report.diff = (
-            "verified",
-            list(padding.maxima),
-            new_file_diff(PADDED_FILE, padding.code),
-        )
-        report.fixes.append(Fix("padded-sizes", "every data-dependent size is padded to a maximum, with masks"))
+        report.verdict, report.maxima = "verified", list(padding.maxima)
+        if padding.patched is None:
+            report.diff = new_file_diff(PADDED_FILE, padding.code)
+            report.fixes.append(Fix("padded-sizes", "every data-dependent size is padded to a maximum, with masks"))
         report.assumptions += padding.assumptions
         compared += "; eager results"
     elif attempt.patches.files:
@@ -94,14 +93,6 @@ def describe_evidence(
         report.assumptions.append(
             "no segment is empty: otherwise the program raises, or differs where the original gives NaN "
             f"(excluded {len(excused.empty)} of {total} inputs)"
-        )
-    if excused.tiny:
-        sizes = [suite.shapes.sizes_of(sample) for sample in excused.tiny]
-        symbols = suite.shapes.symbols
-        names = Counter(min(each, key=lambda name: each[name] / symbols[name].example) for each in sizes)  # noqa: B023
-        report.assumptions.append(
-            f"{', '.join(names)} not so small that an inner size falls to 1: torch's own guards refuse that "
-            f"(excluded {len(sizes)} of {total} inputs, each under a quarter of the example's size)"
         )
     if suite.reference.is_random:
         report.notes.append("the model is random in eval mode; both versions were run from the same seed")

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from autofix.inputs.shapes import Refinement
+from autofix.rewrite.pattern import EXPORTING
 from autofix.source import layout
 from autofix.source.files import SourceFile
 from autofix.source.patchset import PatchSet
@@ -22,11 +23,15 @@ class Edit:
     helpers: Mapping[str, str] = field(default_factory=dict)
     watched: list[ast.expr | ast.stmt] = field(default_factory=list)
     """The tests and loops that it rewrites. The repair is unproven until inputs have exercised them."""
+    predicates: dict[ast.AST, str] = field(default_factory=dict)
+    """For a watched test, the code that a branch operator takes in its place."""
     enforced: list[ast.stmt] = field(default_factory=list)
     """The `raise` and `assert` statements that the exported program takes over."""
     assumptions: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     refinement: Refinement | None = None
+    tracing_test: str = EXPORTING
+    """What the target has in place of `torch.compiler.is_exporting()`."""
     _splices: list[tuple[int, int, str]] = field(default_factory=list)
 
     def replace(self, node: ast.expr, code: str) -> Edit:
@@ -83,7 +88,8 @@ class Edit:
         """Raises SyntaxError if the result is not Python."""
         if not self._splices:
             return patches
-        text = layout.spliced(self.source, 0, len(self.source.text), self._splices)
+        splices = [(start, end, code.replace(EXPORTING, self.tracing_test)) for start, end, code in self._splices]
+        text = layout.spliced(self.source, 0, len(self.source.text), splices)
         uses_torch = bool(self.helpers) or any(re.search(r"\btorch\.", code) for _, _, code in self._splices)
         patched = patches.with_text(
             self.source.path, text, self.helpers, uses_torch and not _imports_torch(self.source)

@@ -31,6 +31,7 @@ class Example:
     target: str = "export"
     matches: bool = True
     """False for a near-miss, which this pattern must not be the one to repair."""
+    sizes: str = "exact"
 
 
 class Pattern:
@@ -40,6 +41,8 @@ class Pattern:
     rank: ClassVar[int]
     """Lower ranks are tried first. From LAST_RESORT on, only after every frame of the stack has had its turn."""
     kinds: ClassVar[tuple[Kind, ...]] = (Kind.DATA, Kind.GUARD, Kind.TRACE, Kind.MISMATCH)
+    emits: ClassVar[tuple[str, ...]] = ()
+    """`LOOP` or `COND` of `autofix.targets.base`, which steer the choice for a back end."""
     examples: ClassVar[tuple[Example, ...]]
     after: ClassVar[str]
     """What the first example becomes."""
@@ -58,3 +61,4 @@ class Pattern:
 
 
 LAST_RESORT = 900
+EXPORTING = "torch.compiler.is_exporting()"

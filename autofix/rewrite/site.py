@@ -22,6 +22,7 @@ from autofix.observe.facts import Facts
 from autofix.observe.probes import probed
 from autofix.rebuild.clones import load_helpers
 from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import EXPORTING
 from autofix.source import layout
 from autofix.source.files import FunctionId
 from autofix.source.locate import Frame, extent
@@ -218,7 +219,7 @@ class Site:
     def helper(self, function: Callable[..., Any]) -> str:
         """Copy a plain torch function, and those that it calls, into the user's file. Returns its name there."""
         assert isinstance(function, FunctionType)
-        code, name = inspect.getsource(function), function.__name__
+        code, name = inspect.getsource(function).replace(EXPORTING, self.suite.target.tracing_test), function.__name__
         for word in dict.fromkeys(re.findall(r"\b_\w+\b", code)):
             if word != name and isinstance(function.__globals__.get(word), FunctionType):
                 code = re.sub(rf"\b{word}\b", self.helper(function.__globals__[word]), code)
@@ -232,7 +233,7 @@ class Site:
         return f"{name}_exportable"
 
     def edit(self, summary: str) -> Edit:
-        return Edit(self.source, summary, self._helpers)
+        return Edit(self.source, summary, self._helpers, tracing_test=self.suite.target.tracing_test)
 
 
 def atom(code: str) -> str:

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from autofix.errors import InputError
+from autofix.targets.aoti import Aoti
 from autofix.targets.base import Target
+from autofix.targets.compile import Compile
+from autofix.targets.executorch import ExecuTorch
+from autofix.targets.tvm import Tvm
 from autofix.targets.onnx import Onnx
 from autofix.targets.tensorrt import TensorRT
 
-TARGETS = {target.name: target for target in (Target(), Onnx(), TensorRT())}
+TARGETS = {target.name: target for target in (Target(), Onnx(), Tvm(), Aoti(), ExecuTorch(), Compile(), TensorRT())}
 
 
 def find_target(name: str) -> Target:

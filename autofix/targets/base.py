@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import importlib.util
+import io
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 from torch.export import ExportedProgram
+
+from autofix.errors import InputError
+from autofix.torch_private import error_chain, tree_leaves, tree_unflatten
+
+LOOP, COND = "a loop operator", "torch.cond"
+LOOP_OPERATORS = ("while_loop", "scan", "map_impl")
 
 
 class Rejected(Exception):
@@ -15,19 +26,73 @@ class Rejected(Exception):
         self.node = node
 
 
+@dataclass(frozen=True)
+class Deployed:
+    """A program on its back end."""
+
+    run: Callable[..., Any]
+    """Has the model's signature."""
+    artifact: Callable[[], bytes]
+    """The file that holds what `run` runs."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.run(*args, **kwargs)
+
+
 class Target:
     """Plain `torch.export`: the decomposed program, run by torch."""
 
     name = "export"
+    title = "torch.export"
+    suffix: str | None = ".pt2"
+    """Of the file that `--save` writes."""
+    packages: dict[str, str] = {}
+    """The modules that it imports, and the distributions that hold them."""
     keeps_effects = True
-    """Whether the loaded program writes to its inputs as the model does."""
+    """Whether the loaded program writes to its inputs as the model does. If not, it is run beside torch's own."""
+    lacks: tuple[str, ...] = ()
+    """Patterns that would emit one of these are passed over."""
+    dislikes: tuple[str, ...] = ()
+    """Patterns that would emit one of these come last."""
+    tracing_test = "torch.compiler.is_exporting()"
+    """How a patch tells tracing from eager mode."""
+    runs_module = False
+    """Whether it takes the module itself, through `load_module`, rather than an exported program."""
 
     def require(self) -> None:
         """Raise InputError if the back end is not installed."""
+        if missing := [name for name in self.packages if not importlib.util.find_spec(name)]:
+            raise InputError(f"target {self.name} needs {missing[0]}: pip install {' '.join(self.packages.values())}")
 
-    def load(self, exported: ExportedProgram, lowered: ExportedProgram) -> Callable[..., Any]:
-        """The program as a function with the model's signature. Raises Rejected."""
-        return lowered.module()
+    def load(self, exported: ExportedProgram, lowered: ExportedProgram) -> Deployed:
+        """Raises Rejected."""
+        return Deployed(lambda *args, **kwargs: lowered.module()(*args, **kwargs), lambda: _saved(exported))
+
+    def load_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Deployed:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Undo what loading left behind in the process."""
+
+    def objection(self, node: torch.fx.Node) -> str | None:
+        """What the back end is known not to take in this node."""
+        return LOOP if LOOP in self.lacks and operator_of(node) in LOOP_OPERATORS else None
+
+    def screen(self, lowered: ExportedProgram) -> None:
+        for node in all_nodes(lowered):
+            if reason := self.objection(node):
+                raise Rejected(node, f"{self.title} does not take {reason}")
+
+    def rejection(self, error: Exception, *programs: ExportedProgram) -> Rejected:
+        """The back end's own error, with the node that it names or else one that it is known not to take."""
+        chain = error_chain(error)
+        nodes = [node for program in programs for node in all_nodes(program) if node.op == "call_function"]
+        text = " ".join(str(link)[:2000] for link in chain[::-1])
+        named = re.findall(r"(?:aten(?:\.|::)|\[')(\w+)", text)
+        suspects = [node for name in named[:1] for node in nodes if operator_of(node) == name]
+        node = next(iter([*filter(self.objection, suspects), *suspects, *filter(self.objection, nodes)]), None)
+        cause = (str(chain[-1]).strip().splitlines() or [type(chain[-1]).__name__])[0][:300]
+        return Rejected(node, f"{self.title} rejects the program: {cause}")
 
     def before_padding(self) -> Target:
         """What a program must satisfy when the padding pass is still to come."""
@@ -36,8 +101,39 @@ class Target:
     def describe(self) -> str:
         return "the decomposed torch.export program"
 
+    def notes(self, lowered: ExportedProgram) -> list[str]:
+        return []
+
+
+def _saved(program: ExportedProgram) -> bytes:
+    torch.export.save(program, buffer := io.BytesIO())
+    return buffer.getvalue()
+
 
 def all_nodes(program: ExportedProgram) -> Iterator[torch.fx.Node]:
     for module in program.graph_module.modules():
         if isinstance(module, torch.fx.GraphModule):
             yield from module.graph.nodes
+
+
+def operator_of(node: torch.fx.Node) -> str:
+    return str(getattr(node.target, "__name__", "")).partition(".")[0]
+
+
+def with_signature(exported: ExportedProgram, run: Callable[[list[Any]], Sequence[Any]]) -> Callable[..., Any]:
+    """A back end's function of flat inputs, which leaves None out of its results, as a function like the model."""
+    results = [spec.arg for spec in exported.graph_signature.output_specs if spec.kind.name == "USER_OUTPUT"]
+    present = [each for each in results if getattr(each, "value", 0) is not None]
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        outputs = iter([each for each in run(tree_leaves((args, kwargs))) if each is not None][-len(present) :])
+        flat = [_restored(next(outputs), each) if each in present else None for each in results]
+        return tree_unflatten(flat, exported.call_spec.out_spec)
+
+    return call
+
+
+def _restored(output: Any, spec: Any) -> Any:
+    if type(spec).__name__ == "TensorArgument":
+        return torch.as_tensor(output)
+    return output.item() if hasattr(output, "item") else output

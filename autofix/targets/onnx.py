@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
-import importlib.util
-from collections.abc import Callable
 from typing import Any
 
+import numpy
 import torch
 from torch.export import ExportedProgram
 
-from autofix.errors import InputError
-from autofix.targets.base import Rejected, Target, all_nodes
-from autofix.torch_private import error_chain, tree_leaves, tree_unflatten
+from autofix.targets.base import Deployed, Target, operator_of, with_signature
 
 
 class Onnx(Target):
     name = "onnx"
+    title = "ONNX"
+    suffix = ".onnx"
+    packages = {name: name for name in ("onnx", "onnxscript", "onnxruntime")}
     keeps_effects = False
 
-    def require(self) -> None:
-        if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not importlib.util.find_spec(name)]:
-            raise InputError(f"target onnx needs {missing[0]}: pip install onnx onnxscript onnxruntime")
+    def objection(self, node: torch.fx.Node) -> str | None:
+        name = operator_of(node)
+        if name in ("remainder", "fmod") and isinstance(getattr(node.args[1], "meta", {}).get("val"), torch.SymInt):
+            return "a tensor modulo a dynamic size"
+        is_unknown = name in ("searchsorted", "nonzero_static", "map_impl")
+        return f"`{name}`" if is_unknown or node.kwargs.get("stable") or node.kwargs.get("output_size") else None
 
-    def load(self, exported: ExportedProgram, lowered: ExportedProgram) -> Callable[..., Any]:
+    def load(self, exported: ExportedProgram, lowered: ExportedProgram) -> Deployed:
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
@@ -30,30 +33,20 @@ class Onnx(Target):
         try:
             converted = torch.onnx.export(exported, verbose=False)
             assert converted is not None
-            session = onnxruntime.InferenceSession(converted.model_proto.SerializeToString(), options)
+            model = converted.model_proto.SerializeToString()
+            session = onnxruntime.InferenceSession(model, options)
         except Exception as error:
-            text = " ".join(map(str, error_chain(error)))
-            node = next((node for node in all_nodes(lowered) if f"node %{node.name} " in text), None)
-            cause = str(error_chain(error)[-1]).strip().splitlines()[0][:300]
-            raise Rejected(node, f"ONNX conversion fails: {cause}") from None
-        specs = exported.graph_signature.output_specs
-        results = [spec.arg for spec in specs if spec.kind.name == "USER_OUTPUT"]
+            raise self.rejection(error, lowered, exported) from None
+        inputs = [spec.arg for spec in exported.graph_signature.input_specs if spec.kind.name == "USER_INPUT"]
 
-        def run(*args: Any, **kwargs: Any) -> Any:
-            tensors = [leaf.cpu().numpy() for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-            feed = {slot.name: value for slot, value in zip(session.get_inputs(), tensors, strict=True)}
-            expected = [each for each in results if getattr(each, "value", 0) is not None]
-            outputs = iter(session.run(None, feed)[-len(expected) :])
-            flat = [_restored(next(outputs), each) if each in expected else None for each in results]
-            return tree_unflatten(flat, exported.call_spec.out_spec)
+        def run(leaves: list[Any]) -> Any:
+            given = [leaf for leaf, spec in zip(leaves, inputs) if type(spec).__name__ != "ConstantArgument"]
+            arrays = [leaf.cpu().numpy() if isinstance(leaf, torch.Tensor) else numpy.array(leaf) for leaf in given]
+            return session.run(None, {slot.name: x for slot, x in zip(session.get_inputs(), arrays, strict=True)})
 
-        return run
+        return Deployed(with_signature(exported, run), lambda: model)
 
     def describe(self) -> str:
         import onnxruntime
 
         return f"the ONNX model in ONNX Runtime {onnxruntime.__version__} on the CPU"
-
-
-def _restored(output: Any, spec: Any) -> Any:
-    return torch.as_tensor(output) if type(spec).__name__ == "TensorArgument" else output.item()

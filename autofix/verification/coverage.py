@@ -32,6 +32,8 @@ class Watched:
     function: FunctionId
     node: ast.expr | ast.stmt
     shown: ast.expr | ast.stmt
+    predicate: str = ""
+    """The code that a branch operator now takes in place of the test."""
 
     @property
     def needed(self) -> tuple[str, ...]:
@@ -90,7 +92,11 @@ def _exercise(suite: Suite, patches: PatchSet, watched: list[Watched], search: b
 
     wanted = [(each, outcome) for each in watched for outcome in each.needed]
     cost = suite.reference.cost
-    draws = min(SEARCH_DRAWS, int(3e5 / max(cost.operations, 1)) + 100) if search else 0
+    draws = min(SEARCH_DRAWS, int(6e4 / max(cost.operations, 1)) + 60) if search else 0
+    # The same draws would fail in the same way.
+    searched = {(each.function, ast.dump(each.node)) for each in watched}
+    draws *= not searched <= suite.searched
+    suite.searched |= searched
     for sample in suite.more_samples(draws):
         if not is_rare(wanted, ENOUGH):
             break
@@ -113,7 +119,7 @@ def unproven(suite: Suite, watched: Sequence[Watched], counts: Sequence[Counter[
     for each, outcomes in zip(watched, counts):
         branch = each.count(outcomes)
         for outcome in each.needed:
-            if not outcomes[outcome]:
+            if not outcomes[outcome] and not outcomes[f"forced {outcome}"]:
                 wanted = "runs more than once" if outcome == "repeated" else f"is {outcome}"
                 gaps.append(
                     f"pass as inputs= an example for which `{branch.source}` ({branch.file}:{branch.line}) {wanted}"

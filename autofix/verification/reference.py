@@ -28,6 +28,8 @@ from autofix.verification.running import Cost, Meter, Outcome, ParameterGuard, R
 CPU = torch.device("cpu")
 FIRST_RUN_SECONDS = 600
 LARGEST_FLOAT64_COPY = 50_000_000
+USUAL_ELEMENTS = 1e7
+UNMETERED_GROWTH = 3
 NOISE_CAP = 1e-3
 """An input placed on a threshold flips under any rounding; that must not excuse a bound that is off."""
 
@@ -49,6 +51,8 @@ class Reference:
         except Exception as error:
             raise InputError(f"the model cannot be copied, and autofix works only on copies: {error}") from None
         self._written: list[torch.Tensor] = []
+        self.spent_on_large = 0.0
+        """Elements computed beyond the usual cost of an input."""
         self.seconds = timeout or FIRST_RUN_SECONDS
         self._first_runs()
 
@@ -71,6 +75,7 @@ class Reference:
         meter = Meter(Cost(math.inf, math.inf))
         self.run(self.example, meter)
         self.cost = Cost(meter.operations, meter.elements)
+        self._reads_values = meter.reads_values
         self.is_random = self._is_random(first)
         if self.pristine.training and (self.is_random or self.run.changed):
             raise InputError(
@@ -102,13 +107,28 @@ class Reference:
         """How many times larger than the example an input may be."""
         return min(max(2e8 / max(self.cost.elements, 1), 3), 4096)
 
-    def outcome(self, sample: Sample) -> Outcome:
+    def outcome(self, sample: Sample, frugal: bool = False) -> Outcome:
         """The original's result, or an error if it rejects the input or the input costs too much."""
         if self._screen is self.run and self.device != CPU and Trait.STRAY in sample.traits:
             return Outcome(error=TooCostly())
+        if self._screen is self.run and self._costs_like_the_example(sample):
+            return self.run(sample)
         limit = Cost(max(30 * self.cost.operations, 20_000), max(6 * self.cost.elements, 2e8))
-        screened = self._screen(sample, Meter(limit))
+        usual = max(6 * self.cost.elements, USUAL_ELEMENTS)
+        meter = Meter(replace(limit, elements=usual) if frugal else limit)
+        screened = self._screen(sample, meter)
+        self._reads_values |= meter.reads_values
+        self.spent_on_large += max(meter.elements - usual, 0)
         return screened if screened.error is not None or self._screen is self.run else self.run(sample)
+
+    def _costs_like_the_example(self, sample: Sample) -> bool:
+        """Then it needs no meter, which would triple its cost."""
+        is_large = sample.elements() > UNMETERED_GROWTH * self.example.elements()
+        if self._reads_values or is_large or UNMETERED_GROWTH**2 * self.cost.elements > USUAL_ELEMENTS:
+            return False
+        pairs = zip(sample.leaves, self.example.leaves)
+        counts = [(a, b) for a, b in pairs if isinstance(a, torch.Tensor) and a.numel() and not a.is_floating_point()]
+        return all(a.double().abs().max() <= 2 * b.double().abs().max() + 2 for a, b in counts if b.numel())
 
     def accepts(self, sample: Sample) -> bool:
         return self.outcome(sample).error is None

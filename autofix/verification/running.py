@@ -53,10 +53,13 @@ class Meter(TorchDispatchMode):
     def __init__(self, limit: Cost) -> None:
         super().__init__()
         self.operations = self.elements = 0
+        self.reads_values = False
+        """Whether tensor values may have decided how much work there was."""
         self._limit = limit
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.operations += 1
+        self.reads_values |= func is torch.ops.aten._local_scalar_dense.default
         if self.operations > self._limit.operations or _requested(func, args) > self._limit.elements:
             raise TooCostly
         result = func(*args, **(kwargs or {}))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 from dataclasses import replace
 
 from torch import nn
@@ -29,7 +30,7 @@ from autofix.verification.verifier import Excused, Failure, Verifier
 
 def run_verify(job: Job, other: nn.Module, progress: Progress = lambda message: None) -> Report:
     check_module(other)
-    with contained():
+    with contained(), contextlib.closing(find_target(job.target)):
         if job.sizes != "exact":
             raise InputError("verify compares exact results; wrap a padded rewrite in a module that calls autofix.trim")
         suite, spec = prepare(job, progress, copy_module(other))

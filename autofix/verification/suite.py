@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,6 +20,7 @@ from autofix.inputs.space import InputSpace
 from autofix.job import Job
 from autofix.observe.calls import CallGraph
 from autofix.observe.constants import Constants
+from autofix.targets import find_target
 from autofix.verification.compare import flatten
 from autofix.verification.reference import Reference, eager_failure
 from autofix.verification.running import Outcome, Runner
@@ -29,6 +30,8 @@ SAME_SHAPE = 4
 REJECTIONS_KEPT = 24
 ATTEMPTS_PER_INPUT = 8
 CACHED_ELEMENTS = 20_000_000
+LARGE_INPUT_BUDGET = 5e8
+"""Elements for unusually large inputs, after which only those aimed at a guard are kept."""
 
 
 @dataclass(eq=False)
@@ -39,14 +42,17 @@ class Case:
 
 class Suite:
     def __init__(self, job: Job, reference: Reference, spec: Any, also_trace: nn.Module | None = None) -> None:
-        self.reference, self._job = reference, job
+        self.reference, self._job, self.target = reference, job, find_target(job.target)
         self.calls, self.constants = CallGraph(), Constants()
         self.cases: list[Case] = []
         self.rejected: list[Case] = []
         """Inputs that the original's own `raise` or `assert` turns away."""
         self.witnesses: list[Case] = []
         """Cases that show something the first few do not, such as a rare branch."""
-        self._cached_elements = 0
+        self._cached_elements = self._offered = 0
+        self.searched: set[Any] = set()
+        """The branches and loops for which further draws have been searched."""
+        self._sizes_tried: set[Any] = set()
         self.shapes = read_shapes(reference.pristine, reference.example, spec)
         self._runners = [reference.run, *([reference.runner(also_trace)] if also_trace else [])]
         for module in (reference.pristine, also_trace):
@@ -65,6 +71,10 @@ class Suite:
         job, space = self._job, self.space
         early = min(OBSERVED // 2, job.examples)
         self._take(generate.random_samples(space, f"early {job.seed}"), early)
+        if self._offered > 4 * len(self.cases) and space.can_mimic():
+            space.is_picky = True
+            self._take(generate.random_samples(space, f"picky {job.seed}"), early + 1 - len(self.cases))
+        early = len(self.cases) - 1
         self._trace(case.sample for case in self.cases[1:])
         self._add_given()
         traced = len(self.cases)
@@ -89,6 +99,16 @@ class Suite:
         if new:
             self._take(generate.edge_samples(self.space, self._job.seed, sorted(new)), self._job.examples // 8)
 
+    def add_at(self, sizes: Mapping[str, int], count: int = 1) -> list[Case]:
+        """Add inputs of just these sizes, if the original accepts any."""
+        key = frozenset(sizes.items()), count
+        if key in self._sizes_tried:
+            return []
+        self._sizes_tried.add(key)
+        samples = itertools.islice(generate.samples_at(self.space, sizes, self._job.seed), 3 + 2 * count)
+        added = (self.add(sample) for sample in samples if sample and Trait.STRAY not in sample.traits)
+        return list(itertools.islice(filter(None, added), count))
+
     def _add_given(self) -> None:
         job, offered, kept = self._job, 0, 0
         for sample in generate.given_samples(job.inputs, self.reference.example, job.examples, job.seed):
@@ -108,8 +128,10 @@ class Suite:
 
     def _take(self, samples: Iterable[Sample | None], count: int) -> list[Case]:
         taken: list[Case] = []
-        for sample in itertools.islice(samples, max(count, 0) * ATTEMPTS_PER_INPUT):
-            if sample is not None and (case := self.add(sample)):
+        attempts = ATTEMPTS_PER_INPUT // 2 if self.space.is_picky else ATTEMPTS_PER_INPUT
+        for sample in itertools.islice(samples, max(count, 0) * attempts):
+            frugal = self.reference.spent_on_large > LARGE_INPUT_BUDGET
+            if sample is not None and (case := self.add(sample, frugal)):
                 taken.append(case)
                 if len(taken) == count:
                     break
@@ -123,9 +145,10 @@ class Suite:
     def trace(self, runner: Runner, sample: Sample) -> None:
         runner(sample, self.calls.recording(self.constants.read_frame))
 
-    def add(self, sample: Sample) -> Case | None:
+    def add(self, sample: Sample, frugal: bool = False) -> Case | None:
         """Keep the input if the original accepts it."""
-        outcome = self.reference.outcome(sample)
+        self._offered += 1
+        outcome = self.reference.outcome(sample, frugal)
         if outcome.error is not None:
             place = outcome.rejection()
             alike = sum(case.cached is not None and case.cached.rejection() == place for case in self.rejected)

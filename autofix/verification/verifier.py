@@ -35,7 +35,10 @@ class Excused:
     """Valid inputs that the program refused loudly, and that a stated assumption can exclude."""
 
     empty: list[Failure] = field(default_factory=list)
-    tiny: list[Sample] = field(default_factory=list)
+
+    @property
+    def samples(self) -> set[Sample]:
+        return {failure.sample for failure in self.empty}
 
 
 def _result(runner: Runner, sample: Sample) -> Any:
@@ -88,7 +91,7 @@ class Verifier:
         failure = self._run_by(self.reference.runner(program.decomposed), "exported program", program, cases, excused)
         if failure is None and not program.target.keeps_effects:
             # A back end drops run-time checks, so it cannot refuse what torch's own program may.
-            refused = {*excused.tiny, *(each.sample for each in excused.empty)}
+            refused = excused.samples
             cases = [case for case in cases if Trait.STRAY not in case.sample.traits and case.sample not in refused]
             runner = self.reference.runner(program.run)
             failure = self._run_by(runner, f"{program.target.name} model", program, cases, excused)
@@ -113,8 +116,6 @@ class Verifier:
                     return failure
             elif Trait.STRAY in traits and not isinstance(failure.error, TimeoutError):
                 continue
-            elif Trait.TINY in traits and program.guards.is_torchs_own(case.sample):
-                excused.tiny.append(case.sample)
             elif Trait.EMPTY in traits and not isinstance(failure.error, TimeoutError):
                 excused.empty.append(failure)
             else:

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 
 from autofix.analysis.liveness import jumps
 from autofix.patterns.branches import runtime
-from autofix.patterns.branches.lowering import Style, blocked_branch, lower_branch
+from autofix.patterns.branches.lowering import Style, blocked_branch, lower_branch, ways_to_end
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
 from autofix.rewrite.site import Site
+from autofix.targets.base import COND
 
 
 class BranchToCond(Pattern):
@@ -22,6 +23,7 @@ class BranchToCond(Pattern):
 
     name = "branch-to-cond"
     rank = 500
+    emits = (COND,)
     examples = (
         Example(
             """
@@ -88,8 +90,5 @@ class BranchToCond(Pattern):
         cond, summary = site.helper(runtime._cond), "`{test}` picks its side through torch.cond"
         is_size_test = not site.facts.is_tensor(branch.test) or site.operation(branch.test, "any")
         wrappers = ["", site.helper(runtime._with_unknown_sizes)] if is_size_test else [""]
-        can_take_rest = (
-            isinstance(branch, ast.If) and branch in site.function.body[:-1] and not jumps(branch, ast.Return)
-        )
-        for takes_rest, wrapper in itertools.product((False, True) if can_take_rest else (False,), wrappers):
+        for takes_rest, wrapper in itertools.product(ways_to_end(site, branch), wrappers):
             yield lower_branch(site, branch, Style(cond, summary, takes_rest=takes_rest, wrapper=wrapper))

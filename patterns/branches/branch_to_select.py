@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from autofix.patterns.branches import runtime
-from autofix.patterns.branches.lowering import Style, blocked_branch, lower_branch
+from autofix.patterns.branches.lowering import Style, blocked_branch, lower_branch, ways_to_end
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
 from autofix.rewrite.site import Site
@@ -59,8 +59,10 @@ class BranchToSelect(Pattern):
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
-        if (branch := blocked_branch(site)) is not None:
-            style = Style(site.helper(runtime._select), "both sides of `{test}` run, and torch.where keeps one", True)
-            edit = lower_branch(site, branch, style)
+        if (branch := blocked_branch(site)) is None:
+            return
+        summary = "both sides of `{test}` run, and torch.where keeps one"
+        for takes_rest in ways_to_end(site, branch):
+            edit = lower_branch(site, branch, Style(site.helper(runtime._select), summary, True, takes_rest))
             edit.notes.append(f"the exported program pays for both sides of `{ast.unparse(branch.test)}`")
             yield edit

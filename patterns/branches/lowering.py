@@ -38,6 +38,16 @@ def blocked_branch(site: Site) -> ast.If | ast.IfExp | None:
     return branch
 
 
+def ways_to_end(site: Site, branch: ast.If | ast.IfExp) -> tuple[bool, ...]:
+    """The values of `Style.takes_rest` that are worth trying."""
+    if not isinstance(branch, ast.If) or branch not in site.function.body[:-1] or jumps(branch, ast.Return):
+        return (False,)
+    on_one_side = set(bound(branch.body)) ^ set(bound(branch.orelse))
+    values, live = Variables(site, branch).values, Liveness(site.function).after[branch]
+    is_optional = any(value is None for name in on_one_side & live for value in values.get(name, []))
+    return (True,) if is_optional else (False, True)
+
+
 def tuple_code(names: Sequence[str]) -> str:
     return ", ".join(names) if names else "()"
 
@@ -45,6 +55,7 @@ def tuple_code(names: Sequence[str]) -> str:
 def lower_branch(site: Site, branch: ast.If | ast.IfExp, style: Style) -> Edit:
     edit = site.edit(style.summary.format(test=ast.unparse(branch.test)))
     edit.watched.append(branch.test)
+    edit.predicates[branch.test] = Predicates(site).of(branch.test).code
     if isinstance(branch, ast.IfExp):
         return _lower_expression(site, branch, style, edit)
     if jumps(branch, ast.Break, ast.Continue):

@@ -13,11 +13,10 @@ from autofix.analysis.variables import Variables
 from autofix.patterns.branches.lowering import blocked_branch
 from autofix.patterns.branches.predicates import Predicates
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.pattern import EXPORTING, Decline, Example, Pattern
 from autofix.rewrite.site import Scope, Site
 from autofix.source.layout import block
 
-EXPORTING = "torch.compiler.is_exporting()"
 
 
 class NeedlessBranch(Pattern):

@@ -53,6 +53,9 @@ class Predicates:
                 return self.of(operand, negate)
             case ast.Call(_, [operand]) if site.calls(test, any, all) and facts.is_tensor(operand):
                 return self._tensor(f"{atom(self._code(operand))}.{site.resolve(test.func).__name__}()", negate)
+            case ast.Call(_, [operand]) if site.calls(test, any, all) and self._has_fixed_length(operand):
+                code = f"{site.helper(runtime._any if site.calls(test, any) else runtime._all)}({self._listed(operand)})"
+                return Predicate(f"torch.sym_not({code})" if negate else code, False)
             case ast.Call(ast.Attribute(owner, "item"), []) if facts.is_tensor(owner):
                 return self.of(owner, negate)
             case ast.Call(_, [first, second, *_]) if site.calls(test, torch.equal, torch.allclose):
@@ -83,6 +86,16 @@ class Predicates:
             raise Decline(f"`{ast.unparse(test)}` is neither a tensor nor a number")
         return Predicate(f"torch.sym_not({code})" if negate else code, False)
 
+    def _has_fixed_length(self, node: ast.expr) -> bool:
+        is_comprehension = isinstance(node, ast.GeneratorExp | ast.ListComp)
+        sources = [each.iter for each in node.generators] if is_comprehension else [node]  # type: ignore[attr-defined]
+        sources = [part for each in sources for part in (each.args if self._site.calls(each, zip) else [each])]
+        return all(self._facts.is_a(each, list | tuple | range) and not self._facts.length_varies(each) for each in sources)
+
+    def _listed(self, node: ast.expr) -> str:
+        code = self._code(node)
+        return f"[{code[1:-1]}]" if isinstance(node, ast.GeneratorExp) else code
+
     def _looks_like_tensor(self, node: ast.expr) -> bool:
         return isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in ("any", "all")
 
@@ -92,6 +105,11 @@ class Predicates:
     def _membership(self, left: ast.expr, right: ast.expr, negate: bool) -> Predicate:
         if self._facts.is_tensor(right):
             return self._tensor(f"({atom(self._code(right))} == {atom(self._code(left))}).any()", negate)
+        if not isinstance(right, ast.Tuple | ast.List | ast.Set) and self._has_fixed_length(right):
+            item = self._site.fresh("item")
+            flags = f"[{item} == {atom(self._code(left))} for {item} in {self._code(right)}]"
+            code = f"{self._site.helper(runtime._any)}({flags})"
+            return Predicate(f"torch.sym_not({code})" if negate else code, False)
         if not isinstance(right, ast.Tuple | ast.List | ast.Set) or not right.elts:
             raise Decline(f"`{ast.unparse(right)}` is not a literal collection")
         return _combined([self._compared(left, ast.Eq(), each, negate) for each in right.elts], negate)

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 
 from autofix.patterns.branches.predicates import Predicates, blocked_test
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Example, Pattern
+from autofix.rewrite.pattern import EXPORTING, Example, Pattern
 from autofix.rewrite.site import Site
 from autofix.source.layout import block, lines
 
-EXPORTING = "torch.compiler.is_exporting()"
 
 
 class RaiseToCheck(Pattern):

@@ -110,6 +110,28 @@ def _select(predicate, if_true, if_false, *operands, written=0, grown=0):
     return result
 
 
+def _any(items):
+    """`any`, without asking export for each item's truth."""
+    result = False
+    for item in items:
+        flag = item.bool().item() if isinstance(item, torch.Tensor) else item
+        result = result | (flag if isinstance(flag, (bool, torch.SymBool)) else flag != 0)
+    return result
+
+
+def _all(items):
+    """`all`, without asking export for each item's truth."""
+    return torch.sym_not(_any([torch.sym_not(_any([item])) for item in items]))
+
+
+def _taken_as(outcome, test):
+    """The test of a size; `outcome` where export does not know the size, since both sides give the same result."""
+    is_known = torch.fx.experimental.symbolic_shapes.statically_known_true
+    if not torch.compiler.is_exporting():
+        return test
+    return not is_known(torch.sym_not(test)) if outcome else is_known(test)
+
+
 def _picked(modules, index):
     """`modules[index]`. Under export, a function that runs them all and keeps that one's result."""
     if not torch.compiler.is_exporting():

@@ -11,7 +11,7 @@ from autofix.rewrite.site import Site
 class StaticFirst(Pattern):
     """In `a and b`, an operand that export knows moves ahead of one that it does not, and often settles the test.
 
-    Only operands that can neither raise nor have an effect move: names, attributes of `self`, and `is None` tests.
+    Only operands that can neither raise nor have an effect move: names, attributes of `self`, and their comparisons.
     Where the expression's value is kept, its last operand stays last, so its type does not change.
     """
 
@@ -51,7 +51,7 @@ class StaticFirst(Pattern):
             candidates = chain.values if is_test else chain.values[:-1]
             first_dynamic = next((value for value in chain.values if not site.facts.is_static(value)), None)
             later = candidates[candidates.index(first_dynamic) + 1 :] if first_dynamic in candidates else []
-            movable = [value for value in later if _is_inert(value) and site.facts.is_static(value)]
+            movable = [value for value in later if _is_inert(site, value) and site.facts.is_static(value)]
             if first_dynamic is None or not movable:
                 continue
             start = chain.values.index(first_dynamic)
@@ -63,14 +63,16 @@ class StaticFirst(Pattern):
             yield edit
 
 
-def _is_inert(node: ast.expr) -> bool:
+def _is_inert(site: Site, node: ast.expr) -> bool:
     match node:
         case ast.Name() | ast.Constant():
             return True
         case ast.Attribute(owner):
-            return _is_inert(owner) and ast.unparse(owner).split(".")[0] == "self"
+            return _is_inert(site, owner) and ast.unparse(owner).split(".")[0] == "self"
         case ast.UnaryOp(ast.Not(), operand):
-            return _is_inert(operand)
-        case ast.Compare(left, [ast.Is() | ast.IsNot() | ast.Eq() | ast.NotEq()], [right]):
-            return _is_inert(left) and _is_inert(right)
+            return _is_inert(site, operand)
+        case ast.Compare(left, [operator], [right]):
+            takes_anything = isinstance(operator, ast.Is | ast.IsNot | ast.Eq | ast.NotEq)
+            are_numbers = site.facts.is_number(left) and site.facts.is_number(right)
+            return (takes_anything or are_numbers) and _is_inert(site, left) and _is_inert(site, right)
     return False

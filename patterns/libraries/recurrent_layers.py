@@ -11,6 +11,7 @@ from autofix.patterns.libraries import runtime
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
+from autofix.targets.base import LOOP
 
 
 class RecurrentLayers(Pattern):
@@ -22,6 +23,7 @@ class RecurrentLayers(Pattern):
 
     name = "recurrent-layers"
     rank = 220
+    emits = (LOOP,)
     examples = (
         Example(
             """

@@ -63,7 +63,7 @@ class ComprehensionToLoop(Pattern):
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
-        for node in own_nodes(site.function.body):
+        for node in filter(site.facts.reached, own_nodes(site.function.body)):
             if isinstance(node, ast.ListComp | ast.GeneratorExp) and _is_blocked(site, node):
                 around = [each for each in site.ancestors(node) if isinstance(each, ast.ListComp | ast.GeneratorExp)]
                 yield _as_loop(site, around[-1])

@@ -108,12 +108,13 @@ def _over_all(site: Site, loop: ast.For, items: Rows, resolver: Resolver, table:
     replace: dict[ast.AST, str] = {}
     for use in loads(loop.body):
         node: ast.AST = use
-        while use.id == name and site.facts.is_tensor(node):
+        rank = site.facts.rank(use) if site.facts.values(use) else items.rank - 1  # f-strings are not observed
+        while use.id == name and (site.facts.is_tensor(node) or (node is use and not site.facts.values(use))):
             # The variable is now a plain int, so what unwrapped it goes.
             parent = site.parents[node]
             if isinstance(parent, ast.Subscript) and parent.value is node:
                 node = parent
-            elif isinstance(parent, ast.Attribute) and parent.attr in ("item", "squeeze"):
+            elif isinstance(parent, ast.Attribute) and parent.attr in ("item", "squeeze") and parent.value is node:
                 node = site.parents[parent]
             else:
                 break
@@ -121,6 +122,8 @@ def _over_all(site: Site, loop: ast.For, items: Rows, resolver: Resolver, table:
             statement = site.parents[node]
             is_rebinding = isinstance(statement, ast.Assign) and ast.unparse(statement.targets[0]) == name
             replace[statement if is_rebinding else node] = "" if is_rebinding else name
+        elif use.id == name and rank:
+            replace[use] = f"{chosen}.new_full({(1,) * rank}, {name})"
     body = [statement for statement in loop.body if replace.get(statement) != ""]
     guarded = block(f"if ({chosen} == {name}).any()", site.block(body, replace))
     code = lines(f"{chosen} = {items.tensor}", block(f"for {name} in range(len({site.code(table)}))", guarded))

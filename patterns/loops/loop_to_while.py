@@ -8,6 +8,7 @@ from autofix.patterns.loops.lowering import LoopLowering, blocked_loops
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
 from autofix.rewrite.site import Site
+from autofix.targets.base import LOOP
 
 
 class LoopToWhile(Pattern):
@@ -21,6 +22,7 @@ class LoopToWhile(Pattern):
 
     name = "loop-to-while"
     rank = 600
+    emits = (LOOP,)
     examples = (
         Example(
             """

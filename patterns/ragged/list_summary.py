@@ -91,9 +91,15 @@ def _summary(site: Site, call: ast.Call, items: Items, resolver: Resolver) -> st
         return f"{rows}.sum({items.dim})"  # type: ignore[attr-defined]
     if not site.calls(call, torch.stack, *CATS) or (axis := axis_of(site, call)) is None:
         return None
-    if isinstance(items, Rows) and rows:
+    return joined_code(site, items, resolver, axis, is_stack=site.calls(call, torch.stack))
+
+
+def joined_code(site: Site, items: Items, resolver: Resolver, axis: int, is_stack: bool = False) -> str | None:
+    """`cat` or `stack` of the items, from the tensor that they came from."""
+    if isinstance(items, Rows) and not items.as_numbers:
+        rows = atom(items.tensor)
         stacked = f"{rows}.movedim({items.dim}, {axis})" if items.dim != axis else rows
-        joined = stacked if site.calls(call, torch.stack) else f"{stacked}.flatten({axis}, {axis + 1})"
+        joined = stacked if is_stack else f"{stacked}.flatten({axis}, {axis + 1})"
         return f"{joined}.clone(memory_format=torch.contiguous_format)"
-    packed = as_packed(site, items, resolver, axis) if site.calls(call, *CATS) else None
+    packed = None if is_stack else as_packed(site, items, resolver, axis)
     return f"{atom(packed.values)}.clone(memory_format=torch.contiguous_format)" if packed else None

@@ -8,11 +8,10 @@ from autofix.patterns.ragged.pieces import require_independent_rows
 from autofix.patterns.ragged.representation import Chunks, Mapped, Range, bindings
 from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of, consumers
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.pattern import EXPORTING, Decline, Example, Pattern
 from autofix.rewrite.site import Site, atom
 from autofix.source.layout import lines
 
-EXPORTING = "torch.compiler.is_exporting()"
 
 
 class MicroBatches(Pattern):

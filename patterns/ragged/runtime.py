@@ -4,8 +4,8 @@
 import torch
 
 
-def _repeated(rows, *runs):
-    """For each of `rows` in turn, `[value] * count` for each `(value, count)` of `runs`, as one tensor."""
+def _runs(rows, runs):
+    """For each of `rows` in turn, each `(value, count)` of `runs`: a tensor of the values, and one of the counts."""
     parts = [
         part.to(rows.device)
         if isinstance(part, torch.Tensor)
@@ -15,7 +15,13 @@ def _repeated(rows, *runs):
     ]
     parts = torch.broadcast_tensors(rows, *parts)[1:]
     counts = torch.stack([count.long() for count in parts[1::2]], dim=-1).flatten()
-    return torch.stack(parts[0::2], dim=-1).flatten().repeat_interleave(counts.clamp(min=0))
+    return torch.stack(parts[0::2], dim=-1).flatten(), counts.clamp(min=0)
+
+
+def _repeated(rows, *runs):
+    """For each of `rows` in turn, `[value] * count` for each `(value, count)` of `runs`, as one tensor."""
+    values, counts = _runs(rows, runs)
+    return values.repeat_interleave(counts)
 
 
 def _places(counts):

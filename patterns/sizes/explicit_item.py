@@ -9,6 +9,7 @@ from autofix.diagnose.obstacle import Kind
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
 from autofix.rewrite.site import Site, atom
+from autofix.source.files import FunctionId
 
 
 class ExplicitItem(Pattern):
@@ -56,7 +57,7 @@ class ExplicitItem(Pattern):
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
-        in_operator = any(".<locals>." in frame.function.qualname for frame in site.obstacle.frames)
+        in_operator = any(_is_lowered_block(site, frame.function) for frame in site.obstacle.frames)
         is_view_error = "fake tensor" in site.obstacle.message
         if not site.is_innermost or not (in_operator or is_view_error or _under_lambda(site)):
             return
@@ -75,6 +76,12 @@ class ExplicitItem(Pattern):
             for node, code in replacements.items():
                 edit.replace(node, code)
             yield edit
+
+
+def _is_lowered_block(site: Site, key: FunctionId) -> bool:
+    """A nested function that a fix made, or that Dynamo traces, as against a decorator's wrapper."""
+    is_new = key not in site.patches.patch(key.path).original.functions
+    return ".<locals>." in key.qualname and (is_new or not site.obstacle.sizes)
 
 
 def _under_lambda(site: Site) -> bool:

@@ -9,10 +9,9 @@ from autofix.analysis.names import argument, parameters
 from autofix.diagnose.obstacle import Kind
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.pattern import EXPORTING, Decline, Example, Pattern
 from autofix.rewrite.site import Site
 
-EXPORTING = "torch.compiler.is_exporting()"
 # For each layer: the way to its attention, and the keywords of its padding mask and of its full mask.
 _LAYERS = {
     nn.MultiheadAttention: ("", "key_padding_mask", "attn_mask"),

@@ -56,7 +56,7 @@ class HiddenInput(Pattern):
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         condition, shapes = site.obstacle.condition, site.suite.shapes
-        if condition is None or not site.obstacle.is_torchs_own or _pins(condition) or not _is_entry(site):
+        if condition is None or not site.obstacle.is_torchs_own or site.obstacle.pins_a_size or not _is_entry(site):
             return
         axes: dict[str, list[tuple[str, int]]] = defaultdict(list)
         for (leaf, axis), form in shapes.axes.items():
@@ -85,10 +85,6 @@ class HiddenInput(Pattern):
 
 def _pairs(group: list[tuple[str, int]]) -> str:
     return ", ".join(f"({name}, {axis})" for name, axis in group)
-
-
-def _pins(condition: sympy.Basic) -> bool:
-    return isinstance(condition, sympy.Eq) and condition.rhs.is_number and condition.lhs.is_Symbol
 
 
 def _is_entry(site: Site) -> bool:

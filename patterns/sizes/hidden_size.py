@@ -52,17 +52,13 @@ class HiddenSize(Pattern):
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         condition = site.obstacle.condition
-        if (
-            condition is None
-            or not site.obstacle.is_torchs_own
-            or (isinstance(condition, sympy.Eq) and condition.rhs.is_number and condition.lhs.is_Symbol)
-        ):
+        if condition is None or not site.obstacle.is_torchs_own or site.obstacle.pins_a_size:
             return
         if not site.is_innermost or isinstance(site.node, ast.For):
             return
         operands = [node for node in site.nearby(ast.expr) if site.frame.covers(node) and node is not site.node]
         inputs = _input_sizes(site)
-        sizes = [node for node in operands if site.facts.is_a(node, int) and _is_derived(site, node, None, inputs)]
+        sizes = [node for node in operands if _is_size(site, node) and _is_derived(site, node, None, inputs)]
         tensors = {node: dims for node in operands if (dims := _derived_axes(site, node, inputs))}
         outermost = [
             node
@@ -81,6 +77,10 @@ class HiddenSize(Pattern):
             yield edit
         if isinstance(site.node, ast.expr) and (dims := _derived_axes(site, site.node, inputs)):
             yield from _hide_source(site, dims)
+
+
+def _is_size(site: Site, node: ast.expr) -> bool:
+    return site.facts.always(node, lambda value: value.type is int)
 
 
 def _put(site: Site, edit: Edit, node: ast.expr, code: str) -> None:

@@ -12,6 +12,7 @@ from autofix.rewrite.pattern import Example, Pattern
 from autofix.rewrite.site import Site
 
 _FORMS: dict[Any, Any] = {
+    torch.as_tensor: runtime._as_tensor,
     torch.linspace: runtime._linspace,
     torch.hann_window: runtime._hann_window,
     torch.nn.functional.one_hot: runtime._one_hot,
@@ -20,9 +21,9 @@ _FORMS: dict[Any, Any] = {
 
 
 class PinningOperators(Pattern):
-    """`linspace`, `hann_window`, `one_hot` and `take_along_dim`, which pin their sizes, are spelled out under export.
+    """`linspace`, `one_hot`, `as_tensor` and others that pin their sizes are spelled out under export.
 
-    The new forms use `arange`, comparison and `gather`. Eager mode calls torch's own.
+    That also covers `hann_window` and `take_along_dim`. Eager mode calls torch's own.
     """
 
     name = "pinning-operators"

@@ -67,6 +67,32 @@ def _full_mask(attention, queries, key_padding_mask):
     return full.reshape(rows * attention.num_heads, length, keys)
 
 
+def _as_tensor(data, dtype=None, device=None):
+    """`torch.as_tensor` for lists of dynamic sizes, which only `torch.tensor` takes."""
+    is_listed = torch.compiler.is_exporting() and isinstance(data, (list, tuple, torch.SymInt))
+    return (torch.tensor if is_listed else torch.as_tensor)(data, dtype=dtype, device=device)
+
+
+def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False):
+    """`scaled_dot_product_attention`; under export, by plain operations that ask nothing about the lengths."""
+    if not torch.compiler.is_exporting():
+        fused = torch.nn.functional.scaled_dot_product_attention
+        return fused(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    if enable_gqa:
+        key, value = [x.repeat_interleave(query.shape[-3] // x.shape[-3], dim=-3) for x in (key, value)]
+    wide = torch.promote_types(query.dtype, torch.float32)
+    scores = query.to(wide) @ key.to(wide).transpose(-1, -2) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal is not False:
+        rows, columns = [torch.arange(size, device=query.device) for size in scores.shape[-2:]]
+        is_later = (columns > rows[:, None]) & torch.scalar_tensor(is_causal, dtype=torch.bool, device=query.device)
+        scores = scores.masked_fill(is_later, float("-inf"))
+    if attn_mask is not None:
+        is_flags = attn_mask.dtype == torch.bool
+        scores = scores + (torch.where(attn_mask, 0.0, float("-inf")) if is_flags else attn_mask)
+    weights = scores.softmax(-1).masked_fill((scores == float("-inf")).all(-1, keepdim=True), 0)
+    return (torch.nn.functional.dropout(weights, dropout_p) @ value.to(wide)).to(query.dtype)
+
+
 def _linspace(start, end, steps, dtype=None, device=None):
     """`torch.linspace` for a dynamic number of steps."""
     if not torch.compiler.is_exporting():

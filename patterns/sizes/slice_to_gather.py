@@ -5,10 +5,9 @@ from collections.abc import Iterator
 
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.pattern import EXPORTING, Decline, Example, Pattern
 from autofix.rewrite.site import Site
 
-EXPORTING = "torch.compiler.is_exporting()"
 
 
 class SliceToGather(Pattern):

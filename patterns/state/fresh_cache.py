@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from autofix.analysis.names import own_nodes
 from autofix.patterns.state import runtime
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.pattern import EXPORTING, Decline, Example, Pattern
 from autofix.rewrite.site import Site
 
-EXPORTING = "torch.compiler.is_exporting()"
 _KEYED_METHODS = ("get", "setdefault", "pop")
 
 

@@ -1,0 +1,44 @@
+"""`torch.compile(fullgraph=True)`: the module itself must trace without a graph break."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from autofix.rebuild.state import Snapshot
+from autofix.targets.base import Deployed, Target
+from autofix.torch_private import many_recompiles
+
+BACKEND = "aot_eager"
+
+
+class Compile(Target):
+    name = "compile"
+    title = "torch.compile"
+    suffix = None
+    keeps_effects = False
+    tracing_test = "torch.compiler.is_compiling()"
+    runs_module = True
+
+    def load_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Deployed:
+        self.close()
+        compiled: Callable[..., Any] = torch.compile(module, fullgraph=True, backend=BACKEND)
+        state = Snapshot(module)
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            state.restore()
+            with many_recompiles(), torch.no_grad():
+                return compiled(*args, **kwargs)
+
+        run(*args, **kwargs)
+        return Deployed(run, bytes)
+
+    def close(self) -> None:
+        # The versions compiled for fuzzed sizes would count against the user's own limit of recompiles.
+        torch.compiler.reset()
+
+    def describe(self) -> str:
+        return f"{super().describe()}; the module under torch.compile(fullgraph=True, backend={BACKEND!r})"

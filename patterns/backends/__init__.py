@@ -1,0 +1,1 @@
+"""Operations that export takes and some back end does not."""

@@ -1,0 +1,126 @@
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from autofix.analysis.names import argument
+from autofix.diagnose.obstacle import Kind
+from autofix.patterns.branches import runtime as branches
+from autofix.patterns.branches.predicates import Predicates
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Example, Pattern
+from autofix.rewrite.site import Site
+
+_DIVISIONS = ("remainder", "fmod", "floor_divide", "div")
+
+
+class PortableOperands(Pattern):
+    """An operand that a back end cannot take is given in a form that it can, with the same value.
+
+    A divisor and the predicate of `torch.cond` become tensors, a negative index on a dynamic axis counts from the
+    front, and a number assigned through a mask uses `masked_fill_`.
+    """
+
+    name = "portable-operands"
+    rank = 111
+    kinds = (Kind.TARGET,)
+    examples = (
+        Example(
+            """
+            def forward(self, x, ids):
+                return x[ids % x.shape[0]]
+            """,
+            "torch.randn(5, 4), torch.tensor([7, 2, 11])",
+            "({0: n}, {0: m})",
+            target="onnx",
+        ),
+        Example(
+            """
+            def forward(self, x, ids):
+                y = x - x[-1]
+                y[y < 0] = 0
+                return y, ids // 3
+            """,
+            "torch.randn(5, 4), torch.tensor([7, 2, 11])",
+            "({0: n}, {0: m})",
+            target="tvm",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                return x[:, -1] % 2
+            """,
+            "torch.randn(5, 4)",
+            "({0: n},)",
+            target="onnx",
+            matches=False,
+        ),
+    )
+    after = """
+        """
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        if not site.is_innermost:
+            return
+        match site.statement:
+            case ast.Assign([ast.Subscript(owner, mask)], value) if (
+                site.facts.dtype(mask) == torch.bool and site.facts.is_number(value)
+            ):
+                spread = ", None" * ((site.facts.rank(owner) or 0) - (site.facts.rank(mask) or 0))
+                flags = f"{site.atom(mask)}[...{spread}]" if spread else site.code(mask)
+                code = f"{site.atom(owner)}.masked_fill_({flags}, {site.code(value)})"
+                edit = site.edit("the assignment through a mask becomes `masked_fill_`")
+                yield edit.replace_statements(site.statement, site.statement, code)
+        for form in (_divisor, _index, _predicate):
+            # All of the function's, since each round costs a build.
+            nodes = sorted([*site.everywhere(ast.expr), *site.everywhere(ast.AugAssign)], key=lambda n: len(ast.dump(n)))
+            found = {node: change for node in nodes if (change := form(site, node))}
+            if blocked := [node for node in found if node in (site.statement, *site.header(site.statement))]:
+                edit = site.edit(f"`{ast.unparse(found[blocked[0]][0])}` is given in a form that the back end takes")
+                for operand, code in found.values():
+                    edit.replace(operand, code)
+                yield edit
+
+
+def _divisor(site: Site, node: Any) -> tuple[ast.expr, str] | None:
+    facts = site.facts
+    match node:
+        case ast.BinOp(left, ast.Mod() | ast.FloorDiv(), right):
+            is_tensor = facts.is_tensor(left)
+        case ast.AugAssign(ast.Name(name) as left, ast.Mod() | ast.FloorDiv(), right):
+            is_tensor = any(isinstance(scope.get(name), torch.Tensor) for scope in site.scopes(node))
+        case ast.Call() if (call := site.operation(node, *_DIVISIONS)) and len(call.args) > 1:
+            (left, right), is_tensor = call.args[:2], facts.is_tensor(call.args[0])
+        case _:
+            return None
+    if not is_tensor or not facts.is_a(right, int):
+        return None
+    if facts.is_static(right) and facts.values(left) and not facts.is_integral(left):
+        return None
+    # A 0-d integer tensor leaves the result's dtype alone, as a Python int does.
+    dtype = f"{site.atom(left)}.dtype" if facts.rank(left) == 0 else "torch.long"
+    return right, f"torch.scalar_tensor({site.code(right)}, dtype={dtype})"
+
+
+def _index(site: Site, node: Any) -> tuple[ast.expr, str] | None:
+    if not isinstance(node, ast.Subscript) or not site.facts.is_tensor(node.value):
+        return None
+    parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+    parts = [part for part in parts if ast.unparse(part) != "None"]
+    ellipsis = next((place for place, part in enumerate(parts) if ast.unparse(part) == "..."), len(parts))
+    for place, part in enumerate(parts):
+        dim, index = place if place < ellipsis else place - len(parts), site.facts.constant(part)
+        if isinstance(index, int) and index < 0 and site.facts.length_varies(node.value, dim):
+            return part, f"{site.atom(node.value)}.shape[{dim}] + {site.atom(part)}".replace("+ (-1)", "- 1")
+    return None
+
+
+def _predicate(site: Site, node: Any) -> tuple[ast.expr, str] | None:
+    if not isinstance(node, ast.Call):
+        return None
+    is_branch = site.calls(node, torch.cond) or ast.unparse(node.func) == site.helper(branches._cond)
+    test = argument(node, 0, "pred") if is_branch else None
+    return (test, Predicates(site).of(test).as_tensor()) if test and not site.facts.is_tensor(test) else None

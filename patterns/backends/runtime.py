@@ -1,0 +1,51 @@
+"""Functions that the back-end patterns copy into the patched file. They may use nothing but torch."""
+
+# mypy: ignore-errors
+import torch
+
+
+def _searchsorted(sorted_sequence, input, *, out_int32=False, right=False, side=None):
+    """`torch.searchsorted`; under export, by counting the entries that come before each value."""
+    if not torch.compiler.is_exporting():
+        return torch.searchsorted(sorted_sequence, input, out_int32=out_int32, right=right, side=side)
+    values = input[..., None] if isinstance(input, torch.Tensor) else input
+    entries = sorted_sequence if sorted_sequence.dim() == 1 else sorted_sequence[..., None, :]
+    comes_after = entries > values if right or side == "right" else entries >= values
+    return (~comes_after).long().sum(-1).to(torch.int32 if out_int32 else torch.long)
+
+
+def _bucketize(input, boundaries, *, out_int32=False, right=False):
+    """`torch.bucketize`, through `_searchsorted`."""
+    return _searchsorted(boundaries, input, out_int32=out_int32, right=right)
+
+
+def _stable_argsort(input, dim=-1, descending=False, stable=True):
+    """A stable `argsort`; under export, by counting the entries that come before each one."""
+    if not torch.compiler.is_exporting():
+        return torch.argsort(input, dim=dim, descending=descending, stable=True)
+    keys = input.movedim(dim, -1)
+    keys = keys.long() if keys.dtype == torch.bool else keys
+    places = torch.arange(keys.shape[-1], device=keys.device)
+    own, other = keys[..., None], keys[..., None, :]
+    low, high = (own, other) if descending else (other, own)
+    is_before = (low < high) | ((low == low) & (high != high))  # NaN sorts last
+    is_tied = (low == high) | ((low != low) & (high != high))
+    ranks = (is_before | (is_tied & (places < places[:, None]))).long().sum(-1)
+    return torch.zeros_like(ranks).scatter(-1, ranks, places.expand_as(ranks)).movedim(-1, dim)
+
+
+def _stable_sort(input, dim=-1, descending=False, stable=True):
+    """A stable `sort`, through `_stable_argsort`."""
+    order = _stable_argsort(input, dim, descending)
+    return torch.return_types.sort((input.gather(dim, order), order))
+
+
+def _repeat_each(input, repeats, dim=None, *, output_size=None):
+    """`repeat_interleave` by a tensor of counts; under export, by comparing positions with their running sum."""
+    if not torch.compiler.is_exporting():
+        return torch.repeat_interleave(input, repeats, dim, output_size=output_size)
+    input, dim = (input.flatten(), 0) if dim is None else (input, dim)
+    counts = repeats.reshape(-1).expand(input.shape[dim])
+    total = counts.sum().item() if output_size is None else output_size
+    torch._check(total >= 0)
+    return input.index_select(dim, (torch.arange(total, device=input.device)[:, None] >= counts.cumsum(0)).long().sum(1))

@@ -1,0 +1,1 @@
+"""Fixed maxima and masks, written into the source."""

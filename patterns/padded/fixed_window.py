@@ -1,0 +1,67 @@
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from autofix.analysis.liveness import jumps
+from autofix.analysis.names import own_nodes
+from autofix.diagnose.obstacle import Kind
+from autofix.padding.graphs import CannotPad
+from autofix.padding.traced import PaddingSite
+from autofix.patterns.padded.rewriter import Rewriter
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.site import Site
+
+
+class FixedWindow(Pattern):
+    """With padded sizes, each size read from a tensor becomes its maximum, and masks go where padding would count.
+
+    The true sizes stay in tensors, follow the convolutions, and are returned as `shapes`. It applies when `forward`
+    itself makes the padded tensors and masks are all that they need. Otherwise the exported graph is padded instead.
+    """
+
+    name = "fixed-window"
+    rank = 800
+    kinds = (Kind.PADDING,)
+    examples = (
+        Example(
+            """
+            def forward(self, frames, lengths):
+                x = pad_sequence(frames.split(lengths.tolist()), batch_first=True).mT
+                return self.second(F.gelu(self.first(x)))
+            """,
+            "torch.randn(19, 4), torch.tensor([9, 4, 6])",
+            "({0: n}, {0: m})",
+            layers="first=nn.Conv1d(4, 4, 3, 2, 1), second=nn.Conv1d(4, 2, 3, padding=1)",
+            sizes="padded",
+        ),
+        Example(
+            """
+            def forward(self, x, lengths):
+                x = x[:, : lengths.max().item()]
+                return x.flip(1).cumsum(1)
+            """,
+            "torch.randn(3, 6), torch.tensor([6, 2, 4])",
+            "({0: n, 1: m}, {0: n})",
+            sizes="padded",
+            matches=False,
+        ),
+    )
+    after = """
+        """
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        if not isinstance(site, PaddingSite):
+            return
+        body = site.function.body
+        if jumps(body, ast.Return) != body[-1:] or site.function.decorator_list:
+            raise Decline("`forward` has a decorator, or does not end in its only `return`")
+        for node in own_nodes(body):
+            is_check = isinstance(node, ast.Attribute) and node.attr.startswith(("_check", "_assert"))
+            if is_check or isinstance(node, ast.FunctionDef | ast.Lambda):
+                raise Decline("`forward` holds a check, a branch or a loop on tensor values")
+        try:
+            yield Rewriter(site).edit()
+        except CannotPad as refusal:
+            raise Decline(str(refusal)) from None

@@ -1,0 +1,78 @@
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from autofix.analysis.names import bound, loads, own_nodes
+from autofix.patterns.ragged.resolver import Resolver
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.site import Site
+from autofix.source.locate import extent
+
+
+class InlineList(Pattern):
+    """A comprehension whose items fit in no buffer is written out at each of its uses.
+
+    Items that are tuples, or that differ along several axes, then never outlive a round of the loop that reads them.
+    Each use computes the items again, in eager mode too.
+    """
+
+    name = "inline-list"
+    rank = 590
+    examples = (
+        Example(
+            """
+            def forward(self, images, sizes):
+                crops = [image[:height, :width] for image, (height, width) in zip(images, sizes)]
+                pixels = torch.cat([crop.flatten() for crop in crops])
+                return pixels, torch.stack([crop.sum() for crop in crops])
+            """,
+            "torch.randn(3, 5, 6), torch.tensor([[2, 5], [4, 3], [5, 2]])",
+            "({0: n}, {0: n})",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                rows = [self.linear(row) for row in x]
+                return torch.stack(rows), rows[0]
+            """,
+            "torch.randn(3, 4)",
+            "({0: n},)",
+            matches=False,
+        ),
+    )
+    after = """
+        """
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        match site.statement:
+            case ast.Assign([ast.Name(name)], ast.ListComp() as items) if _fits_no_buffer(site, items):
+                definition = site.statement
+            case _:
+                return
+        later = [use for use in loads(site.function.body) if use.id == name and extent(use)[0] > extent(definition)[1]]
+        if any(Resolver(site, site.statement_of(use)).definition(use) is not definition for use in later):
+            raise Decline(f"`{name}` changes after it is built")
+        stores = [each for each in own_nodes(site.function.body) if isinstance(each, ast.Name) and bound(each)]
+        rebound = {each.id for each in stores if extent(each)[0] > extent(definition)[1]}
+        kept = {each.id: "" for each in loads(items) if each.id in rebound}
+        kept = {variable: site.fresh(f"{variable}_before") for variable in kept}
+        own = {each: site.fresh(each) for each in bound(part.target for part in items.generators) if each in rebound}
+        renamed = {each: kept[each.id] for each in loads(items) if each.id in kept}
+        names = (each for each in ast.walk(items) if isinstance(each, ast.Name) and each not in renamed)
+        code = site.code(items, renamed | {each: own[each.id] for each in names if each.id in own})
+        edit = site.edit(f"`{name}` is written out at each use")
+        if len([use for use in later if site.facts.reached(use)]) > 1:
+            edit.notes.append(f"each use of `{name}` computes its items again, which can cost more than 2x")
+        edit.replace_statements(definition, definition, "\n".join(f"{new} = {old}" for old, new in kept.items()))
+        for use in later:
+            edit.replace(use, code)
+        yield edit
+
+
+def _fits_no_buffer(site: Site, items: ast.ListComp) -> bool:
+    lists = [value.items for value in site.facts.values(items)]
+    pairs = [(a.shape or (), b.shape or ()) for each in lists for a, b in zip(each, each[1:])]
+    uneven = {axis for first, second in pairs for axis, (a, b) in enumerate(zip(first, second)) if a != b}
+    return site.facts.length_varies(items) and (len(uneven) > 1 or site.facts.is_a(items.elt, tuple))
