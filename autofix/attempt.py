@@ -17,6 +17,7 @@ from autofix.errors import InputError, is_debugging
 from autofix.inputs.shapes import read_shapes
 from autofix.rewrite.pattern import Pattern
 from autofix.rewrite.site import Site
+from autofix.inputs.sample import Sample
 from autofix.job import Job
 from autofix.rebuild.builder import Builder
 from autofix.reporting.model import Blocker, Fix
@@ -87,6 +88,7 @@ class Finding:
     excused: Excused = field(default_factory=Excused)
     counts: list[Counter[str]] = field(default_factory=list)
     largest_error: float = 0.0
+    errors: dict[Sample, float] = field(default_factory=dict)
     elsewhere: Elsewhere = field(default_factory=Elsewhere)
     last_step: Step | None = None
 
@@ -166,6 +168,7 @@ class Examiner:
             excused=excused,
             counts=[self._counts[each] for each in attempt.watched],
             largest_error=verifier.comparison.largest_error,
+            errors=verifier.errors,
             elsewhere=elsewhere,
         )
 

@@ -19,6 +19,8 @@ from autofix.errors import InputError
 from autofix.inputs.shapes import spec_with
 from autofix.inputs.suggest import grown, variable_axes
 from autofix.job import Job
+from autofix.limits import check_sources, check_unrolling, require_source
+from autofix.outputs import with_selection
 from autofix.padding.stage import PaddingStage
 from autofix.reporting.build import repair_report
 from autofix.reporting.model import Report
@@ -68,10 +70,10 @@ def prepare(job: Job, progress: Progress, other: nn.Module | None = None) -> tup
     """The inputs of the run, and `dynamic_shapes` as a plain spec."""
     find_target(job.target)
     chosen_patterns(job.select, job.ignore)
-    if job.outputs is not None:
-        raise InputError("outputs= is not supported; wrap the model in a module that returns the part to keep")
+    job = replace(job, module=with_selection(job.module, job.outputs))
     progress("running the original")
     reference, spec = Reference.of(job), job.dynamic_shapes
+    check_unrolling(reference.cost.operations)
     if reference.cost.elements < SMALL_OPERATION * reference.cost.operations:
         torch.set_num_threads(1)  # waking threads costs more than such operations do
     if isinstance(spec, str):
@@ -84,6 +86,7 @@ def prepare(job: Job, progress: Progress, other: nn.Module | None = None) -> tup
         spec = spec.dynamic_shapes(job.module, job.args, job.kwargs)
     progress("inferring and drawing inputs")
     suite = Suite(job, reference, spec, other)
+    check_sources(suite.calls.executed)
     suite.fill()
     return suite, spec
 
@@ -95,6 +98,8 @@ def run_repair(job: Job, progress: Progress = lambda message: None, always_gener
         suite, spec = prepare(job, progress)
         engine = Engine(replace(job, dynamic_shapes=spec), suite, progress, deadline)
         ending = engine.search(Attempt(PatchSet(), spec))
+        if not ending.finding.holds and not ending.attempt.steps and not suite.calls.executed:
+            require_source(job.module)
         if ending.finding.holds:
             force_unreached(job, suite, ending.attempt, ending.finding)
         build, padding = engine.examiner.builder(ending.attempt).build, None

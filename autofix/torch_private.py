@@ -182,12 +182,14 @@ class ExportWatch:
         """Where export could not decide a condition. If it went on, the model caught the error."""
         self.axes: dict[sympy.Basic, tuple[int, int]] = {}
         """Symbol to input leaf and axis."""
+        self._environment: Any = None
 
     def note_inputs(self, leaves: list[Any]) -> None:
         for index, leaf in enumerate(leaves):
             for axis, size in enumerate(leaf.shape if isinstance(leaf, torch.Tensor) else [leaf]):
                 if isinstance(size, torch.SymInt) and isinstance(size.node._expr, sympy.Symbol):
                     self.axes.setdefault(size.node._expr, (index, axis))
+                    self._environment = size.node.shape_env
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -196,7 +198,9 @@ class ExportWatch:
         depth = len(traceback.extract_stack()) - 2
 
         def record(environment: Any, prefix: str, guard: sympy.Basic, forcing_spec: bool) -> None:
-            if "suppressed" not in prefix and not any(map(is_unbacked, guard.free_symbols)):
+            # Decomposing may make an environment of its own, in which the same names mean other sizes.
+            is_own = self._environment in (None, environment)
+            if is_own and "suppressed" not in prefix and not any(map(is_unbacked, guard.free_symbols)):
                 self.guards.append(Guard(guard, _live_stack(sys._getframe(1), depth)))
             log_guard(environment, prefix, guard, forcing_spec)
 

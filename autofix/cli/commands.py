@@ -18,6 +18,9 @@ from autofix.files import recheck
 from autofix.files.plan import Plan
 from autofix.files.writing import write_all
 from autofix.job import Job
+from autofix.reporting import code_review
+from autofix.reporting.html import page
+from autofix.targets import find_target
 from autofix.reporting.model import Report
 from autofix.rewrite.catalog import catalog, find_pattern
 from autofix.session import run_repair
@@ -29,6 +32,9 @@ def _job(source: Loaded, options: dict[str, Any]) -> Job:
     given = {key: value for key, value in options.items() if value not in (None, ())}
     for key in {"select", "ignore"} & given.keys():
         given[key] = [name for names in given[key] for name in names.split(",")]
+    if "outputs" in given:
+        keys = [int(key) if key.lstrip("-").isdigit() else key for each in given["outputs"] for key in each.split(",")]
+        given["outputs"] = keys if len(keys) > 1 else keys[0]
     if "inputs" in given:
         given["inputs"] = named_object(given["inputs"])
     if "max_sizes" in given:
@@ -48,18 +54,24 @@ def fix(
     in_place: bool,
     as_json: bool,
     options: dict[str, Any],
+    save: Path | None = None,
+    html: Path | None = None,
 ) -> int:
     written: list[Path] = []
     with progress() as show:
         show(f"loading {reference}")
         with loaded(reference, script_args) as source:
             job = _job(source, options)
+            if save and find_target(job.target).suffix is None:
+                raise InputError(f"target {job.target} makes no file, so there is nothing for --save to write")
             result = run_repair(job, show, always_generates=folder is not None)
             report, accepted = result.report, result.module is not None
             plan = Plan(source, job, result)
+            program = result.ending.finding.program
+            files = {save: program.deployed.artifact()} if save and accepted and program else {}
             if accepted and plan.has_files:
                 report.diff = plan.diff()
-                files = plan.in_place() if in_place else plan.in_folder(folder) if folder else {}
+                files |= plan.in_place() if in_place else plan.in_folder(folder) if folder else {}
                 show("checking the patched files in a fresh process")
                 if problem := recheck.problem_with(plan, reference, script_args):
                     reason = f"the patched files fail in a fresh process: {problem}"
@@ -67,7 +79,10 @@ def fix(
                 else:
                     report.verified_on += "; the patched files, in a fresh process"
                     report.notes += plan.notes(folder)
-                    written = write_all(files, plan.originals())
+            files = (files if accepted else {}) | _page(html, report, reference)
+            if sources := {path.resolve() for path in (save, html) if path} & {*source.user_files, source.entry}:
+                raise InputError(f"{min(sources)} is a source file of the job, and will not be overwritten")
+            written = write_all(files, plan.originals())
     if as_json:
         show_json({**report.to_dict(), "written": [str(path) for path in written]})
     else:
@@ -77,11 +92,26 @@ def fix(
     return OK if accepted else NOT_PROVEN
 
 
-def check(reference: str, script_args: Sequence[str], as_json: bool, options: dict[str, Any]) -> int:
+def _page(path: Path | None, report: Report, title: str) -> dict[Path, bytes]:
+    return {path: page(report, title).encode(errors="replace")} if path else {}
+
+
+def check(
+    reference: str,
+    script_args: Sequence[str],
+    as_json: bool,
+    options: dict[str, Any],
+    form: str = "text",
+    html: Path | None = None,
+) -> int:
     with progress() as show, loaded(reference, script_args) as source:
         report = run_repair(_job(source, options), show).report
     if as_json:
         show_json(report.to_dict())
+    elif form == "sarif":
+        show_json(code_review.sarif(report.blockers))
+    elif form == "github":
+        click.echo("".join(code_review.github(blocker) + "\n" for blocker in report.blockers), nl=False)
     else:
         for blocker in report.blockers:
             click.echo(
@@ -91,11 +121,12 @@ def check(reference: str, script_args: Sequence[str], as_json: bool, options: di
         click.echo(
             f"{count} blocker{'s' * (count > 1)}; `autofix fix` would end with: {report.verdict}" if count else report
         )
+    write_all(_page(html, report, reference), {})
     return _status(report, options) if not report.blockers else NOT_PROVEN
 
 
 def verify(
-    original: str, rewrite: str, script_args: Sequence[str], copy_weights: bool, as_json: bool, options: dict[str, Any]
+    original: str, rewrite: str, script_args: Sequence[str], copy_weights: bool, as_json: bool, options: dict[str, Any], html: Path | None = None
 ) -> int:
     with progress() as show:
         with loaded(original, script_args) as source:
@@ -109,6 +140,7 @@ def verify(
                     raise InputError(f"the original's weights do not fit the rewrite: {error}") from None
             report = run_verify(job, other, show)
     show_json(report.to_dict()) if as_json else click.echo(report)
+    write_all(_page(html, report, rewrite), {})
     return _status(report, options)
 
 
@@ -127,5 +159,7 @@ def patterns(as_json: bool) -> None:
 
 def explain(name: str) -> None:
     pattern = find_pattern(name)
+    if not getattr(pattern, "examples", ()) or not hasattr(pattern, "after"):
+        return click.echo(f"{name}\n\n{pattern.explanation}")
     before, after = (textwrap.indent(clean(code), "    ") for code in (pattern.examples[0].forward, pattern.after))
     click.echo(f"{name}\n\n{pattern.explanation}\n\nBefore:\n\n{before}\n\nAfter:\n\n{after}")

@@ -18,6 +18,7 @@ from unittest import mock
 
 import torch
 
+from autofix.cli.capture import Captured, capturing
 from autofix.errors import InputError
 from autofix.source.files import is_installed, is_model_code
 from autofix.source.locate import frame_position
@@ -38,10 +39,6 @@ class Loaded:
     export_call: tuple[str, int, int] | None = None
     """For a script: the file, and the line and column at which its export call ends."""
     user_files: list[Path] = field(default_factory=list)
-
-
-class _Captured(BaseException):
-    """Stops the script at its export call, past any `except Exception` around it."""
 
 
 def split_reference(reference: str) -> tuple[str, str | None]:
@@ -176,36 +173,19 @@ def _from_script(location: str) -> Loaded:
     path = _existing(location)
     job = Loaded({}, path, path.parent)
 
-    def capture(**arguments: Any) -> None:
-        caller = sys._getframe(2)
-        _, line, _, column = frame_position(caller.f_code, caller.f_lasti)
-        job.arguments, job.export_call = arguments, (caller.f_code.co_filename, line or 0, column or 0)
-        raise _Captured
-
-    def export(
-        mod: Any, args: Any, kwargs: Any = None, *, dynamic_shapes: Any = None, strict: bool = False, **_: Any
-    ) -> None:
-        capture(mod=mod, args=args, kwargs=kwargs, dynamic_shapes=dynamic_shapes, strict=strict)
-
-    def export_onnx(
-        model: Any, args: Any = (), f: Any = None, *, kwargs: Any = None, dynamic_shapes: Any = None, **others: Any
-    ) -> None:
-        if others.get("dynamic_axes") and dynamic_shapes is None:
-            raise InputError("torch.onnx.export was given dynamic_axes; give it dynamic_shapes instead")
-        args = args if isinstance(args, tuple) else (args,)
-        capture(mod=model, args=args, kwargs=kwargs, dynamic_shapes=dynamic_shapes, target="onnx")
-
     script = sys.modules["__main__"] = ModuleType("__main__")
     script.__file__ = str(path)
     sys.path.insert(0, str(path.parent))
     with tokenize.open(path) as file:
-        code = compile(file.read(), str(path), "exec", dont_inherit=True)
-    with mock.patch.object(torch.export, "export", export), mock.patch("torch.onnx.export", export_onnx):
+        code = compile(text := file.read(), str(path), "exec", dont_inherit=True)
+    with capturing(uses_tensorrt="tensorrt" in text):
         try:
             exec(code, vars(script))
-        except _Captured:
+        except Captured as captured:
+            job.arguments, job.export_call = captured.arguments, captured.call
             return job
     raise InputError(
-        f"{location} ran to its end without calling torch.export.export or torch.onnx.export; "
+        f"{location} ran to its end without calling torch.export.export, torch.onnx.export, "
+        "torch_tensorrt.compile or a model from torch.compile; "
         f"to name a function that builds the job, write {location}:FUNCTION"
     )

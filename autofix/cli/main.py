@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,7 +16,7 @@ from autofix.cli.output import BAD_INPUT, show_json
 from autofix.errors import InputError
 
 _JOB_OPTIONS = [
-    click.option("--target", help="The back end: export (default), onnx or tensorrt."),
+    click.option("--target", help="The back end: export (default), onnx, tvm, aoti, executorch, compile or tensorrt."),
     click.option(
         "--sizes", help="exact (default), or padded: no data-dependent sizes, and (outputs, shapes) returned."
     ),
@@ -23,6 +24,7 @@ _JOB_OPTIONS = [
     click.option("--dynamic-shapes", type=click.Choice(["infer"]), help="Make dynamic every axis that can vary."),
     click.option("--strict/--no-strict", default=None, help="As torch.export.export's strict."),
     click.option("--inputs", metavar="FILE.py:NAME", help="More examples, a Hypothesis strategy, or draw(rng)."),
+    click.option("--outputs", multiple=True, metavar="KEY", help="Keep only this key, attribute or index of the result."),
     click.option("--device", help="Also compare there; cuda compares in float32, float16 and bfloat16."),
     click.option("--rtol", type=float, help="Relative tolerance, instead of the derived one."),
     click.option("--atol", type=float, help="Absolute tolerance, instead of the derived one."),
@@ -33,6 +35,7 @@ _JOB_OPTIONS = [
     click.option("--ignore", multiple=True, metavar="PATTERN", help="Never use these patterns."),
     click.option("--allow-inconclusive", is_flag=True, default=None, help="Accept a result with an unreached branch."),
     click.option("--json", "as_json", is_flag=True, help="Print the report as JSON."),
+    click.option("--html", type=click.Path(dir_okay=False, path_type=Path), help="Also write the report as one page."),
 ]
 
 
@@ -58,7 +61,7 @@ def _bad_input_exits(as_json: bool = False) -> Iterator[None]:
 def main() -> None:
     """Repair PyTorch models that torch.export rejects.
 
-    A JOB is a script that calls torch.export.export or torch.onnx.export, or FILE.py:FUNCTION or pkg.mod:FUNCTION,
+    A JOB is a script that exports or compiles a model, or FILE.py:FUNCTION or pkg.mod:FUNCTION,
     where the function returns the keyword arguments of torch.export.export. autofix runs that code.
 
     Exit status: 0 repaired or already fine, 1 refused or unproven, 2 bad usage or input.
@@ -71,6 +74,7 @@ def main() -> None:
 @click.option("-o", "--output", type=click.Path(path_type=Path), help="Write patched files here (default autofix-out).")
 @click.option("--diff", is_flag=True, help="Print the diff and write nothing.")
 @click.option("--in-place", is_flag=True, help="Patch your own files where they are.")
+@click.option("--save", type=click.Path(dir_okay=False, path_type=Path), help="Write the verified artifact here.")
 @_job_options
 def fix(
     job: str,
@@ -79,6 +83,8 @@ def fix(
     diff: bool,
     in_place: bool,
     as_json: bool,
+    save: Path | None,
+    html: Path | None,
     **options: Any,
 ) -> None:
     """Repair JOB's model and write the patched files. The script's own arguments go after `--`."""
@@ -88,19 +94,22 @@ def fix(
         from autofix.cli import commands
 
         folder = None if diff or in_place else output or Path("autofix-out")
-        sys.exit(commands.fix(job, script_args, folder, in_place, as_json, options))
+        sys.exit(commands.fix(job, script_args, folder, in_place, as_json, options, save, html))
 
 
 @main.command()
 @click.argument("job")
 @click.argument("script_args", nargs=-1, type=click.UNPROCESSED)
+@click.option("--format", "form", type=click.Choice(["text", "github", "sarif"]), default="text", help="Of the list.")
 @_job_options
-def check(job: str, script_args: tuple[str, ...], as_json: bool, **options: Any) -> None:
-    """List what blocks JOB's model, and write nothing."""
+def check(job: str, script_args: tuple[str, ...], form: str, as_json: bool, html: Path | None, **options: Any) -> None:
+    """List what blocks JOB's model, and patch nothing."""
+    if as_json and form != "text":
+        raise click.UsageError("give only one of --json and --format")
     with _bad_input_exits(as_json):
         from autofix.cli import commands
 
-        sys.exit(commands.check(job, script_args, as_json, options))
+        sys.exit(commands.check(job, script_args, as_json, options, form, html))
 
 
 @main.command()
@@ -110,22 +119,50 @@ def check(job: str, script_args: tuple[str, ...], as_json: bool, **options: Any)
 @click.option("--copy-weights", is_flag=True, help="Load the original's state_dict into the rewrite first.")
 @_job_options
 def verify(
-    original: str, rewrite: str, script_args: tuple[str, ...], copy_weights: bool, as_json: bool, **options: Any
+    original: str, rewrite: str, script_args: tuple[str, ...], copy_weights: bool, as_json: bool, html: Path | None, **options: Any
 ) -> None:
     """Fuzz a model rewritten by hand against the ORIGINAL job. REWRITE's function may return just the module."""
     with _bad_input_exits(as_json):
         from autofix.cli import commands
 
-        sys.exit(commands.verify(original, rewrite, script_args, copy_weights, as_json, options))
+        sys.exit(commands.verify(original, rewrite, script_args, copy_weights, as_json, options, html))
+
+
+@main.command()
+@click.argument("folder", type=click.Path(path_type=Path))
+@click.argument("names", nargs=-1)
+@click.option("--jobs", "-j", type=click.IntRange(1), default=1, help="How many cases run at once.")
+@click.option("--shard", default="1/1", metavar="I/N", help="Run every Nth case, from the Ith on.")
+@click.option("--timeout", type=click.FloatRange(0, 1e6, min_open=True), default=400, help="Seconds for each case.")
+@click.option("--baseline", type=click.Path(dir_okay=False, path_type=Path), help="Default: FOLDER/expected.json.")
+@click.option("--update", is_flag=True, help="Accept the results as the baseline.")
+@click.option("--snapshots", is_flag=True, help="With --update, start a snapshot of each patch that has none.")
+@click.option("--skip-refused", is_flag=True, help="Leave out the cases that the baseline lists as not repaired.")
+@click.option("--target", help="The back end, instead of each case's own.")
+@click.option("--sizes", type=click.Choice(["exact", "padded"]), default="exact", help="As for fix.")
+@click.option("--give-draw", is_flag=True, help="Pass each case's draw() as inputs=.")
+@click.option("--examples", type=click.IntRange(1), default=200, help="How many inputs to compare on.")
+@click.option("--seed", type=int, default=0, help="The seed for drawing inputs.")
+@click.option("--junit", type=click.Path(dir_okay=False, path_type=Path), help="Also write JUnit XML here.")
+@click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
+def corpus(folder: Path, names: tuple[str, ...], **options: Any) -> None:
+    """Repair the cases in FOLDER, or the NAMES among them, and fail if one got worse than its baseline."""
+    with _bad_input_exits(options["as_json"]):
+        from autofix.corpus.cases import Settings
+        from autofix.corpus.command import Options, run_corpus
+
+        settings = Settings(**{field.name: options.pop(field.name) for field in dataclasses.fields(Settings)})
+        sys.exit(run_corpus(folder, names, settings, Options(**options)))
 
 
 @main.command()
 @click.option("--json", "as_json", is_flag=True, help="Print the list as JSON.")
 def patterns(as_json: bool) -> None:
     """List the patterns, in the order in which they are tried."""
-    from autofix.cli import commands
+    with _bad_input_exits():
+        from autofix.cli import commands
 
-    commands.patterns(as_json)
+        commands.patterns(as_json)
 
 
 @main.command()

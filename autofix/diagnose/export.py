@@ -97,8 +97,9 @@ def export(
             exported = torch.export.export(module, inputs.args, inputs.kwargs, dynamic_shapes=spec, strict=strict)
         if stops_at_guards and (guard := _guard_in_the_way(exported, guards, suite)):
             return guard
-        # Decomposing makes symbols of its own, so its guards are not recorded.
-        lowered = exported.run_decompositions()
+        guards = Guards(watch, suite.shapes, patches)
+        with watch.watching():
+            lowered = exported.run_decompositions()
         inputs = example.fresh()
         deployed = target.load_module(spare, inputs.args, inputs.kwargs) if spare is not None else target.load(exported, lowered)
         return Program(exported, lowered, deployed, guards, target, adapt)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import hashlib
+import inspect
 import os
 import re
 import sys
@@ -13,6 +14,7 @@ from autofix.cli.loading import Loaded
 from autofix.errors import InputError
 from autofix.inputs.shapes import spec_code
 from autofix.job import Job
+from autofix.outputs import _keeping
 from autofix.padding.stage import PADDED_FILE
 from autofix.rewrite.edit import Edit
 from autofix.session import Result
@@ -41,21 +43,27 @@ class Plan:
         self.spec_is_written = False
         if self.spec_is_new and source.export_call and not result.is_generated and result.report.dynamic_shapes:
             patches = self._with_new_spec(patches, *source.export_call)
+        self.keeps_outputs = job.outputs is not None and not result.is_generated
+        """Whether it is left to the user to drop the other outputs."""
+        if self.keeps_outputs and source.export_call and (selecting := self._with_selection(patches, *source.export_call)):
+            patches, self.keeps_outputs = selecting, False
         self.changes = {Path(path): (patch.original, render(patch)) for path, patch in patches.files.items()}
+
+    def _with_selection(self, patches: PatchSet, path: str, line: int, column: int) -> PatchSet | None:
+        """Make the script export only the outputs that were verified."""
+        found = _export_call(patches, path, line, column)
+        if found is None or not found[1].args or re.search(r"\b_keeping\b", patches.source(path).text):
+            return None
+        helper = re.sub(r"  # type: ignore.*", "", inspect.getsource(_keeping))
+        edit, model = Edit(patches.source(path), "", {"_keeping": helper}), found[1].args[0]
+        return edit.insert_at(model, "_keeping(").insert_behind(model, f", {self.job.outputs!r})").applied_to(patches)
 
     def _with_new_spec(self, patches: PatchSet, path: str, line: int, column: int) -> PatchSet:
         """Put the refined `dynamic_shapes` into the script's export call."""
-        original = read_source(path)
-        calls = [node for node in ast.walk(original.tree) if isinstance(node, ast.Call)] if original else []
-        made = next((ast.dump(call) for call in calls if extent(call)[1] == (line, column)), None)
-        if made is None or is_installed(path):
+        found = _export_call(patches, path, line, column)
+        if found is None or any(keyword.arg is None for keyword in found[1].keywords):
             return patches
-        source = patches.source(path)
-        statements = [node for node in ast.walk(source.tree) if isinstance(node, ast.stmt)]
-        found = [(s, n) for s in statements for n in ast.walk(s) if isinstance(n, ast.Call) and ast.dump(n) == made]
-        if not found or any(keyword.arg is None for keyword in found[-1][1].keywords):
-            return patches
-        statement, call = found[-1]
+        source, (statement, call) = patches.source(path), found
         definitions, expression = spec_code(self.result.report.dynamic_shapes, suffix="_dim")
         edit = Edit(source, "").insert_before(statement, "\n".join(definitions))
         given = next((keyword.value for keyword in call.keywords if keyword.arg == "dynamic_shapes"), None)
@@ -129,11 +137,26 @@ class Plan:
     def notes(self, folder: Path | None) -> list[str]:
         if folder and self.result.is_generated:
             return [f"export `padded(model)` from {folder / PADDED_FILE} in place of the model"]
-        if folder is None or all(map(self._is_own, self.changes)):
-            return []
-        return [
-            f"installed files are untouched; with {folder} on sys.path, import {HOOK} first to use the patched copies"
-        ]
+        notes = [f"only {self.job.outputs!r} of the result is verified; export a wrapper that returns just that"]
+        hook = f"installed files are untouched; with {folder} on sys.path, import {HOOK} first to use the patched copies"
+        return notes * self.keeps_outputs + [hook] * (folder is not None and not all(map(self._is_own, self.changes)))
+
+
+def _export_call(patches: PatchSet, path: str, line: int, column: int) -> tuple[ast.stmt, ast.Call] | None:
+    """In the patched script, the call that ended at this place in the original, and its statement."""
+    original = read_source(path)
+    calls = [node for node in ast.walk(original.tree) if isinstance(node, ast.Call)] if original else []
+    made = next((call for call in calls if extent(call)[1] == (line, column)), None)
+    if made is None or is_installed(path):
+        return None
+
+    def outline(call: ast.Call) -> list[str]:
+        return [ast.dump(part) for part in (call.func, *call.args)]
+
+    statements = [node for node in ast.walk(patches.source(path).tree) if isinstance(node, ast.stmt)]
+    found = [(s, n) for s in statements for n in ast.walk(s) if isinstance(n, ast.Call) and outline(n) == outline(made)]
+    place = [call for call in calls if outline(call) == outline(made)].index(made)
+    return list({call: (statement, call) for statement, call in found}.values())[place] if found else None
 
 
 def _module_name(path: Path) -> str:

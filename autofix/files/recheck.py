@@ -19,6 +19,7 @@ from autofix.diagnose.export import summary
 from autofix.errors import InputError
 from autofix.files.plan import HOOK, Plan
 from autofix.inputs.sample import Sample
+from autofix.outputs import with_selection
 from autofix.padding.stage import PADDED_FILE
 from autofix.session import contained
 from autofix.verification.compare import Comparison, flatten
@@ -61,6 +62,7 @@ def problem_with(plan: Plan, reference: str, script_args: Sequence[str]) -> str 
                 "expected": expected,
                 "shapes_code": report.dynamic_shapes_code if plan.spec_is_new and not plan.spec_is_written else "",
                 "is_padded": plan.result.is_generated,
+                "outputs": plan.job.outputs if plan.keeps_outputs else None,
                 "on_host": samples[0].on_host,
                 "strict": plan.job.strict,
                 "device": plan.job.home,
@@ -96,6 +98,7 @@ def _check(payload: dict[str, Any]) -> str:
         for name, tensor in _tensors(module):
             if name in payload["tensors"]:
                 tensor.data = payload["tensors"][name].data
+        module = with_selection(module, payload["outputs"])
         if payload["is_padded"]:
             module = importlib.import_module(Path(PADDED_FILE).stem).padded(module)
         example = Sample(job.get("args", ()), job.get("kwargs") or {}, on_host=payload["on_host"])

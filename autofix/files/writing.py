@@ -2,12 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
-from collections.abc import Mapping
+import signal
+import threading
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from autofix.errors import InputError
+
+
+@contextlib.contextmanager
+def _signals_held() -> Iterator[None]:
+    """Ctrl-C and `kill` take effect once every file is in place."""
+    held: list[int] = []
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, lambda number, frame: held.append(number)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    for caught in held:
+        signal.raise_signal(caught)
 
 
 def write_all(files: Mapping[Path, bytes], originals: Mapping[Path, bytes]) -> list[Path]:
@@ -24,13 +42,19 @@ def write_all(files: Mapping[Path, bytes], originals: Mapping[Path, bytes]) -> l
         for path, data in originals.items() if files else ():
             if path.read_bytes() != data:
                 raise InputError(f"{path} changed while it was being repaired, so nothing was written")
-        for path, draft in drafts.items():
-            previous = path.read_bytes() if path.exists() else None
-            os.replace(draft, path)
-            replaced[path] = previous
+        with _signals_held():
+            for path, draft in drafts.items():
+                previous = path.read_bytes() if path.exists() else None
+                os.replace(draft, path)
+                replaced[path] = previous
     except BaseException as error:
         for path, previous in replaced.items():
-            path.unlink() if previous is None else path.write_bytes(previous)
+            if previous is None:
+                path.unlink()
+            else:
+                drafts[path].write_bytes(previous)
+                shutil.copymode(path, drafts[path])
+                os.replace(drafts[path], path)
         if isinstance(error, OSError):
             raise InputError(f"cannot write {error.filename}: {error.strerror}; nothing was written") from None
         raise

@@ -18,6 +18,7 @@ from autofix.diagnose.export import Program, export, summary
 from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
 from autofix.errors import InputError, is_debugging
 from autofix.job import Job
+from autofix.outputs import without_selection
 from autofix.padding.generate import Generator, lowered_for_padding
 from autofix.padding.graphs import CannotPad, is_dynamic, shape_of
 from autofix.padding.modules import Trimmed, with_padded_forward
@@ -101,7 +102,7 @@ class PaddingStage:
     def build(self, code: str, patched: Attempt | None = None) -> nn.Module:
         if patched:
             return self._examiner.builder(patched).build()
-        return with_padded_forward(self._suite.reference.copy(), code)
+        return with_padded_forward(without_selection(self._suite.reference.copy()), code)
 
     def _generated(self, generator: Generator) -> tuple[str, dict[Any, Any], Finding, int]:
         # Declared maxima waste more, but leave export nothing to prove.
@@ -117,7 +118,7 @@ class PaddingStage:
         code = getattr(self._suite.reference.pristine.forward, "__code__", None)
         key = function_of(code) if code and is_model_code(code.co_filename) else None
         origins = [self._frames(node)[-1:] for node in generator.bounds.origins.values()]
-        if key is None or any(frame.function != key for frames in origins for frame in frames):
+        if key is None or job.outputs is not None or any(frame.function != key for frames in origins for frame in frames):
             return None
         frame = frame_of(key, attempt.patches.function(key).body[-1])
         obstacle = Obstacle(Kind.PADDING, "the result is to have padded sizes", (frame,))
@@ -171,9 +172,8 @@ class PaddingStage:
             problem = elsewhere.problem
             return Finding([problem]) if isinstance(problem, Obstacle) else Finding([], problem), 0
         error = verifier.comparison.largest_error
-        return replace(self._exact, program=program, largest_error=error, elsewhere=elsewhere), sum(
-            map(overflows, valid)
-        )
+        finding = replace(self._exact, program=program, largest_error=error, errors=verifier.errors, elsewhere=elsewhere)
+        return finding, sum(map(overflows, valid))
 
     def _frames(self, node: Node | None) -> tuple[Frame, ...]:
         return model_frames(parse_stack(node.meta.get("stack_trace") or ""), self._attempt.patches) if node else ()

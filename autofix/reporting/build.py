@@ -16,7 +16,7 @@ from autofix.inputs.shapes import spec_code, spec_with
 from autofix.inputs.suggest import variable_axes
 from autofix.job import Job
 from autofix.padding.stage import PADDED_FILE, Padding
-from autofix.reporting.model import Blocker, Fix, Report
+from autofix.reporting.model import Blocker, Fix, InputResult, Report
 from autofix.source.render import new_file_diff, render, unified_diff
 from autofix.targets import find_target
 from autofix.verification.coverage import Watched, unproven
@@ -78,6 +78,7 @@ def repair_report(job: Job, suite: Suite, engine: Engine, ending: Ending, paddin
         compared += "; eager results and gradients"
     describe_evidence(report, job, suite, compared, finding.largest_error, finding.elsewhere, finding.excused)
     describe_coverage(report, suite, attempt.watched, finding.counts)
+    report.errors_by_size = errors_by_size(suite, finding.errors)
     return report
 
 
@@ -102,6 +103,10 @@ def describe_evidence(
         if axes:
             code = shapes_code(spec_with(job.module, suite.reference.example, axes))
             report.notes.append(f'for other shapes, pass dynamic_shapes="infer", or:\n{code}')
+
+
+def errors_by_size(suite: Suite, errors: dict[Sample, float]) -> tuple[InputResult, ...]:
+    return tuple(InputResult(suite.shapes.sizes_of(sample), error) for sample, error in errors.items())
 
 
 def describe_coverage(report: Report, suite: Suite, watched: Sequence[Watched], counts: Sequence[Counter[str]]) -> None:

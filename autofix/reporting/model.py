@@ -73,6 +73,14 @@ class BranchCount:
     outcomes: dict[str, int]
 
 
+@dataclass(frozen=True)
+class InputResult:
+    """How closely one input agreed, relative to the size of the output."""
+
+    sizes: dict[str, int]
+    error: float
+
+
 @dataclass
 class Report:
     verdict: Verdict
@@ -97,6 +105,7 @@ class Report:
     dynamic_shapes_code: str = ""
     dynamic_shapes: Any = None
     exported_program: Any = field(default=None, repr=False)
+    errors_by_size: tuple[InputResult, ...] = field(default=(), repr=False)
 
     def __bool__(self) -> bool:
         return self.verdict in ("unchanged", "verified")

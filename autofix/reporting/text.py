@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import textwrap
 from collections.abc import Iterable
 
@@ -31,33 +33,43 @@ def blocker_text(blocker: Blocker) -> str:
     return "\n".join(text)
 
 
-def _section(title: str, items: Iterable[object]) -> list[str]:
-    body = [textwrap.indent(str(item), "  ") for item in items]
-    return [f"{title}:", *body] if body else []
+def headline(report: Report) -> str:
+    return f"{report.verdict}: {report.reason or _HEADLINES[report.verdict]}"
 
 
-def report_text(report: Report) -> str:
-    remaining = [blocker for blocker in report.blockers if blocker.pattern is None]
-    sizes = [f"{name} from {low} to {high}" for name, (low, high) in report.size_ranges.items()]
+def _fix_texts(report: Report) -> Iterable[str]:
+    """Each fix below the blocker that it removes."""
+    removed = [blocker for blocker in report.blockers if blocker.pattern]
+    for blocker, fix in itertools.zip_longest(removed, report.fixes):
+        shown = dataclasses.replace(blocker, stack=()) if blocker and blocker.source else None
+        yield "\n".join([*([str(shown)] if shown else []), f"{'  fix: ' * bool(shown)}{fix}"])
+
+
+def sections(report: Report) -> dict[str, list[str]]:
     branches = [
         f"{branch.file}:{branch.line}: {branch.source}: " + ", ".join(f"{k} {n}" for k, n in branch.outcomes.items())
         for branch in report.branches
     ]
-    errors = [f"{where}: {error:.1e} of the output's size" for where, error in report.largest_errors.items()]
-    text = [
-        f"{report.verdict}: {report.reason or _HEADLINES[report.verdict]}",
-        *_section("Blocker", remaining),
-        *_section("Mismatch", filter(None, [report.mismatch])),
-        *_section("Patterns that declined", (f"{name}: {why}" for name, why in report.declined.items())),
-        *_section("Fixes made up to there" if report.verdict == "refused" else "Fixes", report.fixes),
-        *_section("Assumptions", report.assumptions),
-        *_section("Padded sizes", report.maxima),
-        *_section("Input relations", report.relations),
-        *_section("Sizes tried", sizes),
-        *_section("Inputs by branch", branches),
-        *_section("Largest error", errors),
-        *_section("What to try" if not report else "Notes", report.notes),
-    ]
+    found: dict[str, Iterable[object]] = {
+        "Blocker": (blocker for blocker in report.blockers if blocker.pattern is None),
+        "Mismatch": filter(None, [report.mismatch]),
+        "Patterns that declined": (f"{name}: {why}" for name, why in report.declined.items()),
+        "Fixes made up to there" if report.verdict == "refused" else "Fixes": _fix_texts(report),
+        "Assumptions": report.assumptions,
+        "Padded sizes": report.maxima,
+        "Input relations": report.relations,
+        "Sizes tried": (f"{name} from {low} to {high}" for name, (low, high) in report.size_ranges.items()),
+        "Inputs by branch": branches,
+        "Largest error": (f"{where}: {error:.1e} of the output's size" for where, error in report.largest_errors.items()),
+        "What to try" if not report else "Notes": report.notes,
+    }
+    return {title: list(map(str, items)) for title, items in found.items()}
+
+
+def report_text(report: Report) -> str:
+    text = [headline(report)]
+    for title, items in sections(report).items():
+        text += [f"{title}:", *(textwrap.indent(item, "  ") for item in items)] if items else []
     if report.verified_on:
         text.append(f"Checked on {report.examples} inputs: {report.verified_on}")
     return "\n".join(text)

@@ -7,6 +7,7 @@ import functools
 import importlib
 import pkgutil
 from collections.abc import Collection
+from importlib import metadata
 
 from autofix.errors import InputError
 from autofix.rewrite.pattern import Pattern
@@ -21,7 +22,22 @@ def catalog() -> dict[str, Pattern]:
         members = vars(importlib.import_module(entry.name)).values()
         classes = [each for each in members if isinstance(each, type) and each.__module__ == entry.name]
         found += [each() for each in classes if issubclass(each, Pattern) and hasattr(each, "name")]
+    for entry_point in metadata.entry_points(group=PACKAGE):
+        added = _from_entry_point(entry_point)
+        if any(pattern.name == added.name for pattern in found):
+            raise InputError(f"the entry point {entry_point.value} adds a second pattern named {added.name!r}")
+        found.append(added)
     return {pattern.name: pattern for pattern in sorted(found, key=lambda pattern: (pattern.rank, pattern.name))}
+
+
+def _from_entry_point(entry_point: metadata.EntryPoint) -> Pattern:
+    try:
+        added = entry_point.load()
+    except Exception as error:
+        raise InputError(f"the pattern {entry_point.value} cannot be loaded: {type(error).__name__}: {error}") from None
+    if not (isinstance(added, type) and issubclass(added, Pattern) and hasattr(added, "name") and hasattr(added, "rank")):
+        raise InputError(f"the entry point {entry_point.value} must be a subclass of Pattern with a name and a rank")
+    return added()
 
 
 def find_pattern(name: str) -> Pattern:

@@ -67,6 +67,8 @@ class Reference:
         guard, start = ParameterGuard(self.pristine), time.perf_counter()
         first = self.runner(self.copy())(self.example, guard)
         self._written = guard.undo()
+        if isinstance(first.error, InputError):
+            raise first.error
         if first.error is not None:
             raise InputError(eager_failure(first.error))
         # Only a backstop against code that never ends; the meter decides which inputs are kept.

@@ -15,8 +15,9 @@ from autofix.errors import InputError
 from autofix.inputs.sample import Trait
 from autofix.job import Job, check_module
 from autofix.observe.facts import Facts, record
+from autofix.outputs import with_selection
 from autofix.rebuild.modules import copy_module
-from autofix.reporting.build import base_report, describe_coverage, describe_evidence
+from autofix.reporting.build import base_report, describe_coverage, describe_evidence, errors_by_size
 from autofix.reporting.model import Report
 from autofix.session import Progress, contained, prepare
 from autofix.source.patchset import PatchSet
@@ -30,6 +31,7 @@ from autofix.verification.verifier import Excused, Failure, Verifier
 
 def run_verify(job: Job, other: nn.Module, progress: Progress = lambda message: None) -> Report:
     check_module(other)
+    other = with_selection(other, job.outputs)
     with contained(), contextlib.closing(find_target(job.target)):
         if job.sizes != "exact":
             raise InputError("verify compares exact results; wrap a padded rewrite in a module that calls autofix.trim")
@@ -71,6 +73,7 @@ def run_verify(job: Job, other: nn.Module, progress: Progress = lambda message: 
         report.verdict = "verified"
         describe_evidence(report, job, suite, compared, verifier.comparison.largest_error, elsewhere, excused)
         describe_coverage(report, suite, watched, counts)
+        report.errors_by_size = errors_by_size(suite, verifier.errors)
         return report
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +19,7 @@ from autofix.verification.running import Outcome, Runner
 from autofix.verification.suite import Case
 
 GRADIENT_INPUTS = 12
+GRADIENT_ELEMENTS = 4_000_000
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class Verifier:
     def __init__(self, reference: Reference, names: list[str], rtol: float | None, atol: float | None) -> None:
         self.reference, self._names = reference, names
         self.comparison = Comparison(rtol, atol)
+        self.errors: dict[Sample, float] = {}
+        """The largest error on each input that passed, relative to the size of the output."""
 
     def _check(
         self, stage: str, runner: Runner, sample: Sample, want: Outcome | None = None, effects: bool = True
@@ -68,11 +72,15 @@ class Verifier:
             return Failure(stage, sample, difference, retry, got.error)
         assert got.inputs is not None and want.inputs is not None
         noise = self.reference.noise(sample, _result, _observable(want), "")
+        earlier, self.comparison.largest_error = self.comparison.largest_error, 0.0
         found = self.comparison.difference(got.result, want.result, lambda at: noise("[0]" + at.removeprefix("output")))
         for index, (after, expected) in enumerate(zip(got.inputs.leaves, want.inputs.leaves)):
             if effects and isinstance(expected, torch.Tensor) and not found:
                 place = f"input {self._names[index]}, after the call,"
                 found = self.comparison.difference(after, expected, lambda _, at=index: noise(f"[1][{at}]"), place)  # type: ignore[misc]
+        if not found:
+            self.errors[sample] = max(self.errors.get(sample, 0.0), self.comparison.largest_error)
+        self.comparison.largest_error = max(earlier, self.comparison.largest_error)
         return Failure(stage, sample, found, retry) if found else None
 
     def eager(self, module: nn.Module, cases: Iterable[Case]) -> Failure | None:
@@ -169,13 +177,18 @@ class Verifier:
         )
 
 
+def _some_parameters(module: nn.Module) -> dict[str, torch.Tensor]:
+    """The smallest first, so that the gradients of a large model do not double its memory."""
+    trained = sorted(((n, p) for n, p in module.named_parameters() if p.requires_grad), key=lambda each: each[1].numel())
+    totals = itertools.accumulate(parameter.numel() for _, parameter in trained)
+    return {name: parameter for (name, parameter), total in zip(trained, totals) if total <= GRADIENT_ELEMENTS}
+
+
 def _gradients(runner: Runner, sample: Sample, names: list[str]) -> dict[str, torch.Tensor] | None:
     """Of a fixed random mix of the outputs, for float inputs and parameters. None if backward cannot run."""
     assert isinstance(runner.function, nn.Module)
     leaves = sample.to(runner.device).fresh().leaves
-    sources: dict[str, torch.Tensor] = {
-        name: parameter for name, parameter in runner.function.named_parameters() if parameter.requires_grad
-    }
+    sources = _some_parameters(runner.function)
     for index, leaf in enumerate(leaves):
         if isinstance(leaf, torch.Tensor) and leaf.is_floating_point():
             sources[f"input {names[index]}"] = leaf.requires_grad_()

@@ -18,7 +18,7 @@ class LogicToOperators(Pattern):
     """
 
     name = "logic-to-operators"
-    rank = 250
+    rank = 320
     examples = (
         Example(
             """

@@ -1,0 +1,1 @@
+"""Runs a folder of failing models as a regression corpus."""

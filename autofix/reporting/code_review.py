@@ -1,0 +1,55 @@
+"""Blockers in the forms that code review shows beside the source: GitHub annotations and SARIF."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from autofix import __version__
+from autofix.reporting.model import Blocker
+
+
+def _message(blocker: Blocker) -> str:
+    condition = f" ({blocker.expression})" if blocker.expression else ""
+    remedy = f"`autofix fix` repairs it with {blocker.pattern}" if blocker.pattern else "No pattern fixes this"
+    return f"{blocker.message}{condition}. {remedy}."
+
+
+def _escaped(text: object, also: str = "") -> str:
+    return "".join(f"%{ord(letter):02X}" if letter in "%\r\n" + also else letter for letter in str(text))
+
+
+def github(blocker: Blocker) -> str:
+    """One workflow command."""
+    place = {"file": blocker.file, "line": blocker.line, "col": blocker.column, "endColumn": blocker.end_column}
+    properties = {**place, "title": f"autofix: {blocker.kind}"}
+    listed = ",".join(f"{name}={_escaped(value, ':,')}" for name, value in properties.items() if value)
+    return f"::error {listed}::{_escaped(_message(blocker))}"
+
+
+def sarif(blockers: Sequence[Blocker]) -> dict[str, Any]:
+    rules = [{"id": kind} for kind in sorted({blocker.kind for blocker in blockers})]
+    results = [
+        {"ruleId": each.kind, "level": "error", "message": {"text": _message(each)}, "locations": _locations(each)}
+        for each in blockers
+    ]
+    tool = {"driver": {"name": "autofix", "version": __version__, "rules": rules}}
+    return {
+        "$schema": "https://json.schemastore.org/sarif-2.1.0.json",
+        "version": "2.1.0",
+        "runs": [{"tool": tool, "columnKind": "unicodeCodePoints", "results": results}],
+    }
+
+
+def _locations(blocker: Blocker) -> list[dict[str, Any]]:
+    if not blocker.file or not blocker.line:
+        return []
+    path = Path(blocker.file)
+    region = {"startLine": blocker.line, "startColumn": blocker.column, "endColumn": blocker.end_column}
+    place = {
+        "artifactLocation": {"uri": path.as_uri() if path.is_absolute() else quote(path.as_posix())},
+        "region": {name: value for name, value in region.items() if value},
+    }
+    return [{"physicalLocation": place}]
