@@ -14,14 +14,14 @@ from autofix.diagnose import divergence
 from autofix.diagnose.export import Program, export, failing_node, summary
 from autofix.diagnose.obstacle import Kind, Obstacle, StaleCode
 from autofix.errors import InputError, is_debugging
-from autofix.inputs.shapes import read_shapes
-from autofix.rewrite.pattern import Pattern
-from autofix.rewrite.site import Site
 from autofix.inputs.sample import Sample
+from autofix.inputs.shapes import read_shapes
 from autofix.job import Job
 from autofix.rebuild.builder import Builder
 from autofix.reporting.model import Blocker, Fix
 from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Pattern
+from autofix.rewrite.site import Site
 from autofix.source.files import FunctionId
 from autofix.source.patchset import PatchSet
 from autofix.targets import find_target

@@ -10,17 +10,13 @@ from typing import Any
 
 import libcst
 
-from autofix.attempt import Attempt, Examiner, Finding, Step
+from autofix.attempt import Attempt, Examiner, Finding
 from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.errors import is_debugging
-from autofix.inputs.shapes import read_shapes
 from autofix.job import Job
-from autofix.reporting.model import Fix
 from autofix.rewrite.catalog import chosen_patterns
-from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import LAST_RESORT, Decline, Pattern
 from autofix.rewrite.site import Site
-from autofix.verification.coverage import Watched
 from autofix.targets.base import LOOP
 from autofix.verification.suite import Suite
 

@@ -85,7 +85,11 @@ def _computed(graph: Graph, size: Node, tensors: list[Node]) -> Node | int:
         scale, offset = sympy.Poly(top, axis_size).all_coeffs()
         node = graph.call_function(reader, (tensor, axis))
         node.meta["example_value"] = value
-        for step, number, idle in ((operator.mul, scale, 1), (operator.add, offset, 0), (operator.floordiv, divisor, 1)):
+        for step, number, idle in (
+            (operator.mul, scale, 1),
+            (operator.add, offset, 0),
+            (operator.floordiv, divisor, 1),
+        ):
             if number != idle:
                 node, value = graph.call_function(step, (node, int(number))), step(value, int(number))
                 node.meta["example_value"] = value

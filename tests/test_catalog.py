@@ -9,6 +9,7 @@ import pytest
 import torch
 from support import ROOT, job_for, patterns_of
 
+import autofix
 from autofix.job import Job
 from autofix.rewrite.catalog import catalog
 from autofix.session import run_repair
@@ -23,7 +24,8 @@ EXAMPLES = [
 
 def repaired(load, example, **options):
     job = job_for(load, example.forward, example.inputs, example.shapes, example.layers)
-    options = {"dynamic_shapes": job["dynamic_shapes"], "target": example.target, "examples": 60, **options}
+    options = {"dynamic_shapes": job["dynamic_shapes"], "examples": 60, **options}
+    options |= {"target": example.target, "sizes": example.sizes}
     return job, run_repair(Job(job["mod"], job["args"], **options))
 
 
@@ -40,13 +42,14 @@ def test_example(load, pattern, example):
     if not example.matches:
         # Alone, so that no other pattern gets there first.
         _, result = repaired(load, example, select=[pattern.name])
-        assert result.report.verdict in ("unchanged", "refused"), str(result.report)
+        assert result.report.verdict in ("unchanged", "refused") or result.is_generated, str(result.report)
         return
     job, result = repaired(load, example)
     assert result.report.verdict == "verified", str(result.report)
     assert pattern.name in patterns_of(result.report)
-    program = result.report.exported_program.module()
-    torch.testing.assert_close(program(*copy.deepcopy(job["args"])), job["mod"](*copy.deepcopy(job["args"])))
+    got = result.report.exported_program.module()(*copy.deepcopy(job["args"]))
+    got = autofix.trim(*got) if example.sizes == "padded" else got
+    torch.testing.assert_close(got, job["mod"](*copy.deepcopy(job["args"])))
     assert "autofix" not in result.report.diff.partition("@@")[2]
     if example is pattern.examples[0]:
         assert shown_after(result) == clean(pattern.after)

@@ -41,7 +41,9 @@ def _stop_at_caller(**arguments: Any) -> NoReturn:
     raise Captured(arguments, (caller.f_code.co_filename, line or 0, column or 0))
 
 
-def _export(mod: Any, args: Any, kwargs: Any = None, *, dynamic_shapes: Any = None, strict: bool = False, **_: Any) -> None:
+def _export(
+    mod: Any, args: Any, kwargs: Any = None, *, dynamic_shapes: Any = None, strict: bool = False, **_: Any
+) -> None:
     _stop_at_caller(mod=mod, args=args, kwargs=kwargs, dynamic_shapes=dynamic_shapes, strict=strict)
 
 
@@ -66,7 +68,10 @@ def _compile_tensorrt(
     def placed(example: Any) -> Any:
         return example.to(device) if isinstance(example, torch.Tensor) else example
 
-    arguments = {"args": tuple(placed(x) for x, _ in args), "kwargs": {name: placed(x) for name, (x, _) in kwargs.items()}}
+    arguments = {
+        "args": tuple(placed(x) for x, _ in args),
+        "kwargs": {name: placed(x) for name, (x, _) in kwargs.items()},
+    }
     raise Captured({"mod": module, **arguments, "dynamic_shapes": specs if any(specs) else None, "target": "tensorrt"})
 
 

@@ -20,11 +20,11 @@ from autofix.files.writing import write_all
 from autofix.job import Job
 from autofix.reporting import code_review
 from autofix.reporting.html import page
-from autofix.targets import find_target
 from autofix.reporting.model import Report
 from autofix.rewrite.catalog import catalog, find_pattern
 from autofix.session import run_repair
 from autofix.source.layout import clean
+from autofix.targets import find_target
 from autofix.verification.standalone import run_verify
 
 
@@ -126,7 +126,13 @@ def check(
 
 
 def verify(
-    original: str, rewrite: str, script_args: Sequence[str], copy_weights: bool, as_json: bool, options: dict[str, Any], html: Path | None = None
+    original: str,
+    rewrite: str,
+    script_args: Sequence[str],
+    copy_weights: bool,
+    as_json: bool,
+    options: dict[str, Any],
+    html: Path | None = None,
 ) -> int:
     with progress() as show:
         with loaded(original, script_args) as source:

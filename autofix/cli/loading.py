@@ -21,7 +21,6 @@ import torch
 from autofix.cli.capture import Captured, capturing
 from autofix.errors import InputError
 from autofix.source.files import is_installed, is_model_code
-from autofix.source.locate import frame_position
 from autofix.source.render import display_path
 
 _EXPORT_KEYS = ("mod", "args", "kwargs", "dynamic_shapes", "strict")

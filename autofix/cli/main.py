@@ -24,7 +24,9 @@ _JOB_OPTIONS = [
     click.option("--dynamic-shapes", type=click.Choice(["infer"]), help="Make dynamic every axis that can vary."),
     click.option("--strict/--no-strict", default=None, help="As torch.export.export's strict."),
     click.option("--inputs", metavar="FILE.py:NAME", help="More examples, a Hypothesis strategy, or draw(rng)."),
-    click.option("--outputs", multiple=True, metavar="KEY", help="Keep only this key, attribute or index of the result."),
+    click.option(
+        "--outputs", multiple=True, metavar="KEY", help="Keep only this key, attribute or index of the result."
+    ),
     click.option("--device", help="Also compare there; cuda compares in float32, float16 and bfloat16."),
     click.option("--rtol", type=float, help="Relative tolerance, instead of the derived one."),
     click.option("--atol", type=float, help="Absolute tolerance, instead of the derived one."),
@@ -119,7 +121,13 @@ def check(job: str, script_args: tuple[str, ...], form: str, as_json: bool, html
 @click.option("--copy-weights", is_flag=True, help="Load the original's state_dict into the rewrite first.")
 @_job_options
 def verify(
-    original: str, rewrite: str, script_args: tuple[str, ...], copy_weights: bool, as_json: bool, html: Path | None, **options: Any
+    original: str,
+    rewrite: str,
+    script_args: tuple[str, ...],
+    copy_weights: bool,
+    as_json: bool,
+    html: Path | None,
+    **options: Any,
 ) -> None:
     """Fuzz a model rewritten by hand against the ORIGINAL job. REWRITE's function may return just the module."""
     with _bad_input_exits(as_json):

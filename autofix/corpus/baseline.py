@@ -35,7 +35,9 @@ class CaseResult:
     failed: bool = False
 
     def entry(self) -> Entry:
-        return {"verdict": self.verdict, "patterns": self.patterns} | ({"blocker": self.blocker} if self.blocker else {})
+        return {"verdict": self.verdict, "patterns": self.patterns} | (
+            {"blocker": self.blocker} if self.blocker else {}
+        )
 
 
 def read_baseline(path: Path) -> dict[str, Entry]:
@@ -68,7 +70,9 @@ def compare(result: CaseResult, expected: Entry | None, snapshot: Path) -> None:
     elif VERDICTS.index(result.verdict) > VERDICTS.index(expected["verdict"]):
         result.change, result.failed = f"worse: was {expected['verdict']}", True
     elif result.verdict != expected["verdict"]:
-        result.change = "now exports by itself" if result.verdict == "unchanged" else f"better: was {expected['verdict']}"
+        result.change = (
+            "now exports by itself" if result.verdict == "unchanged" else f"better: was {expected['verdict']}"
+        )
     elif result.patch is not None and snapshot.is_file() and (stored := snapshot.read_bytes().decode()) != result.patch:
         result.change, result.failed = "the patch differs from its snapshot", True
         result.detail = "".join(difflib.unified_diff(stored.splitlines(True), result.patch.splitlines(True), n=1))

@@ -76,7 +76,9 @@ def _test(case: CaseFile, job: Job, repair: Result, samples: list[Sample], resul
     suite, example, start = repair.suite, Sample(job.args, job.kwargs).fresh(), time.perf_counter()
     try:
         spec = repair.report.dynamic_shapes
-        program = torch.export.export(repair.module, example.args, example.kwargs, dynamic_shapes=spec, strict=job.strict)
+        program = torch.export.export(
+            repair.module, example.args, example.kwargs, dynamic_shapes=spec, strict=job.strict
+        )
         lowered = program.run_decompositions()
     except Exception as error:
         result.verdict, result.detail = "wrong", f"the repaired module does not export: {summary(error)}"

@@ -101,7 +101,11 @@ def export(
         with watch.watching():
             lowered = exported.run_decompositions()
         inputs = example.fresh()
-        deployed = target.load_module(spare, inputs.args, inputs.kwargs) if spare is not None else target.load(exported, lowered)
+        deployed = (
+            target.load_module(spare, inputs.args, inputs.kwargs)
+            if spare is not None
+            else target.load(exported, lowered)
+        )
         return Program(exported, lowered, deployed, guards, target, adapt)
     except Rejected as rejected:
         stack = torch_private.parse_stack(rejected.node.meta.get("stack_trace") or "" if rejected.node else "")

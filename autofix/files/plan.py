@@ -45,7 +45,11 @@ class Plan:
             patches = self._with_new_spec(patches, *source.export_call)
         self.keeps_outputs = job.outputs is not None and not result.is_generated
         """Whether it is left to the user to drop the other outputs."""
-        if self.keeps_outputs and source.export_call and (selecting := self._with_selection(patches, *source.export_call)):
+        if (
+            self.keeps_outputs
+            and source.export_call
+            and (selecting := self._with_selection(patches, *source.export_call))
+        ):
             patches, self.keeps_outputs = selecting, False
         self.changes = {Path(path): (patch.original, render(patch)) for path, patch in patches.files.items()}
 
@@ -138,7 +142,9 @@ class Plan:
         if folder and self.result.is_generated:
             return [f"export `padded(model)` from {folder / PADDED_FILE} in place of the model"]
         notes = [f"only {self.job.outputs!r} of the result is verified; export a wrapper that returns just that"]
-        hook = f"installed files are untouched; with {folder} on sys.path, import {HOOK} first to use the patched copies"
+        hook = (
+            f"installed files are untouched; with {folder} on sys.path, import {HOOK} first to use the patched copies"
+        )
         return notes * self.keeps_outputs + [hook] * (folder is not None and not all(map(self._is_own, self.changes)))
 
 

@@ -17,7 +17,6 @@ from autofix.inputs.values import Draw, Floats, Values
 from autofix.observe.constants import Constants
 
 
-
 @dataclass(frozen=True)
 class Link:
     """A size that follows another. It is exact if the model accepts no value next to it."""
@@ -162,6 +161,7 @@ class InputSpace:
             total = int(tensor.prod(1).sum())
             if not follows:
                 tensor = example[torch.arange(count) % len(example)]
+                traits |= {Trait.STRAY} if tensor.prod(1).sum() != low else set()
         else:
             longest = max(packing.example_lengths(self.shapes))
             marks = [mark for mark in self.marks() if mark <= high]

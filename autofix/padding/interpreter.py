@@ -20,7 +20,6 @@ from autofix.padding.graphs import (
     new_symbols,
     operator_name,
     shape_of,
-    sizes_in,
 )
 from autofix.padding.needs import meets_padding
 from autofix.padding.sizes import Padded, Sizes

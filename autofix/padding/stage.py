@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import ast
 import contextlib
-from typing import Any
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import nn
 from torch.fx import Node
@@ -27,8 +27,8 @@ from autofix.padding.traced import PaddingSite
 from autofix.rewrite.catalog import chosen_patterns
 from autofix.rewrite.pattern import Decline
 from autofix.source.files import is_model_code
-from autofix.source.patchset import PatchSet
 from autofix.source.locate import Frame, frame_of, function_of
+from autofix.source.patchset import PatchSet
 from autofix.targets import find_target
 from autofix.targets.base import all_nodes
 from autofix.torch_private import parse_stack
@@ -118,7 +118,11 @@ class PaddingStage:
         code = getattr(self._suite.reference.pristine.forward, "__code__", None)
         key = function_of(code) if code and is_model_code(code.co_filename) else None
         origins = [self._frames(node)[-1:] for node in generator.bounds.origins.values()]
-        if key is None or job.outputs is not None or any(frame.function != key for frames in origins for frame in frames):
+        if (
+            key is None
+            or job.outputs is not None
+            or any(frame.function != key for frames in origins for frame in frames)
+        ):
             return None
         frame = frame_of(key, attempt.patches.function(key).body[-1])
         obstacle = Obstacle(Kind.PADDING, "the result is to have padded sizes", (frame,))
@@ -165,14 +169,14 @@ class PaddingStage:
         )
         if failure:
             return Finding([], failure), 0
-        elsewhere = compare_elsewhere(
-            job, suite, build, attempt.spec, patches, adapt=adapt, cases=cases
-        )
+        elsewhere = compare_elsewhere(job, suite, build, attempt.spec, patches, adapt=adapt, cases=cases)
         if elsewhere.problem:
             problem = elsewhere.problem
             return Finding([problem]) if isinstance(problem, Obstacle) else Finding([], problem), 0
         error = verifier.comparison.largest_error
-        finding = replace(self._exact, program=program, largest_error=error, errors=verifier.errors, elsewhere=elsewhere)
+        finding = replace(
+            self._exact, program=program, largest_error=error, errors=verifier.errors, elsewhere=elsewhere
+        )
         return finding, sum(map(overflows, valid))
 
     def _frames(self, node: Node | None) -> tuple[Frame, ...]:

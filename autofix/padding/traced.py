@@ -58,7 +58,9 @@ class PaddingSite(Site):
         nodes = {self.outer_key: [*statements, *observable(self.function)]}
         module, reference = probed_module(self.suite, self.patches, nodes, see), self.suite.reference
         example = reference.example.to(reference.device).fresh()
-        lowered = lowered_for_padding(torch.export.export(module, example.args, example.kwargs, dynamic_shapes=self.spec))
+        lowered = lowered_for_padding(
+            torch.export.export(module, example.args, example.kwargs, dynamic_shapes=self.spec)
+        )
         for operation in lowered.graph.nodes:
             if operation.op == "call_function" and (tag := tag_of(operation)) is not None:
                 evaluations[tag].operations.append(operation)

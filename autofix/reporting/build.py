@@ -18,7 +18,6 @@ from autofix.job import Job
 from autofix.padding.stage import PADDED_FILE, Padding
 from autofix.reporting.model import Blocker, Fix, InputResult, Report
 from autofix.source.render import new_file_diff, render, unified_diff
-from autofix.targets import find_target
 from autofix.verification.coverage import Watched, unproven
 from autofix.verification.devices import Elsewhere, home_name
 from autofix.verification.shrink import as_mismatch, shrink

@@ -60,7 +60,9 @@ def sections(report: Report) -> dict[str, list[str]]:
         "Input relations": report.relations,
         "Sizes tried": (f"{name} from {low} to {high}" for name, (low, high) in report.size_ranges.items()),
         "Inputs by branch": branches,
-        "Largest error": (f"{where}: {error:.1e} of the output's size" for where, error in report.largest_errors.items()),
+        "Largest error": (
+            f"{where}: {error:.1e} of the output's size" for where, error in report.largest_errors.items()
+        ),
         "What to try" if not report else "Notes": report.notes,
     }
     return {title: list(map(str, items)) for title, items in found.items()}

@@ -35,7 +35,9 @@ def _from_entry_point(entry_point: metadata.EntryPoint) -> Pattern:
         added = entry_point.load()
     except Exception as error:
         raise InputError(f"the pattern {entry_point.value} cannot be loaded: {type(error).__name__}: {error}") from None
-    if not (isinstance(added, type) and issubclass(added, Pattern) and hasattr(added, "name") and hasattr(added, "rank")):
+    if not (
+        isinstance(added, type) and issubclass(added, Pattern) and hasattr(added, "name") and hasattr(added, "rank")
+    ):
         raise InputError(f"the entry point {entry_point.value} must be a subclass of Pattern with a name and a rank")
     return added()
 

@@ -7,9 +7,9 @@ from autofix.targets.aoti import Aoti
 from autofix.targets.base import Target
 from autofix.targets.compile import Compile
 from autofix.targets.executorch import ExecuTorch
-from autofix.targets.tvm import Tvm
 from autofix.targets.onnx import Onnx
 from autofix.targets.tensorrt import TensorRT
+from autofix.targets.tvm import Tvm
 
 TARGETS = {target.name: target for target in (Target(), Onnx(), Tvm(), Aoti(), ExecuTorch(), Compile(), TensorRT())}
 

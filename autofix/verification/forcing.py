@@ -49,7 +49,9 @@ def _follows_values(suite: Suite, watched: Watched) -> bool:
         return [value for value in seen if isinstance(value, int | float | list)]
 
     example = suite.reference.example
-    alike = [case.sample for case in suite.cases if suite.shapes.sizes_of(case.sample) == suite.shapes.sizes_of(example)]
+    alike = [
+        case.sample for case in suite.cases if suite.shapes.sizes_of(case.sample) == suite.shapes.sizes_of(example)
+    ]
     return len(alike) < 2 or any(operands(sample) != operands(example) for sample in alike[:8])
 
 
@@ -77,4 +79,8 @@ def _with_forced_predicate(patches: PatchSet, watched: Watched, outcome: bool) -
     found = [call.args[0] for call in calls if len(call.args) > 2 and ast.unparse(call.args[0]) == wanted]
     if len(found) != 1:
         return None
-    return Edit(patches.source(watched.function.path), "").replace(found[0], f"torch.full((), {outcome})").applied_to(patches)
+    return (
+        Edit(patches.source(watched.function.path), "")
+        .replace(found[0], f"torch.full((), {outcome})")
+        .applied_to(patches)
+    )

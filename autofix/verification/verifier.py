@@ -179,7 +179,9 @@ class Verifier:
 
 def _some_parameters(module: nn.Module) -> dict[str, torch.Tensor]:
     """The smallest first, so that the gradients of a large model do not double its memory."""
-    trained = sorted(((n, p) for n, p in module.named_parameters() if p.requires_grad), key=lambda each: each[1].numel())
+    trained = sorted(
+        ((n, p) for n, p in module.named_parameters() if p.requires_grad), key=lambda each: each[1].numel()
+    )
     totals = itertools.accumulate(parameter.numel() for _, parameter in trained)
     return {name: parameter for (name, parameter), total in zip(trained, totals) if total <= GRADIENT_ELEMENTS}
 

@@ -60,15 +60,17 @@ class PortableOperands(Pattern):
         ),
     )
     after = """
+        def forward(self, x, ids):
+            return x[ids % torch.scalar_tensor(x.shape[0], dtype=torch.long)]
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         if not site.is_innermost:
             return
         match site.statement:
-            case ast.Assign([ast.Subscript(owner, mask)], value) if (
-                site.facts.dtype(mask) == torch.bool and site.facts.is_number(value)
-            ):
+            case ast.Assign([ast.Subscript(owner, mask)], value) if site.facts.dtype(
+                mask
+            ) == torch.bool and site.facts.is_number(value):
                 spread = ", None" * ((site.facts.rank(owner) or 0) - (site.facts.rank(mask) or 0))
                 flags = f"{site.atom(mask)}[...{spread}]" if spread else site.code(mask)
                 code = f"{site.atom(owner)}.masked_fill_({flags}, {site.code(value)})"
@@ -76,7 +78,9 @@ class PortableOperands(Pattern):
                 yield edit.replace_statements(site.statement, site.statement, code)
         for form in (_divisor, _index, _predicate):
             # All of the function's, since each round costs a build.
-            nodes = sorted([*site.everywhere(ast.expr), *site.everywhere(ast.AugAssign)], key=lambda n: len(ast.dump(n)))
+            nodes = sorted(
+                [*site.everywhere(ast.expr), *site.everywhere(ast.AugAssign)], key=lambda n: len(ast.dump(n))
+            )
             found = {node: change for node in nodes if (change := form(site, node))}
             if blocked := [node for node in found if node in (site.statement, *site.header(site.statement))]:
                 edit = site.edit(f"`{ast.unparse(found[blocked[0]][0])}` is given in a form that the back end takes")

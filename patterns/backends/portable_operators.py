@@ -73,6 +73,8 @@ class PortableOperators(Pattern):
         ),
     )
     after = """
+        def forward(self, x):
+            return _searchsorted(self.edges, x)
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:

@@ -48,4 +48,6 @@ def _repeat_each(input, repeats, dim=None, *, output_size=None):
     counts = repeats.reshape(-1).expand(input.shape[dim])
     total = counts.sum().item() if output_size is None else output_size
     torch._check(total >= 0)
-    return input.index_select(dim, (torch.arange(total, device=input.device)[:, None] >= counts.cumsum(0)).long().sum(1))
+    return input.index_select(
+        dim, (torch.arange(total, device=input.device)[:, None] >= counts.cumsum(0)).long().sum(1)
+    )

@@ -1,10 +1,8 @@
 from __future__ import annotations
 
-import ast
 import itertools
 from collections.abc import Iterator
 
-from autofix.analysis.liveness import jumps
 from autofix.patterns.branches import runtime
 from autofix.patterns.branches.lowering import Style, blocked_branch, lower_branch, ways_to_end
 from autofix.rewrite.edit import Edit

@@ -18,7 +18,6 @@ from autofix.rewrite.site import Scope, Site
 from autofix.source.layout import block
 
 
-
 class NeedlessBranch(Pattern):
     """A branch that only skips work which would change nothing is always taken under export.
 

@@ -9,9 +9,9 @@ import torch
 
 from autofix.inputs.sample import Trait
 from autofix.observe.facts import Value
-from autofix.patterns.branches.predicates import Predicates
 from autofix.observe.probes import forced, probed
 from autofix.patterns.branches import runtime
+from autofix.patterns.branches.predicates import Predicates
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
@@ -76,6 +76,10 @@ class OneSidedTest(Pattern):
         ),
     )
     after = """
+        def forward(self, x):
+            if _taken_as(False, x.shape[2] == 8):
+                return x
+            return F.interpolate(x, size=8, mode="linear")
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:

@@ -54,7 +54,9 @@ class Predicates:
             case ast.Call(_, [operand]) if site.calls(test, any, all) and facts.is_tensor(operand):
                 return self._tensor(f"{atom(self._code(operand))}.{site.resolve(test.func).__name__}()", negate)
             case ast.Call(_, [operand]) if site.calls(test, any, all) and self._has_fixed_length(operand):
-                code = f"{site.helper(runtime._any if site.calls(test, any) else runtime._all)}({self._listed(operand)})"
+                code = (
+                    f"{site.helper(runtime._any if site.calls(test, any) else runtime._all)}({self._listed(operand)})"
+                )
                 return Predicate(f"torch.sym_not({code})" if negate else code, False)
             case ast.Call(ast.Attribute(owner, "item"), []) if facts.is_tensor(owner):
                 return self.of(owner, negate)
@@ -90,7 +92,9 @@ class Predicates:
         is_comprehension = isinstance(node, ast.GeneratorExp | ast.ListComp)
         sources = [each.iter for each in node.generators] if is_comprehension else [node]  # type: ignore[attr-defined]
         sources = [part for each in sources for part in (each.args if self._site.calls(each, zip) else [each])]
-        return all(self._facts.is_a(each, list | tuple | range) and not self._facts.length_varies(each) for each in sources)
+        return all(
+            self._facts.is_a(each, list | tuple | range) and not self._facts.length_varies(each) for each in sources
+        )
 
     def _listed(self, node: ast.expr) -> str:
         code = self._code(node)

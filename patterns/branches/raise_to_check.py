@@ -10,7 +10,6 @@ from autofix.rewrite.site import Site
 from autofix.source.layout import block, lines
 
 
-
 class RaiseToCheck(Pattern):
     """An `assert`, or an `if` that raises, on a tensor value or a size becomes `torch._check` under export.
 

@@ -151,7 +151,9 @@ class Rewriter:
         site, source = self._site, self._variable(size)
         layer, helper = site.code(call.func), site.helper(runtime._conv_size)
         if self._visits[call] == 1:
-            result = site.fresh(f"{layer.rpartition('.')[2] if layer.rpartition('.')[2].isidentifier() else 'conv'}_size")
+            result = site.fresh(
+                f"{layer.rpartition('.')[2] if layer.rpartition('.')[2].isidentifier() else 'conv'}_size"
+            )
             self._hoist(call, f"{result} = {helper}({layer}, {axis - rank}, {source})")
             return source, result
         if (call, axis) not in self._carried:
@@ -177,7 +179,10 @@ class Rewriter:
     def _arguments(self, call: ast.Call, start: int) -> list[str]:
         if len(call.args) > 4 and start or any(each.arg in ("padding_side", None) for each in call.keywords):
             raise Decline("the segments may be padded on the left")
-        return [*map(self._code, call.args[start:]), *(f"{each.arg}={self._code(each.value)}" for each in call.keywords)]
+        return [
+            *map(self._code, call.args[start:]),
+            *(f"{each.arg}={self._code(each.value)}" for each in call.keywords),
+        ]
 
     def _lengths(self, node: ast.expr) -> str:
         """A variable with the lengths, which are zero in their own padding."""

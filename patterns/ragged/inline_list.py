@@ -43,6 +43,43 @@ class InlineList(Pattern):
         ),
     )
     after = """
+        def forward(self, images, sizes):
+            items = []
+
+            def step(index, images, sizes, items):
+                image = images[index]
+                (height, width) = sizes[index]
+                crop = image[:height.clone().item(), :width.clone().item()]
+                items.append(crop.flatten())
+                return ()
+
+            _collect(
+                step,
+                (),
+                fixed=(images, sizes),
+                count=torch.sym_min(images.shape[0], sizes.shape[0]),
+                lists=(items,),
+                dims=(0,),
+            )
+            pixels = torch.cat(items)
+            items_2 = []
+
+            def step_2(index_2, images, sizes, items_2):
+                image = images[index_2]
+                (height, width) = sizes[index_2]
+                crop = image[:height.clone().item(), :width.clone().item()]
+                items_2.append(crop.sum())
+                return ()
+
+            _collect(
+                step_2,
+                (),
+                fixed=(images, sizes),
+                count=torch.sym_min(images.shape[0], sizes.shape[0]),
+                lists=(items_2,),
+                dims=(None,),
+            )
+            return pixels, _joined(items_2)
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:

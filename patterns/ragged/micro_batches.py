@@ -13,7 +13,6 @@ from autofix.rewrite.site import Site, atom
 from autofix.source.layout import lines
 
 
-
 class MicroBatches(Pattern):
     """A loop over `split(k)` or `range(0, n, k)` whose results are concatenated runs once, on all rows, under export.
 

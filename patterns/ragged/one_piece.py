@@ -53,6 +53,14 @@ class OnePiece(Pattern):
         ),
     )
     after = """
+        def encode(self, x, counts):
+            if torch.compiler.is_exporting():
+                return {"images": (self.linear(x).clone(memory_format=torch.contiguous_format),)}
+            else:
+                return {"images": self.linear(x).split(counts.tolist())}
+
+        def forward(self, x, counts):
+            return torch.cat(self.encode(x, counts)["images"]).cumsum(0)
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
@@ -102,7 +110,11 @@ def _is_only_joined(site: Site, node: ast.AST, axis: int) -> bool:
     for case in suite.observed:
         before, after = _OperationNames(), _OperationNames()
         want, got = apart(case.sample, before), joined(case.sample, after)
-        if got.error or before.names != after.names or Comparison(0, 0).difference(got.result, want.result, lambda _: 0):
+        if (
+            got.error
+            or before.names != after.names
+            or Comparison(0, 0).difference(got.result, want.result, lambda _: 0)
+        ):
             return False
     return True
 

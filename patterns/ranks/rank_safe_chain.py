@@ -54,6 +54,9 @@ class RankSafeChain(Pattern):
         ),
     )
     after = """
+        def forward(self, x):
+            patches = _wide(x).view(-1, 2, 3, 2, 2, 2, 2, 2, 2)
+            return patches.permute(0, 3, 6, 4, 7, 2, 1, 5, 8).reshape(-1, 24)
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:

@@ -4,8 +4,6 @@ import ast
 from collections import defaultdict
 from collections.abc import Iterator
 
-import sympy
-
 from autofix.analysis.names import parameters
 from autofix.diagnose.obstacle import Kind
 from autofix.patterns.sizes import runtime

@@ -3,8 +3,6 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-import sympy
-
 from autofix.analysis.names import COMPREHENSIONS, bound
 from autofix.diagnose.obstacle import Kind
 from autofix.patterns.sizes import runtime

@@ -43,6 +43,9 @@ class PlainAttention(Pattern):
         ),
     )
     after = """
+        def forward(self, x):
+            kept = x[x[:, 0] > 0][None, None]
+            return _attention(kept, kept, kept, is_causal=True)
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:

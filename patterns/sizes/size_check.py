@@ -99,6 +99,12 @@ def _in_own_names(
 ) -> tuple[sympy.Basic, list[sympy.Symbol]] | None:
     """The relation over variables of the function, or None if some size has no name there."""
     variables: list[sympy.Symbol] = []
+    # A multiple of a sum is multiplied out, so the sum no longer shows in it.
+    for name, value in names.items() if relation.rhs == 0 and relation.lhs.is_Add else ():
+        (factor, rest), (own, same) = relation.lhs.primitive(), value.primitive() if value.is_Add else (1, None)
+        if rest == same:
+            variable = sympy.Symbol(name, integer=True)
+            return type(relation)(variable * max(factor // own, 1), 0), [variable]
     for name, value in sorted(names.items(), key=lambda item: -sympy.count_ops(item[1])):
         if isinstance(value, sympy.Expr) and relation.has(value):
             variables.append(sympy.Symbol(name, integer=True))

@@ -9,7 +9,6 @@ from autofix.rewrite.pattern import EXPORTING, Decline, Example, Pattern
 from autofix.rewrite.site import Site
 
 
-
 class SliceToGather(Pattern):
     """A slice that export must compare with a dynamic size becomes an index tensor under export.
 

@@ -45,6 +45,10 @@ class IdleConversion(Pattern):
         ),
     )
     after = """
+        def forward(self, x):
+            if not torch.compiler.is_exporting():
+                self.linear = self.linear.to(x.dtype)
+            return self.linear(x)
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
@@ -52,7 +56,9 @@ class IdleConversion(Pattern):
         for call in site.nearby(ast.Call):
             match call.func:
                 case ast.Attribute(module, method) if method in _CONVERSIONS and site.facts.is_a(module, nn.Module):
-                    edit = site.edit(f"export leaves `{ast.unparse(module)}` in the dtype and on the device that it has")
+                    edit = site.edit(
+                        f"export leaves `{ast.unparse(module)}` in the dtype and on the device that it has"
+                    )
                     is_stored_back = isinstance(statement, ast.Assign) and same(statement.targets[0], module)
                     if site.parents[call] is statement and (is_stored_back or isinstance(statement, ast.Expr)):
                         code = block(f"if not {EXPORTING}", site.block([statement]))
