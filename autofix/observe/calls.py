@@ -6,7 +6,7 @@ import ast
 import contextlib
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
@@ -42,7 +42,8 @@ class CallGraph:
         return routes
 
     @contextlib.contextmanager
-    def recording(self, on_return: Callable[[FunctionId, FrameType], None]) -> Iterator[None]:
+    def recording(self, on_return: Callable[[FunctionId, FrameType], None], held: Container[int]) -> Iterator[None]:
+        """`held` are the ids of the modules that the model holds, which get their clones without a caller's help."""
         seen: set[tuple[CodeType, CodeType, int]] = set()
         returns: dict[CodeType, int] = defaultdict(int)
 
@@ -50,7 +51,7 @@ class CallGraph:
             if event not in ("call", "return") or not is_model_code(frame.f_code.co_filename):
                 return
             if event == "call":
-                self._record(frame, seen)
+                self._record(frame, seen, held)
             elif returns[frame.f_code] < RETURNS_SEEN and (key := function_of(frame.f_code)):
                 returns[frame.f_code] += 1
                 on_return(key, frame)
@@ -62,11 +63,11 @@ class CallGraph:
         finally:
             sys.setprofile(previous)
 
-    def _record(self, frame: FrameType, seen: set[tuple[CodeType, CodeType, int]]) -> None:
+    def _record(self, frame: FrameType, seen: set[tuple[CodeType, CodeType, int]], held: Container[int]) -> None:
         if key := function_of(frame.f_code):
             self.executed[key] = None
         # Keep climbing through wrappers that are not the model's own, such as `torch.no_grad()`.
-        while (caller := frame.f_back) and caller.f_code.co_filename != _MODULE_CALL_FILE:
+        while caller := _caller_of(frame, held):
             edge = (frame.f_code, caller.f_code, caller.f_lasti)
             caller_key, key = function_of(caller.f_code), function_of(frame.f_code)
             if edge not in seen and caller_key and key and caller_key != key:
@@ -75,6 +76,16 @@ class CallGraph:
             if is_model_code(caller.f_code.co_filename):
                 break
             frame = caller
+
+
+def _caller_of(frame: FrameType, held: Container[int]) -> FrameType | None:
+    """None for the call of a module that the model holds. A global module's call is followed like a function's."""
+    caller = frame.f_back
+    if caller and caller.f_code.co_filename == _MODULE_CALL_FILE and id(caller.f_locals.get("self")) in held:
+        return None
+    while caller and caller.f_code.co_filename == _MODULE_CALL_FILE:
+        caller = caller.f_back
+    return caller
 
 
 def _call_at(frame: FrameType, key: FunctionId) -> ast.Call | None:

@@ -24,6 +24,7 @@ from autofix.padding.interpreter import Interpreter
 from autofix.padding.sizes import Padded, Sizes
 from autofix.source.layout import block, lines
 from autofix.source.sizes import size_code
+from autofix.targets.base import Target
 
 _HEADER = '''\
 """{name} with fixed-max padding, generated from its exported graph.
@@ -130,7 +131,7 @@ class Generator:
         outputs = [
             each if isinstance(each, Padded) else Padded(sizes.true(sympy.sympify(each)), []) for each in outputs
         ]
-        holds = torch.stack(sizes.holds).long().amin(0) if sizes.holds else sizes.true(sympy.Integer(1))
+        holds = torch.stack(sizes.holds).long().min() if sizes.holds else sizes.true(sympy.Integer(1))
         shapes = [
             torch.stack([sizes.true(size) for size in each.shape]) if each.shape else holds.new_zeros(0)
             for each in outputs
@@ -139,11 +140,12 @@ class Generator:
             raise CannotPad(None, "every output is a scalar, so `shapes` has no place to show an overflow")
         return [*(each.data for each in outputs), *((shape + 1) * holds - 1 for shape in shapes)]
 
-    def module_code(self, model: nn.Module, maxima: Mapping[Any, Any]) -> str:
+    def module_code(self, model: nn.Module, maxima: Mapping[Any, Any], target: Target) -> str:
         tensors = [node for node in self._placeholders if _is_tensor(node)]
-        graph = torch_private.trace_again(
-            lambda *values: self._padded_run(maxima, *values), [node.meta["val"] for node in tensors]
-        )
+        traced = [node.meta["val"] for node in tensors]
+        graph = torch_private.trace_again(lambda *values: self._padded_run(maxima, *values), traced)
+        if target.respells:
+            graph = torch_private.trace_again(lambda *values: _Respelling(graph, target).run(*values), traced)
         sources = [self._source(model, node) for node in tensors]
         first = self._space.shapes.names[next(index for index, node in enumerate(self._inputs) if _is_tensor(node))]
         statements, results = _statements(graph, sources)
@@ -211,6 +213,17 @@ class Generator:
             return table if spec.type is dict else f"{_class_code(spec.type)}(**{table})"
 
         return code(self._program.call_spec.out_spec)
+
+
+class _Respelling(torch.fx.Interpreter):
+    def __init__(self, graph: Graph, target: Target) -> None:
+        super().__init__(nn.Module(), graph=graph)
+        self._target = target
+
+    def run_node(self, node: Node) -> Any:
+        is_operation = hasattr(node.target, "overloadpacket")
+        result = self._target.respell(node, *self.fetch_args_kwargs_from_env(node)) if is_operation else None
+        return super().run_node(node) if result is None else result
 
 
 def _is_tensor(node: Node) -> bool:

@@ -107,7 +107,7 @@ class PaddingStage:
     def _generated(self, generator: Generator) -> tuple[str, dict[Any, Any], Finding, int]:
         # Declared maxima waste more, but leave export nothing to prove.
         for maxima in ({}, generator.maxima()):
-            code = generator.module_code(self._suite.reference.pristine, maxima)
+            code = generator.module_code(self._suite.reference.pristine, maxima, self._suite.target)
             finding, excluded = self._verified(functools.partial(self.build, code), self._attempt.patches)
             if finding.holds or finding.failure:
                 break

@@ -44,6 +44,7 @@ class Clones:
         self.subclasses: dict[type, type] = {}
         self._names = {key.qualname.rpartition(".")[2] for key in self.routes} - {"forward", "__call__"}
         clones, clone = self._clones, self.clone
+        from autofix.rebuild.modules import stand_in
 
         # Dynamo traces this inside torch.cond, where it can look a clone up but not make one.
         def redirect(callee: Any) -> Any:
@@ -53,7 +54,9 @@ class Clones:
                 return functools.partial(redirect(callee.func), *callee.args, **callee.keywords)
             if isinstance(callee, FunctionType):
                 return clones.get(callee, callee) if torch.compiler.is_dynamo_compiling() else clone(callee)
-            if not isinstance(callee, torch.nn.Module) and isinstance(type(callee).__call__, FunctionType):
+            if isinstance(callee, torch.nn.Module):
+                return callee if torch.compiler.is_dynamo_compiling() else stand_in(callee, self)
+            if isinstance(type(callee).__call__, FunctionType):
                 return functools.partial(redirect(type(callee).__call__), callee)
             return callee
 

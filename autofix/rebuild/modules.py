@@ -45,6 +45,15 @@ def install(module: nn.Module, clones: Clones) -> nn.Module:
     return module
 
 
+def stand_in(module: nn.Module, clones: Clones) -> nn.Module:
+    """For a module that the model calls but does not hold: one with the same state that runs the clones."""
+    if (subclass := _subclass(type(module), clones)) is type(module):
+        return module
+    twin: nn.Module = object.__new__(subclass)
+    object.__setattr__(twin, "__dict__", vars(module))
+    return twin
+
+
 def _subclass(base: type, clones: Clones) -> type:
     if base not in clones.subclasses:
         methods = {}

@@ -59,6 +59,9 @@ class Target:
     runs_module = False
     """Whether it takes the module itself, through `load_module`, rather than an exported program."""
 
+    respells = False
+    """Whether generated code goes through `respell`."""
+
     def require(self) -> None:
         """Raise InputError if the back end is not installed."""
         if missing := [name for name in self.packages if not importlib.util.find_spec(name)]:
@@ -93,6 +96,9 @@ class Target:
         node = next(iter([*filter(self.objection, suspects), *suspects, *filter(self.objection, nodes)]), None)
         cause = (str(chain[-1]).strip().splitlines() or [type(chain[-1]).__name__])[0][:300]
         return Rejected(node, f"{self.title} rejects the program: {cause}")
+
+    def respell(self, node: torch.fx.Node, args: Any, kwargs: dict[str, Any]) -> Any:
+        """In generated code: the node's result by other operations, or None to keep it."""
 
     def before_padding(self) -> Target:
         """What a program must satisfy when the padding pass is still to come."""

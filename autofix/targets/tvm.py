@@ -10,6 +10,7 @@ import torch
 from torch.export import ExportedProgram
 
 from autofix.targets.base import LOOP, Deployed, Rejected, Target, all_nodes, operator_of, with_signature
+from autofix.targets.tvm_forms import respelled
 from autofix.torch_private import symbolic
 
 
@@ -20,6 +21,7 @@ class Tvm(Target):
     packages = {"tvm": "apache-tvm"}
     keeps_effects = False
     lacks = (LOOP,)
+    respells = True
 
     def objection(self, node: torch.fx.Node) -> str | None:
         name, value = operator_of(node), node.meta.get("val")
@@ -54,6 +56,9 @@ class Tvm(Target):
                 return path.read_bytes()
 
         return Deployed(with_signature(exported, run), artifact)
+
+    def respell(self, node: torch.fx.Node, args: Any, kwargs: dict[str, Any]) -> Any:
+        return respelled(node, args, kwargs)
 
     def describe(self) -> str:
         import tvm

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dis
+import functools
 import math
 import signal
 import threading
@@ -15,7 +16,7 @@ import torch
 from torch import nn
 
 from autofix.inputs.sample import Sample
-from autofix.rebuild.state import Snapshot
+from autofix.rebuild.state import Snapshot, reachable
 from autofix.source.files import is_model_code
 from autofix.torch_private import TorchDispatchMode, tree_leaves, tree_map_only, written_arguments
 
@@ -158,6 +159,11 @@ class Runner:
         self._snapshot = Snapshot(function, written_parameters) if isinstance(function, nn.Module) else None
         self.changed: list[Any] = []
         """The state that the last call changed, before it was put back."""
+
+    @functools.cached_property
+    def held(self) -> set[int]:
+        """The ids of what the function holds."""
+        return set(map(id, reachable(self.function)))
 
     def __call__(self, sample: Sample, around: contextlib.AbstractContextManager[Any] | None = None) -> Outcome:
         inputs = sample.to(self.device).fresh()

@@ -143,7 +143,7 @@ class Suite:
                 self.trace(runner, sample)
 
     def trace(self, runner: Runner, sample: Sample) -> None:
-        runner(sample, self.calls.recording(self.constants.read_frame))
+        runner(sample, self.calls.recording(self.constants.read_frame, runner.held))
 
     def add(self, sample: Sample, frugal: bool = False) -> Case | None:
         """Keep the input if the original accepts it."""

@@ -21,7 +21,7 @@ class PortableOperands(Pattern):
     """An operand that a back end cannot take is given in a form that it can, with the same value.
 
     A divisor and the predicate of `torch.cond` become tensors, a negative index on a dynamic axis counts from the
-    front, and a number assigned through a mask uses `masked_fill_`.
+    front through `narrow`, and a number assigned through a mask uses `masked_fill_`.
     """
 
     name = "portable-operands"
@@ -61,7 +61,7 @@ class PortableOperands(Pattern):
     )
     after = """
         def forward(self, x, ids):
-            return x[ids % torch.scalar_tensor(x.shape[0], dtype=torch.long)]
+            return x[ids % torch.full((), x.shape[0], dtype=torch.long)]
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
@@ -106,7 +106,7 @@ def _divisor(site: Site, node: Any) -> tuple[ast.expr, str] | None:
         return None
     # A 0-d integer tensor leaves the result's dtype alone, as a Python int does.
     dtype = f"{site.atom(left)}.dtype" if facts.rank(left) == 0 else "torch.long"
-    return right, f"torch.scalar_tensor({site.code(right)}, dtype={dtype})"
+    return right, f"torch.full((), {site.code(right)}, dtype={dtype})"
 
 
 def _index(site: Site, node: Any) -> tuple[ast.expr, str] | None:
@@ -118,7 +118,9 @@ def _index(site: Site, node: Any) -> tuple[ast.expr, str] | None:
     for place, part in enumerate(parts):
         dim, index = place if place < ellipsis else place - len(parts), site.facts.constant(part)
         if isinstance(index, int) and index < 0 and site.facts.length_varies(node.value, dim):
-            return part, f"{site.atom(node.value)}.shape[{dim}] + {site.atom(part)}".replace("+ (-1)", "- 1")
+            start = f"{site.atom(node.value)}.shape[{dim}] + {site.atom(part)}".replace("+ (-1)", "- 1")
+            narrowed = f"{site.atom(node.value)}.narrow({dim}, {start}, 1)"
+            return node, site.code(node, {node.value: narrowed, part: "0"})
     return None
 
 

@@ -128,7 +128,8 @@ def _continuation(site: Site, branch: ast.stmt) -> list[list[ast.stmt]]:
 
 
 def _call(site: Site, branch: ast.If | ast.IfExp, style: Style, functions: list[str], operands: list[str]) -> str:
-    wrapped = [f"{style.wrapper}({function})" if style.wrapper else function for function in functions]
+    written = "".join(f", {each}" for each in operands if each.startswith("written="))
+    wrapped = [f"{style.wrapper}({function}{written})" if style.wrapper else function for function in functions]
     arguments = [Predicates(site).of(branch.test).code, *wrapped, *operands]
     call = f"{style.operator}({', '.join(arguments)})"
     return (

@@ -51,7 +51,7 @@ def _cond(predicate, if_true, if_false, *operands, written=0):
     return result
 
 
-def _with_unknown_sizes(branch):
+def _with_unknown_sizes(branch, written=0):
     """Hide the example's sizes from a branch, so that tracing it puts no guard on the other branch's inputs."""
 
     def hide(tensor):
@@ -68,9 +68,16 @@ def _with_unknown_sizes(branch):
             return {"<flat>": value.reshape(-1), "axes": [value.new_zeros(size) for size in value.shape]}
         return tuple([flattened(item) for item in value]) if type(value) is tuple else value
 
-    if not torch.compiler.is_exporting():
-        return branch
-    return lambda *inputs: flattened(branch(*[hide(x) if isinstance(x, torch.Tensor) else x for x in inputs]))
+    def run(*inputs):
+        hidden = [hide(x) if isinstance(x, torch.Tensor) else x for x in inputs]
+        result = flattened(branch(*hidden))
+        for tensor, copy in zip(inputs[:written], hidden):
+            for axis, size in enumerate(tensor.shape):
+                copy = copy.index_select(axis, torch.arange(size, device=copy.device))
+            tensor.copy_(copy)
+        return result
+
+    return run if torch.compiler.is_exporting() else branch
 
 
 def _chosen(flag, first, second):

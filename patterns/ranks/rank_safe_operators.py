@@ -24,7 +24,7 @@ class RankSafeOperators(Pattern):
 
     name = "rank-safe-operators"
     rank = 101
-    kinds = (Kind.TARGET,)
+    kinds = (Kind.TARGET, Kind.GUARD)
     examples = (
         Example(
             """
@@ -58,12 +58,14 @@ class RankSafeOperators(Pattern):
         ),
     )
     after = """
+        def forward(self, x):
+            return _kron(x, self.block)
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         replacements: dict[Any, str] = {}
         for node in sorted(site.nearby(ast.Call), key=lambda node: len(ast.dump(node))):
-            if (call := site.operation(node, *_FORMS)) and _peak_rank(site, node, call) > MAX_RANK:
+            if (call := site.operation(node, *_FORMS)) and _needs_flat_form(site, node, call):
                 operands = [site.code(each, replacements) for each in call.args]
                 operands += [f"{each.arg}={site.code(each.value, replacements)}" for each in call.keywords]
                 replacements[node] = f"{site.helper(_FORMS[ast.unparse(call.func)])}({', '.join(operands)})"
@@ -72,6 +74,12 @@ class RankSafeOperators(Pattern):
             for replaced, code in replacements.items():
                 edit.replace(replaced, code)
             yield edit
+
+
+def _needs_flat_form(site: Site, node: ast.Call, call: ast.Call) -> bool:
+    if site.obstacle.kind is Kind.GUARD:  # torch's own `kron` also pins every size
+        return site.node is node and ast.unparse(call.func) == "kron"
+    return _peak_rank(site, node, call) > MAX_RANK
 
 
 def _peak_rank(site: Site, node: ast.Call, call: ast.Call) -> int:

@@ -1,0 +1,181 @@
+"""The back ends, for real."""
+
+import types
+from pathlib import Path
+
+import pytest
+import torch
+from click.testing import CliRunner
+from support import corpus_case, job_for, patterns_of
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import autofix
+from autofix.cli.capture import _example_and_spec
+from autofix.cli.main import main
+from autofix.targets import TARGETS
+
+BRANCH = "def forward(self, x):\n    return self.linear(x) if x.sum().item() > 0 else -x"
+LOOP = "def forward(self, x):\n    y = x[0]\n    for row in x:\n        y = self.linear(y + row)\n    return y"
+ROWS = "torch.randn(3, 4)", "({0: n},)"
+
+
+def run_onnx(path, x):
+    import onnxruntime
+
+    return onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})[0]
+
+
+def run_tvm(path, x):
+    import tvm
+
+    machine = tvm.relax.VirtualMachine(tvm.runtime.load_module(path), tvm.cpu())
+    return machine["main"](tvm.runtime.tensor(x.numpy()))[0].numpy()
+
+
+def run_executorch(path, x):
+    from executorch.runtime import Runtime
+
+    program = Runtime.get().load_program(Path(path))
+    return program.load_method("forward").execute([x])[0].clone()
+
+
+RUNNERS = {
+    "export": lambda path, x: torch.export.load(path).module()(x),
+    "onnx": run_onnx,
+    "tvm": run_tvm,
+    "aoti": lambda path, x: torch._inductor.aoti_load_package(path)(x),
+    "executorch": run_executorch,
+}
+FACTORY = """\
+import torch
+
+
+class Gate(torch.nn.Module):
+    def forward(self, x):
+        return x * 2 if x.sum().item() > 0 else -x
+
+
+def build():
+    return {"mod": Gate(), "args": (torch.ones(3),), "dynamic_shapes": ({0: torch.export.Dim("n", min=1, max=16)},)}
+"""
+
+
+@pytest.mark.parametrize("target", RUNNERS)
+def test_saved_artifact_takes_both_sides_of_a_branch(target, tmp_path):
+    for package in TARGETS[target].packages:
+        pytest.importorskip(package)
+    (tmp_path / "gate.py").write_text(FACTORY)
+    path = str(tmp_path / f"gate{TARGETS[target].suffix}")
+    arguments = ["fix", f"{tmp_path}/gate.py:build", "--diff", "--target", target, "--save", path, "--examples", "30"]
+    result = CliRunner().invoke(main, arguments, catch_exceptions=False)
+    assert result.exit_code == 0, result.stderr
+    assert torch.as_tensor(RUNNERS[target](path, torch.ones(5))).tolist() == [2] * 5
+    assert torch.as_tensor(RUNNERS[target](path, -torch.ones(2))).tolist() == [1] * 2
+
+
+def test_compile_target_has_no_graph_break(load):
+    job = job_for(load, BRANCH, *ROWS)
+    fixed = autofix.repair(**job, target="compile", examples=20)
+    compiled = torch.compile(fixed, fullgraph=True, backend="eager")
+    with torch.no_grad():
+        for x in (torch.ones(3, 4), -torch.ones(5, 4)):
+            torch.testing.assert_close(compiled(x), job["mod"](x))
+
+
+def test_padded_encoder_runs_in_tvm():
+    pytest.importorskip("tvm")
+    job = corpus_case("ones_mask").build()
+    report = autofix.report(autofix.repair(**job, target="tvm", sizes="padded", examples=30))
+    assert "built by TVM" in report.verified_on
+
+
+@pytest.mark.parametrize("target", ["tvm", "tensorrt"])
+def test_back_end_without_loops_gets_a_refusal_at_the_loop(load, target):
+    with pytest.raises(autofix.RepairError, match="does not take a loop operator") as caught:
+        autofix.repair(**job_for(load, LOOP, *ROWS), target=target, examples=20)
+    assert caught.value.report.blockers[-1].source.strip() == "for row in x:"
+
+
+def test_rejected_node_is_traced_to_its_line(load):
+    job = job_for(load, "def forward(self, x):\n    y = x + 1\n    return y.amax(0)", *ROWS)
+    with pytest.raises(autofix.RepairError, match="TVM rejects") as caught:
+        autofix.repair(**job, target="tvm", examples=20, select=[])
+    assert caught.value.report.blockers[-1].source.strip() == "return y.amax(0)"
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU may build an engine")
+def test_tensorrt_says_that_no_engine_was_built(load):
+    report = autofix.report(autofix.repair(**job_for(load, BRANCH, *ROWS), target="tensorrt", examples=20))
+    assert "no engine was built" in report.verified_on
+    assert patterns_of(report) == ["branch-to-select"]
+
+
+def test_missing_back_end_gives_the_install_command(load, monkeypatch):
+    monkeypatch.setattr(TARGETS["tvm"], "packages", {"no_such_module": "apache-tvm"})
+    with pytest.raises(autofix.InputError, match="pip install apache-tvm"):
+        autofix.repair(**job_for(load, BRANCH, *ROWS), target="tvm")
+
+
+def test_first_call_of_a_compiled_model_is_the_job(tmp_path):
+    script = FACTORY.partition("def build")[0] + "model = torch.compile(Gate())\nmodel(torch.ones(3))\n1 / 0\n"
+    (tmp_path / "script.py").write_text(script)
+    result = CliRunner().invoke(main, ["fix", f"{tmp_path}/script.py", "--diff", "--examples", "20"])
+    assert result.exit_code == 0, result.stderr
+    assert "torch.compile(fullgraph=True" in result.stderr and "is_compiling()" in result.stdout
+
+
+def test_range_of_a_tensorrt_input_becomes_a_dynamic_dimension():
+    shapes = {"min_shape": (1, 4), "opt_shape": (3, 4), "max_shape": (8, 4)}
+    example, spec = _example_and_spec(types.SimpleNamespace(shape=shapes, example_tensor=lambda at: torch.ones(shapes[at])))
+    assert example.shape == (3, 4) and list(spec) == [0] and (spec[0].min, spec[0].max) == (1, 8)
+
+
+class ClassToken(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.token = torch.nn.Parameter(torch.randn(1, 1, 4))
+
+    def forward(self, x):
+        batch = x.shape[0]
+        return torch.cat([self.token.expand(batch, -1, -1), x], 1).reshape(batch * 2, -1)
+
+
+def recording_backend(seen):
+    def inner(module, inputs):
+        seen.append([type(node.meta["example_value"]) for node in module.graph.find_nodes(op="placeholder")])
+        assert all(isinstance(each, torch.Tensor) for each in inputs)
+        return module
+
+    torch.compiler.reset()
+    return autofix.compile_backend(inner)
+
+
+def test_compile_backend_hands_on_tensors_only_and_does_not_recompile():
+    seen, model = [], ClassToken()
+    compiled = torch.compile(model, backend=recording_backend(seen), dynamic=True, fullgraph=True)
+    for batch in (2, 3, 7, 16):
+        x = torch.randn(batch, 5, 4)
+        torch.testing.assert_close(compiled(x), model(x))
+    assert len(seen) == 1 and torch.SymInt not in seen[0]
+
+
+def test_compile_backend_solves_for_a_size_that_an_axis_is_a_multiple_of():
+    module = make_fx(lambda rows, x: x.new_ones(rows.shape[0]), tracing_mode="symbolic")(torch.ones(3), torch.ones(6))
+    first, second = module.graph.find_nodes(op="placeholder")
+    size = first.meta["val"].shape[0]
+    first.meta["val"], second.meta["val"] = size, second.meta["val"].new_empty(2 * size)
+    (reader,) = first.users
+    reader.replace_all_uses_with(first)
+    module.graph.erase_node(reader)
+    compiled = autofix.compile_backend(lambda module, inputs: module)(module, [3, torch.ones(6)])
+    assert compiled(None, torch.ones(14)).shape == (7,)
+
+
+def test_compile_backend_takes_a_name_and_explains_a_size_that_no_tensor_gives():
+    torch.compiler.reset()
+    backend = autofix.compile_backend("aot_eager")
+    assert torch.compile(lambda x: x.new_ones(x.shape[0] * 2), backend=backend, dynamic=True)(torch.ones(3)).shape == (6,)
+    with pytest.raises(Exception, match="which no tensor input's shape gives"):
+        torch.compile(lambda x, count: x.repeat(count), backend=backend, dynamic=True)(torch.ones(3), 5)
+    with pytest.raises(autofix.InputError, match="no torch.compile back end named 'fast'"):
+        autofix.compile_backend("fast")
