@@ -27,6 +27,7 @@ from autofix.reporting.model import Report
 from autofix.rewrite.catalog import chosen_patterns
 from autofix.source.patchset import PatchSet
 from autofix.targets import find_target
+from autofix.torch_private import forget_control_flow
 from autofix.verification.devices import without_tf32
 from autofix.verification.forcing import force_unreached
 from autofix.verification.reference import Reference
@@ -53,6 +54,7 @@ class Result:
 def contained() -> Iterator[None]:
     """Keep the caller's random state, precision settings, thread count and terminal as they are."""
     threads = torch.get_num_threads()
+    forget_control_flow()
     try:
         with (
             torch.random.fork_rng(devices=[]),
@@ -64,6 +66,7 @@ def contained() -> Iterator[None]:
             yield
     finally:
         torch.set_num_threads(threads)
+        forget_control_flow()
 
 
 def prepare(job: Job, progress: Progress, other: nn.Module | None = None) -> tuple[Suite, Any]:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import inspect
 import re
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 from unittest import mock
 
@@ -142,6 +143,14 @@ def load_package(path: str) -> Any:
 def many_recompiles() -> Any:
     """A context in which torch.compile may specialise on every size that the fuzzer draws."""
     return importlib.import_module("torch._dynamo").config.patch(recompile_limit=256)
+
+
+def forget_control_flow() -> None:
+    """Drop what Dynamo compiled for `cond` and `while_loop`: trying those versions adds their guards to a new export."""
+    for function in (torch.cond, torch.while_loop):
+        for code in inspect.unwrap(function).__code__.co_consts:
+            if isinstance(code, CodeType) and code.co_name.endswith("_op_wrapper"):
+                importlib.import_module("torch._dynamo").reset_code(code)
 
 
 def named_backend(name: str) -> Callable[..., Any]:

@@ -126,7 +126,9 @@ def test_first_call_of_a_compiled_model_is_the_job(tmp_path):
 
 def test_range_of_a_tensorrt_input_becomes_a_dynamic_dimension():
     shapes = {"min_shape": (1, 4), "opt_shape": (3, 4), "max_shape": (8, 4)}
-    example, spec = _example_and_spec(types.SimpleNamespace(shape=shapes, example_tensor=lambda at: torch.ones(shapes[at])))
+    example, spec = _example_and_spec(
+        types.SimpleNamespace(shape=shapes, example_tensor=lambda at: torch.ones(shapes[at]))
+    )
     assert example.shape == (3, 4) and list(spec) == [0] and (spec[0].min, spec[0].max) == (1, 8)
 
 
@@ -174,7 +176,9 @@ def test_compile_backend_solves_for_a_size_that_an_axis_is_a_multiple_of():
 def test_compile_backend_takes_a_name_and_explains_a_size_that_no_tensor_gives():
     torch.compiler.reset()
     backend = autofix.compile_backend("aot_eager")
-    assert torch.compile(lambda x: x.new_ones(x.shape[0] * 2), backend=backend, dynamic=True)(torch.ones(3)).shape == (6,)
+    assert torch.compile(lambda x: x.new_ones(x.shape[0] * 2), backend=backend, dynamic=True)(torch.ones(3)).shape == (
+        6,
+    )
     with pytest.raises(Exception, match="which no tensor input's shape gives"):
         torch.compile(lambda x, count: x.repeat(count), backend=backend, dynamic=True)(torch.ones(3), 5)
     with pytest.raises(autofix.InputError, match="no torch.compile back end named 'fast'"):

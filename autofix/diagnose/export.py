@@ -121,6 +121,7 @@ def export(
         return obstacle if obstacle.frames else guards.violated_by(guards.binding(samples)) or obstacle
     finally:
         hook.remove()
+        torch_private.forget_control_flow()
 
 
 def _guard_in_the_way(exported: ExportedProgram, guards: Guards, suite: Suite) -> Obstacle | None:

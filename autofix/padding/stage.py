@@ -129,7 +129,8 @@ class PaddingStage:
         site = PaddingSite(self._suite, attempt.patches, obstacle, frame, attempt.spec)
         site.given_maximum = self._given_maximum
         for pattern in (each for each in chosen_patterns(job.select, job.ignore) if Kind.PADDING in each.kinds):
-            with contextlib.suppress(Decline, SyntaxError):
+            # The generated module is the fallback for whatever stops a patch.
+            with contextlib.suppress(Exception if not is_debugging() else Decline, SyntaxError):
                 for edit in pattern.rewrite(site):
                     patched = attempt.extended(pattern, site, edit)
                     finding, excluded = self._verified(self._examiner.builder(patched).build, patched.patches)

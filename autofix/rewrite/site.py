@@ -10,7 +10,7 @@ import keyword
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, TypeGuard, TypeVar
 
 import torch
@@ -136,7 +136,8 @@ class Site:
 
     def resolve(self, node: ast.expr) -> Any:
         """The function, class or module that an expression names, whatever it was imported as."""
-        if self.facts.values(node):
+        # Of a closure, such as `F.max_pool1d`, facts keep only the code.
+        if self.facts.values(node) and not isinstance(self.facts.constant(node), CodeType):
             return self.facts.constant(node)
         if isinstance(node, ast.Attribute):
             owner = self.resolve(node.value)

@@ -31,14 +31,21 @@ def respelled(node: Node, args: Any, kwargs: dict[str, Any]) -> Any:
         *condition, left, right = args
         common = torch.result_type(*map(_sample, (left, right))) if result.dtype == torch.bool else result.dtype
         return getattr(torch, name)(*condition, tensor(left, common), tensor(right, common), **kwargs)
+    if name == "repeat" and not all(isinstance(count, int) for count in args[1]):
+        value = args[0][(None,) * (len(args[1]) - args[0].dim())]
+        for dim, count in enumerate(args[1]):
+            if not isinstance(count, int) or count != 1:
+                wide = [*value.shape[:dim], count, *value.shape[dim:]]
+                value = value.unsqueeze(dim).expand(wide).flatten(dim, dim + 1)
+        return value
     if name == "clamp":
         value, low, high = (*args, None, None)[:3]
         value = value if low is None else torch.maximum(tensor(value, result.dtype), tensor(low, result.dtype))
         return value if high is None else torch.minimum(tensor(value, result.dtype), tensor(high, result.dtype))
     if name in ("amax", "amin") or (name in ("any", "all") and len(args) == 1):
-        return _extreme(name in ("amax", "any"), args[0].long() if result.dtype == torch.bool else args[0], *args[1:]).to(
-            result.dtype
-        )
+        return _extreme(
+            name in ("amax", "any"), args[0].long() if result.dtype == torch.bool else args[0], *args[1:]
+        ).to(result.dtype)
     if name == "select" and not (isinstance(args[2], int) and args[2] >= 0):
         value, dim, index = args
         place = tensor(index + value.shape[dim] if isinstance(index, int) else index, torch.long)

@@ -3,9 +3,11 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+import sympy
 import torch
 
 from autofix.diagnose.obstacle import Kind
+from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
 from autofix.rewrite.site import Site, atom
@@ -36,6 +38,18 @@ class IndexToSelect(Pattern):
         Example(
             """
             def forward(self, x):
+                returns, total = torch.zeros_like(x), 0
+                for t in reversed(range(len(x))):
+                    total = x[t] + 0.9 * total
+                    returns[t] = total
+                return returns
+            """,
+            "torch.randn(5, 4)",
+            "({0: n},)",
+        ),
+        Example(
+            """
+            def forward(self, x):
                 return x[:, x.shape[1] - 1]
             """,
             "torch.randn(2, 5, 4)",
@@ -58,9 +72,17 @@ class IndexToSelect(Pattern):
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         replacements: dict[ast.expr, str] = {}
+        for call in site.nearby(ast.Call) if _trips_on_sign(site) else ():
+            selected = site.operation(call, "select")
+            if selected and len(selected.args) == 3 and isinstance(site.parents[call], ast.Subscript):
+                owner, dim, index = selected.args
+                place = f"{site.helper(runtime._place)}({site.code(index)}, {site.atom(owner)}.shape[{site.code(dim)}])"
+                yield site.edit(f"`{ast.unparse(index)}` counts from the front").replace(index, place)
         for node in sorted(site.everywhere(ast.Subscript), key=lambda node: len(ast.dump(node))):
+            # An assignment fails even with a lone index, if that may be negative.
+            is_lost_view = isinstance(node.ctx, ast.Store) and _trips_on_sign(site)
             if (
-                isinstance(node.slice, ast.Tuple)
+                (isinstance(node.slice, ast.Tuple) or is_lost_view)
                 and site.facts.is_tensor(node.value)
                 and (code := _selected(site, node, replacements))
             ):
@@ -80,8 +102,13 @@ class IndexToSelect(Pattern):
             yield edit
 
 
+def _trips_on_sign(site: Site) -> bool:
+    condition = site.obstacle.condition
+    return "Pending unbacked" in site.obstacle.message or (isinstance(condition, sympy.Lt) and condition.rhs == 0)
+
+
 def _selected(site: Site, node: ast.Subscript, inner: dict[ast.expr, str]) -> str | None:
-    facts, parts = site.facts, node.slice.elts  # type: ignore[attr-defined]
+    facts, parts = site.facts, node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
 
     def axes(part: ast.expr) -> int:
         """How many axes of the tensor an index uses up."""
@@ -101,6 +128,8 @@ def _selected(site: Site, node: ast.Subscript, inner: dict[ast.expr, str]) -> st
             before, after = rest[: rest.index(part)], rest[rest.index(part) :]
             dim = sum(map(axes, before)) if place < ellipsis else -sum(map(axes, after))
             index = f"{site.atom(part, inner)}.clone().item()" if facts.is_tensor(part) else site.code(part, inner)
+            if isinstance(node.ctx, ast.Store) and _trips_on_sign(site):
+                index = f"{site.helper(runtime._place)}({index}, {code}.shape[{dim}])"
             code = f"{code}.select({dim}, {index})"
             rest.remove(part)
     if len(rest) == len(parts):

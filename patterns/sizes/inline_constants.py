@@ -10,6 +10,8 @@ from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
 from autofix.rewrite.site import Site
 
+_MAKERS = (torch.tensor, torch.as_tensor, torch.Tensor, torch.FloatTensor, torch.LongTensor, torch.IntTensor)
+
 
 class InlineConstants(Pattern):
     """Inside control flow, `x[i] = 0` and `torch.tensor(0.5)` make their number with `full`.
@@ -64,7 +66,11 @@ class InlineConstants(Pattern):
         replacements = {}
         for node in (*site.everywhere(ast.Assign), *site.everywhere(ast.Call)):
             inside = any(isinstance(each, ast.FunctionDef | ast.Lambda) for each in list(site.ancestors(node))[:-1])
-            is_blocked = isinstance(node, ast.Call) and site.node is node and site.obstacle.kind is not Kind.TRACE
+            is_blocked = (
+                isinstance(node, ast.Call)
+                and site.node in (node, *node.args[:1])
+                and site.obstacle.kind is not Kind.TRACE
+            )
             if (
                 is_stored_constant and (inside or site.function is not site.source.functions[site.outer_key])
             ) or is_blocked:
@@ -79,11 +85,14 @@ class InlineConstants(Pattern):
 def _made_in_graph(site: Site, node: ast.AST) -> dict[ast.expr, str]:
     facts = site.facts
     match node:
+        case ast.Call(_, [ast.Call(_, bounds) as data]) if site.calls(node, *_MAKERS) and site.calls(data, range):
+            device = [ast.unparse(each) for each in node.keywords if each.arg == "device"]
+            return {
+                node: f"torch.arange({', '.join([*map(site.code, bounds), f'dtype={facts.dtype(node)}', *device])})"
+            }
         case ast.Assign([ast.Subscript(owner)], value) if facts.is_tensor(owner) and facts.is_number(value):
             return {value: f"{site.atom(owner)}.new_full((), {site.code(value)})"}
-        case ast.Call(function, [data]) if site.calls(node, torch.tensor, torch.as_tensor) or site.operation(
-            node, "new_tensor"
-        ):
+        case ast.Call(function, [data]) if site.calls(node, *_MAKERS) or site.operation(node, "new_tensor"):
             options = {each.arg: site.code(each.value) for each in node.keywords}
             maker = f"{site.atom(function.value)}.new_full" if site.operation(node, "new_tensor") else "torch.full"  # type: ignore[attr-defined]
             if maker == "torch.full" and "dtype" not in options and (dtype := facts.dtype(node)):
@@ -98,5 +107,6 @@ def _made_in_graph(site: Site, node: ast.AST) -> dict[ast.expr, str]:
                 number = site.code(item) if facts.is_number(item) else f"{site.atom(item)}.clone().item()"
                 return f"{maker}({', '.join(['()', number, *(f'{key}={value}' for key, value in options.items())])})"
 
-            return {node: code} if not facts.is_tensor(data) and (code := made(data)) else {}
+            is_size = facts.is_number(data) and site.calls(node, *_MAKERS[2:])
+            return {node: code} if not facts.is_tensor(data) and not is_size and (code := made(data)) else {}
     return {}

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from autofix.patterns.operators import runtime as operators
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
@@ -17,13 +18,33 @@ _FORMS: dict[Any, Any] = {
     torch.hann_window: runtime._hann_window,
     torch.nn.functional.one_hot: runtime._one_hot,
     torch.take_along_dim: runtime._take_along_dim,
+    torch.triu_indices: operators._triu_indices,
+    torch.tril_indices: operators._tril_indices,
+    torch.combinations: operators._combinations,
+    torch.hamming_window: operators._hamming_window,
+    torch.blackman_window: operators._blackman_window,
+    torch.bartlett_window: operators._bartlett_window,
+    torch.logspace: operators._logspace,
+    torch.fft.rfftfreq: operators._rfftfreq,
+    torch.fft.fftfreq: operators._fftfreq,
+    torch.nn.functional.affine_grid: operators._affine_grid,
+    torch.cdist: operators._cdist,
+    torch.unravel_index: operators._unravel_index,
+}
+_METHODS = {
+    "fill_diagonal_": operators._fill_diagonal_,
+    "roll": operators._roll,
+    "chunk": operators._chunk,
+    "tensor_split": operators._tensor_split,
 }
 
 
 class PinningOperators(Pattern):
     """`linspace`, `one_hot`, `as_tensor` and others that pin their sizes are spelled out under export.
 
-    That also covers `hann_window` and `take_along_dim`. Eager mode calls torch's own.
+    That also covers the window functions, `logspace`, `fftfreq`, `triu_indices`, `combinations`, `take_along_dim`,
+    `unravel_index`, `affine_grid`, `cdist`, `fill_diagonal_`, `roll`, `chunk` and `tensor_split`.
+    Eager mode calls torch's own.
     """
 
     name = "pinning-operators"
@@ -63,8 +84,15 @@ class PinningOperators(Pattern):
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         for call in site.nearby(ast.Call):
-            form = next((form for function, form in _FORMS.items() if site.calls(call, function)), None)
-            if form and (site.node is call or site.frame.column is None):
-                yield site.edit(f"`{ast.unparse(call.func)}` is spelled out under export").replace(
-                    call.func, site.helper(form)
-                )
+            if site.node is not call and site.frame.column is not None:
+                continue
+            edit = site.edit(f"`{ast.unparse(call.func)}` is spelled out under export")
+            for function in (each for each in _FORMS if site.calls(call, each)):
+                # With its twins, since each would cost an export.
+                for twin in (each for each in site.everywhere(ast.Call) if site.calls(each, function)):
+                    if twin is call or not all(map(site.facts.is_static, twin.args)):
+                        edit.replace(twin.func, site.helper(_FORMS[function]))
+                yield edit
+            if operation := site.operation(call, *_METHODS):
+                operands = [*map(site.code, operation.args), *map(ast.unparse, operation.keywords)]
+                yield edit.replace(call, f"{site.helper(_METHODS[ast.unparse(operation.func)])}({', '.join(operands)})")

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 import torch
 
+from autofix.patterns.ranks import runtime as ranks
+from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
 from autofix.rewrite.site import Site, atom
@@ -67,6 +69,12 @@ class PythonNumbers(Pattern):
                 replacements[call] = code
         for test in site.everywhere(ast.Compare):
             replacements |= _widened_type_comparison(site, test)
+        match site.node:
+            # Python's result is a float if the exponent is negative, so export asks.
+            case ast.BinOp(base, ast.Pow() | ast.LShift() as op, exponent) if site.facts.is_a(site.node, int):
+                first, second = site.code(base, replacements), site.code(exponent, replacements)
+                power = f"{site.helper(runtime._power)}({first if isinstance(op, ast.Pow) else 2}, {second})"
+                replacements[site.node] = power if isinstance(op, ast.Pow) else f"({atom(first)} * {power})"
         # A type test that went the wrong way may be the cause of any blocker after it.
         blocked = [node for node in replacements if replacements[node].startswith(("isinstance", "not isinstance"))]
         blocked += [
@@ -82,6 +90,11 @@ class PythonNumbers(Pattern):
 
 def _symbolic_form(site: Site, call: ast.Call, inner: dict[ast.expr, str]) -> str | None:
     facts = site.facts
+    match call:
+        case ast.Call(ast.Attribute(owner, "bit_length"), []) if facts.is_a(owner, int) and not facts.is_static(owner):
+            return f"{site.helper(runtime._bit_length)}({site.code(owner, inner)})"
+        case ast.Call(ast.Attribute(owner, "numel"), []) if facts.is_a(owner, torch.Size) and facts.varies(call):
+            return f"{site.helper(ranks._count)}({site.code(owner, inner)})"
     if not call.args or call.keywords or any(isinstance(each, ast.Starred) for each in call.args):
         return None
     function, first = site.resolve(call.func), call.args[0]

@@ -21,6 +21,34 @@ def _span(tensor, dim, start=None, stop=None, step=1):
     return first.to(tensor.device) + step * torch.arange(count, device=tensor.device)
 
 
+def _place(index, size):
+    """An index that export knows to count from the front."""
+    if not torch.compiler.is_exporting():
+        return index
+    place = torch.scalar_tensor(index, dtype=torch.long)
+    place = torch.where(place < 0, place + size, place).item()
+    torch._check(place >= 0)
+    return place
+
+
+def _bit_length(number):
+    """`number.bit_length()`, which a traced size lacks."""
+    if not torch.compiler.is_exporting():
+        return number.bit_length()
+    bits = (2 ** torch.arange(63) <= abs(number)).sum().item()
+    torch._check(bits >= 0)
+    return bits
+
+
+def _power(base, exponent):
+    """`base ** exponent` for whole numbers. Under export a negative exponent is an error."""
+    if not torch.compiler.is_exporting():
+        return base**exponent
+    exponent = torch.scalar_tensor(exponent, dtype=torch.long)
+    torch._check((exponent >= 0).item())
+    return (torch.scalar_tensor(base, dtype=torch.long) ** exponent).item()
+
+
 def _hidden(tensor, *dims):
     """The tensor, with these sizes hidden from export, which then no longer assumes that they exceed 1."""
     if not torch.compiler.is_exporting():

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
@@ -12,7 +12,7 @@ from autofix.patterns.branches.lowering import blocked_branch
 from autofix.patterns.loops.jumps import without_jumps
 from autofix.patterns.state import runtime
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.pattern import Example, Pattern
 from autofix.rewrite.site import Site
 from autofix.source.layout import block, lines
 
@@ -59,6 +59,21 @@ class AttributesToLocals(Pattern):
         ),
         Example(
             """
+            def ramp(self, length):
+                if length <= self.table.shape[0]:
+                    return self.table[:length]
+                self.table = torch.arange(length) / length
+                return self.table
+
+            def forward(self, x):
+                return x + self.ramp(x.shape[0])[:, None]
+            """,
+            "torch.randn(5, 4)",
+            "({0: n},)",
+            layers="table=torch.arange(8).sin()",
+        ),
+        Example(
+            """
             def forward(self, x):
                 return x * 2 if x.sum() > 0 else x
             """,
@@ -93,10 +108,11 @@ class AttributesToLocals(Pattern):
         stores = {node: place for node in own_nodes(region) if (place := _stored_by(site, node))}
         if not stores:
             return
-        if returns and (any(each.value for each in jumps(region, ast.Return)) or not _ends_function(site, branch)):  # type: ignore[attr-defined]
-            raise Decline("the branch both changes attributes and returns a value")
-
         names = {place: site.fresh(re.sub(r"\W+|^f(?=['\"])", "_", place[1]).strip("_")) for place in stores.values()}
+        returns_value = any(getattr(each, "value", None) for each in jumps(region, ast.Return))
+        if returns and (returns_value or not _ends_function(site, branch)):
+            yield _stored_in_eager_mode(site, region, stores, names)
+            return
         existing = [place for place in names if _exists(site, branch, place)]
         replace: dict[ast.AST, str] = {}
         for node in own_nodes(region):
@@ -115,12 +131,41 @@ class AttributesToLocals(Pattern):
             without_jumps(site, region, "", replace) if returns else site.block(region, replace),
             *(f"{store}({place[0]}, {place[1]}, {names[place]})" for place in existing),
         )
-        listed = ", ".join(f"`{_read(place)}`" for place in names)
-        edit = site.edit(f"the branch works on local copies of {listed}")
-        edit.assumptions.append(
-            f"the exported program does not keep {listed} between calls; it equals a fresh module's first call"
-        )
-        yield edit.replace_statements(region[0], region[-1], code)
+        yield _edit(site, names).replace_statements(region[0], region[-1], code)
+
+
+def _edit(site: Site, places: Iterable[Place]) -> Edit:
+    listed = ", ".join(f"`{_read(place)}`" for place in places)
+    edit = site.edit(f"the branch works on local copies of {listed}")
+    edit.assumptions.append(
+        f"the exported program does not keep {listed} between calls; it equals a fresh module's first call"
+    )
+    return edit
+
+
+def _stored_in_eager_mode(
+    site: Site, region: Sequence[ast.stmt], stores: dict[ast.AST, Place], names: dict[Place, str]
+) -> Edit:
+    """The function returns from inside the region, so each store stays where it is, for eager mode alone."""
+    replace: dict[ast.AST, str] = {
+        node: names[place]
+        for node in own_nodes(region)
+        if isinstance(node, ast.Attribute) and (place := (ast.unparse(node.value), repr(node.attr))) in names
+    }
+    helper = site.helper(runtime._unless_exporting)
+    for statement in dict.fromkeys(map(site.statement_of, stores)):
+        if isinstance(statement, ast.Expr) and isinstance(call := statement.value, ast.Call) and statement in stores:
+            value, name = call.args[2 if site.calls(call, setattr) else 1], names[stores[statement]]
+            arguments = [site.code(each, {value: name}) for each in (call.func, *call.args)]
+            arguments += map(ast.unparse, call.keywords)
+            code = lines(f"{name} = {site.code(value, replace)}", f"{helper}({', '.join(arguments)})")
+        else:
+            places = [place for node, place in stores.items() if site.statement_of(node) is statement]
+            kept = (f"{helper}(setattr, {', '.join(place)}, {names[place]})" for place in places)
+            code = lines(site.block([statement], replace), *kept)
+        replace[statement] = code
+    loaded = (f"{name} = getattr({', '.join(place)}, None)" for place, name in names.items())
+    return _edit(site, names).replace_statements(region[0], region[-1], lines(*loaded, site.block(region, replace)))
 
 
 def _eager_only(site: Site, statement: ast.stmt, replace: dict[ast.AST, str]) -> str:

@@ -15,3 +15,9 @@ def _store(module, name, value):
 def _cache_key(key):
     """Traced sizes cannot be hashed, but their expressions can."""
     return repr(key) if torch.compiler.is_exporting() else key
+
+
+def _unless_exporting(store, *args, **kwargs):
+    """A store into a cache, which the exported program does without."""
+    if not torch.compiler.is_exporting():
+        store(*args, **kwargs)

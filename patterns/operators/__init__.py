@@ -1,0 +1,1 @@
+"""torch's own operators, where they pin a size or must know it."""

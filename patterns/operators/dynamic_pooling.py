@@ -1,0 +1,90 @@
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from torch import nn
+from torch.nn import functional
+
+from autofix.analysis.names import argument
+from autofix.diagnose.obstacle import Kind
+from autofix.patterns.operators import runtime
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Example, Pattern
+from autofix.rewrite.site import Site
+
+_KINDS = [(kind, rank) for kind in ("avg", "max") for rank in (1, 2, 3)]
+_LAYERS = (nn.MaxPool1d, *(getattr(nn, f"Adaptive{kind.title()}Pool{rank}d") for kind, rank in _KINDS))
+
+
+class DynamicPooling(Pattern):
+    """Pooling that pins its length, its kernel or its output size is spelled out under export.
+
+    `max_pool1d` runs as `max_pool2d`, a dynamic kernel gathers its windows, and adaptive pooling uses masks. It covers
+    the functions, the layers, and layers inside an `nn.Sequential`. Eager mode calls torch's own.
+    """
+
+    name = "dynamic-pooling"
+    rank = 156
+    kinds = (Kind.GUARD, Kind.DATA)
+    examples = (
+        Example(
+            """
+            def forward(self, x):
+                return self.stem(x)
+            """,
+            "torch.randn(2, 4, 9)",
+            "({2: torch.export.Dim('t', min=6, max=64)},)",
+            layers="stem=nn.Sequential(nn.Conv1d(4, 2, 1), nn.MaxPool1d(3, 2, 1))",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                peak = F.max_pool1d(x, x.shape[2])
+                kept = x[:, :, (x[0, 0] > 0) | (torch.arange(x.shape[2]) == 0)]
+                return peak, F.avg_pool2d(x, (2, x.shape[2])), F.adaptive_avg_pool1d(kept, 3)
+            """,
+            "torch.randn(2, 4, 9)",
+            "({2: n},)",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                return F.max_pool1d(x, 2)
+            """,
+            "torch.randn(2, 4, 9)",
+            "({0: n},)",
+            matches=False,
+        ),
+    )
+    after = """
+        def forward(self, x):
+            return _pooled(self.stem, x)
+        """
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        forms = {call: form for call in site.everywhere(ast.Call) if call.args and (form := _form(site, call))}
+        blocked = [call for call in forms if site.node is call or site.frame.column is None and site.frame.covers(call)]
+        if blocked and site.is_innermost:
+            edit = site.edit(f"`{ast.unparse(blocked[0].func)}` is spelled out under export")
+            for call in (each for each in forms if each in blocked or forms[each][0] == forms[blocked[0]][0]):
+                helper, first_argument = forms[call]
+                edit.replace(call.func, helper).insert_at(call.args[0], first_argument)
+            yield edit
+
+
+def _form(site: Site, call: ast.Call) -> tuple[str, str] | None:
+    """The helper, and what it takes before the call's own arguments."""
+    if any(_holds_pooling(value.plain) for value in site.facts.values(call.func)):
+        return site.helper(runtime._pooled), f"{site.code(call.func)}, "
+    for kind, rank in _KINDS:
+        if site.calls(call, getattr(functional, name := f"adaptive_{kind}_pool{rank}d")):
+            return site.helper(runtime._adaptive_pool), f'"{name}", '
+        kernel = argument(call, 1, "kernel_size")
+        if kernel and site.calls(call, getattr(functional, f"{kind}_pool{rank}d")) and not site.facts.is_static(kernel):
+            return site.helper(runtime._window_max if kind == "max" else runtime._window_mean), f"{rank}, "
+    return (site.helper(runtime._max_pool1d), "") if site.calls(call, functional.max_pool1d) else None
+
+
+def _holds_pooling(layer: object) -> bool:
+    return any(map(_holds_pooling, layer)) if type(layer) is nn.Sequential else type(layer) in _LAYERS

@@ -1,0 +1,243 @@
+"""Functions that the operator patterns copy into the patched file. They may use nothing but torch."""
+
+# mypy: ignore-errors
+import torch
+
+from autofix.patterns.sizes.runtime import _linspace, _span
+
+
+def _triu_indices(row, col, offset=0, *, dtype=torch.long, device=None):
+    """`torch.triu_indices` for dynamic sizes."""
+    if not torch.compiler.is_exporting():
+        return torch.triu_indices(row, col, offset, dtype=dtype, device=device)
+    return (
+        (torch.arange(col, device=device) - torch.arange(row, device=device)[:, None] >= offset).nonzero().T.to(dtype)
+    )
+
+
+def _tril_indices(row, col, offset=0, *, dtype=torch.long, device=None):
+    """`torch.tril_indices` for dynamic sizes."""
+    if not torch.compiler.is_exporting():
+        return torch.tril_indices(row, col, offset, dtype=dtype, device=device)
+    return (
+        (torch.arange(col, device=device) - torch.arange(row, device=device)[:, None] <= offset).nonzero().T.to(dtype)
+    )
+
+
+def _combinations(input, r=2, with_replacement=False):
+    """`torch.combinations`; pairs work for a dynamic length."""
+    if not torch.compiler.is_exporting() or r != 2:
+        return torch.combinations(input, r, with_replacement)
+    return input[_triu_indices(input.shape[0], input.shape[0], int(not with_replacement), device=input.device).T]
+
+
+def _window(shape, length, periodic, dtype, device):
+    """`shape` maps the phase, from 0 to 1, to the window's value."""
+    places = torch.arange(length, dtype=torch.float64, device=device)
+    window = shape(places / (places.max() + periodic).clamp(min=1))
+    return torch.where(places.max() == 0, 1, window).to(dtype or torch.get_default_dtype())
+
+
+def _hamming_window(length, periodic=True, alpha=0.54, beta=0.46, *, dtype=None, device=None):
+    """`torch.hamming_window` for a dynamic length."""
+    if not torch.compiler.is_exporting():
+        return torch.hamming_window(length, periodic, alpha, beta, dtype=dtype, device=device)
+    return _window(lambda phase: alpha - beta * (2 * torch.pi * phase).cos(), length, periodic, dtype, device)
+
+
+def _blackman_window(length, periodic=True, *, dtype=None, device=None):
+    """`torch.blackman_window` for a dynamic length."""
+    if not torch.compiler.is_exporting():
+        return torch.blackman_window(length, periodic, dtype=dtype, device=device)
+
+    def shape(phase):
+        return 0.42 - 0.5 * (2 * torch.pi * phase).cos() + 0.08 * (4 * torch.pi * phase).cos()
+
+    return _window(shape, length, periodic, dtype, device)
+
+
+def _bartlett_window(length, periodic=True, *, dtype=None, device=None):
+    """`torch.bartlett_window` for a dynamic length."""
+    if not torch.compiler.is_exporting():
+        return torch.bartlett_window(length, periodic, dtype=dtype, device=device)
+    return _window(lambda phase: 1 - (2 * phase - 1).abs(), length, periodic, dtype, device)
+
+
+def _logspace(start, end, steps, base=10.0, *, dtype=None, device=None):
+    """`torch.logspace` for a dynamic number of steps."""
+    if not torch.compiler.is_exporting():
+        return torch.logspace(start, end, steps, base, dtype=dtype, device=device)
+    return (base ** _linspace(start, end, steps, torch.float64, device)).to(dtype or torch.get_default_dtype())
+
+
+def _rfftfreq(n, d=1.0, *, dtype=None, device=None):
+    """`torch.fft.rfftfreq` for a dynamic length."""
+    if not torch.compiler.is_exporting():
+        return torch.fft.rfftfreq(n, d, dtype=dtype, device=device)
+    return torch.arange(n // 2 + 1, device=device).to(dtype or torch.get_default_dtype()) * (1 / (n * d))
+
+
+def _fftfreq(n, d=1.0, *, dtype=None, device=None):
+    """`torch.fft.fftfreq` for a dynamic length."""
+    if not torch.compiler.is_exporting():
+        return torch.fft.fftfreq(n, d, dtype=dtype, device=device)
+    places = torch.arange(n, device=device)
+    return torch.where(2 * places < n, places, places - n).to(dtype or torch.get_default_dtype()) * (1 / (n * d))
+
+
+def _affine_grid(theta, size, align_corners=None):
+    """`affine_grid` for a dynamic size."""
+    if not torch.compiler.is_exporting():
+        return torch.nn.functional.affine_grid(theta, size, align_corners)
+    axes = []
+    for count in size[2:]:
+        places = torch.arange(count, device=theta.device).to(theta.dtype)
+        span = places.max().clamp(min=1) if align_corners else places.max() + 1
+        axes.append((2 * places - places.max()) / span)
+    base = [*torch.meshgrid(*axes, indexing="ij")[::-1], theta.new_ones(list(size[2:]))]
+    return torch.einsum("...j,nij->n...i", torch.stack(base, -1), theta)
+
+
+def _cdist(x1, x2, p=2.0, compute_mode="use_mm_for_euclid_dist_if_necessary"):
+    """`torch.cdist`, which asks whether there are no rows, and uses a matrix product above 25 of them."""
+    if not torch.compiler.is_exporting():
+        return torch.cdist(x1, x2, p, compute_mode)
+
+    def direct():
+        return torch.linalg.vector_norm(x1[..., None, :] - x2[..., None, :, :], p, dim=-1)
+
+    if p != 2 or compute_mode.startswith("donot"):
+        return direct()
+    first, second = x1.pow(2).sum(-1, keepdim=True), x2.pow(2).sum(-1, keepdim=True)
+    left, right = [-2 * x1, first, torch.ones_like(first)], [x2, torch.ones_like(second), second]
+    by_product = (torch.cat(left, -1) @ torch.cat(right, -1).mT).clamp(min=0).sqrt()
+    is_large = (x1.shape[-2] > 25) | (x2.shape[-2] > 25) | (compute_mode == "use_mm_for_euclid_dist")
+    if torch.fx.experimental.symbolic_shapes.statically_known_true(is_large):
+        return by_product
+    return torch.where(torch.full((), is_large, dtype=torch.bool, device=x1.device), by_product, direct())
+
+
+def _unravel_index(indices, shape):
+    """`torch.unravel_index` for dynamic sizes."""
+    if not torch.compiler.is_exporting():
+        return torch.unravel_index(indices, shape)
+    places = []
+    for size in shape[::-1]:
+        size = torch.full((), size, device=indices.device)
+        places, indices = [indices % size, *places], indices // size
+    return tuple(places)
+
+
+def _fill_diagonal_(input, fill_value):
+    """`fill_diagonal_` of a matrix with dynamic sizes."""
+    if not torch.compiler.is_exporting() or input.dim() != 2:
+        return input.fill_diagonal_(fill_value)
+    rows, columns = [torch.arange(size, device=input.device) for size in input.shape]
+    return input.masked_fill_(rows[:, None] == columns, fill_value)
+
+
+def _roll(input, shifts, dims=None):
+    """`roll` along axes that may be empty."""
+    if not torch.compiler.is_exporting():
+        return input.roll(shifts, () if dims is None else dims)
+    if dims is None:
+        return _roll(input.flatten(), shifts, 0).reshape(input.shape)
+    for shift, dim in zip(*[each if isinstance(each, (tuple, list)) else [each] for each in (shifts, dims)]):
+        size = torch.full((), input.shape[dim], device=input.device).clamp(min=1)
+        input = input.index_select(dim, (torch.arange(input.shape[dim], device=input.device) - shift) % size)
+    return input
+
+
+def _chunk(input, chunks, dim=0):
+    """`chunk` along a dynamic axis. Under export, the chunks that a short axis lacks are empty."""
+    if not torch.compiler.is_exporting():
+        return input.chunk(chunks, dim)
+    size = (input.shape[dim] + chunks - 1) // chunks
+    return tuple([input.index_select(dim, _span(input, dim, at * size, (at + 1) * size)) for at in range(chunks)])
+
+
+def _tensor_split(input, sections, dim=0):
+    """`tensor_split` along a dynamic axis."""
+    if not torch.compiler.is_exporting():
+        return input.tensor_split(sections, dim)
+    size = input.shape[dim]
+    if isinstance(sections, int):
+        sections = [at * (size // sections) + torch.sym_min(at, size % sections) for at in range(1, sections)]
+    ends = [0, *sections, size]
+    return tuple([input.index_select(dim, _span(input, dim, start, stop)) for start, stop in zip(ends, ends[1:])])
+
+
+def _pool_windows(input, rank, kernel_size, stride):
+    """The last `rank` axes as windows, whose own axes come last."""
+    kernels, strides = [
+        list(each) if isinstance(each, (tuple, list)) else [each] * rank
+        for each in (kernel_size, kernel_size if stride is None else stride)
+    ]
+    first = input.dim() - rank
+    for axis, (kernel, step) in enumerate(zip(kernels, strides), first):
+        starts = step * torch.arange((input.shape[axis] - kernel) // step + 1, device=input.device)
+        places = starts[:, None] + torch.arange(kernel, device=input.device)
+        input = input[(slice(None),) * axis + (places,)].movedim(axis + 1, -1)
+    return input
+
+
+def _window_max(rank, input, kernel_size, stride=None):
+    """`max_pool` over `rank` axes with a dynamic kernel."""
+    if not torch.compiler.is_exporting():
+        return getattr(torch.nn.functional, f"max_pool{rank}d")(input, kernel_size, stride)
+    return _pool_windows(input, rank, kernel_size, stride).amax(list(range(-rank, 0)))
+
+
+def _window_mean(rank, input, kernel_size, stride=None):
+    """`avg_pool` over `rank` axes with a dynamic kernel."""
+    if not torch.compiler.is_exporting():
+        return getattr(torch.nn.functional, f"avg_pool{rank}d")(input, kernel_size, stride)
+    return _pool_windows(input, rank, kernel_size, stride).mean(list(range(-rank, 0)))
+
+
+def _max_pool1d(input, kernel_size, stride=None, padding=0, dilation=1, ceil_mode=False, return_indices=False):
+    """`max_pool1d`, which pins its length. `max_pool2d` does not."""
+    functional = torch.nn.functional
+    if not torch.compiler.is_exporting():
+        return functional.max_pool1d(input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+    options = [kernel_size, kernel_size if stride is None else stride, padding, dilation]
+    options = [each[0] if isinstance(each, (tuple, list)) else each for each in options]
+    pairs = [(unit, each) for unit, each in zip((1, 1, 0, 1), options)]
+    pooled = functional.max_pool2d(input.unsqueeze(-2), *pairs, ceil_mode=ceil_mode, return_indices=return_indices)
+    return tuple([each.squeeze(-2) for each in pooled]) if return_indices else pooled.squeeze(-2)
+
+
+def _adaptive_pool(name, input, output_size):
+    """The adaptive pooling of that name; under export by masks, which ask nothing about either size."""
+    if not torch.compiler.is_exporting():
+        return getattr(torch.nn.functional, name)(input, output_size)
+    rank, is_max = int(name[-2]), "max" in name
+    sizes = output_size if isinstance(output_size, (tuple, list)) else [output_size] * rank
+    for axis, count in enumerate(sizes, -rank):
+        if count is not None:
+            values, length = input.movedim(axis, -1)[..., None, :], input.shape[axis]
+            places, bins = torch.arange(length, device=input.device), torch.arange(count, device=input.device)[:, None]
+            inside = ((places + 1) * count > bins * length) & (places * count < (bins + 1) * length)
+            if is_max:
+                input = torch.where(inside, values, float("-inf")).amax(-1).movedim(-1, axis)
+            else:
+                input = (torch.where(inside, values, 0).sum(-1) / inside.sum(-1)).movedim(-1, axis)
+    return input
+
+
+def _pooled(layer, input):
+    """`layer(input)` for a pooling layer that export cannot follow, or a `Sequential` that holds one."""
+    nn = torch.nn
+    if not torch.compiler.is_exporting():
+        return layer(input)
+    if type(layer) is nn.Sequential:
+        for each in layer:
+            input = _pooled(each, input)
+        return input
+    if type(layer) is nn.MaxPool1d:
+        options = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.ceil_mode, layer.return_indices
+        return _max_pool1d(input, *options)
+    for kind, rank in [(kind, rank) for kind in ("Avg", "Max") for rank in (1, 2, 3)]:
+        if type(layer) is getattr(nn, f"Adaptive{kind}Pool{rank}d"):
+            return _adaptive_pool(f"adaptive_{kind.lower()}_pool{rank}d", input, layer.output_size)
+    return layer(input)

@@ -1,0 +1,45 @@
+"""The spelled-out forms of torch's operators, against torch's own."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from autofix.patterns.operators import runtime as own
+from autofix.patterns.sizes.runtime import _bit_length
+
+CALLS = {
+    "triu_indices": lambda x: own._triu_indices(len(x), 4, 1),
+    "tril_indices": lambda x: own._tril_indices(3, len(x), -1),
+    "combinations": lambda x: (own._combinations(x[:, 0]), own._combinations(x[:, 0], with_replacement=True)),
+    "windows": lambda x: [
+        window(len(x), periodic)
+        for window in (own._hamming_window, own._blackman_window, own._bartlett_window)
+        for periodic in (True, False)
+    ],
+    "logspace": lambda x: own._logspace(-1, 2, len(x), 3),
+    "frequencies": lambda x: (own._rfftfreq(len(x), 0.5), own._fftfreq(len(x))),
+    "affine_grid": lambda x: [own._affine_grid(x[0].view(1, 2, 3), (1, 1, len(x), 3), each) for each in (True, False)],
+    "cdist": lambda x: (own._cdist(x, x[:2] + 1), own._cdist(x, x, 1)),
+    "unravel_index": lambda x: own._unravel_index(x.argmax(), x.shape),
+    "fill_diagonal_": lambda x: own._fill_diagonal_(x.clone(), 7),
+    "roll": lambda x: (own._roll(x, 2), own._roll(x, (-9, 1), (0, 1)), own._roll(x[:0], 1, 0)),
+    "chunk": lambda x: [part for part in own._chunk(x, 3) if len(part)],
+    "tensor_split": lambda x: (own._tensor_split(x, 3), own._tensor_split(x, [2, -1])),
+    "kernel": lambda x: (own._window_max(1, x.T, len(x)), own._window_mean(2, x[None], (len(x), 2), (1, 3))),
+    "max_pool1d": lambda x: own._max_pool1d(x.T, 3, 2, 1, ceil_mode=True, return_indices=True),
+    "adaptive": lambda x: [
+        own._adaptive_pool(name, x[None], (4, 5)) for name in ("adaptive_avg_pool2d", "adaptive_max_pool2d")
+    ],
+    "bit_length": lambda x: [_bit_length(len(x) * factor) for factor in (0, 1, -3, 2**40)],
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_form_under_export_equals_torchs_own(call):
+    for rows in (1, 2, 3, 7, 8, 26):
+        x = torch.randn(rows, 6, generator=torch.Generator().manual_seed(rows))
+        with mock.patch("torch.compiler.is_exporting", return_value=True):
+            got = call(x)
+        torch.testing.assert_close(got, call(x))
