@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -32,6 +33,7 @@ def compile_backend(inner: str | Backend) -> Backend:
     compile_graph = inner
 
     def backend(module: GraphModule, inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
+        module = GraphModule(module, copy.deepcopy(module.graph))  # Dynamo still reads its own graph's inputs
         placeholders = list(module.graph.find_nodes(op="placeholder"))
         kept = [index for index, node in enumerate(placeholders) if not isinstance(_traced(node), torch.SymInt)]
         _read_sizes_from_tensors(module.graph, placeholders)

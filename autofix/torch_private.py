@@ -146,7 +146,7 @@ def many_recompiles() -> Any:
 
 
 def forget_control_flow() -> None:
-    """Drop what Dynamo compiled for `cond` and `while_loop`: trying those versions adds their guards to a new export."""
+    """Drop what Dynamo compiled for `cond` and `while_loop`; trying those versions adds guards to a new export."""
     for function in (torch.cond, torch.while_loop):
         for code in inspect.unwrap(function).__code__.co_consts:
             if isinstance(code, CodeType) and code.co_name.endswith("_op_wrapper"):

@@ -18,15 +18,18 @@ BINS, CHANNELS = 128, 480
 CLIPS = [(1, 290), (1, 3000), (8, 3000)]
 
 
-def seconds(function, device, repeats):
-    times = []
-    for _ in range(repeats + 1):
+def seconds(functions, device, repeats):
+    """The median time of each. They take turns, so that drift hits all alike."""
+
+    def once(function):
         start = time.perf_counter()
         function()
         if device == "cuda":
             torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
+        return time.perf_counter() - start
+
+    rounds = [list(map(once, functions)) for _ in range(repeats + 1)]
+    return list(map(statistics.median, zip(*rounds[1:])))
 
 
 def in_cuda_graph(function):
@@ -62,7 +65,7 @@ def front_end(device, repeats, channels):
         ]
         with torch.no_grad():
             runs[2] = in_cuda_graph(runs[2]) if device == "cuda" else runs[2]
-            original, *others = (seconds(run, device, repeats) for run in runs)
+            original, *others = seconds(runs, device, repeats)
         print(
             f"| {clips} x {frames} | {original * 1e3:.1f} | "
             + " | ".join(f"{t / original:.2f}x" for t in others)
@@ -88,7 +91,7 @@ def scaling(repeats):
             inputs = {"input_features": torch.randn(8, frames), "feature_lens": torch.tensor([frames])}
             with torch.no_grad():
                 run = lambda program=program, inputs=inputs: program(**inputs)  # noqa: E731
-                measured.append((seconds(run, "cpu", repeats), allocated(run)))
+                measured.append((seconds([run], "cpu", 5 * repeats)[0], allocated(run)))
         print(f"| {sizes} | " + " | ".join(f"{long / short:.1f}x" for short, long in zip(*measured)) + " |", flush=True)
 
 
@@ -99,9 +102,10 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--channels", type=int, default=CHANNELS)
     options = parser.parse_args()
-    front_end(options.device, options.repeats, options.channels) if options.part == "front-end" else scaling(
-        options.repeats
-    )
+    if options.part == "front-end":
+        front_end(options.device, options.repeats, options.channels)
+    else:
+        scaling(options.repeats)
 
 
 if __name__ == "__main__":

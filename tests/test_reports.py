@@ -41,7 +41,7 @@ def test_text_marks_the_span_and_names_the_fix(load):
     job = job_for(load, "def forward(self, x):\n    return x * len(x)", "torch.ones(3)", "({0: n},)")
     text = str(autofix.report(autofix.repair(**job, examples=20)))
     assert "      return x * len(x)\n                 ^^^^^^\n    condition: n == 3\n    fix: " in text
-    assert "Checked on 21 inputs: cpu float32" in text
+    assert re.search(r"Checked on \d+ inputs: cpu float32; the decomposed torch.export program", text)
 
 
 def test_page_is_self_contained_and_keeps_source_as_text(run, tmp_path):

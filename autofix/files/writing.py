@@ -48,13 +48,14 @@ def write_all(files: Mapping[Path, bytes], originals: Mapping[Path, bytes]) -> l
                 os.replace(draft, path)
                 replaced[path] = previous
     except BaseException as error:
-        for path, previous in replaced.items():
-            if previous is None:
-                path.unlink()
-            else:
-                drafts[path].write_bytes(previous)
-                shutil.copymode(path, drafts[path])
-                os.replace(drafts[path], path)
+        with _signals_held():
+            for path, previous in replaced.items():
+                if previous is None:
+                    path.unlink()
+                else:
+                    drafts[path].write_bytes(previous)
+                    shutil.copymode(path, drafts[path])
+                    os.replace(drafts[path], path)
         if isinstance(error, OSError):
             raise InputError(f"cannot write {error.filename}: {error.strerror}; nothing was written") from None
         raise

@@ -66,8 +66,8 @@ class PaddingStage:
                     f"max_sizes names {min(unused)!r}, which holds no data-dependent size; "
                     f"these do: {', '.join(names) or 'none'}"
                 )
-            patched, finding, excluded = self._in_source(generator) or (None, Finding(), 0)
-            code, maxima = "", {}
+            patched, maxima, finding, excluded = self._in_source(generator) or (None, {}, Finding(), 0)
+            code = ""
             if patched is None:
                 code, maxima, finding, excluded = self._generated(generator)
             elif always_generates:
@@ -113,7 +113,7 @@ class PaddingStage:
                 break
         return code, maxima, finding, excluded
 
-    def _in_source(self, generator: Generator) -> tuple[Attempt, Finding, int] | None:
+    def _in_source(self, generator: Generator) -> tuple[Attempt, dict[Any, Any], Finding, int] | None:
         attempt, job = self._attempt, self._job
         code = getattr(self._suite.reference.pristine.forward, "__code__", None)
         key = function_of(code) if code and is_model_code(code.co_filename) else None
@@ -131,11 +131,11 @@ class PaddingStage:
         for pattern in (each for each in chosen_patterns(job.select, job.ignore) if Kind.PADDING in each.kinds):
             # The generated module is the fallback for whatever stops a patch.
             with contextlib.suppress(Exception if not is_debugging() else Decline, SyntaxError):
-                for edit in pattern.rewrite(site):
+                for edit, maxima in zip(pattern.rewrite(site), ({}, generator.maxima())):
                     patched = attempt.extended(pattern, site, edit)
                     finding, excluded = self._verified(self._examiner.builder(patched).build, patched.patches)
                     if finding.holds:
-                        return patched, finding, excluded
+                        return patched, maxima, finding, excluded
         return None
 
     def _verified(self, build: Callable[[], nn.Module], patches: PatchSet) -> tuple[Finding, int]:

@@ -43,9 +43,8 @@ def respelled(node: Node, args: Any, kwargs: dict[str, Any]) -> Any:
         value = value if low is None else torch.maximum(tensor(value, result.dtype), tensor(low, result.dtype))
         return value if high is None else torch.minimum(tensor(value, result.dtype), tensor(high, result.dtype))
     if name in ("amax", "amin") or (name in ("any", "all") and len(args) == 1):
-        return _extreme(
-            name in ("amax", "any"), args[0].long() if result.dtype == torch.bool else args[0], *args[1:]
-        ).to(result.dtype)
+        value = args[0].long() if result.dtype == torch.bool else args[0]
+        return _extreme(name in ("amax", "any"), value, *args[1:]).to(result.dtype)
     if name == "select" and not (isinstance(args[2], int) and args[2] >= 0):
         value, dim, index = args
         place = tensor(index + value.shape[dim] if isinstance(index, int) else index, torch.long)

@@ -10,18 +10,16 @@ def _triu_indices(row, col, offset=0, *, dtype=torch.long, device=None):
     """`torch.triu_indices` for dynamic sizes."""
     if not torch.compiler.is_exporting():
         return torch.triu_indices(row, col, offset, dtype=dtype, device=device)
-    return (
-        (torch.arange(col, device=device) - torch.arange(row, device=device)[:, None] >= offset).nonzero().T.to(dtype)
-    )
+    diagonals = torch.arange(col, device=device) - torch.arange(row, device=device)[:, None]
+    return (diagonals >= offset).nonzero().T.to(dtype)
 
 
 def _tril_indices(row, col, offset=0, *, dtype=torch.long, device=None):
     """`torch.tril_indices` for dynamic sizes."""
     if not torch.compiler.is_exporting():
         return torch.tril_indices(row, col, offset, dtype=dtype, device=device)
-    return (
-        (torch.arange(col, device=device) - torch.arange(row, device=device)[:, None] <= offset).nonzero().T.to(dtype)
-    )
+    diagonals = torch.arange(col, device=device) - torch.arange(row, device=device)[:, None]
+    return (diagonals <= offset).nonzero().T.to(dtype)
 
 
 def _combinations(input, r=2, with_replacement=False):

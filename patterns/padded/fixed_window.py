@@ -49,6 +49,17 @@ class FixedWindow(Pattern):
         ),
     )
     after = """
+        def forward(self, frames, lengths):
+            max_x_longest = 64
+            x_longest = lengths.max()
+            x_is_whole = lengths.sum() == frames.shape[0]
+            x = _fixed_segments(frames, lengths, max_x_longest, batch_first=True).mT
+            first_size = _conv_size(self.first, -1, x_longest)
+            second_size = _conv_size(self.second, -1, first_size)
+            output = self.second(_masked(F.gelu(self.first(_masked(x, 2, x_longest))), 2, first_size))
+            checks = [lengths.min() >= 0, x_is_whole, x_longest <= max_x_longest]
+            shapes = _true_shape(output, {2: second_size}, checks)
+            return output, shapes
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
@@ -62,6 +73,8 @@ class FixedWindow(Pattern):
             if is_check or isinstance(node, ast.FunctionDef | ast.Lambda):
                 raise Decline("`forward` holds a check, a branch or a loop on tensor values")
         try:
-            yield Rewriter(site).edit()
+            yield Rewriter(site, {}).edit()
+            site.forget_names()
+            yield Rewriter(site, site.traced[1].maxima()).edit()
         except CannotPad as refusal:
             raise Decline(str(refusal)) from None

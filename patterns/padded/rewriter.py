@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import math
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import sympy
@@ -24,7 +25,9 @@ from autofix.source.layout import lines
 
 
 class Rewriter:
-    def __init__(self, site: PaddingSite) -> None:
+    def __init__(self, site: PaddingSite, declared: Mapping[Any, Any]) -> None:
+        """`declared` replaces input sizes inside bounds, for where export cannot reason about the tighter ones."""
+        self._declared = declared
         self._site = site
         self._evaluations, self._generator = site.traced
         self._visits = Counter(each.node for each in self._evaluations)
@@ -89,6 +92,10 @@ class Rewriter:
         return self._latest[node].shape
 
     def _variable(self, size: sympy.Basic) -> str:
+        dynamic = list(filter(is_dynamic, size.args))
+        if size not in self._held and type(size).__name__ == "Min" and len(dynamic) == 1:  # a slice up to a held size
+            limits = (self._generator.named(each, as_code=True) for each in size.args if each not in dynamic)
+            return self._variable(dynamic[0]) + "".join(f".clamp(max={limit})" for limit in limits)
         if size not in self._held:
             raise Decline("a padded size is computed in a way that no variable follows")
         return self._held[size]
@@ -103,7 +110,9 @@ class Rewriter:
     def _name_for(self, node: ast.AST, suffix: str) -> str:
         if self._visits[node] > 1:
             raise Decline(f"`{ast.unparse(node)}` makes a padded size in a loop")
-        return self._site.fresh("_".join([*bound(self._site.statement_of(node))[:1], suffix]))
+        variable = "".join(bound(self._site.statement_of(node))[:1])
+        suffix = "count" if variable.endswith("sizes") and suffix == "size" else suffix
+        return self._site.fresh(f"{variable}_{suffix}" if variable else suffix)
 
     def _true_size(self, node: ast.AST, size: sympy.Basic, suffix: str, code: str) -> str:
         name = self._held[size] = self._name_for(node, suffix)
@@ -111,7 +120,7 @@ class Rewriter:
         return name
 
     def _maximum(self, size: sympy.Expr, true_size: str) -> str:
-        most = self._generator.bounds.most(size)
+        most = self._generator.bounds.most(size).xreplace(self._declared)
         if most.has(sympy.oo) or not size.is_integer:
             raise Decline(f"no maximum for `{true_size}` follows from the input shapes")
         name = self._site.fresh(f"max_{true_size}")
@@ -189,8 +198,11 @@ class Rewriter:
         (count,), code = self._shape(node), self._code(node)
         if is_dynamic(count):
             code = f"{self._site.helper(runtime._masked)}({code}, 0, {self._variable(count)})"
-        name = self._name_for(node, "lengths")
-        self._hoist(node, f"{name} = {code}")
+        # The checks read it at the very end, so a variable serves only if nothing rebinds it.
+        is_kept = code.isidentifier() and code not in bound(self._site.function.body)
+        name = code if is_kept else self._name_for(node, "lengths")
+        if not is_kept:
+            self._hoist(node, f"{name} = {code}")
         self._checks.append(f"{name}.min() >= 0")
         return name
 

@@ -13,7 +13,7 @@ from autofix.rewrite.site import Site
 
 
 class PlainAttention(Pattern):
-    """`scaled_dot_product_attention` over a length that may be 0 or 1 is spelled out under export.
+    """`scaled_dot_product_attention` is spelled out where its length may be 0 or 1, or the back end rejects it.
 
     torch's own must know both facts in order to pick a kernel. Two matrix products and a softmax need neither, and a
     row with no key to attend to still gives zeros. The exported program loses the fused kernels; eager mode keeps them.
@@ -21,7 +21,7 @@ class PlainAttention(Pattern):
 
     name = "plain-attention"
     rank = LAST_RESORT + 5
-    kinds = (Kind.DATA, Kind.TRACE)
+    kinds = (Kind.DATA, Kind.TRACE, Kind.TARGET)
     examples = (
         Example(
             """
