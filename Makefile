@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint corpus
+.PHONY: demo test lint corpus docs
 
 demo: $(VENV)/.installed
 	$(BIN)/autofix fix corpus/core/chunked_encoder.py:build --diff
@@ -16,7 +16,11 @@ lint: $(VENV)/.installed
 	$(BIN)/mypy
 
 corpus: $(VENV)/.installed
-	$(BIN)/python corpus/run.py
+	$(BIN)/autofix corpus corpus core field traps fine qwen3_omni_audio mixtral_eager_experts mamba dinov2 \
+		--skip-refused --jobs 2
+
+docs: $(VENV)/.installed
+	$(BIN)/python docs/generate.py
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -22,6 +23,8 @@ from autofix.verification.suite import Suite
 
 MAX_ROUNDS = 80
 MAX_DEAD_ENDS = 16
+BACKTRACKING_SECONDS, BACKTRACKING_EXPORTS = 170, 15
+"""Past a dead end, no round starts after that much of the processor's time, or that many first rounds if more."""
 MAX_REPEATS = 2
 """How often one pattern may answer the very same blocker."""
 
@@ -47,6 +50,7 @@ class Engine:
             self._lacking[LOOP] = f"{LOOP} has no padded form"
         self.examiner = Examiner(job, suite, progress)
         self._rounds = self._dead_ends = 0
+        self._start, self._patience = time.thread_time(), math.inf
         self._seen: set[Any] = set()
         self._furthest: Ending | None = None
         self._fallback: Ending | None = None
@@ -67,6 +71,8 @@ class Engine:
         """Depth first. Also returns the dead end, so that callers can tell whether they had a part in it."""
         self._spend()
         finding = self.examiner.examine(attempt)
+        if self._rounds == 1:
+            self._patience = max(BACKTRACKING_SECONDS, BACKTRACKING_EXPORTS * (time.thread_time() - self._start))
         ending = Ending(attempt, finding)
         if finding.holds:
             if not finding.obstacles:
@@ -97,6 +103,8 @@ class Engine:
             raise OutOfBudget(f"the search stopped at its limit of {MAX_ROUNDS} rounds")
         if self._dead_ends > (MAX_DEAD_ENDS // 4 if self._fallback else MAX_DEAD_ENDS):
             raise OutOfBudget(f"the search stopped at its limit of {MAX_DEAD_ENDS} dead ends")
+        if self._dead_ends and self._deadline is None and time.thread_time() - self._start > self._patience:
+            raise OutOfBudget(f"the search gave up after {self._patience:.0f} s; set timeout to let it go on")
         if self._deadline is not None and time.monotonic() > self._deadline:
             raise OutOfBudget("the time limit ran out")
 

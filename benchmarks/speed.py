@@ -43,7 +43,7 @@ BODIES = {
     ],
     "loops": [
         "for _ in range(lengths.shape[0] // 2):\n    x = x + self.mlp(x)\nreturn x",
-        "parts = []\nfor part in x.split(256):\n    parts.append(self.mlp(part - part.mean(0)))\nreturn torch.cat(parts)",
+        "return torch.cat([self.mlp(part - part.mean(0)) for part in x.split(256)])",
     ],
     "ragged": [
         "return self.mlp(pad_sequence(x.split(lengths.tolist()), batch_first=True))",

@@ -3,6 +3,7 @@
 import ast
 import copy
 import re
+import runpy
 import textwrap
 
 import pytest
@@ -75,8 +76,6 @@ def test_engine_imports_no_pattern():
     assert not [path for path in sources if re.search(r"(from|import) (autofix\.)?patterns", path.read_text())]
 
 
-def test_docs_list_every_pattern():
-    page = (ROOT / "docs" / "patterns.md").read_text()
-    assert re.findall(r"^\| `([\w-]+)` \| (.*) \|$", page, re.MULTILINE) == [
-        (name, pattern.summary) for name, pattern in catalog().items()
-    ]
+def test_generated_tables_are_up_to_date():
+    for path, text in runpy.run_path(str(ROOT / "docs/generate.py"))["pages"]():
+        assert path.read_text() == text, "run `make docs`"

@@ -79,8 +79,9 @@ def test_package_with_relative_imports_in_a_path_with_spaces(tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_signal_during_a_write_leaves_every_file_whole(tmp_path, number):
     code = f"""
-        import os, pathlib
+        import os, pathlib, signal
         from autofix.files.writing import write_all
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         replace = os.replace
         os.replace = lambda *paths: (replace(*paths), os.kill(os.getpid(), {int(number)}))
         write_all({{pathlib.Path(name): b"new" for name in "ab"}}, {{}})

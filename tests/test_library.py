@@ -315,11 +315,71 @@ def test_callers_own_code_is_never_patched(load):
             "    x = torch.cat([x, x[-1:] - 0.2])\n    steps += 1\nreturn x",
             *ROWS,
         ),
+        ("if self.training:\n    x = -x\nelif x.sum() > 0:\n    x = x * 2\nreturn x", *ROWS),
+        ("if x.sum() > 0:\n    x = -x\nelse:\n    assert not x.isnan().any()\nreturn x", *ROWS),
     ],
-    ids=["guard inside a branch", "caught error", "dict assignment", "flag inside a loop", "bounded growth"],
+    ids=[
+        "guard inside a branch",
+        "caught error",
+        "dict assignment",
+        "flag inside a loop",
+        "bounded growth",
+        "elif after a static test",
+        "assert inside a branch",
+    ],
 )
 def test_nested_constructs(load, body, inputs, shapes):
     job = job_for(load, "def forward(self, x):\n" + textwrap.indent(body, "    "), inputs, shapes)
     program = autofix.report(autofix.repair(**job, examples=40)).exported_program.module()
     for x in (torch.full((3, 4), 0.5), -torch.ones(3, 4)):
         torch.testing.assert_close(program(x), job["mod"](x))
+
+
+def test_earlier_export_of_a_loop_does_not_get_a_repair_refused(load):
+    source = "def forward(self, x):\n    y = x[0]\n    for row in x:\n        y = y.sin() + row\n    return y"
+    fixed_size = job_for(load, source.replace("in x:", "in x[x[:, 0] > 0]:"), "torch.randn(5, 4)")
+    torch.export.export(autofix.repair(**fixed_size, examples=20), fixed_size["args"])
+    job = job_for(load, source, *ROWS)
+    program = exported(autofix.repair(**job, examples=20), job)
+    torch.testing.assert_close(program(torch.ones(5, 4)), job["mod"](torch.ones(5, 4)))
+
+
+def test_code_behind_a_global_module_is_patched_for_this_model_alone(load):
+    source = """
+        import torch
+
+
+        class Scale(torch.nn.Module):
+            def forward(self, x):
+                return x * len(x)
+
+
+        scale = Scale()
+
+
+        class Model(torch.nn.Module):
+            def forward(self, x):
+                return scale(x)
+    """
+    module = load(source)
+    job = {"mod": module.Model(), "args": (torch.ones(3),), "dynamic_shapes": ({0: torch.export.Dim("n")},)}
+    assert exported(autofix.repair(**job, examples=20), job)(torch.ones(2)).tolist() == [2, 2]
+    assert type(module.scale) is module.Scale
+
+
+def test_outputs_keeps_a_part_of_the_result(load):
+    job = job_for(load, "def forward(self, x):\n    return {'y': x * len(x), 'cache': object()}", *ROWS)
+    fixed = autofix.repair(**job, outputs="y", examples=20)
+    assert exported(fixed, job)(torch.ones(2, 4)).tolist() == [[2] * 4] * 2
+    assert pickle.loads(pickle.dumps(fixed))(torch.ones(1, 4)).tolist() == [[1] * 4]
+    assert set(job["mod"](torch.ones(2, 4))) == {"y", "cache"}
+    with pytest.raises(autofix.InputError, match="it has 'y', 'cache'"):
+        autofix.repair(**job, outputs="logits")
+
+
+@pytest.mark.parametrize("hint", ["DYNAMIC", "AUTO"])
+def test_guard_on_an_axis_without_a_range_is_a_blocker(load, hint):
+    source = "def forward(self, x):\n    return x * 2 if x.shape[0] > 20 else x"
+    job = job_for(load, source, "torch.randn(3, 4)", f"({{0: torch.export.Dim.{hint}}},)")
+    program = exported(autofix.repair(**job, examples=40), job)
+    assert [program(torch.ones(rows, 4)).max() for rows in (20, 21)] == [1, 2]

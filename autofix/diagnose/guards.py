@@ -52,7 +52,7 @@ class Guards:
             return sum(is_model_code(frame[0]) for frame in each.stack)
 
         def outline(each: Guard) -> str:
-            return re.sub(r"\bs\d+\b", "s", str(each.expression))
+            return re.sub(r"\bs\d+\b", "s", str(getattr(each.expression, "canonical", each.expression)))
 
         earlier = self._watch.guards[: self._watch.guards.index(guard)]
         return max([guard, *(each for each in earlier if outline(each) == outline(guard))], key=depth)

@@ -125,7 +125,7 @@ def statement_replacement(source: SourceFile, first: ast.stmt, last: ast.stmt, c
         alone = not before and not source.text[end:line_end].strip()
         return (line_start, line_end, "") if alone else (start, end, "pass")
     if source.text.startswith("elif", start) and isinstance(first, ast.If):
-        code = block("else", code)
+        return start, end, f"else:{source.newline}{restyle(code, indent + step, step, source.newline)}"
     if before.endswith(":"):
         indent += step
     text = restyle(code, indent, step, source.newline)

@@ -121,7 +121,8 @@ class Reference:
         screened = self._screen(sample, meter)
         self._reads_values |= meter.reads_values
         self.spent_on_large += max(meter.elements - usual, 0)
-        return screened if screened.error is not None or self._screen is self.run else self.run(sample)
+        outcome = screened if screened.error is not None or self._screen is self.run else self.run(sample)
+        return replace(outcome, cost=Cost(meter.operations, meter.elements))
 
     def _costs_like_the_example(self, sample: Sample) -> bool:
         """Then it needs no meter, which would triple its cost."""

@@ -130,6 +130,8 @@ class Outcome:
     inputs: Sample | None = None
     """The inputs as the call left them."""
     error: BaseException | None = None
+    cost: Cost = Cost(0, 0)
+    """If it was metered."""
 
     def rejection(self) -> tuple[str, int] | None:
         """The file and line, if the model's own `raise`, `assert` or `torch._check` ended the call."""

@@ -30,6 +30,7 @@ SAME_SHAPE = 4
 REJECTIONS_KEPT = 24
 ATTEMPTS_PER_INPUT = 8
 CACHED_ELEMENTS = 20_000_000
+LOOP_WORK = 2e10
 LARGE_INPUT_BUDGET = 5e8
 """Elements for unusually large inputs, after which only those aimed at a guard are kept."""
 
@@ -38,6 +39,8 @@ LARGE_INPUT_BUDGET = 5e8
 class Case:
     sample: Sample
     cached: Outcome | None
+    loop_work: float = 0.0
+    """About what a loop operator would copy: all the elements, for each operation."""
 
 
 class Suite:
@@ -157,8 +160,15 @@ class Suite:
             return None
         sizes = [leaf.numel() for leaf in flatten(outcome.result).values() if isinstance(leaf, torch.Tensor)]
         self._cached_elements += sum(sizes) + sample.elements()
-        self.cases.append(Case(sample, outcome if self._cached_elements < CACHED_ELEMENTS else None))
+        work = outcome.cost.operations * outcome.cost.elements
+        self.cases.append(Case(sample, outcome if self._cached_elements < CACHED_ELEMENTS else None, work))
         return self.cases[-1]
+
+    def drop_too_heavy_for_loops(self) -> None:
+        """A loop operator copies its buffers in each round, so its cost grows with the square of an input."""
+        cost = self.reference.cost
+        limit = max(LOOP_WORK, 100 * cost.operations * cost.elements)
+        self.cases = [case for case in self.cases if case.loop_work <= limit or case in self.witnesses]
 
     def expected(self, case: Case) -> Outcome:
         return case.cached or self.reference.run(case.sample)

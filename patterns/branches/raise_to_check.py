@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from autofix.patterns.branches.predicates import Predicates, blocked_test
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Example, Pattern
-from autofix.rewrite.site import Site
+from autofix.rewrite.site import Site, atom
 from autofix.source.layout import block, lines
 
 
@@ -57,7 +57,7 @@ class RaiseToCheck(Pattern):
     after = """
         def forward(self, x, lengths):
             if torch.compiler.is_exporting():
-                torch._check((lengths.max() <= x.shape[1]).item())
+                torch._check((lengths.max() <= x.shape[1]).long().item() > 0)
             elif lengths.max() > x.shape[1]:
                 raise ValueError("a length exceeds the input")
             return x.sum(1) / lengths
@@ -104,4 +104,6 @@ def _checks(site: Site, test: ast.expr, negate: bool) -> str:
             return block(
                 f"if {site.code(first) if negate else 'not ' + site.atom(first)}", _checks(site, remaining, negate)
             )
-    return f"torch._check({Predicates(site).of(test, negate).as_flag()})"
+    predicate = Predicates(site).of(test, negate)
+    # Inside torch.cond, a check of a flag that is read as a bool cannot be decomposed.
+    return f"torch._check({f'{atom(predicate.code)}.long().item() > 0' if predicate.is_tensor else predicate.code})"

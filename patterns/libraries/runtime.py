@@ -71,7 +71,7 @@ def _pack_padded(input, lengths, batch_first=False, enforce_sorted=True):
     if not torch.compiler.is_exporting():
         return torch.nn.utils.rnn.pack_padded_sequence(input, lengths, batch_first, enforce_sorted)
     values = input.transpose(0, 1) if batch_first else input
-    torch._check(((lengths > 0) & (lengths <= values.shape[0])).all().item())
+    torch._check(((lengths > 0) & (lengths <= values.shape[0])).all().long().item() > 0)
     return {"values": values, "lengths": lengths.long()}
 
 

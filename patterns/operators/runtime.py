@@ -146,6 +146,18 @@ def _roll(input, shifts, dims=None):
     return input
 
 
+def _diff(input, n=1, dim=-1, prepend=None, append=None):
+    """`diff` along an axis that may be empty."""
+    if not torch.compiler.is_exporting():
+        return torch.diff(input, n, dim, prepend, append)
+    input = torch.cat([each for each in (prepend, input, append) if each is not None], dim)
+    for _ in range(n):
+        places = torch.arange(torch.sym_max(input.shape[dim] - 1, 0), device=input.device)
+        later, earlier = input.index_select(dim, places + 1), input.index_select(dim, places)
+        input = later ^ earlier if input.dtype == torch.bool else later - earlier
+    return input
+
+
 def _chunk(input, chunks, dim=0):
     """`chunk` along a dynamic axis. Under export, the chunks that a short axis lacks are empty."""
     if not torch.compiler.is_exporting():

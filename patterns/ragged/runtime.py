@@ -33,7 +33,7 @@ def _places(counts):
 
 def _pad_segments(values, lengths, batch_first=False, padding_value=0.0, padding_side="right"):
     """`pad_sequence(values.split(lengths.tolist()), ...)` as one gather, for any number of segments."""
-    torch._check(((lengths.sum() == values.shape[0]) & (lengths.min() >= 0)).item())
+    torch._check(((lengths.sum() == values.shape[0]) & (lengths.min() >= 0)).long().item() > 0)
     lengths = lengths.to(values.device)[:, None]
     starts = lengths.cumsum(0) - lengths
     longest = lengths.max().item()
@@ -48,7 +48,7 @@ def _pad_segments(values, lengths, batch_first=False, padding_value=0.0, padding
 
 def _pad_prefixes(row, lengths, batch_first=False, padding_value=0.0, padding_side="right"):
     """`pad_sequence([row[:n] for n in lengths], ...)` for any number of lengths."""
-    torch._check((lengths.min() >= 0).item())
+    torch._check((lengths.min() >= 0).long().item() > 0)
     lengths = lengths.to(row.device)[:, None]
     place = torch.arange(row.shape[0], device=row.device).expand(lengths.shape[0], -1)
     if padding_side == "left":

@@ -34,6 +34,7 @@ _FORMS: dict[Any, Any] = {
 _METHODS = {
     "fill_diagonal_": operators._fill_diagonal_,
     "roll": operators._roll,
+    "diff": operators._diff,
     "chunk": operators._chunk,
     "tensor_split": operators._tensor_split,
 }
@@ -43,8 +44,8 @@ class PinningOperators(Pattern):
     """`linspace`, `one_hot`, `as_tensor` and others that pin their sizes are spelled out under export.
 
     That also covers the window functions, `logspace`, `fftfreq`, `triu_indices`, `combinations`, `take_along_dim`,
-    `unravel_index`, `affine_grid`, `cdist`, `fill_diagonal_`, `roll`, `chunk` and `tensor_split`.
-    Eager mode calls torch's own.
+    `unravel_index`, `affine_grid`, `cdist`, `fill_diagonal_`, `roll`, `diff`, `chunk` and
+    `tensor_split`. Eager mode calls torch's own.
     """
 
     name = "pinning-operators"

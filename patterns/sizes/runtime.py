@@ -45,7 +45,7 @@ def _power(base, exponent):
     if not torch.compiler.is_exporting():
         return base**exponent
     exponent = torch.scalar_tensor(exponent, dtype=torch.long)
-    torch._check((exponent >= 0).item())
+    torch._check((exponent >= 0).long().item() > 0)
     return (torch.scalar_tensor(base, dtype=torch.long) ** exponent).item()
 
 
@@ -81,7 +81,7 @@ def _counts(ids, length):
     """`torch.bincount(ids, minlength=length)`; under export, for ids below `length` only."""
     if not torch.compiler.is_exporting():
         return torch.bincount(ids, minlength=length)
-    torch._check(((ids >= 0) & (ids < length)).all().item())
+    torch._check(((ids >= 0) & (ids < length)).all().long().item() > 0)
     return (ids[:, None] == torch.arange(length, device=ids.device)).sum(0)
 
 
