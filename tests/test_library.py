@@ -5,7 +5,6 @@ import json
 import pickle
 import random
 import sys
-import textwrap
 
 import pytest
 import torch
@@ -297,42 +296,6 @@ def test_callers_own_code_is_never_patched(load):
     unused = [[0] * len(job["args"]) for _ in job["args"]]  # noqa: F841  (bait for the list patterns)
     (blocker,) = autofix.check(**job, target="tensorrt", examples=10)
     assert [frame.rpartition(" in ")[2] for frame in blocker.stack] == ["forward"]
-
-
-@pytest.mark.parametrize(
-    ("body", "inputs", "shapes"),
-    [
-        ("if x.sum() > 0:\n    for _ in range(x.shape[0] // 4):\n        x = self.linear(x)\nreturn x", *ROWS),
-        ("try:\n    flip = bool(x.sum() < 0)\nexcept Exception:\n    flip = False\nreturn -x if flip else x", *ROWS),
-        ("out = {'x': x}\nif x.sum() > 0:\n    out['y'] = x * 2\nelse:\n    out['y'] = x + 1\nreturn out", *ROWS),
-        (
-            "for _ in range(3):\n    if x.sum() < 0:\n        break\n    x = x - 0.3\nreturn x",
-            "torch.randn(3, 4)",
-            "None",
-        ),
-        (
-            "steps = 0\nwhile x[-1].sum() > 0 and steps < 4:\n"
-            "    x = torch.cat([x, x[-1:] - 0.2])\n    steps += 1\nreturn x",
-            *ROWS,
-        ),
-        ("if self.training:\n    x = -x\nelif x.sum() > 0:\n    x = x * 2\nreturn x", *ROWS),
-        ("if x.sum() > 0:\n    x = -x\nelse:\n    assert not x.isnan().any()\nreturn x", *ROWS),
-    ],
-    ids=[
-        "guard inside a branch",
-        "caught error",
-        "dict assignment",
-        "flag inside a loop",
-        "bounded growth",
-        "elif after a static test",
-        "assert inside a branch",
-    ],
-)
-def test_nested_constructs(load, body, inputs, shapes):
-    job = job_for(load, "def forward(self, x):\n" + textwrap.indent(body, "    "), inputs, shapes)
-    program = autofix.report(autofix.repair(**job, examples=40)).exported_program.module()
-    for x in (torch.full((3, 4), 0.5), -torch.ones(3, 4)):
-        torch.testing.assert_close(program(x), job["mod"](x))
 
 
 def test_earlier_export_of_a_loop_does_not_get_a_repair_refused(load):

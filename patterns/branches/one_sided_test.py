@@ -36,9 +36,10 @@ _VALUE_BLIND = {
 class OneSidedTest(Pattern):
     """A test of a size whose two sides give the same result always takes one of them under export.
 
-    That covers shortcuts such as skipping a resize to the same size, or a causal mask for a single token. The sides
-    may differ only in operations that move values or are linear in them, and the model's result must have been the
-    same on the inputs that take the other side. A static size keeps its own side, and so does eager mode.
+    That covers shortcuts such as skipping a resize to the same size, a causal mask for a single token, or a table
+    that is already cached. The sides may differ only in operations that make tables, move values or are linear in
+    them, and the model's result must have been the same on the inputs that take the other side. A static size keeps
+    its own side, and so does eager mode.
     """
 
     name = "one-sided-test"
@@ -93,6 +94,10 @@ class OneSidedTest(Pattern):
                 code = Predicates(site).of(test).code
                 edit = site.edit(f"export takes `{ast.unparse(test)}` as {kept}, which gives the same result")
                 edit.watched.append(test)
+                if _changes_state(site, sides[kept][:1]):
+                    edit.assumptions.append(
+                        "the exported program keeps no cache between calls; it equals a fresh module's first call"
+                    )
                 yield edit.replace(test, f"{site.helper(runtime._taken_as)}({kept}, {code})")
                 return
         raise Decline(f"the sides of `{ast.unparse(test)}` are not shown to give the same result")
@@ -116,7 +121,7 @@ def _blocked_size_test(site: Site) -> ast.expr | None:
 
 
 def _is_sizes(value: Value) -> bool:
-    return issubclass(value.type, int) or (bool(value.items) and all(map(_is_sizes, value.items)))
+    return issubclass(value.type, int | type(None)) or (bool(value.items) and all(map(_is_sizes, value.items)))
 
 
 def _cases_by_outcome(site: Site, test: ast.expr) -> dict[bool, list[Case]]:
@@ -132,12 +137,17 @@ def _cases_by_outcome(site: Site, test: ast.expr) -> dict[bool, list[Case]]:
     return sides
 
 
+def _changes_state(site: Site, cases: list[Case]) -> bool:
+    run = site.suite.reference.run
+    return any(run(case.sample) and run.changed for case in cases)
+
+
 def _is_the_same(site: Site, test: ast.expr, kept: bool, cases: list[Case]) -> bool:
     suite = site.suite
     free = probed(suite, site.patches, {site.outer_key: [test]}, lambda node, value: None)
     one_sided = forced(suite, site.patches, site.outer_key, test, kept)
     for case in cases[:MOST_INPUTS]:
-        before, after = _Operations(), _Operations()
+        before, after = _Operations(free.held), _Operations(one_sided.held)
         want, got = free(case.sample, before), one_sided(case.sample, after)
         if got.error or before.seen != after.seen or Comparison().difference(got.result, want.result, lambda _: 0.0):
             return False
@@ -145,15 +155,27 @@ def _is_the_same(site: Site, test: ast.expr, kept: bool, cases: list[Case]) -> b
 
 
 class _Operations(TorchDispatchMode):
-    """Counts the operations that look at float values, with their constants."""
+    """Counts the operations that look at floats which came from inputs or parameters, with their constants."""
 
-    def __init__(self) -> None:
+    def __init__(self, held: set[int]) -> None:
         super().__init__()
+        self._held, self._tables = held, dict[int, torch.Tensor]()
         self.seen: Counter[Any] = Counter()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, operands = str(func).split(".")[1].removesuffix("_"), tree_leaves((args, kwargs))
         floats = [x for x in operands if isinstance(x, torch.Tensor) and x.is_floating_point() and x.numel()]
-        if floats and name not in _VALUE_BLIND:
+        is_table = all(self._is_table(x) for x in operands if isinstance(x, torch.Tensor))
+        if floats and name not in _VALUE_BLIND and not is_table:
             self.seen[name, *(x for x in operands if type(x) in (int, float) and x)] += 1
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        for tensor in (x for x in tree_leaves(result) if isinstance(x, torch.Tensor)):
+            if is_table:
+                self._tables[id(tensor)] = tensor
+            else:
+                self._tables.pop(id(tensor), None)
+        return result
+
+    def _is_table(self, tensor: torch.Tensor) -> bool:
+        """Made from sizes and stored constants alone."""
+        return id(tensor) in self._tables or (id(tensor) in self._held and not isinstance(tensor, torch.nn.Parameter))

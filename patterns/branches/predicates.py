@@ -120,6 +120,9 @@ class Predicates:
 
     def _compared(self, left: ast.expr, op: ast.cmpop, right: ast.expr, negate: bool) -> Predicate:
         facts, symbol = self._facts, _OPERATORS[type(op)]
+        if symbol in ("==", "!=") and any(facts.is_a(side, tuple | list) for side in (left, right)):
+            same = f"{self._site.helper(runtime._same_sizes)}({self._code(left)}, {self._code(right)})"
+            return Predicate(same if (symbol == "==") != negate else f"torch.sym_not({same})", False)
         (a, a_is_tensor), (b, b_is_tensor) = self._operand(left, right), self._operand(right, left)
         is_tensor = a_is_tensor or b_is_tensor
         # With NaN, "not less" is not "at least".

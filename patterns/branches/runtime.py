@@ -131,6 +131,14 @@ def _all(items):
     return torch.sym_not(_any([torch.sym_not(_any([item])) for item in items]))
 
 
+def _same_sizes(first, second):
+    """`first == second` for tuples of sizes, without asking export for each pair's truth."""
+    are_alike = any([isinstance(first, kind) and isinstance(second, kind) for kind in (tuple, list)])
+    if not are_alike or len(first) != len(second):
+        return False if are_alike else first == second
+    return _all([a == b for a, b in zip(first, second)])
+
+
 def _taken_as(outcome, test):
     """The test of a size; `outcome` where export does not know the size, since both sides give the same result."""
     is_known = torch.fx.experimental.symbolic_shapes.statically_known_true

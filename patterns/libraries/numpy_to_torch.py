@@ -151,6 +151,8 @@ class _Translator:
                 code = self._call(node, method, [owner, *node.args])
             case ast.Call(ast.Attribute(owner, "astype"), [_]) if self.is_numpy(owner):
                 code = f"{self._tensor(owner)}.to({self._dtype(node)}).item()"
+            case ast.Call(ast.Attribute(owner, "item" | "tolist"), []) if self.is_numpy(owner):
+                code = atom(self._code(owner))
             case ast.Call(function) if self._is_numpys(function):
                 is_constant = self._facts.is_number(node) and all(map(self._facts.is_static, node.args))
                 code = None if is_constant else self._call(node, self._site.resolve(function).__name__, list(node.args))

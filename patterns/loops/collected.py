@@ -16,7 +16,7 @@ from autofix.patterns.loops import runtime
 from autofix.patterns.ragged.number_lists import rewrite_use
 from autofix.patterns.ragged.resolver import CATS, axis_of
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Decline
+from autofix.rewrite.pattern import EXPORTING, Decline
 from autofix.rewrite.site import Site
 from autofix.source.locate import extent
 
@@ -74,6 +74,11 @@ def _reversal(site: Site, use: ast.Name) -> ast.expr | None:
     return parent if is_reversed else None
 
 
+def _is_tested(site: Site, use: ast.expr) -> bool:
+    parent = site.parents[use]
+    return getattr(parent, "test", None) is use or isinstance(getattr(parent, "op", None), ast.Not)
+
+
 def _call_on(site: Site, use: ast.expr, *functions: object) -> ast.Call | None:
     parent = site.parents[use]
     parent = site.parents[parent] if isinstance(parent, ast.keyword) else parent
@@ -127,7 +132,11 @@ def rewrite_readers(site: Site, edit: Edit, collected: Collected, joins_always: 
         joined = forwards if use is read else f"{forwards}.flip(0)"
         stack, cat = _call_on(site, use, torch.stack), _call_on(site, use, *CATS)
         parent = site.parents[use]
-        if collected.holds_numbers or (dim is None and _call_on(site, use, torch.tensor, torch.as_tensor)):
+        if dim is None and (site.calls(parent, len) or _is_tested(site, use)):
+            # In eager mode the list may be empty, and then has nothing to join.
+            count = f"({joined}.shape[0] if {EXPORTING} else len({name}))"
+            edit.replace(parent, count) if site.calls(parent, len) else edit.replace(use, count)
+        elif collected.holds_numbers or (dim is None and _call_on(site, use, torch.tensor, torch.as_tensor)):
             rewrite_use(site, edit, use, joined, shared=False)
         elif cat and dim is not None and axis_of(site, cat) == dim:
             if joins_always:

@@ -64,8 +64,8 @@ class InlineCall(Pattern):
             takes = any(
                 _is_ragged(site, each) and (site.frame.within(call) or blocked & set(read(each))) for each in operands
             )
-            if (returns or takes) and (callee := _definition(site, call)):
-                yield _inlined(site, call, callee)
+            if (returns or takes) and (callee := definition_of(site, call)):
+                yield inlined_call(site, call, callee)
 
 
 def _is_ragged(site: Site, node: ast.expr) -> bool:
@@ -81,20 +81,22 @@ def _is_ragged(site: Site, node: ast.expr) -> bool:
     )
 
 
-def _definition(site: Site, call: ast.Call) -> ast.FunctionDef | None:
+def definition_of(site: Site, call: ast.Call) -> ast.FunctionDef | None:
     callee = site.resolve(call.func)
     code = callee if inspect.iscode(callee) else getattr(callee, "__code__", None)
     key = function_of(code) if code else None
     return site.source.functions.get(key) if key and key != site.frame.function else None
 
 
-def _inlined(site: Site, call: ast.Call, callee: ast.FunctionDef) -> Edit:
+def inlined_call(site: Site, call: ast.Call, callee: ast.FunctionDef) -> Edit:
     statement, last = site.statement_of(call), callee.body[-1]
     decorators = [ast.unparse(each) for each in callee.decorator_list]
     path = list(site.ancestors(call))
     if set(decorators) - {"staticmethod"} or callee.args.vararg or callee.args.kwarg:
         raise Decline(f"`{callee.name}` has a decorator or takes any number of arguments")
-    if not isinstance(last, ast.Return) or last.value is None or jumps(callee.body[:-1], ast.Return):
+    is_procedure = isinstance(statement, ast.Expr) and statement.value is call and not jumps(callee.body, ast.Return)
+    result = last.value if isinstance(last, ast.Return) and not jumps(callee.body[:-1], ast.Return) else None
+    if result is None and not is_procedure:
         raise Decline(f"`{callee.name}` does not end in its only return")
     if any(
         isinstance(each, (*COMPREHENSIONS, ast.IfExp, ast.BoolOp, ast.While))
@@ -123,7 +125,8 @@ def _inlined(site: Site, call: ast.Call, callee: ast.FunctionDef) -> Edit:
     comprehended = {n for node in ast.walk(callee) if isinstance(node, ast.comprehension) for n in bound(node.target)}
     names |= {name: site.fresh(name) for name in sorted(local | comprehended) if name not in names}
     renamed = {node: names[node.id] for node in ast.walk(callee) if isinstance(node, ast.Name) and node.id in names}
-    body = callee.body[1 if ast.get_docstring(callee) else 0 : -1]
-    edit = site.edit(f"`{callee.name}` is written out at its call")
-    edit.insert_before(statement, lines(*setup, site.block(body, renamed)))
-    return edit.replace(call, atom(site.code(last.value, renamed)))
+    body = callee.body[1 if ast.get_docstring(callee) else 0 : -1 if result else None]
+    edit, code = site.edit(f"`{callee.name}` is written out at its call"), lines(*setup, site.block(body, renamed))
+    if result is None:
+        return edit.replace_statements(statement, statement, code)
+    return edit.insert_before(statement, code).replace(call, atom(site.code(result, renamed)))

@@ -38,6 +38,10 @@ def rewrite_use(site: Site, edit: Edit, use: ast.expr, tensor: str, shared: bool
             indexed = f"{owner}[{site.code(parent.slice)}]"
             rewrite_use(site, edit, parent, indexed, True) if is_slice else edit.replace(parent, f"{indexed}.item()")
         return
+    indexed_by = site.parents[parent] if isinstance(parent, ast.Tuple) else parent
+    if isinstance(indexed_by, ast.Subscript) and facts.is_tensor(indexed_by.value):
+        edit.replace(use, f"{owner}.long()")
+        return
     if isinstance(parent, ast.Call) and parent.args[:1] == [use]:
         if site.calls(parent, torch.tensor, torch.as_tensor, torch.LongTensor, torch.IntTensor):
             if tensor.startswith("torch.full(") and {each.arg for each in parent.keywords} == {"dtype", "device"}:

@@ -67,6 +67,10 @@ class ExplicitItem(Pattern):
                 replacements[node] = _read(site, node, replacements)
             elif (call := site.operation(node, "item")) and _is_view(site, call.args[0]):
                 replacements[node] = _read(site, call.args[0], replacements)
+            elif (call := site.operation(node, "tolist")) and is_view_error and site.facts.rank(call.args[0]) == 1:
+                each = site.fresh("number")
+                row = site.atom(call.args[0], replacements)
+                replacements[node] = f"[{each}.clone().item() for {each} in {row}.unbind()]"
             elif site.calls(node, int, float) and node.args and _is_view(site, node.args[0]):
                 replacements[node] = f"{site.code(node.func)}({atom(site.code(node.args[0], replacements))}.clone())"
         if replacements and (

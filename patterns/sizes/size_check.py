@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import itertools
 from collections.abc import Iterator, Mapping
 
@@ -70,12 +71,12 @@ class SizeCheck(Pattern):
             return  # the model itself expects both outcomes
         used = read(site.header(site.statement))
         names = dict(sorted(names.items(), key=lambda item: (item[0].split(".")[0] not in used, len(item[0]))))
-        candidates = [
-            found for atom in [*condition.atoms(sympy.Rel)] if (found := _in_own_names(atom, names)) is not None
-        ]
+        relations = map(_without_input_sizes, condition.atoms(sympy.Rel))
+        candidates = [found for each in relations if (found := _in_own_names(each, names)) is not None]
         if not candidates:
             return
         scopes = list(site.scopes_by_case(site.statement, every_case=True))
+        candidates[:0] = _constant_sizes(candidates, names, [scope for _, scope in scopes])
         for relation, variables in candidates:
             values = [(case, _truth(relation, variables, scope)) for case, scope in scopes]
             outcomes = {truth for case, truth in values if Trait.EMPTY not in case.sample.traits} - {None}
@@ -92,6 +93,27 @@ class SizeCheck(Pattern):
                     site.statement, block("if torch.compiler.is_exporting()", f"torch._check({code})")
                 )
         raise Decline(f"`{site.obstacle.condition_text()}` is not settled by anything that the original enforces")
+
+
+def _without_input_sizes(relation: sympy.Rel) -> sympy.Rel:
+    """A product is zero only through its data-dependent factors."""
+    if not (isinstance(relation, sympy.Eq | sympy.Ne) and relation.rhs == 0 and relation.lhs.is_Mul):
+        return relation
+    kept = [each for each in relation.lhs.args if each.is_number or any(map(is_unbacked, each.free_symbols))]
+    return type(relation)(sympy.Mul(*kept), 0)
+
+
+def _constant_sizes(
+    candidates: list[tuple[sympy.Basic, list[sympy.Symbol]]], names: Mapping[str, sympy.Basic], scopes: list[Scope]
+) -> list[tuple[sympy.Basic, list[sympy.Symbol]]]:
+    """A size that every path pads or crops to one value, where export sees only that the paths differ."""
+    found = []
+    for variable in dict.fromkeys(each for _, variables in candidates for each in variables):
+        if ".shape[" in variable.name and is_unbacked(names[variable.name]) and scopes:
+            with contextlib.suppress(Exception):
+                (size,) = {eval(variable.name, dict(scope)) for scope in scopes}
+                found.append((sympy.Eq(variable, size), [variable]))
+    return found
 
 
 def _in_own_names(

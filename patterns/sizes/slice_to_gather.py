@@ -47,25 +47,38 @@ class SliceToGather(Pattern):
         if not site.is_innermost:
             return
         found = {node: cuts for node in site.nearby(ast.Subscript) if (cuts := _dynamic_cuts(site, node))}
-        if not any(site.frame.covers(node) or site.frame.within(node) for node in found):
-            return
-        edit = site.edit(f"the slice in `{ast.unparse(next(iter(found)))}` becomes an index tensor")
-        for node, cuts in found.items():
-            if not isinstance(node.value, ast.Name | ast.Attribute):
-                name = site.fresh("sliced")
-                edit.insert_before(site.statement, f"{name} = {site.code(node.value)}").replace(node.value, name)
-            else:
-                name = site.code(node.value)
-            for place, (cut, dim) in enumerate(cuts):
-                bounds = [site.code(bound) if bound else "None" for bound in (cut.lower, cut.upper)]
-                bounds += [site.code(cut.step)] if cut.step else []
-                index, spread = site.fresh("span"), ", None" * (len(cuts) - 1 - place)
-                gather = f"{site.helper(runtime._span)}({name}, {dim}, {', '.join(bounds)})" + f"[:{spread}]" * bool(
-                    spread
-                )
-                edit.insert_before(site.statement, f"{index} = {gather} if {EXPORTING} else slice({', '.join(bounds)})")
-                edit.replace(cut, index)
-        yield edit
+        if any(site.frame.covers(node) or site.frame.within(node) for node in found):
+            yield _gathered(site, found)
+        elif "Pending unbacked" in site.obstacle.message:
+            # This error names only the branch or loop operator. Assignments are its likeliest cause.
+            inside = [node for node in site.everywhere(ast.Subscript) if _is_nested(site, node)]
+            for nodes in ([node for node in inside if isinstance(node.ctx, ast.Store)], inside):
+                if found := {node: cuts for node in nodes if (cuts := _dynamic_cuts(site, node))}:
+                    yield _gathered(site, found)
+
+
+def _is_nested(site: Site, node: ast.AST) -> bool:
+    return next(each for each in site.ancestors(node) if isinstance(each, ast.FunctionDef)) is not site.function
+
+
+def _gathered(site: Site, found: dict[ast.Subscript, list[tuple[ast.Slice, int]]]) -> Edit:
+    edit = site.edit(f"the slice in `{ast.unparse(next(iter(found)))}` becomes an index tensor")
+    for node, cuts in found.items():
+        if not isinstance(node.value, ast.Name | ast.Attribute):
+            name = site.fresh("sliced")
+            edit.insert_before(site.statement_of(node), f"{name} = {site.code(node.value)}").replace(node.value, name)
+        else:
+            name = site.code(node.value)
+        for place, (cut, dim) in enumerate(cuts):
+            bounds = [site.code(bound) if bound else "None" for bound in (cut.lower, cut.upper)]
+            bounds += [site.code(cut.step)] if cut.step else []
+            index, spread = site.fresh("span"), ", None" * (len(cuts) - 1 - place)
+            gather = f"{site.helper(runtime._span)}({name}, {dim}, {', '.join(bounds)})" + f"[:{spread}]" * bool(spread)
+            edit.insert_before(
+                site.statement_of(node), f"{index} = {gather} if {EXPORTING} else slice({', '.join(bounds)})"
+            )
+            edit.replace(cut, index)
+    return edit
 
 
 def _dynamic_cuts(site: Site, node: ast.Subscript) -> list[tuple[ast.Slice, int]]:

@@ -34,12 +34,12 @@ class AttributesToLocals(Pattern):
             """
             def forward(self, x):
                 if x.shape[0] > self.table.shape[0]:
-                    self.table = torch.arange(x.shape[0]).sin()
+                    self.table = torch.arange(x.shape[0]) / x.shape[0]
                 return x + self.table[: x.shape[0], None]
             """,
             "torch.randn(5, 4)",
             "({0: n},)",
-            layers="table=torch.arange(8).sin()",
+            layers="table=torch.arange(8) / 8",
         ),
         Example(
             """
@@ -86,7 +86,7 @@ class AttributesToLocals(Pattern):
             table = self.table
 
             def if_true(x, table):
-                table = torch.arange(x.shape[0]).sin()
+                table = torch.arange(x.shape[0]) / x.shape[0]
                 return table
 
             def if_false(x, table):
@@ -105,7 +105,7 @@ class AttributesToLocals(Pattern):
         if returns:
             siblings = site.siblings(branch)
             region = siblings[siblings.index(branch) :]  # type: ignore[assignment]
-        stores = {node: place for node in own_nodes(region) if (place := _stored_by(site, node))}
+        stores = {node: place for node in own_nodes(region) if (place := stored_by(site, node))}
         if not stores:
             return
         names = {place: site.fresh(re.sub(r"\W+|^f(?=['\"])", "_", place[1]).strip("_")) for place in stores.values()}
@@ -179,7 +179,7 @@ def _ends_function(site: Site, branch: ast.stmt) -> bool:
     )
 
 
-def _stored_by(site: Site, node: ast.AST) -> Place | None:
+def stored_by(site: Site, node: ast.AST) -> Place | None:
     match node:
         case ast.Attribute(ast.Name(owner), name, ast.Store()):
             return owner, repr(name)

@@ -1,0 +1,39 @@
+"""Constructs in combination, each of which was once refused."""
+
+import textwrap
+
+import pytest
+import torch
+from support import job_for
+
+import autofix
+
+BODIES = {
+    "guard inside a branch": "if x.sum() > 0:\n    for _ in range(len(x) // 4):\n        x = self.linear(x)\nreturn x",
+    "caught error": "try:\n    flip = bool(x.sum() < 0)\nexcept Exception:\n    flip = False\nreturn -x if flip else x",
+    "dict assignment": "y = {'x': x}\nif x.sum() > 0:\n    y['y'] = x * 2\nelse:\n    y['y'] = x + 1\nreturn y",
+    "flag inside a loop": "for _ in range(3):\n    if x.sum() < 0:\n        break\n    x = x - 0.3\nreturn x",
+    "bounded growth": "steps = 0\nwhile x[-1].sum() > 0 and steps < 4:\n"
+    "    x = torch.cat([x, x[-1:] - 0.2])\n    steps += 1\nreturn x",
+    "elif after a static test": "if self.training:\n    x = -x\nelif x.sum() > 0:\n    x = x * 2\nreturn x",
+    "assert inside a branch": "if x.sum() > 0:\n    x = -x\nelse:\n    assert not x.isnan().any()\nreturn x",
+    "shapes compared": "return x if x.shape == (3, 4) else -x",
+    "list as an index": "return x[[i for i in range(len(x)) if x[i, 0] > 0]]",
+    "list that may stay empty": "y = []\nfor row in x[2:]:\n    y.append(row * x[0])\n"
+    "return torch.stack(y) if y else x[:0]",
+    "slice written in a loop": "y = x.clone()\nfor start in range(0, x.shape[0], 2):\n"
+    "    end = min(start + 2, x.shape[0])\n    y[start:end] = x[start:end] - x[:end].mean(0)\nreturn y",
+    "row unpacked in a loop": "y = x.new_zeros(4)\nfor row in (x[:, :2] > 0).long():\n"
+    "    low, high = row.tolist()\n    y = y + x[low : high + 2].sum(0)\nreturn y",
+    "numpy scalar": "return x * np.ceil(np.log(len(x))).astype('int').item()",
+    "next power of two": "return F.pad(x.T, (0, 2 ** math.ceil(math.log2(len(x))) - len(x)))",
+    "write to an operand of hidden size": "y = x.clone()\nif x.shape[0] > 2:\n    y[2] = x[0] + 1\nreturn y",
+}
+
+
+@pytest.mark.parametrize("body", BODIES.values(), ids=BODIES)
+def test_construct_is_repaired(load, body):
+    job = job_for(load, "def forward(self, x):\n" + textwrap.indent(body, "    "), "torch.randn(3, 4)", "({0: n},)")
+    program = autofix.report(autofix.repair(**job, examples=40)).exported_program.module()
+    for x in (torch.full((3, 4), 0.5), -torch.ones(3, 4), torch.ones(2, 4), torch.arange(28.0).view(7, 4)):
+        torch.testing.assert_close(program(x), job["mod"](x))
