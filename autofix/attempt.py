@@ -23,7 +23,6 @@ from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Pattern
 from autofix.rewrite.site import Site
 from autofix.source.files import FunctionId
-from autofix.source.locate import frame_of
 from autofix.source.patchset import PatchSet
 from autofix.targets import find_target
 from autofix.targets.base import LOOP_OPERATORS, all_nodes, operator_of
@@ -104,16 +103,6 @@ class Finding:
         )
 
 
-def _foreseen(attempt: Attempt) -> Obstacle | None:
-    """The blocker that the last fix says it leaves."""
-    for step in (each for each in attempt.steps[-1:] if each.edit.blocked_loop):
-        loops = (node for node in ast.walk(attempt.patches.function(step.function)) if isinstance(node, ast.For))
-        found = [loop for loop in loops if ast.unparse(loop).splitlines()[0] == step.edit.blocked_loop]
-        if len(found) == 1 and (key := attempt.patches.source(step.function.path).function_at(found[0].lineno)):
-            return Obstacle(Kind(step.blocker.kind), step.blocker.message, (frame_of(key, found[0].iter),))
-    return None
-
-
 class Examiner:
     def __init__(self, job: Job, suite: Suite, progress: Callable[[str], None]) -> None:
         self._job, self._suite, self._progress = job, suite, progress
@@ -143,8 +132,6 @@ class Examiner:
 
     def _examine(self, attempt: Attempt) -> Finding:
         job, suite, builder = self._job, self._suite, self.builder(attempt)
-        if foreseen := _foreseen(attempt):
-            return Finding([foreseen])
         self._progress("exporting")
         example = suite.reference.example.to(job.home)
         module, patches = builder.build(), attempt.patches

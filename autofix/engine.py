@@ -18,6 +18,7 @@ from autofix.job import Job
 from autofix.rewrite.catalog import chosen_patterns
 from autofix.rewrite.pattern import LAST_RESORT, Decline, Pattern
 from autofix.rewrite.site import Site
+from autofix.source.locate import frame_of
 from autofix.targets.base import LOOP
 from autofix.verification.suite import Suite
 
@@ -70,6 +71,10 @@ class Engine:
     def _extend(self, attempt: Attempt) -> tuple[Ending | None, Finding]:
         """Depth first. Also returns the dead end, so that callers can tell whether they had a part in it."""
         self._spend()
+        if shortcut := self._past_foreseen_blocker(attempt):
+            found, dead_end = self._extend(shortcut)
+            if found or not dead_end.may_stem_from(shortcut.steps[-1]):
+                return found, dead_end
         finding = self.examiner.examine(attempt)
         if self._rounds == 1:
             self._patience = max(BACKTRACKING_SECONDS, BACKTRACKING_EXPORTS * (time.thread_time() - self._start))
@@ -96,6 +101,18 @@ class Engine:
             self._seen.add(place)
             dead_end = replace(finding, last_step=attempt.steps[-1] if attempt.steps else None)
         return None, dead_end
+
+    def _past_foreseen_blocker(self, attempt: Attempt) -> Attempt | None:
+        """The attempt with one more fix, if that is sure to be needed. It saves an export."""
+        if not attempt.steps or not attempt.steps[-1].edit.has_sequel:
+            return None
+        key = attempt.steps[-1].function
+        frame = frame_of(key, attempt.patches.function(key))
+        site = Site(self._suite, attempt.patches, Obstacle(Kind.TRACE, "", (frame,)), frame, attempt.spec)
+        for node, kind, message in (each for pattern in self._patterns for each in pattern.foresee(site)):
+            ending = Ending(attempt, Finding([Obstacle(kind, message, (frame_of(key, node),))]))
+            return next(self._candidates(ending), None)
+        return None
 
     def _spend(self) -> None:
         self._rounds += 1

@@ -8,6 +8,7 @@ import random
 import time
 from collections.abc import Iterator
 from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -47,8 +48,8 @@ def _repaired(case: CaseFile, settings: Settings, module: ModuleType, arguments:
     replays = iter([(sample.args, sample.kwargs) for sample in saved])
     gives_draw = settings.give_draw and draw is not None
     inputs = (lambda rng: next(replays, None) or module.draw(rng)) if gives_draw else list(replays) or None
-    options = {"target": settings.target or getattr(module, "TARGET", "export"), "sizes": settings.sizes}
-    options |= {"inputs": inputs, "examples": settings.examples, "seed": settings.seed}
+    options: dict[str, Any] = {"inputs": inputs, "examples": settings.examples, "seed": settings.seed}
+    options |= {"target": settings.target or getattr(module, "TARGET", "export"), "sizes": settings.sizes}
     job, start = Job(model, example.args, example.kwargs, **arguments, **options), time.perf_counter()
     repair = run_repair(job)
     report, seconds = repair.report, time.perf_counter() - start

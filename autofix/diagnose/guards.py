@@ -86,6 +86,12 @@ class Guards:
             model_frames(guard.stack, self._patches),
             condition,
             is_torchs_own=not _is_python_test(guard.stack),
+            twins=frozenset(
+                str(symbol)
+                for other, each in self._known
+                if other.stack == guard.stack and type(each) is type(condition)
+                for symbol in each.free_symbols
+            ),
         )
 
     def violated_by(self, samples: Iterable[Sample]) -> Obstacle | None:

@@ -43,6 +43,9 @@ class Obstacle:
     excludes_valid_input: bool = True
     """False for a guard that no fuzzed input violates."""
 
+    twins: frozenset[str] = frozenset()
+    """The dimensions that the same operation also narrows."""
+
     @property
     def pins_a_size(self) -> bool:
         condition = self.condition

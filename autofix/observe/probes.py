@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -72,7 +72,7 @@ class _Wrap(ast.NodeTransformer):
         return call if isinstance(node, ast.expr) else [ast.copy_location(ast.Expr(call), node), node]
 
 
-def observable(node: ast.AST) -> Iterable[ast.expr]:
+def observable(node: ast.AST) -> Iterator[ast.expr]:
     """The expressions under `node` that can be passed through a call."""
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.JoinedStr):

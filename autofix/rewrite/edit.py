@@ -30,8 +30,8 @@ class Edit:
     assumptions: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     refinement: Refinement | None = None
-    blocked_loop: str = ""
-    """The header of a new loop that will be the next blocker. Saying so saves an export."""
+    has_sequel: bool = False
+    """Whether it often leaves blockers in the function that `Pattern.foresee` finds without an export."""
     tracing_test: str = EXPORTING
     """What the target has in place of `torch.compiler.is_exporting()`."""
     _splices: list[tuple[int, int, str]] = field(default_factory=list)

@@ -101,6 +101,14 @@ class Site:
         found = [node for node in ast.walk(self.function) if isinstance(node, kind)]
         return sorted(found, key=extent)
 
+    def is_added(self, function: ast.FunctionDef) -> bool:
+        """Whether a fix made this function."""
+        original = self.patches.patch(self.source.path).original.functions
+        return any(node is function and key not in original for key, node in self.source.functions.items())
+
+    def tells_export_apart(self, node: ast.AST) -> bool:
+        return isinstance(node, ast.If | ast.IfExp) and "torch.compiler." in ast.unparse(node.test)
+
     # What
 
     @functools.cached_property

@@ -83,7 +83,7 @@ def _exercise(suite: Suite, patches: PatchSet, watched: list[Watched], search: b
     def is_rare(found: list[tuple[Watched, str]], enough: int) -> bool:
         return any(outcome in each.needed and counts[each][outcome] < enough for each, outcome in found)
 
-    for case in list(suite.cases):
+    for case in sorted(suite.cases, key=lambda case: case.cost.elements > 2e6):  # witnesses are run often
         found = outcomes(case.sample)
         if is_rare(found, 3) and case not in suite.observed:
             suite.witnesses.append(case)

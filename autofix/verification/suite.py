@@ -23,7 +23,7 @@ from autofix.observe.constants import Constants
 from autofix.targets import find_target
 from autofix.verification.compare import flatten
 from autofix.verification.reference import Reference, eager_failure
-from autofix.verification.running import Outcome, Runner
+from autofix.verification.running import Cost, Outcome, Runner
 
 OBSERVED = 32
 SAME_SHAPE = 4
@@ -39,8 +39,8 @@ LARGE_INPUT_BUDGET = 5e8
 class Case:
     sample: Sample
     cached: Outcome | None
-    loop_work: float = 0.0
-    """About what a loop operator would copy: all the elements, for each operation."""
+    cost: Cost = Cost(0, 0)
+    """Zero if it is much like the example's."""
 
 
 class Suite:
@@ -160,15 +160,15 @@ class Suite:
             return None
         sizes = [leaf.numel() for leaf in flatten(outcome.result).values() if isinstance(leaf, torch.Tensor)]
         self._cached_elements += sum(sizes) + sample.elements()
-        work = outcome.cost.operations * outcome.cost.elements
-        self.cases.append(Case(sample, outcome if self._cached_elements < CACHED_ELEMENTS else None, work))
+        self.cases.append(Case(sample, outcome if self._cached_elements < CACHED_ELEMENTS else None, outcome.cost))
         return self.cases[-1]
 
     def drop_too_heavy_for_loops(self) -> None:
         """A loop operator copies its buffers in each round, so its cost grows with the square of an input."""
         cost = self.reference.cost
         limit = max(LOOP_WORK, 100 * cost.operations * cost.elements)
-        self.cases = [case for case in self.cases if case.loop_work <= limit or case in self.witnesses]
+        light = [case for case in self.cases if case.cost.operations * case.cost.elements <= limit]
+        self.cases = [case for case in self.cases if case in light or case in self.witnesses]
 
     def expected(self, case: Case) -> Outcome:
         return case.cached or self.reference.run(case.sample)
@@ -176,7 +176,11 @@ class Suite:
     @property
     def observed(self) -> list[Case]:
         """The few cases that facts and quick checks use."""
-        return list(dict.fromkeys([*self.cases[:OBSERVED], *self.witnesses]))
+        cost = self.reference.cost
+        most = Cost(max(3 * cost.operations, 2000), max(3 * cost.elements, 2e6))
+        cheap = [c for c in self.cases if c.cost.operations <= most.operations and c.cost.elements <= most.elements]
+        chosen = cheap if len(cheap) >= OBSERVED // 2 else self.cases
+        return list(dict.fromkeys([*chosen[:OBSERVED], *self.witnesses]))
 
     def more_samples(self, count: int) -> Iterator[Sample]:
         """Further draws, not yet screened, for reaching a rare branch."""

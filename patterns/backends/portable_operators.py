@@ -11,7 +11,7 @@ from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
 from autofix.rewrite.site import Site
 
-_FORMS = {
+_FORMS: dict[str, Any] = {
     "searchsorted": runtime._searchsorted,
     "bucketize": runtime._bucketize,
     "argsort": runtime._stable_argsort,

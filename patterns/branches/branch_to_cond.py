@@ -89,4 +89,6 @@ class BranchToCond(Pattern):
         is_size_test = not site.facts.is_tensor(branch.test) or site.operation(branch.test, "any")
         wrappers = ["", site.helper(runtime._with_unknown_sizes)] if is_size_test else [""]
         for takes_rest, wrapper in itertools.product(ways_to_end(site, branch), wrappers):
-            yield lower_branch(site, branch, Style(cond, summary, takes_rest=takes_rest, wrapper=wrapper))
+            edit = lower_branch(site, branch, Style(cond, summary, takes_rest=takes_rest, wrapper=wrapper))
+            edit.has_sequel = True
+            yield edit

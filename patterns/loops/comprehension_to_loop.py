@@ -115,8 +115,7 @@ def _as_loop(site: Site, node: ast.ListComp | ast.GeneratorExp) -> Edit:
             code = block(f"if {site.code(test, replace)}", code)
         code = block(f"for {site.code(generator.target, replace)} in {site.code(generator.iter, replace)}", code)
     edit = site.edit("the comprehension becomes a loop")
-    if len(node.generators) == 1 and not generator.ifs and site.facts.length_varies(node):
-        edit.blocked_loop = ast.unparse(ast.parse(code)).splitlines()[0]
+    edit.has_sequel = True
     if extends or is_assigned:
         return edit.replace_statements(statement, statement, lines("" if extends else f"{name} = []", code))
     parent = site.parents[node]

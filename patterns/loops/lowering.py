@@ -56,6 +56,7 @@ class LoopLowering:
     def edit(self, summary: str) -> Edit:
         site, loop, state = self._site, self._loop, self._state
         edit = site.edit(summary)
+        edit.has_sequel = True
         edit.watched.append(loop)
         exits = (site.parents[each] for each in jumps(loop.body, ast.Break, ast.Return))
         edit.watched += [

@@ -262,8 +262,8 @@ def _container(site: PaddingSite, like: ast.Tuple | ast.List | ast.Dict, parts: 
         parts = [f"{site.code(key) if key else '**'}: {part}" for key, part in zip(like.keys, parts)]
     inside = ", ".join(parts) + "," * (isinstance(like, ast.Tuple) and len(parts) == 1)
     inside = inside if len(inside) < 90 else "".join(f"\n    {part}," for part in parts) + "\n"
-    opening, closing = {ast.Tuple: "()", ast.List: "[]", ast.Dict: "{}"}[type(like)]
-    return opening + inside + closing
+    brackets = {ast.Tuple: "()", ast.List: "[]", ast.Dict: "{}"}[type(like)]
+    return brackets[0] + inside + brackets[1]
 
 
 def _fill_code(fill: Any, dtype: torch.dtype) -> str:

@@ -127,6 +127,7 @@ def inlined_call(site: Site, call: ast.Call, callee: ast.FunctionDef) -> Edit:
     renamed = {node: names[node.id] for node in ast.walk(callee) if isinstance(node, ast.Name) and node.id in names}
     body = callee.body[1 if ast.get_docstring(callee) else 0 : -1 if result else None]
     edit, code = site.edit(f"`{callee.name}` is written out at its call"), lines(*setup, site.block(body, renamed))
+    edit.has_sequel = True
     if result is None:
         return edit.replace_statements(statement, statement, code)
     return edit.insert_before(statement, code).replace(call, atom(site.code(result, renamed)))

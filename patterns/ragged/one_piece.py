@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from typing import TypeGuard
 
 import torch
 
@@ -78,7 +79,7 @@ class OnePiece(Pattern):
                 yield _edit(site, node, resolver, f"[{whole}]" if site.facts.is_a(node, list) else f"({whole},)")
 
 
-def _is_list_of_pieces(site: Site, node: ast.AST) -> bool:
+def _is_list_of_pieces(site: Site, node: ast.AST) -> TypeGuard[ast.expr]:
     if not isinstance(node, ast.Call | ast.ListComp) or not site.facts.is_a(node, list | tuple):
         return False
     holds_tensors = site.facts.always(node, lambda value: all(item.is_tensor for item in value.items))

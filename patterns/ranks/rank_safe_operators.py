@@ -12,7 +12,11 @@ from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
 from autofix.targets.tensorrt import MAX_RANK
 
-_FORMS = {"kron": runtime._kron, "einsum": runtime._einsum, "repeat_interleave": runtime._repeat_elements}
+_FORMS: dict[str, Any] = {
+    "kron": runtime._kron,
+    "einsum": runtime._einsum,
+    "repeat_interleave": runtime._repeat_elements,
+}
 
 
 class RankSafeOperators(Pattern):

@@ -64,7 +64,7 @@ class HiddenInput(Pattern):
                 root = link.form.symbol if link and is_same else form.symbol
                 axes[f"{root}|{form.scale}|{form.offset}"].append((shapes.names[leaf], axis))
         text = ast.unparse(site.function)
-        involved = {str(symbol) for symbol in condition.free_symbols}
+        involved = {str(symbol) for symbol in condition.free_symbols} | site.obstacle.twins
         involved |= {link.form.symbol for name, link in site.suite.space.links.items() if name in involved}
         groups = [
             group for key, group in axes.items() if key.partition("|")[0] in involved and _pairs(group) not in text

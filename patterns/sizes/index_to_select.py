@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import sympy
 import torch
 
+from autofix.analysis.names import bound
 from autofix.diagnose.obstacle import Kind
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
@@ -70,6 +71,16 @@ class IndexToSelect(Pattern):
             return y
         """
 
+    def foresee(self, site: Site) -> Iterator[tuple[ast.expr, Kind, str]]:
+        """The index of a lowered loop, which is its function's first parameter."""
+        for function in (each for each in site.everywhere(ast.FunctionDef) if site.is_added(each)):
+            index = function.args.args[0].arg if function.name.startswith("step") else ""
+            assignments = (node for node in function.body if isinstance(node, ast.Assign))
+            names = {index, *(name for each in assignments if ast.unparse(each.value) == index for name in bound(each))}
+            for node in (each for each in ast.walk(function) if isinstance(each, ast.Subscript)):
+                if site.facts.is_tensor(node.value) and names & set(map(ast.unparse, getattr(node.slice, "elts", []))):
+                    yield node, Kind.TRACE, "export cannot trace the loop's index among several indices"
+
     def rewrite(self, site: Site) -> Iterator[Edit]:
         replacements: dict[ast.expr, str] = {}
         for call in site.nearby(ast.Call) if _trips_on_sign(site) else ():
@@ -89,6 +100,7 @@ class IndexToSelect(Pattern):
                 replacements[node] = code
         if site.is_innermost and any(site.frame.covers(node) or site.frame.within(node) for node in replacements):
             edit = site.edit("indexing by a traced number becomes `select`")
+            edit.has_sequel = True
             for replaced, code in replacements.items():
                 update = site.parents[replaced]
                 if isinstance(update, ast.AugAssign) and update.target is replaced:

@@ -59,6 +59,12 @@ class InlineConstants(Pattern):
             return x
         """
 
+    def foresee(self, site: Site) -> Iterator[tuple[ast.expr, Kind, str]]:
+        lowered = (each for each in site.everywhere(ast.FunctionDef) if site.is_added(each))
+        for node in (node for function in lowered for node in ast.walk(function) if isinstance(node, ast.Assign)):
+            if isinstance(node.value, ast.Constant) and _made_in_graph(site, node):
+                yield node.value, Kind.TRACE, "a constant in a branch or loop cannot be decomposed (FunctionalTensor)"
+
     def rewrite(self, site: Site) -> Iterator[Edit]:
         is_stored_constant = "FunctionalTensor" in site.obstacle.message
         if not site.is_innermost:
@@ -77,6 +83,7 @@ class InlineConstants(Pattern):
                 replacements.update(_made_in_graph(site, node))
         if replacements:
             edit = site.edit("numbers become tensors inside the graph")
+            edit.has_sequel = True
             for replaced, code in replacements.items():
                 edit.replace(replaced, code)
             yield edit

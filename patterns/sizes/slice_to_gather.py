@@ -74,9 +74,8 @@ def _gathered(site: Site, found: dict[ast.Subscript, list[tuple[ast.Slice, int]]
             bounds += [site.code(cut.step)] if cut.step else []
             index, spread = site.fresh("span"), ", None" * (len(cuts) - 1 - place)
             gather = f"{site.helper(runtime._span)}({name}, {dim}, {', '.join(bounds)})" + f"[:{spread}]" * bool(spread)
-            edit.insert_before(
-                site.statement_of(node), f"{index} = {gather} if {EXPORTING} else slice({', '.join(bounds)})"
-            )
+            choice = f"{gather} if {EXPORTING} else slice({', '.join(bounds)})"
+            edit.insert_before(site.statement_of(node), f"{index} = {choice}")
             edit.replace(cut, index)
     return edit
 

@@ -60,9 +60,8 @@ class ViewMethods(Pattern):
         if not any(word in site.obstacle.message for word in ("aliasing", "FunctionalTensor")):
             return
         # The error names no line, and the attribute may be in any function that the branch or loop calls.
-        functions = [
-            key for key in site.suite.calls.executed if key in site.source.functions and "<" not in key.qualname
-        ]
+        executed = site.suite.calls.executed
+        functions = [key for key in executed if key in site.source.functions and "<" not in key.qualname]
         for keys in ([site.outer_key], functions):
             views = {key: list(filter(_is_view, ast.walk(site.source.functions[key]))) for key in keys}
             seen = record(site.suite, site.patches, {key: found for key, found in views.items() if found})
