@@ -25,6 +25,10 @@ BODIES = {
     "    end = min(start + 2, x.shape[0])\n    y[start:end] = x[start:end] - x[:end].mean(0)\nreturn y",
     "row unpacked in a loop": "y = x.new_zeros(4)\nfor row in (x[:, :2] > 0).long():\n"
     "    low, high = row.tolist()\n    y = y + x[low : high + 2].sum(0)\nreturn y",
+    "list of pairs": "spans = []\nfor start in range(0, x.shape[0], 2):\n    spans.append((start, start + 3))\n"
+    "return torch.stack([x[start:end].sum(0) for start, end in spans])",
+    "list extended by its last item": "ends = [0]\nfor row in x:\n"
+    "    ends.extend(((row > 0).cumsum(0) + ends[-1]).tolist())\nreturn torch.tensor(ends)",
     "numpy scalar": "return x * np.ceil(np.log(len(x))).astype('int').item()",
     "next power of two": "return F.pad(x.T, (0, 2 ** math.ceil(math.log2(len(x))) - len(x)))",
     "write to an operand of hidden size": "y = x.clone()\nif x.shape[0] > 2:\n    y[2] = x[0] + 1\nreturn y",

@@ -91,6 +91,8 @@ def plan(site: Site, name: str, statement: ast.stmt) -> Collected:
         return Collected(name, [], _outer_dim(site, name))
     uses, runs = _uses_after(site, name, statement), _items(site, name)
     items = [item for run in runs for item in run]
+    if items and all(item.type is tuple and all(part.type is int for part in item.items) for item in items):
+        return Collected(name, uses, None, holds_numbers=True)
     if not items or not all(item.is_tensor or item.is_number for item in items):
         raise Decline(f"`{name}` collects something other than tensors or numbers")
     if all(item.is_number or item.shape == () for item in items):

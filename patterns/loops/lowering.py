@@ -212,6 +212,15 @@ class LoopLowering:
         self._lists.append((name, collected.dim))
 
         for statement, operand, is_single in growths if count or last or collected.lengths else ():
+            listed = None if is_single else site.operation(operand, "tolist")
+            if listed and site.facts.rank(listed.args[0]) == 1:
+                added, helper = site.fresh("added"), site.helper(runtime._extended)
+                self._replace[statement] = lines(
+                    f"{added} = {site.code(listed.args[0], self._replace)}",
+                    f"{last} = {helper}({name}, {added}, {last})" if last else f"{helper}({name}, {added})",
+                    f"{count} += {added}.shape[0]" * bool(count),
+                )
+                continue
             if not is_single and not isinstance(operand, ast.List):
                 raise Decline(f"the loop extends `{name}` by several items and also needs them one by one")
             item, code = last or site.fresh("item"), []

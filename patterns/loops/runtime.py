@@ -73,9 +73,22 @@ def _joined(items, dim=None):
             parts.append(rows.index_select(dim or 0, torch.arange(kept, device=rows.device)))
         elif isinstance(item, torch.Tensor):
             parts.append(item[None] if dim is None else item)
+        elif isinstance(item, tuple):
+            parts.append(_joined(item)[None])
         else:
             parts.append(_boxed(item)["<number>"][None])
     return torch.cat([part.to(parts[0].device) for part in parts], dim or 0)
+
+
+def _extended(items, numbers, last=0):
+    """`items.extend(numbers.tolist())` in a loop. Returns the list's last item, given the one before."""
+    if not torch.compiler.is_exporting():
+        items.extend(numbers.tolist())
+        return items[-1] if items else last
+    numbers = numbers.double() if numbers.is_floating_point() else numbers.long()
+    items.append({"rows": numbers})
+    place = torch.full((1,), numbers.shape[0], device=numbers.device)
+    return torch.cat([numbers.new_full((1,), last), numbers]).index_select(0, place).item()
 
 
 def _collect(step, state, fixed=(), count=None, test=None, written=0, start=0, lists=(), dims=()):

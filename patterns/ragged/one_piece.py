@@ -65,7 +65,9 @@ class OnePiece(Pattern):
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
-        for node in [each for each in own_nodes(site.function.body) if _is_list_of_pieces(site, each)]:
+        for node in own_nodes(site.function.body):
+            if not _is_list_of_pieces(site, node):
+                continue
             statement = site.statement_of(node)
             resolver = Resolver(site, statement)
             items = resolver.resolve(node) if _leaves_the_function(site, node) else None
