@@ -35,6 +35,17 @@ BODIES = {
 }
 
 
+def test_padding_to_an_even_length_needs_no_branch(load):
+    source = """
+        def forward(self, x):
+            if x.shape[0] % 2:
+                x = F.pad(x, (0, 0, 0, 2 - x.shape[0] % 2))
+            return x
+    """
+    (blocker,) = autofix.check(**job_for(load, source, "torch.randn(3, 4)", "({0: n},)"), examples=20)
+    assert blocker.pattern == "needless-branch"
+
+
 @pytest.mark.parametrize("body", BODIES.values(), ids=BODIES)
 def test_construct_is_repaired(load, body):
     job = job_for(load, "def forward(self, x):\n" + textwrap.indent(body, "    "), "torch.randn(3, 4)", "({0: n},)")

@@ -133,7 +133,7 @@ def _amounts(site: Site, branch: ast.If) -> Iterator[dict[ast.AST, str]]:
         if isinstance(node, ast.BinOp)
         and isinstance(node.op, ast.Sub)
         and site.facts.is_a(node, int)
-        and site.facts.varies(node)
+        and not site.facts.is_static(node)
     ]
     local = set(bound(branch.body))
     named = [

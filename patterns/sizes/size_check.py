@@ -84,6 +84,8 @@ class SizeCheck(Pattern):
                 continue
             fact = relation if outcomes.pop() else sympy.Not(relation)
             code = _code(fact)
+            if f"torch._check({code})" in ast.unparse(site.function):  # of a `min`, export learns only its own words
+                code = size_code(fact)
             edit = site.edit(f"export is told that `{code}`")
             if _is_enforced(site, fact, variables, [scope for _, scope in scopes[:3]]):
                 yield edit.insert_before(site.statement, f"torch._check({code})")
