@@ -141,12 +141,14 @@ class Examiner:
     def compare(self, attempt: Attempt, program: Program) -> Finding:
         job, suite, builder = self._job, self._suite, self.builder(attempt)
         suite.aim_at(program.guards.numbers())
-        if any(operator_of(node) in LOOP_OPERATORS for node in all_nodes(program.lowered)):
+        if has_loop := any(operator_of(node) in LOOP_OPERATORS for node in all_nodes(program.lowered)):
             suite.drop_too_heavy_for_loops()
         verifier, excused = self.verifier(), Excused()
         self._progress(f"comparing with the original on {len(suite.cases)} inputs")
         checked = list(suite.cases)
         failure = verifier.program(program, checked, excused)
+        if failure is None and has_loop:
+            failure = verifier.before_decomposition(program, checked)
         if failure is None:
             new = [each for each in attempt.watched if each not in self._counts]
             self._counts |= zip(new, exercise(suite, new))

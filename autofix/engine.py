@@ -71,9 +71,9 @@ class Engine:
     def _extend(self, attempt: Attempt) -> tuple[Ending | None, Finding]:
         """Depth first. Also returns the dead end, so that callers can tell whether they had a part in it."""
         self._spend()
-        if shortcut := self._past_foreseen_blocker(attempt):
-            found, dead_end = self._extend(shortcut)
-            if found or not dead_end.may_stem_from(shortcut.steps[-1]):
+        if foreseen := self._foreseen(attempt):
+            found, dead_end = self._follow(Ending(attempt, foreseen))
+            if dead_end:
                 return found, dead_end
         finding = self.examiner.examine(attempt)
         if self._rounds == 1:
@@ -86,32 +86,33 @@ class Engine:
         elif self._dead_ends == 0 or self._furthest is None:
             self._furthest = ending
 
-        dead_end, tried = finding, False
-        for candidate in self._candidates(ending):
-            tried = True
-            found, dead_end = self._extend(candidate)
-            if found:
-                return found, dead_end
-            if not dead_end.may_stem_from(candidate.steps[-1]):
-                break
-        if not tried:
+        found, dead_end = self._follow(ending)
+        if dead_end is None:
             # Meeting the same dead end again suggests that no earlier choice is to blame.
             place = tuple((each.message, each.frames[-1].function) for each in finding.obstacles if each.frames)
             self._dead_ends += 1 + 2 * (place in self._seen)
             self._seen.add(place)
             dead_end = replace(finding, last_step=attempt.steps[-1] if attempt.steps else None)
-        return None, dead_end
+        return found, dead_end
 
-    def _past_foreseen_blocker(self, attempt: Attempt) -> Attempt | None:
-        """The attempt with one more fix, if that is sure to be needed. It saves an export."""
+    def _follow(self, ending: Ending) -> tuple[Ending | None, Finding | None]:
+        """Try the rewrites for a blocker in turn. The finding is None if there are none."""
+        found = dead_end = None
+        for candidate in self._candidates(ending):
+            found, dead_end = self._extend(candidate)
+            if found or not dead_end.may_stem_from(candidate.steps[-1]):
+                break
+        return found, dead_end
+
+    def _foreseen(self, attempt: Attempt) -> Finding | None:
+        """A blocker that the last fix is sure to have left. Knowing it saves an export."""
         if not attempt.steps or not attempt.steps[-1].edit.has_sequel:
             return None
         key = attempt.steps[-1].function
         frame = frame_of(key, attempt.patches.function(key))
         site = Site(self._suite, attempt.patches, Obstacle(Kind.TRACE, "", (frame,)), frame, attempt.spec)
         for node, kind, message in (each for pattern in self._patterns for each in pattern.foresee(site)):
-            ending = Ending(attempt, Finding([Obstacle(kind, message, (frame_of(key, node),))]))
-            return next(self._candidates(ending), None)
+            return Finding([Obstacle(kind, message, (frame_of(key, node),))])
         return None
 
     def _spend(self) -> None:

@@ -19,7 +19,7 @@ BODIES = {
     "assert inside a branch": "if x.sum() > 0:\n    x = -x\nelse:\n    assert not x.isnan().any()\nreturn x",
     "shapes compared": "return x if x.shape == (3, 4) else -x",
     "list as an index": "return x[[i for i in range(len(x)) if x[i, 0] > 0]]",
-    "list that may stay empty": "y = []\nfor row in x[2:]:\n    y.append(row * x[0])\n"
+    "list that may stay empty": "y = []\nfor t in range(2, x.shape[0]):\n    y.append(x[t - 2] * 2)\n"
     "return torch.stack(y) if y else x[:0]",
     "slice written in a loop": "y = x.clone()\nfor start in range(0, x.shape[0], 2):\n"
     "    end = min(start + 2, x.shape[0])\n    y[start:end] = x[start:end] - x[:end].mean(0)\nreturn y",
@@ -33,6 +33,13 @@ BODIES = {
     "next power of two": "return F.pad(x.T, (0, 2 ** math.ceil(math.log2(len(x))) - len(x)))",
     "write to an operand of hidden size": "y = x.clone()\nif x.shape[0] > 2:\n    y[2] = x[0] + 1\nreturn y",
 }
+
+
+def test_loop_whose_trial_round_fails_on_a_valid_input_is_refused(load):
+    source = "def forward(self, x):\n    y = [x[0]]\n    for t in range(1, x.shape[0]):\n        y.append(x[t] * t)\n"
+    job = job_for(load, source + "    return torch.stack(y)", "torch.randn(3, 4)", "({0: n},)")
+    with pytest.raises(autofix.RepairError, match="refuses a valid input"):
+        autofix.repair(**job, examples=20, select=["loop-to-while"])
 
 
 def test_padding_to_an_even_length_needs_no_branch(load):

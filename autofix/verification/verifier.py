@@ -19,6 +19,7 @@ from autofix.verification.running import Outcome, Runner
 from autofix.verification.suite import Case
 
 GRADIENT_INPUTS = 12
+SMALL_INPUTS = 24
 GRADIENT_ELEMENTS = 4_000_000
 
 
@@ -104,6 +105,13 @@ class Verifier:
             runner = self.reference.runner(program.run)
             failure = self._run_by(runner, f"{program.target.name} model", program, cases, excused)
         return failure
+
+    def before_decomposition(self, program: Program, cases: Sequence[Case]) -> Failure | None:
+        """Decomposing drops dead code, such as a loop's trial round, that may fail on the smallest inputs."""
+        smallest = sorted((case for case in cases if not case.sample.traits), key=lambda case: case.sample.elements())
+        runner = self.reference.runner(program.undecomposed)
+        checks = (self._check("exported program", runner, case.sample, case.cached) for case in smallest[:SMALL_INPUTS])
+        return next((failure for failure in checks if failure and failure.error), None)
 
     def _run_by(
         self, runner: Runner, stage: str, program: Program, cases: Sequence[Case], excused: Excused

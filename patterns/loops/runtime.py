@@ -20,8 +20,9 @@ def _settled(before, after):
         return (list if isinstance(after, list) else tuple)([_settled(b, a) for b, a in zip(before, after)])
     if isinstance(after, torch.Tensor):
         if isinstance(before, torch.Tensor):
-            return before.to(after.dtype).expand_as(after)
-        return torch.zeros_like(after) if before is None else (torch.zeros_like(after) + before).to(after.dtype)
+            return before.to(after.dtype).expand(after.shape)
+        zeros = torch.zeros(after.shape, dtype=after.dtype, device=after.device)
+        return zeros if before is None else (zeros + before).to(after.dtype)
     if isinstance(after, (float, torch.SymFloat)):
         return torch.sym_float(0 if before is None else before)
     return after if before is None else before
@@ -77,7 +78,8 @@ def _joined(items, dim=None):
             parts.append(_joined(item)[None])
         else:
             parts.append(_boxed(item)["<number>"][None])
-    return torch.cat([part.to(parts[0].device) for part in parts], dim or 0)
+    device = parts[0].device
+    return torch.cat([part if part.device == device else part.to(device) for part in parts], dim or 0)
 
 
 def _extended(items, numbers, last=0):
@@ -128,7 +130,11 @@ def _collect(step, state, fixed=(), count=None, test=None, written=0, start=0, l
         totals = _loop(counting, (*_unboxed(_boxed(state)), [0] * len(dims)), fixed, count, still, written, start)[size]
     for total in totals:
         torch._check(total >= 0)
-    buffers = [(part.new_zeros((total, *part.shape[1:])), 0) for part, total in zip(samples, totals)]
+    # Nothing reads the trial's values, so decomposing drops it.
+    buffers = [
+        (torch.zeros((total, *part.shape[1:]), dtype=part.dtype, device=part.device), 0)
+        for part, total in zip(samples, totals)
+    ]
     state = _loop(filling, (*state, buffers), fixed, count, still, written, start)
     for target, dim, (buffer, used) in zip(lists, dims, state[size]):
         if is_regular and test is not None:
