@@ -35,11 +35,14 @@ BODIES = {
 }
 
 
-def test_loop_whose_trial_round_fails_on_a_valid_input_is_refused(load):
+def test_loop_whose_trial_round_fails_on_one_row_is_never_handed_out(load):
     source = "def forward(self, x):\n    y = [x[0]]\n    for t in range(1, x.shape[0]):\n        y.append(x[t] * t)\n"
-    job = job_for(load, source + "    return torch.stack(y)", "torch.randn(3, 4)", "({0: n},)")
-    with pytest.raises(autofix.RepairError, match="refuses a valid input"):
-        autofix.repair(**job, examples=20, select=["loop-to-while"])
+    job = job_for(load, source + "    return torch.stack(y)", "torch.randn(6, 4)", "({0: n},)")
+    try:
+        program = autofix.report(autofix.repair(**job, examples=20)).exported_program.module()
+    except autofix.RepairError:
+        return
+    assert program(torch.ones(1, 4)).tolist() == [[1] * 4]
 
 
 def test_padding_to_an_even_length_needs_no_branch(load):

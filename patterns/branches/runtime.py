@@ -43,11 +43,12 @@ def _cond(predicate, if_true, if_false, *operands, written=0):
     def run(branch):
         inputs = [operand if box is None else _unboxed(box) for operand, box in zip(operands, boxes)]
         inputs[:written] = [tensor.clone() for tensor in inputs[:written]]
-        return _boxed((branch(*inputs), inputs[:written]))
+        # Flat, since torch.cond cannot merge strides that depend on data.
+        return _boxed((branch(*inputs), [tensor.reshape(-1) for tensor in inputs[:written]]))
 
     result, updated = _unboxed(torch.cond(predicate, lambda: run(if_true), lambda: run(if_false)))
     for tensor, value in zip(operands, updated):
-        tensor.copy_(value)
+        tensor.copy_(value.view(tensor.shape))
     return result
 
 
