@@ -97,12 +97,13 @@ class Engine:
 
     def _follow(self, ending: Ending) -> tuple[Ending | None, Finding | None]:
         """Try the rewrites for a blocker in turn. The finding is None if there are none."""
-        found = dead_end = None
+        dead_end = None
         for candidate in self._candidates(ending):
             found, dead_end = self._extend(candidate)
             if found or not dead_end.may_stem_from(candidate.steps[-1]):
-                break
-        return found, dead_end
+                return found, dead_end
+        # Every rewrite failed, so the fix that led to this blocker is suspect too.
+        return None, dead_end and replace(dead_end, obstacles=[*dead_end.obstacles, *ending.finding.obstacles])
 
     def _foreseen(self, attempt: Attempt) -> Finding | None:
         """A blocker that the last fix is sure to have left. Knowing it saves an export."""
