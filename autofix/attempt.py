@@ -145,14 +145,17 @@ class Examiner:
             suite.drop_too_heavy_for_loops()
         verifier, excused = self.verifier(), Excused()
         self._progress(f"comparing with the original on {len(suite.cases)} inputs")
-        checked = list(suite.cases)
+        known = len(suite.cases)
+        if not attempt.patches.files:
+            excused.tiny = self._refused_as_tiny(program)
+        checked = [case for case in suite.cases if case.sample not in excused.tiny]
         failure = verifier.program(program, checked, excused)
         if failure is None and has_loop:
             failure = verifier.before_decomposition(program, checked)
         if failure is None:
             new = [each for each in attempt.watched if each not in self._counts]
             self._counts |= zip(new, exercise(suite, new))
-            failure = verifier.program(program, suite.cases[len(checked) :], excused)
+            failure = verifier.program(program, suite.cases[known:], excused)
         if failure:
             return Finding(self._explain(attempt, program, failure), failure)
         if attempt.patches.files and (failure := self._drop_in_failure(attempt, program, verifier)):
@@ -176,6 +179,12 @@ class Examiner:
             errors=verifier.errors,
             elsewhere=elsewhere,
         )
+
+    def _refused_as_tiny(self, program: Program) -> list[Sample]:
+        """Nearly every model with a stride refuses these. That alone is no reason to rewrite it."""
+        run = self._suite.reference.runner(program.decomposed)
+        tiny = (case.sample for case in self._suite.cases if self._suite.is_tiny(case.sample))
+        return [sample for sample in tiny if program.guards.are_torchs_own(sample) and run(sample).error is not None]
 
     def _drop_in_failure(self, attempt: Attempt, program: Program, verifier: Verifier) -> Failure | None:
         suite, module = self._suite, self.builder(attempt).build()

@@ -45,6 +45,15 @@ def test_loop_whose_trial_round_fails_on_one_row_is_never_handed_out(load):
     assert program(torch.ones(1, 4)).tolist() == [[1] * 4]
 
 
+def test_tiny_sizes_alone_leave_a_model_unchanged_unless_the_user_gives_one(load):
+    source = "def forward(self, x):\n    return self.linear(x[::3]).T.contiguous()"
+    job = job_for(load, source, "torch.randn(40, 4)", "({0: torch.export.Dim.DYNAMIC},)")
+    report = autofix.report(autofix.repair(**job, examples=40))
+    assert report.verdict == "unchanged" and "falls to 1" in report.assumptions[0]
+    report = autofix.report(autofix.repair(**job, examples=40, inputs=[((torch.ones(2, 4),), {})]))
+    assert report.exported_program.module()(torch.ones(2, 4)).shape == (4, 1) and not report.assumptions
+
+
 def test_padding_to_an_even_length_needs_no_branch(load):
     source = """
         def forward(self, x):

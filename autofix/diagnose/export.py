@@ -95,7 +95,7 @@ def export(
     try:
         with watch.watching():
             exported = torch.export.export(module, inputs.args, inputs.kwargs, dynamic_shapes=spec, strict=strict)
-        if stops_at_guards and (guard := _guard_in_the_way(exported, guards, suite)):
+        if stops_at_guards and (guard := _guard_in_the_way(exported, guards, suite, not patches.files)):
             return guard
         guards = Guards(watch, suite.shapes, patches)
         with watch.watching():
@@ -124,11 +124,14 @@ def export(
         torch_private.forget_control_flow()
 
 
-def _guard_in_the_way(exported: ExportedProgram, guards: Guards, suite: Suite) -> Obstacle | None:
+def _guard_in_the_way(exported: ExportedProgram, guards: Guards, suite: Suite, is_original: bool) -> Obstacle | None:
     """Finding it now saves decomposing a program that cannot hold."""
     for sizes in guards.sizes_against(suite.space, [case.sample for case in suite.cases]):
         suite.add_at(sizes)
-    sample = guards.breaking(case.sample for case in suite.cases)
+    samples = [case.sample for case in suite.cases]
+    if is_original:
+        samples = [each for each in samples if not (suite.is_tiny(each) and guards.are_torchs_own(each))]
+    sample = guards.breaking(samples)
     is_refused = sample is not None and suite.reference.runner(exported.module())(sample).error is not None
     return guards.violated_by([sample]) if sample and is_refused else None
 

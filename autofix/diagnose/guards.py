@@ -98,6 +98,11 @@ class Guards:
         found = self._first_failing(map(self._shapes.sizes_of, samples))
         return self._obstacle(*found) if found else None
 
+    def are_torchs_own(self, sample: Sample) -> bool:
+        """Whether the first guard that turns the input away comes from an operator, and not from a test."""
+        found = self.violated_by([sample])
+        return found is not None and found.is_torchs_own
+
     def swallowed(self) -> list[Obstacle]:
         message = "export cannot decide this condition, and the model catches the error"
         stacks = dict.fromkeys(model_frames(stack, self._patches) for stack in self._watch.undecided)

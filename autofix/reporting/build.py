@@ -94,6 +94,12 @@ def describe_evidence(
             "no segment is empty: otherwise the program raises, or differs where the original gives NaN "
             f"(excluded {len(excused.empty)} of {total} inputs)"
         )
+    if excused.tiny:
+        report.assumptions.append(
+            "no size is so small that an inner one falls to 1: torch's own guards refuse that. To have it repaired, "
+            f"pass such an input as inputs= (excluded {len(excused.tiny)} of {total} inputs, each under a quarter of "
+            "the example's size)"
+        )
     if suite.reference.is_random:
         report.notes.append("the model is random in eval mode; both versions were run from the same seed")
     if not suite.shapes.symbols:

@@ -170,6 +170,12 @@ class Suite:
         light = [case for case in self.cases if case.cost.operations * case.cost.elements <= limit]
         self.cases = [case for case in self.cases if case in light or case in self.witnesses]
 
+    def is_tiny(self, sample: Sample) -> bool:
+        """Whether autofix drew it, under a quarter of the example's size on an axis with no declared range."""
+        symbols, sizes = self.shapes.symbols, self.shapes.sizes_of(sample).items()
+        is_small = any(not symbols[name].declared and 4 * size < symbols[name].example for name, size in sizes)
+        return bool(sample.choices) and is_small
+
     def expected(self, case: Case) -> Outcome:
         return case.cached or self.reference.run(case.sample)
 

@@ -38,10 +38,11 @@ class Excused:
     """Valid inputs that the program refused loudly, and that a stated assumption can exclude."""
 
     empty: list[Failure] = field(default_factory=list)
+    tiny: list[Sample] = field(default_factory=list)
 
     @property
     def samples(self) -> set[Sample]:
-        return {failure.sample for failure in self.empty}
+        return {*self.tiny, *(failure.sample for failure in self.empty)}
 
 
 def _result(runner: Runner, sample: Sample) -> Any:
