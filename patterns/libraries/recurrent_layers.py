@@ -69,6 +69,7 @@ class RecurrentLayers(Pattern):
         if not any(site.frame.within(call) or site.frame.covers(call) for call in (*layers, *packing)):
             return
         edit = site.edit("the recurrent layer runs as torch.while_loop under export")
+        edit.notes.append("the exported loop copies its outputs at each step, so long sequences cost more than 2x")
         for call in layers:
             if not site.facts.always(call.func, lambda value: value.type in (nn.LSTM, nn.GRU, nn.RNN)):
                 raise Decline(f"`{ast.unparse(call.func)}` is a subclass with behaviour of its own")

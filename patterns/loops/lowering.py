@@ -122,7 +122,7 @@ class LoopLowering:
         )
         if lists:
             edit.notes.append(
-                "a loop operator copies its buffers in each round, so long loops run slower than in eager mode"
+                "a loop operator copies its buffers in each round, so long loops can cost more than 2x"
             )
         return self._resolver.finish(edit.replace_statements(loop, loop, code))
 
