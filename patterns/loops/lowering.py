@@ -121,9 +121,7 @@ class LoopLowering:
             *(function + "\n" for function in functions), *self._before, first_round, call, aftermath(site, loop, done)
         )
         if lists:
-            edit.notes.append(
-                "a loop operator copies its buffers in each round, so long loops can cost more than 2x"
-            )
+            edit.notes.append("a loop operator copies its buffers in each round, so long loops can cost more than 2x")
         return self._resolver.finish(edit.replace_statements(loop, loop, code))
 
     def _most_rounds(self, growing: str) -> str:

@@ -2,7 +2,6 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
-from typing import TypeGuard
 
 import torch
 
@@ -66,7 +65,7 @@ class OnePiece(Pattern):
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         for node in own_nodes(site.function.body):
-            if not _is_list_of_pieces(site, node):
+            if not isinstance(node, ast.expr) or not _is_list_of_pieces(site, node):
                 continue
             statement = site.statement_of(node)
             resolver = Resolver(site, statement)
@@ -81,7 +80,7 @@ class OnePiece(Pattern):
                 yield _edit(site, node, resolver, f"[{whole}]" if site.facts.is_a(node, list) else f"({whole},)")
 
 
-def _is_list_of_pieces(site: Site, node: ast.AST) -> TypeGuard[ast.expr]:
+def _is_list_of_pieces(site: Site, node: ast.AST) -> bool:
     if not isinstance(node, ast.Call | ast.ListComp) or not site.facts.is_a(node, list | tuple):
         return False
     holds_tensors = site.facts.always(node, lambda value: all(item.is_tensor for item in value.items))
