@@ -9,7 +9,7 @@ import random
 import sys
 import tempfile
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -82,8 +82,9 @@ def main():
         texts = generated(options.count, options.seed)
     else:
         texts = [respelled(path, options.seed, folder) for path in corpus.case_paths(["core", "traps", "field"])]
-    with ProcessPoolExecutor(options.jobs, get_context("spawn"), max_tasks_per_child=60) as pool:
-        for result, detail in pool.map(outcome, texts, [folder] * len(texts), [options.examples] * len(texts)):
+    # ProcessPoolExecutor hangs in Python 3.11 once its workers have been retired.
+    with get_context("spawn").Pool(options.jobs, maxtasksperchild=60) as pool:
+        for result, detail in pool.imap(partial(outcome, folder=folder, examples=options.examples), texts):
             counts[result] += 1
             if result not in ("repaired", "fine"):
                 print(f"{counts.total():4} {result}: {detail}", flush=True)
