@@ -40,7 +40,8 @@ def test_loop_whose_trial_round_fails_on_one_row_is_never_handed_out(load):
     job = job_for(load, source + "    return torch.stack(y)", "torch.randn(6, 4)", "({0: n},)")
     try:
         program = autofix.report(autofix.repair(**job, examples=20)).exported_program.module()
-    except autofix.RepairError:
+    except autofix.RepairError as error:
+        assert error.report.verdict == "refused" and error.report.blockers
         return
     assert program(torch.ones(1, 4)).tolist() == [[1] * 4]
 
