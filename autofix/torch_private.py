@@ -17,6 +17,7 @@ from unittest import mock
 import sympy
 import torch
 from torch._guards import TracingContext, detect_fake_mode
+from torch._higher_order_ops import scan
 from torch._subclasses.fake_tensor import is_fake
 from torch.export import dynamic_shapes as shapes_module
 from torch.fx.experimental import symbolic_shapes
@@ -146,10 +147,10 @@ def many_recompiles() -> Any:
 
 
 def forget_control_flow() -> None:
-    """Drop what Dynamo compiled for `cond` and `while_loop`; trying those versions adds guards to a new export."""
-    for function in (torch.cond, torch.while_loop):
+    """Drop what Dynamo compiled for control-flow operators; trying those versions adds guards to a new export."""
+    for function in (torch.cond, torch.while_loop, scan):
         for code in inspect.unwrap(function).__code__.co_consts:
-            if isinstance(code, CodeType) and code.co_name.endswith("_op_wrapper"):
+            if isinstance(code, CodeType) and code.co_name.endswith(("_op_wrapper", "_flattened_scan")):
                 importlib.import_module("torch._dynamo").reset_code(code)
 
 
@@ -187,6 +188,8 @@ class ExportWatch:
 
     def __init__(self) -> None:
         self.guards: list[Guard] = []
+        self.inner_guards: list[Guard] = []
+        """Those on other symbols, such as the ones that a branch or loop body is traced with."""
         self.undecided: list[list[RawFrame]] = []
         """Where export could not decide a condition. If it went on, the model caught the error."""
         self.axes: dict[sympy.Basic, tuple[int, int]] = {}
@@ -207,10 +210,10 @@ class ExportWatch:
         depth = len(traceback.extract_stack()) - 2
 
         def record(environment: Any, prefix: str, guard: sympy.Basic, forcing_spec: bool) -> None:
-            # Decomposing may make an environment of its own, in which the same names mean other sizes.
+            # In another environment the same names mean other sizes.
             is_own = self._environment in (None, environment)
-            if is_own and "suppressed" not in prefix and not any(map(is_unbacked, guard.free_symbols)):
-                self.guards.append(Guard(guard, _live_stack(sys._getframe(1), depth)))
+            if "suppressed" not in prefix and not any(map(is_unbacked, guard.free_symbols)):
+                (self.guards if is_own else self.inner_guards).append(Guard(guard, _live_stack(sys._getframe(1), depth)))
             log_guard(environment, prefix, guard, forcing_spec)
 
         make_error = symbolic_shapes.ShapeEnv._make_data_dependent_error

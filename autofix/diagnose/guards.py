@@ -45,17 +45,19 @@ class Guards:
 
     def _origin(self, guard: Guard) -> Guard:
         """A branch or loop body is traced with symbols of its own; its guards then recur at the operator's call."""
-        if not any(frame[0].endswith(("cond.py", "while_loop.py")) for frame in guard.stack):
+        if not any(frame[0].endswith(("cond.py", "while_loop.py", "scan.py")) for frame in guard.stack):
             return guard
-
-        def depth(each: Guard) -> int:
-            return sum(is_model_code(frame[0]) for frame in each.stack)
 
         def outline(each: Guard) -> str:
             return re.sub(r"\bs\d+\b", "s", str(getattr(each.expression, "canonical", each.expression)))
 
-        earlier = self._watch.guards[: self._watch.guards.index(guard)]
-        return max([guard, *(each for each in earlier if outline(each) == outline(guard))], key=depth)
+        def model_lines(each: Guard) -> list[tuple[str, int]]:
+            return [frame[:2] for frame in each.stack if is_model_code(frame[0])]
+
+        call = model_lines(guard)
+        inside = (each for each in self._watch.inner_guards if model_lines(each)[: len(call)] == call)
+        alike = [each for each in inside if outline(each) == outline(guard)]
+        return max([guard, *alike], key=lambda each: len(model_lines(each)))
 
     def numbers(self) -> set[int]:
         return {int(number) for _, condition in self._known for number in condition.atoms(sympy.Integer)}

@@ -15,7 +15,7 @@ from autofix.targets.base import LOOP
 
 
 class RecurrentLayers(Pattern):
-    """`nn.LSTM`, `nn.GRU` and `nn.RNN` on a dynamic length, packed or not, run as `torch.while_loop` under export.
+    """`nn.LSTM`, `nn.GRU` and `nn.RNN` on a dynamic length, packed or not, run as a `scan` under export.
 
     torch unrolls these layers to the example's length. The loop uses the layer's own weights, in any number of layers
     and both directions. A packed batch stays padded, and each row's state stops changing at its length.
@@ -68,8 +68,8 @@ class RecurrentLayers(Pattern):
         packing = [call for call in calls if site.calls(call, pack_padded_sequence, pad_packed_sequence)]
         if not any(site.frame.within(call) or site.frame.covers(call) for call in (*layers, *packing)):
             return
-        edit = site.edit("the recurrent layer runs as torch.while_loop under export")
-        edit.notes.append("the exported loop copies its outputs at each step, so long sequences cost more than 2x")
+        edit = site.edit("the recurrent layer runs as a scan under export")
+        edit.notes.append("the exported scan takes one step at a time: a small layer, or one on a GPU, costs over 2x")
         for call in layers:
             if not site.facts.always(call.func, lambda value: value.type in (nn.LSTM, nn.GRU, nn.RNN)):
                 raise Decline(f"`{ast.unparse(call.func)}` is a subclass with behaviour of its own")

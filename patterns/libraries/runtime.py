@@ -4,35 +4,44 @@
 import torch
 
 
-def _recurrent_direction(rnn, suffix, x, hidden, cell, lengths):
-    """One layer and direction of an RNN, GRU or LSTM on (time, batch, features), as a loop operator."""
-    linear = torch.nn.functional.linear
-    weight, projection = getattr(rnn, f"weight_hh_{suffix}"), getattr(rnn, f"weight_hr_{suffix}", None)
-    bias = getattr(rnn, f"bias_hh_{suffix}") if rnn.bias else None
-    inputs = linear(x, getattr(rnn, f"weight_ih_{suffix}"), getattr(rnn, f"bias_ih_{suffix}") if rnn.bias else None)
-    mode, is_reversed, last = rnn.mode, suffix.endswith("reverse"), torch.full((), x.shape[0] - 1, device=x.device)
+def _recurrent_direction(rnn, suffix, x, state, lengths):
+    """One layer and direction of an RNN, GRU or LSTM on (time, batch, features): its last state, and its outputs."""
+    linear, mode, size = torch.nn.functional.linear, rnn.mode, rnn.hidden_size
+    weight_ih, weight_hh = getattr(rnn, f"weight_ih_{suffix}"), getattr(rnn, f"weight_hh_{suffix}")
+    projection = getattr(rnn, f"weight_hr_{suffix}", None)
+    zeros = x.new_zeros(weight_ih.shape[0])
+    bias_ih, bias_hh = [getattr(rnn, f"bias_{part}_{suffix}") if rnn.bias else zeros for part in ("ih", "hh")]
+    # All that can be is done before the loop. Only a GRU's last gate keeps its two sums apart.
+    x, summed = x.contiguous(), 2 * size if mode == "GRU" else weight_ih.shape[0]
+    rows = [linear(x, weight_ih[:summed], bias_ih[:summed] + bias_hh[:summed])]
+    weight = weight_hh[:summed].t().contiguous()
+    if mode == "GRU":
+        rows.append(linear(x, weight_ih[summed:], bias_ih[summed:]))
+        new_weight, new_bias = weight_hh[summed:].t().contiguous(), bias_hh[summed:].clone()
 
-    def step(index, hidden, cell, outputs):
-        time = (last - index if is_reversed else index)[None]
-        given, fed_back, next_cell = inputs.index_select(0, time)[0], linear(hidden, weight, bias), cell
+    def step(state, row):
+        gates = torch.addmm(row[0], state[0], weight)
         if mode == "LSTM":
-            keep_new, keep_old, new, show = (given + fed_back).chunk(4, dim=1)
-            next_cell = keep_old.sigmoid() * cell + keep_new.sigmoid() * new.tanh()
-            output = show.sigmoid() * next_cell.tanh()
-            output = output if projection is None else linear(output, projection)
+            keep_new, keep_old, new, show = gates.chunk(4, dim=1)
+            cell = keep_old.sigmoid() * state[1] + keep_new.sigmoid() * new.tanh()
+            output = show.sigmoid() * cell.tanh()
+            after = [output if projection is None else linear(output, projection), cell]
         elif mode == "GRU":
-            (reset, update, new), (reset_h, update_h, new_h) = given.chunk(3, dim=1), fed_back.chunk(3, dim=1)
-            new = (new + (reset + reset_h).sigmoid() * new_h).tanh()
-            output = new + (update + update_h).sigmoid() * (hidden - new)
+            reset, update = gates.sigmoid().chunk(2, dim=1)
+            new = torch.addcmul(row[1], reset, torch.addmm(new_bias, state[0], new_weight)).tanh()
+            after = [torch.addcmul(new, update, state[0] - new)]
         else:
-            output = (given + fed_back).tanh() if mode == "RNN_TANH" else (given + fed_back).relu()
-        active = (time < lengths)[:, None]
-        outputs = outputs.index_copy(0, time, torch.where(active, output, torch.zeros_like(output))[None])
-        return index + 1, torch.where(active, output, hidden), torch.where(active, next_cell, cell), outputs
+            after = [gates.tanh() if mode == "RNN_TANH" else gates.relu()]
+        if lengths is None:
+            return after, after[0].clone()
+        active = row[-1] > 0
+        return [torch.where(active, new, old) for new, old in zip(after, state)], after[0].masked_fill(~active, 0)
 
-    outputs = hidden.new_zeros(x.shape[0], x.shape[1], hidden.shape[1])
-    state = (torch.zeros_like(last), hidden.contiguous().clone(), cell.contiguous().clone(), outputs)
-    return torch.while_loop(lambda index, *_: index <= last, step, state)[1:]
+    if lengths is not None:
+        rows.append((torch.arange(x.shape[0], device=x.device)[:, None] < lengths)[..., None].to(x.dtype))
+    torch._check(x.shape[0] >= 1)
+    state = [each.reshape(-1).clone().view(each.shape) for each in state]
+    return torch._higher_order_ops.scan(step, state, rows, reverse=suffix.endswith("reverse"))
 
 
 def _recurrent(rnn, x, hx=None):
@@ -42,28 +51,28 @@ def _recurrent(rnn, x, hx=None):
     lengths = x["lengths"] if isinstance(x, dict) else None
     is_single = lengths is None and x.dim() == 2
     y = x["values"] if lengths is not None else x[:, None] if is_single else x.transpose(0, 1) if rnn.batch_first else x
-    steps = torch.full((y.shape[1],), y.shape[0], device=y.device) if lengths is None else lengths.to(y.device)
+    steps = None if lengths is None else lengths.to(y.device)
     directions = ("", "_reverse") if rnn.bidirectional else ("",)
-    count = rnn.num_layers * len(directions)
     if hx is None:
-        hx = [y.new_zeros(count, y.shape[1], size) for size in (rnn.proj_size or rnn.hidden_size, rnn.hidden_size)]
+        sizes = (rnn.proj_size or rnn.hidden_size, rnn.hidden_size) if rnn.mode == "LSTM" else (rnn.hidden_size,)
+        hx = [y.new_zeros(rnn.num_layers * len(directions), y.shape[1], size) for size in sizes]
     else:
-        hx = [state[:, None] if is_single else state for state in (hx if rnn.mode == "LSTM" else (hx, hx))]
+        hx = [state[:, None] if is_single else state for state in (hx if rnn.mode == "LSTM" else (hx,))]
     finals = []
     for layer in range(rnn.num_layers):
-        results = [
-            _recurrent_direction(rnn, f"l{layer}{name}", y, hx[0][len(finals) + side], hx[1][len(finals) + side], steps)
-            for side, name in enumerate(directions)
-        ]
-        finals, y = finals + results, torch.cat([result[2] for result in results], dim=2)
-    hidden, cell = [torch.stack([final[part] for final in finals]) for part in (0, 1)]
+        outputs = []
+        for name in directions:
+            state, output = _recurrent_direction(rnn, f"l{layer}{name}", y, [h[len(finals)] for h in hx], steps)
+            finals, outputs = [*finals, state], [*outputs, output]
+        y = torch.cat(outputs, dim=2) if rnn.bidirectional else outputs[0]
+    last = [torch.stack(states) for states in zip(*finals)]
     if is_single:
-        y, hidden, cell = y[:, 0], hidden[:, 0], cell[:, 0]
+        y, last = y[:, 0], [state[:, 0] for state in last]
     elif lengths is not None:
         y = {"values": y, "lengths": lengths}
     elif rnn.batch_first:
         y = y.transpose(0, 1)
-    return y, (hidden, cell) if rnn.mode == "LSTM" else hidden
+    return y, tuple(last) if rnn.mode == "LSTM" else last[0]
 
 
 def _pack_padded(input, lengths, batch_first=False, enforce_sorted=True):
