@@ -13,7 +13,7 @@ from autofix.patterns.loops import runtime
 from autofix.patterns.loops.collected import Collected, growths_of, plan, rewrite_readers
 from autofix.patterns.loops.jumps import aftermath, stops_early, without_jumps
 from autofix.patterns.loops.state import LoopState
-from autofix.patterns.ragged.representation import Items, Mapped, Zipped, bindings
+from autofix.patterns.ragged.representation import Hoisted, Items, Mapped, Zipped, bindings
 from autofix.patterns.ragged.resolver import Resolver
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline
@@ -48,7 +48,7 @@ class LoopLowering:
         self._site, self._loop, self._items, self._resolver = site, loop, items, resolver
         self._state = LoopState(site, loop)
         self._before: list[str] = []
-        self._hoisted: dict[str, str] = {}
+        self._hoisted = Hoisted(site, bound(loop.body))
         self._replace: dict[ast.AST, str] = {}
         self._extra_state: list[str] = []
         self._lists: list[tuple[str, int | None]] = []
@@ -68,6 +68,7 @@ class LoopLowering:
 
         index, done = site.fresh("index"), site.fresh("done") if stops_early(loop) else ""
         count, item = self._iteration(index)
+        self._before += self._hoisted.statements()
         carried = [*state.carried, *self._extra_state, *[done] * bool(done)]
         self._before += [f"{name} = None" for name in state.unbound] + [f"{done} = False"] * bool(done)
         tested = [loop.test] if isinstance(loop, ast.While) else []
@@ -75,7 +76,7 @@ class LoopLowering:
             [ast.parse(item)], set(bound(loop)) - set(bound(ast.parse(item)))
         )
         fixed = list(
-            dict.fromkeys([*fixed, *(name for name in self._hoisted.values() if name in read(ast.parse(item)))])
+            dict.fromkeys([*fixed, *(name for name in self._hoisted.names.values() if name in read(ast.parse(item)))])
         )
         lists = [name for name, _ in self._lists]
 
@@ -104,6 +105,7 @@ class LoopLowering:
             options.append("start=1")
         if lists:
             options += [f"lists={_tuple(lists)}", f"dims={_tuple([str(dim) for _, dim in self._lists])}"]
+            options += ["entered=True"] * bool(self._items and self._items.are_pieces() and not first_round)
         elif needs_settling and not state.starts_as_none:
             options.append("settle=True")
 
@@ -141,14 +143,6 @@ class LoopLowering:
                         return f"{site.atom(limit)} - {site.atom(counter, self._replace)} + 2"
         raise Decline(f"`{growing}` grows in a loop that has no bound on its rounds")
 
-    def _hoist(self, code: str, hint: str) -> str:
-        if code.isidentifier() and code not in bound(self._loop.body) or code.lstrip("-").isdigit():
-            return code
-        if code not in self._hoisted:
-            self._hoisted[code] = self._site.fresh(hint)
-            self._before.append(f"{self._hoisted[code]} = {code}")
-        return self._hoisted[code]
-
     def _iteration(self, index: str) -> tuple[str, str]:
         """The number of rounds, and the statements that bind the loop's target in one of them."""
         if not isinstance(self._loop, ast.For) or self._items is None:
@@ -162,7 +156,7 @@ class LoopLowering:
         return (
             Zipped(tuple(map(self._hoist_items, items.parts)))
             if isinstance(items, Zipped)
-            else items.hoisted(self._hoist)
+            else items.hoisted(self._hoisted.bind)
         )
 
     def _binding(self, target: ast.expr, items: Items, index: str) -> str:

@@ -93,8 +93,11 @@ def _extended(items, numbers, last=0):
     return torch.cat([numbers.new_full((1,), last), numbers]).index_select(0, place).item()
 
 
-def _collect(step, state, fixed=(), count=None, test=None, written=0, start=0, lists=(), dims=()):
-    """`_loop` for a step that also appends to `lists`, whose items are later joined along `dims` (None: stacked)."""
+def _collect(step, state, fixed=(), count=None, test=None, written=0, start=0, lists=(), dims=(), entered=False):
+    """`_loop` for a step that also appends to `lists`, whose items are later joined along `dims` (None: stacked).
+
+    With `entered`, the exported program needs at least one round.
+    """
     if not torch.compiler.is_exporting():
         return _loop(lambda *values: step(*values, *lists), state, fixed, count, test, written, start)
     size = len(state)
@@ -115,28 +118,32 @@ def _collect(step, state, fixed=(), count=None, test=None, written=0, start=0, l
         after, rows = one_round(index, values[:size] + values[size + 1 :])
         filled = []
         for (buffer, used), part in zip(values[size], rows):
-            places = used + torch.arange(part.shape[0], device=buffer.device)
-            filled.append((buffer.index_copy(0, places, part), used + part.shape[0]))
+            places = used + torch.arange(part.shape[0], device=part.device)
+            filled.append(({"<fresh>": buffer["<fresh>"].index_copy(0, places, part)}, used + part.shape[0]))
         return (*after, filled)
 
-    # One trial round gives the items' shapes. Unless each round adds as many, a first pass counts them.
-    after, samples = one_round(_unknown(0), (*_unboxed(_boxed(state)), *fixed))
-    state = (*state[:written], *_settled(state[written:], after[written:]))
+    # A round outside the loop gives the items' shapes. Unless each round adds as many, a first pass counts them.
+    copies = _unboxed(_boxed(state))
+    after, samples = one_round(_unknown(0), (*(state if entered else copies)[:written], *copies[written:], *fixed))
     is_static = torch.fx.experimental.symbolic_shapes.has_static_value
     is_regular = count is not None and all([is_static(part.shape[0]) for part in samples])
-    if is_regular:
-        totals = [torch.sym_max(count - start, 0) * part.shape[0] for part in samples]
-    else:
-        totals = _loop(counting, (*_unboxed(_boxed(state)), [0] * len(dims)), fixed, count, still, written, start)[size]
-    for total in totals:
+    totals = [torch.sym_max(count - start, 0) * part.shape[0] for part in samples] if is_regular else None
+    if entered:
+        state, start, used = (*state[:written], *after[written:]), 1, [part.shape[0] for part in samples]
+    else:  # It was only a trial, which decomposing drops.
+        state, used = (*state[:written], *_settled(state[written:], after[written:])), [0] * len(dims)
+    if not is_regular:
+        totals = _loop(counting, (*_unboxed(_boxed(state)), used), fixed, count, still, written, start)[size]
+    buffers = []
+    for part, total, filled in zip(samples, totals, used):
         torch._check(total >= 0)
-    # Nothing reads the trial's values, so decomposing drops it.
-    buffers = [
-        (torch.zeros((total, *part.shape[1:]), dtype=part.dtype, device=part.device), 0)
-        for part, total in zip(samples, totals)
-    ]
+        buffer = torch.zeros((total, *part.shape[1:]), dtype=part.dtype, device=part.device)
+        if entered:
+            buffer = buffer.index_copy(0, torch.arange(filled, device=part.device), part)
+        buffers.append(({"<fresh>": buffer}, filled))
     state = _loop(filling, (*state, buffers), fixed, count, still, written, start)
     for target, dim, (buffer, used) in zip(lists, dims, state[size]):
+        buffer = buffer["<fresh>"]
         if is_regular and test is not None:
             torch._check(used >= 0)
             buffer = buffer.index_select(0, torch.arange(used, device=buffer.device))

@@ -7,7 +7,7 @@ Every field is source code. Producers such as `split` and `tolist` resolve to on
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,6 +17,24 @@ from autofix.rewrite.site import Site, atom
 
 Hoist = Callable[[str, str], str]
 """Binds code to a variable named after a hint, and returns the variable."""
+
+
+class Hoisted:
+    """Variables for the expressions that a rewrite uses more than once, so that each is computed once."""
+
+    def __init__(self, site: Site, rebound: Collection[str] = ()) -> None:
+        self._site, self._rebound = site, rebound
+        self.names: dict[str, str] = {}
+
+    def bind(self, code: str, hint: str) -> str:
+        if (code.isidentifier() and code not in self._rebound) or code.lstrip("-").isdigit():
+            return code
+        if code not in self.names:
+            self.names[code] = self._site.fresh(hint)
+        return self.names[code]
+
+    def statements(self) -> list[str]:
+        return [f"{name} = {code}" for code, name in self.names.items()]
 
 
 class Items:
@@ -29,6 +47,10 @@ class Items:
     def hoisted(self, hoist: Hoist) -> Items:
         """The same items, with everything that they are made of computed once."""
         return self
+
+    def are_pieces(self) -> bool:
+        """Whether each item is cut from a tensor, so that a first one must exist for export to trace it."""
+        return isinstance(self, Rows | Packed | Chunks)
 
 
 @dataclass(frozen=True)
@@ -67,7 +89,7 @@ class Packed(Items):
     def item(self, site: Site, index: str) -> str:
         return f"{site.helper(runtime._segment)}({self.values}, {self.lengths}, {self.dim}, {index})"
 
-    def hoisted(self, hoist: Hoist) -> Items:
+    def hoisted(self, hoist: Hoist) -> Packed:
         return replace(self, values=hoist(self.values, "packed"), lengths=hoist(self.lengths, "lengths"))
 
 
@@ -143,6 +165,9 @@ class Zipped(Items):
 
     def hoisted(self, hoist: Hoist) -> Items:
         return Zipped(tuple(part.hoisted(hoist) for part in self.parts))
+
+    def are_pieces(self) -> bool:
+        return all(part.are_pieces() for part in self.parts if not isinstance(part, Counting))
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from autofix.analysis.liveness import Liveness
 from autofix.analysis.names import bound, loads
 from autofix.analysis.rows import close
 from autofix.patterns.ragged import runtime
-from autofix.patterns.ragged.representation import Mapped, Packed, bindings
+from autofix.patterns.ragged.representation import Hoisted, Mapped, Packed, bindings
 from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of, consumers
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
@@ -94,15 +94,10 @@ class _Batching:
     def __init__(
         self, site: Site, call: ast.Call, items: Mapped, resolver: Resolver, packed: dict[str, Packed], axis: int
     ) -> None:
-        self._site, self._call, self._items, self._resolver, self._packed, self._axis = (
-            site,
-            call,
-            items,
-            resolver,
-            packed,
-            axis,
-        )
-        self._first = next(iter(packed.values()))
+        self._site, self._call, self._items, self._resolver, self._axis = site, call, items, resolver, axis
+        self._hoisted = Hoisted(site)
+        self._packed = {name: each.hoisted(self._hoisted.bind) for name, each in packed.items()}
+        self._first = next(iter(self._packed.values()))
         self._mask, self._result, self._longest = map(site.fresh, ("key_mask", "attended", "longest"))
         live = Liveness(site.function).before[resolver.consumer] | Liveness(site.function).after[resolver.consumer]
         self._names = {name: site.fresh(f"{name}_batch") if name in live else name for name in packed}
@@ -127,7 +122,8 @@ class _Batching:
 
     def _uneven_scopes(self) -> list[Scope]:
         def is_uneven(scope: Scope) -> bool:
-            lengths = self._site.run(f"result = {self._first.lengths}", scope)["result"]
+            code = lines(*self._hoisted.statements(), f"result = {self._first.lengths}")
+            lengths = self._site.run(code, scope)["result"]
             return bool(0 < lengths.min() < lengths.max())
 
         scopes = list(filter(is_uneven, self._resolver.scopes()))[:MOST_SCOPES]
@@ -162,7 +158,8 @@ class _Batching:
         """With `merge`, the segments take the place of a leading axis of size 1."""
         site, items, first = self._site, self._items, self._first
         batch, lengths = site.helper(runtime._batch_segments), first.lengths
-        setup = [f"{self._longest} = {atom(lengths)}.max().clamp(min=2).item()"] + [
+        setup = self._hoisted.statements()
+        setup += [f"{self._longest} = {atom(lengths)}.max().clamp(min=2).item()"] + [
             f"{self._names[name]} = {batch}({each.values}, {lengths}, {self._longest}, dim={each.dim})"
             + ".squeeze(1)" * merge
             for name, each in self._packed.items()
