@@ -66,7 +66,10 @@ class Attempt:
         patch = before.patch(site.source.path)
         enforced = [line for each in edit.enforced for line in range(each.lineno, (each.end_lineno or 0) + 1)]
         counted: dict[Any, Any] = {n: n if isinstance(n, ast.expr) else n.body[0] for n in edit.watched}  # type: ignore[attr-defined]
-        watched = [Watched(before, site.outer_key, counted[n], n, edit.predicates.get(n, "")) for n in counted]
+        watched = [
+            Watched(before, site.outer_key, node, shown, edit.predicates.get(shown, ""), edit.sides.get(shown, ""))
+            for shown, node in counted.items()
+        ]
         step = Step(
             Fix(pattern.name, edit.summary, here.file, here.line),
             site.obstacle.public(before, pattern.name),

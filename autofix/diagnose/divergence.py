@@ -51,7 +51,13 @@ def _diverging_tests(
     on_example = dict(outcomes)
     outcomes.clear()
     runner(failing)
-    for node, seen in list(outcomes.items()):
+    on_failing = dict(outcomes)
+    outcomes.clear()
+    # Export also traces the branches and loop bodies that the example skips.
+    for case in suite.observed if on_failing.keys() - on_example.keys() else ():
+        runner(case.sample)
+    on_example = outcomes | on_example
+    for node, seen in on_failing.items():
         if node in on_example and seen != on_example[node]:
             key = patches.source(next(key for key in tests if node in tests[key]).path).function_at(node.lineno)
             assert key is not None

@@ -34,6 +34,8 @@ class Watched:
     shown: ast.expr | ast.stmt
     predicate: str = ""
     """The code that a branch operator now takes in place of the test."""
+    side: str = ""
+    """The name of the function that the operator takes next, unless that is a lambda."""
 
     @property
     def needed(self) -> tuple[str, ...]:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import ast
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from autofix.analysis.names import read
 from autofix.attempt import Attempt, Finding
 from autofix.diagnose.export import Program, export
 from autofix.errors import InputError
@@ -16,21 +18,48 @@ from autofix.job import Job
 from autofix.observe.probes import observable, probed, probed_module
 from autofix.rebuild.builder import Builder
 from autofix.rewrite.edit import Edit
+from autofix.source.files import FunctionId
 from autofix.source.patchset import PatchSet
 from autofix.verification.coverage import Watched
 from autofix.verification.reference import Reference
 from autofix.verification.suite import Case, Suite
 from autofix.verification.verifier import Excused, Verifier
 
+Forced = dict[Watched, bool]
+
 
 def force_unreached(job: Job, suite: Suite, attempt: Attempt, finding: Finding) -> None:
     """Count the forced runs in `finding`. Where other values might reach the side, the user is asked for them first."""
-    counts: Counter[str]
-    for watched, counts in zip(attempt.watched, finding.counts):
-        for outcome in (each for each in watched.needed if not counts[each] and watched.predicate):
-            is_beyond_inputs = job.inputs is not None or not _follows_values(suite, watched)
-            if is_beyond_inputs and (agreed := _forced_runs(job, suite, attempt, watched, outcome == "true")):
-                counts[f"forced {outcome}"] = agreed
+    counted = dict(zip(attempt.watched, finding.counts))
+    ways_in: list[Forced] = []
+    for watched, counts in counted.items():
+        is_reached = bool(counts.keys() - {"skipped"})
+        for outcome in [each for each in watched.needed if not counts[each]]:
+            own = {} if outcome == "repeated" else {watched: outcome == "true"}
+            if not is_reached:
+                # It may lie on a side that only forcing reaches.
+                tries = [way | own for way in ways_in]
+            elif own and (job.inputs is not None or _is_retest(watched, counted) or not _follows_values(suite, watched)):
+                tries = [own]
+            else:
+                continue
+            for forced in tries:
+                if agreed := _forced_runs(job, suite, attempt, watched, forced):
+                    counts[f"forced {outcome}"] = agreed
+                    ways_in += [forced] * bool(own)
+                    break
+
+
+def _is_retest(watched: Watched, counted: Mapping[Watched, Counter[str]]) -> bool:
+    """Whether inputs take the same test both ways elsewhere in the function, so that other values would not help."""
+
+    def question(each: Watched) -> tuple[FunctionId, str]:
+        test = each.node
+        while isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+            test = test.operand
+        return each.function, ast.dump(test)
+
+    return any(question(each) == question(watched) and n["true"] and n["false"] for each, n in counted.items())
 
 
 def _follows_values(suite: Suite, watched: Watched) -> bool:
@@ -55,32 +84,57 @@ def _follows_values(suite: Suite, watched: Watched) -> bool:
     return len(alike) < 2 or any(operands(sample) != operands(example) for sample in alike[:8])
 
 
-def _forced_runs(job: Job, suite: Suite, attempt: Attempt, watched: Watched, outcome: bool) -> int:
-    """On how many inputs the two agree; 0 if they differ on any, or cannot be forced."""
-    patches = _with_forced_predicate(attempt.patches, watched, outcome)
-    original = probed_module(suite, watched.patches, {watched.function: [watched.node]}, lambda node, value: outcome)
+def _forced_runs(job: Job, suite: Suite, attempt: Attempt, watched: Watched, forced: Forced) -> int:
+    """On how many inputs that reach `watched` the two agree; 0 if they differ on any, or cannot be forced."""
+    visits = Counter[ast.AST]()
+    outcomes = _forced_predicates(watched.patches, {each: forced[each] for each in forced if each is not watched})
+    in_repair = _forced_predicates(attempt.patches, forced)
+    if outcomes is None or in_repair is None or any(each.function != watched.function for each in forced):
+        return 0
+    outcomes |= {watched.node: forced[watched]} if watched in forced else {}
+
+    def change(node: ast.AST, value: Any) -> Any:
+        visits[node] += 1
+        return outcomes.get(node, value)
+
+    original = probed_module(suite, watched.patches, {watched.function: {watched.node, *outcomes}}, change)
     try:
         reference = Reference(original, suite.reference.example, job.home, None)
     except InputError:
         return 0
-    if patches is None:
+
+    def reaches(sample: Sample) -> bool:
+        visits.clear()
+        return reference.run(sample).error is None and visits[watched.node] >= (1 if watched in forced else 2)
+
+    samples = [case.sample for case in suite.observed if not case.sample.traits and reaches(case.sample)]
+    if not samples:
         return 0
+    edit = Edit(attempt.patches.source(watched.function.path), "")
+    for predicate, outcome in in_repair.items():
+        edit.replace(predicate, f"torch.full((), {outcome})")
+    patches = edit.applied_to(attempt.patches)
     module, example = Builder(suite.reference.copy, suite.calls, patches).build(), reference.example.to(job.home)
     program = export(module, example, attempt.spec, job.strict, suite.target.before_padding(), patches, suite)
-    cases = [Case(case.sample, reference.outcome(case.sample)) for case in suite.observed if not case.sample.traits]
-    cases = [case for case in cases if case.cached and case.cached.error is None]
+    cases = [Case(sample, reference.outcome(sample)) for sample in samples]
     verifier = Verifier(reference, suite.shapes.names, job.rtol, job.atol)
     return len(cases) if isinstance(program, Program) and not verifier.program(program, cases, Excused()) else 0
 
 
-def _with_forced_predicate(patches: PatchSet, watched: Watched, outcome: bool) -> PatchSet | None:
-    wanted = ast.unparse(ast.parse(watched.predicate, mode="eval"))
-    calls = (node for node in ast.walk(patches.function(watched.function)) if isinstance(node, ast.Call))
-    found = [call.args[0] for call in calls if len(call.args) > 2 and ast.unparse(call.args[0]) == wanted]
-    if len(found) != 1:
-        return None
-    return (
-        Edit(patches.source(watched.function.path), "")
-        .replace(found[0], f"torch.full((), {outcome})")
-        .applied_to(patches)
-    )
+def _forced_predicates(patches: PatchSet, forced: Forced) -> dict[Any, bool] | None:
+    """The first argument of each test's branch operator, with its outcome. None if some test has none."""
+    outcomes = {}
+    for watched, outcome in forced.items():
+        nodes = ast.walk(patches.function(watched.function))
+        calls = [node for node in nodes if isinstance(node, ast.Call) and len(node.args) > 2]
+        if watched.side:
+            # An early return may have copied the branch since.
+            found = [call for call in calls if watched.side in read(call.args[1])]
+        else:
+            wanted = watched.predicate and ast.unparse(ast.parse(watched.predicate, mode="eval"))
+            with_lambda = [call for call in calls if any(isinstance(n, ast.Lambda) for n in ast.walk(call.args[1]))]
+            found = [call for call in with_lambda if ast.unparse(call.args[0]) == wanted]
+        if not found or (len(found) > 1 and not watched.side):
+            return None
+        outcomes |= {call.args[0]: outcome for call in found}
+    return outcomes

@@ -98,6 +98,7 @@ def lower_branch(site: Site, branch: ast.If | ast.IfExp, style: Style) -> Edit:
     )
 
     names = [site.fresh("if_true"), site.fresh("if_false")]
+    edit.sides[branch.test] = names[0]
     ending = "" if returns else f"return {tuple_code(results)}"
     functions = [
         block(f"def {name}({', '.join(operands)})", *map(site.block, side), ending) for name, side in zip(names, sides)

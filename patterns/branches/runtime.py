@@ -11,7 +11,7 @@ def _boxed(value):
     if isinstance(value, (tuple, list)):
         return (list if isinstance(value, list) else tuple)([_boxed(item) for item in value])
     if isinstance(value, dict):
-        return {key: _boxed(item) for key, item in value.items()}
+        return value if "<fresh>" in value else {key: _boxed(item) for key, item in value.items()}
     if value is None:
         return {"<none>": ()}
     if isinstance(value, (bool, torch.SymBool)):
