@@ -213,7 +213,9 @@ class ExportWatch:
             # In another environment the same names mean other sizes.
             is_own = self._environment in (None, environment)
             if "suppressed" not in prefix and not any(map(is_unbacked, guard.free_symbols)):
-                (self.guards if is_own else self.inner_guards).append(Guard(guard, _live_stack(sys._getframe(1), depth)))
+                (self.guards if is_own else self.inner_guards).append(
+                    Guard(guard, _live_stack(sys._getframe(1), depth))
+                )
             log_guard(environment, prefix, guard, forcing_spec)
 
         make_error = symbolic_shapes.ShapeEnv._make_data_dependent_error

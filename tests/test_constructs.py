@@ -10,6 +10,10 @@ import autofix
 
 BODIES = {
     "guard inside a branch": "if x.sum() > 0:\n    for _ in range(len(x) // 4):\n        x = self.linear(x)\nreturn x",
+    "guard inside an elif": "if x.sum() > 0:\n    x = -x\nelif x[0, 1] >= x[0, 2]:\n"
+    "    for _ in range(x.shape[0] // 4):\n        x = self.linear(x)\nreturn x",
+    "break in a loop that the example skips": "for _ in range(x.shape[0] // 4):\n    for _ in range(3):\n"
+    "        x = self.linear(x)\n        if x.size(0) == 7:\n            break\nreturn x",
     "caught error": "try:\n    flip = bool(x.sum() < 0)\nexcept Exception:\n    flip = False\nreturn -x if flip else x",
     "dict assignment": "y = {'x': x}\nif x.sum() > 0:\n    y['y'] = x * 2\nelse:\n    y['y'] = x + 1\nreturn y",
     "flag inside a loop": "for _ in range(3):\n    if x.sum() < 0:\n        break\n    x = x - 0.3\nreturn x",
@@ -64,6 +68,17 @@ def test_padding_to_an_even_length_needs_no_branch(load):
     """
     (blocker,) = autofix.check(**job_for(load, source, "torch.randn(3, 4)", "({0: n},)"), examples=20)
     assert blocker.pattern == "needless-branch"
+
+
+def test_operand_of_attention_per_segment_is_computed_once(load):
+    source = """
+        def forward(self, x, lengths):
+            parts = self.linear(x)[None, None].split(lengths.tolist(), dim=2)
+            return torch.cat([F.scaled_dot_product_attention(s, s, s) for s in parts], dim=2)
+    """
+    job = job_for(load, source, "torch.randn(9, 4), torch.tensor([4, 2, 3])", "({0: n}, {0: m})")
+    graph = autofix.report(autofix.repair(**job, examples=20)).exported_program.graph
+    assert len(graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default)) == 1
 
 
 @pytest.mark.parametrize("body", BODIES.values(), ids=BODIES)

@@ -48,15 +48,12 @@ class Guards:
         if not any(frame[0].endswith(("cond.py", "while_loop.py", "scan.py")) for frame in guard.stack):
             return guard
 
-        def outline(each: Guard) -> str:
-            return re.sub(r"\bs\d+\b", "s", str(getattr(each.expression, "canonical", each.expression)))
-
         def model_lines(each: Guard) -> list[tuple[str, int]]:
             return [frame[:2] for frame in each.stack if is_model_code(frame[0])]
 
         call = model_lines(guard)
         inside = (each for each in self._watch.inner_guards if model_lines(each)[: len(call)] == call)
-        alike = [each for each in inside if outline(each) == outline(guard)]
+        alike = [each for each in inside if _are_alike(each.expression, guard.expression)]
         return max([guard, *alike], key=lambda each: len(model_lines(each)))
 
     def numbers(self) -> set[int]:
@@ -185,6 +182,17 @@ def _is_false(condition: sympy.Basic, sizes: tuple[tuple[sympy.Symbol, int], ...
         return condition.xreplace({symbol: sympy.Integer(size) for symbol, size in sizes}) == sympy.false
     except (ArithmeticError, AssertionError, TypeError, ValueError):
         return False
+
+
+def _are_alike(inner: sympy.Basic, outer: sympy.Basic) -> bool:
+    """Whether two conditions differ only in their symbols, or in that torch restated the inner one as a bound."""
+    if len({re.sub(r"\bs\d+\b", "s", str(getattr(each, "canonical", each))) for each in (inner, outer)}) == 1:
+        return True
+    if not len(inner.free_symbols) == len(outer.free_symbols) == 1:
+        return False
+    sizes = {max(abs(int(number)) + step, 2) for number in outer.atoms(sympy.Integer) for step in (-1, 0, 1)}
+    failing = [[_is_false(each, ((*each.free_symbols, size),)) for size in sizes] for each in (inner, outer)]
+    return any(failing[1]) and failing[0] == failing[1]
 
 
 def _is_python_test(stack: list[RawFrame]) -> bool:

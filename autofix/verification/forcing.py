@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import nn
 
-from autofix.analysis.names import read
+from autofix.analysis.names import read, same
 from autofix.attempt import Attempt, Finding
 from autofix.diagnose.export import Program, export
 from autofix.errors import InputError
@@ -39,7 +40,9 @@ def force_unreached(job: Job, suite: Suite, attempt: Attempt, finding: Finding) 
             if not is_reached:
                 # It may lie on a side that only forcing reaches.
                 tries = [way | own for way in ways_in]
-            elif own and (job.inputs is not None or _is_retest(watched, counted) or not _follows_values(suite, watched)):
+            elif own and (
+                job.inputs is not None or _is_retest(watched, counted) or not _follows_values(suite, watched)
+            ):
                 tries = [own]
             else:
                 continue
@@ -97,15 +100,16 @@ def _forced_runs(job: Job, suite: Suite, attempt: Attempt, watched: Watched, for
         visits[node] += 1
         return outcomes.get(node, value)
 
-    original = probed_module(suite, watched.patches, {watched.function: {watched.node, *outcomes}}, change)
+    before = probed_module(suite, watched.patches, {watched.function: {watched.node, *outcomes}}, change)
     try:
-        reference = Reference(original, suite.reference.example, job.home, None)
+        counting = suite.reference.runner(before)
+        reference = Reference(_forced_original(suite, forced) or before, suite.reference.example, job.home, None)
     except InputError:
         return 0
 
     def reaches(sample: Sample) -> bool:
         visits.clear()
-        return reference.run(sample).error is None and visits[watched.node] >= (1 if watched in forced else 2)
+        return counting(sample).error is None and visits[watched.node] >= (1 if watched in forced else 2)
 
     samples = [case.sample for case in suite.observed if not case.sample.traits and reaches(case.sample)]
     if not samples:
@@ -119,6 +123,23 @@ def _forced_runs(job: Job, suite: Suite, attempt: Attempt, watched: Watched, for
     cases = [Case(sample, reference.outcome(sample)) for sample in samples]
     verifier = Verifier(reference, suite.shapes.names, job.rtol, job.atol)
     return len(cases) if isinstance(program, Program) and not verifier.program(program, cases, Excused()) else 0
+
+
+def _forced_original(suite: Suite, forced: Forced) -> nn.Module | None:
+    """An earlier fix may have rewritten the unreached side too. None if a test is not the user's own."""
+    outcomes = {}
+    for watched, outcome in forced.items():
+        written, rewritten = (
+            [node for node in ast.walk(patches.function(watched.function)) if same(node, watched.node)]
+            for patches in (PatchSet(), watched.patches)
+        )
+        if len(written) != len(rewritten):
+            return None
+        line = watched.patches.patch(watched.function.path).original_line(watched.node.lineno)
+        distances = {node: abs(node.lineno - line) for node in written if isinstance(node, ast.expr)}
+        outcomes[min(distances, key=distances.__getitem__)] = outcome
+    tests = {watched.function: outcomes.keys() for watched in forced}
+    return probed_module(suite, PatchSet(), tests, lambda node, value: outcomes[node])
 
 
 def _forced_predicates(patches: PatchSet, forced: Forced) -> dict[Any, bool] | None:

@@ -58,6 +58,7 @@ class ComprehensionToLoop(Pattern):
                 count=torch.sym_min(x.shape[0], lengths.shape[0]),
                 lists=(items,),
                 dims=(None,),
+                entered=True,
             )
             return _joined(items)
         """

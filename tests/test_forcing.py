@@ -1,0 +1,40 @@
+"""Sides of a branch that no input can reach."""
+
+import pytest
+import torch
+from support import job_for
+
+import autofix
+from autofix.patterns.branches import lowering
+
+RETESTED = """
+    def forward(self, x):
+        if x.sum() > 0:
+            if x.sum() > 0:
+                x = x + 1
+            else:
+                x = x * 3
+        return x
+"""
+
+
+def test_side_that_an_earlier_test_rules_out_is_forced(load):
+    job = job_for(load, RETESTED, "torch.randn(3, 4)", "({0: n},)")
+    report = autofix.report(autofix.repair(**job, examples=30))
+    assert report.verdict == "verified" and "forced" in str(report)
+    assert report.exported_program.module()(torch.ones(1, 4)).tolist() == [[2] * 4]
+
+
+def test_wrong_rewrite_of_such_a_side_is_not_verified(load, monkeypatch):
+    block = lowering.block
+    monkeypatch.setattr(lowering, "block", lambda *parts: block(*parts).replace("x * 3", "x * 4"))
+    with pytest.raises(autofix.RepairError) as caught:
+        autofix.repair(**job_for(load, RETESTED, "torch.randn(3, 4)", "({0: n},)"), examples=30)
+    assert caught.value.report.verdict == "inconclusive" and "x * 4" in caught.value.report.diff
+
+
+def test_side_that_other_values_might_reach_is_left_to_the_user(load):
+    source = "def forward(self, x):\n    return -x if x.sum() == 1234.5625 + x[0, 0].sin() else x"
+    with pytest.raises(autofix.RepairError, match="inputs") as caught:
+        autofix.repair(**job_for(load, source, "torch.randn(3, 4)"), examples=30)
+    assert caught.value.report.verdict == "inconclusive"
