@@ -206,7 +206,10 @@ class Examiner:
             found.append(failing_node(program, failure.sample.to(self._job.home), attempt.patches, failure.error))
         if not found or found[0].kind is not Kind.GUARD:
             suspects = divergence.suspects(self._suite, attempt.patches, failure.sample)
-            found = [*program.guards.swallowed()[:1], *itertools.islice(suspects, MAX_SUSPECTS), *found]
+            found = [*itertools.islice(suspects, MAX_SUSPECTS), *found]
+            # A caught error leaves the wrong side in the program, which then miscomputes far more often than it raises.
+            swallowed = program.guards.swallowed()[:1]
+            found = [*swallowed, *found] if failure.error is None else [*found, *swallowed]
         return found
 
     def blame(self, attempt: Attempt, failure: Failure) -> Fix | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -134,10 +135,14 @@ class Engine:
                 Site(self._suite, attempt.patches, obstacle, frame, attempt.spec) for frame in obstacle.frames[::-1]
             ]
             patterns = [pattern for pattern in self._patterns if obstacle.kind in pattern.kinds]
+            for frame, pattern in itertools.product(obstacle.sources, patterns):
+                if pattern.works_at_source:
+                    site = Site(self._suite, attempt.patches, replace(obstacle, frames=(frame,)), frame, attempt.spec)
+                    yield from self._rewrites(ending, pattern, site)
             for is_last_resort in (False, True):
                 for site in sites:
                     for pattern in patterns:
-                        if (pattern in self._late) == is_last_resort:
+                        if (pattern in self._late) == is_last_resort and not pattern.works_at_source:
                             yield from self._rewrites(ending, pattern, site)
 
     def _rewrites(self, ending: Ending, pattern: Pattern, site: Site) -> Iterator[Attempt]:

@@ -8,6 +8,7 @@ import inspect
 import re
 import sys
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import CodeType, FrameType
@@ -187,6 +188,10 @@ class ExportWatch:
     """Collects what export's own errors leave out: guards with their stacks, and the input behind each symbol."""
 
     def __init__(self) -> None:
+        self.checkpoint: Callable[[], None] = lambda: None
+        """Called after each guard and each traced operation. It may raise to end the export."""
+        self.remainders: dict[RawFrame, set[sympy.Basic]] = defaultdict(set)
+        """Where the model's code took `%` of a traced size, with that size's symbols."""
         self.guards: list[Guard] = []
         self.inner_guards: list[Guard] = []
         """Those on other symbols, such as the ones that a branch or loop body is traced with."""
@@ -217,6 +222,14 @@ class ExportWatch:
                     Guard(guard, _live_stack(sys._getframe(1), depth))
                 )
             log_guard(environment, prefix, guard, forcing_spec)
+            self.checkpoint()
+
+        modulo = torch.SymInt.__mod__
+
+        def record_remainder(size: torch.SymInt, divisor: Any) -> torch.SymInt:
+            if is_model_code((caller := sys._getframe(1)).f_code.co_filename):
+                self.remainders[_raw_frame(caller)] |= size.node.expr.free_symbols
+            return modulo(size, divisor)
 
         make_error = symbolic_shapes.ShapeEnv._make_data_dependent_error
 
@@ -226,21 +239,27 @@ class ExportWatch:
 
         def keep_helpers(tracer: Any, stack: traceback.StackSummary) -> traceback.StackSummary:
             """Export keeps only frames named `forward`; a rejected node may come from any function."""
+            self.checkpoint()
             return traceback.StackSummary.from_list([frame for frame in stack[depth:] if is_model_code(frame.filename)])
 
         with (
             mock.patch.object(symbolic_shapes.ShapeEnv, "_log_guard", record),
             mock.patch.object(symbolic_shapes.ShapeEnv, "_make_data_dependent_error", record_undecided),
+            mock.patch.object(torch.SymInt, "__mod__", record_remainder),
             mock.patch.object(torch.fx.proxy.TracerBase, "_filter_traceback_frames", keep_helpers, create=True),
         ):
             yield
 
 
+def _raw_frame(frame: FrameType) -> RawFrame:
+    line, end_line, column, end_column = frame_position(frame.f_code, frame.f_lasti)
+    return frame.f_code.co_filename, line or frame.f_lineno, end_line, column, end_column
+
+
 def _live_stack(frame: FrameType | None, skip: int) -> list[RawFrame]:
     stack: list[RawFrame] = []
     while frame is not None:
-        line, end_line, column, end_column = frame_position(frame.f_code, frame.f_lasti)
-        stack.append((frame.f_code.co_filename, line or frame.f_lineno, end_line, column, end_column))
+        stack.append(_raw_frame(frame))
         frame = frame.f_back
     replayed = parse_stack(torch.fx.traceback.get_current_meta().get("stack_trace") or "")
     return [*stack[::-1][skip:], *replayed, *raw_frames(TracingContext.extract_stack())]

@@ -18,7 +18,8 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from autofix import torch_private
-from autofix.diagnose.guards import Guards
+from autofix.diagnose.early_stop import EarlyStop, Stopped, turned_away
+from autofix.diagnose.guards import Guards, is_python_test
 from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
 from autofix.inputs.sample import Sample
 from autofix.rebuild.modules import copy_module
@@ -93,11 +94,13 @@ def export(
     if strict:
         hook.remove()
     try:
+        if stops_at_guards:
+            watch.checkpoint = EarlyStop(watch, suite, patches)
         with watch.watching():
             exported = torch.export.export(module, inputs.args, inputs.kwargs, dynamic_shapes=spec, strict=strict)
         if stops_at_guards and (guard := _guard_in_the_way(exported, guards, suite, not patches.files)):
             return guard
-        guards = Guards(watch, suite.shapes, patches)
+        guards, watch.checkpoint = Guards(watch, suite.shapes, patches), lambda: None
         with watch.watching():
             lowered = exported.run_decompositions()
         inputs = example.fresh()
@@ -107,6 +110,8 @@ def export(
             else target.load(exported, lowered)
         )
         return Program(exported, lowered, deployed, guards, target, adapt)
+    except Stopped as stop:
+        return stop.obstacle
     except Rejected as rejected:
         stack = torch_private.parse_stack(rejected.node.meta.get("stack_trace") or "" if rejected.node else "")
         return Obstacle(Kind.TARGET, str(rejected), model_frames(stack, patches))
@@ -117,7 +122,7 @@ def export(
         if torch_private.is_constraint_violation(error):
             return guards.culprit(samples, str(error))
         # A size that was pinned earlier is the cause of much that fails later.
-        obstacle = guards.pinning(samples) or _from_error(error, patches)
+        obstacle = guards.pinning(samples) or _from_error(error, guards, patches)
         return obstacle if obstacle.frames else guards.violated_by(guards.binding(samples)) or obstacle
     finally:
         hook.remove()
@@ -128,10 +133,7 @@ def _guard_in_the_way(exported: ExportedProgram, guards: Guards, suite: Suite, i
     """Finding it now saves decomposing a program that cannot hold."""
     for sizes in guards.sizes_against(suite.space, [case.sample for case in suite.cases]):
         suite.add_at(sizes)
-    samples = [case.sample for case in suite.cases]
-    if is_original:
-        samples = [each for each in samples if not (suite.is_tiny(each) and guards.are_torchs_own(each))]
-    sample = guards.breaking(samples)
+    sample = turned_away(guards, suite, is_original)
     is_refused = sample is not None and suite.reference.runner(exported.module())(sample).error is not None
     return guards.violated_by([sample]) if sample and is_refused else None
 
@@ -140,8 +142,9 @@ def _in_order(example: Sample, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     return Sample(args, {name: kwargs.get(name) for name in example.kwargs}).leaves
 
 
-def _from_error(error: Exception, patches: PatchSet) -> Obstacle:
-    frames = model_frames(torch_private.error_stack(error), patches)
+def _from_error(error: Exception, guards: Guards, patches: PatchSet) -> Obstacle:
+    stack = torch_private.error_stack(error)
+    frames = model_frames(stack, patches)
     sizes = _traced_sizes(error)
     symbols = {symbol for names in sizes.values() for size in names.values() for symbol in size.free_symbols}
     condition = torch_private.undecided_condition(error, symbols)
@@ -149,7 +152,8 @@ def _from_error(error: Exception, patches: PatchSet) -> Obstacle:
         return Obstacle(Kind.TRACE, f"export fails: {summary(error)}", frames)
     needs_number = condition is not None and not isinstance(condition, sympy.Rel | sympy.logic.boolalg.BooleanFunction)
     need = "Python needs a number" if needs_number else "export must decide a condition"
-    obstacle = Obstacle(Kind.DATA, f"{need} that depends on tensor values", frames, condition)
+    sources = () if condition is None or is_python_test(stack) else guards.remainders(condition)
+    obstacle = Obstacle(Kind.DATA, f"{need} that depends on tensor values", frames, condition, sources=sources)
     traced_by_dynamo = any(getattr(link, "real_stack", None) for link in torch_private.error_chain(error))
     return obstacle if traced_by_dynamo else replace(obstacle, sizes=sizes)
 

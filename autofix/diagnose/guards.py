@@ -79,19 +79,29 @@ class Guards:
     def _obstacle(self, guard: Guard, condition: sympy.Basic) -> Obstacle:
         pinned = isinstance(condition, sympy.Eq) and condition.rhs.is_number and condition.lhs.is_Symbol
         message = "a dynamic size is pinned to the example's" if pinned else "export narrows a dynamic size"
+        is_torchs_own = not is_python_test(guard.stack)
         return Obstacle(
             Kind.GUARD,
             message,
             model_frames(guard.stack, self._patches),
             condition,
-            is_torchs_own=not _is_python_test(guard.stack),
+            is_torchs_own=is_torchs_own,
             twins=frozenset(
                 str(symbol)
                 for other, each in self._known
                 if other.stack == guard.stack and type(each) is type(condition)
                 for symbol in each.free_symbols
             ),
+            sources=self.remainders(guard.expression) if is_torchs_own else (),
         )
+
+    def remainders(self, condition: sympy.Basic | None = None) -> tuple[Frame, ...]:
+        """Where the model took a remainder that may be part of the condition; without one, any remainder."""
+        if condition is not None and "Mod(" not in str(condition):
+            return ()
+        taken = self._watch.remainders
+        places = (place for place in taken if condition is None or taken[place] & condition.free_symbols)
+        return model_frames(places, self._patches)
 
     def violated_by(self, samples: Iterable[Sample]) -> Obstacle | None:
         found = self._first_failing(map(self._shapes.sizes_of, samples))
@@ -195,7 +205,7 @@ def _are_alike(inner: sympy.Basic, outer: sympy.Basic) -> bool:
     return any(failing[1]) and failing[0] == failing[1]
 
 
-def _is_python_test(stack: list[RawFrame]) -> bool:
+def is_python_test(stack: list[RawFrame]) -> bool:
     """True if the model's code asked for the value, not an operator that it called."""
     last = max((index for index, frame in enumerate(stack) if is_model_code(frame[0])), default=None)
     return last is not None and not any(

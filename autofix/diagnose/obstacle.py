@@ -45,6 +45,8 @@ class Obstacle:
 
     twins: frozenset[str] = frozenset()
     """The dimensions that the same operation also narrows."""
+    sources: tuple[Frame, ...] = ()
+    """Where the model took the remainders that make the condition hard; often no longer on the stack."""
 
     @property
     def pins_a_size(self) -> bool:

@@ -44,6 +44,8 @@ class Pattern:
     kinds: ClassVar[tuple[Kind, ...]] = (Kind.DATA, Kind.GUARD, Kind.TRACE, Kind.MISMATCH)
     emits: ClassVar[tuple[str, ...]] = ()
     """`LOOP` or `COND` of `autofix.targets.base`, which steer the choice for a back end."""
+    works_at_source: ClassVar[bool] = False
+    """Whether its sites are the obstacle's `sources`, which come first, and not the frames of the stack."""
     examples: ClassVar[tuple[Example, ...]]
     after: ClassVar[str]
     """What the first example becomes."""

@@ -99,6 +99,8 @@ def _tests_a_size(site: Site, test: ast.expr) -> bool:
     match test:
         case ast.UnaryOp(ast.Not(), operand):
             return _tests_a_size(site, operand)
+        case ast.BoolOp(_, parts):
+            return all(_tests_a_size(site, part) for part in parts)
         case ast.Compare(left, _, rights):
             return all(site.facts.is_integral(side) for side in (left, *rights)) and not _reduces_values(site, test)
         case ast.Call() if call := site.operation(test, "any"):

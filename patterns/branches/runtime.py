@@ -7,7 +7,7 @@ import torch
 def _boxed(value):
     """Control-flow operators pass only fresh, dense tensors, so numbers and None travel in a wrapper."""
     if isinstance(value, torch.Tensor):
-        return value.reshape(-1).clone().view(value.shape)
+        return value.clone(memory_format=torch.contiguous_format).reshape(-1).view(value.shape)
     if isinstance(value, (tuple, list)):
         return (list if isinstance(value, list) else tuple)([_boxed(item) for item in value])
     if isinstance(value, dict):

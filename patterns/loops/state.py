@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from autofix.analysis.effects import effects_of
 from autofix.analysis.liveness import Liveness, jumps, maybe_bound_before
 from autofix.analysis.names import bound, read
 from autofix.analysis.variables import Variables
+from autofix.patterns.loops.collected import growths_of
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site
 
@@ -32,7 +34,7 @@ class LoopState:
         returned = read(jumps(loop.body, ast.Return))
         head = liveness.before[loop.body[0]] - set(targets) | liveness.after[loop] | set(returned)
         head |= set(read(loop.orelse)) | (set(read(loop.test)) if isinstance(loop, ast.While) else set())
-        self.grown = effects.grown
+        self.grown = [name for name in effects.grown if not _is_switched_off(site, loop, name)]
         self.written = [name for name in effects.written if name not in effects.rebound + targets]
         rebound = [name for name in (*targets, *effects.rebound, *updated_lists) if name in head]
         self.carried = list(dict.fromkeys([*self.written, *rebound]))
@@ -84,6 +86,20 @@ class LoopState:
                     raise Decline(f"`{name}` changes size along several axes")
                 resized[name] = axis, max(*differences, 0)
         return needs_settling, resized
+
+
+def _is_switched_off(site: Site, loop: ast.For | ast.While, name: str) -> bool:
+    """Whether the list grows only under a setting that is off. With it on, export raises and eager mode works."""
+
+    def is_skipped(node: ast.AST) -> bool:
+        parent = site.parents[node]
+        is_side = isinstance(parent, ast.If) and isinstance(node, ast.stmt) and not site.facts.reached(node)
+        return is_side and site.facts.reached(parent.test) and site.facts.is_static(parent.test)
+
+    growths = (statement for statement, _, _ in growths_of(site, name, loop.body))
+    return all(
+        any(map(is_skipped, itertools.takewhile(lambda n: n is not loop, site.ancestors(each)))) for each in growths
+    )
 
 
 def _form(value: Any) -> Any:

@@ -77,6 +77,17 @@ def _hidden_size(size):
     return hidden
 
 
+def _padding_to(multiple, size):
+    """`-size % multiple`, in a form from which export sees that the padded size is a multiple."""
+    if not torch.compiler.is_exporting():
+        return -size % multiple
+    blocks = _hidden_size((size + multiple - 1) // multiple)
+    if torch.fx.experimental.symbolic_shapes.statically_known_true(size >= 1):
+        torch._check(blocks >= 1)
+    torch._check(blocks * multiple >= size)
+    return blocks * multiple - size
+
+
 def _counts(ids, length):
     """`torch.bincount(ids, minlength=length)`; under export, for ids below `length` only."""
     if not torch.compiler.is_exporting():

@@ -1,0 +1,57 @@
+"""Ends an export that can no longer give a program that holds."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+
+import sympy
+
+from autofix.diagnose.guards import Guards
+from autofix.diagnose.obstacle import Obstacle
+from autofix.inputs.sample import Sample
+from autofix.source.patchset import PatchSet
+from autofix.torch_private import ExportWatch
+from autofix.verification.suite import Suite
+
+SLOW_SECONDS = 10
+"""Until then an export runs on past a guard, since the fix for a later error often removes that guard too."""
+
+
+class Stopped(BaseException):
+    """Not an Exception, so that neither torch nor the model can swallow it."""
+
+    def __init__(self, obstacle: Obstacle) -> None:
+        self.obstacle = obstacle
+
+
+class EarlyStop:
+    """Raises Stopped at a pinned size, and in a slow export at any guard that turns a valid input away."""
+
+    def __init__(self, watch: ExportWatch, suite: Suite, patches: PatchSet) -> None:
+        self._watch, self._suite, self._patches = watch, suite, patches
+        self._start = time.thread_time()
+        self._seen = 0, False
+
+    def __call__(self) -> None:
+        watch, is_slow = self._watch, time.thread_time() - self._start > SLOW_SECONDS
+        if (len(watch.guards), is_slow) == self._seen:
+            return
+        may_pin = any(isinstance(each.expression, sympy.Eq) for each in watch.guards[self._seen[0] :])
+        self._seen = len(watch.guards), is_slow
+        guards = Guards(watch, self._suite.shapes, self._patches)
+        if may_pin and (found := guards.pinning(case.sample for case in self._suite.cases)) and found.pins_a_size:
+            raise Stopped(found)
+        if is_slow and (sample := turned_away(guards, self._suite, not self._patches.files)):
+            found = guards.violated_by([sample])
+            assert found is not None
+            # Nested remainders are what most often keeps sympy busy.
+            raise Stopped(replace(found, sources=guards.remainders()))
+
+
+def turned_away(guards: Guards, suite: Suite, is_original: bool) -> Sample | None:
+    """An input that the first guard to fail excludes. Tiny sizes alone are no reason to rewrite a model."""
+    samples = [case.sample for case in suite.cases]
+    if is_original:
+        samples = [each for each in samples if not (suite.is_tiny(each) and guards.are_torchs_own(each))]
+    return guards.breaking(samples)

@@ -1,0 +1,102 @@
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from autofix.analysis.names import bound, own_nodes, read, same
+from autofix.diagnose.obstacle import Kind
+from autofix.patterns.ragged.resolver import Resolver
+from autofix.patterns.sizes import runtime
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Example, Pattern
+from autofix.rewrite.site import Site, atom
+
+
+class WholeBlocks(Pattern):
+    """The amount that pads a size to a multiple is computed from the number of blocks.
+
+    Export cannot see that `n + (k - n % k) % k` is a multiple of `k`. It guards each later reshape, and where such
+    sizes nest it can take minutes. The number of blocks is hidden from export where it can be, so that a single block
+    needs no further fix.
+    """
+
+    name = "whole-blocks"
+    rank = 740
+    kinds = (Kind.GUARD, Kind.DATA)
+    works_at_source = True
+    examples = (
+        Example(
+            """
+            def forward(self, x):
+                blocks = self.padded(x).view(-1, 8, 4)
+                return blocks.softmax(1).transpose(0, 1).flatten(1)
+
+            def padded(self, x):
+                spare = x.shape[0] % 8
+                return F.pad(x, (0, 0, 0, (8 - spare) % 8))
+            """,
+            "torch.randn(19, 4)",
+            "({0: n},)",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                blocks = F.pad(x, (0, 0, 0, 8 - x.shape[0] % 8)).view(-1, 8, 4)
+                return blocks.softmax(1).transpose(0, 1).flatten(1)
+            """,
+            "torch.randn(19, 4)",
+            "({0: n},)",
+            matches=False,
+        ),
+    )
+    after = """
+        def forward(self, x):
+            blocks = self.padded(x).view(-1, 8, 4)
+            return blocks.softmax(1).transpose(0, 1).flatten(1)
+
+        def padded(self, x):
+            spare = x.shape[0] % 8
+            return F.pad(x, (0, 0, 0, _padding_to(8, x.shape[0])))
+        """
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        amounts = dict(_amounts(site))
+        for is_hidden in (True, False) if amounts else ():
+            edit = site.edit(f"`{ast.unparse(next(iter(amounts)))}` is computed from the number of blocks")
+            for node, (size, multiple) in amounts.items():
+                n, k = atom(size), atom(multiple)
+                plain = f"(({n} + {k} - 1) // {k} * {k} - {n})"
+                edit.replace(node, f"{site.helper(runtime._padding_to)}({multiple}, {size})" if is_hidden else plain)
+            yield edit
+
+
+def _amounts(site: Site) -> Iterator[tuple[ast.expr, tuple[str, str]]]:
+    """Each expression that equals `-size % multiple`, with the code of those two."""
+    for node in own_nodes(site.function.body):
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod) and site.facts.is_a(node, int):
+            is_of_size = site.facts.is_static(node.right) and not site.facts.is_static(node.left)
+            if is_of_size and (size := _padded_size(site, node)):
+                yield node, (size, site.code(node.right))
+
+
+def _padded_size(site: Site, amount: ast.BinOp) -> str | None:
+    """The `n` of `-n % k`, `(k - n) % k` or `(k - n % k) % k`."""
+    match _value(site, amount.left):
+        case ast.UnaryOp(ast.USub(), size):
+            pass
+        case ast.BinOp(multiple, ast.Sub(), size) if same(multiple, amount.right):
+            pass
+        case _:
+            return None
+    match _value(site, size):
+        case ast.BinOp(whole, ast.Mod(), multiple) if same(multiple, amount.right):
+            size = whole
+    first, last = size.lineno, site.statement_of(amount).lineno
+    between = (node for node in site.everywhere(ast.stmt) if first <= node.lineno and (node.end_lineno or 0) < last)
+    return None if set(bound(between)) & set(read([size, amount.right])) else site.code(size)
+
+
+def _value(site: Site, node: ast.expr) -> ast.expr:
+    """What a temporary was set to; any other expression as it is."""
+    found = Resolver(site, site.statement_of(node)).definition(node) if isinstance(node, ast.Name) else None
+    return found.value if isinstance(found, ast.Assign) and isinstance(found.targets[0], ast.Name) else node
