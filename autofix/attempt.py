@@ -11,8 +11,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from autofix.diagnose import divergence
-from autofix.diagnose.export import Program, export, failing_node, summary
+from autofix.diagnose.export import Program, export, summary
 from autofix.diagnose.obstacle import Kind, Obstacle, StaleCode
+from autofix.diagnose.replay import failing_node
 from autofix.errors import InputError, is_debugging
 from autofix.inputs.sample import Sample
 from autofix.inputs.shapes import read_shapes

@@ -19,6 +19,7 @@ import sympy
 import torch
 from torch._guards import TracingContext, detect_fake_mode
 from torch._higher_order_ops import scan
+from torch._prims_common import is_contiguous_or_false
 from torch._subclasses.fake_tensor import is_fake
 from torch.export import dynamic_shapes as shapes_module
 from torch.fx.experimental import symbolic_shapes
@@ -170,6 +171,10 @@ def tag_new_nodes(tag: int) -> None:
 
 def tag_of(node: torch.fx.Node) -> int | None:
     return node.meta.get("custom", {}).get("autofix")
+
+
+def is_known_contiguous(traced: Any) -> bool:
+    return isinstance(traced, torch.Tensor) and is_contiguous_or_false(traced)
 
 
 def is_unbacked(symbol: sympy.Basic) -> bool:

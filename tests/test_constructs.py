@@ -14,6 +14,10 @@ BODIES = {
     "    for _ in range(x.shape[0] // 4):\n        x = self.linear(x)\nreturn x",
     "break in a loop that the example skips": "for _ in range(x.shape[0] // 4):\n    for _ in range(3):\n"
     "        x = self.linear(x)\n        if x.size(0) == 7:\n            break\nreturn x",
+    "list that a setting leaves empty": "y, extra = [], []\nfor row in x:\n    y.append(row * 2)\n"
+    "    if self.training:\n        extra.append(row)\nreturn (torch.stack(y), *extra)",
+    "either size needs padding": "if x.shape[0] % 2 == 1 or x.shape[1] % 2 == 1:\n"
+    "    x = F.pad(x, (0, x.shape[1] % 2, 0, x.shape[0] % 2))\nreturn x",
     "caught error": "try:\n    flip = bool(x.sum() < 0)\nexcept Exception:\n    flip = False\nreturn -x if flip else x",
     "dict assignment": "y = {'x': x}\nif x.sum() > 0:\n    y['y'] = x * 2\nelse:\n    y['y'] = x + 1\nreturn y",
     "flag inside a loop": "for _ in range(3):\n    if x.sum() < 0:\n        break\n    x = x - 0.3\nreturn x",

@@ -24,7 +24,7 @@ from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
 from autofix.inputs.sample import Sample
 from autofix.rebuild.modules import copy_module
 from autofix.source.files import FunctionId, is_model_code
-from autofix.source.locate import Frame, function_of
+from autofix.source.locate import function_of
 from autofix.source.patchset import PatchSet
 from autofix.targets.base import Deployed, Rejected, Target
 from autofix.verification.suite import Suite
@@ -181,25 +181,3 @@ def _traced_sizes(error: Exception) -> dict[FunctionId, dict[str, sympy.Basic]]:
                 sizes.setdefault(key, {}).update({k: v for k, v in traced.items() if v is not None and v.free_symbols})
         entry = entry.tb_next
     return sizes
-
-
-def failing_node(program: Program, sample: Sample, patches: PatchSet, error: BaseException) -> Obstacle:
-    """Why a program that exported refuses an input."""
-    if guard := program.guards.violated_by([sample]):
-        return guard
-    inputs = sample.fresh()
-    frames: tuple[Frame, ...] = ()
-    try:
-        with torch.no_grad():
-            torch.fx.Interpreter(program.lowered.module()).run(*inputs.args, *inputs.kwargs.values())
-    except Exception as replayed:
-        frames = model_frames(torch_private.parse_stack(str(replayed)), patches)
-    # A data-dependent size that equals an input's inherits export's belief that the input's is at least 2.
-    condition = program.guards.sizes_not_one(sample) if ">= 2 on node" in str(error) else None
-    return Obstacle(
-        Kind.MISMATCH,
-        f"the exported program refuses a valid input: {summary(error)}",
-        frames,
-        condition,
-        is_torchs_own=True,
-    )

@@ -46,7 +46,7 @@ class Obstacle:
     twins: frozenset[str] = frozenset()
     """The dimensions that the same operation also narrows."""
     sources: tuple[Frame, ...] = ()
-    """Where the model took the remainders that make the condition hard; often no longer on the stack."""
+    """Where the model made what fails later: a remainder in the condition, or a tensor with other strides."""
 
     @property
     def pins_a_size(self) -> bool:

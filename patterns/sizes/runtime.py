@@ -88,6 +88,11 @@ def _padding_to(multiple, size):
     return blocks * multiple - size
 
 
+def _dense(tensor):
+    """Under export a contiguous copy, which `contiguous()` skips if export believes it has one."""
+    return tensor.clone(memory_format=torch.contiguous_format) if torch.compiler.is_exporting() else tensor
+
+
 def _counts(ids, length):
     """`torch.bincount(ids, minlength=length)`; under export, for ids below `length` only."""
     if not torch.compiler.is_exporting():
