@@ -149,6 +149,8 @@ class Engine:
         signature = (pattern.name, site.frame.function, ast.dump(site.statement))
         if sum(step.signature == signature for step in ending.attempt.steps) >= MAX_REPEATS:
             return
+        if _goes_nowhere(ending.attempt, pattern, site):
+            return
         site.forget_names()
         try:
             for edit in pattern.rewrite(site):
@@ -178,3 +180,12 @@ class Engine:
             if is_debugging():
                 raise
             ending.declined.setdefault(pattern.name, f"it failed on this code ({type(error).__name__}: {error})")
+
+
+def _goes_nowhere(attempt: Attempt, pattern: Pattern, site: Site) -> bool:
+    """Whether the pattern keeps changing one line, and the same guard keeps coming back."""
+    recent = attempt.steps[-MAX_REPEATS - 1 :]
+    if site.obstacle.kind is not Kind.GUARD or [step.fix.pattern for step in recent].count(pattern.name) <= MAX_REPEATS:
+        return False
+    blockers = [site.obstacle.public(attempt.patches), *(step.blocker for step in recent)]
+    return len({(each.file, each.line, each.expression) for each in blockers}) == 1

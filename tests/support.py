@@ -11,6 +11,8 @@ import autofix
 
 ROOT = Path(__file__).parents[1]
 HEADER = """\
+import functools
+import itertools
 import logging
 import math
 
@@ -18,7 +20,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
+from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence, pad_packed_sequence, pad_sequence
 
 n, m, k = (torch.export.Dim(name, min=1, max=64) for name in "nmk")
 """

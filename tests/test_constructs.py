@@ -18,6 +18,21 @@ BODIES = {
     "    if self.training:\n        extra.append(row)\nreturn (torch.stack(y), *extra)",
     "either size needs padding": "if x.shape[0] % 2 == 1 or x.shape[1] % 2 == 1:\n"
     "    x = F.pad(x, (0, x.shape[1] % 2, 0, x.shape[0] % 2))\nreturn x",
+    "list of numbers that may stay empty": "kept = []\nfor count in (x > 0).sum(1).tolist():\n    if count > 2:\n"
+    "        kept.append(count)\nreturn torch.tensor(kept, dtype=torch.long)",
+    "pairs of running totals": "ends = itertools.accumulate((x > 0).sum(1).tolist(), initial=1)\n"
+    "return torch.tensor([end * start for start, end in itertools.pairwise(ends)])",
+    "numpy quantiles": "low, high = np.percentile(x.numpy(), [25, 90])\n"
+    "return x * float(np.ptp(x.numpy()) + high - low)",
+    "index of an outer loop": "y = x.new_zeros(4)\nfor i in range(0, x.shape[0], 2):\n"
+    "    for j in range(x.shape[0]):\n        y = y + x[j] * i\nreturn y",
+    "index that starts as a number": "y, best = x.new_zeros(4), 0\nfor _ in range(x.shape[0]):\n"
+    "    y = y + x[best]\n    best = (x @ y).argmin()\nreturn y",
+    "state on self": "self.total = x.new_zeros(4)\nfor row in x:\n    self.total = self.total / 2 + row\n"
+    "return self.total",
+    "walrus in a test": "if (spare := x.shape[0] % 3) != 0:\n    x = F.pad(x, (0, 0, 0, 3 - spare))\nreturn x",
+    "sorted by a key": "ranks = (x > 0).sum(1)\nreturn x[sorted(range(len(x)), key=lambda i: -ranks[i].item())]",
+    "any and set": "counts = (x > 0).sum(1).tolist()\nreturn x * len(set(counts)) * any(k > 3 for k in counts)",
     "caught error": "try:\n    flip = bool(x.sum() < 0)\nexcept Exception:\n    flip = False\nreturn -x if flip else x",
     "dict assignment": "y = {'x': x}\nif x.sum() > 0:\n    y['y'] = x * 2\nelse:\n    y['y'] = x + 1\nreturn y",
     "flag inside a loop": "for _ in range(3):\n    if x.sum() < 0:\n        break\n    x = x - 0.3\nreturn x",
@@ -43,15 +58,18 @@ BODIES = {
 }
 
 
-def test_loop_whose_trial_round_fails_on_one_row_is_never_handed_out(load):
+def test_loop_whose_first_round_would_fail_may_run_none(load):
     source = "def forward(self, x):\n    y = [x[0]]\n    for t in range(1, x.shape[0]):\n        y.append(x[t] * t)\n"
     job = job_for(load, source + "    return torch.stack(y)", "torch.randn(6, 4)", "({0: n},)")
-    try:
-        program = autofix.report(autofix.repair(**job, examples=20)).exported_program.module()
-    except autofix.RepairError as error:
-        assert error.report.verdict == "refused" and error.report.blockers
-        return
+    program = autofix.report(autofix.repair(**job, examples=20)).exported_program.module()
     assert program(torch.ones(1, 4)).tolist() == [[1] * 4]
+    assert program(torch.ones(3, 4))[:, 0].tolist() == [1, 1, 2]
+
+
+def test_recursion_that_follows_a_size_is_refused_by_name(load):
+    source = "def forward(self, x):\n    return x if x.shape[0] < 4 else self.forward(x[::2]) * 2"
+    with pytest.raises(autofix.RepairError, match="calls itself"):
+        autofix.repair(**job_for(load, source, "torch.randn(9, 4)", "({0: n},)"), examples=20)
 
 
 def test_tiny_sizes_alone_leave_a_model_unchanged_unless_the_user_gives_one(load):

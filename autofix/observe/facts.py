@@ -141,7 +141,10 @@ class Facts:
         return self.only(node, lambda value: value.dtype)
 
     def rank(self, node: ast.AST) -> int | None:
-        return self.only(node, lambda value: None if value.shape is None else len(value.shape))
+        """An empty vector stands in for an empty tensor of any rank, as it does in `torch.cat`."""
+        shapes = {value.shape for value in self.values(node)}
+        ranks = {None if shape is None else len(shape) for shape in shapes - {(0,)} or shapes}
+        return ranks.pop() if len(ranks) == 1 else None
 
     def constant(self, node: ast.AST) -> Any:
         return self.only(node, lambda value: value.plain)

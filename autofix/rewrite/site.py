@@ -15,6 +15,7 @@ from typing import Any, TypeGuard, TypeVar
 
 import torch
 
+from autofix.analysis.names import COMPREHENSIONS
 from autofix.diagnose.divergence import tests_in
 from autofix.diagnose.obstacle import Obstacle
 from autofix.inputs.shapes import read_shapes
@@ -82,6 +83,16 @@ class Site:
         while node is not self.function and node in self.parents:
             node = self.parents[node]
             yield node
+
+    def runs_once(self, node: ast.expr) -> bool:
+        """Whether the expression is evaluated just once each time that its statement runs."""
+        path = list(self.ancestors(node))
+        for outer in path[1 : path.index(self.statement_of(node)) + 1]:
+            if isinstance(outer, COMPREHENSIONS) and outer.generators[0].iter in path:
+                continue
+            if isinstance(outer, (*COMPREHENSIONS, ast.IfExp, ast.BoolOp, ast.Lambda, ast.While)):
+                return False
+        return True
 
     def siblings(self, statement: ast.stmt) -> list[ast.stmt]:
         lists = (value for _, value in ast.iter_fields(self.parents[statement]) if isinstance(value, list))

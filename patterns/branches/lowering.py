@@ -5,11 +5,15 @@ from __future__ import annotations
 import ast
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import BuiltinFunctionType, FunctionType, MethodType
+
+import torch
 
 from autofix.analysis.effects import effects_of
 from autofix.analysis.liveness import Liveness, always_leaves, jumps, maybe_bound_before, needed_by
-from autofix.analysis.names import COMPREHENSIONS, bound, own_nodes, read
+from autofix.analysis.names import COMPREHENSIONS, bound, own_nodes, parameters, read
 from autofix.analysis.variables import Variables
+from autofix.observe.facts import Value
 from autofix.patterns.branches.predicates import Predicates, blocked_test
 from autofix.patterns.loops.collected import accept_optional_items
 from autofix.rewrite.edit import Edit
@@ -35,7 +39,8 @@ def blocked_branch(site: Site) -> ast.If | ast.IfExp | None:
     branch = blocked_test(site, ast.If, ast.IfExp)
     if not isinstance(branch, ast.If | ast.IfExp) or site.facts.is_static(branch.test):
         return None
-    return branch
+    # plain-branches first moves a `:=` out of the test.
+    return None if isinstance(branch, ast.If) and bound(branch.test) else branch
 
 
 def ways_to_end(site: Site, branch: ast.If | ast.IfExp) -> tuple[bool, ...]:
@@ -45,7 +50,14 @@ def ways_to_end(site: Site, branch: ast.If | ast.IfExp) -> tuple[bool, ...]:
     on_one_side = set(bound(branch.body)) ^ set(bound(branch.orelse))
     values, live = Variables(site, branch).values, Liveness(site.function).after[branch]
     is_optional = any(value is None for name in on_one_side & live for value in values.get(name, []))
-    return (True,) if is_optional else (False, True)
+    merged = (node for node in own_nodes(branch) if isinstance(node, ast.Assign) and live & set(bound(node)))
+    holds_objects = not all(_can_be_merged(value) for node in merged for value in site.facts.values(node.value))
+    return (True,) if is_optional or holds_objects else (False, True)
+
+
+def _can_be_merged(value: Value) -> bool:
+    """A branch operator hands back tensors and numbers, and cannot choose between strings, modules or functions."""
+    return not issubclass(value.type, str | torch.nn.Module | FunctionType | BuiltinFunctionType | MethodType)
 
 
 def tuple_code(names: Sequence[str]) -> str:
@@ -54,9 +66,13 @@ def tuple_code(names: Sequence[str]) -> str:
 
 def lower_branch(site: Site, branch: ast.If | ast.IfExp, style: Style) -> Edit:
     edit = site.edit(style.summary.format(test=ast.unparse(branch.test)))
+    if any(_recurses(site, node) for node in own_nodes(site.function.body)):
+        raise Decline("the function calls itself, to a depth that follows the input")
     edit.watched.append(branch.test)
     edit.predicates[branch.test] = Predicates(site).of(branch.test).code
     if isinstance(branch, ast.IfExp):
+        if not all(map(_can_be_merged, site.facts.values(branch))):
+            raise Decline(f"`{ast.unparse(branch)}` is neither a tensor nor a number")
         return _lower_expression(site, branch, style, edit)
     if jumps(branch, ast.Break, ast.Continue):
         raise Decline("a side of the branch leaves the loop around it")
@@ -110,6 +126,18 @@ def lower_branch(site: Site, branch: ast.If | ast.IfExp, style: Style) -> Edit:
     statement = f"return {call}" if returns else f"{tuple_code(results)} = {call}" if results else call
     last = site.siblings(branch)[-1] if returns else branch
     return edit.replace_statements(branch, last, lines(functions[0] + "\n", functions[1] + "\n", statement))
+
+
+def _recurses(site: Site, node: ast.AST) -> bool:
+    """Whether it is a call of the function itself, on the same object, with nothing static to count down."""
+    if not isinstance(node, ast.Call):
+        return False
+    code = getattr(site.resolve(node.func), "__code__", None)
+    is_own = code is not None and code.co_qualname == site.frame.function.qualname
+    owner = getattr(node.func, "value", None)
+    is_same_object = owner is None or ast.unparse(owner) in parameters(site.function)[:1]
+    operands = [*node.args, *(each.value for each in node.keywords)]
+    return is_own and is_same_object and not any(map(site.facts.is_static, operands))
 
 
 def _continuation(site: Site, branch: ast.stmt) -> list[list[ast.stmt]]:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from autofix.analysis.names import loads
+from autofix.diagnose.obstacle import Kind
 from autofix.patterns.branches import runtime
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site, atom
@@ -224,6 +225,8 @@ def _fits_any_float(constant: object) -> bool:
 
 def blocked_test(site: Site, *kinds: Any) -> Any:
     """The innermost `if`, conditional expression, `while` or `assert` whose test holds the blocker."""
+    if site.frame.column is not None and site.obstacle.kind is Kind.DATA and isinstance(site.node, kinds):
+        return site.node
     if site.frame.column is None or isinstance(site.node, ast.stmt):
         holders = [site.statement, *site.header(site.statement)]
         return next((node for node in holders if isinstance(node, kinds) and not site.facts.is_static(node.test)), None)

@@ -3,6 +3,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from autofix.diagnose.obstacle import Kind
 from autofix.patterns.branches.predicates import Predicates, blocked_test
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Example, Pattern
@@ -65,7 +66,9 @@ class RaiseToCheck(Pattern):
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         guard = blocked_test(site, ast.If, ast.Assert)
-        if not isinstance(guard, ast.If | ast.Assert) or site.facts.is_static(guard.test):
+        if not isinstance(guard, ast.If | ast.Assert) or (
+            site.facts.is_static(guard.test) and site.obstacle.kind is not Kind.DATA
+        ):
             return
         original = site.block([guard]).split("\n")
         original = original[next(i for i, line in enumerate(original) if not line.startswith("#")) :]

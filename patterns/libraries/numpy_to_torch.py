@@ -27,7 +27,7 @@ _ALIKE = {
     "diff", "clip", "where", "stack", "cat", "hstack", "vstack", "unsqueeze", "squeeze", "reshape", "flatten",
     "swapaxes", "moveaxis", "roll", "tile", "outer", "matmul", "einsum", "tril", "triu", "zeros_like", "ones_like",
     "full_like", "nan_to_num", "argsort", "clone", "repeat_interleave", "take_along_dim", "broadcast_to",
-    "count_nonzero", "searchsorted", "item", "tolist",
+    "count_nonzero", "searchsorted", "nansum", "nanmean", "argwhere", "isin", "item", "tolist",
 }  # fmt: skip
 _FACTORIES = {"arange", "zeros", "ones", "full", "empty", "eye"}
 _KEYWORDS = {
@@ -228,6 +228,19 @@ class _Translator:
             codes, options = [codes[0], f"({options.get('dim', codes[1] if len(codes) > 1 else 0)},)"], {}
         elif name in ("norm", "sort", "median"):
             return self._ordered(name, codes, options)
+        elif name in ("quantile", "percentile") and len(operands) > 1 and options.keys() <= {"dim", "keepdim"}:
+            share = self._tensor(operands[1], "torch.float64") + " / 100" * (name == "percentile")
+            axes = "".join(f", {each}" for each in (*codes[2:], *map("=".join, options.items())))  # type: ignore[arg-type]
+            return f"{atom(codes[0])}.double().quantile({share}{axes}).to({dtype})"
+        elif name == "ptp":
+            axes = ", ".join([*codes[1:], *(f"{key}={value}" for key, value in options.items())])
+            return f"({atom(codes[0])}.amax({axes}) - {atom(codes[0])}.amin({axes}))"
+        elif name == "flatnonzero":
+            return f"{atom(codes[0])}.flatten().nonzero()[:, 0]"
+        elif name == "nonzero":
+            return f"{atom(codes[0])}.nonzero(as_tuple=True)"
+        elif name == "unique" and len(operands) == 1 and not options:
+            return f"{atom(codes[0])}.unique()"
         elif name in _ALIKE:
             if not isinstance(operands[0], ast.List | ast.Tuple) and name not in ("where", "einsum"):
                 widened = dtype if name in ("mean", "std", "var", "prod", "sum") else None

@@ -48,6 +48,15 @@ class RecurrentLayers(Pattern):
         ),
         Example(
             """
+            def forward(self, x, lengths):
+                return self.rnn(pack_sequence(x.split(lengths.tolist()), enforce_sorted=False))[1]
+            """,
+            "torch.randn(9, 4), torch.tensor([2, 4, 3])",
+            "({0: n}, {0: m})",
+            layers="rnn=nn.RNN(4, 3, bidirectional=True)",
+        ),
+        Example(
+            """
             def forward(self, x):
                 return self.rnn(x)[0]
             """,

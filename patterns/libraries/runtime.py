@@ -4,6 +4,22 @@
 import torch
 
 
+def _scan(step, state, rows, reverse):
+    """torch's `scan`, for outputs shaped like `state[0]`. It takes no length that depends on data; a loop does."""
+    length, shapes = rows[0].shape[0], torch.fx.experimental.symbolic_shapes
+    if not (torch.compiler.is_dynamo_compiling() or shapes.free_unbacked_symbols(length)):
+        return torch._higher_order_ops.scan(step, state, rows, reverse=reverse)
+    count = torch.scalar_tensor(length, dtype=torch.long)
+
+    def body(index, state, outputs):
+        place = (count - 1 - index if reverse else index)[None].to(outputs.device)
+        state, output = step(state, [each.index_select(0, place)[0] for each in rows])
+        return index + 1, state, outputs.index_copy(0, place, output[None])
+
+    first = torch.zeros((), dtype=torch.long), state, state[0].new_zeros(length, *state[0].shape)
+    return torch.while_loop(lambda index, *_: index < count, body, first)[1:]
+
+
 def _recurrent_direction(rnn, suffix, x, state, lengths):
     """One layer and direction of an RNN, GRU or LSTM on (time, batch, features): its last state, and its outputs."""
     linear, mode, size = torch.nn.functional.linear, rnn.mode, rnn.hidden_size
@@ -39,9 +55,8 @@ def _recurrent_direction(rnn, suffix, x, state, lengths):
 
     if lengths is not None:
         rows.append((torch.arange(x.shape[0], device=x.device)[:, None] < lengths)[..., None].to(x.dtype))
-    torch._check(x.shape[0] >= 1)
     state = [each.reshape(-1).clone().view(each.shape) for each in state]
-    return torch._higher_order_ops.scan(step, state, rows, reverse=suffix.endswith("reverse"))
+    return _scan(step, state, rows, reverse=suffix.endswith("reverse"))
 
 
 def _recurrent(rnn, x, hx=None):
@@ -51,6 +66,7 @@ def _recurrent(rnn, x, hx=None):
     lengths = x["lengths"] if isinstance(x, dict) else None
     is_single = lengths is None and x.dim() == 2
     y = x["values"] if lengths is not None else x[:, None] if is_single else x.transpose(0, 1) if rnn.batch_first else x
+    torch._check(y.shape[0] >= 1)
     steps = None if lengths is None else lengths.to(y.device)
     directions = ("", "_reverse") if rnn.bidirectional else ("",)
     if hx is None:

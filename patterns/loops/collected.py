@@ -13,7 +13,7 @@ from autofix.analysis.effects import list_growth
 from autofix.analysis.names import Code, bound, loads, own_nodes, parameters
 from autofix.observe.facts import Value
 from autofix.patterns.loops import runtime
-from autofix.patterns.ragged.number_lists import rewrite_use
+from autofix.patterns.ragged.number_lists import is_tested, rewrite_use
 from autofix.patterns.ragged.resolver import CATS, axis_of
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Decline
@@ -74,11 +74,6 @@ def _reversal(site: Site, use: ast.Name) -> ast.expr | None:
     return parent if is_reversed else None
 
 
-def _is_tested(site: Site, use: ast.expr) -> bool:
-    parent = site.parents[use]
-    return getattr(parent, "test", None) is use or isinstance(getattr(parent, "op", None), ast.Not)
-
-
 def _call_on(site: Site, use: ast.expr, *functions: object) -> ast.Call | None:
     parent = site.parents[use]
     parent = site.parents[parent] if isinstance(parent, ast.keyword) else parent
@@ -128,13 +123,14 @@ def _outer_dim(site: Site, name: str) -> int | None:
 def rewrite_readers(site: Site, edit: Edit, collected: Collected, joins_always: bool = False) -> None:
     """Each reader gets the list as one tensor, or as a `split` or `unbind` of one, which other patterns know."""
     name, dim = collected.name, collected.dim
-    forwards = f"{site.helper(runtime._joined)}({name}{'' if dim is None else f', {dim}'})"
+    helper = site.helper(runtime._stacked if collected.holds_numbers else runtime._joined)
+    forwards = f"{helper}({name}{'' if dim is None else f', {dim}'})"
     for read in collected.uses:
         use = _reversal(site, read) or read
         joined = forwards if use is read else f"{forwards}.flip(0)"
         stack, cat = _call_on(site, use, torch.stack), _call_on(site, use, *CATS)
         parent = site.parents[use]
-        if dim is None and (site.calls(parent, len) or _is_tested(site, use)):
+        if dim is None and (site.calls(parent, len) or is_tested(site, use)):
             # In eager mode the list may be empty, and then has nothing to join.
             count = f"({joined}.shape[0] if {EXPORTING} else len({name}))"
             edit.replace(parent, count) if site.calls(parent, len) else edit.replace(use, count)
@@ -148,7 +144,7 @@ def rewrite_readers(site: Site, edit: Edit, collected: Collected, joins_always: 
         elif dim is None and isinstance(parent, ast.Subscript) and not isinstance(parent.slice, ast.Slice):
             edit.replace(use, joined)
         elif dim is None:
-            edit.replace(use, f"{joined}.unbind()")
+            edit.replace(use, f"{site.helper(runtime._stacked)}({name}){'.flip(0)' * (use is not read)}.unbind()")
         else:
             edit.replace(
                 use, f"{joined}.split({site.helper(runtime._joined)}({collected.lengths}).tolist(), dim={dim})"
@@ -163,6 +159,7 @@ def accept_optional_items(site: Site, edit: Edit, name: str, branch: ast.stmt) -
     collected = plan(site, name, loops[-1] if loops else branch)
     if collected.lengths:
         raise Decline(f"`{name}` is read item by item, and one side of the branch appends to it")
-    already = [use for use in collected.uses if ast.unparse(site.parents[use]).startswith(site.helper(runtime._joined))]
+    helper = site.helper(runtime._stacked if collected.holds_numbers else runtime._joined)
+    already = [use for use in collected.uses if ast.unparse(site.parents[use]).startswith(helper)]
     collected.uses = [use for use in collected.uses if use not in already]
     rewrite_readers(site, edit, collected, joins_always=True)

@@ -90,10 +90,7 @@ def _is_blocked(site: Site, node: ast.ListComp | ast.GeneratorExp) -> bool:
 
 def _as_loop(site: Site, node: ast.ListComp | ast.GeneratorExp) -> Edit:
     statement = site.statement_of(node)
-    path = list(site.ancestors(node))
-    if isinstance(statement, ast.While) or any(
-        isinstance(each, ast.IfExp | ast.BoolOp | ast.Lambda) for each in path[: path.index(statement)]
-    ):
+    if not site.runs_once(node):
         raise Decline("the comprehension is evaluated only under a condition")
     liveness = Liveness(site.function)
     taken = liveness.before[statement] | liveness.after[statement]

@@ -105,7 +105,11 @@ class LoopLowering:
             options.append("start=1")
         if lists:
             options += [f"lists={_tuple(lists)}", f"dims={_tuple([str(dim) for _, dim in self._lists])}"]
-            options += ["entered=True"] * bool(self._items and self._items.are_pieces() and not first_round)
+            is_over_pieces = self._items is not None and self._items.are_pieces()
+            if count and not first_round and self._trial_may_fail(index, count, item, every_case=not is_over_pieces):
+                options.append(f"trial={site.helper(runtime._shapes_only)}")
+            elif is_over_pieces and not first_round:
+                options.append("entered=True")
         elif needs_settling and not state.starts_as_none:
             options.append("settle=True")
 
@@ -125,6 +129,21 @@ class LoopLowering:
         if lists:
             edit.notes.append("a loop operator copies its buffers in each round, so long loops can cost more than 2x")
         return self._resolver.finish(edit.replace_statements(loop, loop, code))
+
+    def _trial_may_fail(self, index: str, count: str, item: str, every_case: bool) -> bool:
+        """Whether a first round raises on some input for which the loop runs none."""
+        site, loop = self._site, self._loop
+        one_round = block(f"for {index} in [0]", item, site.block(loop.body))
+        for _, scope in site.scopes_by_case(loop, every_case) if not jumps(loop.body, ast.Return) else ():
+            try:
+                scope = site.run(lines(*self._hoisted.statements(), f"{index} = {count}"), scope)
+            except Exception:
+                return False
+            try:
+                site.run(one_round if scope[index] < 1 else "", scope)
+            except Exception:
+                return True
+        return False
 
     def _most_rounds(self, growing: str) -> str:
         """How far a rising count is from the limit that the loop tests it against. A buffer too small raises."""

@@ -28,6 +28,28 @@ def _settled(before, after):
     return after if before is None else before
 
 
+def _shapes_only(one_round, values):
+    """Zeros like the state and the rows that a round gives, for a round that may fail when the loop runs none.
+
+    Export drops from a side of `torch.cond` what its result does not need. Rows that vary in number come back as none.
+    """
+    boxed, is_static = _boxed(values), torch.fx.experimental.symbolic_shapes.has_static_value
+
+    def blank(value):
+        if isinstance(value, (tuple, list)):
+            return (list if isinstance(value, list) else tuple)([blank(item) for item in value])
+        if isinstance(value, dict):
+            return {key: blank(item) for key, item in value.items()}
+        return torch.zeros(value.shape, dtype=value.dtype, device=value.device)
+
+    def side():
+        after, rows = one_round(_unknown(0), _unboxed(_boxed(_unboxed(boxed))))
+        rows = [part if is_static(part.shape[0]) else part.new_zeros(0, *part.shape[1:]) for part in rows]
+        return blank(_boxed((after, rows)))
+
+    return _unboxed(torch.cond(torch.ones((), dtype=torch.bool), side, side))
+
+
 def _loop(step, state, fixed=(), count=None, test=None, written=0, start=0, settle=False):
     """`state = step(index, *state, *fixed)`, for `count` rounds or while `test` holds; a loop operator under export.
 
@@ -82,6 +104,11 @@ def _joined(items, dim=None):
     return torch.cat([part if part.device == device else part.to(device) for part in parts], dim or 0)
 
 
+def _stacked(items):
+    """`_joined` for a list that may be empty."""
+    return _joined(items) if items else torch.zeros(0, dtype=torch.long)
+
+
 def _extended(items, numbers, last=0):
     """`items.extend(numbers.tolist())` in a loop. Returns the list's last item, given the one before."""
     if not torch.compiler.is_exporting():
@@ -93,10 +120,12 @@ def _extended(items, numbers, last=0):
     return torch.cat([numbers.new_full((1,), last), numbers]).index_select(0, place).item()
 
 
-def _collect(step, state, fixed=(), count=None, test=None, written=0, start=0, lists=(), dims=(), entered=False):
+def _collect(
+    step, state, fixed=(), count=None, test=None, written=0, start=0, lists=(), dims=(), entered=False, trial=None
+):
     """`_loop` for a step that also appends to `lists`, whose items are later joined along `dims` (None: stacked).
 
-    With `entered`, the exported program needs at least one round.
+    With `entered`, the exported program needs at least one round. `trial` stands in for a round run outside the loop.
     """
     if not torch.compiler.is_exporting():
         return _loop(lambda *values: step(*values, *lists), state, fixed, count, test, written, start)
@@ -124,9 +153,10 @@ def _collect(step, state, fixed=(), count=None, test=None, written=0, start=0, l
 
     # A round outside the loop gives the items' shapes. Unless each round adds as many, a first pass counts them.
     copies = _unboxed(_boxed(state))
-    after, samples = one_round(_unknown(0), (*(state if entered else copies)[:written], *copies[written:], *fixed))
+    values = (*(state if entered else copies)[:written], *copies[written:], *fixed)
+    after, samples = one_round(_unknown(0), values) if trial is None else trial(one_round, values)
     is_static = torch.fx.experimental.symbolic_shapes.has_static_value
-    is_regular = count is not None and all([is_static(part.shape[0]) for part in samples])
+    is_regular = count is not None and all([is_static(part.shape[0]) and part.shape[0] > 0 for part in samples])
     totals = [torch.sym_max(count - start, 0) * part.shape[0] for part in samples] if is_regular else None
     if entered:
         state, start, used = (*state[:written], *after[written:]), 1, [part.shape[0] for part in samples]

@@ -10,7 +10,7 @@ import torch
 
 from autofix.analysis.effects import effects_of
 from autofix.analysis.liveness import Liveness, jumps, maybe_bound_before
-from autofix.analysis.names import bound, read
+from autofix.analysis.names import bound, own_nodes, read
 from autofix.analysis.variables import Variables
 from autofix.patterns.loops.collected import growths_of
 from autofix.rewrite.pattern import Decline
@@ -21,6 +21,8 @@ class LoopState:
     def __init__(self, site: Site, loop: ast.For | ast.While) -> None:
         self.variables = Variables(site, loop)
         self._site, self._loop = site, loop
+        if any(isinstance(node, ast.Yield | ast.YieldFrom) for node in own_nodes(loop.body)):
+            raise Decline("the loop yields")
         targets = bound(loop.target) if isinstance(loop, ast.For) else []
         effects = effects_of(loop.body, site.facts, self.variables.tensors)
         if effects.grown and any(name in targets for name in effects.grown):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from autofix.analysis.names import argument, bound, loads
+from autofix.analysis.names import argument, bound, loads, same
 from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.pad_segments import padding_options
 from autofix.patterns.ragged.representation import Mapped, bindings
@@ -42,7 +42,8 @@ class FilledMask(Pattern):
     """`pad_sequence` over `ones(n)`, `zeros(n)`, `full((n,), c)` or `arange(n)` becomes a comparison with the lengths.
 
     One row is made at the longest length and cut to each of the others, so its dtype, device and fill stay the
-    model's own. `batch_first`, `padding_value` and `padding_side` keep their meaning.
+    model's own. `batch_first`, `padding_value` and `padding_side` keep their meaning. `block_diag` over square blocks
+    of that kind, or their triangles, is cut from the largest block in the same way.
     """
 
     name = "filled-mask"
@@ -72,6 +73,14 @@ class FilledMask(Pattern):
         Example(
             """
             def forward(self, lengths):
+                return torch.block_diag(*[torch.ones(n, n, dtype=torch.bool).tril() for n in lengths.tolist()])
+            """,
+            "torch.tensor([4, 2, 3])",
+            "({0: n},)",
+        ),
+        Example(
+            """
+            def forward(self, lengths):
                 return pad_sequence([torch.ones(n) / n for n in lengths], batch_first=True)
             """,
             "torch.tensor([4, 2, 3])",
@@ -86,8 +95,9 @@ class FilledMask(Pattern):
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
-        for call, items, resolver in consumers(site, pad_sequence):
-            if not isinstance(items, Mapped) or not (found := _Row(site, items).sized()):
+        for call, items, resolver in consumers(site, pad_sequence, torch.block_diag):
+            is_square = site.calls(call, torch.block_diag)
+            if not isinstance(items, Mapped) or not (found := _Row(site, items, is_square).sized()):
                 continue
             template, lengths = found
             edit = site.edit("the list of filled rows becomes a comparison with the lengths")
@@ -95,10 +105,11 @@ class FilledMask(Pattern):
                 name = site.fresh("row_lengths")
                 edit.insert_before(resolver.consumer, f"{name} = {lengths}")
                 lengths = name
-            row = site.fresh("longest_row")
+            row = site.fresh("largest_block" if is_square else "longest_row")
             edit.insert_before(resolver.consumer, f"{row} = {template.replace(_LONGEST, f'{lengths}.max().item()')}")
+            helper = site.helper(runtime._corner_blocks if is_square else runtime._pad_prefixes)
             arguments = ", ".join([row, lengths, *padding_options(site, call)])
-            yield resolver.finish(edit.replace(call, f"{site.helper(runtime._pad_prefixes)}({arguments})"))
+            yield resolver.finish(edit.replace(call, f"{helper}({arguments})"))
 
 
 _LONGEST = "LONGEST_ROW_"
@@ -107,8 +118,8 @@ _LONGEST = "LONGEST_ROW_"
 class _Row:
     """Finds the one place where the element depends on the round: the length of a filled tensor."""
 
-    def __init__(self, site: Site, items: Mapped) -> None:
-        self._site, self._items = site, items
+    def __init__(self, site: Site, items: Mapped, is_square: bool) -> None:
+        self._site, self._items, self._is_square = site, items, is_square
         self._vectoriser: Vectoriser | None = None
         self._lengths = ""
         self._assigned = {bound(each)[0]: each.value for each in items.body if len(bound(each)) == 1}
@@ -125,6 +136,8 @@ class _Row:
                 return self._code(self._assigned.pop(name))
             case ast.Call(ast.Attribute(inner, method)) if method in _CASTS:
                 return self._around(node, inner)
+            case ast.Call() if self._is_square and (triangle := site.operation(node, "tril", "triu")):
+                return self._around(node, triangle.args[0])
             case ast.UnaryOp(_, inner):
                 return self._around(node, inner)
             case ast.BinOp(left, _, right):
@@ -132,7 +145,7 @@ class _Row:
             case ast.Call(_, [ast.BinOp(ast.List([value]), ast.Mult(), count) as data]) if site.calls(
                 node, torch.tensor
             ):
-                one = self._with(node, data, f"[{site.code(value)}]", [value])
+                one = self._with(node, [data], f"[{site.code(value)}]", [value])
                 self._measure(count)
                 return f"{one}.expand({_LONGEST})"
             case ast.Call(function):
@@ -141,14 +154,16 @@ class _Row:
                 if size and (is_method or site.calls(node, *_FACTORIES)):
                     if site.calls(node, torch.arange) and len(node.args) > 1:
                         return None
-                    length = size.elts[0] if isinstance(size, ast.Tuple | ast.List) else size
-                    self._measure(length)
-                    return self._with(node, length, _LONGEST)
+                    sizes = size.elts if isinstance(size, ast.Tuple | ast.List) else [size, *node.args[1:]]
+                    if self._is_square and (len(sizes) != 2 or not same(*sizes)):
+                        return None
+                    self._measure(sizes[0])
+                    return self._with(node, sizes[: 1 + self._is_square], _LONGEST)
         return None
 
     def _around(self, node: ast.expr, inner: ast.expr) -> str | None:
         code = self._code(inner)
-        return code and self._with(node, inner, atom(code))
+        return code and self._with(node, [inner], atom(code))
 
     def _measure(self, length: ast.expr) -> None:
         self._vectoriser = vectoriser_for(self._site, self._items)
@@ -156,10 +171,12 @@ class _Row:
             raise Decline("the rows all have one length")
         self._lengths = self._vectoriser.code(length)
 
-    def _with(self, node: ast.expr, inner: ast.expr, code: str, also: list[ast.expr] | None = None) -> str:
+    def _with(self, node: ast.expr, inner: list[ast.expr], code: str, also: list[ast.expr] | None = None) -> str:
         local = set(bound([self._items.target, *self._items.body]))
-        inside = set(ast.walk(inner)) - {part for each in also or [] for part in ast.walk(each)}
-        replace = {**self._items.renamed, inner: code}
+        inside = {part for each in inner for part in ast.walk(each)} - {
+            part for each in also or [] for part in ast.walk(each)
+        }
+        replace = {**self._items.renamed, **dict.fromkeys(inner, code)}
         for name in loads(node):
             parent = self._site.parents[name]
             if name.id in local and name not in inside:

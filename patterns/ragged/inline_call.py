@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Iterator
 
 from autofix.analysis.liveness import jumps
-from autofix.analysis.names import COMPREHENSIONS, bound, own_nodes, parameters, read
+from autofix.analysis.names import bound, own_nodes, parameters, read
 from autofix.observe.facts import Value
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import LAST_RESORT, Decline, Example, Pattern
@@ -76,8 +76,10 @@ def _is_ragged(site: Site, node: ast.expr) -> bool:
         return tuple(item.plain if item.is_number else item.shape for item in value.items)
 
     facts = site.facts
-    return facts.is_a(node, list | tuple) and (
-        facts.varies(node, lengths) or (facts.follows_data(node) and facts.varies(node, sizes))
+    return (
+        facts.is_a(node, type(iter([])))
+        or facts.is_a(node, list | tuple)
+        and (facts.varies(node, lengths) or (facts.follows_data(node) and facts.varies(node, sizes)))
     )
 
 
@@ -91,17 +93,13 @@ def definition_of(site: Site, call: ast.Call) -> ast.FunctionDef | None:
 def inlined_call(site: Site, call: ast.Call, callee: ast.FunctionDef) -> Edit:
     statement, last = site.statement_of(call), callee.body[-1]
     decorators = [ast.unparse(each) for each in callee.decorator_list]
-    path = list(site.ancestors(call))
     if set(decorators) - {"staticmethod"} or callee.args.vararg or callee.args.kwarg:
         raise Decline(f"`{callee.name}` has a decorator or takes any number of arguments")
     is_procedure = isinstance(statement, ast.Expr) and statement.value is call and not jumps(callee.body, ast.Return)
     result = last.value if isinstance(last, ast.Return) and not jumps(callee.body[:-1], ast.Return) else None
     if result is None and not is_procedure:
         raise Decline(f"`{callee.name}` does not end in its only return")
-    if any(
-        isinstance(each, (*COMPREHENSIONS, ast.IfExp, ast.BoolOp, ast.While))
-        for each in path[: path.index(statement) + 1]
-    ):
+    if not site.runs_once(call):
         raise Decline(f"`{callee.name}` is called under a condition or in a comprehension")
 
     positional = [each.arg for each in callee.args.posonlyargs + callee.args.args]

@@ -10,6 +10,7 @@ import torch
 from autofix.analysis.effects import list_growth
 from autofix.analysis.liveness import Liveness, always_leaves, jumps, needed_by
 from autofix.analysis.names import argument, bound, loads, own_nodes
+from autofix.observe.facts import Value
 from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.resolver import Resolver, starts_empty
 from autofix.patterns.ragged.vectorise import Vectoriser, numbers_of, some_device
@@ -61,13 +62,30 @@ def rewrite_use(site: Site, edit: Edit, use: ast.expr, tensor: str, shared: bool
             name, ending = site.resolve(parent.func).__name__, "" if facts.is_tensor(parent) else ".item()"
             edit.replace(parent, f"{owner}.shape[0]" if name == "len" else f"{owner}.{name}(){ending}")
             return
+        if site.calls(parent, any, all):
+            edit.replace(parent, f"{owner}.bool().{site.resolve(parent.func).__name__}().item()")
+            return
+        if site.calls(parent, set) and site.calls(site.parents[parent], len) and facts.always(use, _holds_integers):
+            edit.replace(site.parents[parent], f"{owner}.unique().shape[0]")
+            return
+        if site.calls(parent, sorted) and {each.arg for each in parent.keywords} <= {"reverse"}:
+            order = "".join(f"descending={site.code(each.value)}" for each in parent.keywords)
+            rewrite_use(site, edit, parent, f"{owner}.sort({order}).values", False)
+            return
         if site.calls(parent, torch.stack):
             edit.replace(parent, f"{owner}.clone()" if shared else tensor)
             return
-    is_test = getattr(parent, "test", None) is use or (
-        isinstance(parent, ast.UnaryOp) and isinstance(parent.op, ast.Not)
-    )
-    edit.replace(use, f"({owner}.shape[0] > 0)" if is_test else f"{owner}.tolist()")
+    edit.replace(use, f"({owner}.shape[0] > 0)" if is_tested(site, use) else f"{owner}.tolist()")
+
+
+def is_tested(site: Site, use: ast.expr) -> bool:
+    parent = site.parents[use]
+    return getattr(parent, "test", None) is use or isinstance(getattr(parent, "op", None), ast.Not)
+
+
+def _holds_integers(value: Value) -> bool:
+    """A set keeps tensors, and NaN, apart by identity."""
+    return all(item.type is int for item in value.items)
 
 
 class Builder:

@@ -4,12 +4,13 @@ import ast
 from collections.abc import Iterator
 
 import torch
+from torch.nn.utils.rnn import pack_sequence, unpad_sequence
 
-from autofix.analysis.names import loads, own_nodes
+from autofix.analysis.names import argument, loads, own_nodes
 from autofix.patterns.loops.lowering import blocked_loops
 from autofix.patterns.ragged.resolver import CATS, Resolver, starts_empty
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Example, Pattern
+from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
 from autofix.source.layout import lines
 from autofix.source.locate import extent
@@ -18,8 +19,8 @@ from autofix.source.locate import extent
 class PlainLists(Pattern):
     """Other spellings of building and joining a list become `append`, `cat` and `stack`, which other patterns know.
 
-    It covers `insert(0, x)` and `reverse()`, tuples grown with `+`, `map`, `first, *rest = items`, and `vstack`,
-    `hstack` and `column_stack`.
+    It covers `insert(0, x)` and `reverse()`, tuples grown with `+`, `map`, `first, *rest = items`, `vstack`, `hstack`,
+    `column_stack`, `pack_sequence` and `unpad_sequence`.
     """
 
     name = "plain-lists"
@@ -77,6 +78,7 @@ class PlainLists(Pattern):
                 count=rows.shape[0],
                 lists=(sums,),
                 dims=(None,),
+                entered=True,
             )
             return _joined(sums).flip(0)
         """
@@ -94,6 +96,10 @@ class PlainLists(Pattern):
             elif site.calls(call, torch.vstack, torch.row_stack, torch.hstack, torch.column_stack) and call.args:
                 is_dynamic = site.facts.length_varies(call.args[0]) and (is_near or _touches(site, call, call.args[0]))
                 changed.append(is_dynamic and _plain_join(site, edit, call))
+            elif site.calls(call, unpad_sequence) and len(call.args) > 1 and site.frame.within(call):
+                changed.append(bool(edit.replace(call, _unpadded(site, call))))
+            elif site.calls(call, pack_sequence) and call.args and site.frame.within(site.statement_of(call)):
+                changed.append(_padded_first(site, edit, call))
         match site.statement:
             case ast.Assign([ast.Tuple([*firsts, ast.Starred(ast.Name(rest))])], value):
                 whole = site.atom(value)
@@ -118,6 +124,27 @@ def _plain_join(site: Site, edit: Edit, call: ast.Call) -> bool:
     else:
         function, dim = ("cat", 1) if rank > 1 else ("cat", 0) if site.calls(call, torch.hstack) else ("stack", 1)
     edit.replace(call.func, f"torch.{function}").insert_behind(call.args[0], f", dim={dim}")
+    return True
+
+
+def _unpadded(site: Site, call: ast.Call) -> str:
+    first, row, length = argument(call, 2, "batch_first"), site.fresh("row"), site.fresh("length")
+    if not (isinstance(first, ast.Constant) and first.value):
+        raise Decline("without `batch_first=True`, `unpad_sequence` transposes its input in place")
+    rows = f"zip({site.code(call.args[0])}, {site.atom(call.args[1])}.tolist())"
+    return f"[{row}[torch.arange({row}.shape[0], device={row}.device) < {length}] for {row}, {length} in {rows}]"
+
+
+def _padded_first(site: Site, edit: Edit, call: ast.Call) -> bool:
+    sequences, item, module = site.fresh("sequences"), site.fresh("item"), "torch.nn.utils.rnn"
+    if isinstance(call.args[0], ast.Name):
+        sequences = call.args[0].id
+    else:
+        edit.insert_before(site.statement_of(call), f"{sequences} = {site.code(call.args[0])}")
+    is_sorted = argument(call, 1, "enforce_sorted")
+    arguments = [f"{module}.pad_sequence({sequences})", f"torch.tensor([{item}.shape[0] for {item} in {sequences}])"]
+    arguments += [f"enforce_sorted={site.code(is_sorted)}"] if is_sorted else []
+    edit.replace(call, f"{module}.pack_padded_sequence({', '.join(arguments)})")
     return True
 
 

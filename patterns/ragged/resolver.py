@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -86,11 +87,33 @@ class Resolver:
         if site.calls(call, zip):
             parts = [self.resolve(*each) for operand in call.args for each in self._spread(operand, known)]
             return Zipped(tuple(filter(None, parts))) if parts and all(parts) else None
+        if site.calls(call, itertools.count) and len(call.args) < 2 and not call.keywords:
+            return Counting(*(self.number(each, known) for each in call.args))
+        if site.calls(call, itertools.pairwise, itertools.accumulate) and len(call.args) == 1:
+            return self._neighbours(call, known)
         if site.calls(call, enumerate, reversed) and (inner := self.resolve(call.args[0], known)):
             start = argument(call, 1, "start")
             counting = Counting(self.number(start, known)) if start else Counting()
             return Reversed(inner) if site.calls(call, reversed) else Zipped((counting, inner))
         return None
+
+    def _neighbours(self, call: ast.Call, known: Substitution) -> Items | None:
+        """`pairwise` of rows, and `accumulate` of whole numbers."""
+        rows = self.resolve(call.args[0], known)
+        if not isinstance(rows, Rows) or rows.dim:
+            return None
+        tensor = atom(rows.tensor)
+        if self.site.calls(call, itertools.pairwise):
+            return Zipped((replace(rows, tensor=f"{tensor}[:-1]"), replace(rows, tensor=f"{tensor}[1:]")))
+        given = self.facts.values(call.args[0])
+        if not rows.as_numbers or not all(item.type is int for value in given for item in value.items):
+            return None
+        initial = argument(call, 2, "initial")
+        if len(call.keywords) != bool(initial):
+            return None
+        sums = f"{tensor}.long().cumsum(0)"
+        padded = f"(torch.nn.functional.pad({sums}, (1, 0)) + {atom(self.number(initial, known))})" if initial else sums
+        return replace(rows, tensor=padded)
 
     def _spread(self, operand: ast.expr, known: Substitution) -> list[tuple[ast.expr, Substitution]]:
         return (self._members(operand.value) if isinstance(operand, ast.Starred) else None) or [(operand, known)]
@@ -288,8 +311,14 @@ def consumers(site: Site, *functions: object) -> Iterator[tuple[ast.Call, Items,
     """The calls of `functions` on a sequence that the blocker has a part in."""
     own = set(own_nodes(site.function.body))
     for call in site.everywhere(ast.Call):
-        sequence = argument(call, 0, "sequences", "tensors")
-        if sequence is None or call not in own or not site.calls(call, *functions):
+        if call not in own or not site.calls(call, *functions):
+            continue
+        match call.args:
+            case [ast.Starred(blocks)] if site.calls(call, torch.block_diag):
+                sequence: ast.expr | None = blocks
+            case _:
+                sequence = argument(call, 0, "sequences", "tensors")
+        if sequence is None:
             continue
         resolver = Resolver(site, site.statement_of(call))
         items = resolver.resolve(sequence)

@@ -58,6 +58,13 @@ def _pad_prefixes(row, lengths, batch_first=False, padding_value=0.0, padding_si
     return padded if batch_first else padded.transpose(0, 1).contiguous()
 
 
+def _corner_blocks(block, lengths):
+    """`torch.block_diag(*[block[:n, :n] for n in lengths])` for any number of lengths."""
+    torch._check((lengths.min() >= 0).long().item() > 0)
+    rows, places = _places(lengths.to(block.device))
+    return torch.where(rows[:, None] == rows, block[places[:, None], places], block.new_zeros(()))
+
+
 def _batch_segments(values, lengths, longest, dim):
     """The segments of `values` along `dim`, zero-padded and stacked on a new first axis."""
     torch._check(lengths.shape[0] >= 1)

@@ -6,10 +6,16 @@ from collections.abc import Iterator
 import torch
 
 from autofix.diagnose.obstacle import Kind
+from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
 from autofix.rewrite.site import Site, atom
 from autofix.source.files import FunctionId
+
+_SIZED = {
+    "view", "reshape", "expand", "repeat", "narrow", "arange", "zeros", "ones", "full", "empty", "new_zeros",
+    "new_ones", "new_full", "new_empty", "topk", "pad", "roll", "select",
+}  # fmt: skip
 
 
 class ExplicitItem(Pattern):
@@ -97,39 +103,18 @@ def _is_view(site: Site, node: ast.expr) -> bool:
 
 
 def _read(site: Site, node: ast.expr, inner: dict[ast.expr, str]) -> str:
+    if not site.facts.is_tensor(node):
+        return f"{site.helper(runtime._number)}({site.code(node, inner)})"
     return f"{atom(site.code(node, inner))}{'.clone()' * _is_view(site, node)}.item()"
 
 
 def _is_used_as_number(site: Site, node: ast.expr) -> bool:
     facts, parent = site.facts, site.parents.get(node)
-    if (
-        facts.rank(node) != 0
-        or not facts.is_tensor(node)
-        or not facts.is_integral(node)
-        or facts.dtype(node) == torch.bool
-    ):
+    # A loop's state may start as a number and go on as a tensor.
+    is_scalar = facts.always(node, lambda v: v.type is int or (v.is_tensor and v.shape == () and v.dtype != torch.bool))
+    if not is_scalar or not facts.is_integral(node) or facts.is_number(node):
         return False
     holder = site.parents[parent] if isinstance(parent, ast.Tuple | ast.List) else parent
     if isinstance(holder, ast.Slice) or (isinstance(holder, ast.Subscript) and holder.slice in (node, parent)):
         return True
-    sized = (
-        "view",
-        "reshape",
-        "expand",
-        "repeat",
-        "narrow",
-        "arange",
-        "zeros",
-        "ones",
-        "full",
-        "empty",
-        "new_zeros",
-        "new_ones",
-        "new_full",
-        "new_empty",
-        "topk",
-        "pad",
-        "roll",
-        "select",
-    )
-    return isinstance(holder, ast.Call) and ast.unparse(holder.func).rpartition(".")[2] in sized
+    return isinstance(holder, ast.Call) and ast.unparse(holder.func).rpartition(".")[2] in _SIZED

@@ -31,6 +31,26 @@ def _place(index, size):
     return place
 
 
+def _number(value):
+    """A number, or a 0-d tensor as a number."""
+    return value.clone().item() if isinstance(value, torch.Tensor) else value
+
+
+def _looked_up(table, key, default=None):
+    """`table[key]`, or `table.get(key, default)`, for a list or dict of numbers."""
+    if not torch.compiler.is_exporting():
+        return table[key] if default is None else table.get(key, default)
+    if not isinstance(table, dict):
+        table = dict(zip(range(-len(table), len(table)), [*table, *table]))
+    values = [*table.values(), 0 if default is None else default]
+    dtype = torch.float64 if any([isinstance(value, float) for value in values]) else torch.long
+    is_key = torch.tensor(list(table), dtype=torch.long) == _number(key)
+    if default is None:
+        torch._check(is_key.any().long().item() > 0)
+    place = torch.cat([is_key, is_key.new_ones(1)]).long().argmax(0, keepdim=True)
+    return torch.tensor(values, dtype=dtype).index_select(0, place).item()
+
+
 def _bit_length(number):
     """`number.bit_length()`, which a traced size lacks."""
     if not torch.compiler.is_exporting():

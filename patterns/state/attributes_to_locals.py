@@ -10,6 +10,7 @@ from autofix.analysis.liveness import jumps
 from autofix.analysis.names import own_nodes
 from autofix.patterns.branches.lowering import blocked_branch
 from autofix.patterns.loops.jumps import without_jumps
+from autofix.patterns.loops.lowering import blocked_loops
 from autofix.patterns.state import runtime
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
@@ -21,9 +22,9 @@ Place = tuple[str, str]
 
 
 class AttributesToLocals(Pattern):
-    """A branch that refills a table on `self` works on local variables, which are stored once it is over.
+    """A branch or loop that assigns to `self` works on local variables, which are stored once it is over.
 
-    The branch patterns can then lower it. Eager mode keeps its cache. The exported program keeps nothing between
+    Other patterns can then lower it. Eager mode keeps its cache or state. The exported program keeps nothing between
     calls, so it equals the first call of a fresh module; the report lists the attributes.
     """
 
@@ -98,8 +99,7 @@ class AttributesToLocals(Pattern):
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
-        branch = blocked_branch(site)
-        if not isinstance(branch, ast.If):
+        if (branch := blocked_block(site)) is None:
             return
         region, returns = [branch], jumps(branch, ast.Return)
         if returns:
@@ -134,9 +134,16 @@ class AttributesToLocals(Pattern):
         yield _edit(site, names).replace_statements(region[0], region[-1], code)
 
 
+def blocked_block(site: Site) -> ast.stmt | None:
+    """The branch or loop that export stumbled on."""
+    branch = blocked_branch(site)
+    loops = (loop for loop, _, _ in blocked_loops(site) if not jumps(loop, ast.Return))
+    return branch if isinstance(branch, ast.If) else next(loops, None)
+
+
 def _edit(site: Site, places: Iterable[Place]) -> Edit:
     listed = ", ".join(f"`{_read(place)}`" for place in places)
-    edit = site.edit(f"the branch works on local copies of {listed}")
+    edit = site.edit(f"the block works on local copies of {listed}")
     edit.assumptions.append(
         f"the exported program does not keep {listed} between calls; it equals a fresh module's first call"
     )
@@ -196,7 +203,11 @@ def _read(place: Place) -> str:
 
 
 def _exists(site: Site, branch: ast.stmt, place: Place) -> bool:
-    """Whether a fresh module already has a tensor or a number there."""
+    """Whether a fresh module already has a tensor or a number there, or the function has just put one there."""
+    earlier = site.siblings(branch)[: site.siblings(branch).index(branch)]
+    for statement in (each for each in reversed(earlier) if isinstance(each, ast.Assign)):
+        if place in [stored_by(site, target) for target in statement.targets]:
+            return site.facts.is_tensor(statement.value) or site.facts.is_number(statement.value)
     try:
         values = [site.run(f"value = {_read(place)}", scope)["value"] for scope in site.scopes(branch)[:1]]
     except Exception:

@@ -4,16 +4,15 @@ import ast
 from collections.abc import Iterator
 
 from autofix.analysis.names import own_nodes
-from autofix.patterns.branches.lowering import blocked_branch
 from autofix.patterns.ragged.inline_call import definition_of, inlined_call
-from autofix.patterns.state.attributes_to_locals import stored_by
+from autofix.patterns.state.attributes_to_locals import blocked_block, stored_by
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
 from autofix.rewrite.site import Site
 
 
 class InlineRefill(Pattern):
-    """A method that refills a table on `self` from inside a branch is written out where it is called.
+    """A method that assigns to `self` from inside a branch or loop is written out where it is called.
 
     attributes-to-locals then sees its stores. The method must be in the same file and must not return early. It stays
     in place for its other callers.
@@ -72,8 +71,7 @@ class InlineRefill(Pattern):
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
-        for statement in own_nodes(blocked_branch(site) or []):
-            if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
-                callee = definition_of(site, statement.value)
-                if callee and any(stored_by(site, node) for node in own_nodes(callee.body)):
-                    yield inlined_call(site, statement.value, callee)
+        for call in (node for node in own_nodes(blocked_block(site) or []) if isinstance(node, ast.Call)):
+            callee = definition_of(site, call)
+            if callee and any(stored_by(site, node) for node in own_nodes(callee.body)):
+                yield inlined_call(site, call, callee)

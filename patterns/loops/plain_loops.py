@@ -1,0 +1,164 @@
+from __future__ import annotations
+
+import ast
+import functools
+import itertools
+from collections.abc import Iterator
+
+from autofix.analysis.liveness import jumps
+from autofix.analysis.names import bound, own_nodes
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.site import Site
+from autofix.source.layout import block, lines
+
+
+class PlainLoops(Pattern):
+    """`reduce`, `next` over a generator, `itertools.count` and `yield` become loops that other patterns know.
+
+    A function that yields then makes all its items before the first is used, so it must end by itself.
+    """
+
+    name = "plain-loops"
+    rank = 106
+    examples = (
+        Example(
+            """
+            def forward(self, x):
+                for rounds in itertools.count(1):
+                    x = x / 2
+                    if rounds > 5 or x.abs().max() < 0.5:
+                        break
+                return x * rounds
+            """,
+            "torch.randn(5, 4)",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                size = next(bucket for bucket in (8, 64) if bucket >= x.shape[0])
+                return functools.reduce(lambda total, row: total.tanh() + row, x) / size
+            """,
+            "torch.randn(5, 4)",
+            "({0: n},)",
+        ),
+        Example(
+            """
+            def windows(self, x):
+                for start in range(0, x.shape[0], 8):
+                    yield x[start : start + 8].sum(0)
+
+            def forward(self, x):
+                return torch.stack(list(self.windows(x)))
+            """,
+            "torch.randn(19, 4)",
+            "({0: n},)",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                return functools.reduce(torch.mul, (x, x, x))
+            """,
+            "torch.randn(5, 4)",
+            "({0: n},)",
+            matches=False,
+        ),
+    )
+    after = """
+        def forward(self, x):
+            rounds = following = 1
+
+            def step(index, rounds, following, x, done):
+                rounds, following = following, following + 1
+                x = x / 2
+                done = (torch.scalar_tensor(rounds > 5, dtype=torch.bool) | (x.abs().max() < 0.5)).item()
+                return rounds, following, x, done
+
+            def goes_on(rounds, following, x, done):
+                return torch.sym_not(done)
+
+            done = False
+            rounds, following, x, done = _loop(step, (rounds, following, x, done), test=goes_on)
+            return x * rounds
+        """
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        if site.is_innermost and any(isinstance(node, ast.Yield) for node in own_nodes(site.function.body)):
+            yield _listed(site)
+        for loop in (node for node in site.ancestors(site.node) if isinstance(node, ast.For)):
+            if site.calls(loop.iter, itertools.count) and isinstance(loop.target, ast.Name) and not loop.iter.keywords:
+                yield _counting(site, loop, loop.iter)
+        for call in site.nearby(ast.Call):
+            match call.args:
+                case [_, sequence, *_] if site.calls(call, functools.reduce) and site.facts.length_varies(sequence):
+                    yield _reducing(site, call)
+                case [ast.GeneratorExp(_, [_]) as items, *_] if site.calls(call, next) and site.frame.within(call):
+                    yield _searching(site, call, items)
+
+
+def _listed(site: Site) -> Edit:
+    body, items = site.function.body, site.fresh("items")
+    yields = [node for node in own_nodes(body) if isinstance(node, ast.Yield | ast.YieldFrom)]
+    if site.function.decorator_list or jumps(body, ast.Return):
+        raise Decline("the generator has a decorator or returns early")
+    edit = site.edit(f"`{site.function.name}` collects what it yielded")
+    for node in yields:
+        if node.value is None or not isinstance(site.parents[node], ast.Expr):
+            raise Decline("the generator takes values from its caller, or yields none")
+        edit.replace(node, f"{items}.{'append' if isinstance(node, ast.Yield) else 'extend'}({site.code(node.value)})")
+    edit.insert_before(body[1 if ast.get_docstring(site.function) else 0], f"{items} = []")
+    return edit.insert_after(body[-1], f"return iter({items})")
+
+
+def _counting(site: Site, loop: ast.For, count: ast.Call) -> Edit:
+    name, following = site.code(loop.target), site.fresh("following")
+    start, step = (*map(site.code, count.args), *("0", "1")[len(count.args) :])
+    if len(count.args) > 1 and not isinstance(count.args[1], ast.Constant):
+        raise Decline("the count's step is not a constant")
+    advance = f"{name}, {following} = {following}, {following} + {step}"
+    code = lines(f"{name} = {following} = {start}", block("while True", advance, site.block(loop.body)))
+    return site.edit("the loop over `count` becomes `while True`").replace_statements(loop, loop, code)
+
+
+def _reducing(site: Site, call: ast.Call) -> Edit:
+    function, sequence, *initial = call.args
+    total, item, items = site.fresh("total"), site.fresh("item"), site.fresh("items")
+    match function:
+        case ast.Lambda(ast.arguments(args=[first, second]), body) if not bound(body):
+            names = {first.arg: total, second.arg: item}
+            used = (node for node in ast.walk(body) if isinstance(node, ast.Name) and node.id in names)
+            step = site.code(body, {node: names[node.id] for node in used})
+        case _:
+            step = f"{site.atom(function)}({total}, {item})"
+    code = lines(
+        f"{items} = {site.code(sequence)}",
+        f"{total} = {site.code(initial[0]) if initial else f'{items}[0]'}",
+        block(f"for {item} in {items}{'' if initial else '[1:]'}", f"{total} = {step}"),
+    )
+    return _hoisted(site, call, code, total, "`reduce` becomes a loop")
+
+
+def _searching(site: Site, call: ast.Call, items: ast.GeneratorExp) -> Edit:
+    (source,), found = items.generators, site.fresh("found")
+    names = {name: site.fresh(name) for name in bound(source.target)}
+    inside = (node for part in (items.elt, source.target, *source.ifs) for node in ast.walk(part))
+    replace = {node: names[node.id] for node in inside if isinstance(node, ast.Name) and node.id in names}
+    hit = lines(f"{found} = {site.code(items.elt, replace)}", "break")
+    for test in reversed(source.ifs):
+        hit = block(f"if {site.code(test, replace)}", hit)
+    loop = block(f"for {site.code(source.target, replace)} in {site.code(source.iter)}", hit)
+    if len(call.args) > 1:
+        code = lines(f"{found} = {site.code(call.args[1])}", loop)
+    elif site.facts.is_a(call, int):
+        is_found = site.fresh("is_found")
+        loop = loop.replace(f"{found} = ", f"{is_found}, {found} = True, ", 1)
+        code = lines(f"{is_found}, {found} = False, 0", loop, block(f"if not {is_found}", "raise StopIteration"))
+    else:
+        raise Decline("`next` has no default, and finds something other than a whole number")
+    return _hoisted(site, call, code, found, "`next` becomes a loop that breaks")
+
+
+def _hoisted(site: Site, call: ast.Call, code: str, result: str, summary: str) -> Edit:
+    if not site.runs_once(call):
+        raise Decline("the call is not evaluated just once for its statement")
+    return site.edit(summary).insert_before(site.statement_of(call), code).replace(call, result)
