@@ -127,7 +127,7 @@ def _forced_runs(job: Job, suite: Suite, attempt: Attempt, watched: Watched, for
 
 def _forced_original(suite: Suite, forced: Forced) -> nn.Module | None:
     """An earlier fix may have rewritten the unreached side too. None if a test is not the user's own."""
-    outcomes = {}
+    outcomes: dict[ast.expr, bool] = {}
     for watched, outcome in forced.items():
         written, rewritten = (
             [node for node in ast.walk(patches.function(watched.function)) if same(node, watched.node)]

@@ -88,8 +88,8 @@ def _bound_before(site: Site, branch: ast.If) -> Edit:
         raise Decline("the test's `:=` is not the first thing that it evaluates")
     name = first.target.id
     test = ast.unparse(ast.parse(f"({site.code(branch.test, {first: name})})"))
-    sides = block(f"if {test}", site.block(branch.body)), branch.orelse and block("else", site.block(branch.orelse))
-    code = lines(f"{name} = {site.code(first.value)}", *filter(None, sides))
+    otherwise = block("else", site.block(branch.orelse)) if branch.orelse else ""
+    code = lines(f"{name} = {site.code(first.value)}", block(f"if {test}", site.block(branch.body)), otherwise)
     return site.edit(f"`{name}` is bound before the test").replace_statements(branch, branch, code)
 
 

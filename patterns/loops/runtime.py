@@ -50,6 +50,17 @@ def _shapes_only(one_round, values):
     return _unboxed(torch.cond(torch.ones((), dtype=torch.bool), side, side))
 
 
+def _same_size(new, old):
+    """Tell export that a round leaves a tensor's shape as it was. The program checks it."""
+    if not (isinstance(new, torch.Tensor) and isinstance(old, torch.Tensor) and new.dim() == old.dim()):
+        return new
+    for axis, size in enumerate(old.shape):
+        if not torch.fx.experimental.symbolic_shapes.statically_known_true(new.shape[axis] == size):
+            torch._check(torch.scalar_tensor(new.shape[axis] == size, dtype=torch.long).item() > 0)
+            new = new.index_select(axis, torch.arange(size, device=new.device))
+    return new
+
+
 def _loop(step, state, fixed=(), count=None, test=None, written=0, start=0, settle=False):
     """`state = step(index, *state, *fixed)`, for `count` rounds or while `test` holds; a loop operator under export.
 
@@ -76,7 +87,8 @@ def _loop(step, state, fixed=(), count=None, test=None, written=0, start=0, sett
         position, values = index.item(), _unboxed(carried)
         torch._check(position >= 0)
         values = [value.clone() if place < written else value for place, value in enumerate(values)]
-        return index + 1, _boxed(tuple(step(position, *values, *_unboxed(constants))))
+        after = step(position, *values, *_unboxed(constants))
+        return index + 1, _boxed(tuple([_same_size(new, old) for new, old in zip(after, values)]))
 
     first = torch.scalar_tensor(start, dtype=torch.long)
     state = _unboxed(torch.while_loop(goes_on, body, (first, _boxed(tuple(state))))[1])
@@ -158,6 +170,9 @@ def _collect(
     is_static = torch.fx.experimental.symbolic_shapes.has_static_value
     is_regular = count is not None and all([is_static(part.shape[0]) and part.shape[0] > 0 for part in samples])
     totals = [torch.sym_max(count - start, 0) * part.shape[0] for part in samples] if is_regular else None
+    if is_regular:  # torch would assume that a derived size, such as `n - 1`, is not 1
+        is_known = torch.fx.experimental.symbolic_shapes.statically_known_true
+        totals = [total if is_static(total) or is_known(total >= 2) else _unknown(total) for total in totals]
     if entered:
         state, start, used = (*state[:written], *after[written:]), 1, [part.shape[0] for part in samples]
     else:  # It was only a trial, which decomposing drops.

@@ -164,7 +164,7 @@ def _by_place(site: Site, start: ast.stmt, name: str, width: int) -> Edit:
         done |= set(loads(statement)) - set(loads(item))
     for use in (each for each in _uses(site, name) if each not in done):
         parent = site.parents[use]
-        whole = site.parents.get(parent)
+        whole = site.parents[parent]
         if site.calls(parent, len) or is_tested(site, use):
             edit.replace(use, lists[0])
         elif isinstance(parent, ast.Starred) and site.calls(whole, zip) and len(whole.args) == 1:
@@ -176,7 +176,7 @@ def _by_place(site: Site, start: ast.stmt, name: str, width: int) -> Edit:
     return edit.replace_statements(start, start, lines(*(f"{each} = []" for each in lists)))
 
 
-def _place_taken(whole: ast.AST | None, source: ast.expr) -> int | None:
+def _place_taken(whole: ast.AST, source: ast.expr) -> int | None:
     """The 1 of `[item[1] for item in source]` or `[b for a, b in source]`."""
     match whole:
         case ast.ListComp(element, [ast.comprehension(target, items, [])]) if items is source:

@@ -176,7 +176,7 @@ class _Row:
         inside = {part for each in inner for part in ast.walk(each)} - {
             part for each in also or [] for part in ast.walk(each)
         }
-        replace = {**self._items.renamed, **dict.fromkeys(inner, code)}
+        replace: dict[ast.AST, str] = {**self._items.renamed, **{each: code for each in inner}}
         for name in loads(node):
             parent = self._site.parents[name]
             if name.id in local and name not in inside:
