@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from autofix.diagnose import divergence
+from autofix.diagnose.early_stop import is_merely_tiny
 from autofix.diagnose.export import Program, export, summary
 from autofix.diagnose.obstacle import Kind, Obstacle, StaleCode
 from autofix.diagnose.replay import failing_node
@@ -185,10 +186,10 @@ class Examiner:
         )
 
     def _refused_as_tiny(self, program: Program) -> list[Sample]:
-        """Nearly every model with a stride refuses these. That alone is no reason to rewrite it."""
-        run = self._suite.reference.runner(program.decomposed)
-        tiny = (case.sample for case in self._suite.cases if self._suite.is_tiny(case.sample))
-        return [sample for sample in tiny if program.guards.are_torchs_own(sample) and run(sample).error is not None]
+        suite = self._suite
+        run = suite.reference.runner(program.decomposed)
+        tiny = (case.sample for case in suite.cases if is_merely_tiny(program.guards, suite, case.sample))
+        return [sample for sample in tiny if run(sample).error is not None]
 
     def _drop_in_failure(self, attempt: Attempt, program: Program, verifier: Verifier) -> Failure | None:
         suite, module = self._suite, self.builder(attempt).build()

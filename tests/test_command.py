@@ -238,7 +238,7 @@ def test_writes_are_all_or_nothing(tmp_path):
     assert first.read_text() == "old" and sorted(tmp_path.iterdir()) == [first, second]
 
 
-def test_wheel_holds_the_engine_and_the_catalog(tmp_path):
+def test_wheel_holds_the_engine_and_the_catalog_and_repairs(tmp_path, folder):
     source = tmp_path / "source"
     source.mkdir()
     subprocess.run(
@@ -251,3 +251,11 @@ def test_wheel_holds_the_engine_and_the_catalog(tmp_path):
     engine = {path.relative_to(ROOT).as_posix() for path in (ROOT / "autofix").rglob("*.py")}
     patterns = {f"autofix/{path.relative_to(ROOT).as_posix()}" for path in (ROOT / "patterns").rglob("*.py")}
     assert packed == engine | patterns
+
+    python("-m", "pip", "install", "--no-deps", "--no-index", "--target", tmp_path / "site", *tmp_path.glob("*.whl"))
+    (folder / "gate.py").write_text(FACTORY)
+    installed = {"env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}, "capture_output": True, "text": True}
+    where = "import autofix.patterns.loops as loops; print(loops.__file__)"
+    assert subprocess.run([sys.executable, "-c", where], **installed).stdout.startswith(str(tmp_path / "site"))
+    done = subprocess.run([tmp_path / "site/bin/autofix", "fix", "gate.py:build", "--diff"], **installed)
+    assert done.returncode == 0 and "+        x = _cond(x.sum() > 0, if_true, if_false, x)" in done.stdout

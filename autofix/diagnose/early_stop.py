@@ -50,8 +50,11 @@ class EarlyStop:
 
 
 def turned_away(guards: Guards, suite: Suite, is_original: bool) -> Sample | None:
-    """An input that the first guard to fail excludes. Tiny sizes alone are no reason to rewrite a model."""
-    samples = [case.sample for case in suite.cases]
-    if is_original:
-        samples = [each for each in samples if not (suite.is_tiny(each) and guards.are_torchs_own(each))]
-    return guards.breaking(samples)
+    """An input that the first guard to fail excludes."""
+    samples = (case.sample for case in suite.cases)
+    return guards.breaking(each for each in samples if not (is_original and is_merely_tiny(guards, suite, each)))
+
+
+def is_merely_tiny(guards: Guards, suite: Suite, sample: Sample) -> bool:
+    """Nearly every model with a stride refuses such inputs. That alone is no reason to rewrite it."""
+    return suite.is_tiny(sample) and guards.are_torchs_own(sample)

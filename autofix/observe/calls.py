@@ -42,7 +42,9 @@ class CallGraph:
         return routes
 
     @contextlib.contextmanager
-    def recording(self, on_return: Callable[[FunctionId, FrameType], None], held: Container[int]) -> Iterator[None]:
+    def recording(
+        self, on_return: Callable[[FunctionId, FrameType], None], held: Container[int] = ()
+    ) -> Iterator[None]:
         """`held` are the ids of the modules that the model holds, which get their clones without a caller's help."""
         seen: set[tuple[CodeType, CodeType, int]] = set()
         returns: dict[CodeType, int] = defaultdict(int)

@@ -140,11 +140,11 @@ class Generator:
             raise CannotPad(None, "every output is a scalar, so `shapes` has no place to show an overflow")
         return [*(each.data for each in outputs), *((shape + 1) * holds - 1 for shape in shapes)]
 
-    def module_code(self, model: nn.Module, maxima: Mapping[Any, Any], target: Target) -> str:
+    def module_code(self, model: nn.Module, maxima: Mapping[Any, Any], target: Target | None = None) -> str:
         tensors = [node for node in self._placeholders if _is_tensor(node)]
         traced = [node.meta["val"] for node in tensors]
         graph = torch_private.trace_again(lambda *values: self._padded_run(maxima, *values), traced)
-        if target.respells:
+        if target and target.respells:
             graph = torch_private.trace_again(lambda *values: _Respelling(graph, target).run(*values), traced)
         sources = [self._source(model, node) for node in tensors]
         first = self._space.shapes.names[next(index for index, node in enumerate(self._inputs) if _is_tensor(node))]

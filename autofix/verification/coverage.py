@@ -17,7 +17,7 @@ from autofix.source.files import FunctionId
 from autofix.source.patchset import PatchSet
 from autofix.source.render import display_path
 from autofix.verification.running import Cost, Meter
-from autofix.verification.suite import Suite
+from autofix.verification.suite import CHEAP_ELEMENTS, Suite
 
 ENOUGH = 6
 """Inputs wanted for each outcome."""
@@ -85,7 +85,7 @@ def _exercise(suite: Suite, patches: PatchSet, watched: list[Watched], search: b
     def is_rare(found: list[tuple[Watched, str]], enough: int) -> bool:
         return any(outcome in each.needed and counts[each][outcome] < enough for each, outcome in found)
 
-    for case in sorted(suite.cases, key=lambda case: case.cost.elements > 2e6):  # witnesses are run often
+    for case in sorted(suite.cases, key=lambda case: case.cost.elements > CHEAP_ELEMENTS):  # witnesses are run often
         found = outcomes(case.sample)
         if is_rare(found, 3) and case not in suite.observed:
             suite.witnesses.append(case)

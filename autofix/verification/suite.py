@@ -30,6 +30,7 @@ SAME_SHAPE = 4
 REJECTIONS_KEPT = 24
 ATTEMPTS_PER_INPUT = 8
 CACHED_ELEMENTS = 20_000_000
+CHEAP_ELEMENTS = 2e6
 LOOP_WORK = 2e10
 LARGE_INPUT_BUDGET = 5e8
 """Elements for unusually large inputs, after which only those aimed at a guard are kept."""
@@ -167,8 +168,7 @@ class Suite:
         """A loop operator copies its buffers in each round, so its cost grows with the square of an input."""
         cost = self.reference.cost
         limit = max(LOOP_WORK, 100 * cost.operations * cost.elements)
-        light = [case for case in self.cases if case.cost.operations * case.cost.elements <= limit]
-        self.cases = [case for case in self.cases if case in light or case in self.witnesses]
+        self.cases = [c for c in self.cases if c.cost.operations * c.cost.elements <= limit or c in self.witnesses]
 
     def is_tiny(self, sample: Sample) -> bool:
         """Whether autofix drew it, under a quarter of the example's size on an axis with no declared range."""
@@ -183,7 +183,7 @@ class Suite:
     def observed(self) -> list[Case]:
         """The few cases that facts and quick checks use."""
         cost = self.reference.cost
-        most = Cost(max(3 * cost.operations, 2000), max(3 * cost.elements, 2e6))
+        most = Cost(max(3 * cost.operations, 2000), max(3 * cost.elements, CHEAP_ELEMENTS))
         cheap = [c for c in self.cases if c.cost.operations <= most.operations and c.cost.elements <= most.elements]
         chosen = cheap if len(cheap) >= OBSERVED // 2 else self.cases
         return list(dict.fromkeys([*chosen[:OBSERVED], *self.witnesses]))

@@ -36,6 +36,13 @@ def _window(shape, length, periodic, dtype, device):
     return torch.where(places.max() == 0, 1, window).to(dtype or torch.get_default_dtype())
 
 
+def _hann_window(length, periodic=True, *, dtype=None, device=None):
+    """`torch.hann_window` for a dynamic length."""
+    if not torch.compiler.is_exporting():
+        return torch.hann_window(length, periodic, dtype=dtype, device=device)
+    return _window(lambda phase: (torch.pi * phase).sin().square(), length, periodic, dtype, device)
+
+
 def _hamming_window(length, periodic=True, alpha=0.54, beta=0.46, *, dtype=None, device=None):
     """`torch.hamming_window` for a dynamic length."""
     if not torch.compiler.is_exporting():

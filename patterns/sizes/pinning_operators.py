@@ -15,7 +15,7 @@ from autofix.rewrite.site import Site
 _FORMS: dict[Any, Any] = {
     torch.as_tensor: runtime._as_tensor,
     torch.linspace: runtime._linspace,
-    torch.hann_window: runtime._hann_window,
+    torch.hann_window: operators._hann_window,
     torch.nn.functional.one_hot: runtime._one_hot,
     torch.take_along_dim: runtime._take_along_dim,
     torch.triu_indices: operators._triu_indices,

@@ -165,15 +165,6 @@ def _linspace(start, end, steps, dtype=None, device=None):
     return (start + (end - start) * places / places.max().clamp(min=1)).to(dtype or torch.get_default_dtype())
 
 
-def _hann_window(length, periodic=True, dtype=None, device=None):
-    """`torch.hann_window` for a dynamic length."""
-    if not torch.compiler.is_exporting():
-        return torch.hann_window(length, periodic, dtype=dtype, device=device)
-    places = torch.arange(length, dtype=torch.float64, device=device)
-    window = (torch.pi * places / (places.max() + periodic).clamp(min=1)).sin().square()
-    return torch.where(places.max() == 0, 1, window).to(dtype or torch.get_default_dtype())
-
-
 def _one_hot(tensor, num_classes=-1):
     """`one_hot` for a dynamic number of classes."""
     if not torch.compiler.is_exporting():

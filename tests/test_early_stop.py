@@ -1,0 +1,35 @@
+"""An export that can no longer hold is not traced to its end."""
+
+import pytest
+import torch
+from support import job_for
+
+import autofix
+from autofix.diagnose import early_stop
+
+SOURCE = """
+    def forward(self, x):
+        {first}
+        if torch.compiler.is_exporting():
+            traced.append("the rest")
+        return x
+"""
+
+
+def traced_after(load, first):
+    job = job_for(load, SOURCE.format(first=first), "torch.randn(5, 4)", "({0: torch.export.Dim.AUTO},)")
+    traced = type(job["mod"]).forward.__globals__["traced"] = []
+    with pytest.raises(autofix.RepairError) as caught:
+        autofix.repair(**job, examples=20, select=["fixed-count"])
+    assert caught.value.report.blockers[0].source.strip() == first
+    return traced
+
+
+def test_export_ends_at_a_pinned_size(load):
+    assert traced_after(load, "x = x / int(x.shape[0])") == []
+
+
+@pytest.mark.parametrize(("seconds", "traced"), [(-1, []), (torch.inf, ["the rest"])])
+def test_only_a_slow_export_ends_at_another_guard(load, monkeypatch, seconds, traced):
+    monkeypatch.setattr(early_stop, "SLOW_SECONDS", seconds)
+    assert traced_after(load, "x = x if x.shape[0] > 3 else -x") == traced
