@@ -18,7 +18,8 @@ class RecurrentLayers(Pattern):
     """`nn.LSTM`, `nn.GRU` and `nn.RNN` on a dynamic length, packed or not, run as a `scan` under export.
 
     torch unrolls these layers to the example's length. The loop uses the layer's own weights, in any number of layers
-    and both directions. A packed batch stays padded, and each row's state stops changing at its length.
+    and both directions. A packed batch stays padded, and each row's state stops changing at its length. Where a
+    back end rejects the `scan`, or the length depends on data, it is a slower `while_loop`.
     """
 
     name = "recurrent-layers"
@@ -77,20 +78,25 @@ class RecurrentLayers(Pattern):
         packing = [call for call in calls if site.calls(call, pack_padded_sequence, pad_packed_sequence)]
         if not any(site.frame.within(call) or site.frame.covers(call) for call in (*layers, *packing)):
             return
-        edit = site.edit("the recurrent layer runs as a scan under export")
-        edit.notes.append("the exported scan takes one step at a time: a small layer, or one on a GPU, costs over 2x")
-        for call in layers:
-            if not site.facts.always(call.func, lambda value: value.type in (nn.LSTM, nn.GRU, nn.RNN)):
-                raise Decline(f"`{ast.unparse(call.func)}` is a subclass with behaviour of its own")
-            start = min([*call.args, *(each.value for each in call.keywords)], key=site.source.span)
-            if not call.args:
-                raise Decline("the layer's input is passed by keyword")
-            edit.replace(call.func, site.helper(runtime._recurrent))
-            edit.insert_at(start, f"{site.code(call.func)}, ")
-        for call in packing:
-            is_packing = site.calls(call, pack_padded_sequence)
-            edit.replace(call.func, site.helper(runtime._pack_padded if is_packing else runtime._pad_packed))
-            lengths = argument(call, 1, "lengths") if is_packing else None
-            if lengths is not None and (listed := site.operation(lengths, "tolist")):
-                edit.replace(lengths, f"{site.atom(listed.args[0])}.cpu()")
-        yield edit
+        yield _lowered(site, layers, packing, as_loop=False)
+        yield _lowered(site, layers, packing, as_loop=True)
+
+
+def _lowered(site: Site, layers: list[ast.Call], packing: list[ast.Call], as_loop: bool) -> Edit:
+    edit = site.edit(f"the recurrent layer runs as a {'loop' if as_loop else 'scan'} under export")
+    edit.notes.append("the exported layer takes one step at a time: a small layer, or one on a GPU, costs over 2x")
+    for call in layers:
+        if not site.facts.always(call.func, lambda value: value.type in (nn.LSTM, nn.GRU, nn.RNN)):
+            raise Decline(f"`{ast.unparse(call.func)}` is a subclass with behaviour of its own")
+        if not call.args:
+            raise Decline("the layer's input is passed by keyword")
+        start = min([*call.args, *(each.value for each in call.keywords)], key=site.source.span)
+        edit.replace(call.func, site.helper(runtime._recurrent_loop if as_loop else runtime._recurrent))
+        edit.insert_at(start, f"{site.code(call.func)}, ")
+    for call in packing:
+        is_packing = site.calls(call, pack_padded_sequence)
+        edit.replace(call.func, site.helper(runtime._pack_padded if is_packing else runtime._pad_packed))
+        lengths = argument(call, 1, "lengths") if is_packing else None
+        if lengths is not None and (listed := site.operation(lengths, "tolist")):
+            edit.replace(lengths, f"{site.atom(listed.args[0])}.cpu()")
+    return edit

@@ -4,10 +4,10 @@
 import torch
 
 
-def _scan(step, state, rows, reverse):
+def _scan(step, state, rows, reverse, as_loop):
     """torch's `scan`, for outputs shaped like `state[0]`. It takes no length that depends on data; a loop does."""
     length, shapes = rows[0].shape[0], torch.fx.experimental.symbolic_shapes
-    if not (torch.compiler.is_dynamo_compiling() or shapes.free_unbacked_symbols(length)):
+    if not (as_loop or torch.compiler.is_dynamo_compiling() or shapes.free_unbacked_symbols(length)):
         return torch._higher_order_ops.scan(step, state, rows, reverse=reverse)
     count = torch.scalar_tensor(length, dtype=torch.long)
 
@@ -20,7 +20,7 @@ def _scan(step, state, rows, reverse):
     return torch.while_loop(lambda index, *_: index < count, body, first)[1:]
 
 
-def _recurrent_direction(rnn, suffix, x, state, lengths):
+def _recurrent_direction(rnn, suffix, x, state, lengths, as_loop):
     """One layer and direction of an RNN, GRU or LSTM on (time, batch, features): its last state, and its outputs."""
     linear, mode, size = torch.nn.functional.linear, rnn.mode, rnn.hidden_size
     weight_ih, weight_hh = getattr(rnn, f"weight_ih_{suffix}"), getattr(rnn, f"weight_hh_{suffix}")
@@ -56,10 +56,10 @@ def _recurrent_direction(rnn, suffix, x, state, lengths):
     if lengths is not None:
         rows.append((torch.arange(x.shape[0], device=x.device)[:, None] < lengths)[..., None].to(x.dtype))
     state = [each.reshape(-1).clone().view(each.shape) for each in state]
-    return _scan(step, state, rows, reverse=suffix.endswith("reverse"))
+    return _scan(step, state, rows, suffix.endswith("reverse"), as_loop)
 
 
-def _recurrent(rnn, x, hx=None):
+def _recurrent(rnn, x, hx=None, as_loop=False):
     """`rnn(x, hx)` for a length that export need not know."""
     if not torch.compiler.is_exporting():
         return rnn(x, hx)
@@ -78,7 +78,8 @@ def _recurrent(rnn, x, hx=None):
     for layer in range(rnn.num_layers):
         outputs = []
         for name in directions:
-            state, output = _recurrent_direction(rnn, f"l{layer}{name}", y, [h[len(finals)] for h in hx], steps)
+            first = [h[len(finals)] for h in hx]
+            state, output = _recurrent_direction(rnn, f"l{layer}{name}", y, first, steps, as_loop)
             finals, outputs = [*finals, state], [*outputs, output]
         y = torch.cat(outputs, dim=2) if rnn.bidirectional else outputs[0]
     last = [torch.stack(states) for states in zip(*finals)]
@@ -89,6 +90,11 @@ def _recurrent(rnn, x, hx=None):
     elif rnn.batch_first:
         y = y.transpose(0, 1)
     return y, tuple(last) if rnn.mode == "LSTM" else last[0]
+
+
+def _recurrent_loop(rnn, x, hx=None):
+    """`_recurrent` for a back end that rejects its `scan`."""
+    return _recurrent(rnn, x, hx, as_loop=True)
 
 
 def _pack_padded(input, lengths, batch_first=False, enforce_sorted=True):
