@@ -33,8 +33,6 @@ BODIES = {
     "walrus in a test": "if (spare := x.shape[0] % 3) != 0:\n    x = F.pad(x, (0, 0, 0, 3 - spare))\nreturn x",
     "sorted by a key": "ranks = (x > 0).sum(1)\nreturn x[sorted(range(len(x)), key=lambda i: -ranks[i].item())]",
     "any and set": "counts = (x > 0).sum(1).tolist()\nreturn x * len(set(counts)) * any(k > 3 for k in counts)",
-    "state joined from pieces": "for _ in range(x.shape[0] // 2):\n"
-    "    x = torch.cat([part - part.mean(0) / 2 for part in x.split(3)])\nreturn x",
     "caught error": "try:\n    flip = bool(x.sum() < 0)\nexcept Exception:\n    flip = False\nreturn -x if flip else x",
     "dict assignment": "y = {'x': x}\nif x.sum() > 0:\n    y['y'] = x * 2\nelse:\n    y['y'] = x + 1\nreturn y",
     "flag inside a loop": "for _ in range(3):\n    if x.sum() < 0:\n        break\n    x = x - 0.3\nreturn x",

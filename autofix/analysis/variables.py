@@ -35,7 +35,8 @@ class Variables:
             node for node in self._site.everywhere(ast.Name) if node.id in names and isinstance(node.ctx, ast.Load)
         ]
         symbolic = {n.id for n in reads if (facts.follows_data(n) if from_data_only else not facts.is_static(n))}
-        return [name for name in names if name in symbolic | self._from_operators()]
+        symbolic |= self._from_operators()
+        return [name for name in names if name in symbolic]
 
     def _from_operators(self) -> set[str]:
         """The numbers that a lowered branch or loop takes, and those made from them. Export reads them from tensors."""
@@ -44,9 +45,8 @@ class Variables:
             return set()
         found = {name for name in parameters(site.function) if all(map(_is_numeric, self.values.get(name, [None])))}
         for node in site.everywhere(ast.Assign):
-            found |= (
-                set(bound(node)) if found & set(read(node.value)) and not site.facts.is_tensor(node.value) else set()
-            )
+            if found & set(read(node.value)) and not site.facts.is_tensor(node.value):
+                found |= set(bound(node))
         return found
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from autofix.analysis.liveness import jumps
 from autofix.analysis.names import bound, own_nodes
+from autofix.patterns.loops.lowering import blocked_loops
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
@@ -83,7 +84,7 @@ class PlainLoops(Pattern):
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
-        if site.is_innermost and any(isinstance(node, ast.Yield) for node in own_nodes(site.function.body)):
+        if any(isinstance(node, ast.Yield) for loop, _, _ in blocked_loops(site) for node in own_nodes(loop)):
             yield _listed(site)
         for loop in (node for node in site.ancestors(site.node) if isinstance(node, ast.For)):
             if site.calls(loop.iter, itertools.count) and isinstance(loop.target, ast.Name) and not loop.iter.keywords:
@@ -99,8 +100,9 @@ class PlainLoops(Pattern):
 def _listed(site: Site) -> Edit:
     body, items = site.function.body, site.fresh("items")
     yields = [node for node in own_nodes(body) if isinstance(node, ast.Yield | ast.YieldFrom)]
-    if site.function.decorator_list or jumps(body, ast.Return):
-        raise Decline("the generator has a decorator or returns early")
+    is_endless = any(isinstance(node, ast.While) and isinstance(node.test, ast.Constant) for node in own_nodes(body))
+    if site.function.decorator_list or jumps(body, ast.Return) or is_endless:
+        raise Decline("the generator has a decorator, returns early or may not end")
     edit = site.edit(f"`{site.function.name}` collects what it yielded")
     for node in yields:
         if node.value is None or not isinstance(site.parents[node], ast.Expr):

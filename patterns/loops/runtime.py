@@ -50,15 +50,21 @@ def _shapes_only(one_round, values):
     return _unboxed(torch.cond(torch.ones((), dtype=torch.bool), side, side))
 
 
-def _same_size(new, old):
-    """Tell export that a round leaves a tensor's shape as it was. The program checks it."""
-    if not (isinstance(new, torch.Tensor) and isinstance(old, torch.Tensor) and new.dim() == old.dim()):
+def _keeping_sizes(step):
+    """Tell export that a round leaves the state's shapes as they were. The program checks it."""
+
+    def resized(new, old):
+        is_pair = isinstance(new, torch.Tensor) and isinstance(old, torch.Tensor) and new.dim() == old.dim()
+        for axis, size in enumerate(old.shape if is_pair else ()):
+            if not torch.fx.experimental.symbolic_shapes.statically_known_true(new.shape[axis] == size):
+                torch._check(torch.scalar_tensor(new.shape[axis] == size, dtype=torch.long).item() > 0)
+                new = new.index_select(axis, torch.arange(size, device=new.device))
         return new
-    for axis, size in enumerate(old.shape):
-        if not torch.fx.experimental.symbolic_shapes.statically_known_true(new.shape[axis] == size):
-            torch._check(torch.scalar_tensor(new.shape[axis] == size, dtype=torch.long).item() > 0)
-            new = new.index_select(axis, torch.arange(size, device=new.device))
-    return new
+
+    def run(index, *values):
+        return tuple([resized(new, old) for new, old in zip(step(index, *values), values)])
+
+    return run if torch.compiler.is_exporting() else step
 
 
 def _loop(step, state, fixed=(), count=None, test=None, written=0, start=0, settle=False):
@@ -87,8 +93,7 @@ def _loop(step, state, fixed=(), count=None, test=None, written=0, start=0, sett
         position, values = index.item(), _unboxed(carried)
         torch._check(position >= 0)
         values = [value.clone() if place < written else value for place, value in enumerate(values)]
-        after = step(position, *values, *_unboxed(constants))
-        return index + 1, _boxed(tuple([_same_size(new, old) for new, old in zip(after, values)]))
+        return index + 1, _boxed(tuple(step(position, *values, *_unboxed(constants))))
 
     first = torch.scalar_tensor(start, dtype=torch.long)
     state = _unboxed(torch.while_loop(goes_on, body, (first, _boxed(tuple(state))))[1])

@@ -51,7 +51,7 @@ class TableLookup(Pattern):
             match node:
                 case ast.Subscript(table, key, ast.Load()):
                     operands = [table, key]
-                case ast.Call(ast.Attribute(table, "get"), [key, default]):
+                case ast.Call(ast.Attribute(table, "get"), [key, default]) if site.facts.is_number(default):
                     operands = [table, key, default]
                 case _:
                     continue

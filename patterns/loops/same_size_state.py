@@ -1,0 +1,67 @@
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from autofix.diagnose.obstacle import Kind
+from autofix.patterns.loops import runtime
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Example, Pattern
+from autofix.rewrite.site import Site
+
+
+class SameSizeState(Pattern):
+    """A lowered loop whose state is cut up and joined again in each round is told that the state keeps its size.
+
+    A loop operator needs that, and export cannot see it. The fuzzer must never have seen the size change, the program
+    checks it in each round, and the report lists it as an assumption.
+    """
+
+    name = "same-size-state"
+    rank = 760
+    kinds = (Kind.TRACE,)
+    examples = (
+        Example(
+            """
+            def forward(self, x):
+                for _ in range(x.shape[0] // 2):
+                    x = -torch.cat([x[x[:, 0] > 0], x[~(x[:, 0] > 0)]])
+                return x
+            """,
+            "torch.randn(6, 4)",
+            "({0: n},)",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                for _ in range(x.shape[0] // 2):
+                    x = -x[x[:, 0] > -1]
+                return x
+            """,
+            "torch.randn(6, 4)",
+            "({0: n},)",
+            matches=False,
+        ),
+    )
+    after = """
+        def forward(self, x):
+            def step(index, x):
+                _ = index
+                x = -torch.cat([x[x[:, 0] > 0], x[~(x[:, 0] > 0)]])
+                return (x,)
+
+            (x,) = _loop(_keeping_sizes(step), (x,), count=x.shape[0] // 2)
+            return x
+        """
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        if "same metadata" not in site.obstacle.message or not site.is_innermost:
+            return
+        lowered = {each.name for each in site.everywhere(ast.FunctionDef) if site.is_added(each)}
+        for call in site.nearby(ast.Call):
+            match call.args:
+                case [ast.Name(name) as step, ast.Tuple(state)] if name in lowered:
+                    names = ", ".join(f"`{ast.unparse(each)}`" for each in state)
+                    edit = site.edit("export is told that the loop's state keeps its size")
+                    edit.assumptions.append(f"a loop keeps the shapes of {names}; the program raises otherwise")
+                    yield edit.replace(step, f"{site.helper(runtime._keeping_sizes)}({name})")
