@@ -144,7 +144,7 @@ def _forced_original(suite: Suite, forced: Forced) -> nn.Module | None:
 
 def _forced_predicates(patches: PatchSet, forced: Forced) -> dict[Any, bool] | None:
     """The first argument of each test's branch operator, with its outcome. None if some test has none."""
-    outcomes = {}
+    outcomes: dict[Any, bool] = {}
     for watched, outcome in forced.items():
         nodes = ast.walk(patches.function(watched.function))
         calls = [node for node in nodes if isinstance(node, ast.Call) and len(node.args) > 2]
