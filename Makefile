@@ -8,7 +8,7 @@ demo: $(VENV)/.installed
 	$(BIN)/autofix fix corpus/core/chunked_encoder.py:build --diff
 
 test: $(VENV)/.installed
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

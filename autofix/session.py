@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -35,6 +36,7 @@ from autofix.verification.suite import Suite
 
 Progress = Callable[[str], None]
 SMALL_OPERATION = 50_000
+OBJECTS_PER_COLLECTION = 50_000
 
 
 @dataclass
@@ -52,8 +54,11 @@ class Result:
 
 @contextlib.contextmanager
 def contained() -> Iterator[None]:
-    """Keep the caller's random state, precision settings, thread count and terminal as they are."""
-    threads = torch.get_num_threads()
+    """Keep the caller's random state, precision settings, thread count, collector and terminal as they are."""
+    threads, thresholds = torch.get_num_threads(), gc.get_threshold()
+    if 0 < thresholds[0] < OBJECTS_PER_COLLECTION:
+        # Tracing makes so many objects that Python's default spends a tenth of the time looking for cycles.
+        gc.set_threshold(OBJECTS_PER_COLLECTION, *thresholds[1:])
     forget_control_flow()
     try:
         with (
@@ -66,6 +71,7 @@ def contained() -> Iterator[None]:
             yield
     finally:
         torch.set_num_threads(threads)
+        gc.set_threshold(*thresholds)
         forget_control_flow()
 
 

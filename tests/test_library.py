@@ -1,6 +1,7 @@
 """The promises of `repair`, `report` and `check`."""
 
 import copy
+import gc
 import json
 import pickle
 import random
@@ -11,6 +12,7 @@ import torch
 from support import HEADER, corpus_case, exported, job_for, patterns_of
 
 import autofix
+from autofix.session import OBJECTS_PER_COLLECTION
 
 GATE = """
     def forward(self, x):
@@ -346,3 +348,10 @@ def test_guard_on_an_axis_without_a_range_is_a_blocker(load, hint):
     job = job_for(load, source, "torch.randn(3, 4)", f"({{0: torch.export.Dim.{hint}}},)")
     program = exported(autofix.repair(**job, examples=40), job)
     assert [program(torch.ones(rows, 4)).max() for rows in (20, 21)] == [1, 2]
+
+
+def test_collector_is_left_as_it_was(load):
+    job, before = job_for(load, "def forward(self, x):\n    return x.sin()", *ROWS), gc.get_threshold()
+    autofix.repair(**job, examples=5)
+    assert gc.get_threshold() == before
+    assert before[0] < OBJECTS_PER_COLLECTION
