@@ -80,7 +80,7 @@ def seconds(function, *args, **kwargs):
     return time.perf_counter() - start
 
 
-def against(original, others, inputs, rounds=9):
+def against(original, others, inputs, rounds=41):
     """Median ratios to the original's time, taking turns so that drift hits all alike."""
     with torch.no_grad():
         times = [[seconds(function, *inputs) for function in (original, *others)] for _ in range(rounds + 1)][1:]

@@ -73,6 +73,14 @@ def test_crash_or_hang_costs_one_case_and_is_never_accepted(tmp_path):
     assert changes(corpus(tmp_path, "hang", "--json", "--timeout", 1))["hang"][0] == "timeout"
 
 
+def test_finished_case_cleans_up_after_itself(tmp_path):
+    finalizer = "lambda: (time.sleep(0.2), pathlib.Path(__file__).with_name('cleaned').touch())"
+    setup = f"import multiprocessing.util as u, pathlib, time\nu.Finalize(None, {finalizer}, exitpriority=0)\n"
+    (tmp_path / "fine.py").write_text(setup + FINE)
+    assert corpus(tmp_path).exit_code == 0
+    assert (tmp_path / "cleaned").exists()
+
+
 def test_counterexample_is_saved_and_replayed(tmp_path):
     # Export takes the first side for every input; only `draw` knows the value that matters.
     source = CASE.format("x if torch.compiler.is_exporting() else x + (x * 7 == 86415).float()")

@@ -13,6 +13,7 @@ from typing import Any
 from autofix.corpus.baseline import CaseResult
 from autofix.corpus.cases import CaseFile, Settings
 
+_CLEANUP_SECONDS = 5
 _running: set[Any] = set()
 
 
@@ -36,8 +37,10 @@ def run_isolated(case: CaseFile, settings: Settings) -> CaseResult:
         _running.add(process)
         sender.close()
         try:
-            late = CaseResult(name, "timeout", detail=f"still running after {settings.timeout:g} s")
-            result: CaseResult = receiver.recv() if receiver.poll(settings.timeout) else late
+            result = CaseResult(name, "timeout", detail=f"still running after {settings.timeout:g} s")
+            if receiver.poll(settings.timeout):
+                result = receiver.recv()
+                process.join(_CLEANUP_SECONDS)  # killed at once, it would leak its semaphores
         except EOFError:
             process.join()
             last = log.read_text(errors="replace").strip().splitlines()[-12:]
