@@ -2,10 +2,12 @@ from __future__ import annotations
 
 import ast
 import inspect
+import itertools
 from collections.abc import Iterator
 
+from autofix.analysis.effects import effects_of
 from autofix.analysis.liveness import jumps
-from autofix.analysis.names import bound, own_nodes, parameters, read
+from autofix.analysis.names import bound, loads, own_nodes, parameters, read
 from autofix.observe.facts import Value
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import LAST_RESORT, Decline, Example, Pattern
@@ -18,7 +20,8 @@ class InlineCall(Pattern):
     """A helper that takes or returns a list of dynamic length is written out where it is called.
 
     The list's producer and consumer then stand in one function, where the other ragged patterns see both. The helper
-    must be in the same file and end in its only `return`. It stays in place for its other callers.
+    must be in the same file and end in its only `return`. It stays in place for its other callers. A local function
+    that shares variables with the loop or branch that calls it is written out too, so that these can be carried.
     """
 
     name = "inline-call"
@@ -64,8 +67,30 @@ class InlineCall(Pattern):
             takes = any(
                 _is_ragged(site, each) and (site.frame.within(call) or blocked & set(read(each))) for each in operands
             )
-            if (returns or takes) and (callee := definition_of(site, call)):
+            local = _local_definition(site, call)
+            is_stateful = local is not None and site.statement in site.ancestors(call) and _shares_state(site, local)
+            if (returns or takes or is_stateful) and (callee := local or definition_of(site, call)):
                 yield inlined_call(site, call, callee)
+
+
+def _local_definition(site: Site, call: ast.Call) -> ast.FunctionDef | None:
+    """The user's own `def` in this function, if the called name means nothing else."""
+    name = ast.unparse(call.func)
+    binders = [node for node in own_nodes(site.function.body) if isinstance(node, ast.Name | ast.FunctionDef)]
+    match [node for node in binders if name in bound(node)]:
+        case [ast.FunctionDef() as found] if not site.is_added(found):
+            return found
+    return None
+
+
+def _shared_names(callee: ast.FunctionDef) -> set[str]:
+    return {name for node in own_nodes(callee.body) if isinstance(node, ast.Nonlocal) for name in node.names}
+
+
+def _shares_state(site: Site, callee: ast.FunctionDef) -> bool:
+    """Whether it changes what is around it, or reads what the blocked statement changes."""
+    effects = effects_of(callee.body, site.facts, set())
+    return bool(_shared_names(callee) or effects.grown or effects.other or {*read(callee)} & {*bound(site.statement)})
 
 
 def _is_ragged(site: Site, node: ast.expr) -> bool:
@@ -109,13 +134,22 @@ def inlined_call(site: Site, call: ast.Call, callee: ast.FunctionDef) -> Edit:
     given = dict(zip(reversed(positional), reversed(callee.args.defaults)))
     given |= {each.arg: default for each, default in zip(callee.args.kwonlyargs, callee.args.kw_defaults) if default}
     given |= dict(zip(positional, operands)) | {each.arg or "": each.value for each in call.keywords}
-    local = set(bound(callee.body))
-    if hidden := (set(read(callee.body)) - local - set(parameters(callee))) & site.local_names:
+    is_nested = callee is _local_definition(site, call)
+    declarations = [node for node in ast.walk(callee) if isinstance(node, ast.Global | ast.Nonlocal)]
+    if any(not is_nested or isinstance(node, ast.Global) or node not in callee.body for node in declarations):
+        raise Decline(f"`{callee.name}` assigns to variables of another scope")
+    shared = _shared_names(callee)
+    local = set(bound(callee.body)) - shared
+    # A closure sees the caller's own variables, but took its defaults from them earlier.
+    outer = read(callee.args) if is_nested else set(read(callee.body)) - local - set(parameters(callee))
+    if hidden := set(outer) & site.local_names:
         raise Decline(f"`{min(hidden)}` means something else at the call")
+    if shared & set(read(statement)) - set(read(call)):
+        raise Decline(f"`{callee.name}` changes a variable that the same statement reads")
 
     names, setup = {}, []
     for name in parameters(callee):
-        if isinstance(given[name], ast.Name | ast.Constant) and name not in local:
+        if isinstance(given[name], ast.Name | ast.Constant) and name not in local and not shared & {*read(given[name])}:
             names[name] = site.code(given[name])
         else:
             names[name] = site.fresh(name)
@@ -124,8 +158,11 @@ def inlined_call(site: Site, call: ast.Call, callee: ast.FunctionDef) -> Edit:
     names |= {name: site.fresh(name) for name in sorted(local | comprehended) if name not in names}
     renamed = {node: names[node.id] for node in ast.walk(callee) if isinstance(node, ast.Name) and node.id in names}
     body = callee.body[1 if ast.get_docstring(callee) else 0 : -1 if result else None]
+    body = list(itertools.dropwhile(declarations.__contains__, body))
     edit, code = site.edit(f"`{callee.name}` is written out at its call"), lines(*setup, site.block(body, renamed))
     edit.has_sequel = True
+    if is_nested and sum(use.id == callee.name for use in loads(site.function.body)) == 1:
+        edit.remove(callee)
     if result is None:
         return edit.replace_statements(statement, statement, code)
     return edit.insert_before(statement, code).replace(call, atom(site.code(result, renamed)))
