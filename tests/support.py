@@ -11,6 +11,7 @@ import autofix
 
 ROOT = Path(__file__).parents[1]
 HEADER = """\
+import collections
 import functools
 import itertools
 import logging

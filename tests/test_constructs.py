@@ -55,7 +55,34 @@ BODIES = {
     "numpy scalar": "return x * np.ceil(np.log(len(x))).astype('int').item()",
     "next power of two": "return F.pad(x.T, (0, 2 ** math.ceil(math.log2(len(x))) - len(x)))",
     "write to an operand of hidden size": "y = x.clone()\nif x.shape[0] > 2:\n    y[2] = x[0] + 1\nreturn y",
+    "defaultdict of mixed ranks": "log = collections.defaultdict(list)\nfor row in x:\n"
+    "    for key, value in {'top': row.max(), 'out': self.linear(row)}.items():\n        log[key].append(value)\n"
+    "return {key: torch.stack(values, dim=-1) for key, values in log.items()}",
+    "list of dicts": "steps = []\nfor row in x:\n    steps.append({'twice': row * 2, 'top': row.max()})\n"
+    "return torch.stack([step['twice'] for step in steps]), steps[-1]['top']",
+    "closure with state": "total, seen = x.new_zeros(4), []\ndef add(row):\n    nonlocal total\n"
+    "    total = total / 2 + row\n    seen.append(total)\nfor row in x:\n    add(row)\nreturn total, torch.stack(seen)",
 }
+REFUSED = {
+    "one list under two places": (
+        "outs = [[]] * 2\nfor row in x:\n    outs[0].append(row)\n    outs[1].append(-row)\n"
+        "return torch.stack(outs[0])",
+        "would differ",
+    ),
+    "keys that short inputs lack": (
+        "log = {}\nfor t in range(2, x.shape[0]):\n    log.setdefault('row', []).append(x[0] * t)\nreturn x * len(log)",
+        "would differ",
+    ),
+    "keys that rare values lack": (
+        "log, h = collections.defaultdict(list), x.abs().sum(0) + 1\nwhile h.max() > 1:\n    h = h / 2\n"
+        "    log['h'].append(h)\nreturn x * len(log)",
+        "depend on whether the loop runs",
+    ),
+}
+
+
+def job_with(load, body):
+    return job_for(load, "def forward(self, x):\n" + textwrap.indent(body, "    "), "torch.randn(3, 4)", "({0: n},)")
 
 
 def test_loop_whose_first_round_would_fail_may_run_none(load):
@@ -105,7 +132,13 @@ def test_operand_of_attention_per_segment_is_computed_once(load):
 
 @pytest.mark.parametrize("body", BODIES.values(), ids=BODIES)
 def test_construct_is_repaired(load, body):
-    job = job_for(load, "def forward(self, x):\n" + textwrap.indent(body, "    "), "torch.randn(3, 4)", "({0: n},)")
+    job = job_with(load, body)
     program = autofix.report(autofix.repair(**job, examples=40)).exported_program.module()
     for x in (torch.full((3, 4), 0.5), -torch.ones(3, 4), torch.ones(2, 4), torch.arange(28.0).view(7, 4)):
         torch.testing.assert_close(program(x), job["mod"](x))
+
+
+@pytest.mark.parametrize(("body", "reason"), REFUSED.values(), ids=REFUSED)
+def test_table_that_a_buffer_cannot_hold_is_refused(load, body, reason):
+    with pytest.raises(autofix.RepairError, match=reason):
+        autofix.repair(**job_with(load, body), examples=40)

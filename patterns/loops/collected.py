@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from autofix.analysis.effects import list_growth
-from autofix.analysis.names import Code, bound, loads, own_nodes, parameters
+from autofix.analysis.names import Code, argument, bound, loads, own_nodes, parameters
 from autofix.observe.facts import Value
 from autofix.patterns.loops import runtime
 from autofix.patterns.ragged.number_lists import is_tested, rewrite_use
@@ -24,7 +25,7 @@ from autofix.source.locate import extent
 @dataclass
 class Collected:
     name: str
-    uses: list[ast.Name]
+    uses: Sequence[ast.expr]
     """The reads after the list is complete."""
     dim: int | None
     """The axis along which its items are joined; None if they are stacked."""
@@ -66,7 +67,7 @@ def _uses_after(site: Site, name: str, statement: ast.stmt) -> list[ast.Name]:
     return [node for node in reads if start <= extent(node)[0] < end]
 
 
-def _reversal(site: Site, use: ast.Name) -> ast.expr | None:
+def _reversal(site: Site, use: ast.expr) -> ast.expr | None:
     parent = site.parents[use]
     is_reversed = site.calls(parent, reversed) or (
         isinstance(parent, ast.Subscript) and ast.unparse(parent.slice) == "::-1"
@@ -78,6 +79,20 @@ def _call_on(site: Site, use: ast.expr, *functions: object) -> ast.Call | None:
     parent = site.parents[use]
     parent = site.parents[parent] if isinstance(parent, ast.keyword) else parent
     return parent if isinstance(parent, ast.Call) and site.calls(parent, *functions) else None
+
+
+def cat_axis(site: Site, uses: Sequence[ast.expr]) -> int | None:
+    """The axis, if each use is a `cat` along the same one."""
+    dims = {axis_of(site, call) if (call := _call_on(site, use, *CATS)) else None for use in uses}
+    return dims.pop() if len(dims) == 1 else None
+
+
+def _stack_axis(site: Site, stack: ast.Call) -> int | None:
+    """Counted as the source counts it, where one call stacks lists of several ranks."""
+    if (axis := axis_of(site, stack)) is not None:
+        return axis
+    written = argument(stack, 1, "dim", "axis")
+    return 0 if written is None else site.facts.constant(written)
 
 
 def plan(site: Site, name: str, statement: ast.stmt) -> Collected:
@@ -93,9 +108,8 @@ def plan(site: Site, name: str, statement: ast.stmt) -> Collected:
     if all(item.is_number or item.shape == () for item in items):
         return Collected(name, uses, None, holds_numbers=any(item.is_number for item in items))
     backwards = [use for use in uses if _reversal(site, use)]
-    cats = [_call_on(site, use, *CATS) for use in uses]
-    if uses and all(cats) and len(dims := {axis_of(site, call) for call in cats if call}) == 1 and None not in dims:
-        return Collected(name, uses, dims.pop())
+    if (dim := cat_axis(site, uses)) is not None:
+        return Collected(name, uses, dim)
     is_stacked = any(_call_on(site, _reversal(site, use) or use, torch.stack) for use in uses)
     uneven = {
         axis for run in runs for first, second in zip(run, run[1:]) if first.shape and second.shape
@@ -122,10 +136,11 @@ def _outer_dim(site: Site, name: str) -> int | None:
 
 def rewrite_readers(site: Site, edit: Edit, collected: Collected, joins_always: bool = False) -> None:
     """Each reader gets the list as one tensor, or as a `split` or `unbind` of one, which other patterns know."""
-    name, dim = collected.name, collected.dim
+    dim = collected.dim
     helper = site.helper(runtime._stacked if collected.holds_numbers else runtime._joined)
-    forwards = f"{helper}({name}{'' if dim is None else f', {dim}'})"
     for read in collected.uses:
+        name = site.code(read)
+        forwards = f"{helper}({name}{'' if dim is None else f', {dim}'})"
         use = _reversal(site, read) or read
         joined = forwards if use is read else f"{forwards}.flip(0)"
         stack, cat = _call_on(site, use, torch.stack), _call_on(site, use, *CATS)
@@ -139,7 +154,7 @@ def rewrite_readers(site: Site, edit: Edit, collected: Collected, joins_always: 
         elif cat and dim is not None and axis_of(site, cat) == dim:
             if joins_always:
                 edit.replace(cat, joined)
-        elif stack and dim is None and (axis := axis_of(site, stack)) is not None:
+        elif stack and dim is None and (axis := _stack_axis(site, stack)) is not None:
             edit.replace(stack, f"{joined}.movedim(0, {axis}).contiguous()" if axis else joined)
         elif dim is None and isinstance(parent, ast.Subscript) and not isinstance(parent.slice, ast.Slice):
             edit.replace(use, joined)

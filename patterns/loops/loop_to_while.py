@@ -18,9 +18,9 @@ class LoopToWhile(Pattern):
     """A loop whose number of rounds follows the input becomes `torch.while_loop`, with its state taken from liveness.
 
     This is the general form for `for` and `while`, with `break`, `continue`, `else`, in-place writes, and tensors that
-    grow or shrink. A list that the loop appends to becomes a buffer; where the number of items follows the data, a
-    first pass counts them, which doubles the loop's cost in the exported program. In eager mode the patch is a plain
-    loop.
+    grow or shrink. A list that the loop appends to becomes a buffer, as does each list in a dict or list of lists;
+    where the number of items follows the data, a first pass counts them, which doubles the loop's cost in the exported
+    program. In eager mode the patch is a plain loop.
     """
 
     name = "loop-to-while"

@@ -13,6 +13,7 @@ from autofix.patterns.loops import runtime
 from autofix.patterns.loops.collected import Collected, growths_of, plan, rewrite_readers
 from autofix.patterns.loops.jumps import aftermath, stops_early, without_jumps
 from autofix.patterns.loops.state import LoopState
+from autofix.patterns.loops.tables import needs_a_round, plan_table
 from autofix.patterns.ragged.representation import Hoisted, Items, Mapped, Zipped, bindings
 from autofix.patterns.ragged.resolver import Resolver
 from autofix.rewrite.edit import Edit
@@ -65,6 +66,9 @@ class LoopLowering:
         needs_settling, resized = state.changes()
         for name in state.grown:
             self._take_over_list(edit, plan(site, name, loop))
+        tables = [plan_table(site, name, loop) for name in state.tables]
+        for table in tables:
+            rewrite_readers(site, edit, table)
 
         index, done = site.fresh("index"), site.fresh("done") if stops_early(loop) else ""
         count, item = self._iteration(index)
@@ -78,7 +82,7 @@ class LoopLowering:
         fixed = list(
             dict.fromkeys([*fixed, *(name for name in self._hoisted.names.values() if name in read(ast.parse(item)))])
         )
-        lists = [name for name, _ in self._lists]
+        lists = [*(name for name, _ in self._lists), *state.tables]
 
         step = site.fresh("step")
         body = without_jumps(site, loop.body, done, self._replace)
@@ -104,7 +108,10 @@ class LoopLowering:
             first_round = f"{_tuple(carried)} = {step}({', '.join(['0', *carried, *fixed, *lists])})"
             options.append("start=1")
         if lists:
-            options += [f"lists={_tuple(lists)}", f"dims={_tuple([str(dim) for _, dim in self._lists])}"]
+            dims = [*(dim for _, dim in self._lists), *(table.dim for table in tables)]
+            options += [f"lists={_tuple(lists)}", f"dims={_tuple(list(map(str, dims)))}"]
+            options += [f"tables={len(tables)}"] * bool(tables)
+            options += ["least=1"] * any([needs_a_round(site, name, loop) for name in state.tables])
             is_over_pieces = self._items is not None and self._items.are_pieces()
             if count and not first_round and self._trial_may_fail(index, count, item, every_case=not is_over_pieces):
                 options.append(f"trial={site.helper(runtime._shapes_only)}")
@@ -113,7 +120,7 @@ class LoopLowering:
         elif needs_settling and not state.starts_as_none:
             options.append("settle=True")
 
-        runner = site.helper(runtime._collect if lists else runtime._loop)
+        runner = site.helper(runtime._collect_tables if tables else runtime._collect if lists else runtime._loop)
         arguments = [step, _tuple(carried), *options]
         if resized:
             if not count and any(growth for _, growth in resized.values()):

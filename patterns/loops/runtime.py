@@ -201,6 +201,47 @@ def _collect(
     return state[:size]
 
 
+def _collect_tables(step, state, fixed=(), count=None, test=None, lists=(), dims=(), tables=0, least=0, **options):
+    """`_collect`, where each of the last `tables` of `lists` is a dict or list of lists.
+
+    The exported program checks that the loop runs `least` rounds.
+    """
+    if not torch.compiler.is_exporting():
+        return _collect(step, state, fixed, count, test, lists=lists, **options)
+    plain, start = len(lists) - tables, options.get("start", 0)
+
+    def keyed(table):
+        return list(table.items() if isinstance(table, dict) else enumerate(table))
+
+    def emptied(table):
+        return {key: [] for key in table} if isinstance(table, dict) else [[] for _ in table]
+
+    # A trial round shows which lists grow, and which keys it adds.
+    tried = [table.copy() if isinstance(table, dict) else list(table) for table in lists[plain:]]
+    for table in tried:
+        for key, _ in keyed(table):
+            table[key] = []
+    step(_unknown(start), *_unboxed(_boxed(state)), *fixed, *[[] for _ in range(plain)], *tried)
+    places = [(at, key) for at, table in enumerate(tried) for key, items in keyed(table) if items]
+    for table, original in zip(tried, lists[plain:]):
+        if isinstance(table, dict):
+            original.update({key: [] for key in table if key not in original})
+    if least:
+        torch._check(_unknown(count) >= least)
+    blanks = [emptied(table) for table in tried]
+
+    def spread(*values):
+        fresh, first = [emptied(table) for table in blanks], len(values) - len(places)
+        for (at, key), items in zip(places, values[first:]):
+            fresh[at][key] = items
+        return step(*values[:first], *fresh)
+
+    grown, axes = [lists[plain + at][key] for at, key in places], [dims[plain + at] for at, _ in places]
+    return _collect(
+        spread, state, fixed, count, test, lists=(*lists[:plain], *grown), dims=(*dims[:plain], *axes), **options
+    )
+
+
 def _resizing(run, resized, step, state, fixed=(), count=None, test=None, most_rounds=None, **options):
     """`run`, for state whose size changes: `resized` maps its place to the axis and to the growth in each round."""
     if not torch.compiler.is_exporting():

@@ -1,14 +1,12 @@
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Iterator
 
 from autofix.analysis.names import loads, own_nodes
 from autofix.patterns.branches.lowering import blocked_branch
-from autofix.patterns.loops.collected import growths_of
 from autofix.patterns.loops.lowering import blocked_loops
-from autofix.patterns.ragged.number_lists import is_tested
+from autofix.patterns.loops.records import Fields, by_field, dict_fields, list_names
 from autofix.patterns.ragged.resolver import starts_empty
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
@@ -17,10 +15,10 @@ from autofix.source.layout import lines
 
 
 class SeparateLists(Pattern):
-    """A dict of lists, or a list of tuples, that a loop fills becomes one list for each key or place.
+    """A dict of lists, or a list of tuples or dicts, that a loop fills becomes one list for each key or field.
 
     Each can then become a buffer. The dict may be read by constant keys, or by a comprehension over its items or
-    values. The tuples may be read by `zip(*items)`, by a comprehension that takes one place, or counted.
+    values. The items may be counted, or read by `zip(*items)`, by a loop over their fields, or as `items[-1][key]`.
     """
 
     name = "separate-lists"
@@ -93,47 +91,35 @@ class SeparateLists(Pattern):
             match start:
                 case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value) if name in filled:
                     stores = [node for node in site.everywhere(ast.Name) if node.id == name and node not in loads(node)]
-                    if len(stores) == 1 and isinstance(value, ast.Dict) and _holds_empty_lists(value):
-                        yield _by_key(site, start, name, value)
-                    elif len(stores) == 1 and starts_empty(start) and (width := _tuple_width(site, name)):
-                        yield _by_place(site, start, name, width)
+                    table = dict_fields(site, value)
+                    if len(stores) == 1 and table and all(ast.unparse(v) in ("[]", "list()") for v in table.values()):
+                        yield _by_key(site, start, name, table)
+                    elif len(stores) == 1 and starts_empty(start) and (edit := by_field(site, start, name)):
+                        yield edit
 
 
-def _holds_empty_lists(table: ast.Dict) -> bool:
-    has_plain_keys = all(isinstance(key, ast.Constant) for key in table.keys)
-    return bool(table.keys) and has_plain_keys and all(ast.unparse(value) == "[]" for value in table.values)
-
-
-def _tuple_width(site: Site, name: str) -> int | None:
-    """Tuples of whole numbers need no help: they become the rows of one tensor."""
-    items = [operand if is_single else None for _, operand, is_single in growths_of(site, name, site.function.body)]
-    tuples = [each for each in items if isinstance(each, ast.Tuple)]
-    parts = [part for each in tuples for part in each.elts]
-    is_plain = len(tuples) == len(items) and not any(isinstance(part, ast.Starred) for part in parts)
-    widths = {len(each.elts) for each in tuples}
-    return widths.pop() if is_plain and len(widths) == 1 and not all(site.facts.is_a(p, int) for p in parts) else None
-
-
-def _uses(site: Site, name: str) -> list[ast.Name]:
-    return [use for use in loads(site.function.body) if use.id == name]
-
-
-def _by_key(site: Site, start: ast.stmt, name: str, table: ast.Dict) -> Edit:
-    keys = {ast.unparse(key): site.code(key) for key in table.keys if key}
-    lists = {key: site.fresh(re.sub(r"\W+", "_", f"{name} {key}").strip("_")) for key in keys}
+def _by_key(site: Site, start: ast.stmt, name: str, table: Fields) -> Edit:
+    lists = list_names(site, name, table)
     edit = site.edit(f"`{name}` becomes one list for each key")
-    for use in _uses(site, name):
+    for use in (each for each in loads(site.function.body) if each.id == name):
         parent = site.parents[use]
         match parent:
-            case ast.Subscript(_, key, ast.Load()) if ast.unparse(key) in lists:
-                edit.replace(parent, lists[ast.unparse(key)])
+            case ast.Subscript(_, ast.Constant(key), ast.Load()) if key in lists:
+                edit.replace(parent, lists[key])
                 continue
             case ast.Attribute(_, "items" | "values" as method):
-                rounds = [(keys[key], lists[key])[method == "values" :] for key in keys]
+                rounds = [(_key_code(site, table, key), lists[key])[method == "values" :] for key in table]
                 if _write_out(site, edit, site.parents[parent], rounds):
                     continue
         raise Decline(f"`{ast.unparse(parent)}` needs the dict itself")
     return edit.replace_statements(start, start, lines(*(f"{each} = []" for each in lists.values())))
+
+
+def _key_code(site: Site, table: Fields, key: object) -> str:
+    """In the quotes that the user chose."""
+    holder = site.parents[table[key]]
+    written = holder.keys[holder.values.index(table[key])] if isinstance(holder, ast.Dict) else None
+    return site.code(written) if written else f'"{key}"'
 
 
 def _write_out(site: Site, edit: Edit, source: ast.expr, rounds: list[tuple[str, ...]]) -> bool:
@@ -152,37 +138,3 @@ def _write_out(site: Site, edit: Edit, source: ast.expr, rounds: list[tuple[str,
         items.append(": ".join(site.code(part, replace) for part in parts))
     edit.replace(whole, f"{{{', '.join(items)}}}" if isinstance(whole, ast.DictComp) else f"[{', '.join(items)}]")
     return True
-
-
-def _by_place(site: Site, start: ast.stmt, name: str, width: int) -> Edit:
-    lists = [site.fresh(f"{name}_{place}") for place in range(width)]
-    edit, done = site.edit(f"`{name}` becomes one list for each place"), set[ast.AST]()
-    for statement, item, _ in growths_of(site, name, site.function.body):
-        assert isinstance(item, ast.Tuple)
-        appends = (f"{each}.append({site.code(part)})" for each, part in zip(lists, item.elts))
-        edit.replace_statements(statement, statement, lines(*appends))
-        done |= set(loads(statement)) - set(loads(item))
-    for use in (each for each in _uses(site, name) if each not in done):
-        parent = site.parents[use]
-        whole = site.parents[parent]
-        if site.calls(parent, len) or is_tested(site, use):
-            edit.replace(use, lists[0])
-        elif isinstance(parent, ast.Starred) and site.calls(whole, zip) and len(whole.args) == 1:
-            edit.replace(whole, f"({', '.join(f'tuple({each})' for each in lists)},)")
-        elif (place := _place_taken(whole, use)) is not None and -width <= place < width:
-            edit.replace(whole, f"list({lists[place]})")
-        else:
-            raise Decline(f"`{ast.unparse(parent)}` needs the tuples themselves")
-    return edit.replace_statements(start, start, lines(*(f"{each} = []" for each in lists)))
-
-
-def _place_taken(whole: ast.AST, source: ast.expr) -> int | None:
-    """The 1 of `[item[1] for item in source]` or `[b for a, b in source]`."""
-    match whole:
-        case ast.ListComp(element, [ast.comprehension(target, items, [])]) if items is source:
-            match element, target:
-                case ast.Subscript(ast.Name(name), ast.Constant(int(place))), ast.Name(same) if name == same:
-                    return place
-                case ast.Name(name), ast.Tuple(parts) if list(map(ast.unparse, parts)).count(name) == 1:
-                    return list(map(ast.unparse, parts)).index(name)
-    return None

@@ -13,6 +13,7 @@ from autofix.analysis.liveness import Liveness, jumps, maybe_bound_before
 from autofix.analysis.names import bound, own_nodes, read
 from autofix.analysis.variables import Variables
 from autofix.patterns.loops.collected import growths_of
+from autofix.patterns.loops.tables import table_grown_by
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site
 
@@ -27,10 +28,15 @@ class LoopState:
         effects = effects_of(loop.body, site.facts, self.variables.tensors)
         if effects.grown and any(name in targets for name in effects.grown):
             raise Decline("the loop appends to its own items")
-        updated_lists = [name for node in effects.other if (name := self.variables.container_assigned_by(node))]
-        if len(updated_lists) < len(effects.other):
-            changed = next(node for node in effects.other if not self.variables.container_assigned_by(node))
-            raise Decline(f"the loop changes `{ast.unparse(changed)}`, which outlives it")
+        updated_lists, tables = [], []
+        for node in effects.other:
+            if name := self.variables.container_assigned_by(node):
+                updated_lists.append(name)
+            elif name := table_grown_by(node, self.variables):
+                tables.append(name)
+            else:
+                raise Decline(f"the loop changes `{ast.unparse(node)}`, which outlives it")
+        self.tables = list(dict.fromkeys(tables))
 
         liveness = Liveness(site.function)
         returned = read(jumps(loop.body, ast.Return))

@@ -1,0 +1,119 @@
+"""A list of tuples or of dicts, taken apart into one list for each field."""
+
+from __future__ import annotations
+
+import ast
+import re
+
+from autofix.analysis.names import loads
+from autofix.patterns.loops.collected import growths_of
+from autofix.patterns.ragged.number_lists import is_tested
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Decline
+from autofix.rewrite.site import Site
+from autofix.source.layout import lines
+
+Fields = dict[object, ast.expr]
+
+
+def dict_fields(site: Site, node: ast.expr | None) -> Fields:
+    """The values by key, if the expression spells out a dict."""
+    match node:
+        case ast.Dict(keys, values) if all(isinstance(key, ast.Constant) for key in keys):
+            return {ast.literal_eval(key): value for key, value in zip(keys, values) if key}
+        case ast.Call(_, [], keywords) if site.calls(node, dict) and all(each.arg for each in keywords):
+            return {each.arg: each.value for each in keywords}
+    return {}
+
+
+def _fields(site: Site, node: ast.expr) -> Fields:
+    if isinstance(node, ast.Tuple) and not any(isinstance(part, ast.Starred) for part in node.elts):
+        return dict(enumerate(node.elts))
+    return dict_fields(site, node)
+
+
+def list_names(site: Site, name: str, fields: Fields) -> dict[object, str]:
+    return {key: site.fresh(re.sub(r"\W+", "_", f"{name} {key}").strip("_")) for key in fields}
+
+
+def by_field(site: Site, start: ast.stmt, name: str) -> Edit | None:
+    """None if the items are not records. Tuples of whole numbers need no help: they become the rows of one tensor."""
+    growths = growths_of(site, name, site.function.body)
+    records = [_fields(site, item) if is_single else {} for _, item, is_single in growths]
+    if not all(records) or len({tuple(each) for each in records}) != 1:
+        return None
+    are_tuples = all(isinstance(item, ast.Tuple) for _, item, _ in growths)
+    if are_tuples and all(site.facts.is_a(part, int) for each in records for part in each.values()):
+        return None
+
+    lists = list_names(site, name, records[0])
+    edit, done = site.edit(f"`{name}` becomes one list for each field"), set[ast.AST]()
+    for (statement, item, _), record in zip(growths, records):
+        appends = (f"{lists[key]}.append({site.code(part)})" for key, part in record.items())
+        edit.replace_statements(statement, statement, lines(*appends))
+        done |= set(loads(statement)) - set(loads(item))
+    for use in loads(site.function.body):
+        if use.id == name and use not in done and not _rewrite_reader(site, edit, use, lists, are_tuples):
+            raise Decline(f"`{ast.unparse(site.parents[use])}` needs the items of `{name}` whole")
+    return edit.replace_statements(start, start, lines(*(f"{each} = []" for each in lists.values())))
+
+
+def _rewrite_reader(site: Site, edit: Edit, use: ast.Name, lists: dict[object, str], are_tuples: bool) -> bool:
+    parent = site.parents[use]
+    whole = site.parents[parent]
+    if site.calls(parent, len) or is_tested(site, use):
+        edit.replace(use, next(iter(lists.values())))
+    elif are_tuples and isinstance(parent, ast.Starred) and site.calls(whole, zip) and len(whole.args) == 1:
+        edit.replace(whole, f"({', '.join(f'tuple({each})' for each in lists.values())},)")
+    elif isinstance(parent, ast.Subscript) and not isinstance(parent.slice, ast.Slice):
+        if not (field := _field_taken(site, parent, lists, are_tuples)):
+            return False
+        edit.replace(whole, f"{field}[{site.code(parent.slice)}]")
+    elif isinstance(parent, ast.For | ast.comprehension) and parent.iter is use:
+        return _rewrite_loop(site, edit, parent, lists, are_tuples)
+    else:
+        return False
+    return True
+
+
+def _field_taken(site: Site, record: ast.expr, lists: dict[object, str], are_tuples: bool) -> str | None:
+    """The list that holds `record[key]`."""
+    match site.parents[record]:
+        case ast.Subscript(owner, ast.Constant(key), ast.Load()) if owner is record:
+            return lists.get(key)
+        case ast.Subscript(owner, ast.UnaryOp(ast.USub(), ast.Constant(int(back)))) if owner is record and are_tuples:
+            return lists.get(len(lists) - back)
+    return None
+
+
+def _rewrite_loop(
+    site: Site, edit: Edit, loop: ast.For | ast.comprehension, lists: dict[object, str], are_tuples: bool
+) -> bool:
+    """The loop runs over the lists of the fields that it reads."""
+    whole = site.parents[loop]
+    reads = loads(site.function.body if isinstance(loop, ast.For) else ast.iter_child_nodes(whole))
+    taken: dict[ast.expr, str] = {}
+    match loop.target:
+        case ast.Tuple(parts) if are_tuples and len(parts) == len(lists):
+            if not all(isinstance(part, ast.Name) for part in parts):
+                return False
+            variables = {field: ast.unparse(part) for field, part in zip(lists.values(), parts)}
+            taken = {use: field for field, variable in variables.items() for use in reads if use.id == variable}
+        case ast.Name(record):
+            for use in (each for each in reads if each.id == record):
+                if not (field := _field_taken(site, use, lists, are_tuples)):
+                    return False
+                taken[site.parents[use]] = field
+            variables = {field: site.fresh(f"{field}_item") for field in dict.fromkeys(taken.values())}
+    fields = list(dict.fromkeys(taken.values()))
+    if not fields:
+        return False
+    match whole:
+        case ast.ListComp(element, [ast.comprehension(ifs=[])]) if element in taken:
+            edit.replace(whole, f"list({fields[0]})")
+            return True
+    for node, field in taken.items():
+        edit.replace(node, variables[field])
+    edit.replace(loop.target, ", ".join(variables[field] for field in fields))
+    edit.replace(loop.iter, fields[0] if len(fields) == 1 else f"zip({', '.join(fields)})")
+    return True
