@@ -15,7 +15,7 @@ from typing import Any, TypeGuard, TypeVar
 
 import torch
 
-from autofix.analysis.names import COMPREHENSIONS
+from autofix.analysis.names import COMPREHENSIONS, loads
 from autofix.diagnose.divergence import tests_in
 from autofix.diagnose.obstacle import Obstacle
 from autofix.inputs.shapes import read_shapes
@@ -111,6 +111,9 @@ class Site:
     def everywhere(self, kind: type[Node]) -> list[Node]:
         found = [node for node in ast.walk(self.function) if isinstance(node, kind)]
         return sorted(found, key=extent)
+
+    def reads_of(self, name: str) -> list[ast.Name]:
+        return [use for use in loads(self.function.body) if use.id == name]
 
     def is_added(self, function: ast.FunctionDef) -> bool:
         """Whether a fix made this function."""

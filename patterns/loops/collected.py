@@ -11,11 +11,11 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from autofix.analysis.effects import list_growth
-from autofix.analysis.names import Code, argument, bound, loads, own_nodes, parameters
+from autofix.analysis.names import Code, bound, loads, own_nodes, parameters
 from autofix.observe.facts import Value
 from autofix.patterns.loops import runtime
 from autofix.patterns.ragged.number_lists import is_tested, rewrite_use
-from autofix.patterns.ragged.resolver import CATS, axis_of
+from autofix.patterns.ragged.resolver import CATS, axis_of, written_axis
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Decline
 from autofix.rewrite.site import Site
@@ -63,7 +63,7 @@ def _uses_after(site: Site, name: str, statement: ast.stmt) -> list[ast.Name]:
         (node for node in later if isinstance(node, ast.Assign | ast.AnnAssign) and name in bound(node)), None
     )
     start, end = extent(statement)[1], extent(rebinding)[1] if rebinding else extent(site.function)[1]
-    reads = [node for node in loads(site.function.body) if node.id == name and node not in growing]
+    reads = [node for node in site.reads_of(name) if node not in growing]
     return [node for node in reads if start <= extent(node)[0] < end]
 
 
@@ -89,10 +89,8 @@ def cat_axis(site: Site, uses: Sequence[ast.expr]) -> int | None:
 
 def _stack_axis(site: Site, stack: ast.Call) -> int | None:
     """Counted as the source counts it, where one call stacks lists of several ranks."""
-    if (axis := axis_of(site, stack)) is not None:
-        return axis
-    written = argument(stack, 1, "dim", "axis")
-    return 0 if written is None else site.facts.constant(written)
+    axis = axis_of(site, stack)
+    return written_axis(site, stack) if axis is None else axis
 
 
 def plan(site: Site, name: str, statement: ast.stmt) -> Collected:

@@ -52,8 +52,8 @@ def by_field(site: Site, start: ast.stmt, name: str) -> Edit | None:
         appends = (f"{lists[key]}.append({site.code(part)})" for key, part in record.items())
         edit.replace_statements(statement, statement, lines(*appends))
         done |= set(loads(statement)) - set(loads(item))
-    for use in loads(site.function.body):
-        if use.id == name and use not in done and not _rewrite_reader(site, edit, use, lists, are_tuples):
+    for use in site.reads_of(name):
+        if use not in done and not _rewrite_reader(site, edit, use, lists, are_tuples):
             raise Decline(f"`{ast.unparse(site.parents[use])}` needs the items of `{name}` whole")
     return edit.replace_statements(start, start, lines(*(f"{each} = []" for each in lists.values())))
 

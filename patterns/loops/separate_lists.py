@@ -101,7 +101,7 @@ class SeparateLists(Pattern):
 def _by_key(site: Site, start: ast.stmt, name: str, table: Fields) -> Edit:
     lists = list_names(site, name, table)
     edit = site.edit(f"`{name}` becomes one list for each key")
-    for use in (each for each in loads(site.function.body) if each.id == name):
+    for use in site.reads_of(name):
         parent = site.parents[use]
         match parent:
             case ast.Subscript(_, ast.Constant(key), ast.Load()) if key in lists:

@@ -37,7 +37,7 @@ def plan_table(site: Site, name: str, loop: ast.stmt) -> Collected:
         raise Decline(f"`{name}` belongs to the caller")
     readers: list[ast.expr] = []
     items: list[ast.expr] = []
-    for use in (each for each in loads(site.function.body) if each.id == name):
+    for use in site.reads_of(name):
         for member in _members(site, use):
             match site.parents[site.parents[member]]:
                 case ast.Call(ast.Attribute(owner, "append"), [item]) if owner is member:
@@ -55,7 +55,7 @@ def plan_table(site: Site, name: str, loop: ast.stmt) -> Collected:
 
 def needs_a_round(site: Site, name: str, loop: ast.For | ast.While) -> bool:
     """Whether the code looks at keys that the first round adds. Export would add them without a round, too."""
-    uses = [use for use in loads(site.function.body) if use.id == name]
+    uses = site.reads_of(name)
     methods = [getattr(site.parents[use], "attr", None) for use in uses]
     gains_keys = "setdefault" in methods or any(site.facts.is_a(use, defaultdict) for use in uses)
     shows_keys = any(

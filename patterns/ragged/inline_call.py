@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from autofix.analysis.effects import effects_of
 from autofix.analysis.liveness import jumps
-from autofix.analysis.names import bound, loads, own_nodes, parameters, read
+from autofix.analysis.names import bound, own_nodes, parameters, read
 from autofix.observe.facts import Value
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import LAST_RESORT, Decline, Example, Pattern
@@ -161,7 +161,7 @@ def inlined_call(site: Site, call: ast.Call, callee: ast.FunctionDef) -> Edit:
     body = list(itertools.dropwhile(declarations.__contains__, body))
     edit, code = site.edit(f"`{callee.name}` is written out at its call"), lines(*setup, site.block(body, renamed))
     edit.has_sequel = True
-    if is_nested and sum(use.id == callee.name for use in loads(site.function.body)) == 1:
+    if is_nested and len(site.reads_of(callee.name)) == 1:
         edit.remove(callee)
     if result is None:
         return edit.replace_statements(statement, statement, code)

@@ -88,7 +88,7 @@ class InlineList(Pattern):
                 definition = site.statement
             case _:
                 return
-        later = [use for use in loads(site.function.body) if use.id == name and extent(use)[0] > extent(definition)[1]]
+        later = [use for use in site.reads_of(name) if extent(use)[0] > extent(definition)[1]]
         if any(Resolver(site, site.statement_of(use)).definition(use) is not definition for use in later):
             raise Decline(f"`{name}` changes after it is built")
         stores = [each for each in own_nodes(site.function.body) if isinstance(each, ast.Name) and bound(each)]

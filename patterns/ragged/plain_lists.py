@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch.nn.utils.rnn import pack_sequence, unpad_sequence
 
-from autofix.analysis.names import argument, loads, own_nodes
+from autofix.analysis.names import argument, own_nodes
 from autofix.patterns.loops.lowering import blocked_loops
 from autofix.patterns.ragged.resolver import CATS, Resolver, starts_empty
 from autofix.rewrite.edit import Edit
@@ -155,7 +155,7 @@ def _later_reads(site: Site, name: str, statement: ast.stmt) -> list[ast.Name]:
         if extent(node)[0] > extent(statement)[1] and ast.unparse(node.targets[0]) == name
     ]
     end = extent(stores[0] if stores else site.function)[1]
-    return [use for use in loads(site.function.body) if use.id == name and extent(statement)[1] <= extent(use)[0] < end]
+    return [use for use in site.reads_of(name) if extent(statement)[1] <= extent(use)[0] < end]
 
 
 def _prepends(site: Site, edit: Edit, loop: ast.For | ast.While) -> bool:

@@ -329,8 +329,13 @@ def consumers(site: Site, *functions: object) -> Iterator[tuple[ast.Call, Items,
 CATS = (torch.cat, torch.concat, torch.concatenate)
 
 
+def written_axis(site: Site, call: ast.Call) -> int | None:
+    """The `dim` of a `cat` or `stack`, counted as the source counts it."""
+    axis = argument(call, 1, "dim", "axis")
+    return 0 if axis is None else site.facts.constant(axis)
+
+
 def axis_of(site: Site, call: ast.Call) -> int | None:
     """The `dim` of a `cat` or `stack`, counted from the front."""
-    axis, rank = argument(call, 1, "dim", "axis"), site.facts.rank(call)
-    dim = 0 if axis is None else site.facts.constant(axis)
+    dim, rank = written_axis(site, call), site.facts.rank(call)
     return None if dim is None or not rank else int(dim % rank)
