@@ -6,6 +6,7 @@ from support import job_for
 
 import autofix
 from autofix.patterns.branches import lowering
+from autofix.verification import forcing
 
 RETESTED = """
     def forward(self, x):
@@ -38,3 +39,31 @@ def test_side_that_other_values_might_reach_is_left_to_the_user(load):
     with pytest.raises(autofix.RepairError, match="inputs") as caught:
         autofix.repair(**job_for(load, source, "torch.randn(3, 4)"), examples=30)
     assert caught.value.report.verdict == "inconclusive"
+
+
+UNREACHED = """
+    def forward(self, x):
+        if x.sum() == 1234.5625 + x[0, 0].sin():
+            x = x * 3
+        return x + 1
+"""
+
+
+def repair_unreached(load):
+    job = job_for(load, UNREACHED, "torch.randn(3, 4)", "({0: n},)")
+    return autofix.report(autofix.repair(**job, inputs=[(job["args"], {})], examples=30))
+
+
+def test_side_is_forced_in_a_copy_of_the_returned_program_without_another_export(load, monkeypatch):
+    monkeypatch.setattr(forcing, "export", lambda *args: pytest.fail("exported again"))
+    report = repair_unreached(load)
+    assert report.branches[0].outcomes["forced true"] > 0
+    assert report.exported_program.module()(torch.ones(1, 4)).tolist() == [[2] * 4]
+
+
+def test_wrong_side_in_the_returned_program_is_not_verified(load, monkeypatch):
+    block = lowering.block
+    monkeypatch.setattr(lowering, "block", lambda *parts: block(*parts).replace("x * 3", "x * 4"))
+    with pytest.raises(autofix.RepairError) as caught:
+        repair_unreached(load)
+    assert caught.value.report.verdict == "inconclusive" and "x * 4" in caught.value.report.diff

@@ -20,6 +20,7 @@ from autofix.verification.suite import Suite
 
 VALUES_PER_RUN = 48
 ITEMS_KEPT = 8
+FACTS_KEPT = 12
 _READS_VALUES = {"item", "tolist", "numpy"}
 _METADATA = {
     "shape",
@@ -94,6 +95,13 @@ def record(
     for run, case in enumerate(cases):  # noqa: B007
         runner(case.sample)
     return dict(seen)
+
+
+def facts_of(suite: Suite, patches: PatchSet, key: FunctionId) -> Facts:
+    asked = (patches, key, *suite.observed)
+    if asked not in suite.recorded:
+        suite.recorded = dict(list(suite.recorded.items())[-FACTS_KEPT:]) | {asked: Facts(suite, patches, key)}
+    return suite.recorded[asked]
 
 
 class Facts:

@@ -19,7 +19,7 @@ from autofix.analysis.names import COMPREHENSIONS, loads
 from autofix.diagnose.divergence import tests_in
 from autofix.diagnose.obstacle import Obstacle
 from autofix.inputs.shapes import read_shapes
-from autofix.observe.facts import Facts
+from autofix.observe.facts import Facts, facts_of
 from autofix.observe.probes import probed
 from autofix.rebuild.clones import load_helpers
 from autofix.rewrite.edit import Edit
@@ -29,8 +29,8 @@ from autofix.source.files import FunctionId
 from autofix.source.locate import Frame, extent
 from autofix.source.patchset import PatchSet
 from autofix.torch_private import tree_map_only
-from autofix.verification.coverage import Watched, exercise
-from autofix.verification.suite import Suite
+from autofix.verification.coverage import Watched, find_rare_outcomes
+from autofix.verification.suite import Case, Suite
 
 Node = TypeVar("Node", bound=ast.AST)
 Scope = dict[str, Any]
@@ -127,13 +127,10 @@ class Site:
 
     @functools.cached_property
     def facts(self) -> Facts:
-        facts = Facts(self.suite, self.patches, self.outer_key)
+        facts = facts_of(self.suite, self.patches, self.outer_key)
         one_sided = [test for test in tests_in(self.statement) if self._is_one_sided(test, facts)]
-        if not one_sided:
-            return facts
-        known = len(self.suite.observed)
-        exercise(self.suite, [Watched(self.patches, self.outer_key, test, test) for test in one_sided])
-        return facts if known == len(self.suite.observed) else Facts(self.suite, self.patches, self.outer_key)
+        find_rare_outcomes(self.suite, [Watched(self.patches, self.outer_key, test, test) for test in one_sided])
+        return facts_of(self.suite, self.patches, self.outer_key)
 
     def _is_one_sided(self, test: ast.expr, facts: Facts) -> bool:
         holder: Any = self.parents[test]
@@ -196,6 +193,9 @@ class Site:
         return self._scopes[statement]
 
     def scopes_by_case(self, statement: ast.stmt, every_case: bool = False) -> Iterator[tuple[Any, Scope]]:
+        return self.scopes_on(self.suite.cases if every_case else self.suite.observed, statement)
+
+    def scopes_on(self, cases: Sequence[Case], statement: ast.stmt) -> Iterator[tuple[Case, Scope]]:
         found: list[Scope] = []
 
         def see(node: ast.AST, value: tuple[Scope, Scope]) -> None:
@@ -203,7 +203,7 @@ class Site:
                 found.append({**value[0], **{name: _snapshot(item) for name, item in value[1].items()}})
 
         runner = probed(self.suite, self.patches, {self.outer_key: [statement]}, see)
-        for case in list(self.suite.cases if every_case else self.suite.observed):
+        for case in list(cases):
             found.clear()
             runner(case.sample)
             yield from ((case, scope) for scope in list(found))

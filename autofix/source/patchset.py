@@ -36,7 +36,7 @@ class FilePatch:
         return len(before)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PatchSet:
     files: Mapping[str, FilePatch] = field(default_factory=dict)
 

@@ -17,11 +17,13 @@ from autofix.source.files import FunctionId
 from autofix.source.patchset import PatchSet
 from autofix.source.render import display_path
 from autofix.verification.running import Cost, Meter
-from autofix.verification.suite import CHEAP_ELEMENTS, Suite
+from autofix.verification.suite import CHEAP_ELEMENTS, OBSERVED, Case, Suite
 
 ENOUGH = 6
 """Inputs wanted for each outcome."""
 SEARCH_DRAWS = 1500
+COUNTED_OPERATIONS = 3e4
+"""Past that much work, inputs are counted only while some outcome is rare."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +43,11 @@ class Watched:
     def needed(self) -> tuple[str, ...]:
         return ("true", "false") if isinstance(self.node, ast.expr) else ("repeated",)
 
+    @property
+    def question(self) -> tuple[FunctionId, str]:
+        """Stays the same while fixes change the code around it."""
+        return self.function, ast.dump(self.node)
+
     def count(self, outcomes: Counter[str]) -> BranchCount:
         patch = self.patches.patch(self.function.path)
         source = ast.unparse(self.shown).splitlines()[0].rstrip(":")
@@ -55,9 +62,15 @@ def truth(value: Any) -> bool | None:
 def exercise(suite: Suite, watched: Sequence[Watched], search: bool = True) -> list[Counter[str]]:
     """How many inputs gave each outcome. Inputs found for rare outcomes join the suite."""
     counts: dict[Watched, Counter[str]] = {}
-    for patches in {id(each.patches): each.patches for each in watched}.values():
+    for patches in dict.fromkeys(each.patches for each in watched):
         counts |= _exercise(suite, patches, [each for each in watched if each.patches is patches], search)
     return [counts[each] for each in watched]
+
+
+def find_rare_outcomes(suite: Suite, watched: Sequence[Watched]) -> None:
+    """Add inputs for them to the suite, unless that was tried before."""
+    if not {each.question for each in watched} <= suite.searched:
+        exercise(suite, watched)
 
 
 def _exercise(suite: Suite, patches: PatchSet, watched: list[Watched], search: bool) -> dict[Watched, Counter[str]]:
@@ -85,18 +98,29 @@ def _exercise(suite: Suite, patches: PatchSet, watched: list[Watched], search: b
     def is_rare(found: list[tuple[Watched, str]], enough: int) -> bool:
         return any(outcome in each.needed and counts[each][outcome] < enough for each, outcome in found)
 
-    for case in sorted(suite.cases, key=lambda case: case.cost.elements > CHEAP_ELEMENTS):  # witnesses are run often
-        found = outcomes(case.sample)
+    def remembered(case: Case) -> list[tuple[Watched, str]]:
+        keys = {each: (patches, each.node) for each in watched}
+        if not all(key in case.took for key in keys.values()):
+            found = outcomes(case.sample)
+            case.took |= {key: [outcome for at, outcome in found if at is each] for each, key in keys.items()}
+        return [(each, outcome) for each, key in keys.items() for outcome in case.took[key]]
+
+    wanted = [(each, outcome) for each in watched for outcome in each.needed]
+    cost = suite.reference.cost
+    # Cheap ones first, since witnesses are run often.
+    for done, case in enumerate(sorted(suite.cases, key=lambda case: case.cost.elements > CHEAP_ELEMENTS)):
+        is_costly = done * cost.operations > COUNTED_OPERATIONS or case.cost.elements > CHEAP_ELEMENTS
+        if is_costly and done >= OBSERVED and not is_rare(wanted, ENOUGH):
+            break
+        found = remembered(case)
         if is_rare(found, 3) and case not in suite.observed:
             suite.witnesses.append(case)
         for each, outcome in found:
             counts[each][outcome] += 1
 
-    wanted = [(each, outcome) for each in watched for outcome in each.needed]
-    cost = suite.reference.cost
     draws = min(SEARCH_DRAWS, int(6e4 / max(cost.operations, 1)) + 60) if search else 0
     # The same draws would fail in the same way.
-    searched = {(each.function, ast.dump(each.node)) for each in watched}
+    searched = {each.question for each in watched}
     draws *= not searched <= suite.searched
     suite.searched |= searched
     for sample in suite.more_samples(draws):

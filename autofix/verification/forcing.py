@@ -22,6 +22,7 @@ from autofix.rewrite.edit import Edit
 from autofix.source.files import FunctionId
 from autofix.source.patchset import PatchSet
 from autofix.verification.coverage import Watched
+from autofix.verification.forced_graph import with_outcomes
 from autofix.verification.reference import Reference
 from autofix.verification.suite import Case, Suite
 from autofix.verification.verifier import Excused, Verifier
@@ -47,7 +48,7 @@ def force_unreached(job: Job, suite: Suite, attempt: Attempt, finding: Finding) 
             else:
                 continue
             for forced in tries:
-                if agreed := _forced_runs(job, suite, attempt, watched, forced):
+                if agreed := _forced_runs(job, suite, attempt, finding.program, watched, forced):
                     counts[f"forced {outcome}"] = agreed
                     ways_in += [forced] * bool(own)
                     break
@@ -87,13 +88,16 @@ def _follows_values(suite: Suite, watched: Watched) -> bool:
     return len(alike) < 2 or any(operands(sample) != operands(example) for sample in alike[:8])
 
 
-def _forced_runs(job: Job, suite: Suite, attempt: Attempt, watched: Watched, forced: Forced) -> int:
+def _forced_runs(
+    job: Job, suite: Suite, attempt: Attempt, held: Program | None, watched: Watched, forced: Forced
+) -> int:
     """On how many inputs that reach `watched` the two agree; 0 if they differ on any, or cannot be forced."""
     visits = Counter[ast.AST]()
-    outcomes = _forced_predicates(watched.patches, {each: forced[each] for each in forced if each is not watched})
-    in_repair = _forced_predicates(attempt.patches, forced)
-    if outcomes is None or in_repair is None or any(each.function != watched.function for each in forced):
+    earlier = _forced_calls(watched.patches, {each: forced[each] for each in forced if each is not watched})
+    in_repair = _forced_calls(attempt.patches, forced)
+    if earlier is None or in_repair is None or any(each.function != watched.function for each in forced):
         return 0
+    outcomes: dict[ast.AST, bool] = {call.args[0]: outcome for call, outcome in earlier.items()}
     outcomes |= {watched.node: forced[watched]} if watched in forced else {}
 
     def change(node: ast.AST, value: Any) -> Any:
@@ -114,14 +118,18 @@ def _forced_runs(job: Job, suite: Suite, attempt: Attempt, watched: Watched, for
     samples = [case.sample for case in suite.observed if not case.sample.traits and reaches(case.sample)]
     if not samples:
         return 0
+    cases = [Case(sample, reference.outcome(sample)) for sample in samples]
+    verifier = Verifier(reference, suite.shapes.names, job.rtol, job.atol)
+    in_graph = held and with_outcomes(held.lowered, attempt.patches, watched.function, in_repair)
+    if in_graph and not verifier.eager(in_graph, cases):
+        return len(cases)
+    # A nested operator, or a test that export saw as a plain value, is forced in the source and exported anew.
     edit = Edit(attempt.patches.source(watched.function.path), "")
-    for predicate, outcome in in_repair.items():
-        edit.replace(predicate, f"torch.full((), {outcome})")
+    for call, outcome in in_repair.items():
+        edit.replace(call.args[0], f"torch.full((), {outcome})")
     patches = edit.applied_to(attempt.patches)
     module, example = Builder(suite.reference.copy, suite.calls, patches).build(), reference.example.to(job.home)
     program = export(module, example, attempt.spec, job.strict, suite.target.before_padding(), patches, suite)
-    cases = [Case(sample, reference.outcome(sample)) for sample in samples]
-    verifier = Verifier(reference, suite.shapes.names, job.rtol, job.atol)
     return len(cases) if isinstance(program, Program) and not verifier.program(program, cases, Excused()) else 0
 
 
@@ -142,9 +150,9 @@ def _forced_original(suite: Suite, forced: Forced) -> nn.Module | None:
     return probed_module(suite, PatchSet(), tests, lambda node, value: outcomes[node])
 
 
-def _forced_predicates(patches: PatchSet, forced: Forced) -> dict[Any, bool] | None:
-    """The first argument of each test's branch operator, with its outcome. None if some test has none."""
-    outcomes: dict[Any, bool] = {}
+def _forced_calls(patches: PatchSet, forced: Forced) -> dict[ast.Call, bool] | None:
+    """The call of each test's branch operator, with its outcome. None if some test has none."""
+    outcomes: dict[ast.Call, bool] = {}
     for watched, outcome in forced.items():
         nodes = ast.walk(patches.function(watched.function))
         calls = [node for node in nodes if isinstance(node, ast.Call) and len(node.args) > 2]
@@ -157,5 +165,5 @@ def _forced_predicates(patches: PatchSet, forced: Forced) -> dict[Any, bool] | N
             found = [call for call in with_lambda if ast.unparse(call.args[0]) == wanted]
         if not found or (len(found) > 1 and not watched.side):
             return None
-        outcomes |= {call.args[0]: outcome for call in found}
+        outcomes |= dict.fromkeys(found, outcome)
     return outcomes

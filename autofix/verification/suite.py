@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -42,6 +42,8 @@ class Case:
     cached: Outcome | None
     cost: Cost = Cost(0, 0)
     """Zero if it is much like the example's."""
+    took: dict[Any, list[str]] = field(default_factory=dict)
+    """How each watched test and loop came out on it."""
 
 
 class Suite:
@@ -56,6 +58,8 @@ class Suite:
         self._cached_elements = self._offered = 0
         self.searched: set[Any] = set()
         """The branches and loops for which further draws have been searched."""
+        self.recorded: dict[Any, Any] = {}
+        """What the last few observed runs showed, since several sites lie in one function."""
         self._sizes_tried: set[Any] = set()
         self.shapes = read_shapes(reference.pristine, reference.example, spec)
         self._runners = [reference.run, *([reference.runner(also_trace)] if also_trace else [])]
@@ -182,11 +186,18 @@ class Suite:
     @property
     def observed(self) -> list[Case]:
         """The few cases that facts and quick checks use."""
+        return list(dict.fromkeys([*self.cheap[:OBSERVED], *self.witnesses]))
+
+    @property
+    def cheap(self) -> list[Case]:
+        """The cases that cost little more than the example; all of them if those are too few."""
         cost = self.reference.cost
         most = Cost(max(3 * cost.operations, 2000), max(3 * cost.elements, CHEAP_ELEMENTS))
         cheap = [c for c in self.cases if c.cost.operations <= most.operations and c.cost.elements <= most.elements]
-        chosen = cheap if len(cheap) >= OBSERVED // 2 else self.cases
-        return list(dict.fromkeys([*chosen[:OBSERVED], *self.witnesses]))
+        return cheap if len(cheap) >= OBSERVED // 2 else self.cases
+
+    def smallest(self, count: int) -> list[Case]:
+        return sorted(self.cases, key=lambda case: case.sample.elements())[:count]
 
     def more_samples(self, count: int) -> Iterator[Sample]:
         """Further draws, not yet screened, for reaching a rare branch."""

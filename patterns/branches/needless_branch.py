@@ -1,6 +1,8 @@
 from __future__ import annotations
 
 import ast
+import copy
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -78,10 +80,11 @@ class NeedlessBranch(Pattern):
         if always_leaves(branch.body) or not _tests_a_size(site, branch.test):
             return
         skipped = _skipping_scopes(site, branch)
-        if not skipped:
+        if next(copy.copy(skipped), None) is None:
             raise Decline("no input skips the branch")
         for replace in _amounts(site, branch):
-            if all(_changes_nothing(site, branch, site.block(branch.body, replace), scope) for scope in skipped):
+            body = site.block(branch.body, replace)
+            if all(_changes_nothing(site, branch, body, scope) for scope in copy.copy(skipped)):
                 edit = site.edit(f"under export, the body of `if {ast.unparse(branch.test)}` always runs")
                 edit.watched.append(branch.test)
                 test = (
@@ -89,9 +92,7 @@ class NeedlessBranch(Pattern):
                     if isinstance(branch.test, ast.IfExp | ast.NamedExpr)
                     else site.code(branch.test)
                 )
-                yield edit.replace_statements(
-                    branch, branch, block(f"if {EXPORTING} or {test}", site.block(branch.body, replace))
-                )
+                yield edit.replace_statements(branch, branch, block(f"if {EXPORTING} or {test}", body))
                 return
 
 
@@ -120,10 +121,11 @@ def _is_selection(site: Site, mask: ast.expr) -> bool:
     return any(same(node, mask) for node in own_nodes(body))
 
 
-def _skipping_scopes(site: Site, branch: ast.If) -> list[Scope]:
+def _skipping_scopes(site: Site, branch: ast.If) -> Iterator[Scope]:
+    """Each copy of it starts anew. The model runs only as far as some copy is read."""
     test = f"taken = bool({site.code(branch.test)})"
     scopes = (scope for _, scope in site.scopes_by_case(branch, every_case=True))
-    return [scope for scope in scopes if not site.run(test, scope)["taken"]]
+    return itertools.tee((scope for scope in scopes if not site.run(test, scope)["taken"]), 1)[0]
 
 
 def _amounts(site: Site, branch: ast.If) -> Iterator[dict[ast.AST, str]]:

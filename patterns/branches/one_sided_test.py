@@ -17,7 +17,7 @@ from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
 from autofix.torch_private import TorchDispatchMode, tree_leaves
 from autofix.verification.compare import Comparison
-from autofix.verification.coverage import Watched, exercise
+from autofix.verification.coverage import Watched, find_rare_outcomes
 from autofix.verification.suite import Case
 
 MOST_INPUTS = 48
@@ -86,7 +86,7 @@ class OneSidedTest(Pattern):
     def rewrite(self, site: Site) -> Iterator[Edit]:
         if not site.is_innermost or (test := _blocked_size_test(site)) is None:
             return
-        exercise(site.suite, [Watched(site.patches, site.outer_key, test, test)])
+        find_rare_outcomes(site.suite, [Watched(site.patches, site.outer_key, test, test)])
         sides = _cases_by_outcome(site, test)
         # The rarer side is the likelier shortcut.
         for kept in sorted((True, False), key=lambda outcome: -len(sides[outcome])):

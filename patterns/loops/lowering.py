@@ -20,6 +20,7 @@ from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site
 from autofix.source.layout import block, lines
+from autofix.verification.suite import OBSERVED
 
 Loop = ast.For | ast.While
 
@@ -141,7 +142,12 @@ class LoopLowering:
         """Whether a first round raises on some input for which the loop runs none."""
         site, loop = self._site, self._loop
         one_round = block(f"for {index} in [0]", item, site.block(loop.body))
-        for _, scope in site.scopes_by_case(loop, every_case) if not jumps(loop.body, ast.Return) else ():
+        cases = site.suite.observed
+        if every_case:
+            # Only values can stop a loop from running on inputs that are not small.
+            follows_data = not isinstance(loop, ast.For) or site.facts.follows_data(loop.iter)
+            cases = [*dict.fromkeys([*cases, *site.suite.smallest(OBSERVED), *site.suite.cheap * follows_data])]
+        for _, scope in site.scopes_on(cases, loop) if not jumps(loop.body, ast.Return) else ():
             try:
                 scope = site.run(lines(*self._hoisted.statements(), f"{index} = {count}"), scope)
             except Exception:
