@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from autofix.attempt import Attempt
+from autofix.call_stack import with_room
 from autofix.diagnose.export import quiet
 from autofix.engine import Ending, Engine
 from autofix.errors import InputError
@@ -100,6 +101,7 @@ def prepare(job: Job, progress: Progress, other: nn.Module | None = None) -> tup
     return suite, spec
 
 
+@with_room
 def run_repair(job: Job, progress: Progress = lambda message: None, always_generates: bool = False) -> Result:
     """With `always_generates`, a padded result has its generated module even if it is a source patch."""
     deadline = None if job.timeout is None else time.monotonic() + job.timeout

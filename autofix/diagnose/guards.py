@@ -45,6 +45,8 @@ class Guards:
 
     def _origin(self, guard: Guard) -> Guard:
         """A branch or loop body is traced with symbols of its own; its guards then recur at the operator's call."""
+        if not any(is_model_code(frame[0]) for frame in guard.stack):
+            return self._restating(guard)
         if not any(frame[0].endswith(("cond.py", "while_loop.py", "scan.py")) for frame in guard.stack):
             return guard
 
@@ -55,6 +57,19 @@ class Guards:
         inside = (each for each in self._watch.inner_guards if model_lines(each)[: len(call)] == call)
         alike = [each for each in inside if _are_alike(each.expression, guard.expression)]
         return max([guard, *alike], key=lambda each: len(model_lines(each)))
+
+    def _restating(self, guard: Guard) -> Guard:
+        """Decomposing retraces the program's own input checks, where Python's `max` or `min` picks a side for good."""
+        if not isinstance(guard.expression, sympy.Rel):
+            return guard
+        gap = guard.expression.lhs - guard.expression.rhs
+        for earlier in self._watch.guards:
+            extremes = (each for each in sympy.preorder_traversal(earlier.expression) if _is_extreme(each))
+            if any(
+                sympy.expand(a - b - gap) == 0 for each in extremes for a, b in itertools.permutations(each.args, 2)
+            ):
+                return replace(guard, stack=earlier.stack)
+        return guard
 
     def numbers(self) -> set[int]:
         return {int(number) for _, condition in self._known for number in condition.atoms(sympy.Integer)}
@@ -192,6 +207,10 @@ def _is_false(condition: sympy.Basic, sizes: tuple[tuple[sympy.Symbol, int], ...
         return condition.xreplace({symbol: sympy.Integer(size) for symbol, size in sizes}) == sympy.false
     except (ArithmeticError, AssertionError, TypeError, ValueError):
         return False
+
+
+def _is_extreme(expression: sympy.Basic) -> bool:
+    return type(expression).__name__ in ("Max", "Min")  # torch has classes of its own for these
 
 
 def _are_alike(inner: sympy.Basic, outer: sympy.Basic) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from torch import nn
 
+from autofix.call_stack import with_room
 from autofix.diagnose.divergence import executed_functions, tests_in
 from autofix.diagnose.export import Program, export
 from autofix.diagnose.obstacle import Obstacle
@@ -29,6 +30,7 @@ from autofix.verification.suite import Suite
 from autofix.verification.verifier import Excused, Failure, Verifier
 
 
+@with_room
 def run_verify(job: Job, other: nn.Module, progress: Progress = lambda message: None) -> Report:
     check_module(other)
     other = with_selection(other, job.outputs)

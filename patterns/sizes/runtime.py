@@ -21,6 +21,13 @@ def _span(tensor, dim, start=None, stop=None, step=1):
     return first.to(tensor.device) + step * torch.arange(count, device=tensor.device)
 
 
+def _window(tensor, dim, start, stop):
+    """The positions `start:stop` along `dim`, which must all exist. Export then knows how many they are."""
+    first, last, size = [torch.scalar_tensor(each, dtype=torch.long) for each in (start, stop, tensor.shape[dim])]
+    torch._check(((first >= 0) & (last <= size)).long().item() == 1)
+    return first.to(tensor.device) + torch.arange(stop - start, device=tensor.device)
+
+
 def _place(index, size):
     """An index that export knows to count from the front."""
     if not torch.compiler.is_exporting():

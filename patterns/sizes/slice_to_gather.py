@@ -8,12 +8,15 @@ from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Decline, Example, Pattern
 from autofix.rewrite.site import Site
 
+Cuts = dict[ast.Subscript, list[tuple[ast.Slice, int]]]
+
 
 class SliceToGather(Pattern):
     """A slice that export must compare with a dynamic size becomes an index tensor under export.
 
     `x[-10:]` makes export ask whether `x` is longer than 10. The positions are computed with tensor arithmetic instead,
-    clamped as Python clamps them. Assignments to slices are handled too. The result is a copy, not a view.
+    clamped as Python clamps them. Assignments to slices are handled too. The result is a copy, not a view. A
+    window that follows the input's sizes and always fits keeps its length, and is checked instead of clamped.
     """
 
     name = "slice-to-gather"
@@ -48,6 +51,8 @@ class SliceToGather(Pattern):
             return
         found = {node: cuts for node in site.nearby(ast.Subscript) if (cuts := _dynamic_cuts(site, node))}
         if any(site.frame.covers(node) or site.frame.within(node) for node in found):
+            if _is_window(site, found):
+                yield _gathered(site, found, as_window=True)
             yield _gathered(site, found)
         elif "Pending unbacked" in site.obstacle.message:
             # This error names only the branch or loop operator. Assignments are its likeliest cause.
@@ -61,7 +66,23 @@ def _is_nested(site: Site, node: ast.AST) -> bool:
     return next(each for each in site.ancestors(node) if isinstance(each, ast.FunctionDef)) is not site.function
 
 
-def _gathered(site: Site, found: dict[ast.Subscript, list[tuple[ast.Slice, int]]]) -> Edit:
+def _is_window(site: Site, found: Cuts) -> bool:
+    """Whether this is one slice that moves with the input's sizes, and that no input takes past its tensor's ends."""
+    (node, ((cut, dim), *other_cuts)), *other_nodes = found.items()
+    facts, lower, upper = site.facts, cut.lower, cut.upper
+    if other_cuts or other_nodes or cut.step or not (lower and upper and isinstance(node.value, ast.Name)):
+        return False
+    if not all(
+        facts.is_a(each, int) and facts.varies(each) and not facts.follows_data(each) for each in (lower, upper)
+    ):
+        return False
+    if not facts.length_varies(node.value, dim) or facts.follows_data(node.value) or not site.runs_once(node):
+        return False
+    test = f"fits = 0 <= {site.atom(lower)} < {site.atom(upper)} <= {node.value.id}.shape[{dim}]"
+    return all(site.run(test, scope)["fits"] for _, scope in site.scopes_by_case(site.statement_of(node), True))
+
+
+def _gathered(site: Site, found: Cuts, as_window: bool = False) -> Edit:
     edit = site.edit(f"the slice in `{ast.unparse(next(iter(found)))}` becomes an index tensor")
     for node, cuts in found.items():
         if not isinstance(node.value, ast.Name | ast.Attribute):
@@ -73,7 +94,12 @@ def _gathered(site: Site, found: dict[ast.Subscript, list[tuple[ast.Slice, int]]
             bounds = [site.code(bound) if bound else "None" for bound in (cut.lower, cut.upper)]
             bounds += [site.code(cut.step)] if cut.step else []
             index, spread = site.fresh("span"), ", None" * (len(cuts) - 1 - place)
-            gather = f"{site.helper(runtime._span)}({name}, {dim}, {', '.join(bounds)})" + f"[:{spread}]" * bool(spread)
+            helper = site.helper(runtime._window if as_window else runtime._span)
+            if as_window:
+                edit.assumptions.append(
+                    f"`{ast.unparse(node)}` lies within `{name}`; the program raises otherwise (excluded no input)"
+                )
+            gather = f"{helper}({name}, {dim}, {', '.join(bounds)})" + f"[:{spread}]" * bool(spread)
             choice = f"{gather} if {EXPORTING} else slice({', '.join(bounds)})"
             edit.insert_before(site.statement_of(node), f"{index} = {choice}")
             edit.replace(cut, index)
