@@ -69,11 +69,11 @@ class Engine:
             found or self._fallback or self._furthest or Ending(start, Finding([Obstacle(Kind.TRACE, self.stopped_by)]))
         )
 
-    def _extend(self, attempt: Attempt) -> tuple[Ending | None, Finding]:
+    def _extend(self, attempt: Attempt, was_foreseen: bool = False) -> tuple[Ending | None, Finding]:
         """Depth first. Also returns the dead end, so that callers can tell whether they had a part in it."""
         self._spend()
-        if foreseen := self._foreseen(attempt):
-            found, dead_end = self._follow(Ending(attempt, foreseen))
+        if foreseen := self._foreseen(attempt, was_foreseen):
+            found, dead_end = self._follow(Ending(attempt, foreseen), is_foreseen=True)
             if dead_end:
                 return found, dead_end
         finding = self.examiner.examine(attempt)
@@ -96,19 +96,19 @@ class Engine:
             dead_end = replace(finding, last_step=attempt.steps[-1] if attempt.steps else None)
         return found, dead_end
 
-    def _follow(self, ending: Ending) -> tuple[Ending | None, Finding | None]:
+    def _follow(self, ending: Ending, is_foreseen: bool = False) -> tuple[Ending | None, Finding | None]:
         """Try the rewrites for a blocker in turn. The finding is None if there are none."""
         dead_end = None
         for candidate in self._candidates(ending):
-            found, dead_end = self._extend(candidate)
+            found, dead_end = self._extend(candidate, is_foreseen)
             if found or not dead_end.may_stem_from(candidate.steps[-1]):
                 return found, dead_end
         # Every rewrite failed, so the fix that led to this blocker is suspect too.
         return None, dead_end and replace(dead_end, obstacles=[*dead_end.obstacles, *ending.finding.obstacles])
 
-    def _foreseen(self, attempt: Attempt) -> Finding | None:
-        """A blocker that the last fix is sure to have left. Knowing it saves an export."""
-        if not attempt.steps or not attempt.steps[-1].edit.has_sequel:
+    def _foreseen(self, attempt: Attempt, was_foreseen: bool) -> Finding | None:
+        """A blocker that the last fix is sure to have left, or the next of several. Knowing it saves an export."""
+        if not attempt.steps or not (was_foreseen or attempt.steps[-1].edit.has_sequel):
             return None
         key = attempt.steps[-1].function
         frame = frame_of(key, attempt.patches.function(key))

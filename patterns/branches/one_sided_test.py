@@ -112,7 +112,8 @@ def _blocked_size_test(site: Site) -> ast.expr | None:
         operands = operands if is_comparison else [node]
         parent = site.parents[node]
         is_tested = is_comparison or getattr(parent, "test", None) is node and not facts.is_a(node, bool)
-        is_new = not (isinstance(parent, ast.Call) and ast.unparse(parent.func).startswith("_taken_as"))
+        # A test that a branch operator has taken over was already passed by here.
+        is_new = not (isinstance(parent, ast.Call) and ast.unparse(parent.func).startswith(("_taken_as", "_cond")))
         is_blocked = site.frame.covers(node) or site.frame.within(node)
         is_on_sizes = all(facts.always(each, _is_sizes) for each in operands) and not facts.is_static(node)
         if is_tested and is_new and is_blocked and is_on_sizes and not isinstance(parent, ast.Assert | ast.While):
