@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import itertools
 import os
@@ -6,6 +7,8 @@ import textwrap
 
 import pytest
 import torch
+
+from autofix.call_stack import with_room
 
 # A pattern that crashes must fail its test, not pass for one that declined.
 os.environ["AUTOFIX_DEBUG"] = "1"
@@ -18,6 +21,15 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device, and torch finds none"))
+        item.runtest = with_room(item.runtest)  # speeds up the tests' own exports, as it does a repair's
+
+
+@pytest.fixture(autouse=True)
+def fewer_collections():
+    """What imports and torch's caches keep alive would be walked again by every full collection."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -108,13 +108,13 @@ def test_installed_package_is_patched_through_a_hook(folder, tmp_path, monkeypat
 
 def test_transformers_encoder_exports_from_the_written_files(folder):
     transformers = pytest.importorskip("transformers")
-    installed = Path(transformers.__file__).parent / "models/qwen3_omni_moe/modeling_qwen3_omni_moe.py"
+    installed = Path(transformers.__file__).parent / "models/videomae/modeling_videomae.py"
     digest = hashlib.sha256(installed.read_bytes()).digest()
-    assert autofix("fix", f"{ROOT}/corpus/zoo/qwen3_omni_audio.py:build", "-o", "out").exit_code == 0
+    assert autofix("fix", f"{ROOT}/corpus/zoo/videomae_masked.py:build", "-o", "out").exit_code == 0
     check = """
         import random, sys, torch
         sys.modules["autofix"] = None
-        from qwen3_omni_audio import build, draw
+        from videomae_masked import build, draw
         job, inputs = build(), draw(random.Random(1))[1]
         program = torch.export.export(**job).module()
         torch.testing.assert_close(program(**inputs)[0], job["mod"](**inputs)[0])
