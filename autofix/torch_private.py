@@ -58,6 +58,10 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 
 
+def is_mutating(operator: Any) -> bool:
+    return bool(operator._schema.is_mutable)
+
+
 def written_arguments(operator: Any, args: tuple[Any, ...]) -> list[torch.Tensor]:
     parameters = operator._schema.arguments
     return [

@@ -94,6 +94,26 @@ def test_right_rewrite_with_other_rounding_passes(load):
     assert 0 < report.largest_errors["cpu float32"] < 1e-5
 
 
+@pytest.mark.parametrize(("shift", "holds"), [(0, True), (0.05, False)])
+def test_rounding_error_is_measured_past_an_operator_without_float64(load, shift, holds):
+    """Integer inputs cannot be moved by a rounding step, so only float64 shows what the cancellation costs."""
+    rows = "y = F.grouped_mm(self.linear.weight[None], self.linear.weight[None])[0][x % 4]\n"
+    original, rewrite = rows + "return (y + 4096) - 4096", rows + f"return y + {shift}"
+    job = "torch.tensor([0, 3, 1])", "None"
+    with torch.no_grad():
+        report = verify(load, original, rewrite, *job, examples=20)
+    assert (report.verdict == "verified") == holds, report
+
+
+def test_fill_that_overflows_float32_is_not_taken_for_rounding_error(load):
+    rows = (
+        "w = self.linear.weight[None]\nfill = torch.full_like(w, torch.finfo(w.dtype).min)\n"
+        "y = (w + F.grouped_mm(fill, torch.zeros_like(w)))[0][x % 4]\n"
+    )
+    report = verify(load, rows + "return y", rows + "return y + 1", "torch.tensor([0, 3, 1])", "None", examples=20)
+    assert "off by 1" in str(report.mismatch)
+
+
 def test_explicit_tolerance_replaces_the_derived_one(load):
     assert not verify(load, "return x.tanh()", "return x.tanh() + 1e-3", *ROWS, examples=20)
     assert verify(load, "return x.tanh()", "return x.tanh() + 1e-3", *ROWS, examples=20, atol=2e-3)

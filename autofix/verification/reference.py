@@ -8,7 +8,7 @@ import itertools
 import math
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +23,7 @@ from autofix.rebuild.state import reachable
 from autofix.source.files import is_model_code
 from autofix.source.render import display_path
 from autofix.verification.compare import Noise, as_tensor, flatten, ordinary
+from autofix.verification.float64 import Float32Kernels
 from autofix.verification.running import Cost, Meter, Outcome, ParameterGuard, Runner, TooCostly
 
 CPU = torch.device("cpu")
@@ -150,13 +151,18 @@ class Reference:
         """How far the original's result moves in float64, and when its inputs move by one rounding step."""
         expected = flatten(want, root)
 
+        def results() -> Iterator[Any]:
+            yield from (measure(self.run, _nudged(sample, seed)) for seed in range(3))
+            if self.in_float64:
+                precise = measure(self.in_float64, sample.to(dtype=torch.float64))
+                if precise is None:
+                    with Float32Kernels():
+                        precise = measure(self.in_float64, sample.to(dtype=torch.float64))
+                yield precise
+
         @functools.cache
         def gaps() -> dict[str, float]:
-            trials = [(self.run, _nudged(sample, seed)) for seed in range(3)]
-            if self.in_float64:
-                trials.append((self.in_float64, sample.to(dtype=torch.float64)))
-            results = (measure(runner, trial) for runner, trial in trials)
-            found = [_gaps(expected, flatten(result, root)) for result in results if result is not None]
+            found = [_gaps(expected, flatten(result, root)) for result in results() if result is not None]
             return {place: max(each.get(place, 0.0) for each in found) for place in itertools.chain(*found)}
 
         def of_output(place: str) -> float:
