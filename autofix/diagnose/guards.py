@@ -135,7 +135,10 @@ class Guards:
     def _is_in_try(self, frame: Frame) -> bool:
         """torch catches some of these errors itself, to no harm."""
         nodes = ast.walk(self._patches.function(frame.function))
-        return any(isinstance(node, ast.Try | ast.With) and frame.within(node) for node in nodes)
+        catching = (
+            node for node in nodes if isinstance(node, ast.With) or (isinstance(node, ast.Try) and node.handlers)
+        )
+        return any(frame.within(statement) for node in catching for statement in node.body)
 
     def sizes_not_one(self, sample: Sample) -> sympy.Basic | None:
         ones = [sympy.Ne(self._symbols[name], 1) for name, size in self._shapes.sizes_of(sample).items() if size == 1]
