@@ -10,7 +10,7 @@ from autofix.reporting.model import Blocker, Fix, Mismatch, Report
 if TYPE_CHECKING:
     from autofix.api import check, compile_backend, repair, report, trim, verify
 
-__version__ = "0.3.1"
+__version__ = "0.4.0"
 __all__ = [
     "Blocker",
     "Fix",

@@ -1,3 +1,3 @@
-from autofix.cli.main import main
+from autofix.cli.main import run
 
-main(prog_name="autofix")
+run()

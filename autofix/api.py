@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from autofix.errors import InputError, RepairError
+from autofix.errors import InputError, RepairError, Unfinished
 from autofix.job import Job
 from autofix.padding.modules import trim as trim
 from autofix.reporting.model import Blocker, Report
@@ -34,7 +34,7 @@ def repair(
     device: str | torch.device | None = None,
     rtol: float | None = None,
     atol: float | None = None,
-    examples: int = 200,
+    examples: int | None = None,
     seed: int = 0,
     timeout: float | None = None,
     select: Collection[str] | None = None,
@@ -44,7 +44,7 @@ def repair(
     """A module that exports, and that equalled `mod` on every fuzzed input. Raises RepairError if there is none.
 
     The first five arguments are those of `torch.export.export`. `mod` is left as it is and shares its parameters with
-    the result. Export the result with `report(result).dynamic_shapes`.
+    the result. Export the result with the `args`, `kwargs` and `dynamic_shapes` of `report(result)`.
     """
     job = Job(
         mod,
@@ -87,11 +87,17 @@ def check(mod: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any] | None =
 
     Blockers hide each other, so each is fixed on a private copy in order to find the next.
     """
-    return run_repair(Job(mod, args, kwargs or {}, **options)).report.blockers
+    try:
+        return run_repair(Job(mod, args, kwargs or {}, **options)).report.blockers
+    except Unfinished as late:
+        return late.report.blockers
 
 
 def verify(
     original: nn.Module, other: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None, **options: Any
 ) -> Report:
     """Fuzz `other` against `original`. The report is true if they agree. Takes `repair`'s options."""
-    return run_verify(Job(original, args, kwargs or {}, **options), other)
+    try:
+        return run_verify(Job(original, args, kwargs or {}, **options), other)
+    except Unfinished as late:
+        return late.report

@@ -6,7 +6,6 @@ import ast
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,22 +14,23 @@ from autofix.diagnose.early_stop import is_merely_tiny
 from autofix.diagnose.export import Program, export, summary
 from autofix.diagnose.obstacle import Kind, Obstacle, StaleCode
 from autofix.diagnose.replay import failing_node
-from autofix.errors import InputError, is_debugging
+from autofix.errors import RepairError, is_debugging, raise_shortage
 from autofix.inputs.sample import Sample
 from autofix.inputs.shapes import read_shapes
 from autofix.job import Job
 from autofix.rebuild.builder import Builder
+from autofix.rebuild.written import Written
 from autofix.reporting.model import Blocker, Fix
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Pattern
 from autofix.rewrite.site import Site
 from autofix.source.files import FunctionId
 from autofix.source.patchset import PatchSet
-from autofix.targets import find_target
 from autofix.targets.base import LOOP_OPERATORS, all_nodes, operator_of
 from autofix.verification.coverage import Watched, exercise
 from autofix.verification.devices import Elsewhere, compare_elsewhere
-from autofix.verification.suite import Suite
+from autofix.verification.functions import Alone, FunctionFuzzer
+from autofix.verification.suite import Case, Suite
 from autofix.verification.verifier import Excused, Failure, Verifier
 
 MAX_SUSPECTS = 6
@@ -57,6 +57,15 @@ class Attempt:
     @property
     def watched(self) -> list[Watched]:
         return [each for step in self.steps for each in step.watched]
+
+    def inherited_by(self, suite: Suite) -> Attempt:
+        """Return the start of another model's search: the same patches, and the fixes of the code that it runs."""
+        steps = tuple(
+            replace(step, watched=[replace(each, is_inherited=True) for each in step.watched])
+            for step in self.steps
+            if step.function in suite.calls.executed and not step.edit.refinement
+        )
+        return Attempt(self.patches, suite.spec, steps)
 
     def extended(self, pattern: Pattern, site: Site, edit: Edit, signature: Any = None) -> Attempt:
         before, spec, frames = self.patches, self.spec, site.obstacle.frames
@@ -97,6 +106,8 @@ class Finding:
     errors: dict[Sample, float] = field(default_factory=dict)
     elsewhere: Elsewhere = field(default_factory=Elsewhere)
     last_step: Step | None = None
+    functions: dict[str, int] = field(default_factory=dict)
+    """On how many inputs each rewritten function was compared alone."""
 
     def may_stem_from(self, step: Step) -> bool:
         functions = [frame.function for obstacle in self.obstacles for frame in obstacle.frames]
@@ -109,10 +120,11 @@ class Finding:
 
 
 class Examiner:
-    def __init__(self, job: Job, suite: Suite, progress: Callable[[str], None]) -> None:
-        self._job, self._suite, self._progress = job, suite, progress
-        target = find_target(job.target)
-        self._target = target if job.sizes == "exact" else target.before_padding()
+    def __init__(self, job: Job, suite: Suite, held: tuple[Attempt, Program] | None = None) -> None:
+        """`held` is an attempt whose program was exported for another target."""
+        self._job, self._suite, self._held = job, suite, held
+        self._target = suite.target if job.sizes == "exact" else suite.target.before_padding()
+        self._agreed: tuple[Attempt | None, list[Case]] = None, []
         self.builder = functools.lru_cache(maxsize=4)(self._builder)
         self._counts: dict[Watched, Counter[str]] = {}
 
@@ -123,7 +135,18 @@ class Examiner:
         return Verifier(self._suite.reference, self._suite.shapes.names, self._job.rtol, self._job.atol)
 
     def quick_check(self, attempt: Attempt) -> Failure | None:
-        return self.verifier().eager(self.builder(attempt).build(), self._suite.observed)
+        failure = self.verifier().eager(self.builder(attempt).build(), self._suite.observed)
+        self._agreed = attempt, [] if failure else self._suite.observed
+        return failure
+
+    def written(self, attempt: Attempt) -> Written | None:
+        """Return the attempt's code as its files will hold it, if the job is to export that."""
+        if not self._job.as_written or not self._suite.is_changed_by(attempt.patches):
+            return None
+        if self._agreed[0] is not attempt:
+            self.quick_check(attempt)  # running finds the live functions
+        written = Written(self.builder(attempt))
+        return written if written.fits else None
 
     def examine(self, attempt: Attempt) -> Finding:
         try:
@@ -131,16 +154,25 @@ class Examiner:
         except StaleCode as error:
             return Finding([Obstacle(Kind.TRACE, str(error))])
         except Exception as error:
-            if isinstance(error, InputError) or is_debugging():
+            raise_shortage(error)
+            if isinstance(error, RepairError) or is_debugging():
                 raise
             return Finding([Obstacle(Kind.TRACE, f"autofix could not examine this model: {summary(error)}")])
 
     def _examine(self, attempt: Attempt) -> Finding:
-        job, suite, builder = self._job, self._suite, self.builder(attempt)
-        self._progress("exporting")
-        example = suite.reference.example.to(job.home)
-        module, patches = builder.build(), attempt.patches
-        program = export(module, example, attempt.spec, job.strict, self._target, patches, suite, stops_at_guards=True)
+        job, suite = self._job, self._suite
+        program = export(
+            self.builder(attempt).build,
+            suite.reference.example.to(job.home),
+            attempt.spec,
+            job,
+            self._target,
+            attempt.patches,
+            suite,
+            stops_at_guards=True,
+            written=self.written(attempt),
+            held=self._held[1] if self._held and self._held[0] is attempt else None,
+        )
         return Finding([program]) if isinstance(program, Obstacle) else self.compare(attempt, program)
 
     def compare(self, attempt: Attempt, program: Program) -> Finding:
@@ -149,9 +181,8 @@ class Examiner:
         if has_loop := any(operator_of(node) in LOOP_OPERATORS for node in all_nodes(program.lowered)):
             suite.drop_too_heavy_for_loops()
         verifier, excused = self.verifier(), Excused()
-        self._progress(f"comparing with the original on {len(suite.cases)} inputs")
-        known = len(suite.cases)
-        if not attempt.patches.files:
+        known, is_patched, alone = len(suite.cases), suite.is_changed_by(attempt.patches), Alone()
+        if not is_patched:
             excused.tiny = self._refused_as_tiny(program)
         checked = [case for case in suite.cases if case.sample not in excused.tiny]
         failure = verifier.program(program, checked, excused)
@@ -160,10 +191,11 @@ class Examiner:
         if failure is None:
             new = [each for each in attempt.watched if each not in self._counts]
             self._counts |= zip(new, exercise(suite, new))
+            alone = FunctionFuzzer(job, suite, builder).run() if is_patched else alone
             failure = verifier.program(program, suite.cases[known:], excused)
         if failure:
             return Finding(self._explain(attempt, program, failure), failure)
-        if attempt.patches.files and (failure := self._drop_in_failure(attempt, program, verifier)):
+        if is_patched and (failure := alone.failure or self._drop_in_failure(attempt, program, verifier)):
             return Finding([], failure)
 
         is_final = job.sizes == "exact"
@@ -174,8 +206,9 @@ class Examiner:
             return Finding([elsewhere.problem])
         if elsewhere.problem:
             return Finding([], elsewhere.problem)
+        assumed = [obstacle for each in excused.empty[:1] for obstacle in self._explain(attempt, program, each)]
         return Finding(
-            [obstacle for each in excused.empty[:1] for obstacle in self._explain(attempt, program, each)],
+            [*(guard for guard in program.untried if not guard.is_torchs_own), *assumed],
             holds=True,
             program=program,
             excused=excused,
@@ -183,6 +216,7 @@ class Examiner:
             largest_error=verifier.comparison.largest_error,
             errors=verifier.errors,
             elsewhere=elsewhere,
+            functions=dict(alone.inputs),
         )
 
     def _refused_as_tiny(self, program: Program) -> list[Sample]:
@@ -195,8 +229,9 @@ class Examiner:
         suite, module = self._suite, self.builder(attempt).build()
         enforced = set().union(*(step.enforced_lines for step in attempt.steps))
         taken_over = [case for case in suite.rejected if case.cached and case.cached.rejection() in enforced]
+        agreed = self._agreed[1] if self._agreed[0] is attempt else []
         return (
-            verifier.eager(module, suite.cases)
+            verifier.eager(module, [case for case in suite.cases if case not in agreed])
             or verifier.rejections("eager", module, suite.rejected)
             or verifier.rejections("exported program", program.decomposed, taken_over)
             or verifier.gradients(module, suite.observed)
@@ -216,6 +251,8 @@ class Examiner:
 
     def blame(self, attempt: Attempt, failure: Failure) -> Fix | None:
         """The first fix after which the input fails; failing that, the last whose code it reaches."""
+        if failure.function:
+            return next((step.fix for step in attempt.steps[::-1] if step.function == failure.function), None)
         chain: list[Attempt] = []
         current: Attempt | None = attempt
         while current and current.steps:

@@ -6,15 +6,16 @@ import ast
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import libcst
 
+from autofix import progress
 from autofix.attempt import Attempt, Examiner, Finding
 from autofix.diagnose.obstacle import Kind, Obstacle
-from autofix.errors import is_debugging
+from autofix.errors import is_debugging, raise_shortage
 from autofix.job import Job
 from autofix.rewrite.catalog import chosen_patterns
 from autofix.rewrite.pattern import LAST_RESORT, Decline, Pattern
@@ -43,18 +44,17 @@ class Ending:
 
 
 class Engine:
-    def __init__(self, job: Job, suite: Suite, progress: Callable[[str], None], deadline: float | None) -> None:
-        self._suite, self._progress, self._deadline = suite, progress, deadline
+    def __init__(self, job: Job, suite: Suite, examiner: Examiner) -> None:
+        self._suite, self._has_deadline, self.examiner = suite, job.timeout is not None, examiner
         self._patterns, target = chosen_patterns(job.select, job.ignore), suite.target
         self._late = [each for each in self._patterns if each.rank >= LAST_RESORT or {*each.emits} & {*target.dislikes}]
         self._lacking = {each: f"{target.title} does not take {each}" for each in target.lacks}
         if job.sizes == "padded":
             self._lacking[LOOP] = f"{LOOP} has no padded form"
-        self.examiner = Examiner(job, suite, progress)
         self._rounds = self._dead_ends = 0
         self._start, self._patience = time.thread_time(), math.inf
         self._seen: set[Any] = set()
-        self._furthest: Ending | None = None
+        self.furthest: Ending | None = None
         self._fallback: Ending | None = None
         self.stopped_by = ""
 
@@ -66,7 +66,7 @@ class Engine:
         except OutOfBudget as stop:
             self.stopped_by = str(stop)
         return (
-            found or self._fallback or self._furthest or Ending(start, Finding([Obstacle(Kind.TRACE, self.stopped_by)]))
+            found or self._fallback or self.furthest or Ending(start, Finding([Obstacle(Kind.TRACE, self.stopped_by)]))
         )
 
     def _extend(self, attempt: Attempt, was_foreseen: bool = False) -> tuple[Ending | None, Finding]:
@@ -84,8 +84,8 @@ class Engine:
             if not finding.obstacles:
                 return ending, finding
             self._fallback = self._fallback or ending
-        elif self._dead_ends == 0 or self._furthest is None:
-            self._furthest = ending
+        elif self._dead_ends == 0 or self.furthest is None:
+            self.furthest = ending
 
         found, dead_end = self._follow(ending)
         if dead_end is None:
@@ -123,10 +123,8 @@ class Engine:
             raise OutOfBudget(f"the search stopped at its limit of {MAX_ROUNDS} rounds")
         if self._dead_ends > (MAX_DEAD_ENDS // 4 if self._fallback else MAX_DEAD_ENDS):
             raise OutOfBudget(f"the search stopped at its limit of {MAX_DEAD_ENDS} dead ends")
-        if self._dead_ends and self._deadline is None and time.thread_time() - self._start > self._patience:
+        if self._dead_ends and not self._has_deadline and time.thread_time() - self._start > self._patience:
             raise OutOfBudget(f"the search gave up after {self._patience:.0f} s; set timeout to let it go on")
-        if self._deadline is not None and time.monotonic() > self._deadline:
-            raise OutOfBudget("the time limit ran out")
 
     def _candidates(self, ending: Ending) -> Iterator[Attempt]:
         attempt = ending.attempt
@@ -169,7 +167,7 @@ class Engine:
                     found = failure.difference
                     ending.declined.setdefault(pattern.name, f"after its rewrite {found.output} {found.text}")
                     continue
-                self._progress(f"fix {len(candidate.steps)}: {candidate.steps[-1].fix}")
+                progress.say(f"fix {len(candidate.steps)}: {candidate.steps[-1].fix}")
                 yield candidate
                 ending.declined.setdefault(pattern.name, "its rewrite led to a blocker that no pattern removes")
         except Decline as reason:
@@ -177,6 +175,7 @@ class Engine:
         except (SyntaxError, libcst.ParserSyntaxError) as error:
             ending.declined.setdefault(pattern.name, f"its rewrite does not fit the layout of this code: {error}")
         except Exception as error:
+            raise_shortage(error)
             if is_debugging():
                 raise
             ending.declined.setdefault(pattern.name, f"it failed on this code ({type(error).__name__}: {error})")

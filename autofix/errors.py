@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import os
+import re
+from collections.abc import Iterator
 
 from autofix.reporting.model import Report
+
+_NO_MEMORY = re.compile(r"can't allocate memory|out of memory|bad_alloc|bad allocation|failed to allocate", re.I)
+_NO_DISK = re.compile(r"no space left on device|disk quota exceeded|file too large|file write failed", re.I)
 
 
 class RepairError(Exception):
@@ -22,3 +29,44 @@ def is_debugging() -> bool:
 
 class InputError(RepairError, ValueError):
     """The job itself is at fault: a bad option, or a model that already fails in eager mode."""
+
+
+class Unfinished(RepairError):
+    """The run was cut short. The report holds what it had found."""
+
+
+class OutOfResources(RepairError):
+    """The machine ran out of memory or disk space, which says nothing about the model."""
+
+
+def error_chain(error: BaseException) -> list[BaseException]:
+    chain = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+    return chain
+
+
+def shortage(error: BaseException) -> OutOfResources | None:
+    """Return the error to show if this one means that memory or disk space ran out. Native code gives only text."""
+    for link in error_chain(error):
+        if isinstance(link, OutOfResources):
+            return link
+        if isinstance(link, MemoryError) or getattr(link, "errno", 0) == errno.ENOMEM or _NO_MEMORY.search(str(link)):
+            return OutOfResources("ran out of memory; free some, or give a smaller example")
+        if _NO_DISK.search(str(link)):
+            return OutOfResources("ran out of disk space; free some, or point TMPDIR at a disk that has more")
+    return None
+
+
+def raise_shortage(error: BaseException) -> None:
+    if found := shortage(error):
+        raise found from None
+
+
+@contextlib.contextmanager
+def naming_shortages() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise_shortage(error)
+        raise

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from autofix.errors import InputError
 from autofix.torch_private import tree_leaves
+
+if TYPE_CHECKING:
+    from autofix.targets.base import Target
 
 SIZES = ("exact", "padded")
 
@@ -30,12 +33,17 @@ class Job:
     device: str | torch.device | None = None
     rtol: float | None = None
     atol: float | None = None
-    examples: int = 200
+    examples: int | None = None
     seed: int = 0
     timeout: float | None = None
     select: Collection[str] | None = None
     ignore: Collection[str] | None = None
     allow_inconclusive: bool = False
+    backend: Target | None = None
+    """The target with the settings of a script's own call."""
+    as_written: bool = False
+    """Whether to export the text of the patched files, in place of private clones."""
+    exports_with_grad: bool = True
 
     def __post_init__(self) -> None:
         check_module(self.module)
@@ -49,7 +57,7 @@ class Job:
             raise InputError('max_sizes applies only with sizes="padded"')
         if not all(isinstance(size, int) and size > 0 for size in (self.max_sizes or {}).values()):
             raise InputError(f"each of max_sizes must be a whole number of at least 1, not {self.max_sizes!r}")
-        if not isinstance(self.examples, int) or self.examples < 1:
+        if self.examples is not None and (not isinstance(self.examples, int) or self.examples < 1):
             raise InputError(f"examples must be a whole number of at least 1, not {self.examples!r}")
         for name in ("rtol", "atol", "timeout"):
             value = getattr(self, name)

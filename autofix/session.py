@@ -5,38 +5,37 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import nn
 
-from autofix.attempt import Attempt
+from autofix import progress
+from autofix.attempt import Attempt, Examiner
 from autofix.call_stack import with_room
+from autofix.deadline import OutOfTime, time_limit
 from autofix.diagnose.export import quiet
 from autofix.engine import Ending, Engine
-from autofix.errors import InputError
-from autofix.inputs.shapes import spec_with
-from autofix.inputs.suggest import grown, variable_axes
+from autofix.errors import InputError, Unfinished, naming_shortages, raise_shortage
+from autofix.inputs.shapes import plain_spec, spec_with
+from autofix.inputs.suggest import fitted_to, variable_axes, with_batch_of_two
 from autofix.job import Job
 from autofix.limits import check_sources, check_unrolling, require_source
 from autofix.outputs import with_selection
 from autofix.padding.stage import PaddingStage
-from autofix.reporting.build import repair_report
+from autofix.reporting.build import late_report, repair_report
 from autofix.reporting.model import Report
 from autofix.rewrite.catalog import chosen_patterns
 from autofix.source.patchset import PatchSet
-from autofix.targets import find_target
+from autofix.targets import target_of
 from autofix.torch_private import forget_control_flow
 from autofix.verification.devices import without_tf32
 from autofix.verification.forcing import force_unreached
-from autofix.verification.reference import Reference
+from autofix.verification.reference import Reference, eager_failure, is_first_run
 from autofix.verification.suite import Suite
 
-Progress = Callable[[str], None]
-SMALL_OPERATION = 50_000
+SMALL_OPERATION_SECONDS = 1e-4
 OBJECTS_PER_COLLECTION = 50_000
 
 
@@ -61,6 +60,8 @@ def contained() -> Iterator[None]:
         # Tracing makes so many objects that Python's default spends a tenth of the time looking for cycles.
         gc.set_threshold(OBJECTS_PER_COLLECTION, *thresholds[1:])
     forget_control_flow()
+    caches_casts = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)  # a weight that was cast without gradients would be used with them
     try:
         with (
             torch.random.fork_rng(devices=[]),
@@ -68,58 +69,105 @@ def contained() -> Iterator[None]:
             quiet(),
             torch.inference_mode(False),
             torch.enable_grad(),
+            time_limit(None),
+            naming_shortages(),
         ):
             yield
     finally:
         torch.set_num_threads(threads)
+        torch.set_autocast_cache_enabled(caches_casts)
         gc.set_threshold(*thresholds)
         forget_control_flow()
 
 
-def prepare(job: Job, progress: Progress, other: nn.Module | None = None) -> tuple[Suite, Any]:
-    """The inputs of the run, and `dynamic_shapes` as a plain spec."""
-    find_target(job.target)
+@contextlib.contextmanager
+def running(job: Job, furthest: Callable[[], Ending | None] = lambda: None) -> Iterator[None]:
+    """Contain a run, and end it at the job's deadline with a report of the `furthest` that it got."""
+    try:
+        with contained(), contextlib.closing(target_of(job)), time_limit(job.timeout):
+            yield
+    except OutOfTime as late:
+        if late.frames and is_first_run(late):
+            raise InputError(eager_failure(late)) from None
+        report = late_report(late, furthest())
+        raise Unfinished(str(report), report) from None
+
+
+def prepare(job: Job, other: nn.Module | None = None) -> Suite:
+    """Run the original on its example. Return a suite that holds only that input, and `dynamic_shapes` as a spec."""
+    target = target_of(job)
     chosen_patterns(job.select, job.ignore)
     job = replace(job, module=with_selection(job.module, job.outputs))
-    progress("running the original")
+    progress.stage("running the original")
     reference, spec = Reference.of(job), job.dynamic_shapes
     check_unrolling(reference.cost.operations)
-    if reference.cost.elements < SMALL_OPERATION * reference.cost.operations:
+    if reference.cost.seconds < SMALL_OPERATION_SECONDS * reference.cost.operations:
         torch.set_num_threads(1)  # waking threads costs more than such operations do
+    if isinstance(spec, str) and spec != "infer":
+        raise InputError(f'dynamic_shapes must be a spec as torch.export takes it, or "infer"; got {spec!r}')
     if isinstance(spec, str):
-        if spec != "infer":
-            raise InputError(f'dynamic_shapes must be a spec as torch.export takes it, or "infer"; got {spec!r}')
-        reference = Reference(job.module, grown(reference), job.home, job.timeout)
-        axes = variable_axes(reference, reference.example)
-        spec = spec_with(job.module, reference.example, axes) if axes else None
-    elif hasattr(spec, "dynamic_shapes"):  # a ShapesCollection or AdditionalInputs
-        spec = spec.dynamic_shapes(job.module, job.args, job.kwargs)
-    progress("inferring and drawing inputs")
+        example = with_batch_of_two(reference)
+    else:
+        spec = plain_spec(job.module, job.args, job.kwargs, spec)
+        example = fitted_to(reference, spec, target.keeps_size_one)
+    if example is not reference.example:
+        reference = Reference(job.module, example, job.home)
+    if isinstance(spec, str):
+        progress.stage("finding the axes that can vary")
+        axes = variable_axes(reference, example)
+        spec = spec_with(job.module, example, axes) if axes else None
     suite = Suite(job, reference, spec, other)
     check_sources(suite.calls.executed)
-    suite.fill()
-    return suite, spec
+    return suite
 
 
 @with_room
-def run_repair(job: Job, progress: Progress = lambda message: None, always_generates: bool = False) -> Result:
-    """With `always_generates`, a padded result has its generated module even if it is a source patch."""
-    deadline = None if job.timeout is None else time.monotonic() + job.timeout
-    with contained(), contextlib.closing(find_target(job.target)):
-        suite, spec = prepare(job, progress)
-        engine = Engine(replace(job, dynamic_shapes=spec), suite, progress, deadline)
-        ending = engine.search(Attempt(PatchSet(), spec))
-        if not ending.finding.holds and not ending.attempt.steps and not suite.calls.executed:
-            require_source(job.module)
-        if ending.finding.holds:
-            force_unreached(job, suite, ending.attempt, ending.finding)
-        build, padding = engine.examiner.builder(ending.attempt).build, None
-        if job.sizes == "padded" and ending.finding.holds:
-            stage = PaddingStage(job, suite, engine.examiner, ending.attempt, ending.finding)
-            padding = stage.run(progress, always_generates)
-            ending = Ending(padding.patched or ending.attempt, padding.finding)
-            build = functools.partial(stage.build, padding.code, padding.patched)
-        report = repair_report(job, suite, engine, ending, padding)
-        allowed = bool(report) or (report.verdict == "inconclusive" and job.allow_inconclusive)
-        code, is_generated = (padding.code, padding.patched is None) if padding else ("", False)
-        return Result(report, build() if allowed else None, ending, suite, code, is_generated)
+def run_repair(
+    job: Job,
+    always_generates: bool = False,
+    earlier: Attempt | None = None,
+    suite: Suite | None = None,
+    held: Ending | None = None,
+) -> Result:
+    """Repair the job's model. Raises Unfinished at its deadline.
+
+    With `always_generates`, a padded result has its generated module even if it is a source patch. `earlier` are the
+    fixes made for other models of the same files. `suite` and `held` come from a run of this model for another target.
+    """
+    engine = None
+    with running(job, lambda: engine and engine.furthest):
+        suite = suite or prepare(job)
+        suite.target, ending = target_of(job), None
+        examiner, starts = (
+            Examiner(job, suite),
+            [earlier.inherited_by(suite) if earlier else Attempt(PatchSet(), suite.spec)],
+        )
+        if held and held.finding.program:
+            examiner = Examiner(job, suite, (held.attempt, held.finding.program))
+            # The fixes for the other target may not suit this one, and the search then starts again without them.
+            starts = [held.attempt, *starts] if len(held.attempt.steps) > len(starts[0].steps) else [held.attempt]
+        for attempt in starts:
+            engine = Engine(job, suite, examiner)
+            if (ending := engine.search(attempt)).finding.holds:
+                break
+        assert engine is not None and ending is not None
+        return _finished(job, suite, engine, ending, always_generates)
+
+
+def _finished(job: Job, suite: Suite, engine: Engine, ending: Ending, always_generates: bool) -> Result:
+    if not ending.finding.holds and not ending.attempt.steps and not suite.calls.executed:
+        require_source(job.module)
+    if ending.finding.failure and ending.finding.failure.error:
+        raise_shortage(ending.finding.failure.error)
+    if ending.finding.holds:
+        force_unreached(job, suite, ending.attempt, ending.finding)
+    build, padding = engine.examiner.builder(ending.attempt).build, None
+    if job.sizes == "padded" and ending.finding.holds:
+        stage = PaddingStage(job, suite, engine.examiner, ending.attempt, ending.finding)
+        padding = stage.run(always_generates)
+        ending = Ending(padding.patched or ending.attempt, padding.finding)
+        build = functools.partial(stage.build, padding.code, padding.patched)
+    report = repair_report(job, suite, engine, ending, padding)
+    allowed = bool(report) or (report.verdict == "inconclusive" and job.allow_inconclusive)
+    code, is_generated = (padding.code, padding.patched is None) if padding else ("", False)
+    return Result(report, build() if allowed else None, ending, suite, code, is_generated)

@@ -29,6 +29,8 @@ from torch.utils._pytree import TreeSpec, keystr, tree_flatten, tree_flatten_wit
 from torch.utils._pytree import tree_unflatten as tree_unflatten
 from torch.utils._sympy.functions import FloorDiv
 
+from autofix.deadline import check_time
+from autofix.errors import error_chain
 from autofix.source.files import is_model_code
 from autofix.source.locate import frame_position
 
@@ -91,6 +93,45 @@ def check_spec(module: torch.nn.Module, args: Any, kwargs: Any, spec: Any) -> No
 
 def is_dynamic_hint(entry: Any) -> bool:
     return isinstance(entry, shapes_module._DimHint) and entry.type.name != "STATIC"
+
+
+def is_auto(entry: Any) -> bool:
+    return isinstance(entry, shapes_module._DimHint) and entry.type.name == "AUTO"
+
+
+class NamedAxis(shapes_module._DimHint):
+    """`Dim.DYNAMIC` with a name, which is what `torch.onnx.export` makes of a string."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(shapes_module._DimHintType.DYNAMIC)
+        self.name = name
+
+
+def marked_axes(tensor: Any) -> dict[int, Any]:
+    """Return what `mark_dynamic` and `maybe_mark_dynamic` say about a tensor, as an entry of `dynamic_shapes`."""
+    axes = dict.fromkeys(getattr(tensor, "_dynamo_weak_dynamic_indices", ()), torch.export.Dim.AUTO)
+    axes |= dict.fromkeys(getattr(tensor, "_dynamo_dynamic_indices", ()), torch.export.Dim.DYNAMIC)
+    for each in getattr(tensor, "_dynamo_dynamic_range", ()):
+        axes[each.dim] = torch.export.Dim.DYNAMIC(min=each.min, max=each.max)
+    return dict(sorted(axes.items()))
+
+
+def in_onnx_export() -> Any:
+    """Return a context in which `torch.onnx.is_in_onnx_export()` is true."""
+    return mock.patch("torch.onnx._internal.exporter._flags._is_onnx_exporting", True)
+
+
+def converted_axes(model: Any, args: Any, kwargs: Any, axes: Any, inputs: Any, outputs: Any) -> tuple[Any, Any]:
+    """Return the `dynamic_shapes` and the positional inputs that `torch.onnx.export` makes of `dynamic_axes`."""
+    module = importlib.import_module("torch.onnx._internal.exporter._dynamic_shapes")
+    return module.from_dynamic_axes_to_dynamic_shapes(
+        model, args, kwargs, dynamic_axes=axes, input_names=inputs, output_names=set(outputs)
+    )[:2]
+
+
+def with_scan(function: Callable[..., Any]) -> Any:
+    """Return a context in which patched code calls this function in place of torch's `scan`."""
+    return mock.patch("torch._higher_order_ops.scan", function)
 
 
 def linear_form(dim: Any) -> tuple[Any, int, int]:
@@ -248,6 +289,7 @@ class ExportWatch:
 
         def keep_helpers(tracer: Any, stack: traceback.StackSummary) -> traceback.StackSummary:
             """Export keeps only frames named `forward`; a rejected node may come from any function."""
+            check_time()
             self.checkpoint()
             return traceback.StackSummary.from_list([frame for frame in stack[depth:] if is_model_code(frame.filename)])
 
@@ -280,13 +322,6 @@ def raw_frames(summaries: Any) -> list[RawFrame]:
 
 def parse_stack(text: str) -> list[RawFrame]:
     return [(filename, int(line), None, None, None) for filename, line in _FRAME_LINE.findall(text)]
-
-
-def error_chain(error: BaseException) -> list[BaseException]:
-    chain = [error]
-    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
-        chain.append(cause)
-    return chain
 
 
 def error_stack(error: BaseException) -> list[RawFrame]:

@@ -128,7 +128,11 @@ def outcome(case, job, examiner, larger, attempt):
     finding = None if failure else examiner.examine(attempt)
     failure = failure or finding.failure
     if failure:
-        return "caught on the example" if failure.retry(examiner.verifier().reference.example) else "caught by fuzzing"
+        return (
+            "caught on the example"
+            if not failure.function and failure.retry(examiner.verifier().reference.example)
+            else "caught by fuzzing"
+        )
     if not finding.holds:
         return "does not export"
     suite, verifier = larger()
@@ -162,13 +166,14 @@ def run_case(path, count, seed):
 
     def larger():
         if not cache:
-            wide = replace(job, examples=10 * job.examples, seed=job.seed + 1)
-            suite = prepare(wide, lambda message: None)[0]
-            cache.append((suite, Examiner(wide, suite, lambda message: None).verifier()))
+            wide = replace(job, examples=10 * result.suite.reference.budget.inputs, seed=job.seed + 1)
+            suite = prepare(wide)
+            suite.fill()
+            cache.append((suite, Examiner(wide, suite).verifier()))
         return cache[0]
 
     with contained():
-        examiner = Examiner(job, result.suite, lambda message: None)
+        examiner = Examiner(job, result.suite)
         return [
             (
                 path.stem,

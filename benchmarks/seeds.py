@@ -32,7 +32,7 @@ def rejections(path, seeds):
     for seed in range(1, seeds):
         with contained():
             other = replace(job, seed=seed)
-            examiner = Examiner(other, prepare(other, lambda message: None)[0], lambda message: None)
+            examiner = Examiner(other, prepare(other))
             finding = examiner.compare(result.ending.attempt, result.ending.finding.program)
         if not finding.holds:
             found.append(f"seed {seed}: {finding.failure.stage}: {finding.failure.difference}")

@@ -14,7 +14,9 @@ DYNAMIC = "torch.export.Dim.DYNAMIC"
 def suite_for(load, body, inputs, shapes, layers="", signature="x, y", **options):
     job = job_for(load, f"def forward(self, {signature}):\n    return {body}", inputs, shapes, layers)
     with contained():
-        return prepare(Job(job["mod"], job["args"], dynamic_shapes=job["dynamic_shapes"], **options), lambda _: None)[0]
+        suite = prepare(Job(job["mod"], job["args"], dynamic_shapes=job["dynamic_shapes"], **options))
+        suite.fill()
+        return suite
 
 
 def ordinary(suite):
@@ -90,7 +92,8 @@ def test_nested_and_keyword_inputs(load):
     shapes = {"batch": {"frames": [{0: torch.export.Dim("total", max=50)}]}, "lengths": {0: torch.export.Dim("count")}}
     job = Job(model, ({"frames": [torch.randn(9)]},), {"lengths": torch.tensor([4, 5])}, shapes, examples=40)
     with contained():
-        suite = prepare(job, lambda _: None)[0]
+        suite = prepare(job)
+        suite.fill()
     assert suite.space.relations() == ["lengths holds lengths that sum to batch['frames'][0].shape[0]"]
     assert suite.ranges()["total"] == (1, 50)
 

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from autofix.cli.capture import _example_and_spec
 from click.testing import CliRunner
 from support import corpus_case, job_for, patterns_of
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import autofix
-from autofix.cli.capture import _example_and_spec
 from autofix.cli.main import main
 from autofix.targets import TARGETS
 

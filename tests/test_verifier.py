@@ -10,7 +10,7 @@ from support import corpus_case, job_for
 from torch.nn.utils.rnn import pad_sequence
 
 import autofix
-from autofix.verification.compare import Comparison
+from autofix.verification.compare import Comparison, no_noise
 
 ROWS = "torch.randn(5, 4)", "({0: n},)"
 PADDED = "torch.randn(3, 6, 4), torch.tensor([6, 6, 6])", "({0: n, 1: m}, {0: n})"
@@ -185,6 +185,6 @@ def test_mismatch_names_the_fix_that_caused_it(load):
     ],
 )
 def test_comparison(got, want, differs):
-    found = Comparison().difference(torch.tensor(got), torch.tensor(want), lambda place: 0.0)
+    found = Comparison().difference(torch.tensor(got), torch.tensor(want), no_noise)
     assert (found is not None) == differs
-    assert Comparison().difference(torch.tensor(want), copy.deepcopy(torch.tensor(want)), lambda place: 0.0) is None
+    assert Comparison().difference(torch.tensor(want), copy.deepcopy(torch.tensor(want)), no_noise) is None

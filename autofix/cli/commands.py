@@ -2,33 +2,59 @@
 
 from __future__ import annotations
 
-import os
+import contextlib
+import functools
+import shutil
 import textwrap
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import click
 
-from autofix.cli.loading import Loaded, loaded, named_object
-from autofix.cli.output import NOT_PROVEN, OK, progress, show_diff, show_json
-from autofix.errors import InputError
-from autofix.files import recheck
-from autofix.files.plan import Plan
-from autofix.files.writing import write_all
+from autofix import progress, scratch
+from autofix.cli.loading import Loaded, loaded, named_object, split_reference
+from autofix.cli.output import NOT_PROVEN, OK, show_diff, show_json, show_text, showing_progress
+from autofix.cli.supervisor import note_cut_short
+from autofix.deadline import OutOfTime, time_limit
+from autofix.errors import InputError, Unfinished
+from autofix.files.ownership import Content, require_replaceable
+from autofix.files.plan import Plan, relative
+from autofix.files.writing import write_outputs
 from autofix.job import Job
 from autofix.reporting import code_review
+from autofix.reporting.build import late_report
+from autofix.reporting.combine import Combined
 from autofix.reporting.html import page
 from autofix.reporting.model import Report
+from autofix.reporting.sharing import shareable, without_paths
 from autofix.rewrite.catalog import catalog, find_pattern
-from autofix.session import run_repair
+from autofix.scripts.calls import ExportCall
+from autofix.scripts.repairs import Export, Repairs
 from autofix.source.layout import clean
+from autofix.source.render import display_path
 from autofix.targets import find_target
+from autofix.targets.base import Deployed
 from autofix.verification.standalone import run_verify
 
+SCRIPT_SECONDS = 1
+"""Past the deadline, so that a repair that is under way gets to report how far it got."""
 
-def _job(source: Loaded, options: dict[str, Any]) -> Job:
+
+@dataclass(frozen=True)
+class Request:
+    """What `fix`, `check` and `verify` have in common."""
+
+    reference: str
+    script_args: Sequence[str]
+    options: dict[str, Any]
+    as_json: bool = False
+    html: Path | None = None
+    force: bool = False
+
+
+def _job(options: dict[str, Any], folder: Path, arguments: dict[str, Any]) -> Job:
     given = {key: value for key, value in options.items() if value not in (None, ())}
     for key in {"select", "ignore"} & given.keys():
         given[key] = [name for names in given[key] for name in names.split(",")]
@@ -36,118 +62,142 @@ def _job(source: Loaded, options: dict[str, Any]) -> Job:
         keys = [int(key) if key.lstrip("-").isdigit() else key for each in given["outputs"] for key in each.split(",")]
         given["outputs"] = keys if len(keys) > 1 else keys[0]
     if "inputs" in given:
-        given["inputs"] = named_object(given["inputs"])
+        with contextlib.chdir(folder):  # the script may have left it
+            given["inputs"] = named_object(given["inputs"])
     if "max_sizes" in given:
         pairs = [bound.partition("=") for bound in given["max_sizes"]]
         if not all(name and size.isdigit() for name, _, size in pairs):
             raise InputError("--max-size takes NAME=N, such as --max-size longest=512")
         given["max_sizes"] = {name: int(size) for name, _, size in pairs}
-    arguments = {**source.arguments, **given}
+    arguments = {**arguments, **given}
     module, args, kwargs = arguments.pop("mod"), arguments.pop("args", ()), arguments.pop("kwargs", None)
     return Job(module, args, kwargs or {}, **arguments)
 
 
-def fix(
-    reference: str,
-    script_args: Sequence[str],
-    folder: Path | None,
-    in_place: bool,
-    as_json: bool,
-    options: dict[str, Any],
-    save: Path | None = None,
-    html: Path | None = None,
-) -> int:
-    written: list[Path] = []
-    with progress() as show:
-        show(f"loading {reference}")
-        with loaded(reference, script_args) as source:
-            job = _job(source, options)
-            if save and find_target(job.target).suffix is None:
-                raise InputError(f"target {job.target} makes no file, so there is nothing for --save to write")
-            result = run_repair(job, show, always_generates=folder is not None)
-            report, accepted = result.report, result.module is not None
-            plan = Plan(source, job, result)
-            program = result.ending.finding.program
-            files = {save: program.deployed.artifact()} if save and accepted and program else {}
-            if accepted and plan.has_files:
+@contextlib.contextmanager
+def _within(timeout: float | None) -> Iterator[None]:
+    """Show progress, and hold the user's own code to the deadline too."""
+    try:
+        with showing_progress(), time_limit(timeout + SCRIPT_SECONDS if timeout is not None and timeout >= 0 else None):
+            yield
+    except OutOfTime as late:
+        report = late_report(late, None)
+        raise Unfinished(str(report), report) from None
+
+
+@contextlib.contextmanager
+def _repaired(request: Request, **settings: Any) -> Iterator[tuple[Loaded, Repairs, Combined]]:
+    timeout = request.options["timeout"]
+    repairs = Repairs(functools.partial(_job, request.options, Path.cwd()), timeout, **settings)
+    with contextlib.ExitStack() as stack:
+        with _within(timeout):
+            progress.stage(f"loading {request.reference}")
+            source = stack.enter_context(loaded(request.reference, request.script_args, handler=repairs))
+            repairs.finish()
+        if not all(each.is_accepted for each in repairs.exports):
+            note_cut_short()
+        shown = [each for each in repairs.exports if not repairs.is_handed_on(each)]
+        yield source, repairs, Combined([(str(each.call.place or request.reference), each.report) for each in shown])
+
+
+def _check_outputs(request: Request, *others: Path | None) -> None:
+    """Refuse at once what would be refused after the run."""
+    paths = [path for path in (request.html, *others) if path]
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise InputError(f"{paths[0]} is named for two outputs")
+    require_replaceable(dict.fromkeys(paths), request.force, [Path(split_reference(request.reference)[0])])
+
+
+def _save(folder: Path, path: Path, exports: list[ExportCall], export: Export, deployed: Deployed) -> None:
+    """Store the artifact at once, since the script may go on to change the weights."""
+    if (suffix := find_target(export.job.target).suffix) is None:
+        raise InputError(f"target {export.job.target} makes no file, so there is nothing for --save to write")
+    if (call := (export.origin or export).call) not in exports:
+        exports.append(call)
+    number = exports.index(call) + 1
+    export.saved = folder / str(number)
+    shutil.rmtree(export.saved, ignore_errors=True)
+    export.saved.mkdir()
+    deployed.save(export.saved / (path.name if number == 1 else f"{path.stem}-{number}{suffix}"))
+
+
+def fix(request: Request, folder: Path | None, in_place: bool, save: Path | None) -> int:
+    _check_outputs(request, save)
+    with scratch.folder() as saved:
+        settings = {"save": functools.partial(_save, saved, save, [])} if save else {}
+        with _repaired(request, always_generates=folder is not None, **settings) as (source, repairs, combined):
+            report, is_accepted = combined.report, all(each.is_accepted for each in repairs.exports)
+            plan = Plan(source, repairs)
+            if is_accepted and plan.problem:
+                report, is_accepted = combined.refuse(plan.problem), False
+            files: dict[Path, Content] = {}
+            edits: dict[Path, bytes] = {}
+            if is_accepted and plan.has_files:
                 report.diff = plan.diff()
-                files |= plan.in_place() if in_place else plan.in_folder(folder) if folder else {}
-                show("checking the patched files in a fresh process")
-                if problem := recheck.problem_with(plan, reference, script_args):
-                    reason = f"the patched files fail in a fresh process: {problem}"
-                    report, accepted = replace(report, verdict="refused", reason=reason, verified_on=""), False
-                else:
-                    report.verified_on += "; the patched files, in a fresh process"
-                    report.notes += plan.notes(folder)
-            files = (files if accepted else {}) | _page(html, report, reference)
-            if sources := {path.resolve() for path in (save, html) if path} & {*source.user_files, source.entry}:
-                raise InputError(f"{min(sources)} is a source file of the job, and will not be overwritten")
-            written = write_all(files, plan.originals())
-    if as_json:
-        show_json({**report.to_dict(), "written": [str(path) for path in written]})
+                combined.note(plan.notes(folder))
+                edits = plan.in_place() if in_place else {}
+                files.update(plan.in_folder(folder) if folder else {})
+            artifacts = (each for export in repairs.exports if export.saved for each in sorted(export.saved.iterdir()))
+            named = {save.with_name(each.name): each for each in artifacts} if save and is_accepted else {}
+            named |= _page(request, report)
+            if clashes := {path.resolve() for path in named} & {path.resolve() for path in files}:
+                raise InputError(f"{relative(min(clashes))} is named for two outputs")
+            sources = [*source.sources, *plan.changes]
+            written = write_outputs(files | named, request.force, sources, edits, plan.originals())
+    if request.as_json:
+        show_json({**combined.to_dict(), "written": [relative(path) for path in written]})
     else:
-        only_diff = folder is None and not in_place
-        show_diff(report.diff if accepted else "")
-        click.echo("\n".join([str(report), *(f"wrote {os.path.relpath(path)}" for path in written)]), err=only_diff)
-    return OK if accepted else NOT_PROVEN
+        if is_accepted and report.diff:
+            show_diff(report.diff, plan.diff_file())
+        lines = [str(combined), *(f"wrote {relative(path)}" for path in written)]
+        show_text("\n".join(lines), err=folder is None and not in_place)
+    return OK if is_accepted else NOT_PROVEN
 
 
-def _page(path: Path | None, report: Report, title: str) -> dict[Path, bytes]:
-    return {path: page(report, title).encode(errors="replace")} if path else {}
+def _page(request: Request, report: Report) -> dict[Path, Any]:
+    title = without_paths(request.reference, [split_reference(request.reference)[0]])
+    return {request.html: page(shareable(report), title).encode(errors="replace")} if request.html else {}
 
 
-def check(
-    reference: str,
-    script_args: Sequence[str],
-    as_json: bool,
-    options: dict[str, Any],
-    form: str = "text",
-    html: Path | None = None,
-) -> int:
-    with progress() as show, loaded(reference, script_args) as source:
-        report = run_repair(_job(source, options), show).report
-    if as_json:
-        show_json(report.to_dict())
+def check(request: Request, form: str = "text") -> int:
+    _check_outputs(request)
+    with _repaired(request) as (source, _, combined):
+        report = combined.report
+    write_outputs(_page(request, report), request.force, source.sources)
+    if request.as_json:
+        show_json(combined.to_dict())
     elif form == "sarif":
-        show_json(code_review.sarif(report.blockers))
+        entry = str(source.entry or split_reference(request.reference)[0])
+        show_json(code_review.sarif(shareable(report).blockers, without_paths(display_path(entry), [entry])))
     elif form == "github":
-        click.echo("".join(code_review.github(blocker) + "\n" for blocker in report.blockers), nl=False)
+        for blocker in shareable(report).blockers:
+            show_text(code_review.github(blocker))
     else:
         for blocker in report.blockers:
-            click.echo(
-                f"{blocker}\n  {f'fixed by {blocker.pattern}' if blocker.pattern else 'no pattern fixes this'}\n"
-            )
+            show_text(f"{blocker}\n  {f'fixed by {blocker.pattern}' if blocker.pattern else 'no pattern fixes this'}\n")
         count = len(report.blockers)
-        click.echo(
-            f"{count} blocker{'s' * (count > 1)}; `autofix fix` would end with: {report.verdict}" if count else report
+        show_text(
+            f"{count} blocker{'s' * (count > 1)}; `autofix fix` would end with: {report.verdict}" if count else combined
         )
-    write_all(_page(html, report, reference), {})
-    return _status(report, options) if not report.blockers else NOT_PROVEN
+    return _status(report, request.options) if not report.blockers else NOT_PROVEN
 
 
-def verify(
-    original: str,
-    rewrite: str,
-    script_args: Sequence[str],
-    copy_weights: bool,
-    as_json: bool,
-    options: dict[str, Any],
-    html: Path | None = None,
-) -> int:
-    with progress() as show:
-        with loaded(original, script_args) as source:
-            job = _job(source, options)
-        with loaded(rewrite, script_args, module_suffices=True) as second:
+def verify(request: Request, rewrite: str, copy_weights: bool) -> int:
+    _check_outputs(request)
+    with _within(request.options["timeout"]):
+        with loaded(request.reference, request.script_args) as source:
+            job = _job(request.options, Path.cwd(), source.arguments)
+        with loaded(rewrite, request.script_args, module_suffices=True) as second:
             other = second.arguments["mod"]
             if copy_weights:
                 try:
                     other.load_state_dict(job.module.state_dict())
                 except RuntimeError as error:
                     raise InputError(f"the original's weights do not fit the rewrite: {error}") from None
-            report = run_verify(job, other, show)
-    show_json(report.to_dict()) if as_json else click.echo(report)
-    write_all(_page(html, report, rewrite), {})
-    return _status(report, options)
+            report = run_verify(job, other)
+    write_outputs(_page(replace(request, reference=rewrite), report), request.force, [*source.sources, *second.sources])
+    show_json(report.to_dict()) if request.as_json else show_text(report)
+    return _status(report, request.options)
 
 
 def _status(report: Report, options: dict[str, Any]) -> int:

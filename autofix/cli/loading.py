@@ -9,7 +9,7 @@ import os
 import sys
 import tokenize
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -18,8 +18,10 @@ from unittest import mock
 
 import torch
 
-from autofix.cli.capture import Captured, capturing
-from autofix.errors import InputError
+from autofix.errors import InputError, RepairError, raise_shortage
+from autofix.files.lending import lending
+from autofix.scripts.calls import ExportCall
+from autofix.scripts.hooks import Handler, Hooks, Stop
 from autofix.source.files import is_installed, is_model_code
 from autofix.source.render import display_path
 
@@ -30,14 +32,24 @@ _IGNORED_KEYS = ("preserve_module_call_signature", "prefer_deferred_runtime_asse
 @dataclass
 class Loaded:
     arguments: dict[str, Any]
-    """Those of `autofix.repair` that the user's code settles."""
+    """Those of `autofix.repair` that the user's code settles; for a script, at its last export call."""
     entry: Path | None
     """The file that was named. None if it is an installed module."""
     root: Path
     """The folder that the user's own imports start from."""
-    export_call: tuple[str, int, int] | None = None
-    """For a script: the file, and the line and column at which its export call ends."""
     user_files: list[Path] = field(default_factory=list)
+
+    @property
+    def sources(self) -> list[Path]:
+        return [*self.user_files, *filter(None, [self.entry])]
+
+
+class _FirstCall:
+    def handle(self, call: ExportCall) -> None:
+        """Stop the script."""
+
+    def derive(self, program: Any, change: Callable[[Any], Any]) -> Any:
+        return change(program)
 
 
 def split_reference(reference: str) -> tuple[str, str | None]:
@@ -47,20 +59,36 @@ def split_reference(reference: str) -> tuple[str, str | None]:
 
 
 @contextlib.contextmanager
-def loaded(reference: str, script_args: Sequence[str] = (), module_suffices: bool = False) -> Iterator[Loaded]:
-    """The user's modules stay importable inside the block, and are forgotten after it."""
+def loaded(
+    reference: str, script_args: Sequence[str] = (), module_suffices: bool = False, handler: Handler | None = None
+) -> Iterator[Loaded]:
+    """Run the user's code, and pass each job that it makes to the handler. Without one, stop a script at its first.
+
+    The user's modules stay importable inside the block, and are forgotten after it.
+    """
     location, name = split_reference(reference)
-    before, main = set(sys.modules), sys.modules["__main__"]
+    before, main, folder = set(sys.modules), sys.modules["__main__"], os.getcwd()
     with mock.patch.object(sys, "path", list(sys.path)), mock.patch.object(sys, "argv", [location, *script_args]):
         job = None
         try:
             # The same seed each time, so that two builds of one model start from the same weights.
             torch.manual_seed(0)
-            with _users_errors(location), mock.patch.object(sys, "dont_write_bytecode", True):
-                job = _from_factory(location, name, module_suffices) if name else _from_script(location)
+            with mock.patch.object(sys, "dont_write_bytecode", True):
+                if name:
+                    with _users_errors(location):
+                        job = _from_factory(location, name, module_suffices)
+                else:
+                    job = _from_script(location, handler or _FirstCall(), before)
+            os.chdir(folder)
             job.user_files = list(_own_modules(job.root, before).values())
+            if name and handler:
+                given: dict[str, Any] = {"args": (), "kwargs": {}} | {
+                    key: value for key, value in job.arguments.items() if value is not None
+                }
+                handler.handle(ExportCall(given.pop("mod", None), **given))
             yield job
         finally:
+            os.chdir(folder)
             sys.modules["__main__"] = main
             for own in _own_modules(job.root, before) if job else ():
                 del sys.modules[own]
@@ -81,23 +109,24 @@ def _own_modules(root: Path, known: set[str]) -> dict[str, Path]:
 
 
 @contextlib.contextmanager
-def _users_errors(location: str) -> Iterator[None]:
+def _users_errors(location: str, when: Callable[[], str] = lambda: "before any export") -> Iterator[None]:
     try:
         yield
-    except InputError:
+    except RepairError:
         raise
     except SyntaxError as error:
         place = f"{display_path(error.filename or location)}:{error.lineno}"
         raise InputError(f"{place}: syntax error: {error.msg}\n    {(error.text or '').strip()}") from None
     except SystemExit as error:
-        raise InputError(f"{location} exited (status {error.code or 0}) before it exported anything") from None
+        raise InputError(f"{location} exited (status {error.code or 0}) {when()}") from None
     except Exception as error:
+        raise_shortage(error)
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_model_code(frame.filename)]
         shown = [
             frame for index, frame in enumerate(frames) if not is_installed(frame.filename) or index == len(frames) - 1
         ]
         places = "".join(f"\n  {display_path(frame.filename)}:{frame.lineno}: {frame.line}" for frame in shown[-3:])
-        raise InputError(f"{location} fails before any export:{places}\n  {type(error).__name__}: {error}") from None
+        raise InputError(f"{location} fails {when()}:{places}\n  {type(error).__name__}: {error}") from None
 
 
 def _existing(location: str) -> Path:
@@ -135,6 +164,9 @@ def named_object(reference: str) -> Any:
     location, name = split_reference(reference)
     if name is None:
         raise InputError(f"{reference!r} should have the form FILE.py:NAME")
+    script = sys.modules["__main__"]
+    if os.path.abspath(location) == vars(script).get("__file__"):  # importing it would run it a second time
+        return _member(script, location, name)
     with _users_errors(location):
         return _member(import_module(location)[0], location, name)
 
@@ -168,23 +200,42 @@ def _from_factory(location: str, name: str, module_suffices: bool) -> Loaded:
     return Loaded({key: built[key] for key in _EXPORT_KEYS if key in built}, entry if is_own else None, root)
 
 
-def _from_script(location: str) -> Loaded:
+def _from_script(location: str, handler: Handler, known: set[str]) -> Loaded:
     path = _existing(location)
-    job = Loaded({}, path, path.parent)
-
     script = sys.modules["__main__"] = ModuleType("__main__")
     script.__file__ = str(path)
     sys.path.insert(0, str(path.parent))
-    with tokenize.open(path) as file:
+    with _users_errors(location), tokenize.open(path) as file:
         code = compile(text := file.read(), str(path), "exec", dont_inherit=True)
-    with capturing(uses_tensorrt="tensorrt" in text):
-        try:
-            exec(code, vars(script))
-        except Captured as captured:
-            job.arguments, job.export_call = captured.arguments, captured.call
-            return job
-    raise InputError(
-        f"{location} ran to its end without calling torch.export.export, torch.onnx.export, "
-        "torch_tensorrt.compile or a model from torch.compile; "
-        f"to name a function that builds the job, write {location}:FUNCTION"
-    )
+    with lending() as lend:
+        hooks = Hooks(handler, lend, path.parent, lambda: [path, *_own_modules(path.parent, known).values()])
+
+        def when() -> str:
+            return f"between its export at {hooks.last.place} and a later one" if hooks.last else "before any export"
+
+        with _users_errors(location, when), hooks.installed(sys._getframe(), _mentions_tensorrt(path, text)):
+            try:
+                exec(code, vars(script))
+            except SystemExit as error:
+                if not hooks.has_stopped and (error.code or not hooks.last):
+                    raise
+            except (Stop, Exception):
+                if not hooks.has_stopped:
+                    raise
+    if hooks.error:
+        raise hooks.error
+    if hooks.last is None:
+        raise InputError(
+            f"{location} ran to its end without calling torch.export.export, torch.onnx.export, torch.jit.trace, "
+            "torch_tensorrt.compile or a model from torch.compile; "
+            f"to name a function that builds the job, write {location}:FUNCTION"
+        )
+    return Loaded(hooks.last.arguments(), path, path.parent)
+
+
+def _mentions_tensorrt(script: Path, text: str) -> bool:
+    """Look in the script and, where Torch-TensorRT is installed, in the modules and packages beside it."""
+    if "tensorrt" in text or not importlib.util.find_spec("torch_tensorrt"):
+        return "tensorrt" in text
+    files = (file for pattern in ("*.py", "*/*.py", "*/*/*.py") for file in script.parent.glob(pattern))
+    return any(b"tensorrt" in file.read_bytes() for file in files if file.is_file())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,9 +13,12 @@ from typing import Any
 import click
 
 from autofix import __version__
-from autofix.cli.output import BAD_INPUT, show_json
-from autofix.errors import InputError
+from autofix.cli.output import BAD_INPUT, NOT_PROVEN, show_json, show_text
+from autofix.cli.supervisor import note_cut_short, supervise
+from autofix.errors import RepairError, Unfinished, naming_shortages
 
+_OWN_PROCESS = "the command has its process to itself"
+_FORCE = click.option("--force", is_flag=True, help="Replace outputs that autofix did not write, or that were edited.")
 _JOB_OPTIONS = [
     click.option("--target", help="The back end: export (default), onnx, tvm, aoti, executorch, compile or tensorrt."),
     click.option(
@@ -30,14 +34,15 @@ _JOB_OPTIONS = [
     click.option("--device", help="Also compare there; cuda compares in float32, float16 and bfloat16."),
     click.option("--rtol", type=float, help="Relative tolerance, instead of the derived one."),
     click.option("--atol", type=float, help="Absolute tolerance, instead of the derived one."),
-    click.option("--examples", type=int, help="How many inputs to compare on (default 200)."),
+    click.option("--examples", type=int, help="How many inputs to compare on (default: up to 200, by their cost)."),
     click.option("--seed", type=int, help="The seed for drawing inputs (default 0)."),
-    click.option("--timeout", type=float, metavar="SECONDS", help="Stop the search after this long."),
+    click.option("--timeout", type=float, metavar="SECONDS", help="End the run after this long."),
     click.option("--select", multiple=True, metavar="PATTERN", help="Use only these patterns."),
     click.option("--ignore", multiple=True, metavar="PATTERN", help="Never use these patterns."),
     click.option("--allow-inconclusive", is_flag=True, default=None, help="Accept a result with an unreached branch."),
     click.option("--json", "as_json", is_flag=True, help="Print the report as JSON."),
     click.option("--html", type=click.Path(dir_okay=False, path_type=Path), help="Also write the report as one page."),
+    _FORCE,
 ]
 
 
@@ -50,12 +55,29 @@ def _job_options(command: Callable[..., Any]) -> Callable[..., Any]:
 @contextlib.contextmanager
 def _bad_input_exits(as_json: bool = False) -> Iterator[None]:
     try:
-        yield
-    except InputError as error:
+        with naming_shortages():
+            yield
+    except RepairError as error:
+        is_unfinished = isinstance(error, Unfinished)
+        note_cut_short()
         if as_json:
-            show_json({**error.report.to_dict(), "error": str(error)})
-        click.echo(f"error: {error}", err=True)
-        sys.exit(BAD_INPUT)
+            report = error.report.to_dict()
+            show_json(report if is_unfinished else {**report, "error": report["reason"]})
+        if not (as_json and is_unfinished):
+            show_text(error.report if is_unfinished else f"error: {error}", err=True)
+        sys.exit(NOT_PROVEN if is_unfinished else BAD_INPUT)
+
+
+@contextlib.contextmanager
+def _requested(job: str, script_args: tuple[str, ...], options: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
+    """Yield the module with the commands, and the request for one."""
+    common = {name: options.pop(name) for name in ("as_json", "html", "force")}
+    with _bad_input_exits(common["as_json"]):
+        if click.get_current_context().obj == _OWN_PROCESS:
+            supervise(options["timeout"])
+        from autofix.cli import commands
+
+        yield commands, commands.Request(job, script_args, options, **common)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -84,19 +106,14 @@ def fix(
     output: Path | None,
     diff: bool,
     in_place: bool,
-    as_json: bool,
     save: Path | None,
-    html: Path | None,
     **options: Any,
 ) -> None:
     """Repair JOB's model and write the patched files. The script's own arguments go after `--`."""
     if (output is not None) + diff + in_place > 1:
         raise click.UsageError("give only one of -o, --diff and --in-place")
-    with _bad_input_exits(as_json):
-        from autofix.cli import commands
-
-        folder = None if diff or in_place else output or Path("autofix-out")
-        sys.exit(commands.fix(job, script_args, folder, in_place, as_json, options, save, html))
+    with _requested(job, script_args, options) as (commands, request):
+        sys.exit(commands.fix(request, None if diff or in_place else output or Path("autofix-out"), in_place, save))
 
 
 @main.command()
@@ -104,14 +121,12 @@ def fix(
 @click.argument("script_args", nargs=-1, type=click.UNPROCESSED)
 @click.option("--format", "form", type=click.Choice(["text", "github", "sarif"]), default="text", help="Of the list.")
 @_job_options
-def check(job: str, script_args: tuple[str, ...], form: str, as_json: bool, html: Path | None, **options: Any) -> None:
+def check(job: str, script_args: tuple[str, ...], form: str, **options: Any) -> None:
     """List what blocks JOB's model, and patch nothing."""
-    if as_json and form != "text":
+    if options["as_json"] and form != "text":
         raise click.UsageError("give only one of --json and --format")
-    with _bad_input_exits(as_json):
-        from autofix.cli import commands
-
-        sys.exit(commands.check(job, script_args, as_json, options, form, html))
+    with _requested(job, script_args, options) as (commands, request):
+        sys.exit(commands.check(request, form))
 
 
 @main.command()
@@ -120,20 +135,10 @@ def check(job: str, script_args: tuple[str, ...], form: str, as_json: bool, html
 @click.argument("script_args", nargs=-1, type=click.UNPROCESSED)
 @click.option("--copy-weights", is_flag=True, help="Load the original's state_dict into the rewrite first.")
 @_job_options
-def verify(
-    original: str,
-    rewrite: str,
-    script_args: tuple[str, ...],
-    copy_weights: bool,
-    as_json: bool,
-    html: Path | None,
-    **options: Any,
-) -> None:
+def verify(original: str, rewrite: str, script_args: tuple[str, ...], copy_weights: bool, **options: Any) -> None:
     """Fuzz a model rewritten by hand against the ORIGINAL job. REWRITE's function may return just the module."""
-    with _bad_input_exits(as_json):
-        from autofix.cli import commands
-
-        sys.exit(commands.verify(original, rewrite, script_args, copy_weights, as_json, options, html))
+    with _requested(original, script_args, options) as (commands, request):
+        sys.exit(commands.verify(request, rewrite, copy_weights))
 
 
 @main.command()
@@ -149,10 +154,11 @@ def verify(
 @click.option("--target", help="The back end, instead of each case's own.")
 @click.option("--sizes", type=click.Choice(["exact", "padded"]), default="exact", help="As for fix.")
 @click.option("--give-draw", is_flag=True, help="Pass each case's draw() as inputs=.")
-@click.option("--examples", type=click.IntRange(1), default=200, help="How many inputs to compare on.")
+@click.option("--examples", type=click.IntRange(1), help="As for fix.")
 @click.option("--seed", type=int, default=0, help="The seed for drawing inputs.")
 @click.option("--junit", type=click.Path(dir_okay=False, path_type=Path), help="Also write JUnit XML here.")
 @click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
+@_FORCE
 def corpus(folder: Path, names: tuple[str, ...], **options: Any) -> None:
     """Repair the cases in FOLDER, or the NAMES among them, and fail if one got worse than its baseline."""
     with _bad_input_exits(options["as_json"]):
@@ -181,3 +187,14 @@ def explain(name: str) -> None:
         from autofix.cli import commands
 
         commands.explain(name)
+
+
+def run() -> None:
+    """Run the command as a program."""
+    try:
+        main(prog_name="autofix", obj=_OWN_PROCESS)
+    finally:
+        # What the script's exit handlers and native buffers still print is no part of the result.
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+        os.dup2(2, 1)

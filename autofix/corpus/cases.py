@@ -18,7 +18,7 @@ class Settings:
     """None leaves it to each case's TARGET."""
     sizes: str = "exact"
     give_draw: bool = False
-    examples: int = 200
+    examples: int | None = None
     seed: int = 0
     timeout: float = 400
 

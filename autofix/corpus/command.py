@@ -10,12 +10,13 @@ from pathlib import Path
 
 import click
 
-from autofix.cli.output import NOT_PROVEN, OK, show_json
+from autofix.cli.output import NOT_PROVEN, OK, show_json, show_text
 from autofix.corpus import output
 from autofix.corpus.baseline import FILE, VERDICTS, CaseResult, baseline_text, compare, read_baseline
 from autofix.corpus.cases import CaseFile, Settings, find_cases, shard
 from autofix.corpus.processes import run_isolated, stop_all
-from autofix.files.writing import write_all
+from autofix.files.ownership import require_replaceable
+from autofix.files.writing import write_outputs
 
 
 @dataclass(frozen=True)
@@ -28,11 +29,14 @@ class Options:
     skip_refused: bool = False
     junit: Path | None = None
     as_json: bool = False
+    force: bool = False
 
 
 def run_corpus(root: Path, names: Sequence[str], settings: Settings, options: Options) -> int:
     path = options.baseline or root / FILE
     cases, expected = find_cases(root, names), read_baseline(path)
+    sources = [path, *root.rglob("*.py")]
+    require_replaceable({options.junit: None} if options.junit else {}, options.force, sources)
     if options.skip_refused:
         refused = {name for name, entry in expected.items() if entry["verdict"] not in VERDICTS[:2]}
         cases = [case for case in cases if case.name + settings.label not in refused]
@@ -49,8 +53,8 @@ def run_corpus(root: Path, names: Sequence[str], settings: Settings, options: Op
                 files[snapshot] = result.patch.encode()
             elif not result.patch:
                 snapshot.unlink(missing_ok=True)
-    show_json(output.as_json(results)) if options.as_json else click.echo(output.table(results))
-    write_all(files | ({options.junit: output.as_junit(results)} if options.junit else {}), {})
+    show_json(output.as_json(results)) if options.as_json else show_text(output.table(results))
+    write_outputs({options.junit: output.as_junit(results)} if options.junit else {}, options.force, sources, files)
     return NOT_PROVEN if any(result.failed for result in results) else OK
 
 

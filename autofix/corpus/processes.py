@@ -12,6 +12,7 @@ from typing import Any
 
 from autofix.corpus.baseline import CaseResult
 from autofix.corpus.cases import CaseFile, Settings
+from autofix.reporting.sharing import without_paths
 
 _CLEANUP_SECONDS = 5
 _running: set[Any] = set()
@@ -50,7 +51,13 @@ def run_isolated(case: CaseFile, settings: Settings) -> CaseResult:
             process.join()
             _running.discard(process)
     result.seconds = round(time.monotonic() - start, 1)
+    result.detail, result.blocker = (_printable(text, case) for text in (result.detail, result.blocker))
     return result
+
+
+def _printable(text: str, case: CaseFile) -> str:
+    """A case's error may hold a lone surrogate, and results are passed on."""
+    return without_paths(text.replace(f"{case.root}{os.sep}", "")).encode(errors="backslashreplace").decode()
 
 
 def stop_all() -> None:

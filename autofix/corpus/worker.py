@@ -16,15 +16,16 @@ from autofix.cli.loading import import_module, loaded
 from autofix.corpus.baseline import CaseResult
 from autofix.corpus.cases import CaseFile, Settings
 from autofix.diagnose.export import summary
-from autofix.errors import InputError
+from autofix.errors import InputError, RepairError
 from autofix.inputs.generate import as_sample
 from autofix.inputs.sample import Sample
-from autofix.inputs.shapes import read_shapes
+from autofix.inputs.shapes import plain_spec, read_shapes
 from autofix.job import Job
 from autofix.padding.modules import Trimmed
 from autofix.session import Result, contained, run_repair
 from autofix.source.files import is_installed
 from autofix.source.render import render, unified_diff
+from autofix.verification.shrink import without_example_data
 from autofix.verification.suite import Case
 from autofix.verification.verifier import Verifier
 
@@ -37,14 +38,18 @@ def run_case(case: CaseFile, settings: Settings) -> CaseResult:
     try:
         with loaded(f"{case.path}:build") as source:
             return _repaired(case, settings, import_module(str(case.path))[0], dict(source.arguments))
-    except InputError as error:
+    except RepairError as error:
         return CaseResult(case.name + settings.label, "error", detail=str(error))
 
 
 def _repaired(case: CaseFile, settings: Settings, module: ModuleType, arguments: dict) -> CaseResult:
     model, example = arguments.pop("mod"), Sample(arguments.pop("args", ()), arguments.pop("kwargs", None) or {})
-    shapes, draw = read_shapes(model, example, arguments.get("dynamic_shapes")), getattr(module, "draw", None)
-    saved = [sample for sample in _counterexamples(case, example) if shapes.admits(sample)]
+    saved, draw = list(_counterexamples(case, example)), getattr(module, "draw", None)
+    if saved:
+        shapes = read_shapes(
+            model, example, plain_spec(model, example.args, example.kwargs, arguments.get("dynamic_shapes"))
+        )
+        saved = list(filter(shapes.admits, saved))
     replays = iter([(sample.args, sample.kwargs) for sample in saved])
     gives_draw = settings.give_draw and draw is not None
     inputs = (lambda rng: next(replays, None) or module.draw(rng)) if gives_draw else list(replays) or None
@@ -58,7 +63,7 @@ def _repaired(case: CaseFile, settings: Settings, module: ModuleType, arguments:
         last = [blocker for blocker in report.blockers if blocker.pattern is None][-1:]
         result.patterns, result.detail = [], str(report)
         result.blocker = "".join(blocker.source.strip() or blocker.message for blocker in last)
-        if report.mismatch:
+        if report.mismatch and not report.mismatch.holds_example_data:
             _save(case, Sample(report.mismatch.args, report.mismatch.kwargs))
         return result
     patches = repair.ending.attempt.patches.files
@@ -68,13 +73,13 @@ def _repaired(case: CaseFile, settings: Settings, module: ModuleType, arguments:
     rng = random.Random(f"corpus {settings.seed}")
     drawn = [as_sample(draw(rng), example) for _ in range(DRAWS)] if draw else []
     with contained():
-        _test(case, job, repair, [*saved, example, *drawn], result, seconds)
+        _test(case, job, repair, [*saved, example.all_borrowed(), *drawn], result, seconds)
     return result
 
 
 def _test(case: CaseFile, job: Job, repair: Result, samples: list[Sample], result: CaseResult, seconds: float) -> None:
     assert repair.module is not None
-    suite, example, start = repair.suite, Sample(job.args, job.kwargs).fresh(), time.perf_counter()
+    suite, example, start = repair.suite, Sample(repair.report.args, repair.report.kwargs).fresh(), time.perf_counter()
     try:
         spec = repair.report.dynamic_shapes
         program = torch.export.export(
@@ -89,7 +94,8 @@ def _test(case: CaseFile, job: Job, repair: Result, samples: list[Sample], resul
     verifier = Verifier(suite.reference, suite.shapes.names, None, None)
     if failure := verifier.eager(run, [Case(sample, None) for sample in samples]):
         result.verdict, result.detail = "wrong", f"{failure.difference.output} {failure.difference.text}"
-        _save(case, failure.sample)
+        if not (sample := without_example_data(failure, failure.retry).sample).borrowed:
+            _save(case, sample)
 
 
 def _counterexamples(case: CaseFile, example: Sample) -> Iterator[Sample]:

@@ -16,7 +16,7 @@ from autofix.observe.probes import forced, probed
 from autofix.source.files import FunctionId
 from autofix.source.locate import frame_of
 from autofix.source.patchset import PatchSet
-from autofix.verification.compare import Comparison
+from autofix.verification.compare import Comparison, no_noise
 from autofix.verification.coverage import truth
 from autofix.verification.suite import Suite
 
@@ -71,7 +71,7 @@ def _is_harmless(
 ) -> bool:
     """Whether the side that export keeps gives the same result, as it does where the other is only a shortcut."""
     got, want = forced(suite, patches, key, test, True in kept)(failing), suite.reference.outcome(failing)
-    return got.error is None and not Comparison().difference(got.result, want.result, lambda place: 0.0)
+    return got.error is None and not Comparison().difference(got.result, want.result, no_noise)
 
 
 def _type_tests(suite: Suite, patches: PatchSet, functions: dict[FunctionId, ast.FunctionDef]) -> Iterator[Obstacle]:

@@ -40,9 +40,13 @@ class EarlyStop:
         may_pin = any(isinstance(each.expression, sympy.Eq) for each in watch.guards[self._seen[0] :])
         self._seen = len(watch.guards), is_slow
         guards = Guards(watch, self._suite.shapes, self._patches)
+        if not self._suite.is_filled:
+            if may_pin and (pin := guards.pinned()):
+                raise Stopped(pin)
+            return
         if may_pin and (found := guards.pinning(case.sample for case in self._suite.cases)) and found.pins_a_size:
             raise Stopped(found)
-        if is_slow and (sample := turned_away(guards, self._suite, not self._patches.files)):
+        if is_slow and (sample := turned_away(guards, self._suite, not self._suite.is_changed_by(self._patches))):
             found = guards.violated_by([sample])
             assert found is not None
             # Nested remainders are what most often keeps sympy busy.

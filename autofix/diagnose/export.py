@@ -9,7 +9,7 @@ import io
 import logging
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import sympy
@@ -17,16 +17,19 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from autofix import torch_private
+from autofix import progress, torch_private
 from autofix.diagnose.early_stop import EarlyStop, Stopped, turned_away
 from autofix.diagnose.guards import Guards, is_python_test
 from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
+from autofix.diagnose.untried import aim_at_guards
+from autofix.errors import InputError, raise_shortage
 from autofix.inputs.sample import Sample
-from autofix.rebuild.modules import copy_module
+from autofix.job import Job
+from autofix.rebuild.written import Written
 from autofix.source.files import FunctionId, is_model_code
 from autofix.source.locate import function_of
 from autofix.source.patchset import PatchSet
-from autofix.targets.base import Deployed, Rejected, Target
+from autofix.targets.base import Deployed, Exported, Rejected, Target
 from autofix.verification.suite import Suite
 
 Adapt = Callable[[Any], Any]
@@ -45,6 +48,9 @@ class Program:
     guards: Guards
     target: Target
     adapt: Adapt
+    untried: list[Obstacle] = field(default_factory=list)
+    """Guards that exclude sizes which cost too much to try on the original."""
+    is_as_written: bool = False
 
     @functools.cached_property
     def run(self) -> Callable[..., Any]:
@@ -74,65 +80,111 @@ def quiet() -> Iterator[None]:
 
 
 def export(
-    module: nn.Module,
+    build: Callable[[], nn.Module],
     example: Sample,
     spec: Any,
-    strict: bool,
+    job: Job,
     target: Target,
     patches: PatchSet,
     suite: Suite,
     adapt: Adapt = as_it_is,
     stops_at_guards: bool = False,
+    written: Written | None = None,
+    held: Program | None = None,
 ) -> Program | Obstacle:
-    """`module` is used up: export may leave traced values in its caches."""
+    """Return the program on its target, or the first blocker. If the suite has no inputs yet, they are drawn after it.
+
+    With `written`, the files' own code is exported. With `held`, that program is only handed to the target.
+    """
     watch = torch_private.ExportWatch()
+
+    @contextlib.contextmanager
+    def fresh_module() -> Iterator[nn.Module]:
+        module = suite.reference.copy() if written else build()  # export may leave traced values in its caches
+        with (
+            written.installed() if written else contextlib.nullcontext(),
+            torch.set_grad_enabled(job.exports_with_grad),
+        ):
+            yield module
+
+    def deployed(exported: ExportedProgram, lowered: ExportedProgram) -> Deployed:
+        progress.stage(f"loading the program in {target.title}")
+        return target.deploy(Exported(exported, lowered, example.fresh(), spec, build, fresh_module))
+
+    try:
+        if held:
+            return Program(
+                held.exported,
+                held.lowered,
+                deployed(held.exported, held.lowered),
+                held.guards,
+                target,
+                adapt,
+                held.untried,
+                held.is_as_written,
+            )
+        progress.stage("exporting")
+        if stops_at_guards:
+            watch.checkpoint = EarlyStop(watch, suite, patches)
+        with fresh_module() as module, target.exporting():
+            exported = _traced(module, example, spec, job.strict, watch)
+        guards, untried = Guards(watch, suite.shapes, patches), []
+        if stops_at_guards:
+            suite.fill()
+            untried = aim_at_guards(guards, suite, patches)
+            if guard := _guard_in_the_way(exported, guards, suite, not suite.is_changed_by(patches)):
+                return guard
+        progress.stage("decomposing")
+        guards, watch.checkpoint = Guards(watch, suite.shapes, patches), lambda: None
+        with watch.watching():
+            lowered = exported.run_decompositions()
+        return Program(exported, lowered, deployed(exported, lowered), guards, target, adapt, untried, bool(written))
+    except Rejected as rejected:
+        stack = torch_private.parse_stack(rejected.node.meta.get("stack_trace") or "" if rejected.node else "")
+        return Obstacle(Kind.TARGET, str(rejected), model_frames(stack, patches))
+    except InputError:
+        raise
+    except (Exception, Stopped) as error:
+        raise_shortage(error)
+        failure = error
+    finally:
+        torch_private.forget_control_flow()
+
     guards = Guards(watch, suite.shapes, patches)
-    inputs, spare = example.fresh(), copy_module(module) if target.runs_module else None
+    if not suite.is_filled:
+        progress.say(f"blocker: {(guards.pinned() or _blamed(failure, guards, [], patches)).public(patches)}")
+        suite.fill()
+        if isinstance(failure, Stopped) and not guards.pinning(case.sample for case in suite.cases):
+            # The original takes no other size either, so the pin is not the whole story.
+            return export(build, example, spec, job, target, patches, suite, adapt, stops_at_guards, written)
+    return _blamed(failure, guards, [case.sample for case in suite.cases], patches)
+
+
+def _traced(
+    module: nn.Module, example: Sample, spec: Any, strict: bool, watch: torch_private.ExportWatch
+) -> ExportedProgram:
+    inputs = example.fresh()
     hook = module.register_forward_pre_hook(
         lambda _, args, kwargs: watch.note_inputs(_in_order(example, args, kwargs)), with_kwargs=True
     )
     if strict:
         hook.remove()
-    try:
-        if stops_at_guards:
-            watch.checkpoint = EarlyStop(watch, suite, patches)
-        with watch.watching():
-            exported = torch.export.export(module, inputs.args, inputs.kwargs, dynamic_shapes=spec, strict=strict)
-        if stops_at_guards and (guard := _guard_in_the_way(exported, guards, suite, not patches.files)):
-            return guard
-        guards, watch.checkpoint = Guards(watch, suite.shapes, patches), lambda: None
-        with watch.watching():
-            lowered = exported.run_decompositions()
-        inputs = example.fresh()
-        deployed = (
-            target.load_module(spare, inputs.args, inputs.kwargs)
-            if spare is not None
-            else target.load(exported, lowered)
-        )
-        return Program(exported, lowered, deployed, guards, target, adapt)
-    except Stopped as stop:
-        return stop.obstacle
-    except Rejected as rejected:
-        stack = torch_private.parse_stack(rejected.node.meta.get("stack_trace") or "" if rejected.node else "")
-        return Obstacle(Kind.TARGET, str(rejected), model_frames(stack, patches))
-    except TimeoutError:
-        raise
-    except Exception as error:
-        samples = [case.sample for case in suite.cases]
-        if torch_private.is_constraint_violation(error):
-            return guards.culprit(samples, str(error))
-        # A size that was pinned earlier is the cause of much that fails later.
-        obstacle = guards.pinning(samples) or _from_error(error, guards, patches)
-        return obstacle if obstacle.frames else guards.violated_by(guards.binding(samples)) or obstacle
-    finally:
-        hook.remove()
-        torch_private.forget_control_flow()
+    with hook, watch.watching():
+        return torch.export.export(module, inputs.args, inputs.kwargs, dynamic_shapes=spec, strict=strict)
+
+
+def _blamed(error: Exception | Stopped, guards: Guards, samples: list[Sample], patches: PatchSet) -> Obstacle:
+    if isinstance(error, Stopped):
+        return error.obstacle
+    if torch_private.is_constraint_violation(error):
+        return guards.culprit(samples, str(error))
+    # A size that was pinned earlier is the cause of much that fails later.
+    obstacle = guards.pinning(samples) or _from_error(error, guards, patches)
+    return obstacle if obstacle.frames else guards.violated_by(guards.binding(samples)) or obstacle
 
 
 def _guard_in_the_way(exported: ExportedProgram, guards: Guards, suite: Suite, is_original: bool) -> Obstacle | None:
     """Finding it now saves decomposing a program that cannot hold."""
-    for sizes in guards.sizes_against(suite.space, [case.sample for case in suite.cases]):
-        suite.add_at(sizes)
     sample = turned_away(guards, suite, is_original)
     is_refused = sample is not None and suite.reference.runner(exported.module())(sample).error is not None
     return guards.violated_by([sample]) if sample and is_refused else None

@@ -144,11 +144,13 @@ class Guards:
         ones = [sympy.Ne(self._symbols[name], 1) for name, size in self._shapes.sizes_of(sample).items() if size == 1]
         return sympy.And(*ones) if ones else None
 
-    def sizes_against(self, space: InputSpace, samples: Iterable[Sample]) -> Iterator[dict[str, int]]:
-        """For each guard that no input breaks yet, sizes near the example's that would."""
+    def sizes_against(
+        self, space: InputSpace, samples: Iterable[Sample]
+    ) -> Iterator[tuple[Obstacle, list[dict[str, int]]]]:
+        """Yield each guard that no input breaks yet, with sizes near the example's that would, the smallest first."""
         known = [self._shapes.sizes_of(sample) for sample in self.binding(samples)]
         example = self._shapes.sizes_of(self._shapes.example)
-        for _, condition in self._known:
+        for guard, condition in self._known:
             if self._fails_on_any(condition, known):
                 continue
             marks = {abs(int(number)) for number in condition.atoms(sympy.Integer)} | {1}
@@ -159,7 +161,8 @@ class Guards:
                 allowed = [size for size in sorted(sizes) if symbol.low <= size <= (symbol.high or size)]
                 moved = (space.following(example | {symbol.name: size}) for size in allowed)
                 failing = [each for each in moved if self._fails(condition, each)]
-                yield from failing[:1] + failing[1:][-1:] + failing[1:-1][:1]
+                if failing:
+                    yield self._obstacle(guard, condition), failing[:1] + failing[1:][-1:] + failing[1:-1][:1]
 
     def breaking(self, samples: Iterable[Sample]) -> Sample | None:
         """An ordinary input that the first guard to fail turns away."""
@@ -174,6 +177,22 @@ class Guards:
     def pinning(self, samples: Iterable[Sample]) -> Obstacle | None:
         found = self._first_failing(map(self._shapes.sizes_of, self.binding(samples)), sympy.Eq)
         return self._obstacle(*found) if found else None
+
+    def pinned(self) -> Obstacle | None:
+        """Return the first guard that pins a size which must be dynamic. This needs no inputs."""
+        for guard, condition in self._known:
+            is_required = not any(self._shapes.symbols[str(each)].may_be_static for each in condition.free_symbols)
+            if (
+                isinstance(condition, sympy.Eq)
+                and is_required
+                and (found := self._obstacle(guard, condition)).pins_a_size
+            ):
+                return found
+        return None
+
+    def static_sizes(self) -> set[str]:
+        equalities = (condition for _, condition in self._known if isinstance(condition, sympy.Eq))
+        return {str(each.lhs) for each in equalities if each.lhs.is_Symbol and each.rhs.is_number}
 
     def culprit(self, samples: Iterable[Sample], message: str) -> Obstacle:
         """The guard behind a constraint violation, which itself names no line."""

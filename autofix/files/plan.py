@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import ast
 import hashlib
-import inspect
 import os
 import re
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 from autofix.cli.loading import Loaded
 from autofix.errors import InputError
-from autofix.inputs.shapes import spec_code
-from autofix.job import Job
-from autofix.outputs import _keeping
 from autofix.padding.stage import PADDED_FILE
-from autofix.rewrite.edit import Edit
-from autofix.session import Result
+from autofix.scripts.calls import ExportCall, Place
+from autofix.scripts.changes import CallChange, CallEditor, CannotEdit
+from autofix.scripts.repairs import Export, Repairs
 from autofix.source.files import SourceFile, is_installed, read_source
-from autofix.source.locate import extent
 from autofix.source.patchset import PatchSet
-from autofix.source.render import display_path, render, unified_diff, with_import
+from autofix.source.render import diff_file, display_path, new_file_diff, render, unified_diff, with_import
 
 HOOK = "patched_packages"
 PACKAGES = "site-packages"
@@ -33,72 +29,57 @@ def _encoded(source: SourceFile) -> bytes:
 
 
 class Plan:
-    def __init__(self, source: Loaded, job: Job, result: Result) -> None:
-        self.source, self.job, self.result = source, job, result
+    def __init__(self, source: Loaded, repairs: Repairs) -> None:
+        self.source, self._exports = source, [each for each in repairs.exports if not repairs.is_handed_on(each)]
+        padded = [each for each in self._exports if each.padded_code]
+        if len(padded) > 1:
+            raise InputError(f"--sizes padded takes one model, and {padded[1].call.place} exports a second")
+        self._padded_code = padded[0].padded_code if padded else ""
         # The generated module stands in for every patch, and the script's own export stays as it is.
-        patches = PatchSet() if result.is_generated else result.ending.attempt.patches
-        self.spec_is_new = isinstance(job.dynamic_shapes, str) or any(
-            s.edit.refinement for s in result.ending.attempt.steps
-        )
-        self.spec_is_written = False
-        if self.spec_is_new and source.export_call and not result.is_generated and result.report.dynamic_shapes:
-            patches = self._with_new_spec(patches, *source.export_call)
-        self.keeps_outputs = job.outputs is not None and not result.is_generated
-        """Whether it is left to the user to drop the other outputs."""
-        if (
-            self.keeps_outputs
-            and source.export_call
-            and (selecting := self._with_selection(patches, *source.export_call))
-        ):
-            patches, self.keeps_outputs = selecting, False
+        self._is_generated = any(each.is_generated for each in padded)
+        self.problem = ""
+        """Why an export call cannot be made to export what was verified."""
+        patches = self._with_calls_edited(repairs.fixes.patches)
         self.changes = {Path(path): (patch.original, render(patch)) for path, patch in patches.files.items()}
 
-    def _with_selection(self, patches: PatchSet, path: str, line: int, column: int) -> PatchSet | None:
-        """Make the script export only the outputs that were verified."""
-        found = _export_call(patches, path, line, column)
-        if found is None or not found[1].args or re.search(r"\b_keeping\b", patches.source(path).text):
-            return None
-        helper = re.sub(r"  # type: ignore.*", "", inspect.getsource(_keeping))
-        edit, model = Edit(patches.source(path), "", {"_keeping": helper}), found[1].args[0]
-        return edit.insert_at(model, "_keeping(").insert_behind(model, f", {self.job.outputs!r})").applied_to(patches)
-
-    def _with_new_spec(self, patches: PatchSet, path: str, line: int, column: int) -> PatchSet:
-        """Put the refined `dynamic_shapes` into the script's export call."""
-        found = _export_call(patches, path, line, column)
-        if found is None or any(keyword.arg is None for keyword in found[1].keywords):
-            return patches
-        source, (statement, call) = patches.source(path), found
-        definitions, expression = spec_code(self.result.report.dynamic_shapes, suffix="_dim")
-        edit = Edit(source, "").insert_before(statement, "\n".join(definitions))
-        given = next((keyword.value for keyword in call.keywords if keyword.arg == "dynamic_shapes"), None)
-        if given is not None:
-            edit.replace(given, expression)
-        else:
-            last = max([*call.args, *(keyword.value for keyword in call.keywords)], key=extent)
-            edit.replace(last, f"{source.text[slice(*source.span(last))]}, dynamic_shapes={expression}")
-        self.spec_is_written = True
-        return edit.applied_to(patches)
+    def _with_calls_edited(self, patches: PatchSet) -> PatchSet:
+        runs: dict[Place, list[tuple[ExportCall, CallChange]]] = defaultdict(list)
+        for export in self._exports:
+            if (call := (export.origin or export).call).place and call.parameters:
+                runs[call.place].append((call, export.change))
+        for place, changes in runs.items():
+            try:
+                if any(change for _, change in changes):
+                    patches = CallEditor(patches, place, changes).run().applied_to(patches)
+            except CannotEdit as reason:
+                self.problem = f"the export call at {place} must change too, but {reason}"
+        return patches
 
     def _is_own(self, path: Path) -> bool:
         return path.is_relative_to(self.source.root) and not is_installed(str(path))
 
     @property
     def has_files(self) -> bool:
-        return bool(self.changes or self.result.padded_code)
+        return bool(self.changes or self._padded_code)
+
+    def _diff_root(self) -> Path:
+        own = [path for path in self.changes if self._is_own(path)]
+        return Path.cwd() if all(path.is_relative_to(Path.cwd()) for path in own) else self.source.root
 
     def diff(self) -> str:
-        if self.result.is_generated:
-            return self.result.report.diff
-        own = [path for path in self.changes if self._is_own(path)]
-        root = Path.cwd() if all(path.is_relative_to(Path.cwd()) for path in own) else self.source.root
-        return unified_diff(self.changes.values(), root)
+        if self._is_generated:
+            return new_file_diff(PADDED_FILE, self._padded_code)
+        return unified_diff(self.changes.values(), self._diff_root())
+
+    def diff_file(self) -> bytes:
+        return self.diff().encode() if self._is_generated else diff_file(self.changes.values(), self._diff_root())
 
     def originals(self) -> dict[Path, bytes]:
         """What the files held when they were repaired."""
         return {path: _encoded(before) for path, (before, _) in self.changes.items()}
 
     def in_place(self) -> dict[Path, bytes]:
-        if self.result.is_generated:
+        if self._is_generated:
             raise InputError("--sizes padded writes a new module, so it needs -o DIR rather than --in-place")
         if installed := [path for path in self.changes if is_installed(str(path))]:
             raise InputError(
@@ -109,8 +90,8 @@ class Plan:
     def in_folder(self, folder: Path) -> dict[Path, bytes]:
         if folder.exists() and not folder.is_dir():
             raise InputError(f"{folder} is a file, not a folder")
-        files = {Path(os.path.abspath(folder / name)): data for name, data in self.layout().items()}
-        sources = {path.resolve() for path in (*self.changes, *self.source.user_files, self.source.entry) if path}
+        files = {folder / name: data for name, data in self.layout().items()}
+        sources = {path.resolve() for path in (*self.changes, *self.source.sources)}
         if clashes := [path for path in files if path.resolve() in sources]:
             raise InputError(f"-o {folder} would overwrite {display_path(str(clashes[0]))}; use --in-place for that")
         return files
@@ -118,9 +99,9 @@ class Plan:
     def layout(self) -> dict[Path, bytes]:
         """A folder that runs by itself: the user's modules, patched or not, and patched copies of library files."""
         source = self.source
-        own = {path: read_source(str(path)) for path in (*source.user_files, source.entry) if path}
+        own = {path: read_source(str(path)) for path in source.sources}
         own |= {path: after for path, (_, after) in self.changes.items() if self._is_own(path)}
-        files, table = {Path(DIFF): self.diff().encode()}, {}
+        files, table = {Path(DIFF): self.diff_file()}, {}
         for path, (before, after) in self.changes.items():
             if not self._is_own(path):
                 name = _module_name(path)
@@ -130,8 +111,8 @@ class Plan:
                     _encoded(after),
                     (copy.as_posix(), hashlib.sha256(_encoded(before)).hexdigest()),
                 )
-        if self.result.padded_code:
-            files[Path(PADDED_FILE)] = self.result.padded_code.encode()
+        if self._padded_code:
+            files[Path(PADDED_FILE)] = self._padded_code.encode()
         if table:
             files[Path(f"{HOOK}.py")] = _hook(table).encode()
             if source.entry and (entry := own[source.entry]):
@@ -139,30 +120,30 @@ class Plan:
         return files | {path.relative_to(source.root): _encoded(text) for path, text in own.items() if text}
 
     def notes(self, folder: Path | None) -> list[str]:
-        if folder and self.result.is_generated:
-            return [f"export `padded(model)` from {folder / PADDED_FILE} in place of the model"]
-        notes = [f"only {self.job.outputs!r} of the result is verified; export a wrapper that returns just that"]
-        hook = (
-            f"installed files are untouched; with {folder} on sys.path, import {HOOK} first to use the patched copies"
-        )
-        return notes * self.keeps_outputs + [hook] * (folder is not None and not all(map(self._is_own, self.changes)))
+        shown = folder and Path(relative(folder))
+        if shown and self._is_generated:
+            return [f"export `padded(model)` from {shown / PADDED_FILE} in place of the model"]
+        notes = [note for export in self._exports for note in _left_to_the_user(export)]
+        if shown and not all(map(self._is_own, self.changes)):
+            notes.append(f"installed files are untouched; to use the patched copies, import {HOOK} from {shown} first")
+        return notes
 
 
-def _export_call(patches: PatchSet, path: str, line: int, column: int) -> tuple[ast.stmt, ast.Call] | None:
-    """In the patched script, the call that ended at this place in the original, and its statement."""
-    original = read_source(path)
-    calls = [node for node in ast.walk(original.tree) if isinstance(node, ast.Call)] if original else []
-    made = next((call for call in calls if extent(call)[1] == (line, column)), None)
-    if made is None or is_installed(path):
-        return None
+def _left_to_the_user(export: Export) -> list[str]:
+    """Return what changes for a job that has no call to edit."""
+    call, change, notes = (export.origin or export).call, export.change, []
+    if call.place and call.parameters:
+        return []
+    if change.outputs is not None:
+        notes.append(f"only {change.outputs!r} of the result is verified; export a wrapper that returns just that")
+    if change.grown and call.parameters:
+        notes.append("export with an example in which each dynamic size is at least 2; the one given was grown to that")
+    return notes
 
-    def outline(call: ast.Call) -> list[str]:
-        return [ast.dump(part) for part in (call.func, *call.args)]
 
-    statements = [node for node in ast.walk(patches.source(path).tree) if isinstance(node, ast.stmt)]
-    found = [(s, n) for s in statements for n in ast.walk(s) if isinstance(n, ast.Call) and outline(n) == outline(made)]
-    place = [call for call in calls if outline(call) == outline(made)].index(made)
-    return list({call: (statement, call) for statement, call in found}.values())[place] if found else None
+def relative(path: Path) -> str:
+    """Return the path from the working directory, or as it is if it lies on another drive."""
+    return os.path.relpath(path) if Path(path).absolute().drive == Path.cwd().drive else str(path)
 
 
 def _module_name(path: Path) -> str:

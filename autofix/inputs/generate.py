@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import random
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -16,8 +15,9 @@ from hypothesis import configuration, strategies
 from hypothesis.internal.cache import LRUCache
 from hypothesis.internal.conjecture import providers
 
+from autofix import scratch
 from autofix.errors import InputError
-from autofix.inputs.choices import HypothesisChoices, RandomChoices
+from autofix.inputs.choices import Choices, HypothesisChoices, RandomChoices
 from autofix.inputs.sample import Sample
 from autofix.inputs.space import InputSpace
 
@@ -34,7 +34,7 @@ _SETTINGS: dict[str, Any] = {
 def _contained() -> Iterator[None]:
     """Keep Hypothesis from writing to the user's folder, and from mining whatever modules happen to be imported."""
     with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="autofix-"))
+        folder = stack.enter_context(scratch.folder())
         stack.enter_context(mock.patch.object(configuration, "__hypothesis_home_directory", None, create=True))
         configuration.set_hypothesis_home_dir(folder)
         if hasattr(providers, "_get_local_constants"):
@@ -82,10 +82,14 @@ def same_shape_samples(space: InputSpace, seed: int) -> Iterator[Sample | None]:
         yield space.draw(RandomChoices(rng), space.shapes.sizes_of(space.shapes.example))
 
 
-def samples_at(space: InputSpace, sizes: Mapping[str, int], seed: int) -> Iterator[Sample | None]:
+def samples_at(space: InputSpace, sizes: Mapping[str, int], seed: int | str) -> Iterator[Sample | None]:
     rng = random.Random(f"at {seed} {sorted(sizes.items())}")
     while True:
         yield space.draw(RandomChoices(rng), sizes)
+
+
+def plainest_at(space: InputSpace, sizes: Mapping[str, int]) -> Sample | None:
+    return space.draw(Choices(), sizes, mimic=space.is_picky)
 
 
 def hypothesis_samples(space: InputSpace, count: int, seed: int) -> Iterator[Sample | None]:
@@ -109,7 +113,7 @@ def given_samples(inputs: Any, example: Sample, count: int, seed: int) -> Iterat
                 value = _users_code(lambda: inputs(rng))
             yield as_sample(value, example)
     elif isinstance(inputs, list | tuple | Iterator):
-        yield from (as_sample(value, example) for value in inputs)
+        yield from (as_sample(value, example).all_borrowed() for value in inputs)
     elif inputs is not None:
         raise InputError(
             f"inputs must be a list of examples, a Hypothesis strategy or draw(rng), not {type(inputs).__name__}"

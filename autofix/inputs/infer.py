@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import random
 from collections.abc import Callable, Iterable, Mapping
 
@@ -193,7 +194,9 @@ class _SizeProbe:
         # Size 1 proves nothing: it broadcasts.
         trials = [symbol.example + step for step in (1, 2, 5, -1, -2, -5)]
         trials = [size for size in trials if max(symbol.low, 2) <= size <= (symbol.high or size)]
-        return not trials or sum(self._runs_at({symbol.name: size}) for size in trials) * 3 >= len(trials) * 2
+        needed = math.ceil(len(trials) * 2 / 3)
+        accepted = (size for size in sorted(trials) if self._runs_at({symbol.name: size}))
+        return len(list(itertools.islice(accepted, needed))) == needed
 
     def _link(self, base: Symbol, others: tuple[Symbol, ...]) -> bool:
         options = []

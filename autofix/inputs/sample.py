@@ -32,6 +32,8 @@ class Sample:
     """The decisions that drew it, for shrinking. Empty for inputs that the user gave."""
     on_host: frozenset[int] = frozenset()
     """The leaves that the caller keeps on the CPU beside a model on a GPU, as lengths often are."""
+    borrowed: frozenset[int] = frozenset()
+    """The leaves whose values come from the user's own examples. No report or counterexample may hold those."""
 
     @property
     def leaves(self) -> list[Any]:
@@ -40,6 +42,9 @@ class Sample:
     def with_leaves(self, leaves: list[Any]) -> Sample:
         args, kwargs = tree_unflatten(leaves, tree_flatten((self.args, self.kwargs))[1])
         return replace(self, args=args, kwargs=kwargs)
+
+    def all_borrowed(self) -> Sample:
+        return replace(self, borrowed=frozenset(range(len(self.leaves))))
 
     def fresh(self) -> Sample:
         """A copy that a model may write to."""
@@ -67,9 +72,9 @@ class Sample:
 def describe(sample: Sample, names: list[str]) -> dict[str, str]:
     """Each tensor's shape, with its values where they are few whole numbers, as lengths are."""
     described = {}
-    for name, leaf in zip(names, sample.leaves):
+    for index, (name, leaf) in enumerate(zip(names, sample.leaves)):
         if isinstance(leaf, torch.Tensor):
-            few = leaf.numel() <= (1 if leaf.is_floating_point() else 12)
+            few = leaf.numel() <= (1 if leaf.is_floating_point() else 12) and index not in sample.borrowed
             described[name] = str(leaf.tolist()) if few else f"shape {tuple(leaf.shape)}"
         elif isinstance(leaf, int | float):
             described[name] = repr(leaf)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +24,8 @@ class Symbol:
     high: int | None
     declared: bool
     """False for `Dim.DYNAMIC` and `Dim.AUTO`, which leave ranges and equalities to export."""
+    may_be_static: bool = False
+    """True for `Dim.AUTO`."""
 
 
 @dataclass(frozen=True)
@@ -83,9 +85,9 @@ def _kind(leaf: Any) -> Any:
     return (leaf.dtype, leaf.dim()) if isinstance(leaf, torch.Tensor) else type(leaf)
 
 
-def leaf_names(module: nn.Module, example: Sample) -> list[str]:
+def leaf_names(module: Callable[..., Any], example: Sample) -> list[str]:
     try:
-        parameters = list(inspect.signature(module.forward).parameters.values())
+        parameters = list(inspect.signature(getattr(module, "forward", module)).parameters.values())
     except (TypeError, ValueError):
         parameters = []
     positional = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
@@ -108,34 +110,20 @@ def _entries(entry: Any) -> dict[int, Any]:
 
 def read_shapes(module: nn.Module, example: Sample, spec: Any) -> Shapes:
     shapes = Shapes(example, leaf_names(module, example))
-    leaves = example.leaves
-
-    def visit(leaf: int, entry: Any) -> None:
-        rank = leaves[leaf].dim() if isinstance(leaves[leaf], torch.Tensor) else 1
-        for axis, dim in _entries(entry).items():
-            if not -rank <= axis < rank and dim is not None:
-                raise InputError(f"dynamic_shapes names axis {axis} of {shapes.names[leaf]}, which has {rank} axes")
-            if dim is not None:
-                _add_axis(shapes, leaf, axis % rank, dim)
-
-    if spec:
-        try:
-            torch_private.check_spec(module, example.args, example.kwargs, spec)
-            torch_private.map_specs(module, example.args, example.kwargs, spec, visit)
-        except InputError:
-            raise
-        except Exception as error:
-            cause = str(error).partition("For more information")[0].strip()
-            raise InputError(f"dynamic_shapes does not fit the inputs: {cause}") from None
+    for (leaf, axis), dim in dims_by_axis(module, example, spec).items():
+        _add_axis(shapes, leaf, axis, dim)
     return shapes
 
 
 def _add_axis(shapes: Shapes, leaf: int, axis: int, dim: Any) -> None:
     size, where = shapes.example.size(leaf, axis), shapes.axis_name(leaf, axis)
     if torch_private.is_dynamic_hint(dim):
-        if size < 2 and dim.type.name == "AUTO":
+        is_auto, name = torch_private.is_auto(dim), getattr(dim, "name", where)
+        if size < 2 and is_auto:
             return
-        symbol, form = Symbol(where, size, max(dim.min or 1, 1), dim.max, declared=False), Linear(where)
+        # Axes of one name are equal, unless the example shows that the name was used loosely.
+        name = where if name in shapes.symbols and shapes.symbols[name].example != size else name
+        symbol, form = Symbol(name, size, max(dim.min or 1, 1), dim.max, False, is_auto), Linear(name)
     elif isinstance(dim, Dim):
         root, scale, offset = torch_private.linear_form(dim)
         form = Linear(root.__name__, scale, offset)
@@ -153,7 +141,7 @@ def _add_axis(shapes: Shapes, leaf: int, axis: int, dim: Any) -> None:
     if size < 2:
         raise InputError(
             f"{where} is dynamic but {size} in the example, and torch.export fixes sizes 0 and 1. "
-            "Give an example in which it is at least 2."
+            "Give an example in which it is at least 2, or make the axis static if the model takes no other size."
         )
     shapes.symbols[symbol.name] = symbol
     shapes.axes[leaf, axis] = form
@@ -189,7 +177,7 @@ class Refinement:
 
 
 def spec_code(spec: Any, suffix: str = "") -> tuple[list[str], str]:
-    """Statements that define the dimensions, and an expression for the spec."""
+    """Return statements that define the dimensions, and an expression for the spec."""
     definitions: dict[str, str] = {}
 
     def code(entry: Any) -> str:
@@ -205,7 +193,7 @@ def spec_code(spec: Any, suffix: str = "") -> tuple[list[str], str]:
             bounds = (f", min={root.min}" if root.min else "") + (f", max={high}" if high is not None else "")
             definitions[name] = f'{name} = torch.export.Dim("{root.__name__}"{bounds})'
             return str(Linear(name, scale, offset))
-        if entry is None or isinstance(entry, int):
+        if entry is None or isinstance(entry, int | str):
             return repr(entry)
         limits = ", ".join(f"{end}={getattr(entry, end)}" for end in ("min", "max") if getattr(entry, end) is not None)
         return f"torch.export.Dim.{entry.type.name}" + (f"({limits})" if limits else "")
@@ -221,3 +209,48 @@ def spec_with(module: nn.Module, example: Sample, axes: set[tuple[int, int]]) ->
         return {axis: Dim.DYNAMIC for index, axis in sorted(axes) if index == leaf} or None
 
     return torch_private.map_specs(module, example.args, example.kwargs, None, visit)
+
+
+def map_dims(spec: Any, change: Callable[[Any], Any]) -> Any:
+    """Return the spec with each dimension changed."""
+    return torch_private.tree_map_only(object, change, spec)
+
+
+def plain_spec(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], spec: Any) -> Any:
+    """Return `dynamic_shapes` as `torch.export.export` takes it, from any of the forms that torch knows."""
+    if hasattr(spec, "dynamic_shapes"):  # a ShapesCollection or AdditionalInputs
+        return spec.dynamic_shapes(module, args, kwargs)
+    if spec:
+        is_named = any(isinstance(dim, str) for dim in torch_private.tree_leaves(spec))
+        return map_dims(spec, lambda d: torch_private.NamedAxis(d) if isinstance(d, str) else d) if is_named else spec
+    marks = [torch_private.marked_axes(leaf) or None for leaf in Sample(args, kwargs).leaves]
+    return torch_private.map_specs(module, args, kwargs, None, lambda leaf, _: marks[leaf]) if any(marks) else spec
+
+
+def with_axis_names(spec: Any) -> Any:
+    """Return the spec with its strings back, for `torch.onnx.export`."""
+    return map_dims(spec, lambda dim: dim.name if isinstance(dim, torch_private.NamedAxis) else dim)
+
+
+def dims_by_axis(module: nn.Module, example: Sample, spec: Any) -> dict[tuple[int, int], Any]:
+    """Return the dimension that the spec gives for each axis, by leaf and axis."""
+    found, leaves, names = {}, example.leaves, leaf_names(module, example)
+
+    def visit(leaf: int, entry: Any) -> None:
+        rank = leaves[leaf].dim() if isinstance(leaves[leaf], torch.Tensor) else 1
+        for axis, dim in _entries(entry).items():
+            if not -rank <= axis < rank and dim is not None:
+                raise InputError(f"dynamic_shapes names axis {axis} of {names[leaf]}, which has {rank} axes")
+            if dim is not None:
+                found[leaf, axis % rank] = dim
+
+    if spec:
+        try:
+            torch_private.check_spec(module, example.args, example.kwargs, spec)
+            torch_private.map_specs(module, example.args, example.kwargs, spec, visit)
+        except InputError:
+            raise
+        except Exception as error:
+            cause = str(error).partition("For more information")[0].strip()
+            raise InputError(f"dynamic_shapes does not fit the inputs: {cause}") from None
+    return found

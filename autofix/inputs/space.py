@@ -16,6 +16,9 @@ from autofix.inputs.shapes import Linear, Shapes, Symbol
 from autofix.inputs.values import Draw, Floats, Values
 from autofix.observe.constants import Constants
 
+LARGEST_INPUT = 1.6e7
+"""Elements, for an input whose sizes were asked for."""
+
 
 @dataclass(frozen=True)
 class Link:
@@ -62,6 +65,13 @@ class InputSpace:
         marks = [3 * mark + 1 for mark in self.constants.sizes()[0] if mark < affordable]
         return min(max(8 * symbol.example, 64, *marks), affordable)
 
+    def aligned(self, symbol: Symbol, size: int) -> int:
+        """Return the nearest size within the range that is a whole number of steps from the example's."""
+        step = self.steps.get(symbol.name, 1)
+        size = max(min(size, symbol.high or size), symbol.low)
+        size -= (size - symbol.example) % step
+        return size + step * (size < symbol.low)
+
     def free_symbols(self) -> list[Symbol]:
         return [symbol for symbol in self.shapes.symbols.values() if symbol.name not in self.links]
 
@@ -75,6 +85,13 @@ class InputSpace:
 
     def can_mimic(self) -> bool:
         return any(not isinstance(values, Floats) for values in self.values.values())
+
+    def can_draw(self, sizes: Mapping[str, int], most: float = LARGEST_INPUT) -> bool:
+        """Tell whether an input of these sizes is small enough to make."""
+        example = self.shapes.example
+        tensors = (index for index, leaf in enumerate(example.leaves) if isinstance(leaf, torch.Tensor))
+        elements = sum(math.prod(self.shapes.shape(index, sizes)) for index in tensors)
+        return elements <= max(most, self.growth * max(example.elements(), 16))
 
     def draw(self, choices: Choices, fixed: Mapping[str, int] | None = None, mimic: bool = False) -> Sample | None:
         """An input, or None if the choices lead outside `dynamic_shapes`. `fixed` sizes bypass every relation."""
@@ -98,24 +115,28 @@ class InputSpace:
         shapes = {index: self.shapes.shape(index, sizes) for index in tensors}
         if any(size < 0 for shape in shapes.values() for size in shape):
             return None
-        if sum(map(math.prod, shapes.values())) > self.growth * max(self.shapes.example.elements(), 16):
+        if not self.can_draw(sizes, LARGEST_INPUT if fixed else 0):
             return None
         generator = torch.Generator().manual_seed(choices.integer("values", 0, 2**16))
         draw = Draw(choices, shapes, self.thresholds(), self.marks(), generator, traits)
         draw.mimics = mimic or (self.is_picky and not choices.one_in("own values", 4))
-        has_floats = False
+        has_floats, borrowed = False, set()
         # Lengths and masks come first: they say where the floats are padding.
         for index in sorted(self.values, key=lambda index: isinstance(self.values[index], Floats)):
             if Trait.STRAY in traits and not has_floats:
                 traits.add(Trait.INVALID)
             has_floats |= isinstance(self.values[index], Floats)
+            draw.borrows = False
             leaves[index] = self.values[index].draw(draw, shapes[index])
+            if draw.borrows:
+                borrowed.add(index)
         if Trait.STRAY in traits and not has_floats:
             traits.add(Trait.INVALID)
         for (index, _), form in self.shapes.axes.items():
             if index not in shapes:
                 leaves[index] = form.at(sizes)
-        return replace(self.shapes.example.with_leaves(leaves), traits=frozenset(traits), choices=choices.made)
+        sample = self.shapes.example.with_leaves(leaves)
+        return replace(sample, traits=frozenset(traits), choices=choices.made, borrowed=frozenset(borrowed))
 
     def _draw_sizes(self, choices: Choices, traits: set[Trait]) -> dict[str, int]:
         sizes = {name: symbol.example for name, symbol in self.shapes.symbols.items()}
@@ -127,9 +148,8 @@ class InputSpace:
             near = [size for size in around(self.marks()) if size <= usual]
             favourites = [symbol.low, symbol.low + 1, symbol.example] * (len(near) // 6 + 1) + near
             size = choices.integer(symbol.name, symbol.low, self.reach(symbol), favourites, usual)
-            if (step := self.steps.get(symbol.name)) and not choices.one_in(f"{symbol.name} off step", 20):
-                size -= (size - symbol.example) % step
-                size += step * (size < symbol.low)
+            if symbol.name in self.steps and not choices.one_in(f"{symbol.name} off step", 20):
+                size = self.aligned(symbol, size)
             sizes[symbol.name] = size
         if len(symbols) > 1 and choices.one_in("equal sizes", 10):
             first = choices.integer("equal first", 0, len(symbols) - 2)

@@ -30,10 +30,13 @@ class Draw:
     """Masks, true past each row's length, for the tensors whose leading axes they match."""
     mimics: bool = False
     """Whether integers and masks keep the example's entries, for a model that accepts little else."""
+    borrows: bool = False
+    """Whether the tensor being drawn has taken values from the example."""
     _places: dict[tuple[bool, int, int], torch.Tensor] = field(default_factory=dict)
 
     def resized(self, example: torch.Tensor, shape: Shape) -> torch.Tensor:
         """The example with rows picked, and one column repeated or a run cut out, alike in every tensor."""
+        self.borrows = True
         for axis, (old, new) in enumerate(zip(example.shape, shape)):
             key = axis == 0 and len(shape) > 1, old, new
             if key not in self._places:
@@ -52,14 +55,14 @@ class Draw:
     def uniform(self, shape: Shape) -> torch.Tensor:
         return torch.rand(shape, generator=self.generator)
 
-
-def tiled(example: torch.Tensor, shape: Shape) -> torch.Tensor:
-    """The example's own values, cropped or repeated to the shape."""
-    if not example.numel():
-        return example.new_zeros(shape)
-    for axis, size in enumerate(shape):
-        example = example.index_select(axis, torch.arange(size) % example.shape[axis])
-    return example.clone()
+    def tiled(self, example: torch.Tensor, shape: Shape) -> torch.Tensor:
+        """The example's own values, cropped or repeated to the shape."""
+        if not example.numel():
+            return example.new_zeros(shape)
+        self.borrows = True
+        for axis, size in enumerate(shape):
+            example = example.index_select(axis, torch.arange(size) % example.shape[axis])
+        return example.clone()
 
 
 @dataclass
@@ -78,7 +81,7 @@ class Values:
         return draw.choices.pick(f"{self.name} style", self.styles)(draw, shape).to(self.example.dtype)
 
     def like_example(self, draw: Draw, shape: Shape) -> torch.Tensor:
-        return tiled(self.example, shape)
+        return draw.tiled(self.example, shape)
 
     def describe(self) -> str | None:
         return None
@@ -109,7 +112,7 @@ class Floats(Values):
         return values
 
     def like_example(self, draw: Draw, shape: Shape) -> torch.Tensor:
-        values = tiled(self.example, shape)
+        values = draw.tiled(self.example, shape)
         # Repeated rows would hide a rewrite that mixes them up.
         repeats = any(size > given for size, given in zip(shape, self.example.shape))
         return values * (1 - 0.2 * draw.uniform(shape)) if repeats else values
@@ -228,7 +231,7 @@ class Integers(Values):
         values = values + torch.randint(-1, 2, shape, generator=draw.generator)
         values = values.clamp(min(constant, self._low, 0), self.ceiling + 1)
         share = draw.choices.pick(f"{self.name} share", (1, 0.3))
-        return torch.where(draw.uniform(shape) <= share, values, tiled(self.example, shape).long())
+        return torch.where(draw.uniform(shape) <= share, values, draw.tiled(self.example, shape).long())
 
     def counting(self, draw: Draw, shape: Shape) -> torch.Tensor:
         length = shape[-1] if shape else 1
@@ -239,7 +242,7 @@ class Integers(Values):
     def negative(self, draw: Draw, shape: Shape) -> torch.Tensor:
         """Mostly to meet the model's own checks."""
         stray = draw.choices.pick(f"{self.name} stray", (-1, self.ceiling + 1))
-        values = tiled(self.example, shape).long()
+        values = draw.tiled(self.example, shape).long()
         if values.numel() and (stray > 0 or self.example.dtype != torch.uint8):
             values.view(-1)[-1] = stray
         return values
@@ -287,7 +290,7 @@ class Mask(Values):
         return self._filled(used)
 
     def like_example(self, draw: Draw, shape: Shape) -> torch.Tensor:
-        mask = tiled(self.example, shape)
+        mask = draw.tiled(self.example, shape)
         if shape and not _is_prefix(mask == self.on):
             self._mark_stray(draw)
         return mask

@@ -58,12 +58,8 @@ class CallGraph:
                 returns[frame.f_code] += 1
                 on_return(key, frame)
 
-        previous = sys.getprofile()
-        sys.setprofile(profile)
-        try:
+        with profiling(profile):
             yield
-        finally:
-            sys.setprofile(previous)
 
     def _record(self, frame: FrameType, seen: set[tuple[CodeType, CodeType, int]], held: Container[int]) -> None:
         if key := function_of(frame.f_code):
@@ -78,6 +74,16 @@ class CallGraph:
             if is_model_code(caller.f_code.co_filename):
                 break
             frame = caller
+
+
+@contextlib.contextmanager
+def profiling(callback: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
+    previous = sys.getprofile()
+    sys.setprofile(callback)
+    try:
+        yield
+    finally:
+        sys.setprofile(previous)
 
 
 def _caller_of(frame: FrameType, held: Container[int]) -> FrameType | None:

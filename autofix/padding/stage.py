@@ -12,11 +12,12 @@ from typing import Any
 from torch import nn
 from torch.fx import Node
 
+from autofix import progress
 from autofix.analysis.names import bound
 from autofix.attempt import Attempt, Examiner, Finding
 from autofix.diagnose.export import Program, export, summary
 from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
-from autofix.errors import InputError, is_debugging
+from autofix.errors import InputError, is_debugging, raise_shortage
 from autofix.job import Job
 from autofix.outputs import without_selection
 from autofix.padding.generate import Generator, lowered_for_padding
@@ -24,12 +25,12 @@ from autofix.padding.graphs import CannotPad, is_dynamic, shape_of
 from autofix.padding.modules import Trimmed, with_padded_forward
 from autofix.padding.sizes import UNBOUNDED
 from autofix.padding.traced import PaddingSite
+from autofix.rebuild.written import Written
 from autofix.rewrite.catalog import chosen_patterns
 from autofix.rewrite.pattern import Decline
 from autofix.source.files import is_model_code
 from autofix.source.locate import Frame, frame_of, function_of
 from autofix.source.patchset import PatchSet
-from autofix.targets import find_target
 from autofix.targets.base import all_nodes
 from autofix.torch_private import parse_stack
 from autofix.verification.devices import compare_elsewhere
@@ -54,9 +55,9 @@ class PaddingStage:
         self._job, self._suite, self._examiner, self._attempt, self._exact = job, suite, examiner, attempt, exact
         self._used: set[str] = set()
 
-    def run(self, progress: Callable[[str], None], always_generates: bool = False) -> Padding:
+    def run(self, always_generates: bool = False) -> Padding:
         assert self._exact.program is not None
-        progress("padding every data-dependent size to its maximum")
+        progress.stage("padding every data-dependent size to its maximum")
         try:
             lowered = lowered_for_padding(self._exact.program.exported)
             generator = Generator(lowered, self._suite.space, self._given_maximum)
@@ -79,6 +80,7 @@ class PaddingStage:
         except InputError:
             raise
         except Exception as error:
+            raise_shortage(error)
             if is_debugging():
                 raise
             return Padding(Finding([Obstacle(Kind.PADDING, f"the padded form cannot be traced: {summary(error)}")]))
@@ -133,16 +135,19 @@ class PaddingStage:
             with contextlib.suppress(Exception if not is_debugging() else Decline, SyntaxError):
                 for edit, maxima in zip(pattern.rewrite(site), ({}, generator.maxima())):
                     patched = attempt.extended(pattern, site, edit)
-                    finding, excluded = self._verified(self._examiner.builder(patched).build, patched.patches)
+                    build = self._examiner.builder(patched).build
+                    finding, excluded = self._verified(build, patched.patches, self._examiner.written(patched))
                     if finding.holds:
                         return patched, maxima, finding, excluded
         return None
 
-    def _verified(self, build: Callable[[], nn.Module], patches: PatchSet) -> tuple[Finding, int]:
+    def _verified(
+        self, build: Callable[[], nn.Module], patches: PatchSet, written: Written | None = None
+    ) -> tuple[Finding, int]:
         job, suite, attempt = self._job, self._suite, self._attempt
         adapt = functools.partial(Trimmed, like=suite.expected(suite.cases[0]).result)
-        example, target = suite.reference.example.to(job.home), find_target(job.target)
-        program = export(build(), example, attempt.spec, job.strict, target, patches, suite, adapt)
+        example, target = suite.reference.example.to(job.home), suite.target
+        program = export(build, example, attempt.spec, job, target, patches, suite, adapt, written=written)
         if not isinstance(program, Program):
             return Finding([replace(program, message=f"in the padded form, {program.message}")]), 0
         verifier, module = self._examiner.verifier(), adapt(build())
@@ -174,7 +179,10 @@ class PaddingStage:
         if elsewhere.problem:
             problem = elsewhere.problem
             return Finding([problem]) if isinstance(problem, Obstacle) else Finding([], problem), 0
-        error = verifier.comparison.largest_error
+        error, program.untried = (
+            verifier.comparison.largest_error,
+            self._exact.program.untried if self._exact.program else [],
+        )
         finding = replace(
             self._exact, program=program, largest_error=error, errors=verifier.errors, elsewhere=elsewhere
         )

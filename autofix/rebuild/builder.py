@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from types import FunctionType
 
 from torch import nn
 
@@ -10,6 +11,7 @@ from autofix.observe.calls import CallGraph
 from autofix.rebuild.clones import Clones, Instrumentation
 from autofix.rebuild.modules import install
 from autofix.source.files import FunctionId
+from autofix.source.locate import function_of
 from autofix.source.patchset import PatchSet
 
 
@@ -31,6 +33,12 @@ class Builder:
     def build(self, onto: nn.Module | None = None) -> nn.Module:
         module = self._copy_original() if onto is None else onto
         return install(module, self.clones) if self.clones.routes else module
+
+    def edited(self) -> list[tuple[FunctionId, FunctionType]]:
+        """Return the live functions that the patches change. A built module must have run, to find them all."""
+        changed = self.clones.patches.edited_functions()
+        found = ((function_of(function.__code__), function) for function in self.clones.originals())
+        return [(key, function) for key, function in found if key is not None and key in changed]
 
 
 def _with_relatives(functions: Iterable[FunctionId], patches: PatchSet) -> Iterable[FunctionId]:

@@ -94,6 +94,10 @@ class Clones:
         self._clone_named_callees(function)
         return clone
 
+    def originals(self) -> list[FunctionType]:
+        """Return the live functions that have been cloned so far."""
+        return list(self._clones)
+
     def _clone_named_callees(self, function: FunctionType) -> None:
         for name in self._names.intersection(_global_names(function.__code__)):
             self.clone(function.__globals__.get(name))

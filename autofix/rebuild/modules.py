@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -15,8 +15,10 @@ from autofix.rebuild.clones import Clones
 from autofix.rebuild.state import reachable
 
 
-def copy_module(module: nn.Module, private: Iterable[torch.Tensor] = ()) -> nn.Module:
-    """A copy that shares every parameter but the `private` ones."""
+def copy_module(
+    module: nn.Module, private: Iterable[torch.Tensor] = (), replaced: Mapping[int, Any] | None = None
+) -> nn.Module:
+    """Return a copy that shares every parameter but the `private` ones, and those whose ids are `replaced`."""
     copied = {id(tensor) for tensor in private}
     memo: dict[int, Any] = {}
     for item in reachable(module):
@@ -26,7 +28,7 @@ def copy_module(module: nn.Module, private: Iterable[torch.Tensor] = ()) -> nn.M
             memo[id(item)] = item.detach().clone()  # deepcopy refuses these, and weight_norm leaves them behind
         elif type(item).__module__ in ("_thread", "_io"):
             memo[id(item)] = item
-    return copy.deepcopy(module, memo)
+    return copy.deepcopy(module, memo | dict(replaced or {}))
 
 
 def install(module: nn.Module, clones: Clones) -> nn.Module:

@@ -5,10 +5,13 @@ from __future__ import annotations
 import platform
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from autofix.deadline import OutOfTime
+from autofix.diagnose.export import Program
 from autofix.diagnose.obstacle import Kind
 from autofix.engine import Ending, Engine
 from autofix.inputs.sample import Sample
@@ -17,7 +20,9 @@ from autofix.inputs.suggest import variable_axes
 from autofix.job import Job
 from autofix.padding.stage import PADDED_FILE, Padding
 from autofix.reporting.model import Blocker, Fix, InputResult, Report
-from autofix.source.render import new_file_diff, render, unified_diff
+from autofix.source.files import read_source
+from autofix.source.patchset import PatchSet
+from autofix.source.render import display_path, new_file_diff, render, unified_diff
 from autofix.verification.coverage import Watched, unproven
 from autofix.verification.devices import Elsewhere, home_name
 from autofix.verification.shrink import as_mismatch, shrink
@@ -39,15 +44,37 @@ def shapes_code(spec: Any) -> str:
     return "\n".join([*definitions, f"dynamic_shapes = {expression}"])
 
 
-def base_report(suite: Suite, spec: Any) -> Report:
+def base_report(job: Job, suite: Suite, spec: Any) -> Report:
     report = Report("refused", dynamic_shapes=spec, dynamic_shapes_code=shapes_code(spec) if spec else "")
     report.relations, report.examples = suite.space.relations(), len(suite.cases)
+    example = suite.reference.example.to(job.home) if is_grown(job, suite) else Sample(job.args, job.kwargs)
+    report.args, report.kwargs = example.args, example.kwargs
+    return report
+
+
+def is_grown(job: Job, suite: Suite) -> bool:
+    return suite.reference.example.elements() != Sample(job.args, job.kwargs).elements()
+
+
+def late_report(late: OutOfTime, furthest: Ending | None) -> Report:
+    report = Report("refused", "the time limit ran out")
+    if furthest:
+        report.fixes = [step.fix for step in furthest.attempt.steps]
+        report.blockers = [step.blocker for step in furthest.attempt.steps]
+        report.blockers += [each.public(furthest.attempt.patches) for each in furthest.finding.obstacles[:1]]
+    blocker = Blocker(Kind.TRACE.value, f"the time limit ran out: {late}")
+    # A patched line has another number in the user's file.
+    for frame in (
+        each for each in late.frames if (source := read_source(each.filename)) and source.path == each.filename
+    ):
+        blocker = replace(blocker, file=display_path(frame.filename), line=frame.lineno, source=frame.line or "")
+    report.blockers.append(blocker)
     return report
 
 
 def repair_report(job: Job, suite: Suite, engine: Engine, ending: Ending, padding: Padding | None) -> Report:
     attempt, finding = ending.attempt, ending.finding
-    report = base_report(suite, attempt.spec)
+    report = base_report(job, suite, attempt.spec)
     report.fixes = [step.fix for step in attempt.steps]
     report.blockers = [step.blocker for step in attempt.steps]
     report.diff = unified_diff((patch.original, render(patch)) for patch in attempt.patches.files.values())
@@ -62,9 +89,12 @@ def repair_report(job: Job, suite: Suite, engine: Engine, ending: Ending, paddin
     report.notes = list(dict.fromkeys(text for step in attempt.steps for text in step.edit.notes))
     if any(step.edit.refinement for step in attempt.steps) or isinstance(job.dynamic_shapes, str):
         report.notes.append(f"export with these shapes:\n{report.dynamic_shapes_code or 'dynamic_shapes = None'}")
-    if suite.reference.example.elements() != Sample(job.args, job.kwargs).elements():
-        report.notes.append("export with an example whose first axis is at least 2; the one given was grown to that")
-    report.notes += suite.target.notes(finding.program.lowered)
+    if is_grown(job, suite) and not job.as_written:
+        report.notes.append(
+            "export with `report.args` and `report.kwargs`, in which each dynamic size of 1 is grown to 2"
+        )
+    report.notes += [*suite.target.notes(finding.program.lowered), *finding.program.deployed.notes]
+    report.functions = finding.functions
     compared = suite.target.describe()
     if padding:
         report.verdict, report.maxima = "verified", list(padding.maxima)
@@ -73,10 +103,13 @@ def repair_report(job: Job, suite: Suite, engine: Engine, ending: Ending, paddin
             report.fixes.append(Fix("padded-sizes", "every data-dependent size is padded to a maximum, with masks"))
         report.assumptions += padding.assumptions
         compared += "; eager results"
-    elif attempt.patches.files:
+    elif suite.is_changed_by(attempt.patches):
         compared += "; eager results and gradients"
+    if finding.program.is_as_written:
+        compared += "; exported from the patched files as written"
     describe_evidence(report, job, suite, compared, finding.largest_error, finding.elsewhere, finding.excused)
-    describe_coverage(report, suite, attempt.watched, finding.counts)
+    describe_coverage(report, suite, attempt.watched, finding.counts, finding.program)
+    _describe_untried(report, finding.program, attempt.patches)
     report.errors_by_size = errors_by_size(suite, finding.errors)
     return report
 
@@ -85,6 +118,13 @@ def describe_evidence(
     report: Report, job: Job, suite: Suite, compared: str, largest_error: float, elsewhere: Elsewhere, excused: Excused
 ) -> None:
     report.size_ranges = suite.ranges()
+    report.declared_ranges = {name: (symbol.low, symbol.high) for name, symbol in suite.shapes.symbols.items()}
+    report.notes += [
+        f"compared under torch.autocast({device!r}, {torch.get_autocast_dtype(device)}); a .pt2 file does not record "
+        "that, so run it under the same"
+        for device in ("cpu", "cuda")
+        if torch.is_autocast_enabled(device) and job.target == "export"
+    ]
     report.largest_errors = {home_name(job): largest_error, **elsewhere.largest_errors}
     versions = f"torch {torch.__version__}, Python {platform.python_version()}"
     report.verified_on = "; ".join([", ".join(report.largest_errors), compared, *elsewhere.not_run, versions])
@@ -114,11 +154,27 @@ def errors_by_size(suite: Suite, errors: dict[Sample, float]) -> tuple[InputResu
     return tuple(InputResult(suite.shapes.sizes_of(sample), error) for sample, error in errors.items())
 
 
-def describe_coverage(report: Report, suite: Suite, watched: Sequence[Watched], counts: Sequence[Counter[str]]) -> None:
+def describe_coverage(
+    report: Report, suite: Suite, watched: Sequence[Watched], counts: Sequence[Counter[str]], program: Program | None
+) -> None:
     report.branches = [each.count(outcomes) for each, outcomes in zip(watched, counts)]
-    if gaps := unproven(suite, watched, counts):
+    if gaps := unproven(suite, watched, counts, program.guards.static_sizes() if program else ()):
         report.verdict = "inconclusive"
         report.notes[:0] = gaps
+
+
+def _describe_untried(report: Report, program: Program, patches: PatchSet) -> None:
+    for guard in program.untried:
+        shown = guard.public(patches)
+        text = f"`{shown.expression}`" + f" ({shown.file}:{shown.line})" * bool(shown.file)
+        if guard.is_torchs_own:
+            report.assumptions.append(f"{text} holds: export requires it, and other sizes cost too much to try")
+        else:
+            report.verdict = "inconclusive"
+            report.notes.insert(
+                0,
+                f"export keeps only the branch for {text}; declare that range, or pass as inputs= an example beyond it",
+            )
 
 
 def _describe_refusal(report: Report, job: Job, suite: Suite, engine: Engine, ending: Ending) -> None:

@@ -29,10 +29,16 @@ def github(blocker: Blocker) -> str:
     return f"::error {listed}::{_escaped(_message(blocker))}"
 
 
-def sarif(blockers: Sequence[Blocker]) -> dict[str, Any]:
+def sarif(blockers: Sequence[Blocker], job_file: str) -> dict[str, Any]:
+    """Return the log. Code scanning rejects a result with no location, so such a one is put on the job's file."""
     rules = [{"id": kind} for kind in sorted({blocker.kind for blocker in blockers})]
     results = [
-        {"ruleId": each.kind, "level": "error", "message": {"text": _message(each)}, "locations": _locations(each)}
+        {
+            "ruleId": each.kind,
+            "level": "error",
+            "message": {"text": _literal(_message(each))},
+            "locations": _locations(each, job_file),
+        }
         for each in blockers
     ]
     tool = {"driver": {"name": "autofix", "version": __version__, "rules": rules}}
@@ -43,13 +49,14 @@ def sarif(blockers: Sequence[Blocker]) -> dict[str, Any]:
     }
 
 
-def _locations(blocker: Blocker) -> list[dict[str, Any]]:
-    if not blocker.file or not blocker.line:
-        return []
-    path = Path(blocker.file)
-    region = {"startLine": blocker.line, "startColumn": blocker.column, "endColumn": blocker.end_column}
+def _literal(text: str) -> str:
+    return text.replace("{", "{{").replace("}", "}}")
+
+
+def _locations(blocker: Blocker, job_file: str) -> list[dict[str, Any]]:
+    region = {"startLine": blocker.line or 1, "startColumn": blocker.column, "endColumn": blocker.end_column}
     place = {
-        "artifactLocation": {"uri": path.as_uri() if path.is_absolute() else quote(path.as_posix())},
+        "artifactLocation": {"uri": quote(Path(blocker.file or job_file).as_posix(), errors="replace")},
         "region": {name: value for name, value in region.items() if value},
     }
     return [{"physicalLocation": place}]

@@ -56,6 +56,8 @@ class Mismatch:
     fix: Fix | None = None
     args: tuple[Any, ...] = field(default=(), repr=False, compare=False)
     kwargs: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    holds_example_data: bool = False
+    """Whether it fails only with values from the user's examples. `inputs` then gives only their shapes."""
 
     def __str__(self) -> str:
         inputs = ", ".join(f"{name}: {value}" for name, value in self.inputs.items())
@@ -106,6 +108,12 @@ class Report:
     dynamic_shapes: Any = None
     exported_program: Any = field(default=None, repr=False)
     errors_by_size: tuple[InputResult, ...] = field(default=(), repr=False)
+    declared_ranges: dict[str, tuple[int, int | None]] = field(default_factory=dict)
+    functions: dict[str, int] = field(default_factory=dict)
+    """On how many inputs each rewritten function was compared alone."""
+    args: tuple[Any, ...] = field(default=(), repr=False, compare=False)
+    """With `kwargs`, the example to export with: the caller's own, unless a size of 1 had to grow."""
+    kwargs: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
     def __bool__(self) -> bool:
         return self.verdict in ("unchanged", "verified")
@@ -119,12 +127,17 @@ class Report:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        # Neither pickles; `dynamic_shapes_code` keeps the spec.
-        return {**vars(self), "exported_program": None, "dynamic_shapes": None}
+        # The first two do not pickle, and the example is the user's data. `dynamic_shapes_code` keeps the spec.
+        return {**vars(self), "exported_program": None, "dynamic_shapes": None, "args": (), "kwargs": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(Report("refused")), **state)  # fields added since it was stored get their defaults
 
     def to_dict(self) -> dict[str, Any]:
-        """The JSON form."""
-        return {"version": FORMAT_VERSION, **_plain(self)}
+        """Return the JSON form, which holds no example data and no absolute path."""
+        from autofix.reporting.sharing import shareable
+
+        return {"version": FORMAT_VERSION, **_plain(shareable(self))}
 
 
 def _plain(value: Any) -> Any:

@@ -45,6 +45,16 @@ def _fix_texts(report: Report) -> Iterable[str]:
         yield "\n".join([*([str(shown)] if shown else []), f"{'  fix: ' * bool(shown)}{fix}"])
 
 
+def _sizes_text(report: Report, name: str) -> str:
+    (low, high), declared = report.size_ranges[name], report.declared_ranges.get(name)
+    if declared is None:
+        return f"{name} from {low} to {high}"
+    limits = f"{declared[0]} or more" if declared[1] is None else f"{declared[0]} to {declared[1]}"
+    return (
+        f"{name} from {low} to {high} (declared: {limits}{'; the rest by the guards' if high != declared[1] else ''})"
+    )
+
+
 def sections(report: Report) -> dict[str, list[str]]:
     branches = [
         f"{branch.file}:{branch.line}: {branch.source}: " + ", ".join(f"{k} {n}" for k, n in branch.outcomes.items())
@@ -58,7 +68,8 @@ def sections(report: Report) -> dict[str, list[str]]:
         "Assumptions": report.assumptions,
         "Padded sizes": report.maxima,
         "Input relations": report.relations,
-        "Sizes tried": (f"{name} from {low} to {high}" for name, (low, high) in report.size_ranges.items()),
+        "Sizes tried": (_sizes_text(report, name) for name in report.size_ranges),
+        "Compared alone": (f"{name} on {count} inputs" for name, count in report.functions.items()),
         "Inputs by branch": branches,
         "Largest error": (
             f"{where}: {error:.1e} of the output's size" for where, error in report.largest_errors.items()

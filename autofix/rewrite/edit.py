@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from autofix.inputs.shapes import Refinement
@@ -46,13 +47,13 @@ class Edit:
 
     def insert_at(self, node: ast.expr, code: str) -> Edit:
         """Put text directly before an expression."""
-        start = self.source.span(node)[0]
-        self._splices.append((start, start, code))
-        return self
+        return self.insert_text(self.source.span(node)[0], code)
 
     def insert_behind(self, node: ast.expr, code: str) -> Edit:
-        end = self.source.span(node)[1]
-        self._splices.append((end, end, code))
+        return self.insert_text(self.source.span(node)[1], code)
+
+    def insert_text(self, index: int, code: str) -> Edit:
+        self._splices.append((index, index, code))
         return self
 
     def replace_statements(self, first: ast.stmt, last: ast.stmt, code: str) -> Edit:
@@ -88,12 +89,29 @@ class Edit:
         self._splices.append((end, end, self.source.newline + text))
         return self
 
+    def _rescued_comments(self) -> Iterator[tuple[int, int, str]]:
+        """Put each comment that the new code lacks on a line above the statement that held it."""
+        source, new, seen = self.source, "\n".join(code for _, _, code in self._splices), Counter[str]()
+        for start, end, _ in sorted(self._splices, key=lambda splice: (splice[0], -splice[1])):
+            for index, text in source.comments(start, end):
+                is_first = not any(
+                    low <= index < high and (low, -high) < (start, -end) for low, high, _ in self._splices
+                )
+                seen[text] += is_first
+                if is_first and seen[text] > new.count(text):
+                    statements = (node for node in ast.walk(source.tree) if isinstance(node, ast.stmt))
+                    holders = [
+                        node for node in statements if source.offset(node.lineno, 0) <= start < source.span(node)[1]
+                    ]
+                    line = max(node.lineno for node in holders)
+                    yield source.offset(line, 0), source.offset(line, 0), source.indent_of(line) + text + source.newline
+
     def applied_to(self, patches: PatchSet) -> PatchSet:
         """Raises SyntaxError if the result is not Python."""
         if not self._splices:
             return patches
         splices = [(start, end, code.replace(EXPORTING, self.tracing_test)) for start, end, code in self._splices]
-        text = layout.spliced(self.source, 0, len(self.source.text), splices)
+        text = layout.spliced(self.source, 0, len(self.source.text), [*self._rescued_comments(), *splices])
         uses_torch = bool(self.helpers) or any(re.search(r"\btorch\.", code) for _, _, code in self._splices)
         patched = patches.with_text(
             self.source.path, text, self.helpers, uses_torch and not _imports_torch(self.source)

@@ -75,6 +75,16 @@ class SourceFile:
             starts.append(starts[-1] + len(line))
         return starts
 
+    @functools.cached_property
+    def _comments(self) -> list[tuple[int, str]]:
+        tokens = tokenize.generate_tokens(iter(line.rstrip("\r\n") + "\n" for line in self.lines).__next__)
+        found = (token for token in tokens if token.type == tokenize.COMMENT)
+        return [(self._line_starts[token.start[0] - 1] + token.start[1], token.string) for token in found]
+
+    def comments(self, start: int, end: int) -> list[tuple[int, str]]:
+        """Return each comment that starts between these indices into `text`, with its own index."""
+        return [each for each in self._comments if start <= each[0] < end] if "#" in self.text[start:end] else []
+
     def offset(self, line: int, byte_column: int) -> int:
         """Index into `text`; `ast` counts columns in UTF-8 bytes."""
         return self._line_starts[line - 1] + len(self.lines[line - 1].encode()[:byte_column].decode(errors="ignore"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 import textwrap
 from collections.abc import Mapping, Sequence
 
@@ -29,14 +30,14 @@ def restyle(code: str, indent: str = "", step: str = "    ", newline: str = "\n"
     body[0] = body[0].with_changes(leading_lines=[*parsed.header, *body[0].leading_lines])
     style = cst.Module(body=[], default_indent=step, default_newline=newline)
     if not indent:
-        return style.with_changes(body=body).code.rstrip("\r\n")
-    holder = cst.If(cst.Name("True"), cst.IndentedBlock(body, indent=indent))
+        return style.with_changes(body=body, footer=parsed.footer).code.rstrip("\r\n")
+    holder = cst.If(cst.Name("True"), cst.IndentedBlock(body, indent=indent, footer=parsed.footer))
     return style.with_changes(body=[holder]).code.split(newline, 1)[1].rstrip("\r\n")
 
 
-def block(header: str, *parts: str) -> str:
-    """A compound statement with `parts` as its body; empty parts are left out."""
-    return f"{header}:\n{restyle(lines(*parts) or 'pass', '    ')}"
+def block(header: str, *parts: str, comment: str = "") -> str:
+    """Return a compound statement with `parts` as its body; empty parts are left out."""
+    return f"{header}:{f'  {comment}' if comment else ''}\n{restyle(lines(*parts) or 'pass', '    ')}"
 
 
 def lines(*parts: str) -> str:
@@ -86,11 +87,45 @@ def statement_span(source: SourceFile, statement: ast.stmt) -> tuple[int, int]:
     return start, end + len(rest) if rest.lstrip().startswith("#") else end
 
 
+def compound_end(source: SourceFile, statement: ast.stmt) -> int:
+    """Return where the statement ends, with the comments that close its last block."""
+    end, indent = statement_span(source, statement)[1], source.indent_of(statement.lineno)
+    for number, line in enumerate(source.lines[statement.end_lineno :] if hasattr(statement, "body") else ()):
+        if line.strip():
+            if not line.startswith((f"{indent} ", f"{indent}\t")) or not line.lstrip().startswith("#"):
+                break
+            end = source.offset((statement.end_lineno or 0) + number + 1, 0) + len(line.rstrip("\r\n"))
+    return end
+
+
+def branch_comments(source: SourceFile, branch: ast.If) -> list[tuple[str, str]]:
+    """Return for each branch the comment on its `if` or `else` line, and the comments below its last statement."""
+
+    def on_line(start: int, end: int) -> str:
+        is_trailing = (
+            source.text[source.text.rfind("\n", 0, at) + 1 : at].strip() for at, _ in source.comments(start, end)
+        )
+        return "  ".join(text for (_, text), code in zip(source.comments(start, end), is_trailing) if code)
+
+    def below(start: int, end: int) -> str:
+        return "\n".join(text for _, text in source.comments(start, end))
+
+    body_end, end = compound_end(source, branch.body[-1]), compound_end(source, branch)
+    first = on_line(source.span(branch)[0], source.span(branch.body[0])[0])
+    if not branch.orelse:
+        return [(first, below(body_end, end)), ("", "")]
+    other = source.span(branch.orelse[0])[0]
+    keyword = re.compile(r"^[ \t]*el(se|if)\b", re.MULTILINE).search(source.text, body_end)
+    middle = keyword.start() if keyword else body_end
+    last = on_line(middle, other), below(compound_end(source, branch.orelse[-1]), end)
+    return [(first, below(body_end, middle)), last]
+
+
 def statements_code(source: SourceFile, body: Sequence[ast.stmt], replace: Mapping[ast.AST, str]) -> str:
     """Consecutive statements at column 0, with the comments above and between them."""
     if not body:
         return ""
-    start, end = source.span(body[0])[0], statement_span(source, body[-1])[1]
+    start, end = source.span(body[0])[0], compound_end(source, body[-1])
     indent = source.indent_of(body[0].lineno)
     replacements = []
     for node, new in replace.items():
@@ -116,12 +151,11 @@ def statements_code(source: SourceFile, body: Sequence[ast.stmt], replace: Mappi
 
 def statement_replacement(source: SourceFile, first: ast.stmt, last: ast.stmt, code: str) -> tuple[int, int, str]:
     """The splice that puts `code` where the statements from `first` to `last` stand."""
-    start, end = source.span(first)[0], statement_span(source, last)[1]
+    start, end = source.span(first)[0], compound_end(source, last)
     line_start = source.offset(first.lineno, 0)
     before, indent, step = source.text[line_start:start].strip(), source.indent_of(first.lineno), indent_step(source)
     if not code:
-        line = last.end_lineno or last.lineno
-        line_end = source.offset(line, 0) + len(source.lines[line - 1])
+        line_end = end + len(re.match(r"[^\r\n]*(\r\n|\r|\n)?", source.text[end:])[0])  # type: ignore[index]
         alone = not before and not source.text[end:line_end].strip()
         return (line_start, line_end, "") if alone else (start, end, "pass")
     if source.text.startswith("elif", start) and isinstance(first, ast.If):

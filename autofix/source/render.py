@@ -6,10 +6,11 @@ import ast
 import difflib
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from autofix.reporting.sharing import import_path
 from autofix.source.files import SourceFile, is_installed
 from autofix.source.layout import indent_step, restyle
 from autofix.source.patchset import FilePatch
@@ -76,10 +77,30 @@ def new_file_diff(name: str, text: str) -> str:
     return "".join(difflib.unified_diff([], text.splitlines(keepends=True), "/dev/null", f"b/{name}"))
 
 
-def unified_diff(pairs: Iterable[tuple[SourceFile, SourceFile]], root: Path | None = None) -> str:
-    pieces = []
+def _header(sign: str, name: str) -> str:
+    """Both git and patch need a tab after a name with a space, and C's quoting for stranger ones."""
+    quoted = re.sub(r'["\\\x00-\x1f]', lambda found: f"\\{ord(found[0]):03o}", name)
+    return f'{sign} "{quoted}"\n' if quoted != name else f"{sign} {name}{chr(9) * (' ' in name)}\n"
+
+
+def _file_diffs(pairs: Iterable[tuple[SourceFile, SourceFile]], root: Path | None) -> Iterator[tuple[str, str, str]]:
+    """Yield the header, the hunks and the encoding for each file that differs."""
     for before, after in pairs:
-        name = display_path(before.path, root).lstrip("/")
-        for line in difflib.unified_diff(before.lines, after.lines, f"a/{name}", f"b/{name}"):
-            pieces.append(line if line.endswith(("\n", "\r")) else line + "\n\\ No newline at end of file\n")
-    return "".join(pieces)
+        shown = Path(display_path(before.path, root))
+        name = (import_path(shown) if shown.is_absolute() else shown).as_posix()
+        # To those tools a BOM is part of the first line, and only a line feed ends a line.
+        mark = "\ufeff" * (before.encoding == "utf-8-sig")
+        old, new = (re.findall(r"[^\n]*\n|[^\n]+", mark + each.text) for each in (before, after))
+        lines = list(difflib.unified_diff(old, new))[2:]
+        hunks = "".join(line if line.endswith("\n") else line + "\n\\ No newline at end of file\n" for line in lines)
+        if hunks:
+            yield _header("---", f"a/{name}") + _header("+++", f"b/{name}"), hunks, before.encoding.removesuffix("-sig")
+
+
+def unified_diff(pairs: Iterable[tuple[SourceFile, SourceFile]], root: Path | None = None) -> str:
+    return "".join(header + hunks for header, hunks, _ in _file_diffs(pairs, root))
+
+
+def diff_file(pairs: Iterable[tuple[SourceFile, SourceFile]], root: Path | None = None) -> bytes:
+    """Return the diff with each file's lines in that file's own encoding, so that it applies."""
+    return b"".join(os.fsencode(header) + hunks.encode(code) for header, hunks, code in _file_diffs(pairs, root))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from autofix.errors import InputError
+from autofix.job import Job
 from autofix.targets.aoti import Aoti
 from autofix.targets.base import Target
 from autofix.targets.compile import Compile
@@ -19,3 +20,8 @@ def find_target(name: str) -> Target:
         raise InputError(f"target {name!r} is not supported; choose from {', '.join(TARGETS)}")
     TARGETS[name].require()
     return TARGETS[name]
+
+
+def target_of(job: Job) -> Target:
+    named = find_target(job.target)
+    return job.backend or named

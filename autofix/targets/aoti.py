@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import os
 import shutil
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
+from autofix import scratch
 from autofix.errors import InputError
-from autofix.targets.base import Deployed, Target, operator_of
+from autofix.targets.base import Deployed, Target, anonymous, operator_of
 from autofix.torch_private import compile_package, is_unbacked, load_package, symbolic, tree_map_only
 
 
@@ -32,10 +31,11 @@ class Aoti(Target):
 
     def load(self, exported: ExportedProgram, lowered: ExportedProgram) -> Deployed:
         self.screen(lowered)  # a failed build takes as long as a good one
-        with tempfile.TemporaryDirectory(prefix="autofix-") as folder:
-            path = Path(folder, "model.pt2")
+        with scratch.folder() as folder:
+            path = folder / "model.pt2"
             try:
-                compile_package(exported, str(path))
+                with anonymous(exported):
+                    compile_package(exported, str(path))
                 model, package = load_package(str(path)), path.read_bytes()
             except Exception as error:
                 raise self.rejection(error, lowered) from None
@@ -45,7 +45,7 @@ class Aoti(Target):
             args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.contiguous, (args, kwargs))
             return model(*args, **kwargs)
 
-        return Deployed(run, lambda: package)
+        return Deployed(run, lambda path: path.write_bytes(package))
 
     def describe(self) -> str:
         return "the AOTInductor package"

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib.util
-import io
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from autofix.errors import InputError
-from autofix.torch_private import error_chain, tree_leaves, tree_unflatten
+from autofix.errors import InputError, error_chain, raise_shortage
+from autofix.inputs.sample import Sample
+from autofix.torch_private import tree_leaves, tree_map_only, tree_unflatten
 
 LOOP, COND = "a loop operator", "torch.cond"
 LOOP_OPERATORS = ("while_loop", "scan", "map_impl")
@@ -27,13 +30,30 @@ class Rejected(Exception):
 
 
 @dataclass(frozen=True)
+class Exported:
+    """A program, with what it was made from."""
+
+    program: ExportedProgram
+    lowered: ExportedProgram
+    example: Sample
+    spec: Any
+    build: Callable[[], nn.Module]
+    """Makes a copy of the module to keep."""
+    for_export: Callable[[], contextlib.AbstractContextManager[nn.Module]]
+    """Lends a copy of the module for one export."""
+
+
+@dataclass(frozen=True)
 class Deployed:
     """A program on its back end."""
 
     run: Callable[..., Any]
     """Has the model's signature."""
-    artifact: Callable[[], bytes]
-    """The file that holds what `run` runs."""
+    save: Callable[[Path], Any]
+    """Writes what `run` runs to this file, and perhaps others beside it, without example data or absolute paths."""
+    product: Any = None
+    """What the back end's own export call returns."""
+    notes: tuple[str, ...] = ()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.run(*args, **kwargs)
@@ -56,9 +76,8 @@ class Target:
     """Patterns that would emit one of these come last."""
     tracing_test = "torch.compiler.is_exporting()"
     """How a patch tells tracing from eager mode."""
-    runs_module = False
-    """Whether it takes the module itself, through `load_module`, rather than an exported program."""
-
+    keeps_size_one = False
+    """Whether its own export keeps an axis dynamic that is 1 in the example."""
     respells = False
     """Whether generated code goes through `respell`."""
 
@@ -67,12 +86,17 @@ class Target:
         if missing := [name for name in self.packages if not importlib.util.find_spec(name)]:
             raise InputError(f"target {self.name} needs {missing[0]}: pip install {' '.join(self.packages.values())}")
 
-    def load(self, exported: ExportedProgram, lowered: ExportedProgram) -> Deployed:
-        """Raises Rejected."""
-        return Deployed(lambda *args, **kwargs: lowered.module()(*args, **kwargs), lambda: _saved(exported))
+    def exporting(self) -> contextlib.AbstractContextManager[Any]:
+        """Return the context in which its own export call would trace the model."""
+        return contextlib.nullcontext()
 
-    def load_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Deployed:
-        raise NotImplementedError
+    def deploy(self, exported: Exported) -> Deployed:
+        """Raises Rejected."""
+        return self.load(exported.program, exported.lowered)
+
+    def load(self, exported: ExportedProgram, lowered: ExportedProgram) -> Deployed:
+        module = functools.cache(lowered.module)
+        return Deployed(lambda *args, **kwargs: module()(*args, **kwargs), functools.partial(_save, exported), exported)
 
     def close(self) -> None:
         """Undo what loading left behind in the process."""
@@ -88,6 +112,7 @@ class Target:
 
     def rejection(self, error: Exception, *programs: ExportedProgram) -> Rejected:
         """The back end's own error, with the node that it names or else one that it is known not to take."""
+        raise_shortage(error)
         chain = error_chain(error)
         nodes = [node for program in programs for node in all_nodes(program) if node.op == "call_function"]
         text = " ".join(str(link)[:2000] for link in chain[::-1])
@@ -111,9 +136,23 @@ class Target:
         return []
 
 
-def _saved(program: ExportedProgram) -> bytes:
-    torch.export.save(program, buffer := io.BytesIO())
-    return buffer.getvalue()
+def _save(program: ExportedProgram, path: Path) -> None:
+    with anonymous(program), path.open("wb") as file:
+        torch.export.save(program, file)
+
+
+@contextlib.contextmanager
+def anonymous(program: ExportedProgram) -> Iterator[None]:
+    """Hide the example's values, and the stack traces with their paths. The input checks need the example's layout."""
+    example = program.example_inputs
+    stacks = {node: node.meta.pop("stack_trace") for node in all_nodes(program) if "stack_trace" in node.meta}
+    program.example_inputs = tree_map_only(torch.Tensor, torch.zeros_like, example)
+    try:
+        yield
+    finally:
+        program.example_inputs = example
+        for node, stack in stacks.items():
+            node.meta["stack_trace"] = stack
 
 
 def all_nodes(program: ExportedProgram) -> Iterator[torch.fx.Node]:

@@ -6,10 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
 
 from autofix.rebuild.state import Snapshot
-from autofix.targets.base import Deployed, Target
+from autofix.targets.base import Deployed, Exported, Target
 from autofix.torch_private import many_recompiles
 
 BACKEND = "aot_eager"
@@ -21,10 +20,10 @@ class Compile(Target):
     suffix = None
     keeps_effects = False
     tracing_test = "torch.compiler.is_compiling()"
-    runs_module = True
 
-    def load_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Deployed:
+    def deploy(self, exported: Exported) -> Deployed:
         self.close()
+        module = exported.build()
         compiled: Callable[..., Any] = torch.compile(module, fullgraph=True, backend=BACKEND)
         state = Snapshot(module)
 
@@ -33,8 +32,8 @@ class Compile(Target):
             with many_recompiles(), torch.no_grad():
                 return compiled(*args, **kwargs)
 
-        run(*args, **kwargs)
-        return Deployed(run, bytes)
+        run(*exported.example.args, **exported.example.kwargs)
+        return Deployed(run, lambda path: None)
 
     def close(self) -> None:
         # The versions compiled for fuzzed sizes would count against the user's own limit of recompiles.

@@ -43,7 +43,7 @@ class ExecuTorch(Target):
             results = method.execute([x.cpu().contiguous() if isinstance(x, torch.Tensor) else x for x in leaves])
             return [each.clone() if isinstance(each, torch.Tensor) else each for each in results]
 
-        return Deployed(with_signature(exported, run), lambda: model)
+        return Deployed(with_signature(exported, run), lambda path: path.write_bytes(model))
 
     def describe(self) -> str:
         return f"the program in the runtime of ExecuTorch {metadata.version('executorch')}, with portable kernels"

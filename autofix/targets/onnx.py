@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy
 import torch
 from torch.export import ExportedProgram
 
+from autofix import scratch
+from autofix.deadline import cancelled_by, check_time
 from autofix.targets.base import Deployed, Target, operator_of, with_signature
 
 
@@ -26,27 +31,59 @@ class Onnx(Target):
         return f"`{name}`" if is_unknown or node.kwargs.get("stable") or node.kwargs.get("output_size") else None
 
     def load(self, exported: ExportedProgram, lowered: ExportedProgram) -> Deployed:
-        import onnxruntime
+        return self.converted(lambda: torch.onnx.export(exported, verbose=False), exported, lowered)
 
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
+    def converted(
+        self, convert: Callable[[], Any], exported: ExportedProgram, lowered: ExportedProgram, **saving: Any
+    ) -> Deployed:
+        """Load what `convert` makes of the program. `saving` are options of `ONNXProgram.save`."""
         try:
-            converted = torch.onnx.export(exported, verbose=False)
-            assert converted is not None
-            model = converted.model_proto.SerializeToString()
-            session = onnxruntime.InferenceSession(model, options)
+            converted = convert()
+            session = session_for(functools.partial(_save, converted))
         except Exception as error:
             raise self.rejection(error, lowered, exported) from None
         inputs = [spec.arg for spec in exported.graph_signature.input_specs if spec.kind.name == "USER_INPUT"]
 
         def run(leaves: list[Any]) -> Any:
             given = [leaf for leaf, spec in zip(leaves, inputs) if type(spec).__name__ != "ConstantArgument"]
-            arrays = [leaf.cpu().numpy() if isinstance(leaf, torch.Tensor) else numpy.array(leaf) for leaf in given]
-            return session.run(None, {slot.name: x for slot, x in zip(session.get_inputs(), arrays, strict=True)})
+            return run_session(session, dict(zip((slot.name for slot in session.get_inputs()), given, strict=True)))
 
-        return Deployed(with_signature(exported, run), lambda: model)
+        return Deployed(with_signature(exported, run), functools.partial(_save, converted, **saving), converted)
 
     def describe(self) -> str:
         import onnxruntime
 
         return f"the ONNX model in ONNX Runtime {onnxruntime.__version__} on the CPU"
+
+
+def _save(converted: Any, path: Path, **options: bool) -> None:
+    """torch puts the weights in a second file if one cannot hold them."""
+    for graph in (converted.model.graph, *converted.model.functions.values()):
+        for node in graph.all_nodes():
+            node.metadata_props.pop("pkg.torch.onnx.stack_trace", None)
+    converted.save(path, external_data=False, **options)
+
+
+def session_for(save: Callable[[Path], Any]) -> Any:
+    """Return an ONNX Runtime session for the model that `save` writes."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
+    options.enable_cpu_mem_arena = False  # it would keep the memory of the largest input
+    with scratch.folder() as folder:
+        save(path := folder / "model.onnx")
+        return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def run_session(session: Any, inputs: Mapping[str, Any]) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.RunOptions()
+    options.log_severity_level = 4
+    arrays = {name: x.cpu().numpy() if isinstance(x, torch.Tensor) else numpy.array(x) for name, x in inputs.items()}
+    try:
+        with cancelled_by(functools.partial(setattr, options, "terminate", True)):
+            return session.run(None, arrays, options)
+    finally:
+        check_time()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -50,12 +48,7 @@ class Tvm(Target):
             tensors = [tvm.runtime.tensor(x.cpu().contiguous().numpy()) for x in leaves if isinstance(x, torch.Tensor)]
             return [each.numpy() if hasattr(each, "numpy") else each for each in machine["main"](*tensors)]
 
-        def artifact() -> bytes:
-            with tempfile.TemporaryDirectory(prefix="autofix-") as folder:
-                built.export_library(str(path := Path(folder, "model.so")))
-                return path.read_bytes()
-
-        return Deployed(with_signature(exported, run), artifact)
+        return Deployed(with_signature(exported, run), lambda path: built.export_library(str(path)))
 
     def respell(self, node: torch.fx.Node, args: Any, kwargs: dict[str, Any]) -> Any:
         return respelled(node, args, kwargs)

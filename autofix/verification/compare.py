@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,8 +18,15 @@ MASK_FILL = 1e4
 NOISE_FACTOR = 8
 _RELATIVE = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
-Noise = Callable[[str], float]
-"""The original's own rounding error in an output; infinite where rounding decides its shape or its integers."""
+Noise = Callable[[str, float], float]
+"""The original's own rounding error in an output; infinite where rounding decides its shape or its integers.
+
+Measuring it takes runs of the original, which stop once it has reached the second argument.
+"""
+
+
+def no_noise(place: str, enough: float) -> float:
+    return 0.0
 
 
 @dataclass(frozen=True)
@@ -93,6 +101,7 @@ class Comparison:
             return Difference(place, f"is on {a.device}, expected {b.device}")
         if a.shape == b.shape and torch.equal(a, b):
             return None
+        a, b = a.cpu(), b.cpu()  # MPS has no float64
         if a.shape != b.shape:
             found = Difference(place, f"has shape {tuple(a.shape)}, expected {tuple(b.shape)}")
         elif not b.is_floating_point():
@@ -100,7 +109,7 @@ class Comparison:
             found = Difference(place, f"differs in {int((a != b).sum())} of {b.numel()} values", error, 0.0)
         else:
             return self._float_difference(place, a.double(), b.double(), b.dtype, noise)
-        return None if noise(place) == float("inf") else found
+        return None if noise(place, math.inf) == math.inf else found
 
     def _float_difference(
         self, place: str, got: torch.Tensor, want: torch.Tensor, dtype: torch.dtype, noise: Noise
@@ -109,7 +118,7 @@ class Comparison:
         special = torch.where(finite, ~got.isfinite(), (got != want) & ~(got.isnan() & want.isnan()))
         if special.any():
             text = f"differs in where it is NaN or infinite, at {int(special.sum())} of {want.numel()} values"
-            return None if noise(place) == float("inf") else Difference(place, text)
+            return None if noise(place, math.inf) == math.inf else Difference(place, text)
         if not finite.any():
             return None
         scale = float(want[ordinary(want)].abs().max())
@@ -118,7 +127,7 @@ class Comparison:
         rtol = relative if self._rtol is None else self._rtol
         allowed = rtol * size + (relative * scale + torch.finfo(dtype).tiny if self._atol is None else self._atol)
         if (error > allowed).any() and self._atol is None:
-            allowed = allowed + NOISE_FACTOR * noise(place)
+            allowed = allowed + NOISE_FACTOR * noise(place, float((error - allowed).max()) / NOISE_FACTOR)
         elif scale:
             self.largest_error = max(self.largest_error, float((error / size.clamp(min=scale)).max()))
         if not (error > allowed).any():

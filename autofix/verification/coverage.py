@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,12 +16,16 @@ from autofix.reporting.model import BranchCount
 from autofix.source.files import FunctionId
 from autofix.source.patchset import PatchSet
 from autofix.source.render import display_path
-from autofix.verification.running import Cost, Meter
-from autofix.verification.suite import CHEAP_ELEMENTS, OBSERVED, Case, Suite
+from autofix.verification.cost import Meter
+from autofix.verification.running import Runner
+from autofix.verification.stand_ins import untouched
+from autofix.verification.suite import OBSERVED, Case, Suite
 
 ENOUGH = 6
 """Inputs wanted for each outcome."""
 SEARCH_DRAWS = 1500
+REPLAYED_DRAWS = 100
+CHEAP_ELEMENTS = 2e6
 COUNTED_OPERATIONS = 3e4
 """Past that much work, inputs are counted only while some outcome is rare."""
 
@@ -38,6 +42,8 @@ class Watched:
     """The code that a branch operator now takes in place of the test."""
     side: str = ""
     """The name of the function that the operator takes next, unless that is a lambda."""
+    is_inherited: bool = False
+    """Whether it was rewritten for another model, so that this one need not reach it."""
 
     @property
     def needed(self) -> tuple[str, ...]:
@@ -83,7 +89,7 @@ def _exercise(suite: Suite, patches: PatchSet, watched: list[Watched], search: b
     runner = probed(suite, patches, nodes, see)
     counts: dict[Watched, Counter[str]] = {each: Counter() for each in watched}
 
-    def outcomes(sample: Sample, meter: Meter | None = None) -> list[tuple[Watched, str]]:
+    def outcomes(sample: Sample, meter: Meter | None = None, runner: Runner = runner) -> list[tuple[Watched, str]]:
         visits.clear()
         if runner(sample, meter).error is not None:
             return []
@@ -106,14 +112,17 @@ def _exercise(suite: Suite, patches: PatchSet, watched: list[Watched], search: b
         return [(each, outcome) for each, key in keys.items() for outcome in case.took[key]]
 
     wanted = [(each, outcome) for each in watched for outcome in each.needed]
-    cost = suite.reference.cost
+    cost, budget = suite.reference.cost, suite.reference.budget
+    enough, observed = budget.scaled(ENOUGH, 1), budget.scaled(OBSERVED, 3)
     # Cheap ones first, since witnesses are run often.
     for done, case in enumerate(sorted(suite.cases, key=lambda case: case.cost.elements > CHEAP_ELEMENTS)):
-        is_costly = done * cost.operations > COUNTED_OPERATIONS or case.cost.elements > CHEAP_ELEMENTS
-        if is_costly and done >= OBSERVED and not is_rare(wanted, ENOUGH):
+        is_costly = (
+            budget.is_tight or done * cost.operations > COUNTED_OPERATIONS or case.cost.elements > CHEAP_ELEMENTS
+        )
+        if is_costly and done >= observed and not is_rare(wanted, enough):
             break
         found = remembered(case)
-        if is_rare(found, 3) and case not in suite.observed:
+        if is_rare(found, budget.scaled(3, 1)) and case not in suite.observed:
             suite.witnesses.append(case)
         for each, outcome in found:
             counts[each][outcome] += 1
@@ -123,15 +132,26 @@ def _exercise(suite: Suite, patches: PatchSet, watched: list[Watched], search: b
     searched = {each.question for each in watched}
     draws *= not searched <= suite.searched
     suite.searched |= searched
-    for sample in suite.more_samples(draws):
-        if not is_rare(wanted, ENOUGH):
+    samples, scout, spent = suite.more_samples(draws), runner, 0.0
+    if budget.is_tight and draws and is_rare(wanted, enough):
+        hollow: Any = probed(suite, patches, nodes, see).function
+        scout = suite.reference.runner(suite.replay.install(hollow, list(untouched(suite.reference.pristine, hollow))))
+        samples = suite.cheap_samples(min(draws, REPLAYED_DRAWS), "search")
+    for sample in samples:
+        if not is_rare(wanted, enough) or (budget.is_tight and spent > budget.seconds):
             break
         if suite.reference.device.type != "cpu" and (
             Trait.STRAY in sample.traits or not suite.reference.accepts(sample)
         ):
             continue
-        found = outcomes(sample, Meter(Cost(max(10 * cost.operations, 5000), max(6 * cost.elements, 1e7))))
-        if is_rare(found, ENOUGH) and (added := suite.add(sample)):
+        suite.replay.arguments.clear()
+        found = outcomes(
+            sample, meter := Meter(budget.usual._replace(operations=max(10 * cost.operations, 5000))), scout
+        )
+        if scout is not runner and is_rare(found, enough):
+            found, spent = outcomes(sample, Meter(budget.usual)), spent + cost.seconds
+        spent += meter.cost.seconds
+        if is_rare(found, enough) and (added := suite.add(sample)):
             suite.witnesses.append(added)
             suite.trace(suite.reference.run, sample)
             for each, outcome in found:
@@ -139,10 +159,14 @@ def _exercise(suite: Suite, patches: PatchSet, watched: list[Watched], search: b
     return counts
 
 
-def unproven(suite: Suite, watched: Sequence[Watched], counts: Sequence[Counter[str]]) -> list[str]:
-    """What the inputs failed to exercise, each with what to pass as `inputs`."""
+def unproven(
+    suite: Suite, watched: Sequence[Watched], counts: Sequence[Counter[str]], static: Container[str]
+) -> list[str]:
+    """What the inputs failed to exercise, each with what to pass as `inputs`. Export made the `static` sizes so."""
     gaps = []
     for each, outcomes in zip(watched, counts):
+        if each.is_inherited and not outcomes.keys() - {"skipped"}:
+            continue
         branch = each.count(outcomes)
         for outcome in each.needed:
             if not outcomes[outcome] and not outcomes[f"forced {outcome}"]:
@@ -152,6 +176,6 @@ def unproven(suite: Suite, watched: Sequence[Watched], counts: Sequence[Counter[
                 )
     for name, (low, high) in suite.ranges().items():
         symbol = suite.shapes.symbols[name]
-        if low == high and symbol.low != symbol.high:
+        if low == high and symbol.low != symbol.high and not (symbol.may_be_static and name in static):
             gaps.append(f"pass as inputs= an example in which {name} is not {low}, or make it static")
     return gaps

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -106,10 +107,10 @@ def compare_elsewhere(
         ]
         placed = [Case(sample, None) for sample in samples if _survives_rounding(sample, suite, dtype)]
         verifier = Verifier(reference, suite.shapes.names, job.rtol, job.atol)
-        problem: Failure | Obstacle | None = verifier.eager(adapt(moved(build(), device, dtype)), placed)
+        problem: Failure | Obstacle | None = verifier.eager(adapt(_built_there(build, device, dtype)), placed)
         if problem is None and exported:
-            module, example = moved(build(), device, dtype), reference.example.to(device)
-            program = export(module, example, spec, job.strict, find_target(job.target), patches, suite, adapt)
+            example, there = reference.example.to(device), functools.partial(_built_there, build, device, dtype)
+            program = export(there, example, spec, job, find_target(job.target), patches, suite, adapt)
             problem = verifier.program(program, placed, Excused()) if isinstance(program, Program) else program
         if isinstance(problem, Failure):
             result.problem = _placed(problem, where, dtype)
@@ -119,6 +120,10 @@ def compare_elsewhere(
             break
         result.largest_errors[where] = verifier.comparison.largest_error
     return result
+
+
+def _built_there(build: Callable[[], nn.Module], device: torch.device, dtype: torch.dtype | None) -> nn.Module:
+    return moved(build(), device, dtype)
 
 
 def _survives_rounding(sample: Sample, suite: Suite, dtype: torch.dtype | None) -> bool:

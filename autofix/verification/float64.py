@@ -1,4 +1,4 @@
-"""Lets a model run in float64 although some of its operators have no kernel for it."""
+"""Lets a model run in float64 without a copy of its weights, or without kernels for all its operators."""
 
 from __future__ import annotations
 
@@ -21,7 +21,21 @@ class Float32Kernels(TorchDispatchMode):
             if is_mutating(func) or not floats or not all(map(_fits_float32, floats)):
                 raise
         args, kwargs = tree_map_only(torch.Tensor, lambda x: x.float() if x.is_floating_point() else x, given)
-        return tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, func(*args, **kwargs))
+        return tree_map_only(torch.Tensor, widened, func(*args, **kwargs))
+
+
+class Float64Operands(TorchDispatchMode):
+    """Casts each operator's floating-point operands as it runs, so that only one weight at a time is copied."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "is_view", True) or is_mutating(func):  # a write must reach the tensor itself
+            return func(*args, **(kwargs or {}))
+        args, kwargs = tree_map_only(torch.Tensor, widened, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def widened(values: torch.Tensor) -> torch.Tensor:
+    return values.double() if values.is_floating_point() else values
 
 
 def _fits_float32(values: torch.Tensor) -> bool:

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import ast
+import itertools
 from collections import Counter
-from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import nn
 
+from autofix import progress
 from autofix.analysis.names import read, same
 from autofix.attempt import Attempt, Finding
 from autofix.diagnose.export import Program, export
 from autofix.errors import InputError
 from autofix.inputs.sample import Sample
 from autofix.job import Job
-from autofix.observe.probes import observable, probed, probed_module
+from autofix.observe.probes import probed_module
 from autofix.rebuild.builder import Builder
 from autofix.rewrite.edit import Edit
-from autofix.source.files import FunctionId
 from autofix.source.patchset import PatchSet
 from autofix.verification.coverage import Watched
 from autofix.verification.forced_graph import with_outcomes
@@ -31,22 +30,15 @@ Forced = dict[Watched, bool]
 
 
 def force_unreached(job: Job, suite: Suite, attempt: Attempt, finding: Finding) -> None:
-    """Count the forced runs in `finding`. Where other values might reach the side, the user is asked for them first."""
+    """Count the forced runs in `finding`."""
     counted = dict(zip(attempt.watched, finding.counts))
     ways_in: list[Forced] = []
     for watched, counts in counted.items():
         is_reached = bool(counts.keys() - {"skipped"})
         for outcome in [each for each in watched.needed if not counts[each]]:
             own = {} if outcome == "repeated" else {watched: outcome == "true"}
-            if not is_reached:
-                # It may lie on a side that only forcing reaches.
-                tries = [way | own for way in ways_in]
-            elif own and (
-                job.inputs is not None or _is_retest(watched, counted) or not _follows_values(suite, watched)
-            ):
-                tries = [own]
-            else:
-                continue
+            # A test that no input reaches may lie on a side that only forcing reaches.
+            tries = ([own] if own else []) if is_reached else [way | own for way in ways_in]
             for forced in tries:
                 if agreed := _forced_runs(job, suite, attempt, finding.program, watched, forced):
                     counts[f"forced {outcome}"] = agreed
@@ -54,44 +46,11 @@ def force_unreached(job: Job, suite: Suite, attempt: Attempt, finding: Finding) 
                     break
 
 
-def _is_retest(watched: Watched, counted: Mapping[Watched, Counter[str]]) -> bool:
-    """Whether inputs take the same test both ways elsewhere in the function, so that other values would not help."""
-
-    def question(each: Watched) -> tuple[FunctionId, str]:
-        test = each.node
-        while isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
-            test = test.operand
-        return each.function, ast.dump(test)
-
-    return any(question(each) == question(watched) and n["true"] and n["false"] for each, n in counted.items())
-
-
-def _follows_values(suite: Suite, watched: Watched) -> bool:
-    """Whether the test's operands differ between inputs of the example's sizes."""
-    seen: list[Any] = []
-    runner = probed(
-        suite,
-        watched.patches,
-        {watched.function: [watched.node, *observable(watched.node)]},
-        lambda node, value: seen.append(value.tolist() if isinstance(value, torch.Tensor) else value),
-    )
-
-    def operands(sample: Sample) -> list[Any]:
-        seen.clear()
-        runner(sample)
-        return [value for value in seen if isinstance(value, int | float | list)]
-
-    example = suite.reference.example
-    alike = [
-        case.sample for case in suite.cases if suite.shapes.sizes_of(case.sample) == suite.shapes.sizes_of(example)
-    ]
-    return len(alike) < 2 or any(operands(sample) != operands(example) for sample in alike[:8])
-
-
 def _forced_runs(
     job: Job, suite: Suite, attempt: Attempt, held: Program | None, watched: Watched, forced: Forced
 ) -> int:
     """On how many inputs that reach `watched` the two agree; 0 if they differ on any, or cannot be forced."""
+    progress.stage("forcing a branch that no input reaches")
     visits = Counter[ast.AST]()
     earlier = _forced_calls(watched.patches, {each: forced[each] for each in forced if each is not watched})
     in_repair = _forced_calls(attempt.patches, forced)
@@ -107,7 +66,7 @@ def _forced_runs(
     before = probed_module(suite, watched.patches, {watched.function: {watched.node, *outcomes}}, change)
     try:
         counting = suite.reference.runner(before)
-        reference = Reference(_forced_original(suite, forced) or before, suite.reference.example, job.home, None)
+        reference = Reference(_forced_original(suite, forced) or before, suite.reference.example, job.home)
     except InputError:
         return 0
 
@@ -115,7 +74,8 @@ def _forced_runs(
         visits.clear()
         return counting(sample).error is None and visits[watched.node] >= (1 if watched in forced else 2)
 
-    samples = [case.sample for case in suite.observed if not case.sample.traits and reaches(case.sample)]
+    plain = (case.sample for case in suite.observed if not case.sample.traits)
+    samples = list(itertools.islice(filter(reaches, plain), suite.reference.budget.scaled(len(suite.observed), 2)))
     if not samples:
         return 0
     cases = [Case(sample, reference.outcome(sample)) for sample in samples]
@@ -128,8 +88,8 @@ def _forced_runs(
     for call, outcome in in_repair.items():
         edit.replace(call.args[0], f"torch.full((), {outcome})")
     patches = edit.applied_to(attempt.patches)
-    module, example = Builder(suite.reference.copy, suite.calls, patches).build(), reference.example.to(job.home)
-    program = export(module, example, attempt.spec, job.strict, suite.target.before_padding(), patches, suite)
+    build, example = Builder(suite.reference.copy, suite.calls, patches).build, reference.example.to(job.home)
+    program = export(build, example, attempt.spec, job, suite.target.before_padding(), patches, suite)
     return len(cases) if isinstance(program, Program) and not verifier.program(program, cases, Excused()) else 0
 
 

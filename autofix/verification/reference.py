@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
-import itertools
 import math
 import time
 import traceback
@@ -15,20 +15,23 @@ from typing import Any
 import torch
 from torch import nn
 
-from autofix.errors import InputError
+from autofix.deadline import OutOfTime
+from autofix.errors import InputError, raise_shortage
 from autofix.inputs.sample import Sample, Trait
 from autofix.job import Job
 from autofix.rebuild.modules import copy_module
 from autofix.rebuild.state import reachable
 from autofix.source.files import is_model_code
 from autofix.source.render import display_path
+from autofix.verification.budget import Budget
 from autofix.verification.compare import Noise, as_tensor, flatten, ordinary
-from autofix.verification.float64 import Float32Kernels
-from autofix.verification.running import Cost, Meter, Outcome, ParameterGuard, Runner, TooCostly
+from autofix.verification.cost import Cost, Meter, TooCostly
+from autofix.verification.float64 import Float32Kernels, Float64Operands
+from autofix.verification.running import Outcome, ParameterGuard, Runner
 
 CPU = torch.device("cpu")
 FIRST_RUN_SECONDS = 600
-LARGEST_FLOAT64_COPY = 50_000_000
+LARGEST_FLOAT64_COPY = 20_000_000
 USUAL_ELEMENTS = 1e7
 UNMETERED_GROWTH = 3
 NOISE_CAP = 1e-3
@@ -45,40 +48,42 @@ def moved(module: nn.Module, device: torch.device | None, dtype: torch.dtype | N
 
 
 class Reference:
-    def __init__(self, module: nn.Module, example: Sample, device: torch.device, timeout: float | None) -> None:
+    def __init__(self, module: nn.Module, example: Sample, device: torch.device) -> None:
         self.example, self.device = example, device
         try:
             self.pristine = copy_module(module)
         except Exception as error:
+            raise_shortage(error)
             raise InputError(f"the model cannot be copied, and autofix works only on copies: {error}") from None
         self._written: list[torch.Tensor] = []
-        self.spent_on_large = 0.0
-        """Elements computed beyond the usual cost of an input."""
-        self.seconds = timeout or FIRST_RUN_SECONDS
+        self._roundings: dict[tuple[Sample, str], list[dict[str, float]]] = {}
+        self.seconds: float = FIRST_RUN_SECONDS
         self._first_runs()
 
     @classmethod
     def of(cls, job: Job) -> Reference:
         given = Sample(job.args, job.kwargs)
         on_cpu = (index for index, leaf in enumerate(given.leaves) if getattr(leaf, "device", None) == CPU)
-        example = replace(given.to(CPU).fresh(), on_host=frozenset(on_cpu if job.home != CPU else ()))
-        return cls(job.module, example, job.home, job.timeout)
+        example = replace(given.to(CPU).fresh().all_borrowed(), on_host=frozenset(on_cpu if job.home != CPU else ()))
+        return cls(job.module, example, job.home)
 
     def _first_runs(self) -> None:
-        guard, start = ParameterGuard(self.pristine), time.perf_counter()
-        first = self.runner(self.copy())(self.example, guard)
-        self._written = guard.undo()
+        guard, meter, start = ParameterGuard(self.pristine), Meter(), time.perf_counter()
+        try:
+            first = self.runner(self.copy())(self.example, _both(guard, meter))
+        finally:
+            self._written = guard.undo()
         if isinstance(first.error, InputError):
             raise first.error
         if first.error is not None:
+            raise_shortage(first.error)
             raise InputError(eager_failure(first.error))
+        self._example_seconds = time.perf_counter() - start
         # Only a backstop against code that never ends; the meter decides which inputs are kept.
-        self.seconds = 30 + 200 * (time.perf_counter() - start)
+        self.seconds = 30 + 200 * self._example_seconds
         self.run = self.runner(self.copy())
-        meter = Meter(Cost(math.inf, math.inf))
-        self.run(self.example, meter)
-        self.cost = Cost(meter.operations, meter.elements)
-        self._reads_values = meter.reads_values
+        self.cost, self.by_operator, self._reads_values = meter.cost, meter.by_operator, meter.reads_values
+        self.budget = Budget(self.cost)
         self.is_random = self._is_random(first)
         if self.pristine.training and (self.is_random or self.run.changed):
             raise InputError(
@@ -110,24 +115,28 @@ class Reference:
         """How many times larger than the example an input may be."""
         return min(max(2e8 / max(self.cost.elements, 1), 3), 4096)
 
-    def outcome(self, sample: Sample, frugal: bool = False) -> Outcome:
-        """The original's result, or an error if it rejects the input or the input costs too much."""
+    def outcome(self, sample: Sample, meter: Meter | None = None) -> Outcome:
+        """Return the original's result, or an error if it rejects the input or the input costs too much."""
         if self._screen is self.run and self.device != CPU and Trait.STRAY in sample.traits:
             return Outcome(error=TooCostly())
-        if self._screen is self.run and self._costs_like_the_example(sample):
-            return self.run(sample)
-        limit = Cost(max(30 * self.cost.operations, 20_000), max(6 * self.cost.elements, 2e8))
-        usual = max(6 * self.cost.elements, USUAL_ELEMENTS)
-        meter = Meter(replace(limit, elements=usual) if frugal else limit)
-        screened = self._screen(sample, meter)
+        if meter is None and self._screen is self.run and self.costs_like_the_example(sample):
+            return self._screened(sample, None)
+        meter = meter or Meter(self.budget.most)
+        screened = self._screened(sample, meter)
         self._reads_values |= meter.reads_values
-        self.spent_on_large += max(meter.elements - usual, 0)
         outcome = screened if screened.error is not None or self._screen is self.run else self.run(sample)
-        return replace(outcome, cost=Cost(meter.operations, meter.elements))
+        return replace(outcome, cost=meter.cost)
 
-    def _costs_like_the_example(self, sample: Sample) -> bool:
+    def _screened(self, sample: Sample, meter: Meter | None) -> Outcome:
+        outcome = self._screen(sample, meter)
+        if isinstance(outcome.error, OutOfTime):
+            # A model that hangs on one input is likely to hang on many.
+            self._screen.seconds = 1 + 20 * self._example_seconds
+        return outcome
+
+    def costs_like_the_example(self, sample: Sample) -> bool:
         """Then it needs no meter, which would triple its cost."""
-        is_large = sample.elements() > UNMETERED_GROWTH * self.example.elements()
+        is_large = self.budget.is_tight or sample.elements() > UNMETERED_GROWTH * self.example.elements()
         if self._reads_values or is_large or UNMETERED_GROWTH**2 * self.cost.elements > USUAL_ELEMENTS:
             return False
         pairs = zip(sample.leaves, self.example.leaves)
@@ -137,36 +146,40 @@ class Reference:
     def accepts(self, sample: Sample) -> bool:
         return self.outcome(sample).error is None
 
+    def may_accept(self, sample: Sample) -> bool:
+        """Tell whether the original accepts the input, or it costs too much to find out."""
+        outcome = self.outcome(sample)
+        return outcome.error is None or outcome.is_unknown
+
     def is_cheap(self, sample: Sample) -> bool:
-        limit = Cost(max(4 * self.cost.operations, 400), max(4 * self.cost.elements, 1e5))
-        return self._screen(sample, Meter(limit)).error is None
+        return self._screened(sample, Meter(self.cost.times(4, Cost(400, 1e5, 1e7, 1e5)))).error is None
 
     @functools.cached_property
-    def in_float64(self) -> Runner | None:
+    def _in_float64(self) -> tuple[Runner, Callable[[], contextlib.AbstractContextManager[Any]]]:
         if sum(parameter.numel() for parameter in self.pristine.parameters()) > LARGEST_FLOAT64_COPY:
-            return None
-        return self.runner(moved(self.pristine, None, torch.float64))
+            return self.run, Float64Operands
+        return self.runner(moved(self.pristine, None, torch.float64)), contextlib.nullcontext
+
+    def _rounded_otherwise(self, sample: Sample, measure: Callable[[Runner, Sample], Any], run: int) -> Any:
+        if run != 1:
+            return measure(self.run, _nudged(sample, max(run - 1, 0)))
+        runner, widening = self._in_float64
+        with widening():
+            precise = measure(runner, sample.to(dtype=torch.float64))
+        if precise is None:
+            with Float32Kernels(), widening():
+                precise = measure(runner, sample.to(dtype=torch.float64))
+        return precise
 
     def noise(self, sample: Sample, measure: Callable[[Runner, Sample], Any], want: Any, root: str) -> Noise:
         """How far the original's result moves in float64, and when its inputs move by one rounding step."""
         expected = flatten(want, root)
 
-        def results() -> Iterator[Any]:
-            yield from (measure(self.run, _nudged(sample, seed)) for seed in range(3))
-            if self.in_float64:
-                precise = measure(self.in_float64, sample.to(dtype=torch.float64))
-                if precise is None:
-                    with Float32Kernels():
-                        precise = measure(self.in_float64, sample.to(dtype=torch.float64))
-                yield precise
-
-        @functools.cache
-        def gaps() -> dict[str, float]:
-            found = [_gaps(expected, flatten(result, root)) for result in results() if result is not None]
-            return {place: max(each.get(place, 0.0) for each in found) for place in itertools.chain(*found)}
-
-        def of_output(place: str) -> float:
-            gap = gaps().get(place, 0.0)
+        def of_output(place: str, enough: float) -> float:
+            runs = self._roundings.setdefault((sample, root), [])
+            while (gap := max((each.get(place, 0.0) for each in runs), default=0.0)) < enough and len(runs) < 4:
+                result = self._rounded_otherwise(sample, measure, len(runs))
+                runs.append({} if result is None else _gaps(expected, flatten(result, root)))
             values = as_tensor(expected[place])
             if Trait.THRESHOLD in sample.traits and values is not None:
                 sizes = values[ordinary(values)].abs() if values.is_floating_point() else values.new_zeros(0)
@@ -178,9 +191,17 @@ class Reference:
 
     def placed(self, device: torch.device, dtype: torch.dtype | None) -> Reference:
         """The same model elsewhere. Its inputs must already have passed this reference."""
-        other = Reference(moved(self.pristine, device, dtype), self.example.to(dtype=dtype), device, None)
+        other = Reference(moved(self.pristine, device, dtype), self.example.to(dtype=dtype), device)
         other.__dict__["_screen"] = other.run
         return other
+
+
+@contextlib.contextmanager
+def _both(
+    first: contextlib.AbstractContextManager[Any], second: contextlib.AbstractContextManager[Any]
+) -> Iterator[None]:
+    with first, second:
+        yield
 
 
 def _nudged(sample: Sample, seed: int) -> Sample:
@@ -210,8 +231,15 @@ def _gaps(want: dict[str, Any], other: dict[str, Any]) -> dict[str, float]:
             gaps[place] = math.inf
         else:
             kept = a.isfinite() & (a.abs() < torch.finfo(a.dtype).max / 4) & (ordinary(a) | (a.abs() < 1e8))
-            gaps[place] = float((a.double() - b.double())[kept].abs().max()) if kept.any() else 0.0
+            gaps[place] = float((a.cpu().double() - b.cpu().double())[kept.cpu()].abs().max()) if kept.any() else 0.0
     return gaps
+
+
+def is_first_run(late: OutOfTime) -> bool:
+    """Tell whether time ran out before the model had once got through its example."""
+    assert late.__context__ is not None
+    frames = traceback.walk_tb(late.__context__.__traceback__)
+    return any(frame.f_code is Reference._first_runs.__code__ for frame, _ in frames)
 
 
 def eager_failure(error: BaseException) -> str:
@@ -220,7 +248,7 @@ def eager_failure(error: BaseException) -> str:
     called = traceback.extract_tb(error.__traceback__)
     start = next((index for index, frame in enumerate(called) if frame.name == "_call_impl"), 0)
     frames = [frame for frame in frames if frame in called[start:]]
-    what = "hangs" if isinstance(error, TimeoutError) else "fails"
+    what, frames = ("hangs", error.frames) if isinstance(error, OutOfTime) else ("fails", frames)
     text = [f"the model already {what} in eager mode on the example input, so nothing was rewritten"]
     for frame in frames[-3:]:
         text += [f"  {display_path(frame.filename)}:{frame.lineno}: in {frame.name}", f"    {frame.line}"]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 from dataclasses import replace
 
 from torch import nn
@@ -12,6 +11,7 @@ from autofix.call_stack import with_room
 from autofix.diagnose.divergence import executed_functions, tests_in
 from autofix.diagnose.export import Program, export
 from autofix.diagnose.obstacle import Obstacle
+from autofix.diagnose.untried import validating_tests
 from autofix.errors import InputError
 from autofix.inputs.sample import Trait
 from autofix.job import Job, check_module
@@ -20,9 +20,8 @@ from autofix.outputs import with_selection
 from autofix.rebuild.modules import copy_module
 from autofix.reporting.build import base_report, describe_coverage, describe_evidence, errors_by_size
 from autofix.reporting.model import Report
-from autofix.session import Progress, contained, prepare
+from autofix.session import prepare, running
 from autofix.source.patchset import PatchSet
-from autofix.targets import find_target
 from autofix.verification.coverage import Watched, exercise
 from autofix.verification.devices import compare_elsewhere
 from autofix.verification.shrink import as_mismatch, shrink
@@ -31,31 +30,31 @@ from autofix.verification.verifier import Excused, Failure, Verifier
 
 
 @with_room
-def run_verify(job: Job, other: nn.Module, progress: Progress = lambda message: None) -> Report:
+def run_verify(job: Job, other: nn.Module) -> Report:
     check_module(other)
     other = with_selection(other, job.outputs)
-    with contained(), contextlib.closing(find_target(job.target)):
+    with running(job):
         if job.sizes != "exact":
             raise InputError("verify compares exact results; wrap a padded rewrite in a module that calls autofix.trim")
-        suite, spec = prepare(job, progress, copy_module(other))
+        suite = prepare(job, copy_module(other))
+        suite.fill()
+        spec = suite.spec
         watched = _value_branches(suite)
         counts = exercise(suite, watched)
         # A person's rewrite owes nothing on a negative length; autofix holds only its own to that.
         suite.cases = [case for case in suite.cases if Trait.INVALID not in case.sample.traits]
         verifier, excused = Verifier(suite.reference, suite.shapes.names, job.rtol, job.atol), Excused()
-        progress(f"comparing with the original on {len(suite.cases)} inputs")
         module = copy_module(other)
         failure = (
             verifier.eager(module, suite.cases)
             or verifier.rejections("eager", module, suite.rejected)
             or verifier.gradients(module, suite.observed)
         )
-        report, compared, target = base_report(suite, spec), "eager results and gradients", find_target(job.target)
+        report, compared, target = base_report(job, suite, spec), "eager results and gradients", suite.target
         program: Program | Obstacle | None = None
         if failure is None:
-            progress("exporting")
             example = suite.reference.example.to(job.home)
-            program = export(copy_module(other), example, spec, job.strict, target, PatchSet(), suite)
+            program = export(lambda: copy_module(other), example, spec, job, target, PatchSet(), suite)
         if isinstance(program, Program):
             failure = verifier.program(program, suite.cases, excused)
             compared, report.exported_program = f"{target.describe()}; {compared}", program.exported
@@ -74,7 +73,7 @@ def run_verify(job: Job, other: nn.Module, progress: Progress = lambda message: 
             return replace(report, reason="the rewrite differs from the original", mismatch=mismatch)
         report.verdict = "verified"
         describe_evidence(report, job, suite, compared, verifier.comparison.largest_error, elsewhere, excused)
-        describe_coverage(report, suite, watched, counts)
+        describe_coverage(report, suite, watched, counts, program if isinstance(program, Program) else None)
         report.errors_by_size = errors_by_size(suite, verifier.errors)
         return report
 
@@ -87,9 +86,7 @@ def _value_branches(suite: Suite) -> list[Watched]:
     seen = record(suite, patches, tests)
     watched = []
     for key, found in tests.items():
-        guards = [
-            n.test for n in ast.walk(functions[key]) if isinstance(n, ast.If) and isinstance(n.body[-1], ast.Raise)
-        ]
+        guards = validating_tests(functions[key])
         reached = [test for test in found if test in seen and test not in guards]
         reads_values = any(
             word in ast.unparse(functions[key]) for word in (".item()", ".tolist()", "float(", "int(", "bool(")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,36 +12,40 @@ from typing import Any
 import torch
 from torch import nn
 
+from autofix import progress
 from autofix.errors import InputError
 from autofix.inputs import generate
 from autofix.inputs.infer import infer_space
 from autofix.inputs.sample import Sample, Trait, describe
-from autofix.inputs.shapes import read_shapes
+from autofix.inputs.shapes import Symbol, read_shapes
 from autofix.inputs.space import InputSpace
 from autofix.job import Job
+from autofix.limits import check_sources
 from autofix.observe.calls import CallGraph
 from autofix.observe.constants import Constants
-from autofix.targets import find_target
+from autofix.source.patchset import PatchSet
+from autofix.targets import target_of
 from autofix.verification.compare import flatten
+from autofix.verification.cost import Cost, Estimator, Meter
 from autofix.verification.reference import Reference, eager_failure
-from autofix.verification.running import Cost, Outcome, Runner
+from autofix.verification.running import Outcome, Runner
+from autofix.verification.stand_ins import Replay
 
 OBSERVED = 32
 SAME_SHAPE = 4
 REJECTIONS_KEPT = 24
 ATTEMPTS_PER_INPUT = 8
 CACHED_ELEMENTS = 20_000_000
-CHEAP_ELEMENTS = 2e6
 LOOP_WORK = 2e10
-LARGE_INPUT_BUDGET = 5e8
-"""Elements for unusually large inputs, after which only those aimed at a guard are kept."""
+LARGE_INPUT_SECONDS = 0.5
+"""Nominal, for unusually large inputs. After that only the ends of ranges and those aimed at a guard are kept."""
 
 
 @dataclass(eq=False)
 class Case:
     sample: Sample
     cached: Outcome | None
-    cost: Cost = Cost(0, 0)
+    cost: Cost = Cost()
     """Zero if it is much like the example's."""
     took: dict[Any, list[str]] = field(default_factory=dict)
     """How each watched test and loop came out on it."""
@@ -48,7 +53,12 @@ class Case:
 
 class Suite:
     def __init__(self, job: Job, reference: Reference, spec: Any, also_trace: nn.Module | None = None) -> None:
-        self.reference, self._job, self.target = reference, job, find_target(job.target)
+        self.reference, self._job, self.target, self.spec = reference, job, target_of(job), spec
+        self.is_filled = False
+        self.replay = Replay()
+        self._count = job.examples or reference.budget.inputs
+        self._observed = reference.budget.scaled(OBSERVED, 3)
+        self._spent_on_large = 0.0
         self.calls, self.constants = CallGraph(), Constants()
         self.cases: list[Case] = []
         self.rejected: list[Case] = []
@@ -61,23 +71,45 @@ class Suite:
         self.recorded: dict[Any, Any] = {}
         """What the last few observed runs showed, since several sites lie in one function."""
         self._sizes_tried: set[Any] = set()
+        self._too_costly: list[Mapping[str, int]] = []
         self.shapes = read_shapes(reference.pristine, reference.example, spec)
         self._runners = [reference.run, *([reference.runner(also_trace)] if also_trace else [])]
         for module in (reference.pristine, also_trace):
             self.constants.read_module(module or nn.Module())
-        self._trace([reference.example])
-        if not self.add(reference.example):
-            raise InputError(eager_failure(reference.outcome(reference.example).error or RuntimeError()))
+        outcome, *_ = [self.trace(runner, reference.example) for runner in self._runners]
+        if outcome.error is not None:
+            raise InputError(eager_failure(outcome.error))
+        self._keep(reference.example, outcome)
 
     @functools.cached_property
     def space(self) -> InputSpace:
         reference = self.reference
         return infer_space(self.shapes, self.constants, reference.growth, reference.accepts, reference.is_cheap)
 
+    @functools.cached_property
+    def _estimator(self) -> Estimator:
+        reference, space, example = self.reference, self.space, self.shapes.sizes_of(self.reference.example)
+        estimator = Estimator(example, reference.by_operator)
+        for symbol in space.free_symbols():
+            sizes = [space.aligned(symbol, size) for size in (2 * symbol.example, symbol.example // 2)]
+            for size in (each for each in sizes[:: -1 if reference.budget.is_tight else 1] if each != symbol.example):
+                sample, meter = (
+                    generate.plainest_at(space, space.following(example | {symbol.name: size})),
+                    Meter(reference.budget.most),
+                )
+                if sample and reference.outcome(sample, meter).error is None:
+                    estimator.learn(symbol.name, size, meter.by_operator)
+                    break
+        return estimator
+
     def fill(self) -> None:
         """Draw the run's inputs. The early ones are traced, since they may reach code that the example does not."""
-        job, space = self._job, self.space
-        early = min(OBSERVED // 2, job.examples)
+        if self.is_filled:
+            return
+        self.is_filled, job, count, budget = True, self._job, self._count, self.reference.budget
+        progress.stage("drawing inputs", count)
+        space, same_shape = self.space, budget.scaled(SAME_SHAPE, 2)
+        early = min(self._observed // 2, count)
         self._take(generate.random_samples(space, f"early {job.seed}"), early)
         if self._offered > 4 * len(self.cases) and space.can_mimic():
             space.is_picky = True
@@ -87,25 +119,55 @@ class Suite:
         self._add_given()
         traced = len(self.cases)
         groups = [
-            self._take(generate.edge_samples(space, job.seed), job.examples // 2),
-            self._take(generate.hypothesis_samples(space, job.examples // 2 + 1, job.seed), job.examples // 4),
+            self._take(generate.edge_samples(space, job.seed), count // 2, is_aimed=True),
+            self._take(generate.hypothesis_samples(space, count // 2 + 1, job.seed), count // 4),
         ]
         drawn = early + sum(map(len, groups))
-        groups.append(self._take(generate.random_samples(space, job.seed), job.examples - drawn - SAME_SHAPE))
+        groups.append(self._take(generate.random_samples(space, job.seed), count - drawn - same_shape))
         # Mixed, so that any leading part is a fair sample.
         given, first = self.cases[early + 1 : traced], self.cases[1 : early + 1]
         mixed = itertools.zip_longest(groups[0], given, first + groups[2], groups[1])
         self.cases[1:] = [case for row in mixed for case in row if case]
         # The example's shapes with other values tell what follows sizes from what follows data.
-        self.witnesses += self._take(generate.same_shape_samples(space, job.seed), SAME_SHAPE)
-        self._trace(case.sample for case in self.observed if case not in first)
+        self.witnesses += self._take(generate.same_shape_samples(space, job.seed), same_shape)
+        self._trace(case.sample for case in self.observed[1:] if case not in first)
+        check_sources(self.calls.executed)
+        for symbol in space.free_symbols():
+            self._add_ends(symbol)
+
+    def _add_ends(self, symbol: Symbol) -> None:
+        """Add an input at each end of the range, or as near to its upper end as the budget allows."""
+        space, (smallest, largest) = self.space, self.ranges()[symbol.name]
+        example = self.shapes.sizes_of(self.reference.example)
+        if smallest > symbol.low:
+            self.add_at(space.following(example | {symbol.name: space.aligned(symbol, symbol.low)}))
+        if symbol.high is None and not self.reference.budget.is_tight:
+            return
+        top = symbol.high or space.reach(symbol)
+        for others in ({each.name: space.aligned(each, each.low) for each in space.free_symbols()}, {}):
+
+            def at(size: int, others: Mapping[str, int] = others) -> dict[str, int]:
+                return space.following({**example, **others, symbol.name: space.aligned(symbol, size)})
+
+            def is_beyond(size: int) -> bool:
+                return not space.can_draw(at(size)) or self._estimator.cost(at(size)).exceeds(
+                    self.reference.budget.most
+                )
+
+            size = bisect.bisect(range(top + 1), False, lo=largest, key=is_beyond) - 1
+            # An estimate can fall short, and the meter then ends the run.
+            for each in (size, size * 3 // 4, size // 2):
+                if at(each)[symbol.name] <= largest or self.add_at(at(each)):
+                    return
+                if not self.costs_too_much(at(each)):
+                    break
 
     def aim_at(self, numbers: set[int]) -> None:
         """Add inputs whose sizes lie at numbers that only export brought to light."""
         new = {number for number in numbers if number > 2} - self.constants.thresholds
         self.constants.thresholds |= new
         if new:
-            self._take(generate.edge_samples(self.space, self._job.seed, sorted(new)), self._job.examples // 8)
+            self._take(generate.edge_samples(self.space, self._job.seed, sorted(new)), self._count // 8, is_aimed=True)
 
     def add_at(self, sizes: Mapping[str, int], count: int = 1) -> list[Case]:
         """Add inputs of just these sizes, if the original accepts any."""
@@ -113,13 +175,28 @@ class Suite:
         if key in self._sizes_tried:
             return []
         self._sizes_tried.add(key)
-        samples = itertools.islice(generate.samples_at(self.space, sizes, self._job.seed), 3 + 2 * count)
-        added = (self.add(sample) for sample in samples if sample and Trait.STRAY not in sample.traits)
-        return list(itertools.islice(filter(None, added), count))
+        if not self.space.can_draw(sizes):
+            self._too_costly.append(sizes)
+            return []
+        added: list[Case] = []
+        for sample in itertools.islice(generate.samples_at(self.space, sizes, self._job.seed), 3 + 2 * count):
+            if sample is None or Trait.STRAY in sample.traits:
+                continue
+            if (outcome := self.reference.outcome(sample)).is_unknown:
+                self._too_costly.append(sizes)
+                break
+            added += filter(None, [self._keep(sample, outcome)])
+            if len(added) == count:
+                break
+        return added
+
+    def costs_too_much(self, sizes: Mapping[str, int]) -> bool:
+        """Tell whether `add_at` gave up on these sizes before the original accepted or rejected them."""
+        return sizes in self._too_costly
 
     def _add_given(self) -> None:
         job, offered, kept = self._job, 0, 0
-        for sample in generate.given_samples(job.inputs, self.reference.example, job.examples, job.seed):
+        for sample in generate.given_samples(job.inputs, self.reference.example, self._count, job.seed):
             offered += 1
             if not self.shapes.admits(sample):
                 if isinstance(job.inputs, list | tuple):
@@ -130,33 +207,48 @@ class Suite:
                 continue
             floats = [leaf for leaf in sample.leaves if isinstance(leaf, torch.Tensor)]
             finite = all(leaf.isfinite().all() for leaf in floats)
-            kept += bool(self.add(sample if finite else replace(sample, traits=frozenset({Trait.NON_FINITE}))))
+            sample = sample if finite else replace(sample, traits=frozenset({Trait.NON_FINITE}))
+            kept += bool(self.add(sample, Meter() if isinstance(job.inputs, list | tuple) else None))
         if offered and not kept and not self.rejected:
             raise InputError(f"none of the {offered} inputs from inputs= fits dynamic_shapes and runs on the original")
 
-    def _take(self, samples: Iterable[Sample | None], count: int) -> list[Case]:
+    def _take(self, samples: Iterable[Sample | None], count: int, is_aimed: bool = False) -> list[Case]:
         taken: list[Case] = []
-        attempts = ATTEMPTS_PER_INPUT // 2 if self.space.is_picky else ATTEMPTS_PER_INPUT
-        for sample in itertools.islice(samples, max(count, 0) * attempts):
-            frugal = self.reference.spent_on_large > LARGE_INPUT_BUDGET
-            if sample is not None and (case := self.add(sample, frugal)):
+        reference, budget = self.reference, self.reference.budget
+        attempts = max(count, 0) * (ATTEMPTS_PER_INPUT // 2 if self.space.is_picky else ATTEMPTS_PER_INPUT)
+        for sample in itertools.islice(samples, attempts * ATTEMPTS_PER_INPUT):
+            has_room = self._spent_on_large <= (budget.seconds * is_aimed if budget.is_tight else LARGE_INPUT_SECONDS)
+            limit = budget.most if has_room and (is_aimed or not budget.is_tight) else budget.usual
+            meter = None if sample is None or reference.costs_like_the_example(sample) else Meter(limit)
+            # Counts of operations follow the values too often for an estimate to rule an input out.
+            if meter and sample and self._estimate(sample)._replace(operations=0).exceeds(limit):
+                continue
+            if sample is not None and (case := self.add(sample, meter)):
                 taken.append(case)
-                if len(taken) == count:
-                    break
+                progress.advance()
+            self._spent_on_large += max(meter.cost.seconds - budget.usual.seconds, 0) if meter else 0
+            attempts -= 1
+            if len(taken) == count or not attempts:
+                break
         return taken
+
+    def _estimate(self, sample: Sample) -> Cost:
+        return self._estimator.cost(self.shapes.sizes_of(sample))
 
     def _trace(self, samples: Iterable[Sample]) -> None:
         for sample in samples:
             for runner in self._runners:
                 self.trace(runner, sample)
 
-    def trace(self, runner: Runner, sample: Sample) -> None:
-        runner(sample, self.calls.recording(self.constants.read_frame, runner.held))
+    def trace(self, runner: Runner, sample: Sample) -> Outcome:
+        return runner(sample, self.calls.recording(self.constants.read_frame, runner.held))
 
-    def add(self, sample: Sample, frugal: bool = False) -> Case | None:
+    def add(self, sample: Sample, meter: Meter | None = None) -> Case | None:
         """Keep the input if the original accepts it."""
+        return self._keep(sample, self.reference.outcome(sample, meter))
+
+    def _keep(self, sample: Sample, outcome: Outcome) -> Case | None:
         self._offered += 1
-        outcome = self.reference.outcome(sample, frugal)
         if outcome.error is not None:
             place = outcome.rejection()
             alike = sum(case.cached is not None and case.cached.rejection() == place for case in self.rejected)
@@ -186,15 +278,13 @@ class Suite:
     @property
     def observed(self) -> list[Case]:
         """The few cases that facts and quick checks use."""
-        return list(dict.fromkeys([*self.cheap[:OBSERVED], *self.witnesses]))
+        return list(dict.fromkeys([*self.cheap[: self._observed], *self.witnesses]))
 
     @property
     def cheap(self) -> list[Case]:
         """The cases that cost little more than the example; all of them if those are too few."""
-        cost = self.reference.cost
-        most = Cost(max(3 * cost.operations, 2000), max(3 * cost.elements, CHEAP_ELEMENTS))
-        cheap = [c for c in self.cases if c.cost.operations <= most.operations and c.cost.elements <= most.elements]
-        return cheap if len(cheap) >= OBSERVED // 2 else self.cases
+        cheap = [case for case in self.cases if not case.cost.exceeds(self.reference.budget.cheap)]
+        return cheap if len(cheap) >= self._observed // 2 else self.cases
 
     def smallest(self, count: int) -> list[Case]:
         return sorted(self.cases, key=lambda case: case.sample.elements())[:count]
@@ -203,6 +293,17 @@ class Suite:
         """Further draws, not yet screened, for reaching a rare branch."""
         draws = itertools.islice(generate.random_samples(self.space, f"more {self._job.seed}"), count)
         return (sample for sample in draws if sample is not None)
+
+    def cheap_samples(self, count: int, purpose: str) -> Iterator[Sample]:
+        """Yield further draws at a few small sizes, so that most results of submodules can be replayed."""
+        cases = [*self.smallest(1), *self.observed[1:2], self.cases[0]]
+        sizes = {tuple(self.shapes.sizes_of(case.sample).items()): None for case in cases}
+        streams = [generate.samples_at(self.space, dict(each), f"{purpose} {self._job.seed}") for each in sizes]
+        return filter(None, itertools.islice(itertools.chain.from_iterable(zip(*streams)), count))
+
+    def is_changed_by(self, patches: PatchSet) -> bool:
+        """Tell whether the patches edit any code that this model runs."""
+        return not patches.edited_functions().isdisjoint(self.calls.executed)
 
     def ranges(self) -> dict[str, tuple[int, int]]:
         sizes = [self.shapes.sizes_of(case.sample) for case in self.cases]

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from autofix import progress
 from autofix.diagnose.export import Program, summary
 from autofix.inputs.sample import Sample, Trait
-from autofix.verification.compare import Comparison, Difference, flatten
+from autofix.source.files import FunctionId
+from autofix.verification.compare import Comparison, Difference, Noise, flatten
 from autofix.verification.reference import Reference
 from autofix.verification.running import Outcome, Runner
 from autofix.verification.suite import Case
@@ -31,6 +33,9 @@ class Failure:
     retry: Callable[[Sample], Failure | None]
     """The same check on another input."""
     error: BaseException | None = None
+    function: FunctionId | None = None
+    """If it was compared alone: the function, of which `sample` holds the tensor arguments that `names` lists."""
+    names: Sequence[str] = ()
 
 
 @dataclass
@@ -50,6 +55,10 @@ def _result(runner: Runner, sample: Sample) -> Any:
     return None if outcome.error is not None else _observable(outcome)
 
 
+def _at(noise: Noise, place: str) -> Noise:
+    return lambda _, enough: noise(place, enough)
+
+
 def _observable(outcome: Outcome) -> Any:
     assert outcome.inputs is not None
     return [outcome.result, outcome.inputs.leaves]
@@ -62,24 +71,26 @@ class Verifier:
         self.errors: dict[Sample, float] = {}
         """The largest error on each input that passed, relative to the size of the output."""
 
-    def _check(
+    def check(
         self, stage: str, runner: Runner, sample: Sample, want: Outcome | None = None, effects: bool = True
     ) -> Failure | None:
         want = want or self.reference.outcome(sample)
         if want.error is not None:
             return None
-        got, retry = runner(sample), functools.partial(self._check, stage, runner, effects=effects)
+        got, retry = runner(sample), functools.partial(self.check, stage, runner, effects=effects)
         if got.error is not None:
             difference = Difference("the call", f"raises {summary(got.error)}")
             return Failure(stage, sample, difference, retry, got.error)
         assert got.inputs is not None and want.inputs is not None
         noise = self.reference.noise(sample, _result, _observable(want), "")
         earlier, self.comparison.largest_error = self.comparison.largest_error, 0.0
-        found = self.comparison.difference(got.result, want.result, lambda at: noise("[0]" + at.removeprefix("output")))
+        found = self.comparison.difference(
+            got.result, want.result, lambda at, enough: noise("[0]" + at.removeprefix("output"), enough)
+        )
         for index, (after, expected) in enumerate(zip(got.inputs.leaves, want.inputs.leaves)):
             if effects and isinstance(expected, torch.Tensor) and not found:
                 place = f"input {self._names[index]}, after the call,"
-                found = self.comparison.difference(after, expected, lambda _, at=index: noise(f"[1][{at}]"), place)  # type: ignore[misc]
+                found = self.comparison.difference(after, expected, _at(noise, f"[1][{index}]"), place)
         if not found:
             self.errors[sample] = max(self.errors.get(sample, 0.0), self.comparison.largest_error)
         self.comparison.largest_error = max(earlier, self.comparison.largest_error)
@@ -87,8 +98,8 @@ class Verifier:
 
     def eager(self, module: nn.Module, cases: Iterable[Case]) -> Failure | None:
         runner = self.reference.runner(module)
-        for case in cases:
-            failure = self._check("eager", runner, case.sample, case.cached)
+        for case in progress.counted("comparing eager results", list(cases)):
+            failure = self.check("eager", runner, case.sample, case.cached)
             may_refuse = Trait.STRAY in case.sample.traits
             if failure and not (may_refuse and failure.error and not isinstance(failure.error, TimeoutError)):
                 return failure
@@ -111,7 +122,8 @@ class Verifier:
         """Decomposing drops dead code, such as a loop's trial round, that may fail on the smallest inputs."""
         smallest = sorted((case for case in cases if not case.sample.traits), key=lambda case: case.sample.elements())
         runner = self.reference.runner(program.undecomposed)
-        checks = (self._check("exported program", runner, case.sample, case.cached) for case in smallest[:SMALL_INPUTS])
+        del smallest[self.reference.budget.scaled(SMALL_INPUTS, 2) :]
+        checks = (self.check("exported program", runner, case.sample, case.cached) for case in smallest)
         return next((failure for failure in checks if failure and failure.error), None)
 
     def _run_by(
@@ -119,9 +131,9 @@ class Verifier:
     ) -> Failure | None:
         effects = stage == "exported program"
         undecomposed = functools.cache(lambda: self.reference.runner(program.undecomposed))
-        for case in cases:
+        for case in progress.counted(f"comparing the {stage}", cases):
             traits = case.sample.traits
-            failure = self._check(stage, runner, case.sample, case.cached, effects)
+            failure = self.check(stage, runner, case.sample, case.cached, effects)
             if failure is None:
                 continue
             if failure.error is None and traits & {Trait.EMPTY, Trait.STRAY} and self._is_undefined(case):
@@ -129,7 +141,7 @@ class Verifier:
             elif failure.error is None:
                 # torch's own decompositions treat NaN and exact ties a little differently from its kernels.
                 is_delicate = traits & {Trait.NON_FINITE, Trait.THRESHOLD}
-                if not is_delicate or self._check(stage, undecomposed(), case.sample, case.cached):
+                if not is_delicate or self.check(stage, undecomposed(), case.sample, case.cached):
                     return failure
             elif Trait.STRAY in traits and not isinstance(failure.error, TimeoutError):
                 continue
@@ -162,9 +174,11 @@ class Verifier:
     def gradients(self, module: nn.Module, cases: Sequence[Case]) -> Failure | None:
         runner = self.reference.runner(module)
         measure = functools.partial(_gradients, names=self._names)
+        accepted = {case.sample for case in cases if case.cached}
 
         def check(sample: Sample) -> Failure | None:
-            want = measure(self.reference.run, sample) if self.reference.accepts(sample) else None
+            is_valid = sample in accepted or self.reference.accepts(sample)
+            want = measure(self.reference.run, sample) if is_valid else None
             if want is None:
                 return None
             got = measure(runner, sample)
@@ -177,13 +191,16 @@ class Verifier:
             floor = 1e-7 * max(
                 (float(g[g.isfinite()].abs().max()) for g in want.values() if g.isfinite().any()), default=0
             )
-            found = self.comparison.difference(got, want, lambda at: max(noise(at), floor), "gradient")
+            found = self.comparison.difference(
+                got, want, lambda at, enough: floor if floor >= enough else max(noise(at, enough), floor), "gradient"
+            )
             return Failure("gradients", sample, found, check) if found else None
 
-        plain = [case.sample for case in cases if not case.sample.traits]
-        return next(
-            filter(None, map(check, plain[:GRADIENT_INPUTS] + plain[GRADIENT_INPUTS:][-GRADIENT_INPUTS:])), None
-        )
+        chosen = [case.sample for case in cases if not case.sample.traits]
+        if self.reference.budget.is_tight:
+            chosen = sorted(chosen, key=Sample.elements)[: self.reference.budget.scaled(2 * GRADIENT_INPUTS, 1)]
+        chosen = chosen[:GRADIENT_INPUTS] + chosen[GRADIENT_INPUTS:][-GRADIENT_INPUTS:]
+        return next(filter(None, map(check, progress.counted("comparing gradients", chosen))), None)
 
 
 def _some_parameters(module: nn.Module) -> dict[str, torch.Tensor]:

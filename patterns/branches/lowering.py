@@ -19,7 +19,7 @@ from autofix.patterns.loops.collected import accept_optional_items
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site
-from autofix.source.layout import block, lines
+from autofix.source.layout import block, branch_comments, lines
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,15 @@ def lower_branch(site: Site, branch: ast.If | ast.IfExp, style: Style) -> Edit:
     edit.sides[branch.test] = names[0]
     ending = "" if returns else f"return {tuple_code(results)}"
     functions = [
-        block(f"def {name}({', '.join(operands)})", *map(site.block, side), ending) for name, side in zip(names, sides)
+        block(
+            f"def {name}({', '.join(operands)})",
+            site.block(side[0]),
+            closing,
+            *map(site.block, side[1:]),
+            ending,
+            comment=opening,
+        )
+        for name, side, (opening, closing) in zip(names, sides, branch_comments(site.source, branch))
     ]
     counts = [f"{option}={len(found)}" for option, found in (("written", written), ("grown", grown)) if found]
     call = _call(site, branch, style, names, operands + counts)

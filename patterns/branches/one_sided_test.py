@@ -16,7 +16,7 @@ from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
 from autofix.torch_private import TorchDispatchMode, tree_leaves
-from autofix.verification.compare import Comparison
+from autofix.verification.compare import Comparison, no_noise
 from autofix.verification.coverage import Watched, find_rare_outcomes
 from autofix.verification.suite import Case
 
@@ -150,7 +150,7 @@ def _is_the_same(site: Site, test: ast.expr, kept: bool, cases: list[Case]) -> b
     for case in cases[:MOST_INPUTS]:
         before, after = _Operations(free.held), _Operations(one_sided.held)
         want, got = free(case.sample, before), one_sided(case.sample, after)
-        if got.error or before.seen != after.seen or Comparison().difference(got.result, want.result, lambda _: 0.0):
+        if got.error or before.seen != after.seen or Comparison().difference(got.result, want.result, no_noise):
             return False
     return True
 

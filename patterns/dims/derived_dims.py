@@ -112,7 +112,7 @@ def _require_forced(site: Site, derived: dict[str, Linear]) -> None:
     # Where a size, or the root that it implies, is 1, anything passes by broadcasting.
     nearby = [s for s in nearby if min(s.values()) > 1 and all(s[n] > f.scale + f.offset for n, f in derived.items())]
     for sizes in (*known, *nearby):
-        if not obeys(sizes) and (sizes in known or runs_at(suite.space, suite.reference.accepts, sizes, attempts=3)):
+        if not obeys(sizes) and (sizes in known or runs_at(suite.space, suite.reference.may_accept, sizes, attempts=3)):
             raise Decline(f"the original also accepts {', '.join(f'{name} = {size}' for name, size in sizes.items())}")
 
 

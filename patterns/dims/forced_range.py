@@ -73,14 +73,15 @@ class ForcedRange(Pattern):
         beyond += [size for size in (high + 1, high + 2, 2 * high) if high < (declared_high or FAR) >= size]
         if not beyond:
             return
-        if high + 1 in beyond and high + 1 > symbol.example * suite.space.growth / 2:
-            raise Decline(
-                f"sizes above {high} cost too much to try on the original; declare max={high} if that is the limit"
-            )
-        example = suite.shapes.sizes_of(suite.reference.example)
+        example, reference = suite.shapes.sizes_of(suite.reference.example), suite.reference
         for size in beyond:
-            if runs_at(suite.space, suite.reference.accepts, suite.space.following(example | {symbol.name: size}), 4):
+            sizes = suite.space.following(example | {symbol.name: size})
+            if runs_at(suite.space, reference.accepts, sizes, 4):
                 raise Decline(f"the original accepts {symbol.name} = {size}")
+            if not suite.space.can_draw(sizes) or runs_at(suite.space, reference.may_accept, sizes, 4):
+                raise Decline(
+                    f"{symbol.name} = {size} costs too much to try on the original; declare the range that it takes"
+                )
         top = None if high == FAR else high
         edit = site.edit(f"the model accepts {symbol.name} only from {low}" + (f" to {top}" if top else ""))
         edit.refinement = Refinement(ranges={symbol.name: (low, top)})

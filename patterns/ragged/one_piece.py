@@ -15,7 +15,7 @@ from autofix.rewrite.pattern import EXPORTING, Decline, Example, Pattern
 from autofix.rewrite.site import Site
 from autofix.source.layout import block, lines
 from autofix.torch_private import TorchDispatchMode
-from autofix.verification.compare import Comparison
+from autofix.verification.compare import Comparison, no_noise
 
 
 class OnePiece(Pattern):
@@ -112,11 +112,7 @@ def _is_only_joined(site: Site, node: ast.AST, axis: int) -> bool:
     for case in suite.observed:
         before, after = _OperationNames(), _OperationNames()
         want, got = apart(case.sample, before), joined(case.sample, after)
-        if (
-            got.error
-            or before.names != after.names
-            or Comparison(0, 0).difference(got.result, want.result, lambda _: 0)
-        ):
+        if got.error or before.names != after.names or Comparison(0, 0).difference(got.result, want.result, no_noise):
             return False
     return True
 

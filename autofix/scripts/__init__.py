@@ -1,0 +1,1 @@
+"""Runs a user's script once, and repairs the model at each of its export calls."""

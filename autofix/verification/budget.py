@@ -1,0 +1,33 @@
+"""How many inputs a model can afford, and how costly each may be."""
+
+from __future__ import annotations
+
+from autofix.verification.cost import Cost
+
+MOST_INPUTS, FEWEST_INPUTS = 200, 8
+SECONDS = 1.5
+"""Nominal, for one pass of the original over all inputs."""
+SECONDS_PER_OPERATION = 1e-3
+"""More for a model that takes long to export."""
+LARGEST_TENSOR = 1.6e7
+
+
+class Budget:
+    def __init__(self, example: Cost) -> None:
+        self.seconds = SECONDS + SECONDS_PER_OPERATION * example.operations
+        self._share = min(self.seconds / max(example.seconds, 1e-9) / MOST_INPUTS, 1)
+        self.is_tight = self._share < 1
+        """Whether the whole model is too costly to run on the usual number of inputs."""
+        self.inputs = self.scaled(MOST_INPUTS, FEWEST_INPUTS)
+        factor = min(max(self.seconds / max(example.seconds, 1e-9), 2.1), 6)
+        operations, largest = max(30 * example.operations, 20_000), max(2.1 * example.largest, LARGEST_TENSOR)
+        self.most = example.times(factor, Cost(operations, 2e8, 4e10))._replace(largest=largest)
+        """For an input at the end of a range, or aimed at a guard."""
+        factor = max(6 * self._share, 1.6)
+        self.usual = example.times(factor, Cost(operations, 1e7, 5e8))._replace(largest=largest)
+        self.cheap = example.times(3 if self._share > 0.2 else 1.05, Cost(2000, 2e6, 1e8, LARGEST_TENSOR))
+        """For an input that facts and quick checks run again and again."""
+
+    def scaled(self, count: int, least: int) -> int:
+        """Return the part of a count of whole runs that this model can afford."""
+        return max(int(count * self._share), min(least, count))
