@@ -136,8 +136,17 @@ def export(
                 return guard
         progress.stage("decomposing")
         guards, watch.checkpoint = Guards(watch, suite.shapes, patches), lambda: None
-        with watch.watching():
-            lowered = exported.run_decompositions()
+        try:
+            with watch.watching():
+                lowered = exported.run_decompositions()
+        except Exception:
+            # If the back end fails too, torch's own error is the one that says where and why.
+            with contextlib.suppress(Rejected):
+                if not target.needs_lowered:
+                    return Program(
+                        exported, exported, deployed(exported, exported), guards, target, adapt, untried, bool(written)
+                    )
+            raise
         return Program(exported, lowered, deployed(exported, lowered), guards, target, adapt, untried, bool(written))
     except Rejected as rejected:
         stack = torch_private.parse_stack(rejected.node.meta.get("stack_trace") or "" if rejected.node else "")

@@ -22,8 +22,10 @@ LARGEST_INTEGER = 2**31 - 2
 MASK_FILL = -1e4
 
 
-def infer_space(shapes: Shapes, constants: Constants, growth: float, accepts: Accepts, is_cheap: Accepts) -> InputSpace:
-    """`is_cheap` accepts only inputs that cost about as much as the example."""
+def infer_space(
+    shapes: Shapes, constants: Constants, growth: float, accepts: Accepts, is_cheap: Accepts, is_frugal: bool
+) -> InputSpace:
+    """`is_cheap` accepts only inputs that cost about as much as the example. `is_frugal` saves runs."""
     space = InputSpace(shapes, constants, growth)
     for index, leaf in enumerate(shapes.example.leaves):
         if not isinstance(leaf, torch.Tensor):
@@ -39,7 +41,7 @@ def infer_space(shapes: Shapes, constants: Constants, growth: float, accepts: Ac
             space.packings.append(packing)
         else:
             space.values[index] = _as_integers(shapes, index, accepts, is_cheap)
-    _SizeProbe(space, accepts).infer()
+    _SizeProbe(space, accepts, is_frugal).infer()
     return space
 
 
@@ -138,8 +140,8 @@ def _largest(holds: Callable[[int], bool], good: int, limit: int) -> int:
 class _SizeProbe:
     """Finds the sizes that the model does not let vary alone, and what they follow."""
 
-    def __init__(self, space: InputSpace, accepts: Accepts) -> None:
-        self._space, self._accepts = space, accepts
+    def __init__(self, space: InputSpace, accepts: Accepts, is_frugal: bool) -> None:
+        self._space, self._accepts, self._is_frugal = space, accepts, is_frugal
         self._example = {name: symbol.example for name, symbol in space.shapes.symbols.items()}
 
     def infer(self) -> None:
@@ -173,7 +175,7 @@ class _SizeProbe:
         for at, symbol in loose:
             equal = [(other, s) for other, s in loose if s.example == symbol.example and not is_mask[other]]
             equal = [(other, s) for other, s in equal if (other[1] == 0) == (at[1] == 0)]
-            if is_mask[at] and equal:
+            if is_mask[at] and equal and all(s.name != symbol.name for _, s in equal):
                 _, masked = min(equal, key=lambda pair: (abs(pair[0][0] - at[0]), from_end(pair[0]) != from_end(at)))  # noqa: B023
                 self._space.links[symbol.name] = Link(Linear(masked.name), exact=True)
 
@@ -194,6 +196,10 @@ class _SizeProbe:
         # Size 1 proves nothing: it broadcasts.
         trials = [symbol.example + step for step in (1, 2, 5, -1, -2, -5)]
         trials = [size for size in trials if max(symbol.low, 2) <= size <= (symbol.high or size)]
+        # A model that takes both sizes next to the example's has no step. Larger ones cost more to try.
+        nearest = [size for size in (symbol.example - 1, symbol.example + 1) if size in trials]
+        if self._is_frugal and nearest and all(self._runs_at({symbol.name: size}) for size in nearest):
+            return True
         needed = math.ceil(len(trials) * 2 / 3)
         accepted = (size for size in sorted(trials) if self._runs_at({symbol.name: size}))
         return len(list(itertools.islice(accepted, needed))) == needed

@@ -26,7 +26,9 @@ def variable_axes(reference: Reference, example: Sample) -> set[tuple[int, int]]
     if not axes:
         return set()
     shapes = read_shapes(reference.pristine, example, spec_with(reference.pristine, example, set(axes)))
-    space = infer_space(shapes, Constants(), reference.growth, reference.accepts, reference.is_cheap)
+    space = infer_space(
+        shapes, Constants(), reference.growth, reference.accepts, reference.is_cheap, reference.budget.is_tight
+    )
     sizes = shapes.sizes_of(example)
 
     def accepts(at: dict[str, int], seed: int) -> bool:

@@ -69,7 +69,10 @@ def sections(report: Report) -> dict[str, list[str]]:
         "Padded sizes": report.maxima,
         "Input relations": report.relations,
         "Sizes tried": (_sizes_text(report, name) for name in report.size_ranges),
-        "Compared alone": (f"{name} on {count} inputs" for name, count in report.functions.items()),
+        "Compared alone": (
+            f"{name} on {count} inputs" if count else f"{name}: only within the whole model"
+            for name, count in report.functions.items()
+        ),
         "Inputs by branch": branches,
         "Largest error": (
             f"{where}: {error:.1e} of the output's size" for where, error in report.largest_errors.items()

@@ -128,6 +128,8 @@ class OnnxCall(ExportCall):
 
 
 class _AsCalled(Onnx):
+    needs_lowered = False
+
     def __init__(self, call: OnnxCall, example: Sample | None) -> None:
         self._call, self._example = call, example
         self.keeps_size_one = isinstance(call.model, nn.Module)

@@ -17,6 +17,7 @@ from torch.export import ExportedProgram
 from autofix import progress
 from autofix.attempt import Attempt
 from autofix.diagnose.export import quiet
+from autofix.diagnose.obstacle import Kind
 from autofix.errors import InputError, Unfinished
 from autofix.job import Job
 from autofix.rebuild.modules import copy_module
@@ -149,7 +150,7 @@ class Repairs:
                     return kept
             result = run_repair(self._timed(job), self._always_generates, earlier, suite, held.ending if held else None)
             takes_grown = is_grown(job, result.suite) and not result.suite.target.keeps_size_one
-            if result.module is None and is_grown(job, result.suite) and not takes_grown:
+            if is_grown(job, result.suite) and not takes_grown and _fails_on_target(result):
                 progress.say("trying again with an example that has no dynamic size of 1")
                 job, takes_grown = replace(job, backend=call.backend(takes_grown=True)), True
                 result = run_repair(self._timed(job), self._always_generates, earlier, result.suite)
@@ -200,9 +201,15 @@ class Repairs:
         return frozen, (export, result)
 
 
+def _fails_on_target(result: Result) -> bool:
+    finding = result.ending.finding
+    differs = finding.failure is not None and finding.failure.stage.startswith(result.suite.target.name)
+    return not finding.holds and (differs or any(each.kind is Kind.TARGET for each in finding.obstacles))
+
+
 def _note_switch(report: Report, call: TracerCall, frozen: list[Blocker], remedy: str) -> None:
     place = (display_path(call.place.path), call.place.line) if call.place else (None, None)
-    frozen = frozen or [Blocker("mismatch", f"{call.title} would freeze the patched code", *place)]
+    frozen = frozen or [Blocker(Kind.MISMATCH.value, f"{call.title} would freeze the patched code", *place)]
     report.blockers[:0] = [replace(blocker, pattern=EXPORTER) for blocker in frozen]
     report.fixes[:0] = [Fix(EXPORTER, remedy, *place) for _ in frozen]
     report.verdict = "verified" if report.verdict == "unchanged" else report.verdict

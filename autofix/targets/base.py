@@ -76,6 +76,8 @@ class Target:
     """Patterns that would emit one of these come last."""
     tracing_test = "torch.compiler.is_exporting()"
     """How a patch tells tracing from eager mode."""
+    needs_lowered = True
+    """False if only its own decompositions must succeed, and not torch's default ones."""
     keeps_size_one = False
     """Whether its own export keeps an axis dynamic that is 1 in the example."""
     respells = False

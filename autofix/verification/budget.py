@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from autofix.verification.cost import Cost
 
-MOST_INPUTS, FEWEST_INPUTS = 200, 8
+MOST_INPUTS, FEWEST_INPUTS = 200, 6
 SECONDS = 1.5
 """Nominal, for one pass of the original over all inputs."""
 SECONDS_PER_OPERATION = 1e-3
@@ -20,7 +20,7 @@ class Budget:
         """Whether the whole model is too costly to run on the usual number of inputs."""
         self.inputs = self.scaled(MOST_INPUTS, FEWEST_INPUTS)
         factor = min(max(self.seconds / max(example.seconds, 1e-9), 2.1), 6)
-        operations, largest = max(30 * example.operations, 20_000), max(2.1 * example.largest, LARGEST_TENSOR)
+        operations, largest = max(30 * example.operations, 20_000), max(1.6 * example.largest, LARGEST_TENSOR)
         self.most = example.times(factor, Cost(operations, 2e8, 4e10))._replace(largest=largest)
         """For an input at the end of a range, or aimed at a guard."""
         factor = max(6 * self._share, 1.6)

@@ -71,6 +71,11 @@ def ordinary(values: torch.Tensor) -> torch.Tensor:
     return small if small.any() else values.isfinite()
 
 
+def largest(values: torch.Tensor) -> float:
+    """Return the largest absolute value, or NaN if any value is."""
+    return float(torch.stack(values.aminmax()).abs().max()) if values.numel() else 0.0
+
+
 class Comparison:
     def __init__(self, rtol: float | None = None, atol: float | None = None) -> None:
         self._rtol, self._atol = rtol, atol
@@ -107,9 +112,21 @@ class Comparison:
         elif not b.is_floating_point():
             error = float((a.double() - b.double()).abs().max())
             found = Difference(place, f"differs in {int((a != b).sum())} of {b.numel()} values", error, 0.0)
+        elif self._is_plainly_close(a, b):
+            return None
         else:
             return self._float_difference(place, a.double(), b.double(), b.dtype, noise)
         return None if noise(place, math.inf) == math.inf else found
+
+    def _is_plainly_close(self, got: torch.Tensor, want: torch.Tensor) -> bool:
+        """Settle the usual case without copies in float64, which for a large result would be the peak of memory."""
+        scale = largest(want)
+        if self._atol is not None or want.dtype != torch.float32 or not 0 < scale < MASK_FILL:
+            return False
+        error = largest(got - want) / scale
+        if error <= _RELATIVE[want.dtype]:
+            self.largest_error = max(self.largest_error, error)
+        return error <= _RELATIVE[want.dtype]
 
     def _float_difference(
         self, place: str, got: torch.Tensor, want: torch.Tensor, dtype: torch.dtype, noise: Noise
@@ -128,14 +145,14 @@ class Comparison:
         allowed = rtol * size + (relative * scale + torch.finfo(dtype).tiny if self._atol is None else self._atol)
         if (error > allowed).any() and self._atol is None:
             allowed = allowed + NOISE_FACTOR * noise(place, float((error - allowed).max()) / NOISE_FACTOR)
-        elif scale:
-            self.largest_error = max(self.largest_error, float((error / size.clamp(min=scale)).max()))
         if not (error > allowed).any():
+            if scale:
+                self.largest_error = max(self.largest_error, float((error / size.clamp(min=scale)).max()))
             return None
         worst = int((error - allowed).argmax())
-        largest, tolerance = float(error[worst]), float(allowed[worst])
-        text = f"is off by {largest:.2g} on values of size {scale:.2g} (tolerance {tolerance:.2g})"
-        return Difference(place, text, largest, tolerance)
+        off, tolerance = float(error[worst]), float(allowed[worst])
+        text = f"is off by {off:.2g} on values of size {scale:.2g} (tolerance {tolerance:.2g})"
+        return Difference(place, text, off, tolerance)
 
 
 def _same_container(got: Any, want: Any) -> bool:

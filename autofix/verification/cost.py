@@ -60,7 +60,7 @@ class Meter(TorchDispatchMode):
     def __init__(self, limit: Cost = UNLIMITED) -> None:
         super().__init__()
         self.cost = Cost()
-        self.by_operator: dict[str, Cost] = defaultdict(Cost)
+        self.by_operator: dict[str, list[Cost]] = defaultdict(list)
         self.reads_values = False
         """Whether tensor values may have decided how much work there was."""
         self._limit = limit
@@ -81,7 +81,8 @@ class Meter(TorchDispatchMode):
         return result
 
     def _count(self, name: str, cost: Cost) -> None:
-        self.cost, self.by_operator[name] = self.cost.plus(cost), self.by_operator[name].plus(cost)
+        self.cost = self.cost.plus(cost)
+        self.by_operator[name].append(cost)
         if self.cost.exceeds(self._limit):
             raise TooCostly
 
@@ -131,29 +132,42 @@ def _foreseen(name: str, args: Sequence[Any]) -> tuple[float, float]:
     return 0, 0
 
 
+ByOperator = Mapping[str, list[Cost]]
+
+
 class Estimator:
-    """Predicts an input's cost from its sizes: each operator's cost grows as some power of each size."""
+    """Predicts an input's cost from its sizes: the cost of each call of an operator is a power of each size."""
 
-    def __init__(self, example: Mapping[str, int], by_operator: Mapping[str, Cost]) -> None:
-        self._example, self._by_operator = example, by_operator
-        self._powers: dict[str, dict[str, list[float]]] = {}
-
-    def learn(self, name: str, size: int, by_operator: Mapping[str, Cost]) -> None:
-        """Take the powers from a run in which only this size differed from the example's."""
-
-        def power(before: float, after: float) -> float:
-            return min(max(math.log(after / before, size / self._example[name]), 0), 2) if before and after else 1
-
-        self._powers[name] = {
-            operator: list(map(power, cost, by_operator.get(operator, Cost())))
-            for operator, cost in self._by_operator.items()
-        }
+    def __init__(
+        self, example: Mapping[str, int], costs: ByOperator, probes: Mapping[str, tuple[int, ByOperator]]
+    ) -> None:
+        """`probes` hold, for each size, another value of it and the costs of a run in which only that differed."""
+        self._example = {name: example[name] for name in probes}
+        self._terms: dict[tuple[Cost, ...], Cost] = defaultdict(Cost)
+        """The example's cost, split by its powers."""
+        for operator, calls in costs.items():
+            runs = [(size / example[name], other.get(operator, [])) for name, (size, other) in probes.items()]
+            # Calls that a loop or a branch adds cannot be paired, and count as growing at most in proportion.
+            is_paired = all(len(other) == len(calls) for _, other in runs)
+            for index, cost in enumerate(calls if is_paired else [_total(calls)]):
+                powers = tuple(
+                    _powers(cost, other[index] if is_paired else _total(other), ratio, 3 if is_paired else 1)
+                    for ratio, other in runs
+                )
+                self._terms[powers] = self._terms[powers].plus(cost)
 
     def cost(self, sizes: Mapping[str, int]) -> Cost:
-        total = Cost()
-        for operator, cost in self._by_operator.items():
-            for name, powers in self._powers.items():
-                ratio = max(sizes[name], 1) / self._example[name]
-                cost = Cost(*(part * ratio**power for part, power in zip(cost, powers[operator])))
-            total = total.plus(cost)
-        return total
+        ratios = [max(sizes[name], 1) / size for name, size in self._example.items()]
+
+        def scaled(cost: Cost, powers: tuple[Cost, ...]) -> Cost:
+            return Cost(*(part * math.prod(map(pow, ratios, each)) for part, *each in zip(cost, *powers)))
+
+        return _total([scaled(cost, powers) for powers, cost in self._terms.items()])
+
+
+def _total(costs: list[Cost]) -> Cost:
+    return functools.reduce(Cost.plus, costs, Cost())
+
+
+def _powers(before: Cost, after: Cost, ratio: float, most: int) -> Cost:
+    return Cost(*(round(min(max(math.log(b / a, ratio), 0), most), 1) if a and b else 0 for a, b in zip(before, after)))

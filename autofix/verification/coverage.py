@@ -115,7 +115,8 @@ def _exercise(suite: Suite, patches: PatchSet, watched: list[Watched], search: b
     cost, budget = suite.reference.cost, suite.reference.budget
     enough, observed = budget.scaled(ENOUGH, 1), budget.scaled(OBSERVED, 3)
     # Cheap ones first, since witnesses are run often.
-    for done, case in enumerate(sorted(suite.cases, key=lambda case: case.cost.elements > CHEAP_ELEMENTS)):
+    cases = sorted(suite.cases, key=lambda case: case.cost.elements > CHEAP_ELEMENTS)
+    for done, case in enumerate(dict.fromkeys([*suite.observed, *suite.cheap]) if budget.is_tight else cases):
         is_costly = (
             budget.is_tight or done * cost.operations > COUNTED_OPERATIONS or case.cost.elements > CHEAP_ELEMENTS
         )
@@ -132,28 +133,27 @@ def _exercise(suite: Suite, patches: PatchSet, watched: list[Watched], search: b
     searched = {each.question for each in watched}
     draws *= not searched <= suite.searched
     suite.searched |= searched
-    samples, scout, spent = suite.more_samples(draws), runner, 0.0
+    samples, scout, end = suite.more_samples(draws), runner, suite.replay.seconds + budget.seconds
     if budget.is_tight and draws and is_rare(wanted, enough):
         hollow: Any = probed(suite, patches, nodes, see).function
         scout = suite.reference.runner(suite.replay.install(hollow, list(untouched(suite.reference.pristine, hollow))))
         samples = suite.cheap_samples(min(draws, REPLAYED_DRAWS), "search")
     for sample in samples:
-        if not is_rare(wanted, enough) or (budget.is_tight and spent > budget.seconds):
+        if not is_rare(wanted, enough) or (budget.is_tight and suite.replay.seconds > end):
             break
         if suite.reference.device.type != "cpu" and (
             Trait.STRAY in sample.traits or not suite.reference.accepts(sample)
         ):
             continue
-        suite.replay.arguments.clear()
-        found = outcomes(
-            sample, meter := Meter(budget.usual._replace(operations=max(10 * cost.operations, 5000))), scout
-        )
+        with suite.replay.metering(budget.usual._replace(operations=max(10 * cost.operations, 5000))) as meter:
+            found = outcomes(sample, meter, scout)
         if scout is not runner and is_rare(found, enough):
-            found, spent = outcomes(sample, Meter(budget.usual)), spent + cost.seconds
-        spent += meter.cost.seconds
+            # Replayed results need not fit the input, so the real model has the last word.
+            with suite.replay.metering(budget.usual) as meter:
+                found = outcomes(sample, meter)
         if is_rare(found, enough) and (added := suite.add(sample)):
             suite.witnesses.append(added)
-            suite.trace(suite.reference.run, sample)
+            suite.trace([sample])
             for each, outcome in found:
                 counts[each][outcome] += 1
     return counts

@@ -26,7 +26,6 @@ from autofix.rebuild.builder import Builder
 from autofix.rebuild.modules import copy_module
 from autofix.source.files import FunctionId
 from autofix.torch_private import tree_flatten, tree_unflatten
-from autofix.verification.cost import Meter
 from autofix.verification.emulation import as_if_exporting
 from autofix.verification.reference import CPU, Reference
 from autofix.verification.stand_ins import Replay, untouched
@@ -99,17 +98,17 @@ class FunctionFuzzer:
         for code, calls in self._calls(inner).items():
             key = inner[code][0]
             progress.stage(f"comparing {key.qualname} alone", self._count)
+            alone.inputs[key.qualname] += 0
             for index, (call, sample, names) in enumerate(calls):
                 draws = self._varied(sample, random.Random(f"{self._job.seed} {index}"), self._count // len(calls))
                 rebuilt: Any = self._builder.build(copy_module(call))
                 rebuilt.function = self._builder.clones.clone(call.function)
-                for failure in self._compared(call, rebuilt, sample, names, draws, Replay()):
+                for failure in self._compared(call, rebuilt, sample, names, draws, Replay(CALLS)):
                     # The model may never pass such values, so a check that turns them away is no fault.
                     if failure is not None and failure.error is None:
                         alone.failure = replace(failure, stage=f"{key.qualname} alone", function=key, names=names)
                         return alone
                     alone.inputs[key.qualname] += failure is None
-        alone.inputs = +alone.inputs
         return alone
 
     def _whole_with_stand_ins(self) -> int:
@@ -146,12 +145,13 @@ class FunctionFuzzer:
         # A fix may change what a function returns together with its caller. Only the whole model then compares.
         if verifier.check("alone", runner, first):
             return
-        operations = seconds = 0.0
+        operations, end = 0.0, replay.seconds + budget.seconds
         for done, sample in enumerate(draws):
-            if seconds > budget.seconds or (operations > OPERATIONS and done > CALLS):
+            if replay.seconds > end or (operations > OPERATIONS and done > CALLS):
                 return
-            outcome = reference.outcome(sample, meter := Meter(budget.usual))
-            operations, seconds = operations + meter.cost.operations, seconds + meter.cost.seconds
+            with replay.metering(budget.usual) as meter:
+                outcome = reference.outcome(sample, meter)
+            operations += meter.cost.operations
             progress.advance()
             if outcome.error is None:
                 yield verifier.check("alone", runner, sample, outcome)

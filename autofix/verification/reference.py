@@ -24,7 +24,7 @@ from autofix.rebuild.state import reachable
 from autofix.source.files import is_model_code
 from autofix.source.render import display_path
 from autofix.verification.budget import Budget
-from autofix.verification.compare import Noise, as_tensor, flatten, ordinary
+from autofix.verification.compare import MASK_FILL, Noise, as_tensor, flatten, largest, ordinary
 from autofix.verification.cost import Cost, Meter, TooCostly
 from autofix.verification.float64 import Float32Kernels, Float64Operands
 from autofix.verification.running import Outcome, ParameterGuard, Runner
@@ -227,6 +227,8 @@ def _gaps(want: dict[str, Any], other: dict[str, Any]) -> dict[str, float]:
             gaps[place] = math.inf
         elif not a.is_floating_point():
             gaps[place] = 0.0 if torch.equal(a, b) else math.inf
+        elif a.dtype == torch.float32 and largest(a) < MASK_FILL and (gap := largest(b - a)) < math.inf:
+            gaps[place] = gap
         elif not torch.equal(a.isfinite(), b.isfinite()):
             gaps[place] = math.inf
         else:

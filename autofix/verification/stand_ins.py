@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import copy
+import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import nn
 
 from autofix.torch_private import tree_leaves, tree_map_only
 from autofix.verification.compare import flatten
-from autofix.verification.cost import TooCostly
+from autofix.verification.cost import Cost, Meter, TooCostly
 from autofix.verification.float64 import widened
 
 FEWEST_PARAMETERS = 4096
@@ -33,11 +34,21 @@ def untouched(original: nn.Module, rebuilt: nn.Module, prefix: str = "") -> Iter
 class Replay:
     """Each submodule runs once for each shape of its arguments. Later calls get that result, whatever their values."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_shapes: int) -> None:
+        self._most_shapes = most_shapes
+        self.real_runs: Counter[str] = Counter()
         self._results: dict[Any, Any] = {}
-        self._stored = 0
+        self._stored, self.seconds = 0, 0.0
         self.arguments: list[Any] = []
         """The tensors of each call, which must be compared since the results do not depend on them."""
+
+    @contextlib.contextmanager
+    def metering(self, limit: Cost) -> Iterator[Meter]:
+        """Yield a meter for one run, and add its time to `seconds` unless it was spent on results to replay."""
+        runs = self.real_runs.total()
+        yield (meter := Meter(limit))
+        self.seconds += meter.cost.seconds * (self.real_runs.total() == runs)
+        self.arguments.clear()
 
     def install(self, module: nn.Module, names: list[str]) -> nn.Module:
         for name in names:
@@ -52,11 +63,12 @@ class Replay:
             self.arguments.append([tensor.clone() for tensor in tensors])
             key = name, *kwargs, *map(_form, leaves)
             if key not in self._results:
-                if self._stored > STORED_ELEMENTS:
+                if self._stored > STORED_ELEMENTS or self.real_runs[name] >= self._most_shapes:
                     raise TooCostly
+                self.real_runs[name] += 1
                 self._results[key] = real(*args, **kwargs)
                 self._stored += sum(x.numel() for x in flatten(self._results[key]).values() if torch.is_tensor(x))
-            result = copy.deepcopy(self._results[key])
+            result = tree_map_only(torch.Tensor, torch.clone, self._results[key])
             is_precise = any(tensor.dtype == torch.float64 for tensor in tensors)
             return tree_map_only(torch.Tensor, widened, result) if is_precise else result
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
@@ -55,7 +56,7 @@ class Suite:
     def __init__(self, job: Job, reference: Reference, spec: Any, also_trace: nn.Module | None = None) -> None:
         self.reference, self._job, self.target, self.spec = reference, job, target_of(job), spec
         self.is_filled = False
-        self.replay = Replay()
+        self.replay = Replay(reference.budget.scaled(2 * OBSERVED, 4))
         self._count = job.examples or reference.budget.inputs
         self._observed = reference.budget.scaled(OBSERVED, 3)
         self._spent_on_large = 0.0
@@ -76,7 +77,7 @@ class Suite:
         self._runners = [reference.run, *([reference.runner(also_trace)] if also_trace else [])]
         for module in (reference.pristine, also_trace):
             self.constants.read_module(module or nn.Module())
-        outcome, *_ = [self.trace(runner, reference.example) for runner in self._runners]
+        outcome, *_ = [runner(reference.example, self._recording(runner)) for runner in self._runners]
         if outcome.error is not None:
             raise InputError(eager_failure(outcome.error))
         self._keep(reference.example, outcome)
@@ -84,12 +85,19 @@ class Suite:
     @functools.cached_property
     def space(self) -> InputSpace:
         reference = self.reference
-        return infer_space(self.shapes, self.constants, reference.growth, reference.accepts, reference.is_cheap)
+        return infer_space(
+            self.shapes,
+            self.constants,
+            reference.growth,
+            reference.accepts,
+            reference.is_cheap,
+            reference.budget.is_tight,
+        )
 
     @functools.cached_property
     def _estimator(self) -> Estimator:
         reference, space, example = self.reference, self.space, self.shapes.sizes_of(self.reference.example)
-        estimator = Estimator(example, reference.by_operator)
+        probes = {}
         for symbol in space.free_symbols():
             sizes = [space.aligned(symbol, size) for size in (2 * symbol.example, symbol.example // 2)]
             for size in (each for each in sizes[:: -1 if reference.budget.is_tight else 1] if each != symbol.example):
@@ -98,9 +106,9 @@ class Suite:
                     Meter(reference.budget.most),
                 )
                 if sample and reference.outcome(sample, meter).error is None:
-                    estimator.learn(symbol.name, size, meter.by_operator)
+                    probes[symbol.name] = size, meter.by_operator
                     break
-        return estimator
+        return Estimator(example, reference.by_operator, probes)
 
     def fill(self) -> None:
         """Draw the run's inputs. The early ones are traced, since they may reach code that the example does not."""
@@ -115,7 +123,7 @@ class Suite:
             space.is_picky = True
             self._take(generate.random_samples(space, f"picky {job.seed}"), early + 1 - len(self.cases))
         early = len(self.cases) - 1
-        self._trace(case.sample for case in self.cases[1:])
+        self.trace(case.sample for case in self.cases[1:])
         self._add_given()
         traced = len(self.cases)
         groups = [
@@ -130,7 +138,7 @@ class Suite:
         self.cases[1:] = [case for row in mixed for case in row if case]
         # The example's shapes with other values tell what follows sizes from what follows data.
         self.witnesses += self._take(generate.same_shape_samples(space, job.seed), same_shape)
-        self._trace(case.sample for case in self.observed[1:] if case not in first)
+        self.trace(case.sample for case in self.observed[1:] if case not in first)
         check_sources(self.calls.executed)
         for symbol in space.free_symbols():
             self._add_ends(symbol)
@@ -235,17 +243,21 @@ class Suite:
     def _estimate(self, sample: Sample) -> Cost:
         return self._estimator.cost(self.shapes.sizes_of(sample))
 
-    def _trace(self, samples: Iterable[Sample]) -> None:
+    def trace(self, samples: Iterable[Sample]) -> None:
+        """Record the calls and the constants that these inputs reach. Where runs are costly, `add` has done so."""
         for sample in samples:
-            for runner in self._runners:
-                self.trace(runner, sample)
+            for runner in self._runners[1:] if self.reference.budget.is_tight else self._runners:
+                runner(sample, self._recording(runner))
 
-    def trace(self, runner: Runner, sample: Sample) -> Outcome:
-        return runner(sample, self.calls.recording(self.constants.read_frame, runner.held))
+    def _recording(self, runner: Runner) -> contextlib.AbstractContextManager[None]:
+        return self.calls.recording(self.constants.read_frame, runner.held)
 
     def add(self, sample: Sample, meter: Meter | None = None) -> Case | None:
         """Keep the input if the original accepts it."""
-        return self._keep(sample, self.reference.outcome(sample, meter))
+        reference = self.reference
+        with self._recording(reference.run) if reference.budget.is_tight else contextlib.nullcontext():
+            outcome = reference.outcome(sample, meter)
+        return self._keep(sample, outcome)
 
     def _keep(self, sample: Sample, outcome: Outcome) -> Case | None:
         self._offered += 1

@@ -109,7 +109,14 @@ class Verifier:
         return self.eager(module, [Case(sample, None)]) or self.gradients(module, [Case(sample, None)])
 
     def program(self, program: Program, cases: Sequence[Case], excused: Excused) -> Failure | None:
-        failure = self._run_by(self.reference.runner(program.decomposed), "exported program", program, cases, excused)
+        budget, in_torch = self.reference.budget, cases
+        if budget.is_tight and not program.target.keeps_effects:
+            # The back end runs the ordinary ones. torch need only show which odd inputs the program refuses.
+            smallest = sorted(cases, key=lambda case: case.sample.elements())[: budget.scaled(len(cases), 1)]
+            in_torch = [case for case in cases if case in smallest or case.sample.traits & {Trait.STRAY, Trait.EMPTY}]
+        failure = self._run_by(
+            self.reference.runner(program.decomposed), "exported program", program, in_torch, excused
+        )
         if failure is None and not program.target.keeps_effects:
             # A back end drops run-time checks, so it cannot refuse what torch's own program may.
             refused = excused.samples
