@@ -2,10 +2,22 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint corpus docs
+DEMO := examples/export_encoder.py
+FLOORS := libcst==1.4.0 hypothesis==6.130.0 click==8.1.0 rich==13.0.0 sympy==1.13.3
 
-demo: $(VENV)/.installed
-	$(BIN)/autofix fix corpus/core/chunked_encoder.py:build --diff
+.PHONY: demo test lint corpus oldest newest docs
+
+demo: $(VENV)/.light
+	@printf '\n== Plain export fails: python $(DEMO)\n'
+	@$(BIN)/python $(DEMO) 2>&1 | grep -m 1 -E '^[A-Za-z_.]+(Error|SymNode): ' | cut -c 1-240
+	@printf '\n== The repair: autofix fix $(DEMO) -o $(VENV)/demo\n'
+	@$(BIN)/autofix fix $(DEMO) -o $(VENV)/demo --force
+	@printf '\n== The patched script works: python $(VENV)/demo/$(notdir $(DEMO))\n'
+	@$(BIN)/python $(VENV)/demo/$(notdir $(DEMO))
+	@printf '\nNext:\n'
+	@printf '  %-52s%s\n' '$(BIN)/autofix check your_export_script.py' 'list what blocks your model' \
+		'$(BIN)/autofix fix your_export_script.py -o out' 'repair it' \
+		'$(BIN)/pip install -e ".[onnx]"' 'for scripts that export to ONNX'
 
 test: $(VENV)/.installed
 	$(BIN)/pytest -q -n 2 --dist worksteal
@@ -20,11 +32,26 @@ corpus: $(VENV)/.installed
 		--skip-refused --jobs 2
 	$(BIN)/autofix corpus corpus packed_lstm_tagger streaming_gru_detector --target onnx --jobs 2
 
+# The lowest versions that pyproject.toml allows, apart from torch's.
+oldest: $(VENV)/.installed
+	$(BIN)/pip install -q --upgrade --no-deps --target $(VENV)/oldest $(FLOORS)
+	PYTHONPATH=$(abspath $(VENV))/oldest $(BIN)/pytest -q -n 2 tests/test_inputs.py tests/test_ownership.py tests/test_verifier.py
+
+# The newest torch that pip offers, in an environment of its own.
+newest:
+	$(PYTHON) -m venv $(VENV)-newest
+	$(VENV)-newest/bin/pip install -q --upgrade torch -e .
+	$(VENV)-newest/bin/autofix corpus corpus core --jobs 2
+
 docs: $(VENV)/.installed
 	$(BIN)/python docs/generate.py
 
-$(VENV)/.installed: pyproject.toml
+$(VENV)/.light: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q torch==2.13.0
+	$(BIN)/pip install -q -e .
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.light
 	$(BIN)/pip install -q -e ".[dev]"
 	touch $@

@@ -19,6 +19,8 @@ from autofix.source.files import is_model_code
 GRACE_SECONDS = 0.3
 """For reaching `check_time`, since an exception at an arbitrary place can leave torch's own state half changed."""
 REPEAT_SECONDS, POLL_SECONDS = 0.5, 0.05
+PATIENCE = 6
+"""How many interruptions a context manager may sit out."""
 
 
 class OutOfTime(TimeoutError):
@@ -66,7 +68,8 @@ class _Watchdog(threading.Thread):
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if self.interruptions > 1 and _has_expired():
             _raise_at_next_line()  # the model may keep what it swallows
-        check_time()
+        if self.interruptions > PATIENCE or not _is_switching_context(frame):
+            check_time()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -92,6 +95,15 @@ _current = _Current()
 
 def _has_expired() -> bool:
     return _current.watchdog is not None and time.monotonic() > min(_current.watchdog.ends, default=math.inf)
+
+
+def _is_switching_context(frame: FrameType | None) -> bool:
+    """Tell whether an exception here would leave a context half entered, such as one of torch's dispatch modes."""
+    while frame and not is_model_code(frame.f_code.co_filename):
+        if frame.f_code.co_name in ("__enter__", "__exit__"):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def check_time() -> None:

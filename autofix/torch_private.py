@@ -195,10 +195,15 @@ def many_recompiles() -> Any:
 
 def forget_control_flow() -> None:
     """Drop what Dynamo compiled for control-flow operators; trying those versions adds guards to a new export."""
+    # Dynamo keeps modules by name, and a job's files may have been imported anew.
+    importlib.import_module("torch._dynamo.symbolic_convert")._import_module.cache_clear()
     for function in (torch.cond, torch.while_loop, scan):
         for code in inspect.unwrap(function).__code__.co_consts:
             if isinstance(code, CodeType) and code.co_name.endswith(("_op_wrapper", "_flattened_scan")):
                 importlib.import_module("torch._dynamo").reset_code(code)
+        scope = inspect.unwrap(function).__globals__
+        for name in [name for name in scope if name.startswith("__import_") and not name.startswith("__import_torch")]:
+            del scope[name]
 
 
 def named_backend(name: str) -> Callable[..., Any]:

@@ -32,7 +32,8 @@ def rejections(path, seeds):
     for seed in range(1, seeds):
         with contained():
             other = replace(job, seed=seed)
-            examiner = Examiner(other, prepare(other))
+            (suite := prepare(other)).fill()
+            examiner = Examiner(other, suite)
             finding = examiner.compare(result.ending.attempt, result.ending.finding.program)
         if not finding.holds:
             found.append(f"seed {seed}: {finding.failure.stage}: {finding.failure.difference}")

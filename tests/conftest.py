@@ -25,11 +25,24 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
+def own_records(tmp_path_factory, monkeypatch):
+    """Keep the records of written files out of the user's own folder."""
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+
+
+@pytest.fixture(autouse=True)
 def fewer_collections():
     """What imports and torch's caches keep alive would be walked again by every full collection."""
     yield
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    (path := tmp_path / "my project").mkdir()
+    monkeypatch.chdir(path)
+    return path
 
 
 @pytest.fixture

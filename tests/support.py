@@ -1,13 +1,19 @@
 """What several test files share."""
 
 import importlib.util
+import os
+import runpy
+import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
 import torch
+from click.testing import CliRunner
 
 import autofix
+from autofix.cli.main import main
+from autofix.session import contained
 
 ROOT = Path(__file__).parents[1]
 HEADER = """\
@@ -25,6 +31,36 @@ from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence, pad_packed_s
 
 n, m, k = (torch.export.Dim(name, min=1, max=64) for name in "nmk")
 """
+MODEL = """\
+import torch
+from torch import nn
+
+
+class Gate(nn.Module):
+    def forward(self, x):
+        # keep this comment
+        if x.sum() > 0:
+            x = x * 2  # and this one
+        return x
+"""
+FACTORY = MODEL + '\n\ndef build():\n    return {"mod": Gate(), "args": (torch.ones(3),)}\n'
+
+
+def command(*arguments):
+    """Run the command in this process, on few inputs."""
+    quick = ["--examples", "24"] * (arguments[0] in ("fix", "check", "verify"))
+    return CliRunner().invoke(main, [arguments[0], *quick, *map(str, arguments[1:])], catch_exceptions=False)
+
+
+def program(*arguments, **environment):
+    """Run the command in a process of its own."""
+    line = [sys.executable, "-m", "autofix", *arguments]
+    return subprocess.run(line, capture_output=True, text=True, env=os.environ | environment)
+
+
+def run_script(path):
+    with contained():
+        runpy.run_path(path, run_name="__main__")
 
 
 def model_source(methods, layers="linear=nn.Linear(4, 4)"):

@@ -10,45 +10,18 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
-from support import ROOT
+from support import FACTORY, MODEL, ROOT, command
 
-from autofix.cli.main import main
 from autofix.errors import InputError
 from autofix.files.writing import write_all
 from autofix.rewrite.catalog import catalog
 
-MODEL = """\
-import torch
-from torch import nn
-
-
-class Gate(nn.Module):
-    def forward(self, x):
-        # keep this comment
-        if x.sum() > 0:
-            x = x * 2  # and this one
-        return x
-"""
-FACTORY = MODEL + '\n\ndef build():\n    return {"mod": Gate(), "args": (torch.ones(3),)}\n'
 WITHOUT_AUTOFIX = """
 import runpy, sys
 sys.modules["autofix"] = None
 sys.path.insert(0, "out")
 runpy.run_path("out/{}", run_name="__main__")
 """
-
-
-@pytest.fixture
-def folder(tmp_path, monkeypatch):
-    (path := tmp_path / "my project").mkdir()
-    monkeypatch.chdir(path)
-    return path
-
-
-def autofix(*arguments):
-    quick = ["--examples", "24"] * (arguments[0] in ("fix", "check", "verify"))
-    return CliRunner().invoke(main, [arguments[0], *quick, *arguments[1:]], catch_exceptions=False)
 
 
 def python(*arguments, **environment):
@@ -76,10 +49,10 @@ def test_script_is_repaired_and_runs_without_autofix(folder):
         print(program.module()(features, torch.tensor([30, 400]))[1].sum().item())
     """
     (folder / "script.py").write_text(textwrap.dedent(script))
-    result = autofix("fix", "script.py", "-o", "out", "--json", "--", "--width", "3")
+    result = command("fix", "script.py", "-o", "out", "--json", "--", "--width", "3")
     report = json.loads(result.stdout)
     assert (result.exit_code, report["verdict"]) == (0, "verified")
-    assert "fresh process" in report["verified_on"] and "fix 1:" in result.stderr
+    assert "as written" in report["verified_on"] and "fix 1:" in result.stderr
     assert (folder / "encoder.py").read_text() == model
     assert python("-c", WITHOUT_AUTOFIX.format("script.py")) == "built\n56\n"
 
@@ -94,9 +67,9 @@ def test_installed_package_is_patched_through_a_hook(folder, tmp_path, monkeypat
         "import torch\nfrom gates import Gate\n"
         "print(torch.export.export(Gate(), (torch.ones(2),)).module()(-torch.ones(2)))\n"
     )
-    refused = autofix("fix", "script.py", "--in-place")
+    refused = command("fix", "script.py", "--in-place")
     assert refused.exit_code == 2 and "installed file gates/gate.py" in refused.stderr
-    assert autofix("fix", "script.py", "-o", "out").exit_code == 0
+    assert command("fix", "script.py", "-o", "out").exit_code == 0
     assert (library / "gate.py").read_text() == MODEL
     assert "+++ b/gates/gate.py" in (folder / "out/changes.diff").read_text()
     assert python("-c", WITHOUT_AUTOFIX.format("script.py")) == "tensor([-1., -1.])\n"
@@ -110,7 +83,7 @@ def test_transformers_encoder_exports_from_the_written_files(folder):
     transformers = pytest.importorskip("transformers")
     installed = Path(transformers.__file__).parent / "models/videomae/modeling_videomae.py"
     digest = hashlib.sha256(installed.read_bytes()).digest()
-    assert autofix("fix", f"{ROOT}/corpus/zoo/videomae_masked.py:build", "-o", "out").exit_code == 0
+    assert command("fix", f"{ROOT}/corpus/zoo/videomae_masked.py:build", "-o", "out").exit_code == 0
     check = """
         import random, sys, torch
         sys.modules["autofix"] = None
@@ -129,23 +102,23 @@ def test_in_place_keeps_the_style_and_a_second_run_changes_nothing(folder):
     path = folder / "model.py"
     path.write_bytes(source.encode())
     path.chmod(0o750)
-    assert autofix("fix", "model.py:build", "--in-place").exit_code == 0
+    assert command("fix", "model.py:build", "--in-place").exit_code == 0
     patched = path.read_bytes().decode()
     assert patched.startswith("\ufeffimport torch\r\n") and patched.endswith(source[source.index("\t\treturn ξ") :])
     assert "\n" not in patched.replace("\r\n", "") and "\n    " not in patched
     assert "# keep this comment" in patched and "ξ * 2  # and this one" in patched
     assert path.stat().st_mode & 0o777 == 0o750
-    again = autofix("fix", "model.py:build", "--in-place")
+    again = command("fix", "model.py:build", "--in-place")
     assert again.stdout.startswith("unchanged") and path.read_bytes().decode() == patched
 
 
 def test_diff_applies_and_nothing_is_written(folder):
     (folder / "model.py").write_text(FACTORY)
-    result = autofix("fix", "model.py:build", "--diff")
+    result = command("fix", "model.py:build", "--diff")
     assert [path.name for path in folder.iterdir()] == ["model.py"]
     assert "verified" in result.stderr
     subprocess.run(["git", "apply", "-"], input=result.stdout, text=True, check=True)
-    assert autofix("check", "model.py:build").exit_code == 0
+    assert command("check", "model.py:build").exit_code == 0
 
 
 def test_refined_dimensions_go_into_the_script(folder):
@@ -161,15 +134,15 @@ def test_refined_dimensions_go_into_the_script(folder):
         print(program.module()(torch.ones(2), torch.ones(4)))
     """
     (folder / "script.py").write_text(textwrap.dedent(script))
-    assert autofix("fix", "script.py", "-o", "out").exit_code == 0
+    assert command("fix", "script.py", "-o", "out").exit_code == 0
     assert python("out/script.py") == "tensor([3., 3.])\n"
 
 
 def test_check_and_a_refusal_exit_with_1(folder):
     (folder / "model.py").write_text(FACTORY)
-    result = autofix("check", "model.py:build")
+    result = command("check", "model.py:build")
     assert result.exit_code == 1 and result.stdout.startswith("model.py:8:12: ")
-    result = autofix("fix", "model.py:build", "--select", "pad-segments")
+    result = command("fix", "model.py:build", "--select", "pad-segments")
     assert result.exit_code == 1 and not (folder / "autofix-out").exists()
 
 
@@ -181,7 +154,7 @@ def test_verify_a_rewrite_made_by_hand(folder, test, status):
         f"import torch\nclass Gate(torch.nn.Module):\n def forward(self, x): return torch.where({test}, x + 2, x)\n"
     )
     (folder / "new/model.py").write_text(rewrite + "def build(): return Gate()\n")
-    result = autofix("verify", "model.py:build", "new/model.py:build", "--examples", "200")
+    result = command("verify", "model.py:build", "new/model.py:build", "--examples", "200")
     assert result.exit_code == status
     assert result.stdout.startswith("refused" if status else "verified")
 
@@ -208,17 +181,17 @@ def test_verify_a_rewrite_made_by_hand(folder, test, status):
 )
 def test_bad_input_exits_with_2_and_no_traceback(folder, source, arguments, message):
     (folder / "model.py").write_text(source)
-    result = autofix("fix", *arguments)
+    result = command("fix", *arguments)
     assert result.exit_code == 2
     assert message in result.stderr and "Traceback" not in result.stderr
     assert (folder / "model.py").read_text() == source
 
 
 def test_patterns_and_explain():
-    assert [entry["name"] for entry in json.loads(autofix("patterns", "--json").stdout)] == list(catalog())
-    explained = autofix("explain", "pad-segments").stdout
+    assert [entry["name"] for entry in json.loads(command("patterns", "--json").stdout)] == list(catalog())
+    explained = command("explain", "pad-segments").stdout
     assert explained.index("pad_sequence(clips") < explained.index("After:") < explained.index("_pad_segments(frames")
-    assert autofix("explain", "pad").exit_code == 2
+    assert command("explain", "pad").exit_code == 2
 
 
 def test_help_does_not_import_torch():

@@ -16,12 +16,13 @@ SOURCE = """
 """
 
 
-def traced_after(load, first):
-    job = job_for(load, SOURCE.format(first=first), "torch.randn(5, 4)", "({0: torch.export.Dim.AUTO},)")
+def traced_after(load, first, before=""):
+    source = SOURCE.format(first=before + first)
+    job = job_for(load, source, "torch.randn(5, 4)", "({0: torch.export.Dim.DYNAMIC},)")
     traced = type(job["mod"]).forward.__globals__["traced"] = []
     with pytest.raises(autofix.RepairError) as caught:
-        autofix.repair(**job, examples=20, select=["fixed-count"])
-    assert caught.value.report.blockers[0].source.strip() == first
+        autofix.repair(**job, examples=20, select=["python-numbers" if before else "fixed-count"])
+    assert caught.value.report.blockers[-1].source.strip() == first
     return traced
 
 
@@ -30,6 +31,6 @@ def test_export_ends_at_a_pinned_size(load):
 
 
 @pytest.mark.parametrize(("seconds", "traced"), [(-1, []), (torch.inf, ["the rest"])])
-def test_only_a_slow_export_ends_at_another_guard(load, monkeypatch, seconds, traced):
+def test_once_there_are_inputs_a_slow_export_ends_at_another_guard(load, monkeypatch, seconds, traced):
     monkeypatch.setattr(early_stop, "SLOW_SECONDS", seconds)
-    assert traced_after(load, "x = x if x.shape[0] > 3 else -x") == traced
+    assert traced_after(load, "x = x if x.shape[0] > 3 else -x", before="x = x * len(x)\n        ") == traced

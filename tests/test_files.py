@@ -48,10 +48,7 @@ def fix(*arguments):
 
 
 @pytest.fixture
-def patched(tmp_path, monkeypatch):
-    # One test below covers the fresh process, which would take most of the time here.
-    monkeypatch.setattr("autofix.files.recheck.problem_with", lambda *_: None)
-
+def patched(tmp_path):
     def patch(name, data):
         (path := tmp_path / f"{name}.py").write_bytes(data)
         assert fix(f"{path}:build", "--in-place").exit_code == 0

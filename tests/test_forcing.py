@@ -28,17 +28,23 @@ def test_side_that_an_earlier_test_rules_out_is_forced(load):
 
 def test_wrong_rewrite_of_such_a_side_is_not_verified(load, monkeypatch):
     block = lowering.block
-    monkeypatch.setattr(lowering, "block", lambda *parts: block(*parts).replace("x * 3", "x * 4"))
+    monkeypatch.setattr(lowering, "block", lambda *args, **kwargs: block(*args, **kwargs).replace("x * 3", "x * 4"))
     with pytest.raises(autofix.RepairError) as caught:
         autofix.repair(**job_for(load, RETESTED, "torch.randn(3, 4)", "({0: n},)"), examples=30)
     assert caught.value.report.verdict == "inconclusive" and "x * 4" in caught.value.report.diff
 
 
-def test_side_that_other_values_might_reach_is_left_to_the_user(load):
-    source = "def forward(self, x):\n    return -x if x.sum() == 1234.5625 + x[0, 0].sin() else x"
-    with pytest.raises(autofix.RepairError, match="inputs") as caught:
-        autofix.repair(**job_for(load, source, "torch.randn(3, 4)"), examples=30)
-    assert caught.value.report.verdict == "inconclusive"
+def test_guard_that_no_input_reaches_is_forced(load):
+    source = """
+        def forward(self, x):
+            h = x.nan_to_num().tanh()
+            if torch.isinf(h).any():
+                h = h.clamp(-9, 9)
+            return h
+    """
+    job = job_for(load, source, "torch.randn(3, 4)")
+    report = autofix.report(autofix.repair(**job, examples=30, select=["branch-to-cond"]))
+    assert report.verdict == "verified" and report.branches[0].outcomes["forced true"] > 0
 
 
 UNREACHED = """
@@ -51,7 +57,7 @@ UNREACHED = """
 
 def repair_unreached(load):
     job = job_for(load, UNREACHED, "torch.randn(3, 4)", "({0: n},)")
-    return autofix.report(autofix.repair(**job, inputs=[(job["args"], {})], examples=30))
+    return autofix.report(autofix.repair(**job, examples=30))
 
 
 def test_side_is_forced_in_a_copy_of_the_returned_program_without_another_export(load, monkeypatch):
@@ -63,7 +69,7 @@ def test_side_is_forced_in_a_copy_of_the_returned_program_without_another_export
 
 def test_wrong_side_in_the_returned_program_is_not_verified(load, monkeypatch):
     block = lowering.block
-    monkeypatch.setattr(lowering, "block", lambda *parts: block(*parts).replace("x * 3", "x * 4"))
+    monkeypatch.setattr(lowering, "block", lambda *args, **kwargs: block(*args, **kwargs).replace("x * 3", "x * 4"))
     with pytest.raises(autofix.RepairError) as caught:
         repair_unreached(load)
     assert caught.value.report.verdict == "inconclusive" and "x * 4" in caught.value.report.diff

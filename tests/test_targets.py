@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from autofix.cli.capture import _example_and_spec
 from click.testing import CliRunner
 from support import corpus_case, job_for, patterns_of
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import autofix
 from autofix.cli.main import main
+from autofix.scripts.calls import example_and_spec
 from autofix.targets import TARGETS
 
 BRANCH = "def forward(self, x):\n    return self.linear(x) if x.sum().item() > 0 else -x"
@@ -126,7 +126,7 @@ def test_first_call_of_a_compiled_model_is_the_job(tmp_path):
 
 def test_range_of_a_tensorrt_input_becomes_a_dynamic_dimension():
     shapes = {"min_shape": (1, 4), "opt_shape": (3, 4), "max_shape": (8, 4)}
-    example, spec = _example_and_spec(
+    example, spec = example_and_spec(
         types.SimpleNamespace(shape=shapes, example_tensor=lambda at: torch.ones(shapes[at]))
     )
     assert example.shape == (3, 4) and list(spec) == [0] and (spec[0].min, spec[0].max) == (1, 8)

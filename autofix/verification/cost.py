@@ -90,7 +90,8 @@ class Meter(TorchDispatchMode):
 @functools.cache
 def _kind(operator: Any) -> tuple[str, bool, bool]:
     name = getattr(operator, "__name__", "").partition(".")[0]
-    is_view = getattr(operator, "is_view", False) or name == "_unsafe_view"
+    # `lift_fresh` is how the result of `torch.tensor(a_list)` first shows.
+    is_view = (getattr(operator, "is_view", False) and name != "lift_fresh") or name == "_unsafe_view"
     return name, is_view, torch.Tag.pointwise in getattr(operator, "tags", ())
 
 

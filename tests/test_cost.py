@@ -1,0 +1,125 @@
+"""The work of a repair follows the model's size."""
+
+import pytest
+import torch
+from support import job_for
+
+import autofix
+from autofix import progress
+from autofix.patterns.branches import lowering
+from autofix.verification import budget
+from autofix.verification.cost import UNLIMITED, Estimator, Meter, TooCostly
+
+GATE = "def forward(self, x):\n    return x * 2 if x.sum() > 0 else x"
+ATTENTION = """
+    def forward(self, x):
+        sizes.append(x.shape[0])
+        {}
+        return (x @ x.T).softmax(-1) @ x
+"""
+
+
+class Recorder(progress.Listener):
+    def __init__(self):
+        self.lines = []
+
+    def stage(self, text, inputs):
+        self.lines.append(text)
+
+    def say(self, text):
+        self.lines.append(text)
+
+
+def test_first_blocker_is_shown_before_inputs_are_drawn(load):
+    with progress.listening(recorder := Recorder()):
+        autofix.check(**job_for(load, GATE, "torch.ones(3)"), examples=12)
+    first, second, third, fourth = recorder.lines[:4]
+    assert (first, second, fourth) == ("running the original", "exporting", "drawing inputs")
+    assert third.startswith("blocker: ") and "x.sum() > 0" in third
+
+
+def test_no_program_is_exported_or_decomposed_twice(load):
+    with progress.listening(recorder := Recorder()):
+        report = autofix.report(autofix.repair(**job_for(load, GATE, "torch.ones(3)"), examples=12))
+    assert (recorder.lines.count("exporting"), recorder.lines.count("decomposing")) == (len(report.fixes) + 1, 1)
+
+
+def attention(load, line=""):
+    job = job_for(
+        load, ATTENTION.format(line), "torch.randn(5, 4)", "({0: torch.export.Dim('n', min=1, max=100_000)},)"
+    )
+    sizes = type(job["mod"]).forward.__globals__["sizes"] = []
+    return job, sizes
+
+
+def test_huge_range_is_tried_as_far_as_it_is_affordable(load):
+    job, sizes = attention(load)
+    report = autofix.report(autofix.repair(**job, examples=12))
+    smallest, largest = report.size_ranges["n"]
+    assert smallest == 1 and largest > 1000
+    assert max(size for size in sizes if isinstance(size, int)) ** 2 <= budget.LARGEST_TENSOR
+    assert f"n from 1 to {largest} (declared: 1 to 100000; the rest by the guards)" in str(report)
+
+
+def test_branch_at_a_size_too_costly_to_run_is_not_dropped(load):
+    job, _ = attention(load, "x = x[:3] * 0 + 7 if x.shape[0] > 90_000 else x[:3]")
+    program = autofix.report(autofix.repair(**job, examples=12)).exported_program.module()
+    assert program(torch.ones(90_001, 4)).unique().tolist() == pytest.approx([7])
+
+
+def test_both_ends_of_an_affordable_range_are_tried(load):
+    job = job_for(load, GATE, "torch.ones(5)", "({0: torch.export.Dim('n', min=2, max=30_000)},)")
+    assert autofix.report(autofix.repair(**job, examples=12)).size_ranges == {"n": (2, 30_000)}
+
+
+def test_cost_is_estimated_from_the_sizes():
+    def metered(rows, limit=UNLIMITED):
+        x = torch.ones(rows, 4)
+        with Meter(limit) as meter:
+            (x @ x.T).softmax(-1) @ x
+        return meter
+
+    estimator = Estimator({"n": 8}, metered(8).by_operator, {"n": (16, metered(16).by_operator)})
+    assert estimator.cost({"n": 100}) == pytest.approx(metered(100).cost)
+    with pytest.raises(TooCostly):
+        metered(1_000_000, metered(100).cost)
+
+
+def test_tensor_made_from_a_list_counts():
+    with Meter() as meter:
+        torch.tensor([1] * 500)
+    assert meter.cost.elements == 500
+
+
+def test_costly_model_gets_fewer_inputs_unless_examples_is_given(load, monkeypatch):
+    monkeypatch.setattr(budget, "SECONDS", 0)
+    monkeypatch.setattr(budget, "SECONDS_PER_OPERATION", 0)
+    job = job_for(load, GATE, "torch.ones(3)")
+    counts = [autofix.report(autofix.repair(**job, examples=count)).examples for count in (None, 40)]
+    assert counts[0] < 20 and counts[1] >= 40
+
+
+def test_function_is_fuzzed_on_values_that_the_model_hides_from_it(load, monkeypatch):
+    source = """
+        def forward(self, x):
+            return self.gate(x.nan_to_num().tanh())
+
+        def gate(self, h):
+            if h.sum() > 0:
+                h = h.clamp(max=2) + 1
+            return h
+    """
+    job = job_for(load, source, "torch.randn(3, 4)", "({0: n},)")
+    assert autofix.report(autofix.repair(**job, examples=40)).functions["Model.gate"] >= 30
+    block = lowering.block
+    monkeypatch.setattr(lowering, "block", lambda *args, **kwargs: block(*args, **kwargs).replace("max=2", "max=3"))
+    with pytest.raises(autofix.RepairError) as caught:
+        autofix.repair(**job, examples=40, select=["branch-to-cond"])
+    assert caught.value.report.mismatch.stage == "Model.gate alone"
+
+
+def test_example_of_size_one_is_grown_in_the_report(load):
+    fixed = autofix.repair(**job_for(load, GATE, "torch.ones(1)", "({0: 'batch'},)"), examples=12)
+    report = autofix.report(fixed)
+    program = torch.export.export(fixed, report.args, report.kwargs, dynamic_shapes=report.dynamic_shapes).module()
+    assert (program(torch.ones(1)).tolist(), program(-torch.ones(3)).tolist()) == ([2], [-1] * 3)
