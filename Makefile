@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 DEMO := examples/export_encoder.py
-FLOORS := libcst==1.4.0 hypothesis==6.130.0 click==8.1.0 rich==13.0.0 sympy==1.13.3
+FLOORS := $(subst >,=,$(filter-out torch%,$(shell grep '^dependencies' pyproject.toml | grep -oE '[a-z]+>=[0-9.]+')))
 
 .PHONY: demo test lint corpus oldest newest docs
 

@@ -1,6 +1,7 @@
 """The command, in processes of its own where that matters."""
 
 import hashlib
+import io
 import json
 import os
 import subprocess
@@ -12,6 +13,8 @@ from pathlib import Path
 import pytest
 from support import FACTORY, MODEL, ROOT, command
 
+from autofix import progress
+from autofix.cli.output import showing_progress
 from autofix.errors import InputError
 from autofix.files.writing import write_all
 from autofix.rewrite.catalog import catalog
@@ -185,6 +188,19 @@ def test_bad_input_exits_with_2_and_no_traceback(folder, source, arguments, mess
     assert result.exit_code == 2
     assert message in result.stderr and "Traceback" not in result.stderr
     assert (folder / "model.py").read_text() == source
+
+
+def test_terminal_gets_a_bar_with_the_inputs_left(monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    with showing_progress():
+        progress.stage("comparing [x]", 7)
+        progress.advance()
+    assert "comparing [x]" in terminal.getvalue() and "6 inputs left" in terminal.getvalue()
 
 
 def test_patterns_and_explain():

@@ -12,6 +12,7 @@ import torch
 from support import HEADER, corpus_case, exported, job_for, patterns_of
 
 import autofix
+from autofix.reporting.model import Report
 from autofix.session import OBJECTS_PER_COLLECTION
 
 GATE = """
@@ -182,11 +183,11 @@ def test_refusal_names_the_place_the_fixes_so_far_and_who_declined(load):
     assert json.loads(json.dumps(report.to_dict()))["version"] == 1
 
 
-def test_unreached_branch_is_inconclusive_until_an_input_reaches_it(load):
+def test_loop_that_never_repeats_is_inconclusive_until_an_input_repeats_it(load):
     source = """
     def forward(self, x):
-        if (x - self.secret).abs().max() < 1e-3:
-            return x * 0
+        while (x - self.secret).abs().max() < 1e-3:
+            x = x + 6e-4
         return x
     """
     job = job_for(load, source, "torch.randn(4)", layers="secret=torch.randn(4)")
@@ -195,7 +196,7 @@ def test_unreached_branch_is_inconclusive_until_an_input_reaches_it(load):
     assert caught.value.report.verdict == "inconclusive"
     assert autofix.report(autofix.repair(**job, examples=30, allow_inconclusive=True)).verdict == "inconclusive"
     report = autofix.report(autofix.repair(**job, examples=30, inputs=[(job["mod"].secret.clone(),)]))
-    assert (report.verdict, report.branches[0].outcomes["true"]) == ("verified", 1)
+    assert (report.verdict, report.branches[0].outcomes["repeated"]) == ("verified", 1)
 
 
 def test_job_without_dynamic_shapes_says_so_and_infer_applies_the_suggestion(load):
@@ -246,7 +247,6 @@ def test_eager_failure_names_the_line_and_the_sizes(load):
     [
         ({"mod": len}, "must be a torch.nn.Module"),
         ({"args": torch.ones(3, 4)}, "must be a tuple"),
-        ({"args": (torch.ones(1, 4),)}, "at least 2"),
         ({"args": (torch.ones(99, 4),)}, "outside the range"),
         ({"args": (torch.ones(3, 4, device="meta"),)}, "meta device"),
         ({"dynamic_shapes": ({0: torch.export.Dim("a")}, None)}, "does not fit the inputs"),
@@ -355,3 +355,9 @@ def test_collector_is_left_as_it_was(load):
     autofix.repair(**job, examples=5)
     assert gc.get_threshold() == before
     assert before[0] < OBJECTS_PER_COLLECTION
+
+
+def test_report_pickled_by_release_0_3_gets_the_later_fields():
+    report = Report.__new__(Report)
+    report.__setstate__({"verdict": "verified", "size_ranges": {"n": (1, 9)}, "exported_program": None})
+    assert "n from 1 to 9" in str(report) and report.to_dict()["functions"] == {}

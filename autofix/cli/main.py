@@ -39,7 +39,7 @@ _JOB_OPTIONS = [
     click.option("--timeout", type=float, metavar="SECONDS", help="End the run after this long."),
     click.option("--select", multiple=True, metavar="PATTERN", help="Use only these patterns."),
     click.option("--ignore", multiple=True, metavar="PATTERN", help="Never use these patterns."),
-    click.option("--allow-inconclusive", is_flag=True, default=None, help="Accept a result with an unreached branch."),
+    click.option("--allow-inconclusive", is_flag=True, default=None, help="Accept a result that was not fully tried."),
     click.option("--json", "as_json", is_flag=True, help="Print the report as JSON."),
     click.option("--html", type=click.Path(dir_okay=False, path_type=Path), help="Also write the report as one page."),
     _FORCE,
