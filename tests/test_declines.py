@@ -1,0 +1,687 @@
+"""A near-miss for every `Decline` in the catalog: a small model that the pattern turns down, and the reason why."""
+
+import ast
+import re
+import textwrap
+from typing import NamedTuple
+
+import pytest
+from support import ROOT, job_for
+
+import autofix
+from autofix.patterns.padded.fixed_window import FixedWindow
+from autofix.rewrite.pattern import Decline
+
+
+class Given(NamedTuple):
+    parameters: str
+    inputs: str
+    shapes: str = "None"
+
+
+class Row(NamedTuple):
+    pattern: str
+    reason: str
+    """A piece of the message, from between the holes of its f-string."""
+    given: Given
+    source: str
+    """The body of `forward`, or whole methods if `forward` is among them."""
+    layers: str = "linear=nn.Linear(4, 4)"
+    target: str = "export"
+    after: tuple[str, ...] = ()
+    """The patterns that must clear the way first."""
+
+
+FIXED = Given("x", "torch.randn(3, 4)")
+X = Given("x", "torch.randn(5, 4)", "({0: n},)")
+GRID = Given("x", "torch.randn(5, 3, 4)", "({0: n, 1: m},)")
+LENGTHS = Given("lengths", "torch.tensor([4, 2, 3])", "({0: n},)")
+PACKED = Given("x, lengths", "torch.randn(9, 4), torch.tensor([4, 2, 3])", "({0: n}, {0: m})")
+BATCH = Given("x, lengths", "torch.randn(3, 6, 4), torch.tensor([6, 2, 4])", "({0: n, 1: m}, {0: n})")
+CONV = "conv=nn.Conv1d(4, 4, 3, 2, 1)"
+
+# fmt: off
+ROWS = [
+    # branches
+    Row("branch-to-cond", "the function calls itself", FIXED, """
+        if x.abs().max() > 1:
+            return self.forward(x.tanh())
+        return x
+    """),
+    Row("branch-to-cond", "is neither a tensor nor a number", FIXED, """
+        return (torch.sin if x.sum() > 0 else torch.cos)(x)
+    """),
+    Row("branch-to-cond", "is neither a tensor nor a number", X, "return -x if x.sum() > 0 and x.shape[:-1] else x"),
+    Row("branch-to-cond", "leaves the loop around it", FIXED, """
+        for _ in range(2):
+            if x.sum() > 0:
+                break
+            x = x + 1
+        return x
+    """),
+    Row("branch-to-cond", "yields, or declares a variable global", FIXED, """
+        def parts(self, x):
+            yield x
+            if x.sum() > 0:
+                yield -x
+
+        def forward(self, x):
+            return sum(self.parts(x))
+    """),
+    Row("branch-to-cond", "a side of the branch raises", FIXED, """
+        if x.isnan().any():
+            raise ValueError("not a number")
+        return x
+    """),
+    Row("branch-to-cond", "a side of the branch changes", FIXED, """
+        parts = [x]
+        if x.sum() > 0:
+            parts.append(-x)
+        return torch.cat(parts)
+    """),
+    Row("branch-to-cond", "is bound on one side only", FIXED, """
+        if x.abs().sum() > 0:
+            y = x * 2
+        return y
+    """),
+    Row("branch-to-cond", "returns from inside a loop", FIXED, """
+        for _ in range(2):
+            if x.sum() > 0:
+                return x
+            x = x + 1
+        return -x
+    """),
+    Row("branch-to-cond", "is not a literal collection", FIXED, """
+        return -x if x.argmax().item() in self.special else x
+    """, layers="special={1, 2}"),
+    Row("branch-to-cond", "no input reached", FIXED, """
+        return -x if x.sigmoid().max() > 2 and self.flips else x
+    """, layers="flips=True"),
+    Row("branch-to-select", "one side of the branch appends to it", FIXED, """
+        parts = [x]
+        for size in (1, 2):
+            if x.abs().sum() > size:
+                parts.append(x[:size])
+        return sum(part.sum() for part in parts)
+    """),
+    Row("logic-to-operators", "picks a value, not a flag", FIXED, "return x / (x.sum() or x.max())"),
+    Row("plain-branches", "is not the first thing that it evaluates", FIXED, """
+        if 0 < (total := x.sum()):
+            x = x / total
+        return x
+    """),
+    Row("plain-branches", "the conditional expression is not evaluated just once", FIXED, """
+        return [(torch.sin if row.sum() > 0 else torch.cos)(row) for row in x]
+    """),
+    Row("plain-branches", "` is not a constant", X, """
+        match x.shape:
+            case (7, _):
+                return -x
+        return x
+    """),
+
+    # libraries
+    Row("numpy-to-torch", "no slice with a negative step", X, "return torch.from_numpy(x.numpy()[::-1] * 2)"),
+    Row("numpy-to-torch", "has no entry in the table", X, "return torch.from_numpy(np.unwrap(x.numpy()))"),
+    Row("recurrent-layers", "is a subclass with behaviour of its own", X, "return self.rnn(x)[0]",
+        layers="rnn=type('Own', (nn.RNN,), {})(4, 3)"),
+    Row("recurrent-layers", "is passed by keyword", X, "return self.rnn(input=x)[0]", layers="rnn=nn.RNN(4, 3)"),
+
+    # loops
+    Row("comprehension-to-loop", "is evaluated only under a condition", X, """
+        return torch.stack([row.tanh() for row in x]) if x.dim() == 2 else x
+    """),
+    Row("jumps-to-flags", "a `while` loop has no fixed length", FIXED, """
+        rounds = 0
+        while rounds < 3:
+            x, rounds = x + 1, rounds + 1
+            if x.sum() > 0:
+                break
+        return x
+    """),
+    Row("jumps-to-flags", "is left from inside a `with`", FIXED, """
+        for _ in range(3):
+            with torch.no_grad():
+                if x.sum() > 0:
+                    break
+            x = x + 1
+        return x
+    """),
+    Row("jumps-to-flags", "is left in more than one way", FIXED, """
+        for _ in range(3):
+            if x.sum() > 0:
+                break
+            if x.max() > 1:
+                return -x
+            x = x + 1
+        return x
+    """),
+    Row("loop-to-while", "the loop yields", X, """
+        def rows(self, x):
+            for row in x:
+                yield row.tanh()
+
+        def forward(self, x):
+            return sum(self.rows(x))
+    """),
+    Row("loop-to-while", "appends to its own items", X, """
+        total = 0
+        for row in x.tolist():
+            row.append(1.0)
+            total = total + sum(row)
+        return x * total
+    """),
+    Row("loop-to-while", "the loop changes", X, """
+        seen = set()
+        for row in x:
+            seen.add(row.argmax().item())
+        return x * len(seen)
+    """),
+    Row("loop-to-while", "changes size along several axes", X, """
+        state = x.new_ones(2, 2)
+        for row in x:
+            state = F.pad(state, (0, 1, 0, 1)) + row.sum()
+        return state
+    """),
+    Row("loop-to-while", "starts as None in a loop that may not run", FIXED, """
+        last, x = None, x.clamp(-9, 9) + 20
+        while x.max() > 1:
+            x, last = x / 2 if last is None else (x + last) / 8, x
+        return x
+    """),
+    Row("loop-to-while", "has no bound on its rounds", FIXED, """
+        x = x.sigmoid() + 4
+        while x[-1].max() > 1:
+            x = torch.cat([x, x[-1:] / 2])
+        return x
+    """),
+    Row("loop-to-while", "was built with variables that the loop uses too", X, """
+        total, scale = 0, 2
+        for row in [scale.tanh() for scale in x]:
+            total = total + row * scale
+        return total
+    """),
+    Row("loop-to-while", "while it grows", X, """
+        rows = [x[0]]
+        for row in x:
+            rows.append(row + rows[0])
+        return torch.stack(rows)
+    """),
+    Row("loop-to-while", "by several items and also needs them one by one", X, """
+        rows = []
+        for row in x:
+            rows.extend((row * len(rows)).chunk(2))
+        return torch.stack(rows)
+    """),
+    Row("loop-to-while", "also grows outside the loop", BATCH, """
+        clips = []
+        clips.append(x[0])
+        for row, length in zip(x, lengths.tolist()):
+            clips.append(row[:length])
+        return pad_sequence(clips)
+    """),
+    Row("loop-to-while", "collects something other than tensors or numbers", X, """
+        names = []
+        for row in x:
+            names.append("row")
+        return x * len(names)
+    """),
+    Row("loop-to-while", "is read backwards", X, """
+        parts = []
+        for index in range(len(x)):
+            parts.append(x[: index + 1])
+        return torch.cat(parts[::-1])
+    """),
+    Row("loop-to-while", "differ in size along several axes", X, """
+        blocks = []
+        for index in range(len(x)):
+            blocks.append(x[: index + 1, : index + 1])
+        return torch.block_diag(*blocks)
+    """),
+    Row("loop-to-while", "belongs to the caller", X, """
+        def fill(self, x, rows):
+            for row in x:
+                rows.append(row.tanh())
+
+        def forward(self, x):
+            self.fill(x, rows := [])
+            return torch.stack(rows)
+    """),
+    Row("loop-to-while", "belongs to the caller", X, """
+        def fill(self, x, table):
+            for row in x:
+                table[0].append(row.tanh())
+
+        def forward(self, x):
+            self.fill(x, table := [[]])
+            return torch.stack(table[0])
+    """),
+    Row("loop-to-while", "than append single items", X, """
+        table = [[]]
+        for row in x:
+            table[0].extend([row, -row])
+        return torch.stack(table[0])
+    """),
+    Row("loop-to-while", "other than all tensors or all numbers", X, """
+        table = [[], []]
+        for row in x:
+            table[0].append(row)
+            table[1].append(1)
+        return torch.stack(table[0]), torch.tensor(table[1])
+    """),
+    Row("loop-to-while", "depend on whether the loop runs", X, """
+        table = {}
+        for row in x[x[:, 0] > 0]:
+            table.setdefault("rows", []).append(row)
+        return {key: torch.stack(rows) for key, rows in table.items()}
+    """),
+    Row("loop-to-while", "is used as a whole, and not list by list", X, """
+        table = [[]]
+        for row in x:
+            table[0].append(row)
+        return torch.stack(sum(table, []))
+    """),
+    Row("loop-to-while", "a kind that can be counted", FIXED, """
+        for rounds in itertools.count():
+            x = x / 2
+            if x.max() < 1 or rounds > 5:
+                break
+        return x
+    """),
+    Row("loop-to-while", "a kind that can be indexed", X, """
+        total = 0
+        for row in reversed([each.tanh() for each in x]):
+            total = total / 2 + row
+        return total
+    """),
+    Row("plain-loops", "returns early or may not end", X, """
+        def rows(self, x):
+            if x.dim() == 1:
+                return
+            for row in x:
+                yield row.tanh()
+
+        def forward(self, x):
+            return sum(self.rows(x))
+    """),
+    Row("plain-loops", "takes values from its caller", X, """
+        def rows(self, x):
+            for row in x:
+                _ = yield row.tanh()
+
+        def forward(self, x):
+            return sum(self.rows(x))
+    """),
+    Row("plain-loops", "step is not a constant", FIXED, """
+        for rounds in itertools.count(0, self.step):
+            x = x / 2
+            if x.max() < 1 or rounds > 5:
+                break
+        return x
+    """, layers="step=2"),
+    Row("plain-loops", "`next` has no default", FIXED, "return next(row for row in x if row.abs().sum() > 0)"),
+    Row("plain-loops", "the call is not evaluated just once", X, """
+        return functools.reduce(torch.maximum, x) if x.dim() == 2 else x
+    """),
+    Row("separate-lists", "needs the dict itself", X, """
+        seen = {"rows": []}
+        for row in x:
+            seen["rows"].append(row.tanh())
+        return seen
+    """),
+    Row("separate-lists", "needs the items of", X, """
+        steps = []
+        for row in x:
+            steps.append((row.tanh(), row.sum()))
+        return steps[-1]
+    """),
+
+    # padded
+    Row("fixed-window", "does not end in its only `return`", X, """
+        if x.dim() == 1:
+            return x
+        return torch.arange((x > 0).sum().item())
+    """),
+    Row("fixed-window", "holds a check, a branch or a loop", X, """
+        size = (x > 0).sum().item()
+        torch._check(size >= 0)
+        return torch.arange(size)
+    """),
+    Row("fixed-window", "needs more than a mask", X, "return torch.arange((x > 0).sum().item()).flip(0)"),
+    Row("fixed-window", "reads a tensor's value inside another function", X, "return torch.zeros((x > 0).sum())"),
+    Row("fixed-window", "needs a mask inside another function", X, """
+        return torch.sum(input=torch.arange((x > 0).sum().item()))
+    """),
+    Row("fixed-window", "no variable follows", X, "return torch.arange(2 * (x > 0).sum().item())"),
+    Row("fixed-window", "is evaluated under a condition or in a comprehension", X, """
+        return torch.arange((x > 0).sum().item() if x.dim() == 2 else 1)
+    """),
+    Row("fixed-window", "makes a padded size in a loop", X, """
+        for limit in (0, 1):
+            x = x + torch.arange((x > limit).sum().item()).sum()
+        return x
+    """),
+    Row("fixed-window", "no maximum for", X, "return torch.arange((x > 0).sum().item()) * x.max().item()"),
+    Row("fixed-window", "needs a mask in a loop", X, """
+        ramp = torch.arange((x > 0).sum().item())
+        for _ in range(2):
+            ramp = ramp + ramp.sum()
+        return ramp
+    """),
+    Row("fixed-window", "runs a convolution on padded values inside another function", PACKED, """
+        x = pad_sequence(x.split(lengths.tolist()), batch_first=True).mT
+        return F.conv1d(x, self.conv.weight, padding=1)
+    """, layers=CONV, after=("pad-segments", "size-check")),
+    Row("fixed-window", "runs in nested loops", PACKED, """
+        x = pad_sequence(x.split(lengths.tolist()), batch_first=True).mT
+        for _ in range(2):
+            for conv in [self.conv]:
+                x = conv(x)
+        return x
+    """, layers=CONV, after=("pad-segments", "size-check")),
+    Row("fixed-window", "does not take the size that its last round gave", PACKED, """
+        x = pad_sequence(x.split(lengths.tolist()), batch_first=True).mT
+        total = 0
+        for _ in range(2):
+            total = total + self.conv(x)
+        return total
+    """, layers=CONV, after=("pad-segments", "size-check")),
+    Row("fixed-window", "writes to a padded axis by index", X, """
+        ramp = torch.arange(((x > 0).sum() + 1).item())
+        return ramp.index_put((self.first,), self.first + 7)
+    """, layers="first=torch.tensor([0])"),
+    Row("fixed-window", "may be padded on the left", PACKED, """
+        return pad_sequence(x.split(lengths.tolist()), padding_side="left")
+    """, after=("pad-segments",)),
+    Row("fixed-window", "built from another of data-dependent length", X, """
+        ramp = torch.arange((x > 0).sum().item())
+        return torch.tensor([each for each in ramp.tolist() if each % 2], dtype=torch.long)
+    """, after=("length-loop",)),
+    Row("fixed-window", "the packed tensor has a data-dependent size", PACKED, """
+        x = x[:, :1] * torch.arange((x[0] > 0).sum().item())
+        return pad_sequence(x.split(lengths.tolist()))
+    """, after=("pad-segments",)),
+    Row("fixed-window", "returns something other than tensors", X, "return torch.arange((x > 0).sum().item()), None"),
+
+    # ragged
+    Row("filled-mask", "the rows all have one length", LENGTHS, """
+        return pad_sequence([torch.ones(3) for _ in lengths])
+    """),
+    Row("filled-mask", "not just its length", LENGTHS, "return pad_sequence([torch.ones(n) / n for n in lengths])"),
+    Row("filled-mask", "dtype or device comes from", LENGTHS, """
+        rows = []
+        for length in lengths:
+            half = length // 2
+            rows.append(half.new_ones(length))
+        return pad_sequence(rows)
+    """),
+    Row("inline-call", "has a decorator or takes any number of arguments", PACKED, """
+        def clips(self, x, lengths, **options):
+            return x.split(lengths.tolist(), **options)
+
+        def forward(self, x, lengths):
+            return pad_sequence(self.clips(x, lengths))
+    """),
+    Row("inline-call", "does not end in its only return", PACKED, """
+        def clips(self, x, lengths):
+            if lengths is None:
+                return [x]
+            return x.split(lengths.tolist())
+
+        def forward(self, x, lengths):
+            return pad_sequence(self.clips(x, lengths))
+    """),
+    Row("inline-call", "is called under a condition or in a comprehension", PACKED, """
+        def clips(self, x, lengths):
+            return x.split(lengths.tolist())
+
+        def forward(self, x, lengths):
+            return x if lengths is None else pad_sequence(self.clips(x, lengths))
+    """),
+    Row("inline-call", "assigns to variables of another scope", PACKED, """
+        def clips(self, x, lengths):
+            global was_called
+            was_called = True
+            return x.split(lengths.tolist())
+
+        def forward(self, x, lengths):
+            return pad_sequence(self.clips(x, lengths))
+    """),
+    Row("inline-call", "means something else at the call", PACKED, """
+        def clips(self, x, lengths):
+            return F.relu(x).split(lengths.tolist())
+
+        def forward(self, x, lengths):
+            F = 2
+            return pad_sequence(self.clips(x, lengths)) * F
+    """),
+    Row("inline-call", "changes a variable that the same statement reads", X, """
+        total = count = 0
+
+        def counted(row):
+            nonlocal count
+            count += 1
+            return row
+
+        for row in x:
+            total = total + count * counted(row)
+        return total
+    """),
+    Row("inline-list", "changes after it is built", X, """
+        pairs = [(row, -row) for row in x]
+        pairs.reverse()
+        return torch.stack([first * second for first, second in pairs])
+    """),
+    Row("length-loop", "is not a list of repeated numbers", LENGTHS, """
+        sizes = []
+        for length in lengths.tolist():
+            sizes.extend(divmod(length, 2))
+        return torch.tensor(sizes)
+    """),
+    Row("length-loop", "does not append one value each time", LENGTHS, """
+        sizes = []
+        for length in lengths.tolist():
+            sizes += [length * scale for scale in (1, 2)]
+        return torch.tensor(sizes)
+    """),
+    Row("length-loop", "does not come from a tensor or a range", LENGTHS, """
+        return torch.tensor([length + 1 for length in sorted(lengths.tolist())])
+    """),
+    Row("length-loop", "is not over a range", LENGTHS, """
+        return torch.tensor([length * scale for length in lengths.tolist() for scale in (1, 2)])
+    """),
+    Row("length-loop", "does not rise to a bound", LENGTHS, """
+        return torch.tensor([left for length in lengths.tolist() for left in range(length, 0, -1)])
+    """),
+    Row("length-loop", "filters between its loops", LENGTHS, """
+        return torch.tensor([place for length in lengths.tolist() if length > 2 for place in range(length)])
+    """),
+    Row("length-loop", "the loop may end early", LENGTHS, """
+        sizes = []
+        for length in lengths.tolist():
+            sizes.append(length)
+            if length < 3:
+                break
+        return torch.tensor(sizes)
+    """),
+    Row("length-loop", "` is read while it is built", LENGTHS, """
+        ends = [0]
+        for length in lengths.tolist():
+            ends.append(ends[-1] + length)
+        return torch.tensor(ends)
+    """),
+    Row("length-loop", "the loop checks its items", LENGTHS, """
+        sizes = []
+        for length in lengths.tolist():
+            if length < 0:
+                raise ValueError("negative length")
+            sizes.append(length)
+        return torch.tensor(sizes)
+    """),
+    Row("length-loop", "skips rounds in more than one place", LENGTHS, """
+        sizes = []
+        for length in lengths.tolist():
+            if length > 3:
+                if length % 2:
+                    continue
+                sizes.append(0)
+                continue
+            sizes.append(length)
+        return torch.tensor(sizes)
+    """),
+    Row("length-loop", "the list grows inside", LENGTHS, """
+        sizes = []
+        for length in lengths.tolist():
+            with torch.no_grad():
+                sizes.append(length)
+        return torch.tensor(sizes)
+    """),
+    Row("length-loop", "is used outside the block that builds it", LENGTHS, """
+        with torch.no_grad():
+            sizes = []
+            for length in lengths.tolist():
+                sizes.append(length + 1)
+            total = sum(sizes)
+        return torch.tensor(sizes) * total
+    """),
+    Row("length-loop", "unpacks items that are not rows of numbers", LENGTHS, """
+        return torch.tensor([a * b for a, b in [(length, length + 1) for length in lengths.tolist()]])
+    """),
+    Row("length-loop", "is not arithmetic on one number a round", LENGTHS, """
+        return torch.tensor([length ^ 1 for length in lengths.tolist()])
+    """),
+    Row("length-loop", "is not arithmetic on one number a round", LENGTHS, """
+        return torch.tensor([length.bit_length() for length in lengths.tolist()])
+    """),
+    Row("micro-batches", "batches of different sizes", X, """
+        return torch.cat([a * b.sum() for a, b in zip(x.split(4), x.split(2))])
+    """),
+    Row("micro-batches", "is used for more than slicing", X, """
+        return torch.cat([x[start : start + 2] + start for start in range(0, x.shape[0], 2)])
+    """),
+    Row("pad-segments", "binds several variables", PACKED, """
+        clips = []
+        for clip in x.split(lengths.tolist()):
+            value, gate = clip.chunk(2, 1)
+            clips.append(value * gate)
+        return pad_sequence(clips)
+    """),
+    Row("pad-segments", "are not tensors of one rank", PACKED, """
+        for keeps in (False, True):
+            y = pad_sequence([clip.sum(1, keepdim=keeps) for clip in x.split(lengths.tolist())])
+        return y
+    """),
+    Row("plain-lists", "transposes its input in place", BATCH, """
+        return torch.cat(nn.utils.rnn.unpad_sequence(x.transpose(0, 1), lengths))
+    """),
+    Row("segment-attention", "no key mask makes the padded batch equal the loop", PACKED, """
+        clips = x.split(lengths.tolist())
+        return torch.cat([F.scaled_dot_product_attention(clip, clip, clip) / len(clip) for clip in clips])
+    """),
+    Row("segment-attention", "has segments of unequal length", GRID, """
+        clips = x.flatten(0, 1).split(torch.full((x.shape[0],), x.shape[1]).tolist())
+        return torch.cat([F.scaled_dot_product_attention(clip, clip, clip) for clip in clips])
+    """),
+
+    # ranks
+    Row("rank-safe-operators", "is not a fixed string of letters", Given("x", "torch.randn(2, 2, 2, 2, 2)"), """
+        return torch.einsum("abcde,efghi", x, x)
+    """, target="tensorrt"),
+
+    # sizes
+    Row("fixed-count", "can reach", LENGTHS, "return torch.tensor(lengths.bincount(minlength=2).tolist())"),
+    Row("full-attention-mask", "an attention mask as well as a padding mask", BATCH, """
+        x = x[:, : lengths.max().item()]
+        steps = torch.arange(x.shape[1])
+        return self.layer(x, steps > steps[:, None], src_key_padding_mask=steps >= lengths[:, None])
+    """, layers="layer=nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)"),
+    Row("size-check", "is not settled by anything that the original enforces", X, """
+        kept = x[x[:, 0] > 0]
+        return kept * bool(kept.shape[0] > 2)
+    """),
+    Row("slice-to-gather", "stands beside an index tensor", X, "return x[-10:, self.columns].softmax(0)",
+        layers="columns=torch.tensor([0, 2])"),
+    Row("slice-to-gather", "are not next to each other", GRID, "return x.mT[-10:, :, -10:].softmax(0)"),
+    Row("table-lookup", "mixes kinds of numbers", X, "return x * self.gains[x[0].argmax().item()]",
+        layers="gains=[1, 0.5, 2, 0.25]"),
+
+    # state
+    Row("fresh-cache", "this function does not fill", X, "return x * self.gains.get(x.shape[0], 1.0)",
+        layers="gains={7: 2.0}"),
+    Row("fresh-cache", "is a local variable", X, """
+        ramps = {}
+        ramps[x.shape[0]] = torch.arange(x.shape[0])
+        return ramps[x.shape[0]]
+    """),
+]
+# fmt: on
+
+UNREACHABLE = {
+    "the list is read while it is built": "`convert_variable` declines any such read before it calls the builder",
+}
+
+
+def repair(load, row, **options):
+    source = textwrap.dedent(row.source).strip("\n")
+    if "def forward" not in source:
+        source = f"def forward(self, {row.given.parameters}):\n{textwrap.indent(source, '    ')}"
+    job = job_for(load, source, row.given.inputs, row.given.shapes, row.layers)
+    autofix.repair(**job, select=[row.pattern, *row.after], target=row.target, examples=8, **options)
+
+
+def cases(rows):
+    return [pytest.param(row, id="-".join([row.pattern, *re.findall(r"\w+", row.reason)])) for row in rows]
+
+
+@pytest.mark.parametrize("row", cases(row for row in ROWS if row.pattern != FixedWindow.name))
+def test_refusal_says_why_the_pattern_declined(load, row):
+    with pytest.raises(autofix.RepairError) as refusal:
+        repair(load, row)
+    assert row.reason in refusal.value.report.declined.get(row.pattern, ""), str(refusal.value)
+
+
+@pytest.mark.parametrize("row", cases(row for row in ROWS if row.pattern == FixedWindow.name))
+def test_fixed_window_declines(load, monkeypatch, row):
+    """No report holds these reasons, as the generated module takes over. The run is ended at the Decline instead."""
+    rewrite = FixedWindow.rewrite
+
+    class Declined(BaseException):
+        pass
+
+    def rewrite_or_stop(self, site):
+        try:
+            yield from rewrite(self, site)
+        except Decline as reason:
+            raise Declined(reason) from None
+
+    monkeypatch.setattr(FixedWindow, "rewrite", rewrite_or_stop)
+    with pytest.raises(Declined, match=re.escape(row.reason)):
+        repair(load, row, sizes="padded")
+
+
+def messages():
+    """The text of each `Decline(...)` by its place, with `{}` for a hole. One that only passes a text on has none."""
+    found = {}
+    for path in sorted(ROOT.glob("patterns/**/*.py")):
+        for node in ast.walk(ast.parse(path.read_text())):
+            match node:
+                case ast.Call(ast.Name("Decline"), [ast.Constant() | ast.JoinedStr() as message]):
+                    parts = getattr(message, "values", [message])
+                    text = "".join(part.value if isinstance(part, ast.Constant) else "{}" for part in parts)
+                    found[f"{path.relative_to(ROOT)}:{node.lineno}"] = text
+    return found
+
+
+def test_every_decline_has_a_row():
+    found, pieces = messages(), [*(row.reason for row in ROWS), *UNREACHABLE]
+    assert len(found) > 100
+
+    def has_row(text):
+        """A piece that fits several messages needs a row for each."""
+        return any(pieces.count(p) >= sum(p in each for each in found.values()) for p in pieces if p in text)
+
+    assert not [f"{place}: {text}" for place, text in found.items() if not has_row(text)]
+
+
+def test_unreachable_declines_still_exist():
+    assert UNREACHABLE.keys() <= {*messages().values()}
