@@ -28,6 +28,7 @@ def repair(
     strict: bool = False,
     target: str = "export",
     sizes: str = "exact",
+    state: str = "inside",
     max_sizes: Mapping[str, int] | None = None,
     inputs: Any = None,
     outputs: Any = None,
@@ -66,6 +67,7 @@ def repair(
         select,
         ignore,
         allow_inconclusive,
+        state,
     )
     result = run_repair(job)
     if result.module is None:

@@ -12,6 +12,7 @@ from typing import Any
 from autofix.diagnose import divergence
 from autofix.diagnose.early_stop import is_merely_tiny
 from autofix.diagnose.export import Program, export, summary
+from autofix.diagnose.frozen import frozen_tests
 from autofix.diagnose.obstacle import Kind, Obstacle, StaleCode
 from autofix.diagnose.replay import failing_node
 from autofix.errors import RepairError, is_debugging, raise_shortage
@@ -26,7 +27,8 @@ from autofix.rewrite.pattern import Pattern
 from autofix.rewrite.site import Site
 from autofix.source.files import FunctionId
 from autofix.source.patchset import PatchSet
-from autofix.targets.base import LOOP_OPERATORS, all_nodes, operator_of
+from autofix.targets.base import LOOP_OPERATORS, Target, all_nodes, operator_of
+from autofix.verification.boundaries import on_boundaries
 from autofix.verification.coverage import Watched, exercise
 from autofix.verification.devices import Elsewhere, compare_elsewhere
 from autofix.verification.functions import Alone, FunctionFuzzer
@@ -57,6 +59,12 @@ class Attempt:
     @property
     def watched(self) -> list[Watched]:
         return [each for step in self.steps for each in step.watched]
+
+    def doubts(self, target: Target) -> list[str]:
+        """Return what keeps these fixes from being shown right on the target."""
+        doubts = [text for step in self.steps for text in step.edit.doubts]
+        assumed = [] if target.keeps_checks else [text for step in self.steps for text in step.edit.assumptions]
+        return doubts + [f"{target.title} drops the check of an assumption: {text}" for text in assumed]
 
     def inherited_by(self, suite: Suite) -> Attempt:
         """Return the start of another model's search: the same patches, and the fixes of the code that it runs."""
@@ -108,6 +116,9 @@ class Finding:
     last_step: Step | None = None
     functions: dict[str, int] = field(default_factory=dict)
     """On how many inputs each rewritten function was compared alone."""
+    doubts: list[str] = field(default_factory=list)
+    """What keeps it from being verified although it holds, and other fixes might not."""
+    unjudged: set[Sample] = field(default_factory=set)
 
     def may_stem_from(self, step: Step) -> bool:
         functions = [frame.function for obstacle in self.obstacles for frame in obstacle.frames]
@@ -178,8 +189,7 @@ class Examiner:
     def compare(self, attempt: Attempt, program: Program) -> Finding:
         job, suite, builder = self._job, self._suite, self.builder(attempt)
         suite.aim_at(program.guards.numbers())
-        if has_loop := any(operator_of(node) in LOOP_OPERATORS for node in all_nodes(program.lowered)):
-            suite.drop_too_heavy_for_loops()
+        has_loop = any(operator_of(node) in LOOP_OPERATORS for node in all_nodes(program.lowered))
         verifier, excused = self.verifier(), Excused()
         known, is_patched, alone = len(suite.cases), suite.is_changed_by(attempt.patches), Alone()
         if not is_patched:
@@ -207,8 +217,11 @@ class Examiner:
         if elsewhere.problem:
             return Finding([], elsewhere.problem)
         assumed = [obstacle for each in excused.empty[:1] for obstacle in self._explain(attempt, program, each)]
+        unseen = itertools.chain(program.guards.swallowed(), frozen_tests(suite, attempt.patches, excused.samples))
+        frozen = list(itertools.islice(unseen, 1))
+        doubts = [*attempt.doubts(self._target), *(str(each.public(attempt.patches)) for each in frozen)]
         return Finding(
-            [*(guard for guard in program.untried if not guard.is_torchs_own), *assumed],
+            [*frozen, *(guard for guard in program.untried if not guard.is_torchs_own), *assumed],
             holds=True,
             program=program,
             excused=excused,
@@ -217,6 +230,8 @@ class Examiner:
             errors=verifier.errors,
             elsewhere=elsewhere,
             functions=dict(alone.inputs),
+            doubts=doubts + verifier.unrefused(program, excused),
+            unjudged=verifier.unjudged,
         )
 
     def _refused_as_tiny(self, program: Program) -> list[Sample]:
@@ -232,10 +247,18 @@ class Examiner:
         agreed = self._agreed[1] if self._agreed[0] is attempt else []
         return (
             verifier.eager(module, [case for case in suite.cases if case not in agreed])
+            or self._boundary_failure(attempt, verifier)
             or verifier.rejections("eager", module, suite.rejected)
             or verifier.rejections("exported program", program.decomposed, taken_over)
             or verifier.gradients(module, suite.observed)
         )
+
+    def _boundary_failure(self, attempt: Attempt, verifier: Verifier) -> Failure | None:
+        """Compare in eager mode, where both versions compute the tested value by the same kernels."""
+        suite = self._suite
+        runner = suite.reference.runner(self.builder(attempt).build())
+        samples = () if suite.reference.budget.is_tight else on_boundaries(suite, attempt.watched)
+        return next(filter(None, (verifier.check("eager", runner, sample) for sample in samples)), None)
 
     def _explain(self, attempt: Attempt, program: Program, failure: Failure) -> list[Obstacle]:
         found = []

@@ -59,7 +59,7 @@ class Engine:
         self.stopped_by = ""
 
     def search(self, start: Attempt) -> Ending:
-        """A repair if there is one; else one that needs an assumption; else the attempt that got furthest."""
+        """A repair if there is one; else one with an assumption or a doubt; else the attempt that got furthest."""
         found = None
         try:
             found = self._extend(start)[0]
@@ -81,9 +81,10 @@ class Engine:
             self._patience = max(BACKTRACKING_SECONDS, BACKTRACKING_EXPORTS * (time.thread_time() - self._start))
         ending = Ending(attempt, finding)
         if finding.holds:
-            if not finding.obstacles:
+            if not finding.obstacles and not finding.doubts:
                 return ending, finding
-            self._fallback = self._fallback or ending
+            if self._fallback is None or len(finding.doubts) < len(self._fallback.finding.doubts):
+                self._fallback = ending
         elif self._dead_ends == 0 or self.furthest is None:
             self.furthest = ending
 

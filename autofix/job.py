@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from autofix.targets.base import Target
 
 SIZES = ("exact", "padded")
+STATES = ("inside", "reset")
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Job:
     select: Collection[str] | None = None
     ignore: Collection[str] | None = None
     allow_inconclusive: bool = False
+    state: str = "inside"
     backend: Target | None = None
     """The target with the settings of a script's own call."""
     as_written: bool = False
@@ -53,6 +55,8 @@ class Job:
             raise InputError(f"kwargs must be a dict of keyword inputs, not {type(self.kwargs).__name__}")
         if self.sizes not in SIZES:
             raise InputError(f"sizes must be one of {', '.join(SIZES)}, not {self.sizes!r}")
+        if self.state not in STATES:
+            raise InputError(f"state must be one of {', '.join(STATES)}, not {self.state!r}")
         if self.max_sizes and self.sizes != "padded":
             raise InputError('max_sizes applies only with sizes="padded"')
         if not all(isinstance(size, int) and size > 0 for size in (self.max_sizes or {}).values()):

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from autofix import progress
-from autofix.attempt import Attempt, Examiner
+from autofix.attempt import Attempt, Examiner, Finding
 from autofix.call_stack import with_room
 from autofix.deadline import OutOfTime, time_limit
 from autofix.diagnose.export import quiet
@@ -24,7 +24,7 @@ from autofix.job import Job
 from autofix.limits import check_sources, check_unrolling, require_source
 from autofix.outputs import with_selection
 from autofix.padding.stage import PaddingStage
-from autofix.reporting.build import late_report, repair_report
+from autofix.reporting.build import describe_state, late_report, repair_report
 from autofix.reporting.model import Report
 from autofix.rewrite.catalog import chosen_patterns
 from autofix.source.patchset import PatchSet
@@ -33,6 +33,7 @@ from autofix.torch_private import forget_control_flow
 from autofix.verification.devices import without_tf32
 from autofix.verification.forcing import force_unreached
 from autofix.verification.reference import Reference, eager_failure, is_first_run
+from autofix.verification.state import State, check_state
 from autofix.verification.suite import Suite
 
 SMALL_OPERATION_SECONDS = 1e-4
@@ -167,7 +168,12 @@ def _finished(job: Job, suite: Suite, engine: Engine, ending: Ending, always_gen
         padding = stage.run(always_generates)
         ending = Ending(padding.patched or ending.attempt, padding.finding)
         build = functools.partial(stage.build, padding.code, padding.patched)
+    state = State()
+    if program := ending.finding.program if ending.finding.holds else None:
+        state = check_state(job, suite, ending.attempt.patches, lambda: program.adapt(build()), program)
+        ending = Ending(ending.attempt, Finding([state.problem])) if state.problem else ending
     report = repair_report(job, suite, engine, ending, padding)
+    describe_state(report, job, state)
     allowed = bool(report) or (report.verdict == "inconclusive" and job.allow_inconclusive)
     code, is_generated = (padding.code, padding.patched is None) if padding else ("", False)
     return Result(report, build() if allowed else None, ending, suite, code, is_generated)

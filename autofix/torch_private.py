@@ -17,10 +17,12 @@ from unittest import mock
 
 import sympy
 import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
 from torch._guards import TracingContext, detect_fake_mode
 from torch._higher_order_ops import scan
 from torch._prims_common import is_contiguous_or_false
-from torch._subclasses.fake_tensor import is_fake
+from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 from torch.export import dynamic_shapes as shapes_module
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
@@ -168,6 +170,15 @@ def named_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 def keyword_only(operator: Any) -> set[str]:
     return {parameter.name for parameter in operator._schema.arguments if parameter.kwarg_only}
+
+
+@contextlib.contextmanager
+def with_symbolic_size(example: int) -> Iterator[Any]:
+    """Yield a symbolic size. Inside the block tensors are traced, and hold no values."""
+    sizes = symbolic_shapes.ShapeEnv()
+    symbol = sizes.create_symbol(example, ConstantSource("size"), symbolic_shapes.DimDynamic.DYNAMIC)
+    with FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True), enable_python_dispatcher():
+        yield sizes.create_symintnode(symbol, hint=example)
 
 
 def trace_again(function: Callable[..., Any], traced: list[torch.Tensor]) -> torch.fx.Graph:

@@ -45,8 +45,9 @@ def test_example(load, pattern, example):
         _, result = repaired(load, example, select=[pattern.name])
         assert result.report.verdict in ("unchanged", "refused") or result.is_generated, str(result.report)
         return
-    job, result = repaired(load, example)
-    assert result.report.verdict == "verified", str(result.report)
+    is_shown = "Why it is right: that is not shown" not in pattern.explanation
+    job, result = repaired(load, example, select=None if is_shown else [pattern.name])
+    assert result.report.verdict == ("verified" if is_shown else "inconclusive"), str(result.report)
     assert pattern.name in patterns_of(result.report)
     got = result.report.exported_program.module()(*copy.deepcopy(job["args"]))
     got = autofix.trim(*got) if example.sizes == "padded" else got
@@ -61,6 +62,7 @@ def test_pattern_has_a_match_first_and_a_near_miss(pattern):
     assert pattern.examples[0].matches
     assert not all(example.matches for example in pattern.examples)
     assert pattern.summary.endswith(".")
+    assert "\n\nWhy it is right: " in pattern.explanation
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("patterns/*/runtime.py")), ids=lambda path: path.parent.name)

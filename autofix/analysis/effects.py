@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from autofix.analysis.liveness import surely_bound
 from autofix.analysis.names import bound, own_nodes, root_name
+from autofix.analysis.purity import written_in_place
 from autofix.observe.facts import Facts
 
 _LIST_GROWTH = {"append", "extend"}
@@ -53,7 +54,7 @@ def effects_of(body: Sequence[ast.stmt], facts: Facts, is_tensor_variable: set[s
                 growing.update(ast.iter_child_nodes(node))
                 found.grown += [growth[0].id] * (growth[0].id not in own and not _made_inside(growth[0], statement))
                 continue
-            for target in _changed_by(node, facts, is_tensor_variable) if node not in growing else ():
+            for target in changed_by(node, facts, is_tensor_variable) if node not in growing else ():
                 in_place.add(target)
                 root = root_name(target)
                 name = views.get(root.id, root.id) if root else ""
@@ -74,12 +75,14 @@ def _made_inside(name: ast.Name, statement: ast.stmt) -> bool:
     return any(name.id in bound(node) for node in assignments)
 
 
-def _changed_by(node: ast.AST, facts: Facts, tensors: set[str]) -> list[ast.expr]:
+def changed_by(node: ast.AST, facts: Facts, tensors: set[str]) -> list[ast.expr]:
     match node:
         case ast.Subscript(ctx=ast.Store() | ast.Del()) | ast.Attribute(ctx=ast.Store() | ast.Del()):
             return [node]
         case ast.AugAssign(ast.Name(name) as target) if name in tensors:
             return [target]
+        case ast.Call() if written := written_in_place(node, facts.resolve):
+            return [each for each in written if not isinstance(each, ast.Call | ast.BinOp) or _may_be_view(each, facts)]
         case ast.Call(ast.Attribute(owner, method)):
             is_in_place = method.endswith("_") and not method.endswith("__") and not facts.is_a(owner, type(ast))
             is_container = method in _CONTAINER_CHANGES | _LIST_GROWTH and facts.is_a(owner, list | dict | set)

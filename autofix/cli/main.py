@@ -24,6 +24,7 @@ _JOB_OPTIONS = [
     click.option(
         "--sizes", help="exact (default), or padded: no data-dependent sizes, and (outputs, shapes) returned."
     ),
+    click.option("--state", help="inside (default): right over many calls. reset: only a fresh module's first call."),
     click.option("--max-size", "max_sizes", multiple=True, metavar="NAME=N", help="A bound for a size, when padding."),
     click.option("--dynamic-shapes", type=click.Choice(["infer"]), help="Make dynamic every axis that can vary."),
     click.option("--strict/--no-strict", default=None, help="As torch.export.export's strict."),

@@ -55,6 +55,7 @@ def _repaired(case: CaseFile, settings: Settings, module: ModuleType, arguments:
     inputs = (lambda rng: next(replays, None) or module.draw(rng)) if gives_draw else list(replays) or None
     options: dict[str, Any] = {"inputs": inputs, "examples": settings.examples, "seed": settings.seed}
     options |= {"target": settings.target or getattr(module, "TARGET", "export"), "sizes": settings.sizes}
+    options |= getattr(module, "OPTIONS", {})
     job, start = Job(model, example.args, example.kwargs, **arguments, **options), time.perf_counter()
     repair = run_repair(job)
     report, seconds = repair.report, time.perf_counter() - start

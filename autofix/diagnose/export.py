@@ -25,6 +25,7 @@ from autofix.diagnose.untried import aim_at_guards
 from autofix.errors import InputError, raise_shortage
 from autofix.inputs.sample import Sample
 from autofix.job import Job
+from autofix.rebuild.builder import Builder
 from autofix.rebuild.written import Written
 from autofix.source.files import FunctionId, is_model_code
 from autofix.source.locate import function_of
@@ -180,6 +181,20 @@ def _traced(
         hook.remove()
     with hook, watch.watching():
         return torch.export.export(module, inputs.args, inputs.kwargs, dynamic_shapes=spec, strict=strict)
+
+
+def guards_at_failure(suite: Suite, patches: PatchSet, sample: Sample, spec: Any) -> Guards | None:
+    """Trace the model on an input that it rejects. Return the guards that lead there, or None if it does not fail."""
+    watch, module = torch_private.ExportWatch(), Builder(suite.reference.copy, suite.calls, patches).build()
+    try:
+        _traced(module, sample.to(suite.reference.device), spec, False, watch)
+    except Exception as error:
+        raise_shortage(error)
+        if not torch_private.is_constraint_violation(error) and torch_private.undecided_condition(error) is None:
+            return Guards(watch, suite.shapes, patches)
+    finally:
+        torch_private.forget_control_flow()
+    return None
 
 
 def _blamed(error: Exception | Stopped, guards: Guards, samples: list[Sample], patches: PatchSet) -> Obstacle:

@@ -122,6 +122,9 @@ class Guards:
         found = self._first_failing(map(self._shapes.sizes_of, samples))
         return self._obstacle(*found) if found else None
 
+    def hold_at(self, sizes: Mapping[str, int]) -> bool:
+        return self._first_failing([sizes]) is None
+
     def are_torchs_own(self, sample: Sample) -> bool:
         """Whether the first guard that turns the input away comes from an operator, and not from a test."""
         found = self.violated_by([sample])

@@ -26,6 +26,8 @@ class Kind(enum.StrEnum):
     """The program exports, and then refuses or miscomputes a valid input."""
     TARGET = "target"
     PADDING = "padding"
+    STATE = "state"
+    """The program would be wrong from the second call on."""
 
 
 @dataclass(frozen=True)

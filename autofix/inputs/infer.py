@@ -18,7 +18,7 @@ from autofix.inputs.values import Floats, Integers, Mask, Values
 from autofix.observe.constants import Constants
 
 Accepts = Callable[[Sample], bool]
-LARGEST_INTEGER = 2**31 - 2
+LARGEST_INTEGER = 2**53
 MASK_FILL = -1e4
 
 

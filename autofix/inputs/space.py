@@ -13,9 +13,10 @@ from autofix.inputs.choices import Choices
 from autofix.inputs.lengths import Packing, around, draw_grid, draw_lengths, fit_total
 from autofix.inputs.sample import Sample, Trait
 from autofix.inputs.shapes import Linear, Shapes, Symbol
-from autofix.inputs.values import Draw, Floats, Values
+from autofix.inputs.values import Draw, Floats, Integers, Values
 from autofix.observe.constants import Constants
 
+VALUE_EDGES = 4
 LARGEST_INPUT = 1.6e7
 """Elements, for an input whose sizes were asked for."""
 
@@ -120,6 +121,7 @@ class InputSpace:
         generator = torch.Generator().manual_seed(choices.integer("values", 0, 2**16))
         draw = Draw(choices, shapes, self.thresholds(), self.marks(), generator, traits)
         draw.mimics = mimic or (self.is_picky and not choices.one_in("own values", 4))
+        draw.is_silent, draw.ids = choices.one_in("silent", 60), sorted(self.constants.ids)
         has_floats, borrowed = False, set()
         # Lengths and masks come first: they say where the floats are padding.
         for index in sorted(self.values, key=lambda index: isinstance(self.values[index], Floats)):
@@ -197,10 +199,19 @@ class InputSpace:
             driven.add(form.symbol)
         return tensor.to(example.dtype)
 
+    def _value_edges(self) -> Iterator[dict[str, int]]:
+        """Yield pinned choices that put integers exactly on the largest constants, which are likeliest to be ids."""
+        constants = [*sorted(self.constants.ids), *self.thresholds()]
+        for values in (each for each in self.values.values() if isinstance(each, Integers) and not each.is_lengths):
+            style, name = values.styles.index(values.at_constants), values.name
+            fitting = [place for place, number in enumerate(constants) if 2 < number <= values.ceiling]
+            for place in sorted(fitting, key=lambda place: -constants[place])[:VALUE_EDGES]:
+                yield {f"{name} style": style, f"{name} constant": place, f"{name} exact": 2, f"{name} multiples": 0}
+
     def edges(self, marks: list[int] | None = None) -> Iterator[dict[str, int]]:
         """Pinned choices that aim at the ends of each range and at each constant, the likeliest to matter first."""
         calm = {f"{values.name} style": 1 for values in self.values.values() if isinstance(values, Floats)}
-        calm |= {"equal sizes": 0} | {f"{name} jitter": 0 for name in self.links}
+        calm |= {"equal sizes": 0, "silent": 0} | {f"{name} jitter": 0 for name in self.links}
         symbols = self.free_symbols()
         names = [self.shapes.names[packing.leaf] for packing in self.packings]
         for name in names:
@@ -223,6 +234,8 @@ class InputSpace:
             for name in names:
                 yield calm | given | {f"{name} empty": 7, f"{name} equal": 0}
                 yield calm | smallest | all_rows(2**31)
+            yield calm | given | {"silent": 59}
+            yield from (calm | sizes | values for values in self._value_edges() for sizes in (smallest, given))
         thresholds = marks or self.constants.sizes()[0]
         for multiple, step in ((1, 0), (1, 1), (1, -1), (2, 0), (2, 1)):
             for size in (multiple * mark + step for mark in thresholds):

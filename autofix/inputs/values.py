@@ -30,6 +30,10 @@ class Draw:
     """Masks, true past each row's length, for the tensors whose leading axes they match."""
     mimics: bool = False
     """Whether integers and masks keep the example's entries, for a model that accepts little else."""
+    is_silent: bool = False
+    """Whether every float is zero."""
+    ids: Sequence[int] = ()
+    """Integers that the model holds in tensors."""
     borrows: bool = False
     """Whether the tensor being drawn has taken values from the example."""
     _places: dict[tuple[bool, int, int], torch.Tensor] = field(default_factory=dict)
@@ -95,11 +99,14 @@ class Floats(Values):
         self._scale = float(finite.abs().max() if self._positive else finite.square().mean().sqrt().nan_to_num()) or 1.0
         self.styles = [
             *[self.like_example, self.ordinary, self.ordinary, self.ordinary, self.scaled, self.scaled, self.scaled],
-            *[self.shifted, self.near_threshold, self.on_threshold, self.coarse, self.non_finite],
+            *[self.shifted, self.near_threshold, self.on_threshold, self.coarse, self.non_finite, self.outlier],
         ]
 
     def draw(self, draw: Draw, shape: Shape) -> torch.Tensor:
         values = super().draw(draw, shape)
+        if draw.is_silent:
+            draw.traits.add(Trait.THRESHOLD)
+            values = torch.zeros_like(values)
         if self._positive and (values < 0).any():
             draw.traits.add(Trait.STRAY)
         for index, padding in enumerate(draw.padding):
@@ -147,6 +154,14 @@ class Floats(Values):
         draw.traits.add(Trait.THRESHOLD)
         steps = draw.choices.pick(f"{self.name} steps", (1, 2, 4))
         return (self.ordinary(draw, shape) * steps).round() / steps
+
+    def outlier(self, draw: Draw, shape: Shape) -> torch.Tensor:
+        """One value far from the rest, which survives a normalisation."""
+        values = self.ordinary(draw, shape).contiguous()
+        if values.numel():
+            size = draw.choices.pick(f"{self.name} outlier", (30, 1000) if self._positive else (30, -30, 1000, -1000))
+            values.view(-1)[torch.randint(values.numel(), (), generator=draw.generator)] = size * self._scale
+        return values
 
     def non_finite(self, draw: Draw, shape: Shape) -> torch.Tensor:
         values = self.ordinary(draw, shape).contiguous()
@@ -225,10 +240,11 @@ class Integers(Values):
 
     def at_constants(self, draw: Draw, shape: Shape) -> torch.Tensor:
         """Values on a constant of the code, or on a multiple of it, give or take one."""
-        constant = int(draw.choices.pick(f"{self.name} constant", draw.thresholds))
+        constant = int(draw.choices.pick(f"{self.name} constant", [*draw.ids, *draw.thresholds]))
         most = max(self.ceiling // max(abs(constant), 1), 1) if draw.choices.one_in(f"{self.name} multiples", 2) else 1
         values = constant * torch.randint(1, most + 1, shape, generator=draw.generator)
-        values = values + torch.randint(-1, 2, shape, generator=draw.generator)
+        if not draw.choices.one_in(f"{self.name} exact", 3):
+            values = values + torch.randint(-1, 2, shape, generator=draw.generator)
         values = values.clamp(min(constant, self._low, 0), self.ceiling + 1)
         share = draw.choices.pick(f"{self.name} share", (1, 0.3))
         return torch.where(draw.uniform(shape) <= share, values, draw.tiled(self.example, shape).long())
@@ -271,6 +287,7 @@ class Mask(Values):
         self._is_prefix = used.dim() > 0 and _is_prefix(used)
         self.styles = [self.prefix] * 4 * self._is_prefix + [self.like_example, self.scattered, self.scattered]  # type: ignore[assignment]
         self.styles += [self.prefix, self.left_padded] * (used.dim() > 0)
+        self.styles += [self.small_integers] * (self.example.dtype != torch.bool and {self.on, self.off} == {0, 1})
 
     def _filled(self, used: torch.Tensor) -> torch.Tensor:
         return torch.full(used.shape, self.off, dtype=self.example.dtype).masked_fill(used, self.on)
@@ -304,6 +321,12 @@ class Mask(Values):
         count = math.prod(shape)
         chosen = draw.choices.integer(f"{self.name} count", 0, count, [0, 1, 2, count, *around(draw.marks)])
         return self._filled((torch.randperm(count, generator=draw.generator) < chosen).reshape(shape))
+
+    def small_integers(self, draw: Draw, shape: Shape) -> torch.Tensor:
+        """Ids may hold only 0 and 1 by chance."""
+        draw.traits.add(Trait.STRAY)
+        values = torch.tensor([0, 1, 2, 3])[torch.randperm(4, generator=draw.generator)[:2]]
+        return values[torch.randint(2, shape, generator=draw.generator)]
 
     def _is_binding(self) -> bool:
         """A few flags, or flags that are all set, look like a prefix by chance."""

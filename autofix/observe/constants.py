@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ from torch import nn
 
 from autofix.source.files import FunctionId, read_source
 
+FEW = 16
 _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -27,6 +29,7 @@ _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
 _THRESHOLD_CALLS = {
     "divmod", "range", "split", "chunk", "unfold", "min", "max", "clamp", "clamp_min", "clamp_max", "clip",
     "div", "remainder", "fmod", "gt", "ge", "lt", "le", "eq", "ne", "topk", "narrow", "full", "view", "reshape",
+    "islice", "isin",
 }  # fmt: skip
 
 
@@ -36,6 +39,8 @@ class Constants:
     """Operands of comparisons, divisions, slices and their kin."""
     settings: set[float] = field(default_factory=set)
     """Other numbers held by the modules: kernels, strides, table sizes."""
+    ids: set[int] = field(default_factory=set)
+    """The entries of small integer buffers and of sets."""
 
     def read_frame(self, key: FunctionId, frame: FrameType) -> None:
         source = read_source(frame.f_code.co_filename)
@@ -49,6 +54,11 @@ class Constants:
             for name, value in vars(part).items():
                 if not name.startswith("_"):
                     self.settings.update(_numbers(value))
+            for value in (*part._buffers.values(), *vars(part).values()):
+                if isinstance(value, torch.Tensor) and value.numel() <= FEW and not value.is_meta:
+                    value = set(value.flatten().tolist())
+                listed = value if isinstance(value, set | frozenset) else ()
+                self.ids.update(each for each in itertools.islice(listed, FEW) if type(each) is int)
 
     def sizes(self) -> tuple[list[int], list[int]]:
         """The whole numbers among the thresholds, and among the settings."""
@@ -87,6 +97,11 @@ def _value(node: ast.expr, scopes: tuple[dict[str, Any], ...]) -> Any:
             | ast.Call(ast.Name("len"), [ast.Attribute() as table])
         ):
             return list(getattr(_value(table, scopes), "shape", ()))  # the size of a stored table is a constant too
+        case ast.Subscript(owner, ast.Constant(key)) | ast.Call(ast.Attribute(owner, "get"), [ast.Constant(key), *_]):
+            table = _value(owner, scopes)
+            return dict.get(table, key) if isinstance(table, dict) else table if type(table) in (list, tuple) else None
+        case ast.Tuple(items) | ast.List(items) | ast.Set(items):
+            return [_value(item, scopes) for item in items]
         case ast.Attribute(owner, name):
             stored = getattr(holder := _value(owner, scopes), "__dict__", {})
             members = (stored.get(kind, {}) for kind in ("_modules", "_buffers", "_parameters"))
@@ -105,9 +120,9 @@ def _value(node: ast.expr, scopes: tuple[dict[str, Any], ...]) -> Any:
 
 
 def _numbers(value: Any) -> Iterator[float]:
-    if isinstance(value, tuple | list) and len(value) <= 8:
-        for item in value:
-            if not isinstance(item, tuple | list):
+    if isinstance(value, tuple | list | set | frozenset | dict) and len(value) <= FEW:
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            if not isinstance(item, tuple | list | dict):
                 yield from _numbers(item)
     elif isinstance(value, torch.Tensor) and value.dim() == 0 and not value.is_complex() and not value.is_meta:
         yield from _numbers(value.item())

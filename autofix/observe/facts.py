@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import functools
+import logging
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -12,6 +15,8 @@ from typing import Any
 import numpy
 import torch
 
+from autofix.analysis.names import bound, parameters
+from autofix.analysis.purity import resolver
 from autofix.observe.probes import observable, probed
 from autofix.source.files import Function, FunctionId
 from autofix.source.patchset import PatchSet
@@ -70,6 +75,7 @@ def summarise(value: Any, depth: int = 0) -> Value:
     if isinstance(value, dict | set | torch.nn.ModuleList | torch.nn.ModuleDict | torch.nn.ParameterList):
         return Value(type(value), length=len(value))
     plain = int | float | str | numpy.generic | torch.dtype | torch.device | torch.nn.Module | type(torch)
+    plain |= logging.Logger | logging.LoggerAdapter
     if isinstance(value, plain):
         return Value(type(value), plain=value)
     if callable(value) and not isinstance(getattr(value, "__self__", None), torch.Tensor | list | dict | tuple):
@@ -109,6 +115,7 @@ class Facts:
 
     def __init__(self, suite: Suite, patches: PatchSet, key: FunctionId) -> None:
         self._function: Function = patches.function(key)
+        self._path = key.path
         self._seen = record(suite, patches, {key: list(observable(self._function))})
         self._input_sizes = [tuple(suite.shapes.sizes_of(case.sample).values()) for case in suite.observed]
 
@@ -156,6 +163,22 @@ class Facts:
 
     def constant(self, node: ast.AST) -> Any:
         return self.only(node, lambda value: value.plain)
+
+    def resolve(self, node: ast.expr) -> Any:
+        """Return the function or module that an expression names, with its owner, also on a line that did not run."""
+        if isinstance(node, ast.Attribute) and (owner := self.resolve(node.value)) is not None:
+            return resolver({"owner": owner})(ast.Attribute(ast.Name("owner"), node.attr))
+        if not isinstance(node, ast.Name) or self.values(node):
+            plain = next((value.plain for value in self.values(node) if value.plain is not None), None)
+            return plain if plain is not None or not isinstance(node, ast.Name) else self._globals.get(node.id)
+        uses = (each for each in self._seen if isinstance(each, ast.Name) and each.id == node.id)
+        return self.resolve(use) if (use := next(uses, None)) else self._globals.get(node.id)
+
+    @functools.cached_property
+    def _globals(self) -> dict[str, Any]:
+        modules = (vars(module) for module in list(sys.modules.values()) if hasattr(module, "__dict__"))
+        found = vars(builtins) | next((each for each in modules if each.get("__file__") == self._path), {})
+        return found | dict.fromkeys([*parameters(self._function), *bound(self._function.body)])
 
     def varies(self, node: ast.AST, read: Callable[[Value], Any] = lambda value: value) -> bool:
         """Whether inputs change it. Differences between layers or loop rounds within each run do not count."""

@@ -186,6 +186,7 @@ class PaddingStage:
         finding = replace(
             self._exact, program=program, largest_error=error, errors=verifier.errors, elsewhere=elsewhere
         )
+        finding.unjudged = verifier.unjudged
         return finding, sum(map(overflows, valid))
 
     def _frames(self, node: Node | None) -> tuple[Frame, ...]:

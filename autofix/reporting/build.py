@@ -26,15 +26,19 @@ from autofix.source.render import display_path, new_file_diff, render, unified_d
 from autofix.verification.coverage import Watched, unproven
 from autofix.verification.devices import Elsewhere, home_name
 from autofix.verification.shrink import as_mismatch, shrink
+from autofix.verification.state import State
 from autofix.verification.suite import Suite
 from autofix.verification.verifier import Excused
 
+MOST_UNJUDGED = 1 / 3
 _ADVICE = {
     Kind.DATA: "rewrite this line with tensor operations or torch.cond, or state the fact with torch._check",
     Kind.GUARD: "keep the size symbolic here, or narrow dynamic_shapes to what the condition allows",
     Kind.TRACE: "replace what export cannot trace here, or move it out of the model",
     Kind.MISMATCH: "run the smallest input above through the original and the program to see the difference",
     Kind.PADDING: 'use sizes="exact", which may keep data-dependent sizes',
+    Kind.STATE: 'keep the state in buffers that are written in place, or pass it in and out; with state="reset", '
+    "only a fresh module's first call must agree",
     Kind.TARGET: "write this operation in a form that the back end takes",
 }
 
@@ -111,7 +115,26 @@ def repair_report(job: Job, suite: Suite, engine: Engine, ending: Ending, paddin
     describe_coverage(report, suite, attempt.watched, finding.counts, finding.program)
     _describe_untried(report, finding.program, attempt.patches)
     report.errors_by_size = errors_by_size(suite, finding.errors)
+    describe_doubts(report, suite, finding.doubts, finding.unjudged)
     return report
+
+
+def describe_doubts(report: Report, suite: Suite, doubts: Sequence[str], unjudged: set[Sample]) -> None:
+    noisy = f"on {len(unjudged)} of {len(suite.cases)} inputs the results differ by no more than the original's noise"
+    if suite.reference.example in unjudged or len(unjudged) > MOST_UNJUDGED * len(suite.cases):
+        doubts = [*doubts, f"the original is too noisy to judge: {noisy}; pass atol to set a tolerance of your own"]
+    elif unjudged:
+        report.notes.append(f"{noisy}, so those count for nothing")
+    if doubts:
+        report.verdict, report.reason = "inconclusive", "no difference found, but the result is not shown to be right"
+        report.notes[:0] = doubts
+
+
+def describe_state(report: Report, job: Job, state: State) -> None:
+    if state.names and job.state == "reset":
+        report.assumptions.append(f"each call is a fresh module's first; later calls would depend on {state.listed}")
+    elif state.names and not state.problem:
+        report.notes.append(f"the model keeps state in {state.listed}; sequences of calls were compared too")
 
 
 def describe_evidence(

@@ -29,6 +29,9 @@ class Edit:
     enforced: list[ast.stmt] = field(default_factory=list)
     """The `raise` and `assert` statements that the exported program takes over."""
     assumptions: list[str] = field(default_factory=list)
+    """What the original did not enforce, and the program checks at run time."""
+    doubts: list[str] = field(default_factory=list)
+    """What only samples have shown. Any of these makes the verdict `inconclusive`."""
     notes: list[str] = field(default_factory=list)
     refinement: Refinement | None = None
     has_sequel: bool = False

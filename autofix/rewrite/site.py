@@ -19,6 +19,7 @@ from autofix.analysis.names import COMPREHENSIONS, loads
 from autofix.diagnose.divergence import tests_in
 from autofix.diagnose.obstacle import Obstacle
 from autofix.inputs.shapes import read_shapes
+from autofix.observe.aliases import is_written_later
 from autofix.observe.facts import Facts, facts_of
 from autofix.observe.probes import probed
 from autofix.rebuild.clones import load_helpers
@@ -216,6 +217,10 @@ class Site:
         with torch.no_grad():
             exec(_compiled(code), copied)
         return copied
+
+    def is_written_later(self, node: ast.expr) -> bool:
+        """Tell whether something writes to the tensor's memory after this point, so that a copy would not do."""
+        return is_written_later(self.suite, self.patches, self.outer_key, self.facts, node)
 
     # New code
 

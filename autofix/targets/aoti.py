@@ -18,7 +18,7 @@ from autofix.torch_private import compile_package, is_unbacked, load_package, sy
 class Aoti(Target):
     name = "aoti"
     title = "AOTInductor"
-    keeps_effects = False
+    keeps_effects = keeps_state = False
 
     def require(self) -> None:
         if not any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++", "cl"))):

@@ -70,6 +70,10 @@ class Target:
     """The modules that it imports, and the distributions that hold them."""
     keeps_effects = True
     """Whether the loaded program writes to its inputs as the model does. If not, it is run beside torch's own."""
+    keeps_checks = True
+    """Whether the loaded program raises where a `torch._check` fails."""
+    keeps_state = True
+    """Whether it keeps what it writes to buffers for the next call."""
     lacks: tuple[str, ...] = ()
     """Patterns that would emit one of these are passed over."""
     dislikes: tuple[str, ...] = ()

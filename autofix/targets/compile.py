@@ -18,7 +18,7 @@ class Compile(Target):
     name = "compile"
     title = "torch.compile"
     suffix = None
-    keeps_effects = False
+    keeps_effects = keeps_state = False
     tracing_test = "torch.compiler.is_compiling()"
 
     def deploy(self, exported: Exported) -> Deployed:

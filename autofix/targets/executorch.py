@@ -18,7 +18,7 @@ class ExecuTorch(Target):
     title = "ExecuTorch"
     suffix = ".pte"
     packages = {"executorch": "executorch"}
-    keeps_effects = False
+    keeps_effects = keeps_checks = keeps_state = False
     lacks = (LOOP,)
 
     def objection(self, node: torch.fx.Node) -> str | None:

@@ -13,7 +13,9 @@ from torch.export import ExportedProgram
 
 from autofix import scratch
 from autofix.deadline import cancelled_by, check_time
-from autofix.targets.base import Deployed, Target, operator_of, with_signature
+from autofix.targets.base import Deployed, Rejected, Target, all_nodes, operator_of, with_signature
+
+_ROUNDINGS = ("trunc", "floor", "ceil", "round", "sym_int")
 
 
 class Onnx(Target):
@@ -21,7 +23,7 @@ class Onnx(Target):
     title = "ONNX"
     suffix = ".onnx"
     packages = {name: name for name in ("onnx", "onnxscript", "onnxruntime")}
-    keeps_effects = False
+    keeps_effects = keeps_checks = keeps_state = False
 
     def objection(self, node: torch.fx.Node) -> str | None:
         name = operator_of(node)
@@ -37,6 +39,9 @@ class Onnx(Target):
         self, convert: Callable[[], Any], exported: ExportedProgram, lowered: ExportedProgram, **saving: Any
     ) -> Deployed:
         """Load what `convert` makes of the program. `saving` are options of `ONNXProgram.save`."""
+        for node in all_nodes(exported):
+            if operator_of(node) in _ROUNDINGS and _is_inexact(node.args[0]):
+                raise Rejected(node, "ONNX computes Python floats in float32, which may round to another integer")
         try:
             converted = convert()
             session = session_for(functools.partial(_save, converted))
@@ -54,6 +59,18 @@ class Onnx(Target):
         import onnxruntime
 
         return f"the ONNX model in ONNX Runtime {onnxruntime.__version__} on the CPU"
+
+
+def _is_inexact(value: Any, is_last: bool = True) -> bool:
+    """Tell whether float32 could move a Python float past an integer. It cannot move one quotient of sizes."""
+    if not isinstance(value, torch.fx.Node) or not isinstance(value.meta.get("val"), torch.SymFloat):
+        return False
+    name, operands = operator_of(value), [each for each in value.args if isinstance(each, torch.fx.Node)]
+    if name == "item":
+        return not is_last or operands[0].meta["val"].dtype == torch.float64
+    is_exact = name in ("sym_float", "add", "sub", "mul", "neg") or (name == "truediv" and is_last)
+    is_exact &= all((each * 256).is_integer() for each in value.args if isinstance(each, float))
+    return not is_exact or any(_is_inexact(each, False) for each in operands)
 
 
 def _save(converted: Any, path: Path, **options: bool) -> None:

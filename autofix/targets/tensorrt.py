@@ -35,9 +35,10 @@ class TensorRT(Target):
     title = "TensorRT"
     lacks = (LOOP,)
     dislikes = (COND,)
+    keeps_state = False
 
     def __init__(self, ranks_only: bool = False) -> None:
-        self._ranks_only = ranks_only
+        self._ranks_only = self.keeps_checks = ranks_only
         self.keeps_effects = ranks_only or not can_build_engine()
 
     def before_padding(self) -> Target:

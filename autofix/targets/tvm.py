@@ -17,7 +17,7 @@ class Tvm(Target):
     title = "TVM"
     suffix = ".so"
     packages = {"tvm": "apache-tvm"}
-    keeps_effects = False
+    keeps_effects = keeps_checks = keeps_state = False
     lacks = (LOOP,)
     respells = True
 

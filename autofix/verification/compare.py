@@ -16,6 +16,8 @@ from autofix.torch_private import is_fake, keystr, tree_flatten_with_path
 MASK_FILL = 1e4
 """Larger values are often fills, and must not widen the tolerance of the ordinary ones."""
 NOISE_FACTOR = 8
+NOISE_CAP = 1e-3
+"""Of an output's size. A larger difference is never agreement, however noisy the original is."""
 _RELATIVE = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
 Noise = Callable[[str, float], float]
@@ -23,6 +25,10 @@ Noise = Callable[[str, float], float]
 
 Measuring it takes runs of the original, which stop once it has reached the second argument.
 """
+
+
+def noise_cap(dtype: torch.dtype) -> float:
+    return max(NOISE_CAP, 16 * torch.finfo(dtype).eps)
 
 
 def no_noise(place: str, enough: float) -> float:
@@ -77,8 +83,10 @@ def largest(values: torch.Tensor) -> float:
 
 
 class Comparison:
-    def __init__(self, rtol: float | None = None, atol: float | None = None) -> None:
-        self._rtol, self._atol = rtol, atol
+    def __init__(self, rtol: float | None = None, atol: float | None = None, slack: float = 1) -> None:
+        self._rtol, self._atol, self._slack = rtol, atol, slack
+        self.unjudged = 0
+        """How many outputs differed by no more than the original's own noise, where that lies past the cap."""
         self.largest_error = 0.0
         """Among the results that passed, relative to the size of the output."""
 
@@ -100,6 +108,8 @@ class Comparison:
             return None if same else Difference(place, f"is {_brief(got)}, expected {_brief(want)}")
         if is_fake(a):
             return Difference(place, "is a tensor left over from tracing, with no values")
+        if a.shape == b.shape == (0,) and b.dtype == torch.get_default_dtype():
+            return None  # `torch.tensor([])` has this dtype whatever the list would have held, and a program has one
         if a.dtype != b.dtype:
             return Difference(place, f"has dtype {a.dtype}, expected {b.dtype}")
         if a.device != b.device:
@@ -116,7 +126,13 @@ class Comparison:
             return None
         else:
             return self._float_difference(place, a.double(), b.double(), b.dtype, noise)
-        return None if noise(place, math.inf) == math.inf else found
+        return self._unless_noise_decides(found, noise)
+
+    def _unless_noise_decides(self, found: Difference, noise: Noise) -> Difference | None:
+        if noise(found.output, math.inf) < math.inf:
+            return found
+        self.unjudged += 1
+        return None
 
     def _is_plainly_close(self, got: torch.Tensor, want: torch.Tensor) -> bool:
         """Settle the usual case without copies in float64, which for a large result would be the peak of memory."""
@@ -135,16 +151,21 @@ class Comparison:
         special = torch.where(finite, ~got.isfinite(), (got != want) & ~(got.isnan() & want.isnan()))
         if special.any():
             text = f"differs in where it is NaN or infinite, at {int(special.sum())} of {want.numel()} values"
-            return None if noise(place, math.inf) == math.inf else Difference(place, text)
+            return self._unless_noise_decides(Difference(place, text), noise)
         if not finite.any():
             return None
         scale = float(want[ordinary(want)].abs().max())
         error, size = (got - want)[finite].abs(), want[finite].abs()
-        relative = _RELATIVE.get(dtype, 4 * torch.finfo(dtype).eps)
+        relative = self._slack * _RELATIVE.get(dtype, 4 * torch.finfo(dtype).eps)
         rtol = relative if self._rtol is None else self._rtol
         allowed = rtol * size + (relative * scale + torch.finfo(dtype).tiny if self._atol is None else self._atol)
         if (error > allowed).any() and self._atol is None:
-            allowed = allowed + NOISE_FACTOR * noise(place, float((error - allowed).max()) / NOISE_FACTOR)
+            excess = float((error - allowed).max())
+            allowance = NOISE_FACTOR * noise(place, excess / NOISE_FACTOR)
+            if noise_cap(dtype) * scale < excess <= allowance:
+                self.unjudged += 1
+                return None
+            allowed = allowed + allowance
         if not (error > allowed).any():
             if scale:
                 self.largest_error = max(self.largest_error, float((error / size.clamp(min=scale)).max()))

@@ -29,25 +29,25 @@ FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 def without_tf32() -> Iterator[None]:
     """With TF32, a right rewrite differs from the original by more than many wrong ones do."""
     backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn]  # type: ignore[attr-defined]
-    try:
-        saved = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
-    except RuntimeError:  # torch refuses to mix its older switches with `fp32_precision`
-        saved = None
+    matmul = None
+    with contextlib.suppress(RuntimeError):  # torch refuses to mix its older switches with `fp32_precision`
+        matmul = torch.get_float32_matmul_precision()
     precisions = [backend.fp32_precision for backend in backends]
+    cudnn = "tf32" in precisions[1:]
     try:
-        if saved:
-            torch.backends.cudnn.allow_tf32 = False
-            if saved[0] != "highest":
-                torch.set_float32_matmul_precision("highest")
-        else:
-            for backend in backends:
+        torch.backends.cudnn.allow_tf32 = False  # export reads the older switch, and raises if the two disagree
+        if matmul is None:
+            backends[0].fp32_precision = "ieee"
+        elif matmul != "highest":
+            torch.set_float32_matmul_precision("highest")
+        for backend in backends[1:]:
+            if backend.fp32_precision == "tf32":
                 backend.fp32_precision = "ieee"
         yield
     finally:
-        if saved:
-            torch.backends.cudnn.allow_tf32 = saved[1]
-            if saved[0] != "highest":
-                torch.set_float32_matmul_precision(saved[0])
+        torch.backends.cudnn.allow_tf32 = cudnn
+        if matmul not in (None, "highest"):
+            torch.set_float32_matmul_precision(matmul)
         for backend, precision in zip(backends, precisions):
             backend.fp32_precision = precision
 

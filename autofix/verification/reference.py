@@ -24,7 +24,7 @@ from autofix.rebuild.state import reachable
 from autofix.source.files import is_model_code
 from autofix.source.render import display_path
 from autofix.verification.budget import Budget
-from autofix.verification.compare import MASK_FILL, Noise, as_tensor, flatten, largest, ordinary
+from autofix.verification.compare import MASK_FILL, Noise, as_tensor, flatten, largest, noise_cap, ordinary
 from autofix.verification.cost import Cost, Meter, TooCostly
 from autofix.verification.float64 import Float32Kernels, Float64Operands
 from autofix.verification.running import Outcome, ParameterGuard, Runner
@@ -34,13 +34,15 @@ FIRST_RUN_SECONDS = 600
 LARGEST_FLOAT64_COPY = 20_000_000
 USUAL_ELEMENTS = 1e7
 UNMETERED_GROWTH = 3
-NOISE_CAP = 1e-3
-"""An input placed on a threshold flips under any rounding; that must not excuse a bound that is off."""
 
 
 def moved(module: nn.Module, device: torch.device | None, dtype: torch.dtype | None) -> nn.Module:
     """A copy on another device or in another float type, with the tensors that `Module.to` leaves behind."""
-    copied = copy_module(module, private=module.parameters()).to(device=device, dtype=dtype)
+    copied = copy_module(module, private=module.parameters()).to(device=device)
+    if dtype is not None:
+        # `Module.to` would cast complex tensors too, and drop their imaginary parts.
+        wide = torch.complex128 if dtype == torch.float64 else None
+        copied._apply(lambda x: x.to(dtype=dtype if x.is_floating_point() else wide if x.is_complex() else None))
     for item in reachable(copied):
         if isinstance(item, torch.Tensor) and device is not None and item.device != device:
             item.data = item.data.to(device)
@@ -183,7 +185,8 @@ class Reference:
             values = as_tensor(expected[place])
             if Trait.THRESHOLD in sample.traits and values is not None:
                 sizes = values[ordinary(values)].abs() if values.is_floating_point() else values.new_zeros(0)
-                cap = max(NOISE_CAP, 16 * torch.finfo(values.dtype).eps) if sizes.numel() else 0.0
+                # A value on a threshold flips under any rounding; that must not excuse a bound that is off.
+                cap = noise_cap(values.dtype) if sizes.numel() else 0.0
                 return min(gap, cap * max(float(sizes.max()), 1.0)) if cap else 0.0
             return gap
 

@@ -84,6 +84,8 @@ class Runner:
         self._snapshot = Snapshot(function, written_parameters) if isinstance(function, nn.Module) else None
         self.changed: list[Any] = []
         """The state that the last call changed, before it was put back."""
+        self.has_written = False
+        """Whether any call has changed it."""
 
     @functools.cached_property
     def held(self) -> set[int]:
@@ -118,3 +120,4 @@ class Runner:
                 yield
             finally:
                 self.changed = self._snapshot.restore() if self._snapshot else []
+                self.has_written |= bool(self.changed)

@@ -18,13 +18,21 @@ from autofix.job import Job, check_module
 from autofix.observe.facts import Facts, record
 from autofix.outputs import with_selection
 from autofix.rebuild.modules import copy_module
-from autofix.reporting.build import base_report, describe_coverage, describe_evidence, errors_by_size
+from autofix.reporting.build import (
+    base_report,
+    describe_coverage,
+    describe_doubts,
+    describe_evidence,
+    describe_state,
+    errors_by_size,
+)
 from autofix.reporting.model import Report
 from autofix.session import prepare, running
 from autofix.source.patchset import PatchSet
 from autofix.verification.coverage import Watched, exercise
 from autofix.verification.devices import compare_elsewhere
 from autofix.verification.shrink import as_mismatch, shrink
+from autofix.verification.state import check_state
 from autofix.verification.suite import Suite
 from autofix.verification.verifier import Excused, Failure, Verifier
 
@@ -71,9 +79,15 @@ def run_verify(job: Job, other: nn.Module) -> Report:
         if isinstance(failure, Failure):
             mismatch = as_mismatch(shrink(failure, suite, job), suite)
             return replace(report, reason="the rewrite differs from the original", mismatch=mismatch)
+        exported_as = program if isinstance(program, Program) else None
+        state = check_state(job, suite, PatchSet(), lambda: copy_module(other), exported_as)
+        if state.problem:
+            return replace(report, reason="a blocker remains", blockers=[state.problem.public(PatchSet())])
         report.verdict = "verified"
         describe_evidence(report, job, suite, compared, verifier.comparison.largest_error, elsewhere, excused)
-        describe_coverage(report, suite, watched, counts, program if isinstance(program, Program) else None)
+        describe_coverage(report, suite, watched, counts, exported_as)
+        describe_doubts(report, suite, [], verifier.unjudged)
+        describe_state(report, job, state)
         report.errors_by_size = errors_by_size(suite, verifier.errors)
         return report
 

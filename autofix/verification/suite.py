@@ -34,10 +34,11 @@ from autofix.verification.stand_ins import Replay
 
 OBSERVED = 32
 SAME_SHAPE = 4
+FAR_SIZE = 1100
+"""Stands for the end of a range that has none."""
 REJECTIONS_KEPT = 24
 ATTEMPTS_PER_INPUT = 8
 CACHED_ELEMENTS = 20_000_000
-LOOP_WORK = 2e10
 LARGE_INPUT_SECONDS = 0.5
 """Nominal, for unusually large inputs. After that only the ends of ranges and those aimed at a guard are kept."""
 
@@ -55,7 +56,7 @@ class Case:
 class Suite:
     def __init__(self, job: Job, reference: Reference, spec: Any, also_trace: nn.Module | None = None) -> None:
         self.reference, self._job, self.target, self.spec = reference, job, target_of(job), spec
-        self.is_filled = False
+        self.is_filled, self.is_padded = False, job.sizes == "padded"
         self.replay = Replay(reference.budget.scaled(2 * OBSERVED, 4))
         self._count = job.examples or reference.budget.inputs
         self._observed = reference.budget.scaled(OBSERVED, 3)
@@ -149,9 +150,7 @@ class Suite:
         example = self.shapes.sizes_of(self.reference.example)
         if smallest > symbol.low:
             self.add_at(space.following(example | {symbol.name: space.aligned(symbol, symbol.low)}))
-        if symbol.high is None and not self.reference.budget.is_tight:
-            return
-        top = symbol.high or space.reach(symbol)
+        top = symbol.high or max(space.reach(symbol), FAR_SIZE)
         for others in ({each.name: space.aligned(each, each.low) for each in space.free_symbols()}, {}):
 
             def at(size: int, others: Mapping[str, int] = others) -> dict[str, int]:
@@ -250,7 +249,8 @@ class Suite:
                 runner(sample, self._recording(runner))
 
     def _recording(self, runner: Runner) -> contextlib.AbstractContextManager[None]:
-        return self.calls.recording(self.constants.read_frame, runner.held)
+        calls = self.calls if runner is self.reference.run else CallGraph()  # of a rewrite, only the constants count
+        return calls.recording(self.constants.read_frame, runner.held)
 
     def add(self, sample: Sample, meter: Meter | None = None) -> Case | None:
         """Keep the input if the original accepts it."""
@@ -271,12 +271,6 @@ class Suite:
         self._cached_elements += sum(sizes) + sample.elements()
         self.cases.append(Case(sample, outcome if self._cached_elements < CACHED_ELEMENTS else None, outcome.cost))
         return self.cases[-1]
-
-    def drop_too_heavy_for_loops(self) -> None:
-        """A loop operator copies its buffers in each round, so its cost grows with the square of an input."""
-        cost = self.reference.cost
-        limit = max(LOOP_WORK, 100 * cost.operations * cost.elements)
-        self.cases = [c for c in self.cases if c.cost.operations * c.cost.elements <= limit or c in self.witnesses]
 
     def is_tiny(self, sample: Sample) -> bool:
         """Whether autofix drew it, under a quarter of the example's size on an axis with no declared range."""

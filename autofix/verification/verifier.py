@@ -13,7 +13,7 @@ from torch import nn
 
 from autofix import progress
 from autofix.diagnose.export import Program, summary
-from autofix.inputs.sample import Sample, Trait
+from autofix.inputs.sample import Sample, Trait, describe
 from autofix.source.files import FunctionId
 from autofix.verification.compare import Comparison, Difference, Noise, flatten
 from autofix.verification.reference import Reference
@@ -70,6 +70,8 @@ class Verifier:
         self.comparison = Comparison(rtol, atol)
         self.errors: dict[Sample, float] = {}
         """The largest error on each input that passed, relative to the size of the output."""
+        self.unjudged: set[Sample] = set()
+        """The inputs on which a result differed, but the original's own rounding moves it as far."""
 
     def check(
         self, stage: str, runner: Runner, sample: Sample, want: Outcome | None = None, effects: bool = True
@@ -84,6 +86,7 @@ class Verifier:
         assert got.inputs is not None and want.inputs is not None
         noise = self.reference.noise(sample, _result, _observable(want), "")
         earlier, self.comparison.largest_error = self.comparison.largest_error, 0.0
+        self.comparison.unjudged = 0
         found = self.comparison.difference(
             got.result, want.result, lambda at, enough: noise("[0]" + at.removeprefix("output"), enough)
         )
@@ -91,7 +94,9 @@ class Verifier:
             if effects and isinstance(expected, torch.Tensor) and not found:
                 place = f"input {self._names[index]}, after the call,"
                 found = self.comparison.difference(after, expected, _at(noise, f"[1][{index}]"), place)
-        if not found:
+        if not found and self.comparison.unjudged:
+            self.unjudged.add(sample)
+        elif not found:
             self.errors[sample] = max(self.errors.get(sample, 0.0), self.comparison.largest_error)
         self.comparison.largest_error = max(earlier, self.comparison.largest_error)
         return Failure(stage, sample, found, retry) if found else None
@@ -124,6 +129,16 @@ class Verifier:
             runner = self.reference.runner(program.run)
             failure = self._run_by(runner, f"{program.target.name} model", program, cases, excused)
         return failure
+
+    def unrefused(self, program: Program, excused: Excused) -> list[str]:
+        """Return a doubt if a back end that drops checks answers wrongly on an input that an assumption excludes."""
+        runner, title = self.reference.runner(program.run), program.target.title
+        for sample in () if program.target.keeps_checks else [*excused.tiny, *(each.sample for each in excused.empty)]:
+            failure = self.check(title, runner, sample, effects=False)
+            if failure and failure.error is None and not self._is_undefined(Case(sample, None)):
+                shown, found = describe(sample, self._names), failure.difference
+                return [f"{title} does not refuse an input that is excluded: {found.output} {found.text} on {shown}"]
+        return []
 
     def before_decomposition(self, program: Program, cases: Sequence[Case]) -> Failure | None:
         """Decomposing drops dead code, such as a loop's trial round, that may fail on the smallest inputs."""

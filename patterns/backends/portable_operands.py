@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import ast
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,9 +11,10 @@ from autofix.analysis.names import argument
 from autofix.diagnose.obstacle import Kind
 from autofix.patterns.branches import runtime as branches
 from autofix.patterns.branches.predicates import Predicates
+from autofix.patterns.ragged.resolver import Resolver
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
-from autofix.rewrite.site import Site
+from autofix.rewrite.site import Site, atom
 
 _DIVISIONS = ("remainder", "fmod", "floor_divide", "div")
 
@@ -21,7 +23,10 @@ class PortableOperands(Pattern):
     """An operand that a back end cannot take is given in a form that it can, with the same value.
 
     A divisor and the predicate of `torch.cond` become tensors, a negative index on a dynamic axis counts from the
-    front through `narrow`, and a number assigned through a mask uses `masked_fill_`.
+    front through `narrow`, and a number assigned through a mask uses `masked_fill_`. Python floats on their way to an
+    integer are computed as float64 tensors, where ONNX would use float32.
+
+    Why it is right: each form denotes the same value, with the same dtype.
     """
 
     name = "portable-operands"
@@ -51,6 +56,16 @@ class PortableOperands(Pattern):
         Example(
             """
             def forward(self, x):
+                share = x.shape[0] * 10 * 0.7
+                return x * math.floor(share)
+            """,
+            "torch.randn(5, 4)",
+            "({0: n},)",
+            target="onnx",
+        ),
+        Example(
+            """
+            def forward(self, x):
                 return x[:, -1] % 2
             """,
             "torch.randn(5, 4)",
@@ -76,7 +91,7 @@ class PortableOperands(Pattern):
                 code = f"{site.atom(owner)}.masked_fill_({flags}, {site.code(value)})"
                 edit = site.edit("the assignment through a mask becomes `masked_fill_`")
                 yield edit.replace_statements(site.statement, site.statement, code)
-        for form in (_divisor, _index, _predicate):
+        for form in (_divisor, _index, _predicate, _rounded_float):
             # All of the function's, since each round costs a build.
             nodes = sorted(
                 [*site.everywhere(ast.expr), *site.everywhere(ast.AugAssign)], key=lambda n: len(ast.dump(n))
@@ -130,3 +145,29 @@ def _predicate(site: Site, node: Any) -> tuple[ast.expr, str] | None:
     is_branch = site.calls(node, torch.cond) or ast.unparse(node.func) == site.helper(branches._cond)
     test = argument(node, 0, "pred") if is_branch else None
     return (test, Predicates(site).of(test).as_tensor()) if test and not site.facts.is_tensor(test) else None
+
+
+def _rounded_float(site: Site, node: Any) -> tuple[ast.expr, str] | None:
+    methods: dict[Any, str] = {torch.sym_int: "", math.trunc: "", math.floor: ".floor()", math.ceil: ".ceil()"}
+    methods[round] = ".round()"
+    if not site.calls(node, *methods) or len(node.args) != 1 or site.statement_of(node) is not site.statement:
+        return None
+    if not site.facts.is_a(node.args[0], float) or site.facts.is_static(node.args[0]):
+        return None
+    resolver = Resolver(site, site.statement)
+
+    def in_float64(each: ast.expr) -> str:
+        is_traced_float = site.facts.is_a(each, float) and not site.facts.is_static(each)
+        match each:
+            case ast.BinOp(left, _, right) if is_traced_float:
+                return atom(site.code(each, {left: in_float64(left), right: in_float64(right)}))
+            case ast.Call(ast.Attribute(owner, "item"), []):
+                return f"{atom(resolver.code(owner))}.double()"
+            case ast.Name() if is_traced_float and isinstance(found := resolver.definition(each), ast.Assign):
+                return in_float64(found.value)
+        # A number in the graph would be stored in float32; a constant tensor is stored as it is.
+        maker = "tensor" if site.facts.is_static(each) else "scalar_tensor"
+        return f"torch.{maker}({resolver.code(each)}, dtype=torch.float64)"
+
+    code = f"{in_float64(node.args[0])}{methods[site.resolve(node.func)]}.long().item()"
+    return None if any(resolver.snapshots()) else (node, code)

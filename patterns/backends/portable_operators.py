@@ -25,6 +25,8 @@ class PortableOperators(Pattern):
 
     Each value is compared with each entry, so the cost grows with the product of the two sizes. NaN sorts last and
     ties keep their order, as before. Eager mode calls torch's own.
+
+    Why it is right: a place in sorted order is the count of entries that come before, which the comparisons give.
     """
 
     name = "portable-operators"

@@ -3,8 +3,10 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from autofix.analysis.liveness import jumps
 from autofix.patterns.branches import runtime
 from autofix.patterns.branches.lowering import Style, blocked_branch, lower_branch, ways_to_end
+from autofix.patterns.branches.untaken import doubts_about
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
 from autofix.rewrite.site import Site
@@ -13,8 +15,10 @@ from autofix.rewrite.site import Site
 class BranchToSelect(Pattern):
     """A branch that `torch.cond` cannot trace, or that appends to a list, runs both sides and keeps one.
 
-    It holds when both sides give the same shapes and neither raises on the other's inputs; the fuzzer checks both.
-    NaN on the side that is dropped does not reach the result. In eager mode the patch is a plain `if`.
+    Both sides must give the same shapes. In eager mode the patch is a plain `if`.
+
+    Why it is right: `where` takes nothing from the side that is dropped, not even NaN, and each side writes to copies.
+    If a side holds an operator that may raise on values, such as a lookup, the verdict is `inconclusive`.
     """
 
     name = "branch-to-select"
@@ -65,4 +69,9 @@ class BranchToSelect(Pattern):
         for takes_rest in ways_to_end(site, branch):
             edit = lower_branch(site, branch, Style(site.helper(runtime._select), summary, True, takes_rest))
             edit.notes.append(f"the exported program pays for both sides of `{ast.unparse(branch.test)}`")
+            last = site.function if takes_rest or jumps(branch, ast.Return) else branch
+            first = branch.body[0] if isinstance(branch, ast.If) else branch
+            edit.doubts += doubts_about(
+                site, branch.test, (True, False), range(first.lineno, (last.end_lineno or 0) + 1)
+            )
             yield edit

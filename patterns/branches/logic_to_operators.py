@@ -15,6 +15,8 @@ class LogicToOperators(Pattern):
     """A flag computed with `and`, `or`, `not`, `in` or `torch.allclose` from tensor values uses `&`, `|` and `~`.
 
     Python's own operators need the truth value at once. An operand that could raise stays behind its guard.
+
+    Why it is right: on flags, `&`, `|` and `~` have the same truth tables, and evaluating an operand has no effect.
     """
 
     name = "logic-to-operators"

@@ -7,6 +7,7 @@ from torch import nn
 
 from autofix.diagnose.obstacle import Kind
 from autofix.patterns.branches import runtime
+from autofix.patterns.branches.untaken import doubts_about
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
 from autofix.rewrite.site import Site
@@ -15,8 +16,10 @@ from autofix.rewrite.site import Site
 class ModuleByIndex(Pattern):
     """A submodule picked by a tensor value, `heads[i](x)`, becomes all of them and a gather under export.
 
-    They must return tensors of one shape, and none may raise on another's input. The exported program pays for every
-    submodule; eager mode runs only the one.
+    They must return tensors of one shape. The exported program pays for every submodule; eager mode runs only the one.
+
+    Why it is right: the gather keeps the result of the submodule that was picked. If one of them holds an operator that
+    may raise on values, such as a lookup, the verdict is `inconclusive`.
     """
 
     name = "module-by-index"
@@ -54,5 +57,9 @@ class ModuleByIndex(Pattern):
                     if site.facts.is_tensor(call) and not site.facts.is_static(index):
                         edit = site.edit(f"all of `{ast.unparse(table)}` run under export, and one result is kept")
                         edit.notes.append(f"the exported program pays for all of `{ast.unparse(table)}`")
+                        options = range(site.facts.values(table)[0].length or len(site.facts.constant(table)))
+                        edit.doubts += doubts_about(
+                            site, index, options, range(call.lineno, (call.end_lineno or 0) + 1)
+                        )
                         helper = site.helper(runtime._picked)
                         yield edit.replace(call.func, f"{helper}({site.code(table)}, {site.code(index)})")

@@ -1,31 +1,29 @@
 from __future__ import annotations
 
 import ast
-import copy
-import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
-from autofix.analysis.effects import effects_of
-from autofix.analysis.liveness import Liveness, always_leaves, jumps
-from autofix.analysis.names import bound, loads, own_nodes, same
-from autofix.analysis.variables import Variables
+from autofix.analysis.liveness import always_leaves, jumps
+from autofix.analysis.names import own_nodes, same
 from autofix.patterns.branches.lowering import blocked_branch
+from autofix.patterns.branches.neutral import Neutral
 from autofix.patterns.branches.predicates import Predicates
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Decline, Example, Pattern
-from autofix.rewrite.site import Scope, Site
+from autofix.rewrite.site import Site
 from autofix.source.layout import block
 
 
 class NeedlessBranch(Pattern):
     """A branch that only skips work which would change nothing is always taken under export.
 
-    That covers padding by zero, trimming what is short enough, and running a layer on an empty selection. For padding
-    to a multiple, the amount becomes zero where the branch was skipped. Only tests of sizes and of emptiness qualify,
-    never of float values, and the skipped side must have left every variable exactly equal on each fuzzed input.
+    That covers padding by zero, trimming what is short enough, and running a layer on an empty selection. Only tests of
+    sizes and of emptiness qualify.
+
+    Why it is right: each statement pads by an amount, slices, or writes through a selection. Where the test is false,
+    the amount is 0, the slice is whole and the selection is empty: by the test itself, or because the patch says so.
     """
 
     name = "needless-branch"
@@ -79,21 +77,16 @@ class NeedlessBranch(Pattern):
             return
         if always_leaves(branch.body) or not _tests_a_size(site, branch.test):
             return
-        skipped = _skipping_scopes(site, branch)
-        if next(copy.copy(skipped), None) is None:
-            raise Decline("no input skips the branch")
-        for replace in _amounts(site, branch):
-            body = site.block(branch.body, replace)
-            if all(_changes_nothing(site, branch, body, scope) for scope in copy.copy(skipped)):
-                edit = site.edit(f"under export, the body of `if {ast.unparse(branch.test)}` always runs")
-                edit.watched.append(branch.test)
-                test = (
-                    site.atom(branch.test)
-                    if isinstance(branch.test, ast.IfExp | ast.NamedExpr)
-                    else site.code(branch.test)
-                )
-                yield edit.replace_statements(branch, branch, block(f"if {EXPORTING} or {test}", body))
-                return
+        neutral = Neutral(site, branch)
+        if changing := next((each for each in branch.body if not neutral.statement(each)), None):
+            raise Decline(f"`{ast.unparse(changing).splitlines()[0]}` may change something where the test is false")
+        edit = site.edit(f"under export, the body of `if {ast.unparse(branch.test)}` always runs")
+        edit.watched.append(branch.test)
+        test = site.atom(branch.test) if isinstance(branch.test, ast.IfExp | ast.NamedExpr) else site.code(branch.test)
+        if neutral.flag:
+            edit.insert_before(branch, f"{neutral.flag} = {Predicates(site).of(branch.test).code}")
+        code = block(f"if {EXPORTING} or {neutral.flag or test}", site.block(branch.body, neutral.replace))
+        yield edit.replace_statements(branch, branch, code)
 
 
 def _tests_a_size(site: Site, test: ast.expr) -> bool:
@@ -119,64 +112,3 @@ def _is_selection(site: Site, mask: ast.expr) -> bool:
         return True
     body = getattr(site.statement, "body", [])
     return any(same(node, mask) for node in own_nodes(body))
-
-
-def _skipping_scopes(site: Site, branch: ast.If) -> Iterator[Scope]:
-    """Each copy of it starts anew. The model runs only as far as some copy is read."""
-    test = f"taken = bool({site.code(branch.test)})"
-    scopes = (scope for _, scope in site.scopes_by_case(branch, every_case=True))
-    return itertools.tee((scope for scope in scopes if not site.run(test, scope)["taken"]), 1)[0]
-
-
-def _amounts(site: Site, branch: ast.If) -> Iterator[dict[ast.AST, str]]:
-    """The body as it stands, then with one difference of sizes made zero where the branch was skipped."""
-    yield {}
-    differences = [
-        node
-        for node in own_nodes(branch.body)
-        if isinstance(node, ast.BinOp)
-        and isinstance(node.op, ast.Sub)
-        and site.facts.is_a(node, int)
-        and not site.facts.is_static(node)
-    ]
-    local = set(bound(branch.body))
-    named = [
-        name
-        for name in loads(branch.body)
-        if site.facts.is_a(name, int) and site.facts.varies(name) and name.id not in local
-    ]
-    for text in dict.fromkeys(map(ast.unparse, [*differences, *named])):
-        nodes: list[ast.expr] = [node for node in (*differences, *named) if ast.unparse(node) == text]
-        first = nodes[0]
-        if isinstance(first, ast.BinOp) and site.facts.is_static(first.left):
-            yield dict.fromkeys(nodes, f"({site.code(first)}) % {site.atom(first.left)}")
-        yield dict.fromkeys(nodes, f"torch.sym_max({site.code(first)}, 0)")
-        if not set(map(ast.unparse, loads(branch.test))) & local:
-            yield dict.fromkeys(
-                nodes, f"torch.sym_ite({Predicates(site).of(branch.test).as_flag()}, {site.code(first)}, 0)"
-            )
-
-
-def _changes_nothing(site: Site, branch: ast.If, body: str, scope: Scope) -> bool:
-    effects = effects_of(branch.body, site.facts, Variables(site, branch).tensors)
-    if effects.other:
-        return False
-    live = Liveness(site.function).after[branch]
-    try:
-        after = site.run(body, scope)
-    except Exception:
-        return False
-    for name in effects.grown:
-        if any(not isinstance(item, torch.Tensor) or item.numel() for item in after[name][len(scope[name]) :]):
-            return False
-    names = [name for name in bound(branch.body) if name in live and name not in effects.grown] + effects.written
-    return all(name in scope and _identical(after[name], scope[name]) for name in names)
-
-
-def _identical(first: Any, second: Any) -> bool:
-    if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
-        same_form = first.shape == second.shape and first.dtype == second.dtype
-        return same_form and bool(((first == second) | (first.isnan() & second.isnan())).all())
-    if isinstance(first, tuple | list) and type(first) is type(second):
-        return len(first) == len(second) and all(map(_identical, first, second))
-    return type(first) is type(second) and (first is second or bool(first == second))

@@ -1,49 +1,37 @@
 from __future__ import annotations
 
 import ast
-from collections import Counter
 from collections.abc import Iterator
-from typing import Any
-
-import torch
 
 from autofix.inputs.sample import Trait
 from autofix.observe.facts import Value
+from autofix.observe.operations import Arithmetic
 from autofix.observe.probes import forced, probed
 from autofix.patterns.branches import runtime
 from autofix.patterns.branches.predicates import Predicates
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.pattern import LAST_RESORT, Decline, Example, Pattern
 from autofix.rewrite.site import Site
-from autofix.torch_private import TorchDispatchMode, tree_leaves
 from autofix.verification.compare import Comparison, no_noise
 from autofix.verification.coverage import Watched, find_rare_outcomes
 from autofix.verification.suite import Case
 
 MOST_INPUTS = 48
-# What these do to a value does not depend on the value, so agreement on random values shows agreement on all.
-_VALUE_BLIND = {
-    "view", "_unsafe_view", "reshape", "slice", "select", "permute", "transpose", "t", "unsqueeze", "squeeze", "expand",
-    "alias", "detach", "clone", "_to_copy", "copy", "cat", "stack", "split", "split_with_sizes", "unbind", "flip",
-    "roll", "repeat", "index", "index_select", "index_put", "constant_pad_nd", "reflection_pad1d", "reflection_pad2d",
-    "replication_pad1d", "replication_pad2d", "masked_fill", "fill", "zero", "zeros", "ones", "full", "empty", "arange",
-    "new_zeros", "new_ones", "new_full", "new_empty", "zeros_like", "ones_like", "full_like", "empty_like",
-    "scalar_tensor", "lift_fresh", "upsample_bicubic2d", "upsample_bilinear2d", "upsample_linear1d",
-    "upsample_nearest1d", "upsample_nearest2d", "as_strided", "unfold", "mean", "sum", "add",
-}  # fmt: skip
 
 
 class OneSidedTest(Pattern):
     """A test of a size whose two sides give the same result always takes one of them under export.
 
     That covers shortcuts such as skipping a resize to the same size, a causal mask for a single token, or a table
-    that is already cached. The sides may differ only in operations that make tables, move values or are linear in
-    them, and the model's result must have been the same on the inputs that take the other side. A static size keeps
-    its own side, and so does eager mode.
+    that is already cached. The branches may differ only in operations that make tables, move values or are linear in
+    them. A static size keeps its own branch, and so does eager mode.
+
+    Why it is right: that is not shown. Only the sizes drawn say that the branches agree, so this pattern comes last,
+    and its verdict is `inconclusive`.
     """
 
     name = "one-sided-test"
-    rank = 310
+    rank = LAST_RESORT + 20
     examples = (
         Example(
             """
@@ -54,15 +42,6 @@ class OneSidedTest(Pattern):
             """,
             "torch.randn(1, 2, 5)",
             "({2: n},)",
-        ),
-        Example(
-            """
-            def forward(self, x, lengths):
-                x = x[:, :, : lengths.max().item()]
-                return F.scaled_dot_product_attention(x, x, x, is_causal=True if x.shape[2] > 1 else False)
-            """,
-            "torch.randn(3, 2, 6, 4), torch.tensor([6, 2, 4])",
-            "({0: n, 2: m}, {0: n})",
         ),
         Example(
             """
@@ -94,10 +73,7 @@ class OneSidedTest(Pattern):
                 code = Predicates(site).of(test).code
                 edit = site.edit(f"export takes `{ast.unparse(test)}` as {kept}, which gives the same result")
                 edit.watched.append(test)
-                if _changes_state(site, sides[kept][:1]):
-                    edit.assumptions.append(
-                        "the exported program keeps no cache between calls; it equals a fresh module's first call"
-                    )
+                edit.doubts.append(f"only the sizes drawn show that both branches of `{ast.unparse(test)}` agree")
                 yield edit.replace(test, f"{site.helper(runtime._taken_as)}({kept}, {code})")
                 return
         raise Decline(f"the sides of `{ast.unparse(test)}` are not shown to give the same result")
@@ -138,45 +114,13 @@ def _cases_by_outcome(site: Site, test: ast.expr) -> dict[bool, list[Case]]:
     return sides
 
 
-def _changes_state(site: Site, cases: list[Case]) -> bool:
-    run = site.suite.reference.run
-    return any(run(case.sample) and run.changed for case in cases)
-
-
 def _is_the_same(site: Site, test: ast.expr, kept: bool, cases: list[Case]) -> bool:
     suite = site.suite
     free = probed(suite, site.patches, {site.outer_key: [test]}, lambda node, value: None)
     one_sided = forced(suite, site.patches, site.outer_key, test, kept)
     for case in cases[:MOST_INPUTS]:
-        before, after = _Operations(free.held), _Operations(one_sided.held)
+        before, after = Arithmetic(free.held), Arithmetic(one_sided.held)
         want, got = free(case.sample, before), one_sided(case.sample, after)
         if got.error or before.seen != after.seen or Comparison().difference(got.result, want.result, no_noise):
             return False
     return True
-
-
-class _Operations(TorchDispatchMode):
-    """Counts the operations that look at floats which came from inputs or parameters, with their constants."""
-
-    def __init__(self, held: set[int]) -> None:
-        super().__init__()
-        self._held, self._tables = held, dict[int, torch.Tensor]()
-        self.seen: Counter[Any] = Counter()
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, operands = str(func).split(".")[1].removesuffix("_"), tree_leaves((args, kwargs))
-        floats = [x for x in operands if isinstance(x, torch.Tensor) and x.is_floating_point() and x.numel()]
-        is_table = all(self._is_table(x) for x in operands if isinstance(x, torch.Tensor))
-        if floats and name not in _VALUE_BLIND and not is_table:
-            self.seen[name, *(x for x in operands if type(x) in (int, float) and x)] += 1
-        result = func(*args, **(kwargs or {}))
-        for tensor in (x for x in tree_leaves(result) if isinstance(x, torch.Tensor)):
-            if is_table:
-                self._tables[id(tensor)] = tensor
-            else:
-                self._tables.pop(id(tensor), None)
-        return result
-
-    def _is_table(self, tensor: torch.Tensor) -> bool:
-        """Made from sizes and stored constants alone."""
-        return id(tensor) in self._tables or (id(tensor) in self._held and not isinstance(tensor, torch.nn.Parameter))

@@ -17,6 +17,8 @@ class PlainBranches(Pattern):
 
     The branch patterns then give each side the code that uses the choice. A `match` qualifies if its cases are
     constants, alternatives of constants or `_`, with or without guards. A `:=` that opens a test moves above it.
+
+    Why it is right: Python defines these forms by the same tests, in the same order.
     """
 
     name = "plain-branches"

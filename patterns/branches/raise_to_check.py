@@ -4,9 +4,10 @@ import ast
 from collections.abc import Iterator
 
 from autofix.diagnose.obstacle import Kind
+from autofix.patterns.branches.caught_raise import is_caught
 from autofix.patterns.branches.predicates import Predicates, blocked_test
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import EXPORTING, Example, Pattern
+from autofix.rewrite.pattern import EXPORTING, Decline, Example, Pattern
 from autofix.rewrite.site import Site, atom
 from autofix.source.layout import block, lines
 
@@ -16,6 +17,8 @@ class RaiseToCheck(Pattern):
 
     The program rejects the same inputs at run time, and export learns the fact. Eager mode keeps the original
     statement, with its exception type and message. Most back ends drop run-time checks.
+
+    Why it is right: the check fails exactly where the statement raised, and no caller catches that error.
     """
 
     name = "raise-to-check"
@@ -84,6 +87,8 @@ class RaiseToCheck(Pattern):
             code = lines(block(f"if {EXPORTING}", _checks(site, guard.test, False)), raising, site.block(guard.body))
         else:
             return
+        if is_caught(site, guard):
+            raise Decline("a handler catches its error, so the model goes on where a check would stop it")
         edit = site.edit(f"the check of `{ast.unparse(guard.test)}` becomes torch._check")
         if site.facts.follows_data(guard.test) or site.facts.is_tensor(guard.test):
             edit.enforced.append(guard)

@@ -13,6 +13,8 @@ class StaticFirst(Pattern):
 
     Only operands that can neither raise nor have an effect move: names, attributes of `self`, and their comparisons.
     Where the expression's value is kept, its last operand stays last, so its type does not change.
+
+    Why it is right: the operands that move have no effect and cannot raise, so their order does not change the outcome.
     """
 
     name = "static-first"

@@ -3,6 +3,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from autofix.diagnose.obstacle import Kind
+from autofix.diagnose.untried import is_validation
 from autofix.inputs.infer import runs_at
 from autofix.inputs.sample import Trait
 from autofix.inputs.shapes import Linear, Refinement, Symbol
@@ -16,8 +17,10 @@ NEIGHBOURHOODS = 12
 class DerivedDims(Pattern):
     """Dimensions declared as independent, which the model ties together, become expressions such as `2 * slow`.
 
-    The source does not change. A relation is used only if the original rejected the sizes next to it, so no valid
-    input is lost. A size that the model accepts only in multiples becomes that multiple of a new dimension.
+    The source does not change. A size that the model accepts only in multiples becomes a multiple of a new dimension.
+
+    Why it is right: the relation is a guard of an operator, or of a test that raises, so the model fails without it. A
+    size of 1 may still broadcast, so those are tried on the original, with the sizes next to the relation.
     """
 
     name = "derived-dims"
@@ -35,7 +38,7 @@ class DerivedDims(Pattern):
         Example(
             """
             def forward(self, centres, edges, fine):
-                return centres * edges.diff() + fine.view(-1, 3).sum(1)
+                return torch.stack([centres, edges.diff(), fine.view(-1, 3).sum(1)])
             """,
             "torch.randn(4), torch.randn(5), torch.randn(12)",
             "({0: n}, {0: m}, {0: k})",
@@ -90,6 +93,8 @@ class DerivedDims(Pattern):
             members = [(symbols[name], form) for name, form in derived.items() if form.symbol == root]
             ranges[root] = _common_range(members + [(symbols[root], Linear(root))] if root in symbols else members)
         edit = site.edit("the model forces " + " and ".join(f"{name} = {form}" for name, form in derived.items()))
+        if site.obstacle.frames and not (site.obstacle.is_torchs_own or is_validation(site.obstacle, site.patches)):
+            edit.doubts.append("only the sizes tried show that the model fails in the other branch of its test")
         edit.refinement = Refinement(derived, ranges)
         yield edit
 
@@ -109,8 +114,15 @@ def _require_forced(site: Site, derived: dict[str, Linear]) -> None:
         for name in derived
         for step in (1, -1, 2)
     ]
-    # Where a size, or the root that it implies, is 1, anything passes by broadcasting.
-    nearby = [s for s in nearby if min(s.values()) > 1 and all(s[n] > f.scale + f.offset for n, f in derived.items())]
+    tied = {*derived, *(form.symbol for form in derived.values())} & known[0].keys()
+    nearby += [
+        sizes | {name: size}
+        for sizes in known[:2]
+        for name in sorted(tied)
+        for size in (1, derived[name].scale + derived[name].offset if name in derived else 1)
+    ]
+    symbols = suite.shapes.symbols
+    nearby = [s for s in nearby if all(symbols[n].low <= s[n] <= (symbols[n].high or s[n]) for n in s)]
     for sizes in (*known, *nearby):
         if not obeys(sizes) and (sizes in known or runs_at(suite.space, suite.reference.may_accept, sizes, attempts=3)):
             raise Decline(f"the original also accepts {', '.join(f'{name} = {size}' for name, size in sizes.items())}")

@@ -4,21 +4,26 @@ from collections.abc import Iterator
 
 import sympy
 
+from autofix.diagnose.export import guards_at_failure
 from autofix.diagnose.obstacle import Kind
+from autofix.inputs.generate import plainest_at
 from autofix.inputs.infer import runs_at
 from autofix.inputs.shapes import Refinement
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
 
-FAR = 2**31
+FAR, NEAR = 2**31, 2000
+MOST_TRACES = 4
 
 
 class ForcedRange(Pattern):
     """A declared range that is wider than the model itself accepts is cut to what it accepts.
 
-    A position table or a convolution kernel sets such a limit. The source does not change, and the range is cut only
-    if the original rejects the sizes beyond the limit.
+    A position table or a convolution kernel sets such a limit. The source does not change.
+
+    Why it is right: the model is traced at a size beyond the limit, and fails there under guards that hold for the
+    other sizes beyond it too. If that cannot be shown, the verdict is `inconclusive`.
     """
 
     name = "forced-range"
@@ -84,5 +89,22 @@ class ForcedRange(Pattern):
                 )
         top = None if high == FAR else high
         edit = site.edit(f"the model accepts {symbol.name} only from {low}" + (f" to {top}" if top else ""))
+        top_end = declared_high or FAR
+        unseen = [*range(max(declared_low, 1), low), *range(high + 1, min(top_end, high + NEAR) + 1)]
+        unseen += [size for size in (*(2**n for n in range(32)), top_end) if high + NEAR < size <= top_end]
+        if not _fails_at_all(site, symbol.name, [size for size in unseen if size not in beyond]):
+            edit.doubts.append(f"only the sizes tried show that the model fails for other values of {symbol.name}")
         edit.refinement = Refinement(ranges={symbol.name: (low, top)})
         yield edit
+
+
+def _fails_at_all(site: Site, name: str, sizes: list[int]) -> bool:
+    """Tell whether tracing fails at each of the sizes. One trace settles all those for which its guards hold."""
+    suite = site.suite
+    example = suite.shapes.sizes_of(suite.reference.example)
+    left = [suite.space.following(example | {name: size}) for size in sizes]
+    for _ in range(MOST_TRACES):
+        sample = plainest_at(suite.space, left[0]) if left and suite.space.can_draw(left[0]) else None
+        guards = sample and guards_at_failure(suite, site.patches, sample, site.spec)
+        left = [each for each in left if not guards.hold_at(each)] if guards else left
+    return not left

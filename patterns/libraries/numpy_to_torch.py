@@ -7,7 +7,7 @@ from typing import Any
 import numpy
 import torch
 
-from autofix.analysis.names import argument
+from autofix.analysis.names import argument, bound, loads
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site, atom
@@ -47,6 +47,9 @@ class NumpyToTorch(Pattern):
 
     Each result keeps the dtype that numpy gave it, float64 included, and `std` and `var` keep numpy's divisor. Values
     that went through numpy stay detached from the gradient. A function that has no entry in the table is named.
+
+    Why it is right: each entry of the table has numpy's meaning. Every line that reads an array must have run, since a
+    line that did not would keep numpy's words and get a tensor.
     """
 
     name = "numpy-to-torch"
@@ -93,6 +96,14 @@ class NumpyToTorch(Pattern):
         translator = _Translator(site)
         if not any(translator.is_numpy(node) for node in site.nearby(ast.expr)):
             return
+        names = site.everywhere(ast.Name)
+        arrays = {name.id for name in names if translator.is_numpy(name)}
+        arrays |= {
+            name for each in site.everywhere(ast.Assign) if translator.is_numpy(each.value) for name in bound(each)
+        }
+        for use in (each for each in loads(site.function.body) if each.id in arrays and not site.facts.values(each)):
+            if not site.facts.reached(site.statement_of(use)) or not site.runs_once(use):
+                raise Decline(f"`{ast.unparse(site.parents[use])}` reads an array, and no input ran it")
         for node in sorted(site.everywhere(ast.expr), key=lambda node: len(ast.dump(node))):
             translator.translate(node)
         if translator.replace:

@@ -20,6 +20,8 @@ class RecurrentLayers(Pattern):
     torch unrolls these layers to the example's length. The loop uses the layer's own weights, in any number of layers
     and both directions. A packed batch stays padded, and each row's state stops changing at its length. Where a
     back end rejects the `scan`, or the length depends on data, it is a slower `while_loop`.
+
+    Why it is right: each step is the layer's documented formula. Dropout between layers is off in eval mode.
     """
 
     name = "recurrent-layers"

@@ -18,6 +18,8 @@ class ComprehensionToLoop(Pattern):
 
     `extend` with such a sequence becomes a loop of `append` in the same way. The loop's variables are renamed where
     they would overwrite the function's own.
+
+    Why it is right: Python defines a comprehension as this loop.
     """
 
     name = "comprehension-to-loop"

@@ -13,12 +13,17 @@ from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
 from autofix.source.layout import block, lines
 
+_KEEPING = ("tolist", "flatten", "view", "reshape", "squeeze", "cpu", "long", "int", "detach", "contiguous")
+_RANKING = ("topk", "max", "min", "sort")
+
 
 class LoopOverAll(Pattern):
     """A loop over the submodules that some token was routed to visits all of them, each under an `if`.
 
-    A loop operator cannot pick a submodule by a traced index, but a loop over all of them unrolls. The loop must
-    visit each index at most once, in rising order, as it does after `unique` or `nonzero`.
+    A loop operator cannot pick a submodule by a traced index, but a loop over all of them unrolls.
+
+    Why it is right: `unique` and `nonzero` give each index once, in rising order. Unless they also show that it is a
+    place in the table, the program checks that, and the report lists it as an assumption.
     """
 
     name = "loop-over-all"
@@ -57,8 +62,9 @@ class LoopOverAll(Pattern):
             y = torch.zeros_like(x)
             chosen = choice.unique()
             for expert in range(len(self.experts)):
-                if torch.compiler.is_exporting() or (chosen == expert).any():
-                    rows = torch.where(choice == expert)[0]
+                taken = (chosen == expert).any()
+                if torch.compiler.is_exporting() or taken:
+                    rows = torch.where((choice == expert) & taken)[0]
                     y[rows] = self.experts[expert](x[rows])
             return y
         """
@@ -72,8 +78,7 @@ class LoopOverAll(Pattern):
             if not isinstance(items, Rows) or not (resolver.touches_blocker() or site.node is loop):
                 continue
             if table := _indexed_table(site, loop):
-                _require_rising(site, resolver, items)
-                yield _over_all(site, loop, items, resolver, table)
+                yield _over_all(site, loop, items, resolver, table, _are_places(site, loop, table))
 
 
 def _indexed_table(site: Site, loop: ast.For) -> ast.expr | None:
@@ -95,15 +100,41 @@ def _uses(node: ast.expr, name: str) -> bool:
     return any(each.id == name for each in loads(node))
 
 
-def _require_rising(site: Site, resolver: Resolver, items: Rows) -> None:
-    for scope in resolver.scopes():
-        visited = site.run(f"visited = {items.tensor}", scope)["visited"]
-        flat = visited.flatten()
-        if visited.is_floating_point() or len(flat) != len(visited) or (flat.diff() <= 0).any() or (flat < 0).any():
-            raise Decline("the loop does not visit each index once, in rising order")
+def _origin(site: Site, node: ast.expr) -> ast.expr:
+    """Follow a value back through variables, and through calls that keep its entries and their order."""
+    match node:
+        case ast.Name() if isinstance(found := Resolver(site, site.statement_of(node)).definition(node), ast.Assign):
+            place = [ast.unparse(each) for each in getattr(found.targets[0], "elts", [])]
+            is_second = node.id in place[1:2] and site.operation(found.value, *_RANKING)
+            return found.value if is_second else node if place else _origin(site, found.value)
+        case ast.Call(ast.Attribute(owner, method)) if method in _KEEPING and site.facts.is_tensor(owner):
+            return _origin(site, owner)
+        case ast.Subscript(owner, index) if ast.unparse(index) in ("0", "(:, 0)", ":, 0"):
+            return _origin(site, owner) if site.operation(owner, "nonzero", "where") else node
+        case ast.Attribute(owner, "indices"):
+            return owner
+    return node
 
 
-def _over_all(site: Site, loop: ast.For, items: Rows, resolver: Resolver, table: ast.expr) -> Edit:
+def _are_places(site: Site, loop: ast.For, table: ast.expr) -> bool:
+    """Tell whether each index is a place in the table, or makes the original raise. Decline unless they rise."""
+    source = _origin(site, loop.iter)
+    found, unique = site.operation(source, "nonzero", "where", "argwhere"), site.operation(source, "unique")
+    if found and len(found.args) == 1 and site.facts.rank(found.args[0]) == 1:
+        is_counted = True
+    elif unique and len(unique.args) == 1 and not unique.keywords and site.facts.is_integral(unique.args[0]):
+        ranked = _origin(site, unique.args[0])
+        is_counted = bool(site.operation(ranked, "argmax", "argmin", "argsort", *_RANKING))
+        is_counted &= not site.facts.is_integral(getattr(site.operation(ranked, *_RANKING), "args", [loop])[0])
+    else:
+        raise Decline("the indices do not come from `unique` or `nonzero`, which give each once and in rising order")
+    lookup = site.statement_of(table)
+    before = loop.body[: loop.body.index(lookup)] if lookup in loop.body else [loop]
+    skips = (each for each in before if not isinstance(each, ast.Assign))
+    return is_counted and all(isinstance(each, ast.If) and ast.unparse(each.body[0]) == "continue" for each in skips)
+
+
+def _over_all(site: Site, loop: ast.For, items: Rows, resolver: Resolver, table: ast.expr, are_places: bool) -> Edit:
     name, chosen = ast.unparse(loop.target), site.fresh("chosen")
     replace: dict[ast.AST, str] = {}
     for use in loads(loop.body):
@@ -126,6 +157,9 @@ def _over_all(site: Site, loop: ast.For, items: Rows, resolver: Resolver, table:
             replace[use] = f"{chosen}.new_full({(1,) * rank}, {name})"
     body = [statement for statement in loop.body if replace.get(statement) != ""]
     guarded = block(f"if ({chosen} == {name}).any()", site.block(body, replace))
-    code = lines(f"{chosen} = {items.tensor}", block(f"for {name} in range(len({site.code(table)}))", guarded))
-    edit = site.edit(f"the loop visits all of `{ast.unparse(table)}`")
+    edit, count = site.edit(f"the loop visits all of `{ast.unparse(table)}`"), f"len({site.code(table)})"
+    check = "" if are_places else f"torch._check((({chosen} >= 0) & ({chosen} < {count})).all().long().item() > 0)"
+    if check:
+        edit.assumptions.append(f"`{name}` is a place in `{ast.unparse(table)}`; the program raises otherwise")
+    code = lines(f"{chosen} = {items.tensor}", check, block(f"for {name} in range({count})", guarded))
     return resolver.finish(edit.replace_statements(loop, loop, code))

@@ -21,6 +21,9 @@ class LoopToWhile(Pattern):
     grow or shrink. A list that the loop appends to becomes a buffer, as does each list in a dict or list of lists;
     where the number of items follows the data, a first pass counts them, which doubles the loop's cost in the exported
     program. In eager mode the patch is a plain loop.
+
+    Why it is right: the operator runs the same body under the same test, and carries every variable that is read later.
+    The program checks the size of each buffer. Python integers are carried as int64.
     """
 
     name = "loop-to-while"

@@ -18,6 +18,8 @@ class PlainLoops(Pattern):
     """`reduce`, `next` over a generator, `itertools.count` and `yield` become loops that other patterns know.
 
     A function that yields then makes all its items before the first is used, so it must end by itself.
+
+    Why it is right: each loop is the definition of the function that it replaces.
     """
 
     name = "plain-loops"

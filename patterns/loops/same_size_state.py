@@ -15,6 +15,8 @@ class SameSizeState(Pattern):
 
     A loop operator needs that, and export cannot see it. The fuzzer must never have seen the size change, the program
     checks it in each round, and the report lists it as an assumption.
+
+    Why it is right: the program checks the size in each iteration.
     """
 
     name = "same-size-state"

@@ -22,6 +22,8 @@ class DynamicPooling(Pattern):
 
     `max_pool1d` runs as `max_pool2d`, a dynamic kernel gathers its windows, and adaptive pooling uses masks. It covers
     the functions, the layers, and layers inside an `nn.Sequential`. Eager mode calls torch's own.
+
+    Why it is right: each form reduces the same windows as the operator does.
     """
 
     name = "dynamic-pooling"

@@ -19,6 +19,9 @@ class FixedWindow(Pattern):
 
     The true sizes stay in tensors, follow the convolutions, and are returned as `shapes`. It applies when `forward`
     itself makes the padded tensors and masks are all that they need. Otherwise the exported graph is padded instead.
+
+    Why it is right: each operator between the padding and the result is known to keep padding from valid entries, or
+    gets a mask. `shapes` is -1 if a size passes its maximum.
     """
 
     name = "fixed-window"

@@ -44,6 +44,8 @@ class FilledMask(Pattern):
     One row is made at the longest length and cut to each of the others, so its dtype, device and fill stay the
     model's own. `batch_first`, `padding_value` and `padding_side` keep their meaning. `block_diag` over square blocks
     of that kind, or their triangles, is cut from the largest block in the same way.
+
+    Why it is right: each row is a prefix of the longest one, since its entries depend only on their place.
     """
 
     name = "filled-mask"

@@ -22,6 +22,8 @@ class InlineCall(Pattern):
     The list's producer and consumer then stand in one function, where the other ragged patterns see both. The helper
     must be in the same file and end in its only `return`. It stays in place for its other callers. A local function
     that shares variables with the loop or branch that calls it is written out too, so that these can be carried.
+
+    Why it is right: the body runs at the same point, with its parameters bound to the same arguments under fresh names.
     """
 
     name = "inline-call"

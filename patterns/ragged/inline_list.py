@@ -16,6 +16,8 @@ class InlineList(Pattern):
 
     Items that are tuples, or that differ along several axes, then never outlive a round of the loop that reads them.
     Each use computes the items again, in eager mode too.
+
+    Why it is right: the items depend on the same variables at each use, so computing them again gives the same ones.
     """
 
     name = "inline-list"

@@ -7,7 +7,7 @@ import torch
 
 from autofix.analysis.names import argument
 from autofix.patterns.ragged.number_lists import rewrite_use
-from autofix.patterns.ragged.pad_segments import as_packed
+from autofix.patterns.ragged.pad_segments import as_packed, in_place_of
 from autofix.patterns.ragged.representation import Items, Range, Rows
 from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of, consumers
 from autofix.patterns.ragged.vectorise import Vectoriser, numbers_of
@@ -21,6 +21,9 @@ class ListSummary(Pattern):
 
     That also covers `min`, `all`, `len(set(...))` and `stack`. The list is never built, so its length may be dynamic.
     Work done on each segment before a `cat` moves to the packed tensor if it treats every frame alone.
+
+    Why it is right: each call has a tensor form with the same meaning. Work that moves is traced with a symbolic
+    length, and each of its operators is known to treat every frame alone. Training mode keeps the segments apart.
     """
 
     name = "list-summary"
@@ -86,7 +89,10 @@ class ListSummary(Pattern):
                     rewrite_use(site, edit, call, code, shared=False)
                     yield resolver.finish(edit)
             elif code := _summary(site, call, items, resolver):
-                yield resolver.finish(edit.replace(call, code))
+                if site.calls(call, *CATS):
+                    yield in_place_of(site, edit, call, code, items, resolver)
+                else:
+                    yield resolver.finish(edit.replace(call, code))
             elif not site.calls(call, *CATS) and (numbers := numbers_of(site, items)):
                 rewrite_use(site, edit, call.args[0], numbers, shared=True)
                 yield resolver.finish(edit)

@@ -1,10 +1,11 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 from collections.abc import Iterator
 
 from autofix.analysis.names import bound, loads
-from autofix.patterns.ragged.pieces import require_independent_rows
+from autofix.patterns.ragged.pieces import inlined, require_independent_rows
 from autofix.patterns.ragged.representation import Chunks, Mapped, Range, bindings
 from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of, consumers
 from autofix.rewrite.edit import Edit
@@ -16,8 +17,10 @@ from autofix.source.layout import lines
 class MicroBatches(Pattern):
     """A loop over `split(k)` or `range(0, n, k)` whose results are concatenated runs once, on all rows, under export.
 
-    It applies only if rows are independent: no operator in the body reduces the axis of rows, and on real values the
-    result does not depend on where the batch is cut. Eager mode keeps its micro-batches and their lower peak memory.
+    Eager mode keeps its micro-batches and their lower peak memory.
+
+    Why it is right: the body is traced with a symbolic count of rows, and each operator on the way to its result is
+    known to treat every row alone.
     """
 
     name = "micro-batches"
@@ -138,13 +141,17 @@ def _whole_instead_of_slices(site: Site, items: Mapped, resolver: Resolver, axis
     dropped = {statement: "pass" for statement in items.body if statement not in working.body}
     require_independent_rows(site, resolver.scopes(), _body(site, items, {**dropped, **names}), pieces, axis)  # type: ignore[dict-item]
 
+    # A range that stops short of the last row still takes its last batch whole, so the stop is rounded up.
+    stop, step = atom(items.source.stop), atom(items.source.step)
     edit = site.edit("the micro-batches run as one under export, since their rows are independent")
     starts, iterable = site.fresh("starts"), loop.iter
     edit.insert_before(site.statement_of(iterable), f"{starts} = (0,) if {EXPORTING} else {site.code(iterable)}")
     edit.replace(iterable, starts)
-    for cut, _ in slices.values():
+    for node, (cut, dim) in slices.items():
         assert cut.upper is not None
-        edit.replace(cut.upper, f"{atom(items.source.stop)} if {EXPORTING} else {site.code(cut.upper)}")
+        is_to_the_end = _is_its_size(site, items.source.stop, node, dim) or "min(" in _upper(site, cut.upper, items)
+        end = stop if is_to_the_end else f"({stop} + {step} - 1) // {step} * {step}"
+        edit.replace(cut.upper, f"{end} if {EXPORTING} else {site.code(cut.upper)}")
     yield edit
 
 
@@ -162,24 +169,37 @@ def _bounds(items: Mapped, index: str) -> set[str]:
     return names
 
 
+def _upper(site: Site, upper: ast.expr, items: Mapped) -> str:
+    bounds = _bounds(items, ast.unparse(items.target))
+    steps = tuple(each for each in items.body if set(bound(each)) & bounds)
+    return inlined(site, dataclasses.replace(items, body=steps, element=upper), {})
+
+
+def _is_its_size(site: Site, stop: str, sliced: ast.Subscript, dim: int) -> bool:
+    owner, rank = site.atom(sliced.value), site.facts.rank(sliced.value) or 0
+    sizes = {form.format(owner, axis) for form in ("{}.shape[{}]", "{}.size({})") for axis in (dim, dim - rank)}
+    assigned = [each.value for each in site.everywhere(ast.Assign) if stop in bound(each)]
+    return (site.code(assigned[0]) if len(assigned) == 1 else stop) in sizes | (
+        {f"len({owner})"} if dim == 0 else set()
+    )
+
+
 def _is_one_batch(site: Site, cut: ast.Slice, items: Mapped) -> bool:
-    """Whether, in every observed round, the slice ran from the index to the next one or to the end."""
+    """Tell whether the slice is written to run from the index to the next one, or to the end if that comes first."""
     if cut.lower is None or cut.upper is None or cut.step is not None:
         return False
     loop: ast.For = site.parents[items.target]
     if ast.unparse(cut.lower) != ast.unparse(items.target) or not site.calls(loop.iter, range):
         return False
     arguments = loop.iter.args
-    if len(arguments) != 3 or (step := site.facts.constant(arguments[2])) is None:
+    if len(arguments) != 3 or site.facts.constant(arguments[2]) is None:
         return False
-    for lows, highs, stops in zip(*map(site.facts.runs, (cut.lower, cut.upper, arguments[1]))):
-        ends = {stop.plain for stop in stops}
-        if any(
-            high.plain != low.plain + step and not (high.plain in ends and high.plain < low.plain + step)
-            for low, high in zip(lows, highs)
-        ):
-            return False
-    return True
+    upper = ast.parse(_upper(site, cut.upper, items), mode="eval").body
+    ends = upper.args if isinstance(upper, ast.Call) and ast.unparse(upper.func) == "min" else [upper]
+    index, stop, step = map(ast.unparse, (cut.lower, *arguments[1:]))
+    nexts = {ast.unparse(ast.parse(f"({a}) + ({b})")) for a, b in ((index, step), (step, index))}
+    written = set(map(ast.unparse, ends))
+    return bool(written & nexts) and written <= nexts | {stop}
 
 
 def _axis(parts: list[ast.expr], cut: ast.expr, rank: int) -> int:

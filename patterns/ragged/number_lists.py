@@ -250,8 +250,6 @@ class Builder:
         for statement in body:
             growth = list_growth(statement, self._site.facts)
             if growth and growth[0].id == self._name:
-                if any(name.id == self._name for name in loads(growth[1])):
-                    raise Decline("the list is read while it is built")
                 runs += self._runs(ast.List([growth[1]]) if growth[2] else growth[1], vectoriser, mask)
             elif isinstance(statement, ast.Assign) and bound(statement):
                 vectoriser.assign(statement.targets[0], statement.value, mask)

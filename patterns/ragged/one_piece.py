@@ -2,27 +2,29 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from autofix.analysis.liveness import Liveness
 from autofix.analysis.names import bound, own_nodes
 from autofix.observe.probes import probed_module
+from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.list_summary import joined_code
 from autofix.patterns.ragged.resolver import Resolver
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Decline, Example, Pattern
 from autofix.rewrite.site import Site
 from autofix.source.layout import block, lines
-from autofix.torch_private import TorchDispatchMode
-from autofix.verification.compare import Comparison, no_noise
 
 
 class OnePiece(Pattern):
-    """A list of pieces that another function only concatenates again holds one piece, the whole, under export.
+    """A list of pieces that another function only concatenates again stays whole under export.
 
-    The list may travel through return values, attributes and dicts. With the one piece, the model must have run the
-    same operations and given exactly the same result on every observed input. Eager mode keeps the pieces.
+    The list may travel through return values, attributes and dicts. Eager mode keeps the pieces.
+
+    Why it is right: `torch.cat` of the pieces is the whole. Under export the list is an object that allows no other
+    use, so any other raises.
     """
 
     name = "one-piece"
@@ -55,7 +57,7 @@ class OnePiece(Pattern):
     after = """
         def encode(self, x, counts):
             if torch.compiler.is_exporting():
-                return {"images": (self.linear(x).clone(memory_format=torch.contiguous_format),)}
+                return {"images": _only_joined(self.linear(x).clone(memory_format=torch.contiguous_format), 0)}
             else:
                 return {"images": self.linear(x).split(counts.tolist())}
 
@@ -77,7 +79,7 @@ class OnePiece(Pattern):
             if axis is None:
                 raise Decline(f"the pieces of `{ast.unparse(node)}` are used apart")
             if whole := joined_code(site, items, resolver, axis):
-                yield _edit(site, node, resolver, f"[{whole}]" if site.facts.is_a(node, list) else f"({whole},)")
+                yield _edit(site, node, resolver, f"{site.helper(runtime._only_joined)}({whole}, {axis})")
 
 
 def _is_list_of_pieces(site: Site, node: ast.AST) -> bool:
@@ -95,30 +97,17 @@ def _leaves_the_function(site: Site, node: ast.AST) -> bool:
     return isinstance(holder, ast.Assign | ast.Return | ast.keyword)
 
 
-class _OperationNames(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.names: list[str] = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):  # type: ignore[no-untyped-def]
-        self.names += [str(func)] * (func is not torch.ops.aten.cat.default)
-        return func(*args, **(kwargs or {}))
-
-
 def _is_only_joined(site: Site, node: ast.AST, axis: int) -> bool:
-    suite, nodes = site.suite, {site.outer_key: [node]}
-    changes = (lambda _, pieces: pieces, lambda _, pieces: type(pieces)([torch.cat(pieces, axis)]))
-    apart, joined = (suite.reference.runner(probed_module(suite, site.patches, nodes, each)) for each in changes)
-    for case in suite.observed:
-        before, after = _OperationNames(), _OperationNames()
-        want, got = apart(case.sample, before), joined(case.sample, after)
-        if got.error or before.names != after.names or Comparison(0, 0).difference(got.result, want.result, no_noise):
-            return False
-    return True
+    def sealed(_: ast.AST, pieces: Any) -> Any:
+        return runtime._only_joined(torch.cat(pieces, axis), axis)
+
+    suite = site.suite
+    runner = suite.reference.runner(probed_module(suite, site.patches, {site.outer_key: [node]}, sealed))
+    return all(runner(case.sample).error is None for case in suite.observed)
 
 
 def _edit(site: Site, node: ast.AST, resolver: Resolver, whole: str) -> Edit:
-    statement, edit = resolver.consumer, site.edit("under export, the list holds its pieces as one")
+    statement, edit = resolver.consumer, site.edit("under export, the pieces stay one tensor")
     dead = [each for each in resolver.dead_statements() if each in site.siblings(statement)]
     if set(bound(dead)) & Liveness(site.function).after[statement] - set(bound(statement)):
         dead = []

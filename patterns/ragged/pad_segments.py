@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from torch.nn.utils.rnn import pad_sequence
 
+from autofix.analysis.names import own_nodes
 from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.pieces import inlined, require_independent_rows
 from autofix.patterns.ragged.representation import Chunks, Items, Mapped, Packed
@@ -20,6 +21,10 @@ class PadSegments(Pattern):
     The result is as wide as the longest segment, exactly as before, so nothing downstream sees more padding than it
     did. Work done on each segment in between, such as a transpose, moves to the packed tensor if it treats every
     frame alone. Only torch's own `pad_sequence` matches, under any name.
+
+    Why it is right: the gather reads the same entries that the two calls copy. Work that moves is traced with a
+    symbolic length, and each of its operators is known to treat every frame alone. Training mode keeps the segments
+    apart.
     """
 
     name = "pad-segments"
@@ -76,9 +81,19 @@ class PadSegments(Pattern):
             if packed := as_packed(site, items, resolver, 0):
                 arguments = [packed.values, packed.lengths, *padding_options(site, call)]
                 edit = site.edit("split and pad_sequence become one gather")
-                yield resolver.finish(
-                    edit.replace(call, f"{site.helper(runtime._pad_segments)}({', '.join(arguments)})")
-                )
+                code = f"{site.helper(runtime._pad_segments)}({', '.join(arguments)})"
+                yield in_place_of(site, edit, call, code, items, resolver)
+
+
+def in_place_of(site: Site, edit: Edit, call: ast.Call, code: str, items: Items, resolver: Resolver) -> Edit:
+    """Replace the call. If the work on the items calls layers, which training mode may change, eager mode keeps it."""
+    calls = []
+    while isinstance(items, Mapped):
+        calls += [node for node in own_nodes([*items.body, items.element]) if isinstance(node, ast.Call)]
+        items = items.source
+    if all(site.facts.is_tensor(getattr(each.func, "value", each.func)) for each in calls):
+        return resolver.finish(edit.replace(call, code))
+    return resolver.under_export(edit, site.block([resolver.consumer], {call: code}))
 
 
 def padding_options(site: Site, call: ast.Call) -> list[str]:

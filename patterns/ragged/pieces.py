@@ -3,15 +3,28 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+from unittest import mock
 
+import sympy
 import torch
 
 from autofix.analysis.names import bound, loads
-from autofix.analysis.rows import why_rows_interact
+from autofix.analysis.rows import Rows, RowTracker
+from autofix.diagnose.divergence import tests_in
+from autofix.diagnose.guards import is_python_test
+from autofix.diagnose.untried import validating_tests
+from autofix.errors import raise_shortage
+from autofix.observe.calls import CallGraph
 from autofix.patterns.ragged.representation import Mapped
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Scope, Site, atom
+from autofix.source.files import is_installed
+from autofix.torch_private import ExportWatch, is_fake, symbolic, with_symbolic_size
+
+TRACED_ROWS = 13
 
 
 def inlined(site: Site, items: Mapped, variables: Mapping[str, str]) -> str:
@@ -35,21 +48,62 @@ def require_independent_rows(
     site: Site, scopes: list[Scope], code: str, pieces: Mapping[str, tuple[str, int]], result_axis: int
 ) -> None:
     """`code` binds `result` from the variables in `pieces`, each given as a whole tensor and its axis of rows."""
-    tried = 0
-    for scope in scopes:
-        try:
-            wholes = [(site.run(f"whole = {tensor}", scope)["whole"], axis) for tensor, axis in pieces.values()]
-        except Exception:
-            continue
-        if not all(tensor.numel() and tensor.isfinite().all() for tensor, _ in wholes):
-            continue
-
-        def compute(*tensors: torch.Tensor, scope: Scope = scope) -> torch.Tensor:
-            return site.run(code, scope, dict(zip(pieces, tensors)))["result"]
-
-        if why := why_rows_interact(compute, wholes, result_axis):
-            raise Decline(f"the rows are not independent: {why}")
-        if (tried := tried + 1) == 3:
+    # A function that several layers share is traced for each.
+    by_modules = {
+        tuple(id(x) for x in scope.values() if isinstance(x, torch.nn.Module)): scope for scope in scopes[::-1]
+    }
+    why: str | None = "no input reaches the loop"
+    for scope in by_modules.values():
+        wholes = {name: (site.run(f"whole = {whole}", scope)["whole"], axis) for name, (whole, axis) in pieces.items()}
+        if why := why_mixed(site, scope, code, wholes, result_axis, RowTracker()):
             break
-    if not tried:
-        raise Decline("no observed input shows whether the rows are independent")
+    if why:
+        raise Decline(f"the rows are not independent: {why}")
+
+
+def why_mixed(
+    site: Site,
+    scope: Scope,
+    code: str,
+    pieces: Mapping[str, tuple[torch.Tensor, int]],
+    result_axis: int,
+    tracker: RowTracker,
+    kinds: Mapping[str, Any] | None = None,
+) -> str | None:
+    """Trace the code with a symbolic count of rows. Return None if each row of `result` comes from that row alone."""
+    called, watch = CallGraph(), ExportWatch()
+    try:
+        with with_symbolic_size(TRACED_ROWS) as count, watch.watching(), mock.patch("builtins.len", _length):
+            given = {
+                name: torch.empty([*x.shape[:axis], count, *x.shape[axis + 1 :]], dtype=x.dtype, device=x.device)
+                for name, (x, axis) in pieces.items()
+            }
+            for name, tensor in given.items():
+                tracker.mark(tensor, (kinds or {}).get(name, Rows()))
+            with tracker, called.recording(lambda key, frame: None):
+                result = site.run(code, scope, given)["result"]
+    except Exception as error:
+        raise_shortage(error)
+        return f"it cannot be traced for any count of rows ({type(error).__name__})"
+    tests = [guard.expression for guard in watch.guards if is_python_test(guard.stack)]
+    if not all(test.subs(symbolic(count), rows) == sympy.true for test in tests for rows in (2, 3, 2**20)):
+        return "it tests the count of rows"
+    functions = [site.patches.function(key) for key in called.executed if not is_installed(key.path)]
+    if test := next((test for each in (ast.parse(code), *functions) for test in _open_tests(each)), None):
+        return f"it branches on `{ast.unparse(test)}`, and only one branch was traced"
+    return tracker.why_mixed(result, result_axis, count)
+
+
+def _length(value: Any, real: Callable[[Any], int] = len) -> Any:
+    """`len` would pin the count of rows. If export needs that mended, it is a blocker of its own."""
+    return value.shape[0] if isinstance(value, torch.Tensor) and is_fake(value) and value.dim() else real(value)
+
+
+def _open_tests(code: ast.AST) -> Iterator[ast.expr]:
+    """Yield the tests that another setting or size could turn. Those on the model's structure and mode cannot."""
+    for test in (each for each in tests_in(code) if each not in validating_tests(code)):
+        parts = test.values if isinstance(test, ast.BoolOp) else [test]
+        if not all(
+            re.search(r" is (not )?None$|\.training$|isinstance\(|torch\.compiler\.", ast.unparse(x)) for x in parts
+        ):
+            yield test

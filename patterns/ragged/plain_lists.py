@@ -21,6 +21,9 @@ class PlainLists(Pattern):
 
     It covers `insert(0, x)` and `reverse()`, tuples grown with `+`, `map`, `first, *rest = items`, `vstack`, `hstack`,
     `column_stack`, `pack_sequence` and `unpad_sequence`.
+
+    Why it is right: each pair of spellings gives the same items in the same order, by the definition of Python and
+    torch.
     """
 
     name = "plain-lists"

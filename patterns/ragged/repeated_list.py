@@ -13,6 +13,8 @@ class RepeatedList(Pattern):
 
     Lists joined to it with `+`, `append` or `extend`, also under an `if`, become part of the same tensor. A count
     below zero gives no values, as in Python.
+
+    Why it is right: the tensor holds the same numbers in the same order, and each use reads it as it read the list.
     """
 
     name = "repeated-list"

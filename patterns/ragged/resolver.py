@@ -25,7 +25,9 @@ from autofix.patterns.ragged.representation import (
     Zipped,
 )
 from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import EXPORTING
 from autofix.rewrite.site import Scope, Site, atom
+from autofix.source.layout import block, lines
 from autofix.source.locate import extent
 
 Substitution = Mapping[ast.AST, str]
@@ -296,6 +298,22 @@ class Resolver:
         for statement in self.dead_statements():
             edit.remove(statement)
         return edit
+
+    def under_export(self, edit: Edit, code: str) -> Edit:
+        """Run `code` in place of the consumer under export. The lists are then built in eager mode only."""
+        site, consumer = self.site, self.consumer
+        dead, siblings = self.dead_statements(), site.siblings(consumer)
+        if all(statement in siblings for statement in dead) and not any(self.snapshots()):
+            run = siblings[min(map(siblings.index, [*dead, consumer])) : siblings.index(consumer) + 1]
+            others = [site.block([statement]) for statement in run[:-1] if statement not in dead]
+            both = lines(block(f"if {EXPORTING}", *others, code), block("else", site.block(run)))
+            return edit.replace_statements(run[0], consumer, both)
+        for statement, snapshot in self.snapshots():
+            edit.insert_before(statement, snapshot)
+        for each in dead:
+            edit.replace_statements(each, each, block(f"if not {EXPORTING}", site.block([each])))
+        both = lines(block(f"if {EXPORTING}", code), block("else", site.block([consumer])))
+        return edit.replace_statements(consumer, consumer, both)
 
 
 def starts_empty(statement: ast.stmt | None) -> bool:

@@ -105,3 +105,19 @@ def _segment(values, lengths, dim, index):
     """`values.split(lengths.tolist(), dim)[index]`."""
     size = lengths[index].clone().item()
     return _piece(values, dim, lengths.cumsum(0)[index].clone().item() - size, size)
+
+
+def _only_joined(whole, dim):
+    """Stands for the pieces of `whole` along `dim`. Any use but `torch.cat` along that axis raises."""
+
+    class Pieces:
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            axis = [*args[1:], *(kwargs or {}).values(), 0][0]
+            if function not in (torch.cat, torch.concat, torch.concatenate) or axis % whole.dim() != dim:
+                return NotImplemented
+            return whole
+
+        __bool__ = None
+
+    return Pieces()

@@ -7,16 +7,19 @@ from collections.abc import Iterator
 
 import torch
 
+from autofix.analysis.attention import AttentionTracker, Stage
 from autofix.analysis.liveness import Liveness
 from autofix.analysis.names import bound, loads
-from autofix.analysis.rows import close
+from autofix.analysis.rows import RowTracker
 from autofix.patterns.ragged import runtime
+from autofix.patterns.ragged.pieces import why_mixed
 from autofix.patterns.ragged.representation import Hoisted, Mapped, Packed, bindings
 from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of, consumers
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Scope, Site, atom
-from autofix.source.layout import block, lines
+from autofix.source.layout import lines
+from autofix.verification.compare import Comparison, no_noise
 
 MOST_SCOPES = 24
 
@@ -24,9 +27,11 @@ MOST_SCOPES = 24
 class SegmentAttention(Pattern):
     """Attention that runs once for each segment of a packed sequence runs once, on a padded batch with a key mask.
 
-    The cost stays linear in the number of segments. The mask's parameter is found by trial, not by name: each
-    parameter that the call leaves at None is tried on real inputs with segments of unequal length. Eager mode keeps the
-    loop, so other attention kernels behave as before.
+    The cost stays linear in the number of segments. Each parameter that the call leaves at None is tried for the mask.
+    Eager mode keeps the loop, so other attention kernels behave as before.
+
+    Why it is right: the batched body is traced twice. With a symbolic number of segments, each operator is known to
+    treat every segment alone. With a symbolic length, positions meet only in attention whose scores got the key mask.
     """
 
     name = "segment-attention"
@@ -114,11 +119,25 @@ class _Batching:
         for merge, (slot, mask_rank) in itertools.product(
             merges, itertools.product([*slots, None], (rank, rank + 1, 2))
         ):
-            setup, joined = self._code(merge, slot, mask_rank)
-            if all(self._gives(lines(setup, f"{self._result} = {joined}"), *pair) for pair in zip(scopes, wanted)):
-                yield self._edit(setup, joined)
+            setup, body, joined = self._code(merge, slot, mask_rank)
+            code = lines(setup, body, f"{self._result} = {joined}")
+            if all(self._gives(code, *pair) for pair in zip(scopes, wanted)):
+                if why := self._why_mixed(site.run(setup, scopes[0]), body, merge, slot is not None):
+                    raise Decline(f"padding could reach a real position: {why}")
+                edit = site.edit("attention over each segment becomes one padded batch with a key mask")
+                consumer = site.block([self._resolver.consumer], {self._call: joined})
+                yield self._resolver.under_export(edit, lines(setup, body, consumer))
                 return
         raise Decline("no key mask makes the padded batch equal the loop")
+
+    def _why_mixed(self, scope: Scope, body: str, merge: bool, has_mask: bool) -> str | None:
+        code, shift = lines(body, f"result = {self._result}"), 0 if merge else 1
+        by_length = {self._names[name]: (scope[self._names[name]], x.dim + shift) for name, x in self._packed.items()}
+        by_length |= {self._mask: (scope[self._mask], scope[self._mask].dim() - 1)} if has_mask else {}
+        by_segment = {name: (tensor, 0) for name, (tensor, _) in by_length.items()}
+        return why_mixed(self._site, scope, code, by_segment, 0, RowTracker()) or why_mixed(
+            self._site, scope, code, by_length, self._axis + shift, AttentionTracker(), {self._mask: Stage.MASK}
+        )
 
     def _uneven_scopes(self) -> list[Scope]:
         def is_uneven(scope: Scope) -> bool:
@@ -133,7 +152,8 @@ class _Batching:
 
     def _gives(self, code: str, scope: Scope, want: torch.Tensor) -> bool:
         try:
-            return not want.isfinite().all() or close(self._site.run(code, scope)[self._result], want)
+            got = self._site.run(code, scope)[self._result]
+            return not want.isfinite().all() or not Comparison(slack=10).difference(got, want, no_noise)
         except Exception:
             return False
 
@@ -154,7 +174,7 @@ class _Batching:
                 unset = [name for callee in callees for name in _left_at_none(callee, len(call.args))]
             yield from ((call, name) for name in unset if name not in {each.arg for each in call.keywords})
 
-    def _code(self, merge: bool, slot: tuple[ast.Call, ast.expr | str] | None, mask_rank: int) -> tuple[str, str]:
+    def _code(self, merge: bool, slot: tuple[ast.Call, ast.expr | str] | None, mask_rank: int) -> tuple[str, str, str]:
         """With `merge`, the segments take the place of a leading axis of size 1."""
         site, items, first = self._site, self._items, self._first
         batch, lengths = site.helper(runtime._batch_segments), first.lengths
@@ -181,23 +201,10 @@ class _Batching:
                 replace[last] = f"{site.code(last, replace)}, {where}={self._mask}"
             else:
                 replace[where] = self._mask
-        setup += [site.block(items.body, replace), f"{self._result} = {site.code(items.element, replace)}"]
+        body = lines(site.block(items.body, replace), f"{self._result} = {site.code(items.element, replace)}")
         arguments = f"{self._result}{'.unsqueeze(1)' * merge}, {lengths}, dim={self._axis}"
         total = f"{atom(first.values)}.shape[{first.dim}]"
-        return lines(*setup), f"{site.helper(runtime._unbatch_segments)}({arguments}, total={total})"
-
-    def _edit(self, setup: str, joined: str) -> Edit:
-        site, resolver = self._site, self._resolver
-        edit = site.edit("attention over each segment becomes one padded batch with a key mask")
-        consumer, siblings = resolver.consumer, site.siblings(resolver.consumer)
-        dead = resolver.dead_statements()
-        rewritten = lines(setup, site.block([consumer], {self._call: joined}))
-        if not all(statement in siblings for statement in dead) or any(resolver.snapshots()):
-            return resolver.finish(edit.replace_statements(consumer, consumer, rewritten))
-        run = siblings[min(map(siblings.index, [*dead, consumer])) : siblings.index(consumer) + 1]
-        others = [site.block([statement]) for statement in run[:-1] if statement not in dead]
-        code = lines(block("if torch.compiler.is_exporting()", *others, rewritten), block("else", site.block(run)))
-        return edit.replace_statements(run[0], consumer, code)
+        return lines(*setup), body, f"{site.helper(runtime._unbatch_segments)}({arguments}, total={total})"
 
 
 def _left_at_none(callee: object, given: int) -> list[str]:

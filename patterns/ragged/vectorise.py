@@ -5,10 +5,12 @@ from __future__ import annotations
 import ast
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
 from autofix.analysis.names import loads
+from autofix.analysis.purity import definition
 from autofix.patterns.ragged.representation import Chunks, Counting, Items, Mapped, Packed, Range, Rows, bindings
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site, atom
@@ -36,6 +38,10 @@ _ELEMENTWISE = {
     "div",
     "remainder",
 }
+_PLAIN_NODES = (
+    ast.Module, ast.Expr, ast.Assign, ast.Return, ast.Name, ast.Attribute, ast.expr_context, ast.keyword, ast.BinOp,
+    ast.UnaryOp, ast.USub, ast.Add, ast.Sub, ast.Mult, ast.FloorDiv, ast.Mod,
+)  # fmt: skip
 _ROUNDINGS = (math.ceil, math.floor, math.trunc, round)
 
 
@@ -72,18 +78,9 @@ class Vectoriser:
                     )
             else:
                 self._bind_name(part, source, count, near)
-        if is_uneven and not self._lengths_agree(near):
+        if is_uneven:
             self.vectors = {name: code and f"{atom(code)}[: {count}]" for name, code in self.vectors.items()}
             self.rounds = f"{atom(self.rounds)}[: {count}]"
-
-    def _lengths_agree(self, near: ast.AST) -> bool:
-        zips = [node for node in ast.walk(near) if self._site.calls(node, zip)]
-        sizes = [
-            [[v.shape[0] if v.shape else v.length for v in run] for run in self._facts.runs(operand)]
-            for call in zips[:1]
-            for operand in call.args
-        ]
-        return bool(sizes) and all(each == sizes[0] for each in sizes)
 
     def _bind_name(self, name: ast.expr, source: Items, count: str, near: ast.AST) -> None:
         if not isinstance(name, ast.Name):
@@ -163,6 +160,8 @@ class Vectoriser:
         match node:
             case ast.Name(name) if vector := self.vectors[name]:
                 return vector
+            case ast.BinOp(left, ast.Mod(), right) if self._is_modular(left, right):
+                return self._modulo(left, atom(self.code(right)))
             case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
                 a, b = atom(self.code(left)), atom(self.code(right))
                 # Python divides, and mixes with floats, in float64.
@@ -188,6 +187,19 @@ class Vectoriser:
             case ast.Call():
                 return self._call(node)
         raise Decline(f"`{ast.unparse(node)}` is not arithmetic on one number a round")
+
+    def _is_modular(self, value: ast.expr, divisor: ast.expr) -> bool:
+        """Tell whether this is a product of Python integers, and the product of two remainders fits in int64."""
+        has_product = any(isinstance(node, ast.Mult) for node in ast.walk(value))
+        is_small = self._facts.always(divisor, lambda each: each.type is int and 0 < each.plain**2 < 2**63)
+        return has_product and is_small and self._facts.is_a(value, int) and not self.is_vector(divisor)
+
+    def _modulo(self, node: ast.expr, divisor: str) -> str:
+        match node:
+            case ast.BinOp(left, ast.Add() | ast.Sub() | ast.Mult() as op, right) if self.is_vector(node):
+                a, b = (atom(self._modulo(side, divisor)) for side in (left, right))
+                return f"({a} {_OPERATORS[type(op)]} {b}) % {divisor}"
+        return f"{atom(self.code(node))} % {divisor}"
 
     def _size_of_piece(self, node: ast.expr) -> str | None:
         match node:
@@ -247,11 +259,23 @@ class Vectoriser:
         if function in (min, max) and len(operands) > 1:
             vector, *others = (self.code(each) for each in sorted(call.args, key=lambda each: not self.is_vector(each)))
             return atom(vector) + "".join(f".clamp({'max' if function is min else 'min'}={other})" for other in others)
-        # A function of the model's own that does arithmetic takes a tensor as well; the quick check decides.
-        is_arithmetic = getattr(function, "__name__", "") in _ELEMENTWISE or hasattr(function, "__code__")
+        is_torchs = getattr(function, "__name__", "") in _ELEMENTWISE and not hasattr(function, "__code__")
+        is_arithmetic = is_torchs or _is_integer_arithmetic(facts.resolve(call.func))
         if is_arithmetic and not self.is_vector(call.func) and (facts.is_number(call) or facts.rank(call) == 0):
             return f"{site.code(call.func)}({', '.join(operands + keywords)})"
         raise Decline(f"`{ast.unparse(call)}` is not arithmetic on one number a round")
+
+
+def _is_integer_arithmetic(function: Any, depth: int = 0) -> bool:
+    """Tell whether a function of the model's gives, for a tensor of integers, its result for each."""
+    if depth > 3 or (found := definition(function)) is None:
+        return False
+    for node in ast.walk(ast.Module(found[0].body, [])):
+        is_constant = isinstance(node, ast.Constant) and not isinstance(node.value, float)
+        is_helper = isinstance(node, ast.Call) and _is_integer_arithmetic(found[1](node.func), depth + 1)
+        if not (is_constant or is_helper or isinstance(node, _PLAIN_NODES)):
+            return False
+    return True
 
 
 def vectoriser_for(site: Site, items: Mapped) -> Vectoriser:

@@ -16,6 +16,8 @@ class RankSafeChain(Pattern):
 
     A permute on the way merges the axes that stay together, and is split if more than 8 are left. `expand`, `sum`,
     `mean` and `amax` work along one axis at a time. The chain may span statements and functions.
+
+    Why it is right: a reshape keeps the order of the entries, so merging axes that stay together moves the same ones.
     """
 
     name = "rank-safe-chain"

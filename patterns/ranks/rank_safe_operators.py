@@ -24,6 +24,8 @@ class RankSafeOperators(Pattern):
 
     `kron` doubles the rank, `einsum` takes an axis for each letter, and `repeat_interleave` adds one. The new forms
     repeat along one axis at a time, or merge the letters into batched matrix products.
+
+    Why it is right: each flat form computes the same products and sums as the definition of its operator.
     """
 
     name = "rank-safe-operators"

@@ -16,6 +16,8 @@ class RankSafeRepeat(Pattern):
 
     Torch-TensorRT up to 2.13 lowers `repeat` through a tensor of twice the rank, and TensorRT stops at 8. The new form
     passes through rank 3 only. It tiles axes of any size, and returns a contiguous copy that may be written in place.
+
+    Why it is right: expanding a new axis and merging it with the next is what `repeat` does along one axis.
     """
 
     name = "rank-safe-repeat"

@@ -15,6 +15,8 @@ class DenseResult(Pattern):
 
     Padding by zero, for one, keeps its operand's strides. Export has by then turned each later `reshape` into a `view`,
     which fails on those inputs. Only calls that return a new tensor are wrapped, so no write loses its way.
+
+    Why it is right: a copy has the same values, and nothing else holds the tensor that is copied.
     """
 
     name = "dense-result"

@@ -23,6 +23,8 @@ class ExplicitItem(Pattern):
 
     Within `torch.cond` and `torch.while_loop`, torch does not turn such a tensor into a number by itself, and cannot
     read a number from a view. The value is the same.
+
+    Why it is right: Python reads the same number from the tensor wherever it needs one.
     """
 
     name = "explicit-item"

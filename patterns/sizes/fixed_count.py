@@ -16,6 +16,8 @@ class FixedCount(Pattern):
 
     Export otherwise takes the length for data-dependent, and cannot turn the counts into a list. That no id reaches
     `n` is listed as an assumption, and checked at run time.
+
+    Why it is right: for ids below `n` the counts are the same, and the program checks that they are.
     """
 
     name = "fixed-count"

@@ -25,6 +25,8 @@ class FullAttentionMask(Pattern):
 
     To broadcast, torch must know whether that number is 1. An expanded mask holds the same values and leaves nothing
     to decide. It covers `scaled_dot_product_attention`, `nn.MultiheadAttention` and the encoder layers built on it.
+
+    Why it is right: `expand` is the broadcast that attention would have applied.
     """
 
     name = "full-attention-mask"

@@ -19,6 +19,8 @@ class HiddenInput(Pattern):
     Export takes a dynamic size, and sizes derived from it or equal to it, to be at least 2, and takes shortcuts that
     fit the example's layout. It does neither for a size that it believes to depend on data. The cost is one copy of the
     input in the exported program; eager mode is untouched.
+
+    Why it is right: selecting every place in order gives the same values.
     """
 
     name = "hidden-input"

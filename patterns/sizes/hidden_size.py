@@ -16,6 +16,8 @@ class HiddenSize(Pattern):
 
     torch takes layout shortcuts on the example's sizes and guards them. It takes none on a size that it believes to
     depend on data, so the size is passed through a tensor. Values do not change, and eager mode is untouched.
+
+    Why it is right: selecting every place in order gives the same values.
     """
 
     name = "hidden-size"

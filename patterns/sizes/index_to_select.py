@@ -19,6 +19,8 @@ class IndexToSelect(Pattern):
 
     torch cannot trace a data-dependent number among several indices there. `select` gives the same view, so
     assignments through it reach the same memory.
+
+    Why it is right: an integer index is a `select`, and a negative one is counted from the end first.
     """
 
     name = "index-to-select"

@@ -18,6 +18,8 @@ class InlineConstants(Pattern):
 
     Both otherwise store a constant tensor in the graph of a branch or loop, which `run_decompositions` cannot handle.
     Values and dtypes are the same.
+
+    Why it is right: `full` with no axes makes the tensor that torch would have made of the number.
     """
 
     name = "inline-constants"

@@ -46,6 +46,8 @@ class PinningOperators(Pattern):
     That also covers the window functions, `logspace`, `fftfreq`, `triu_indices`, `combinations`, `take_along_dim`,
     `unravel_index`, `affine_grid`, `cdist`, `fill_diagonal_`, `roll`, `diff`, `chunk` and
     `tensor_split`. Eager mode calls torch's own.
+
+    Why it is right: each form is the operator's documented formula, written with operators that keep a size symbolic.
     """
 
     name = "pinning-operators"

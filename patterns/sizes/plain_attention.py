@@ -17,6 +17,8 @@ class PlainAttention(Pattern):
 
     torch's own must know both facts in order to pick a kernel. Two matrix products and a softmax need neither, and a
     row with no key to attend to still gives zeros. The exported program loses the fused kernels; eager mode keeps them.
+
+    Why it is right: these are the products and the softmax that define the operator.
     """
 
     name = "plain-attention"

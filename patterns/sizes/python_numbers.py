@@ -18,9 +18,11 @@ _SYMBOLIC_TYPES = {int: "torch.SymInt", float: "torch.SymFloat"}
 class PythonNumbers(Pattern):
     """`int`, `float`, `len`, `min`, `max`, `divmod` and `math` on sizes and tensor values get their symbolic forms.
 
-    Python's own versions need a concrete number, which pins a size to the example's or stops export. The new forms
-    give the same number in eager mode: `int` still truncates towards zero, and division stays in float64.
+    Python's own versions need a concrete number, which pins a size to the example's or stops export.
     `isinstance(size, int)` learns to accept a traced size.
+
+    Why it is right: each form has Python's meaning. `int` truncates towards zero, division stays in float64, and `min`
+    and `max` pass over a NaN that does not come first.
     """
 
     name = "python-numbers"
@@ -58,7 +60,7 @@ class PythonNumbers(Pattern):
     )
     after = """
         def forward(self, x, lengths):
-            longest = lengths.max().item()
+            longest = lengths.max().long().item()
             return x[:, :longest].sum(1) / torch.sym_float(x.shape[0])
         """
 
@@ -110,9 +112,8 @@ def _symbolic_form(site: Site, call: ast.Call, inner: dict[ast.expr, str]) -> st
         return None
     number = f"{atom(codes[0])}.item()" if is_tensor else codes[0]
     if function is int and len(codes) == 1:
-        is_flag = facts.dtype(first) == torch.bool
         if is_tensor:
-            return number if facts.is_integral(first) and not is_flag else f"{atom(codes[0])}.long().item()"
+            return f"{atom(codes[0])}.long().item()"
         if facts.is_a(first, bool):
             return f"torch.sym_ite({number}, 1, 0)"
         # Under export an observed int may be a float in another configuration; sym_int suits both.
@@ -192,21 +193,17 @@ def _widened_type_comparison(site: Site, test: ast.Compare) -> dict[ast.expr, st
     return {}
 
 
-def _extreme(site: Site, call: ast.Call, codes: list[str], name: str) -> str | None:
+def _extreme(site: Site, call: ast.Call, codes: list[str], name: str) -> str:
     facts = site.facts
     tensors = [facts.is_tensor(each) for each in call.args]
-    if not any(tensors):
-        function = f"torch.sym_{name}"
-    elif all(tensors):
-        function = f"torch.{name}imum"
-    elif all(map(facts.is_integral, call.args)):
-        function = f"torch.sym_{name}"
+    is_finite = all(
+        facts.is_integral(each) or (facts.is_number(each) and not facts.follows_data(each)) for each in call.args
+    )
+    if not is_finite or (any(tensors) and not all(map(facts.is_integral, call.args))):
+        return f"{site.helper(runtime._extreme)}({name}, {', '.join(codes)})"
+    function = f"torch.{name}imum" if all(tensors) else f"torch.sym_{name}"
+    if not all(tensors):
         codes = [f"{atom(code)}.item()" if is_tensor else code for code, is_tensor in zip(codes, tensors)]
-    elif len(codes) == 2:
-        tensor, number = codes if tensors[0] else codes[::-1]
-        return f"{atom(tensor)}.clamp({'max' if name == 'min' else 'min'}={number})"
-    else:
-        return None
     code = codes[0]
     for other in codes[1:]:
         code = f"{function}({code}, {other})"

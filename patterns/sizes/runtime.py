@@ -21,6 +21,21 @@ def _span(tensor, dim, start=None, stop=None, step=1):
     return first.to(tensor.device) + step * torch.arange(count, device=tensor.device)
 
 
+def _within(tensor, dim, start=None, stop=None, step=1):
+    """`start:stop:step` with ends that export knows to lie within `dim`, so that the result is still a view."""
+    size = tensor.shape[dim]
+
+    def bound(value, default):
+        value = torch.scalar_tensor(_number(default if value is None else value), dtype=torch.long)
+        return torch.where(value < 0, value + size, value).clamp(min=0).clamp(max=size)
+
+    first, last = bound(start, 0).item(), torch.maximum(bound(start, 0), bound(stop, size)).item()
+    torch._check(first >= 0)
+    torch._check(last >= first)
+    torch._check(last <= size)
+    return slice(first, last, step)
+
+
 def _window(tensor, dim, start, stop):
     """The positions `start:stop` along `dim`, which must all exist. Export then knows how many they are."""
     first, last, size = [torch.scalar_tensor(each, dtype=torch.long) for each in (start, stop, tensor.shape[dim])]
@@ -74,6 +89,33 @@ def _power(base, exponent):
     exponent = torch.scalar_tensor(exponent, dtype=torch.long)
     torch._check((exponent >= 0).long().item() > 0)
     return (torch.scalar_tensor(base, dtype=torch.long) ** exponent).item()
+
+
+def _extreme(pick, best, *others):
+    """`min` or `max` of numbers and one-element tensors. As in Python, NaN wins only if it comes first."""
+    if not torch.compiler.is_exporting():
+        return pick(best, *others)
+    has_tensor = any([isinstance(each, torch.Tensor) for each in (best, *others)])
+    if not has_tensor:
+        best, *others = [torch.scalar_tensor(each, dtype=torch.float64) for each in (best, *others)]
+    for other in others:
+        wins = other < best if pick is min else other > best
+        best = torch.where(wins, other, best) if isinstance(wins, torch.Tensor) else other if wins else best
+    return best if has_tensor else best.item()
+
+
+def _broadcast(first, second, *dims):
+    """Two operands with the same size in each of `dims`, where either may have had 1."""
+    if not torch.compiler.is_exporting():
+        return first, second
+    for dim in dims:
+        a, b = [torch.scalar_tensor(each.shape[dim], dtype=torch.long) for each in (first, second)]
+        torch._check(((a == b) | (a == 1) | (b == 1)).long().item() > 0)
+        size = torch.maximum(a, b).item()
+        torch._check(size >= 1)
+        places = torch.arange(size, device=first.device)
+        first, second = first.index_select(dim, places % a), second.index_select(dim, places % b)
+    return first, second
 
 
 def _hidden(tensor, *dims):

@@ -27,6 +27,8 @@ class SizeCheck(Pattern):
     The fact is solved from export's own condition and written in the function's variables. It is a plain check if the
     statement fails anyway when the fact is false, as a convolution does on too short an input. If only an empty
     segment breaks it, it is listed as an assumption. Any other fact could turn valid inputs away, and is not stated.
+
+    Why it is right: a check changes no value, and the program raises where the fact is false.
     """
 
     name = "size-check"

@@ -15,8 +15,11 @@ class SliceToGather(Pattern):
     """A slice that export must compare with a dynamic size becomes an index tensor under export.
 
     `x[-10:]` makes export ask whether `x` is longer than 10. The positions are computed with tensor arithmetic instead,
-    clamped as Python clamps them. Assignments to slices are handled too. The result is a copy, not a view. A
-    window that follows the input's sizes and always fits keeps its length, and is checked instead of clamped.
+    clamped as Python clamps them. Assignments to slices are handled too. A window that follows the input's sizes and
+    always fits keeps its length, and is checked instead of clamped.
+
+    Why it is right: the positions are those that Python picks. Gathering makes a copy, so a slice whose memory is
+    written later stays a view, with computed ends.
     """
 
     name = "slice-to-gather"
@@ -51,7 +54,7 @@ class SliceToGather(Pattern):
             return
         found = {node: cuts for node in site.nearby(ast.Subscript) if (cuts := _dynamic_cuts(site, node))}
         if any(site.frame.covers(node) or site.frame.within(node) for node in found):
-            if _is_window(site, found):
+            if (site.suite.target.keeps_checks or site.suite.is_padded) and _is_window(site, found):
                 yield _gathered(site, found, as_window=True)
             yield _gathered(site, found)
         elif "Pending unbacked" in site.obstacle.message:
@@ -94,12 +97,13 @@ def _gathered(site: Site, found: Cuts, as_window: bool = False) -> Edit:
             bounds = [site.code(bound) if bound else "None" for bound in (cut.lower, cut.upper)]
             bounds += [site.code(cut.step)] if cut.step else []
             index, spread = site.fresh("span"), ", None" * (len(cuts) - 1 - place)
-            helper = site.helper(runtime._window if as_window else runtime._span)
-            if as_window:
+            is_view = isinstance(node.ctx, ast.Load) and site.is_written_later(node)
+            helper = site.helper(runtime._within if is_view else runtime._window if as_window else runtime._span)
+            if as_window and not is_view:
                 edit.assumptions.append(
                     f"`{ast.unparse(node)}` lies within `{name}`; the program raises otherwise (excluded no input)"
                 )
-            gather = f"{helper}({name}, {dim}, {', '.join(bounds)})" + f"[:{spread}]" * bool(spread)
+            gather = f"{helper}({name}, {dim}, {', '.join(bounds)})" + f"[:{spread}]" * bool(spread and not is_view)
             choice = f"{gather} if {EXPORTING} else slice({', '.join(bounds)})"
             edit.insert_before(site.statement_of(node), f"{index} = {choice}")
             edit.replace(cut, index)

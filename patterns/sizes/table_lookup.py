@@ -14,6 +14,8 @@ class TableLookup(Pattern):
     """A fixed list or dict of numbers, read at a size or a tensor value, is read as a tensor under export.
 
     The keys must be whole numbers, and the values all whole numbers or all floats. A missing key raises.
+
+    Why it is right: the key is compared with every key of the table, and the program checks that one matches.
     """
 
     name = "table-lookup"

@@ -17,6 +17,8 @@ class ViewMethods(Pattern):
 
     torch takes such an attribute of an outer tensor for a second input of the branch or loop, and then rejects the two
     for sharing memory. The methods give the same views.
+
+    Why it is right: torch defines those attributes as these methods.
     """
 
     name = "view-methods"

@@ -18,6 +18,8 @@ class WholeBlocks(Pattern):
     Export cannot see that `n + (k - n % k) % k` is a multiple of `k`. It guards each later reshape, and where such
     sizes nest it can take minutes. The number of blocks is hidden from export where it can be, so that a single block
     needs no further fix.
+
+    Why it is right: `-n % k` equals `ceil(n / k) * k - n` for every `n`.
     """
 
     name = "whole-blocks"

@@ -24,8 +24,10 @@ Place = tuple[str, str]
 class AttributesToLocals(Pattern):
     """A branch or loop that assigns to `self` works on local variables, which are stored once it is over.
 
-    Other patterns can then lower it. Eager mode keeps its cache or state. The exported program keeps nothing between
-    calls, so it equals the first call of a fresh module; the report lists the attributes.
+    Other patterns can then lower it. Eager mode keeps its cache or state, and the exported program keeps neither.
+
+    Why it is right: within one call the variables hold what the attributes would. An attribute that changes a later
+    result is refused as state.
     """
 
     name = "attributes-to-locals"
@@ -35,7 +37,7 @@ class AttributesToLocals(Pattern):
             """
             def forward(self, x):
                 if x.shape[0] > self.table.shape[0]:
-                    self.table = torch.arange(x.shape[0]) / x.shape[0]
+                    self.table = torch.arange(x.shape[0]) / 8
                 return x + self.table[: x.shape[0], None]
             """,
             "torch.randn(5, 4)",
@@ -63,7 +65,7 @@ class AttributesToLocals(Pattern):
             def ramp(self, length):
                 if length <= self.table.shape[0]:
                     return self.table[:length]
-                self.table = torch.arange(length) / length
+                self.table = torch.arange(length).sin()
                 return self.table
 
             def forward(self, x):
@@ -87,7 +89,7 @@ class AttributesToLocals(Pattern):
             table = self.table
 
             def if_true(x, table):
-                table = torch.arange(x.shape[0]) / x.shape[0]
+                table = torch.arange(x.shape[0]) / 8
                 return table
 
             def if_false(x, table):
@@ -143,11 +145,7 @@ def blocked_block(site: Site) -> ast.stmt | None:
 
 def _edit(site: Site, places: Iterable[Place]) -> Edit:
     listed = ", ".join(f"`{_read(place)}`" for place in places)
-    edit = site.edit(f"the block works on local copies of {listed}")
-    edit.assumptions.append(
-        f"the exported program does not keep {listed} between calls; it equals a fresh module's first call"
-    )
-    return edit
+    return site.edit(f"the block works on local copies of {listed}")
 
 
 def _stored_in_eager_mode(

@@ -1,18 +1,15 @@
 from __future__ import annotations
 
 import ast
-import logging
-import warnings
 from collections.abc import Iterator
 
 from autofix.analysis.liveness import Liveness
-from autofix.analysis.names import bound, loads, own_nodes
+from autofix.analysis.names import Code, bound, loads, own_nodes
+from autofix.analysis.purity import definition, first_effect, is_output
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
 from autofix.rewrite.site import Site
-from autofix.source.files import is_model_code
 from autofix.source.layout import block
-from autofix.source.locate import function_of
 
 
 class EagerOnlyOutput(Pattern):
@@ -20,6 +17,9 @@ class EagerOnlyOutput(Pattern):
 
     The tests, loops and variables that serve only them are skipped too. A statistic is an attribute that the model
     counts up or appends to and never otherwise reads. Eager mode keeps all of it.
+
+    Why it is right: every call in the skipped code, and in the helpers that it calls, is known to change nothing but
+    those statistics, and no other code reads the variables that it binds.
     """
 
     name = "eager-only-output"
@@ -83,37 +83,36 @@ class EagerOnlyOutput(Pattern):
 
 def _is_output(site: Site, statement: ast.stmt) -> bool:
     match statement:
-        case ast.Expr(ast.Call(ast.Attribute(ast.Attribute() as statistic, "append"))):
+        case ast.Expr(ast.Call() as call):
+            reports = _is_statistic(site, call) or is_output(call, site.facts.resolve) or _reports(site, call)
+        case ast.AugAssign():
+            reports = _is_statistic(site, statement)
+        case ast.Assign([target]):
+            reports = _is_statistic(site, target)
+        case _:
+            return False
+    return reports and _is_pure(site, statement)
+
+
+def _reports(site: Site, call: ast.Call) -> bool:
+    found = definition(site.facts.resolve(call.func))
+    calls = (node for node in own_nodes(found[0].body) if isinstance(node, ast.Call)) if found else ()
+    return found is not None and any(is_output(each, found[1]) for each in calls)
+
+
+def _is_statistic(site: Site, node: ast.AST) -> bool:
+    match node:
+        case (
+            ast.Call(ast.Attribute(ast.Attribute() as statistic, "append"))
+            | ast.AugAssign(ast.Attribute() as statistic)
+            | (ast.Attribute(ctx=ast.Store()) as statistic)
+        ):
             return _is_never_read(site, statistic)
-        case ast.AugAssign(ast.Attribute() as statistic) | ast.Assign([ast.Attribute() as statistic]):
-            return _is_never_read(site, statistic)
-        case ast.Expr(ast.Call(function) as call):
-            return (
-                site.calls(call, print, warnings.warn) or _is_logging(site, function) or _only_reports(site, function)
-            )
     return False
 
 
-def _only_reports(site: Site, function: ast.expr) -> bool:
-    """A function of the model's own that prints or logs, and besides only keeps its messages."""
-    code = getattr(site.resolve(function), "__code__", None)
-    key = function_of(code) if code and is_model_code(code.co_filename) else None
-    nodes = list(own_nodes(site.patches.function(key).body)) if key else []
-    called = {ast.unparse(node.func).rpartition(".")[2] for node in nodes if isinstance(node, ast.Call)}
-    stores = (node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store))
-    has_effects = any(isinstance(node, ast.Raise | ast.Assert | ast.AugAssign) for node in nodes)
-    has_effects |= any(name.endswith("_") for name in called) or not all(isinstance(node, ast.Name) for node in stores)
-    return not has_effects and bool(called & {"print", "debug", "info", "warn", "warning"})
-
-
-def _is_logging(site: Site, function: ast.expr) -> bool:
-    if not isinstance(function, ast.Attribute):
-        return False
-    owner = function.value
-    is_new_logger = isinstance(owner, ast.Call) and site.calls(owner, logging.getLogger)
-    named = site.globals.get(owner.id) if isinstance(owner, ast.Name) else None
-    is_logger = site.facts.is_a(owner, logging.Logger | logging.LoggerAdapter) or isinstance(named, logging.Logger)
-    return is_new_logger or is_logger or named is logging
+def _is_pure(site: Site, code: Code) -> bool:
+    return first_effect(code, site.facts.resolve, lambda node: _is_statistic(site, node)) is None
 
 
 def _is_never_read(site: Site, attribute: ast.Attribute) -> bool:
@@ -140,10 +139,7 @@ def _serves_only(site: Site, statement: ast.stmt, skipped: set[ast.stmt], livene
     if set(bound(statement)) & liveness.after[statement]:
         return False
     if isinstance(statement, ast.If | ast.For | ast.With):
-        return all(each in skipped for each in (*statement.body, *getattr(statement, "orelse", [])))
+        is_empty = all(each in skipped for each in (*statement.body, *getattr(statement, "orelse", [])))
+        return is_empty and _is_pure(site, statement)
     feeds_output = set(bound(statement)) & {name.id for name in loads(skipped)}
-    calls = (node.func for node in ast.walk(statement) if isinstance(node, ast.Call))
-    is_pure = not any(
-        ast.unparse(function).endswith("_") or ast.unparse(function).startswith("self.") for function in calls
-    )
-    return isinstance(statement, ast.Assign) and bool(feeds_output) and is_pure
+    return isinstance(statement, ast.Assign) and bool(feeds_output) and _is_pure(site, statement)

@@ -3,12 +3,16 @@ from __future__ import annotations
 import ast
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 from autofix.analysis.names import own_nodes
+from autofix.observe.probes import probed_module
 from autofix.patterns.state import runtime
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Decline, Example, Pattern
 from autofix.rewrite.site import Site
+from autofix.torch_private import tree_leaves
+from autofix.verification.compare import Comparison, no_noise
 
 _KEYED_METHODS = ("get", "setdefault", "pop")
 
@@ -17,6 +21,9 @@ class FreshCache(Pattern):
     """A dict or `lru_cache` keyed by dynamic sizes is bypassed under export, so the value is computed in the graph.
 
     The function must fill the dict itself on a miss. Eager mode keeps its cache.
+
+    Why it is right: the program runs the code for a miss. Each entry that the dict already holds must equal what that
+    code computes, and a cache that changes a later result is refused as state.
     """
 
     name = "fresh-cache"
@@ -90,6 +97,7 @@ def _bypassed(site: Site, cache: ast.expr) -> Edit:
         raise Decline(f"this function does not fill `{text}`")
     if isinstance(cache, ast.Name) and cache.id in site.local_names:
         raise Decline(f"`{text}` is a local variable")
+    _require_refillable(site, uses)
     name, helper = site.fresh("cache"), site.helper(runtime._cache_key)
     first = next(statement for statement in site.function.body if statement in site.ancestors(uses[0]))
     edit = site.edit(f"export bypasses the cache `{text}`").insert_before(
@@ -99,7 +107,23 @@ def _bypassed(site: Site, cache: ast.expr) -> Edit:
         edit.replace(use, name)
         if key := _key_of(site, use):
             edit.replace(key, f"{helper}({site.atom(key) if isinstance(key, ast.Tuple) else site.code(key)})")
-    edit.assumptions.append(
-        f"the exported program does not keep `{text}` between calls; it equals a fresh module's first call"
-    )
     return edit
+
+
+def _require_refillable(site: Site, uses: list[ast.expr]) -> None:
+    """Decline unless each entry that a fresh module holds is what a miss would compute."""
+    suite, shipped, filled = site.suite, dict[Any, Any](), dict[Any, Any]()
+
+    def emptied(_: ast.AST, cache: dict[Any, Any]) -> dict[Any, Any]:
+        shipped.update(cache)
+        return filled
+
+    runner = suite.reference.runner(probed_module(suite, site.patches, {site.outer_key: uses}, emptied))
+    runner(suite.reference.example)
+    suite.aim_at({number for number in tree_leaves(list(shipped)) if isinstance(number, int)})
+    for case in suite.cases:
+        if shipped.keys() - filled.keys():
+            runner(case.sample)
+    for key, entry in shipped.items():
+        if key not in filled or Comparison(0, 0).difference(filled[key], entry, no_noise):
+            raise Decline(f"`{ast.unparse(uses[0])}` ships with an entry for {key!r} that no miss computed")

@@ -16,6 +16,8 @@ class InlineRefill(Pattern):
 
     attributes-to-locals then sees its stores. The method must be in the same file and must not return early. It stays
     in place for its other callers.
+
+    Why it is right: the body runs at the same point, with its parameters bound to the same arguments under fresh names.
     """
 
     name = "inline-refill"
@@ -24,7 +26,7 @@ class InlineRefill(Pattern):
         Example(
             """
             def refill(self, length):
-                self.table = torch.arange(length) / length
+                self.table = torch.arange(length) / 8
 
             def forward(self, x):
                 if x.shape[0] > self.table.shape[0]:
@@ -52,14 +54,14 @@ class InlineRefill(Pattern):
     )
     after = """
         def refill(self, length):
-            self.table = torch.arange(length) / length
+            self.table = torch.arange(length) / 8
 
         def forward(self, x):
             table = self.table
 
             def if_true(x, table):
                 length = x.shape[0]
-                table = torch.arange(length) / length
+                table = torch.arange(length) / 8
                 return table
 
             def if_false(x, table):

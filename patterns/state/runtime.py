@@ -21,3 +21,14 @@ def _unless_exporting(store, *args, **kwargs):
     """A store into a cache, which the exported program does without."""
     if not torch.compiler.is_exporting():
         store(*args, **kwargs)
+
+
+def _converted(module, method, *args, **kwargs):
+    """`module.to(...)` and its kin. Export cannot convert a module, so it must already be as asked."""
+    if not torch.compiler.is_exporting():
+        return getattr(module, method)(*args, **kwargs)
+    for tensor in (*module.parameters(), *module.buffers()):
+        converted = getattr(tensor, method)(*args, **kwargs)
+        keeps_dtype = converted.dtype == tensor.dtype or not (tensor.is_floating_point() or method == "type")
+        assert keeps_dtype and converted.device == tensor.device, "convert the module before exporting it"
+    return module

@@ -1,0 +1,155 @@
+"""Reads from source whether code can change anything besides its own variables, through the functions it calls too."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import inspect
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from autofix.analysis.names import Code, bound, own_nodes, parameters, root_name
+from autofix.source.files import is_model_code, read_source
+from autofix.source.locate import function_of
+
+Resolve = Callable[[ast.expr], Any]
+"""Gives the object that an expression names, or None."""
+_PURE_BUILTINS = (
+    "abs all any bool dict divmod enumerate float format int isinstance len list max min range repr reversed round set "
+    "slice sorted str sum tuple type zip getattr hasattr"
+)
+_PURE_METHODS = {"format", "join", "items", "keys", "values", "get", "count", "index", "strip", "startswith"}
+_LOGGING = {"debug", "info", "warn", "warning", "error", "critical", "exception", "log", "isEnabledFor"}
+MOST_DEPTH = 4
+
+
+def definition(callee: Any) -> tuple[ast.FunctionDef, Resolve] | None:
+    """Return the source of a function of the model's, or of a module's `forward`, with the meaning of its names."""
+    owner = callee if isinstance(callee, torch.nn.Module) else getattr(callee, "__self__", None)
+    function = callee.forward if isinstance(callee, torch.nn.Module) else callee
+    function = inspect.unwrap(getattr(function, "__func__", function)) if callable(function) else function
+    code = function if inspect.iscode(function) else getattr(function, "__code__", None)
+    key = function_of(code) if code and is_model_code(code.co_filename) else None
+    if key is None or (source := read_source(code.co_filename)) is None:  # type: ignore[union-attr]
+        return None
+    node = source.functions[key]
+    names = dict.fromkeys([*parameters(node), *bound(node.body)]) | dict.fromkeys(parameters(node)[:1], owner)
+    return node, resolver(vars(builtins) | getattr(function, "__globals__", {}) | names)
+
+
+def resolver(names: dict[str, Any]) -> Resolve:
+    def resolve(node: ast.expr) -> Any:
+        if isinstance(node, ast.Attribute):
+            owner = resolve(node.value)
+            is_plain = not isinstance(getattr(type(owner), node.attr, None), property)
+            return getattr(owner, node.attr, None) if owner is not None and is_plain else None
+        return names.get(node.id) if isinstance(node, ast.Name) else None
+
+    return resolve
+
+
+def written_in_place(call: ast.Call, resolve: Resolve, depth: int = 0) -> list[ast.expr]:
+    """Return the arguments that a call writes to: by `out=`, `inplace=True`, or a function that does so."""
+    callee, keywords = resolve(call.func), {each.arg: each.value for each in call.keywords}
+    name = ast.unparse(call.func).rpartition(".")[2]
+    if "out" in keywords:
+        return [keywords["out"]]
+    is_torchs = str(getattr(callee, "__module__", "")).startswith("torch") and not inspect.ismethod(callee)
+    is_flagged = ast.unparse(keywords.get("inplace", ast.Constant(False))) != "False" or any(
+        isinstance(each, ast.Constant) and each.value is True for each in _inplace_arguments(call, callee)
+    )
+    if is_flagged or getattr(callee, "inplace", False) is True or (is_torchs and name.endswith("_")):
+        return call.args[:1]
+    if depth > MOST_DEPTH or (found := definition(callee)) is None:
+        return []
+    names = parameters(found[0])[isinstance(callee, torch.nn.Module) or inspect.ismethod(callee) :]
+    given = dict(zip(names, call.args)) | keywords
+    return [given[name] for name in _written_parameters(*found, depth + 1) if name in given]
+
+
+def _inplace_arguments(call: ast.Call, callee: Any) -> list[ast.expr]:
+    names = getattr(getattr(callee, "__code__", None), "co_varnames", ())
+    return call.args[names.index("inplace") :][:1] if "inplace" in names else []
+
+
+def _written_parameters(function: ast.FunctionDef, resolve: Resolve, depth: int) -> Iterator[str]:
+    aliases = {name: name for name in parameters(function)}
+    for statement in function.body:
+        for node in own_nodes(statement):
+            for target in _targets(node, resolve, depth):
+                if (root := root_name(target)) and root.id in aliases:
+                    yield aliases[root.id]
+            if isinstance(node, ast.Assign):
+                root = root_name(node.value) if not isinstance(node.value, ast.Call) else None
+                for name in bound(node):
+                    if root and root.id in aliases:
+                        aliases[name] = aliases[root.id]
+                    elif node is statement:
+                        aliases.pop(name, None)
+
+
+def _targets(node: ast.AST, resolve: Resolve, depth: int) -> list[ast.expr]:
+    match node:
+        case ast.Subscript(owner, ctx=ast.Store()) | ast.AugAssign(ast.Name() as owner):
+            return [owner]
+        case ast.Call(ast.Attribute(owner, method)) if _is_in_place(method) and not inspect.ismodule(resolve(owner)):
+            return [owner] if not isinstance(owner, ast.Call) else []
+        case ast.Call():
+            return written_in_place(node, resolve, depth)
+    return []
+
+
+def _is_in_place(method: str) -> bool:
+    return method.endswith("_") and not method.endswith("__")
+
+
+def is_output(call: ast.Call, resolve: Resolve) -> bool:
+    """Tell whether the call prints, warns or logs."""
+    if any(resolve(call.func) is each for each in (print, warnings.warn, logging.getLogger)):
+        return True
+    if not isinstance(call.func, ast.Attribute):
+        return False
+    owner = resolve(call.func.value)
+    is_new = isinstance(call.func.value, ast.Call) and resolve(call.func.value.func) is logging.getLogger
+    is_logger = is_new or isinstance(owner, logging.Logger | logging.LoggerAdapter)
+    return is_logger or (owner is logging and call.func.attr in _LOGGING)
+
+
+def first_effect(
+    code: Code, resolve: Resolve, is_harmless: Callable[[ast.AST], bool], depth: int = 0
+) -> ast.AST | None:
+    """Return the first piece of the code that is not known to leave everything as it is, output apart."""
+    for node in own_nodes(code):
+        if is_harmless(node):
+            continue
+        if isinstance(node, ast.Raise | ast.Assert | ast.AugAssign | ast.Global | ast.Nonlocal | ast.Delete):
+            return node
+        if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
+            return node
+        if isinstance(node, ast.Call) and not _is_pure(node, resolve, is_harmless, depth):
+            return node
+    return None
+
+
+def _is_pure(call: ast.Call, resolve: Resolve, is_harmless: Callable[[ast.AST], bool], depth: int) -> bool:
+    callee, name = resolve(call.func), ast.unparse(call.func).rpartition(".")[2]
+    if is_output(call, resolve):
+        return True
+    if _is_in_place(name) or written_in_place(call, resolve):
+        return False
+    if found := definition(callee):
+        return depth < MOST_DEPTH and not first_effect(found[0].body, found[1], is_harmless, depth + 1)
+    if callee is None or isinstance(getattr(callee, "__self__", None), torch.Tensor | str | dict):
+        is_tensors = hasattr(torch.Tensor, name) and name not in ("add", "sort", "backward", "register_hook")
+        return isinstance(call.func, ast.Attribute) and (is_tensors or name in _PURE_METHODS)
+    if any(callee is getattr(builtins, each) for each in _PURE_BUILTINS.split()):
+        return True
+    package = str(getattr(callee, "__module__", "")).partition(".")[0]
+    is_setting = name.startswith(("set", "manual_seed", "seed", "_check", "_assert")) or "rand" in name
+    return (
+        package in ("torch", "math", "numpy", "time") and not is_setting and not isinstance(callee, torch.nn.Sequential)
+    )

@@ -1,0 +1,63 @@
+"""Finds tests such as `n > 1`, which export decides without a guard because it takes a dynamic size to exceed 1."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Container, Iterator
+from typing import Any
+
+import torch
+
+from autofix.diagnose.divergence import executed_functions, tests_in
+from autofix.diagnose.obstacle import Kind, Obstacle
+from autofix.inputs.sample import Sample
+from autofix.observe.operations import Arithmetic
+from autofix.observe.probes import forced, probed
+from autofix.source.locate import frame_of
+from autofix.source.patchset import PatchSet
+from autofix.verification.coverage import truth
+from autofix.verification.emulation import as_if_exporting
+from autofix.verification.running import Runner
+from autofix.verification.suite import Suite
+
+
+def frozen_tests(suite: Suite, patches: PatchSet, refused: Container[Sample]) -> Iterator[Obstacle]:
+    """Yield each test that a size of 1 settles the other way, unless both branches do the same arithmetic.
+
+    That the results agreed on the inputs drawn is not enough, since the branches may differ on other values.
+    """
+    by_ones: dict[frozenset[str], list[Sample]] = defaultdict(list)
+    for case in sorted(suite.cases, key=lambda case: (bool(case.sample.traits), case.sample.elements())):
+        if case.sample not in refused:
+            by_ones[frozenset(k for k, n in suite.shapes.sizes_of(case.sample).items() if n == 1)].append(case.sample)
+    usual = [suite.reference.example, *by_ones.pop(frozenset(), [])[: suite.reference.budget.scaled(16, 0)]]
+    functions = executed_functions(suite, patches) if by_ones else {}
+    tests = {key: found for key, function in functions.items() if (found := tests_in(function))}
+    outcomes: dict[Any, set[bool | None]] = defaultdict(set)
+
+    def see(node: Any, value: Any) -> None:
+        if not isinstance(value, torch.Tensor):
+            outcomes[node].add(truth(value))
+
+    if not tests:
+        return
+    runner = probed(suite, patches, tests, see)
+    for sample in usual:
+        runner(sample, as_if_exporting())
+    kept = {node: True in seen for node, seen in outcomes.items() if len(seen) == 1}
+    for ones in sorted(by_ones, key=len)[: suite.reference.budget.scaled(8, 2)]:
+        outcomes.clear()
+        runner(sample := by_ones[ones][0], as_if_exporting())
+        for test in [node for node in outcomes if node in kept and outcomes[node] != {kept[node]}]:
+            key = patches.source(next(key for key in tests if test in tests[key]).path).function_at(test.lineno)
+            assert key is not None
+            outer = next(key for key in tests if test in tests[key])
+            if _arithmetic(runner, sample) != _arithmetic(forced(suite, patches, outer, test, kept.pop(test)), sample):
+                message = "export takes a dynamic size to exceed 1, and silently keeps only one branch of this test"
+                yield Obstacle(Kind.MISMATCH, message, (frame_of(key, test),))
+
+
+def _arithmetic(runner: Runner, sample: Sample) -> Any:
+    with as_if_exporting():
+        runner(sample, counted := Arithmetic(runner.held))
+    return counted.seen

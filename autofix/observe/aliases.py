@@ -1,0 +1,43 @@
+"""Tells whether a copy may stand in for a view."""
+
+from __future__ import annotations
+
+import ast
+from typing import Any
+
+import torch
+
+from autofix.analysis.effects import changed_by
+from autofix.analysis.names import bound, own_nodes, root_name
+from autofix.observe.facts import Facts
+from autofix.observe.probes import probed
+from autofix.source.files import FunctionId
+from autofix.source.locate import extent
+from autofix.source.patchset import PatchSet
+from autofix.torch_private import tensor_version
+from autofix.verification.suite import Suite
+
+
+def is_written_later(suite: Suite, patches: PatchSet, key: FunctionId, facts: Facts, node: ast.expr) -> bool:
+    """Tell whether the value's memory is written after it is made: in any function, or by a line that did not run."""
+    made: list[tuple[torch.Tensor, int]] = []
+
+    def see(_: ast.AST, value: Any) -> None:
+        if isinstance(value, torch.Tensor):
+            made.append((value, tensor_version(value)))  # a view shares this counter with its base
+
+    runner = probed(suite, patches, {key: [node]}, see)
+    for case in [*suite.observed[:3], *suite.witnesses]:
+        runner(case.sample)
+        if any(tensor_version(tensor) != version for tensor, version in made):
+            return True
+        made.clear()
+    names = {root.id} if (root := root_name(node)) else set()
+    for each in own_nodes(patches.function(key).body):
+        if isinstance(each, ast.Assign) and node in ast.walk(each.value):
+            names |= set(bound(each))
+        elif isinstance(each, ast.stmt | ast.expr) and extent(each) > extent(node) and not facts.reached(each):
+            roots = map(root_name, changed_by(each, facts, names))
+            if any(root and root.id in names for root in roots):
+                return True
+    return False

@@ -1,0 +1,105 @@
+"""Reads what a module holds, and tells whether a call depends on one of its attributes."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from autofix.rebuild.state import reachable
+from autofix.torch_private import tree_leaves
+
+_INTERNAL = set(vars(nn.Module()))
+_OVERWRITING = {"copy_", "zero_", "fill_", "clear"}
+_OPERATORS = (
+    "add sub mul truediv floordiv mod pow matmul and or xor radd rsub rmul rtruediv rpow rmatmul neg abs "
+    "lt le gt ge eq ne getitem setitem call"
+)
+
+
+def _tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    return vars(module), module._buffers, module._parameters
+
+
+def contents(module: nn.Module) -> dict[str, list[Any]]:
+    """Return the tensors and plain values in each attribute of each submodule, by the attribute's path."""
+    return {
+        f"{path}.{name}".lstrip("."): _leaves(value)
+        for path, part in module.named_modules()
+        for table in _tables(part)
+        for name, value in table.items()
+        if name not in _INTERNAL
+    }
+
+
+def _leaves(value: Any) -> list[Any]:
+    found = []
+    for item in reachable([value]):
+        members = [*item, *item.values()] if isinstance(item, dict) else item
+        if isinstance(item, dict | list | tuple | set | deque):
+            found += [len(item), *(x for x in members if isinstance(x, torch.Tensor | int | float | str | None))]
+    return found
+
+
+def same_contents(first: list[Any] | None, second: list[Any] | None) -> bool:
+    if first is None or second is None:
+        return first is second
+    return len(first) == len(second) and all(map(_same, first, second))
+
+
+def _same(first: Any, second: Any) -> bool:
+    if first is second or not (isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor)):
+        return first is second or (type(first) is type(second) and first == second)
+    return first.shape == second.shape and bool(((first == second) | (first.isnan() & second.isnan())).all())
+
+
+class _Read(BaseException):
+    """Not an Exception, so that the model cannot swallow it."""
+
+
+def _raise_read(*_: Any) -> Any:
+    raise _Read
+
+
+class _Taint:
+    """Stands for an earlier call's value. What is computed from it is tainted, and any other use raises."""
+
+    def __init__(self, restore: Callable[[], Any] | None = None) -> None:
+        self._restore = restore
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._restore(), name) if name in _OVERWRITING and self._restore else _Taint()
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        is_write = name.startswith(("__i", "__setitem")) or (name.endswith("_") and not name.endswith("__"))
+        return _raise_read() if is_write and not isinstance(args[0], _Taint) else _Taint()
+
+    __bool__ = __len__ = __iter__ = __contains__ = __index__ = __int__ = __float__ = __hash__ = _raise_read
+
+
+for _name in _OPERATORS.split():
+    setattr(_Taint, f"__{_name}__", lambda *_, **__: _Taint())
+
+
+def is_read(module: nn.Module, path: str, call: Callable[[nn.Module], Any]) -> bool:
+    """Tell whether the attribute's value reaches the call's result or steers the call. This ruins the module."""
+    owner, _, name = path.rpartition(".")
+    table = next((each for each in _tables(module.get_submodule(owner)) if name in each), None)
+    if table is None:
+        return False
+    real, part = table.pop(name), vars(module.get_submodule(owner))
+
+    def restore() -> Any:
+        part[name] = real
+        return real
+
+    part[name] = _Taint(restore)
+    try:
+        return any(isinstance(leaf, _Taint) for leaf in tree_leaves(call(module)))
+    except (Exception, _Read):
+        return True

@@ -1,0 +1,47 @@
+"""Counts the arithmetic of a run, apart from operators that only move values or make tables."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import torch
+
+from autofix.torch_private import TorchDispatchMode, tree_leaves
+
+# What these do to a value depends on no value, so agreement on one input of a shape shows agreement on all.
+_MOVES = {
+    "_unsafe_view", "clone", "copy", "cat", "stack", "flip", "roll", "repeat", "constant_pad_nd", "reflection_pad1d",
+    "reflection_pad2d", "replication_pad1d", "replication_pad2d", "fill", "zero", "new_zeros", "new_ones", "new_full",
+    "new_empty", "zeros_like", "ones_like", "full_like", "empty_like", "upsample_bicubic2d", "upsample_bilinear2d",
+    "upsample_linear1d", "upsample_nearest1d", "upsample_nearest2d", "mean", "sum", "cumsum", "_to_copy",
+}  # fmt: skip
+_MOVES_BY_TABLE = {"index", "index_select", "index_put", "masked_fill", "add", "mul"}
+
+
+class Arithmetic(TorchDispatchMode):
+    """Counts the operators that look at values from inputs or parameters, each with its constants."""
+
+    def __init__(self, held: set[int]) -> None:
+        """`held` are the ids of what the module holds."""
+        super().__init__()
+        self._held, self._tables = held, dict[int, torch.Tensor]()
+        self.seen: Counter[Any] = Counter()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, operands = str(func).split(".")[1].removesuffix("_"), tree_leaves((args, kwargs))
+        data = [x for x in operands if isinstance(x, torch.Tensor) and x.numel() and not self._is_table(x)]
+        is_move = getattr(func, "is_view", False) or name in _MOVES
+        if data and not is_move and not (name in _MOVES_BY_TABLE and len(data) == 1 and data[0] is args[0]):
+            self.seen[name, *(x for x in operands if type(x) in (int, float) and x)] += 1
+        result = func(*args, **(kwargs or {}))
+        for tensor in (x for x in tree_leaves(result) if isinstance(x, torch.Tensor)):
+            if data:
+                self._tables.pop(id(tensor), None)
+            else:
+                self._tables[id(tensor)] = tensor
+        return result
+
+    def _is_table(self, tensor: torch.Tensor) -> bool:
+        """Tell whether it is made from sizes and stored constants alone."""
+        return id(tensor) in self._tables or (id(tensor) in self._held and not isinstance(tensor, torch.nn.Parameter))

@@ -1,0 +1,156 @@
+from __future__ import annotations
+
+import ast
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from autofix.analysis.names import own_nodes, read
+from autofix.patterns.ragged.inline_call import definition_of, inlined_call
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.site import Site
+from autofix.source.layout import block, lines
+
+
+class CaughtRaise(Pattern):
+    """A `try` that only runs a check, with a handler for its failure, becomes an `if`.
+
+    The check is an `assert`, an `if` that raises, or a helper in the same file that holds just one of those. The branch
+    patterns then lower the `if`.
+
+    Why it is right: the handler runs exactly when the check's test fails, and the `else` block when it holds.
+    """
+
+    name = "caught-raise"
+    rank = 205
+    examples = (
+        Example(
+            """
+            def forward(self, x):
+                try:
+                    assert x.sum() > 0
+                except AssertionError:
+                    x = -x
+                return x
+            """,
+            "torch.randn(3, 4)",
+            "({0: n},)",
+        ),
+        Example(
+            """
+            def check(self, z):
+                if z.abs().max() > 2:
+                    raise ValueError("out of range")
+
+            def forward(self, x):
+                try:
+                    self.check(x)
+                except (KeyError, ValueError):
+                    x = x.tanh()
+                else:
+                    x = self.linear(x)
+                return x
+            """,
+            "torch.randn(3, 4)",
+            "({0: n},)",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                try:
+                    assert x.sum() > 0
+                except KeyError:
+                    x = -x
+                return x
+            """,
+            "torch.ones(3, 4)",
+            matches=False,
+        ),
+    )
+    after = """
+        def forward(self, x):
+            def if_true(x):
+                x = -x
+                return x
+
+            def if_false(x):
+                return x
+
+            x = _cond(~(x.sum() > 0), if_true, if_false, x)
+            return x
+        """
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        attempt = next((each for each in site.ancestors(site.statement) if isinstance(each, ast.Try)), None)
+        if attempt is None or site.statement is not attempt.body[0]:
+            return
+        check, *rest = attempt.body
+        if isinstance(check, ast.Expr) and isinstance(check.value, ast.Call):
+            callee = definition_of(site, check.value)
+            if callee and _failure(site, callee.body[-1]):
+                yield inlined_call(site, check.value, callee)
+            return
+        if (failure := _failure(site, check)) is None:
+            return
+        handler = next((each for each in attempt.handlers if _catches(site, each.type, failure[1])), None)
+        if handler is None:
+            return
+        raises = any(isinstance(node, ast.Raise) for node in own_nodes(handler.body))
+        if attempt.finalbody or raises or handler.name in read(handler.body):
+            raise Decline("the handler reads the error or raises, or a `finally` follows")
+        handlers = [block(_header(site, each), site.block(each.body)) for each in attempt.handlers]
+        otherwise = site.block(attempt.orelse)
+        if rest:
+            otherwise = lines(block("try", site.block(rest)), *handlers, otherwise and block("else", otherwise))
+        code = lines(block(f"if {failure[0]}", site.block(handler.body)), otherwise and block("else", otherwise))
+        yield site.edit("the check and its handler become an `if`").replace_statements(attempt, attempt, code)
+
+
+def _header(site: Site, handler: ast.ExceptHandler) -> str:
+    return (
+        "except" + (f" {site.code(handler.type)}" if handler.type else "") + f" as {handler.name}" * bool(handler.name)
+    )
+
+
+def _failure(site: Site, check: ast.stmt) -> tuple[str, Any] | None:
+    """Return the code of the test under which the check raises, and the class of its error."""
+    match check:
+        case ast.Assert(test):
+            return f"not {site.atom(test)}", AssertionError
+        case ast.If(test, [ast.Raise(ast.expr() as error)], []):
+            return site.code(test), site.facts.resolve(getattr(error, "func", error))
+    return None
+
+
+def _catches(site: Site, kinds: ast.expr | None, error: Any) -> bool:
+    """A class that cannot be resolved counts as caught."""
+    classes = [site.facts.resolve(each) for each in getattr(kinds, "elts", [kinds]) if each]
+    return not classes or any(
+        not (isinstance(each, type) and isinstance(error, type)) or issubclass(error, each) for each in classes
+    )
+
+
+def is_caught(site: Site, guard: ast.If | ast.Assert) -> bool:
+    """Tell whether a handler, here or in any caller, may take the guard's error and carry on."""
+    raised = (node.exc for node in own_nodes(guard) if isinstance(node, ast.Raise) and node.exc)
+    error = next((site.facts.resolve(getattr(each, "func", each)) for each in raised), AssertionError)
+    routes = site.suite.calls.routes_to({frame.function for frame in site.obstacle.frames})
+    for key, callees in routes.items():
+        for node in ast.walk(site.patches.source(key.path).functions.get(key, ast.Pass())):
+            if not _swallows(site, node, error):
+                continue
+            inside = list(own_nodes(node.body))  # type: ignore[attr-defined]
+            frames = (each for each in site.obstacle.frames if each.function == key)
+            if any(frame.within(each) for frame in frames for each in node.body) or any(  # type: ignore[attr-defined]
+                isinstance(each, ast.Call) and ast.unparse(each.func) in callees for each in inside
+            ):
+                return True
+    return False
+
+
+def _swallows(site: Site, node: ast.AST, error: Any) -> bool:
+    if isinstance(node, ast.With):
+        return any(contextlib.suppress.__name__ in ast.unparse(item) for item in node.items)
+    handlers = node.handlers if isinstance(node, ast.Try) else ()
+    return any(_catches(site, each.type, error) and not isinstance(each.body[-1], ast.Raise) for each in handlers)
