@@ -12,7 +12,7 @@ from typing import Any
 from autofix.diagnose import divergence
 from autofix.diagnose.early_stop import is_merely_tiny
 from autofix.diagnose.export import Program, export, summary
-from autofix.diagnose.frozen import frozen_tests
+from autofix.diagnose.frozen import dropped_handlers, frozen_tests
 from autofix.diagnose.obstacle import Kind, Obstacle, StaleCode
 from autofix.diagnose.replay import failing_node
 from autofix.errors import RepairError, is_debugging, raise_shortage
@@ -33,6 +33,7 @@ from autofix.verification.coverage import Watched, exercise
 from autofix.verification.devices import Elsewhere, compare_elsewhere
 from autofix.verification.functions import Alone, FunctionFuzzer
 from autofix.verification.suite import Case, Suite
+from autofix.verification.sweep import other_sizes
 from autofix.verification.verifier import Excused, Failure, Verifier
 
 MAX_SUSPECTS = 6
@@ -202,6 +203,7 @@ class Examiner:
             new = [each for each in attempt.watched if each not in self._counts]
             self._counts |= zip(new, exercise(suite, new))
             alone = FunctionFuzzer(job, suite, builder).run() if is_patched else alone
+            self._sweep(program, is_patched)
             failure = verifier.program(program, suite.cases[known:], excused)
         if failure:
             return Finding(self._explain(attempt, program, failure), failure)
@@ -217,7 +219,11 @@ class Examiner:
         if elsewhere.problem:
             return Finding([], elsewhere.problem)
         assumed = [obstacle for each in excused.empty[:1] for obstacle in self._explain(attempt, program, each)]
-        unseen = itertools.chain(program.guards.swallowed(), frozen_tests(suite, attempt.patches, excused.samples))
+        unseen = itertools.chain(
+            program.guards.swallowed(),
+            frozen_tests(suite, attempt.patches, excused.samples),
+            dropped_handlers(suite, attempt.patches),
+        )
         frozen = list(itertools.islice(unseen, 1))
         doubts = [*attempt.doubts(self._target), *(str(each.public(attempt.patches)) for each in frozen)]
         return Finding(
@@ -233,6 +239,16 @@ class Examiner:
             doubts=doubts + verifier.unrefused(program, excused),
             unjudged=verifier.unjudged,
         )
+
+    def _sweep(self, program: Program, is_patched: bool) -> None:
+        """Add to the suite the first input of another size on which the program differs."""
+        suite, verifier = self._suite, self.verifier()
+        runner = suite.reference.runner(program.run)
+        for sample, outcome in other_sizes(suite, self._job.seed):
+            is_excused = not is_patched and is_merely_tiny(program.guards, suite, sample)
+            if not is_excused and verifier.check("sweep", runner, sample, outcome, effects=False):
+                suite.add(sample)
+                break
 
     def _refused_as_tiny(self, program: Program) -> list[Sample]:
         suite = self._suite

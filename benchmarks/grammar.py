@@ -21,6 +21,9 @@ class Model(nn.Module):
         super().__init__()
         self.linear = nn.Linear(4, 4)
 
+    def limit(self, x):
+        F.hardtanh(x, -2, 2, inplace=True)
+
     def forward(self, x):
 {body}
         return x
@@ -47,11 +50,18 @@ PINNED = [
     "x = x.clone()\nx[: len(x) // 2] = 0.25",
     "kept = x[x[:, 0] > 0]\nif len(kept) > 0:\n    x = x - kept.mean(0)",
     "assert not torch.isnan(x).any()",
+    "x = x * min(2.0, x.norm() / x[0].norm())",
+    "x = x + 0.1 * int(len(x) * 0.7)",
+    "x = x.clone()\ntail = x[-3:]\ntail *= 0.5",
+    "x = x + torch.tensor([(i * 2654435761**2) % 7 for i in x.argmax(1).tolist()])[:, None]",
+    "x = x + x[: 1 if x.shape[0] > 1 else None]",
+    "try:\n    assert x.max() < 2\nexcept AssertionError:\n    x = x.tanh()",
+    "x = x.clone()\nif x.max() > 2:\n    self.limit(x)",
 ]
 TESTS = [
     "x.sum() > 0", "x[0, 0] < x[-1, 1]", "x[:, 0].mean().item() > x[:, 1].mean().item()", "(x[0] > 0).sum() >= 2",
     "x[0, 2] > 0 and x[0, 3] > 0", "not x[-1, 0] > 0 or x.shape[0] > 9", "x.shape[0] > 6", "len(x) % 2 == 0",
-    "x.size(0) == 1",
+    "x.size(0) == 1", "x.shape[0] > 1",
 ]  # fmt: skip
 COMPOUND = [
     "if {test}:\n{a}",

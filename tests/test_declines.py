@@ -38,6 +38,8 @@ GRID = Given("x", "torch.randn(5, 3, 4)", "({0: n, 1: m},)")
 LENGTHS = Given("lengths", "torch.tensor([4, 2, 3])", "({0: n},)")
 PACKED = Given("x, lengths", "torch.randn(9, 4), torch.tensor([4, 2, 3])", "({0: n}, {0: m})")
 BATCH = Given("x, lengths", "torch.randn(3, 6, 4), torch.tensor([6, 2, 4])", "({0: n, 1: m}, {0: n})")
+PAIR = Given("x, y", "torch.randn(3), torch.randn(3)", "({0: n}, {0: m})")
+HUGE = X._replace(shapes="({0: torch.export.Dim('n', max=100_000)},)")
 CONV = "conv=nn.Conv1d(4, 4, 3, 2, 1)"
 
 # fmt: off
@@ -605,7 +607,82 @@ ROWS = [
     Row("table-lookup", "mixes kinds of numbers", X, "return x * self.gains[x[0].argmax().item()]",
         layers="gains=[1, 0.5, 2, 0.25]"),
 
+    # reasons that cannot be shown
+    Row("needless-branch", "may change something where the test is false", X, """
+        if x.shape[0] > 8:
+            x = x.clamp(-1e30, 1e30)
+        return x
+    """),
+    Row("one-sided-test", "are not shown to give the same result", X, "return x.abs() if x.shape[0] > 8 else x"),
+    Row("raise-to-check", "a handler catches its error", FIXED, """
+        try:
+            assert x.abs().max() < 1e30
+        except AssertionError:
+            x = x * 0
+        return x
+    """),
+    Row("raise-to-check", "a handler catches its error", FIXED, """
+        try:
+            assert x.abs().max() < 1e30
+        except AssertionError:
+            if not self.training:
+                return x * 0
+            raise
+        return x
+    """),
+    Row("table-lookup", "makes up a value for a missing key", X, "return x * self.gains[x[0].argmax().item()]",
+        layers="gains=collections.defaultdict(int, {0: 1, 1: 2})"),
+    Row("caught-raise", "the handler reads the error or raises", FIXED, """
+        try:
+            assert x.sum() > 0
+        except AssertionError as error:
+            x = x * len(error.args)
+        return x
+    """),
+    Row("derived-dims", "the original also accepts", PAIR, "return x + y"),
+    Row("derived-dims", "but the model accepts other sizes too", PAIR._replace(inputs="torch.ones(8), torch.ones(16)"),
+        "return torch.stack([x, y[::2]])"),
+    Row("forced-range", "the original accepts", HUGE, """
+        if 1000 < x.shape[0] != 1002:
+            raise ValueError("too long")
+        return x
+    """),
+    Row("forced-range", "costs too much to try on the original", HUGE, """
+        return (x @ x.T).sum(0) + self.table[: x.shape[0]]
+    """, layers="table=torch.ones(50_000)"),
+    Row("loop-over-all", "do not come from `unique` or `nonzero`", LENGTHS, """
+        total = torch.zeros(4)
+        for step in (lengths % 2).sort().values.tolist():
+            total = total + self.layers[step](total)
+        return total
+    """, layers="layers=nn.ModuleList([nn.Tanh(), nn.Sigmoid()])"),
+    Row("one-piece", "are used apart", PACKED, """
+        def cut(self, x, lengths):
+            return x.split(lengths.tolist())
+
+        def forward(self, x, lengths):
+            return torch.cat(self.cut(x, lengths)[-1000:])
+    """),
+    Row("micro-batches", "the rows are not independent", X, """
+        return torch.cat([part - part.mean() * 0 for part in x.split(4)])
+    """),
+    Row("segment-attention", "padding could reach a real position", PACKED, """
+        parts = x[None, None].split(lengths.tolist(), dim=2)
+        return torch.cat([F.scaled_dot_product_attention(s, s, s) + 1e-30 * s.sum().tanh() for s in parts], dim=2)
+    """),
+    Row("numpy-to-torch", "reads an array, and no input ran it", X, """
+        values = x.numpy()
+        if self.spreads:
+            values = values / values.std(0)
+        return torch.from_numpy(values)
+    """, layers="spreads=False"),
+
     # state
+    Row("fresh-cache", "ships with an entry for", X, """
+        if x.shape[0] not in self.gains:
+            self.gains[x.shape[0]] = torch.ones(())
+        return x * self.gains[x.shape[0]]
+    """, layers="gains={41: torch.tensor(2.0)}"),
     Row("fresh-cache", "this function does not fill", X, "return x * self.gains.get(x.shape[0], 1.0)",
         layers="gains={7: 2.0}"),
     Row("fresh-cache", "is a local variable", X, """
@@ -615,10 +692,6 @@ ROWS = [
     """),
 ]
 # fmt: on
-
-UNREACHABLE = {
-    "the list is read while it is built": "`convert_variable` declines any such read before it calls the builder",
-}
 
 
 def repair(load, row, **options):
@@ -673,7 +746,7 @@ def messages():
 
 
 def test_every_decline_has_a_row():
-    found, pieces = messages(), [*(row.reason for row in ROWS), *UNREACHABLE]
+    found, pieces = messages(), [row.reason for row in ROWS]
     assert len(found) > 100
 
     def has_row(text):
@@ -681,7 +754,3 @@ def test_every_decline_has_a_row():
         return any(pieces.count(p) >= sum(p in each for each in found.values()) for p in pieces if p in text)
 
     assert not [f"{place}: {text}" for place, text in found.items() if not has_row(text)]
-
-
-def test_unreachable_declines_still_exist():
-    assert UNREACHABLE.keys() <= {*messages().values()}

@@ -14,7 +14,7 @@ def test_respelled_case_is_still_repaired(name, tmp_path):
     assert outcome(text, tmp_path, examples=40)[0] == "repaired"
 
 
-@pytest.mark.parametrize("index", range(8))
-def test_generated_model_is_repaired_or_refused(index, tmp_path):
-    result, detail = outcome(generated(8, seed=1)[index], tmp_path, examples=40)
-    assert result in ("repaired", "fine", "refused", "inconclusive"), detail
+def test_generated_models_are_mostly_repaired_and_never_wrong(tmp_path):
+    results = [outcome(text, tmp_path, examples=40) for text in generated(8, seed=1)]
+    assert all(result in ("repaired", "fine", "refused", "inconclusive") for result, _ in results), results
+    assert sum(result == "repaired" for result, _ in results) >= 6, results

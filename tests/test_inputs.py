@@ -117,3 +117,8 @@ def test_sizes_aim_at_a_stored_table_and_at_joint_tests(load):
     drawn = {tuple(x.shape) for (x,) in ordinary(suite)}
     assert {216, 217, 218} <= {rows for rows, _ in drawn}
     assert {(23, 23), (23, 22), (24, 23)} <= drawn
+
+
+def test_integers_that_look_like_a_mask_get_other_values_too(load):
+    suite = suite_for(load, "x * 2", "torch.tensor([[0, 1, 1, 0]])", "({1: n},)", signature="x")
+    assert any(case.sample.args[0].max() > 1 for case in suite.cases)

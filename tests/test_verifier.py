@@ -1,6 +1,9 @@
 """The fuzzer against rewrites that are right on the example and on most inputs."""
 
+import ast
 import copy
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ from support import corpus_case, job_for
 from torch.nn.utils.rnn import pad_sequence
 
 import autofix
+from autofix.patterns.branches import predicates
 from autofix.verification.compare import Comparison, no_noise
 
 ROWS = "torch.randn(5, 4)", "({0: n},)"
@@ -141,7 +145,7 @@ def test_strategy_is_drawn_from_and_shrunk(load):
 def test_every_input_meets_fresh_state(load):
     source = "def forward(self, x):\n    self.calls.append(1)\n    return x * len(self.calls)"
     job = job_for(load, source, *ROWS, layers="calls=[]")
-    assert autofix.verify(job["mod"], torch.nn.Identity(), job["args"], examples=20)
+    assert autofix.verify(job["mod"], torch.nn.Identity(), job["args"], examples=20, state="reset")
     assert job["mod"].calls == []
 
 
@@ -188,3 +192,78 @@ def test_comparison(got, want, differs):
     found = Comparison().difference(torch.tensor(got), torch.tensor(want), no_noise)
     assert (found is not None) == differs
     assert Comparison().difference(torch.tensor(want), copy.deepcopy(torch.tensor(want)), no_noise) is None
+
+
+def verified(load, original, rewrite, inputs="torch.randn(5, 4)", shapes="({0: n},)", layers="", **options):
+    first, second = (
+        job_for(load, f"def forward(self, x):\n    return {x}", inputs, shapes, layers) for x in (original, rewrite)
+    )
+    return autofix.verify(first["mod"], second["mod"], first["args"], dynamic_shapes=first["dynamic_shapes"], **options)
+
+
+IDS = "torch.tensor([[3, 900, 12]])", "({1: n},)"
+
+
+@pytest.mark.parametrize(
+    ("original", "rewrite", "job"),
+    [
+        ("F.layer_norm(x, [64])", "F.layer_norm(x, [64]).clamp(-6.3, 6.3)", ("torch.randn(5, 64)",)),
+        ("x * ~torch.isin(x, self.stops)", "x * 1", (*IDS, "stops=nn.Buffer(torch.tensor([32000, 32007]))")),
+        ("x * (x != 4321)", "x * ((x != 4321) | (x.shape[1] == 1))", IDS),
+        ("x * 4 % 7", "(x * 4).int().long() % 7", IDS),
+        (
+            "x[-self.config['most'] :] * 1",
+            "x * 1",
+            ("torch.ones(5)", "({0: torch.export.Dim('n')},)", "config={'most': 300}"),
+        ),
+        (
+            "(self.table * x).real",
+            "(self.table * x).real * 1.003",
+            ("torch.randn(5, 4)", "None", "table=nn.Buffer(torch.randn(4, dtype=torch.cfloat))"),
+        ),
+    ],
+    ids=[
+        "outlier",
+        "ids in a buffer",
+        "edge of size and value",
+        "large integers",
+        "config",
+        "complex",
+    ],
+)
+def test_difference_on_rare_inputs_is_caught(load, original, rewrite, job):
+    assert verified(load, original, rewrite, *job).verdict == "refused"
+
+
+def test_original_that_is_too_noisy_to_judge_is_inconclusive(load):
+    # Any rounding of this example hides the step, so the difference on it is within the original's noise.
+    step, example = "x + ((x * 8192).frac() == 0) * (x * 64).frac().sign()", "torch.tensor([6055 / 8192])"
+    report = verified(load, step, "x * 1", example, "None", examples=1)
+    assert report.verdict == "inconclusive" and "too noisy to judge" in report.notes[0]
+
+
+def test_computed_value_is_put_on_its_threshold(load, monkeypatch):
+    job = job_for(
+        load, "def forward(self, x):\n    return -x if self.linear(x).mean() + 3 > 3.2 else x", "torch.randn(5, 4)"
+    )
+    assert autofix.repair(**job, examples=20)
+    monkeypatch.setitem(predicates._OPERATORS, ast.Gt, ">=")
+    with pytest.raises(autofix.RepairError, match="would differ"):
+        autofix.repair(**job, examples=20, select=["branch-to-cond"])
+
+
+def test_repaired_module_can_be_verified(load):
+    job = job_for(load, "def forward(self, x):\n    if x.sum() > 0:\n        x = -x\n    return x", "torch.randn(5, 4)")
+    assert (
+        autofix.verify(job["mod"], autofix.repair(**job, examples=12), job["args"], examples=12).verdict == "verified"
+    )
+
+
+def test_new_tf32_switch_is_taken_and_put_back():
+    code = """if True:
+        import torch, autofix
+        torch.backends.fp32_precision = torch.backends.cuda.matmul.fp32_precision = "tf32"
+        autofix.repair(torch.nn.Linear(2, 2).eval(), (torch.ones(1, 2),), examples=4)
+        print(torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision)
+    """
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "tf32 tf32\n"

@@ -118,3 +118,9 @@ def jumps(body: Code, *kinds: type) -> list[ast.stmt]:
     inner = {inside for node in nodes if isinstance(node, ast.For | ast.While) for inside in own_nodes(node.body)}
     found = [node for node in nodes if isinstance(node, ast.stmt) and isinstance(node, kinds)]
     return [node for node in found if isinstance(node, ast.Return) or node not in inner]
+
+
+def carries_on(handler: ast.ExceptHandler) -> bool:
+    """Tell whether some path through the handler ends without raising."""
+    leaves_early = jumps(handler.body, ast.Return, ast.Break, ast.Continue)
+    return bool(leaves_early) or not isinstance(handler.body[-1], ast.Raise)

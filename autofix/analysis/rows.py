@@ -185,7 +185,7 @@ class RowTracker(TorchDispatchMode):
 
     def _counts(self, given: Arguments, name: str) -> Mixed | None:
         """Return Mixed if the count of rows is used as a number, and not just in a shape."""
-        numbers = (x for key, value in given.items() if key not in ("size", "stride") for x in tree_leaves(value))
+        numbers = (x for key, value in given.items() if key not in ("size", "stride", "N") for x in tree_leaves(value))
         return Mixed(name) if any(map(_is_symbolic, numbers)) else None
 
     def follow(

@@ -12,7 +12,7 @@ import torch
 from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.inputs.sample import Sample
 from autofix.observe.facts import record
-from autofix.observe.probes import forced, probed
+from autofix.observe.probes import forced, observable, probed
 from autofix.source.files import FunctionId
 from autofix.source.locate import frame_of
 from autofix.source.patchset import PatchSet
@@ -33,6 +33,7 @@ def suspects(suite: Suite, patches: PatchSet, failing: Sample) -> Iterator[Obsta
     functions = executed_functions(suite, patches)
     yield from _type_tests(suite, patches, functions)
     yield from _diverging_tests(suite, patches, functions, failing)
+    yield from _extremes(suite, patches, functions)
 
 
 def _diverging_tests(
@@ -90,3 +91,23 @@ def _type_tests(suite: Suite, patches: PatchSet, functions: dict[FunctionId, ast
             runs = [{value.plain for value in run if value.is_number} for run in seen.get(call.args[0], [])]
             if len({frozenset(run) for run in runs if run}) > 1:
                 yield Obstacle(Kind.MISMATCH, "under export this size is no Python number", (frame_of(key, call),))
+
+
+def _extremes(suite: Suite, patches: PatchSet, functions: dict[FunctionId, ast.FunctionDef]) -> Iterator[Obstacle]:
+    """Export puts torch's own in place of `min` and `max`, which treat NaN otherwise."""
+    calls = {
+        key: [
+            node
+            for node in ast.walk(function)
+            if isinstance(node, ast.Call) and ast.unparse(node.func) in ("min", "max")
+        ]
+        for key, function in functions.items()
+    }
+    seen = record(
+        suite, patches, {key: [x for call in found for x in observable(call)] for key, found in calls.items() if found}
+    )
+    for key, found in calls.items():
+        for call in found:
+            values = (value for operand in call.args for run in seen.get(operand, []) for value in run)
+            if any(value.type is float or (value.is_tensor and value.dtype.is_floating_point) for value in values):
+                yield Obstacle(Kind.MISMATCH, "export gives this call another meaning for NaN", (frame_of(key, call),))

@@ -167,6 +167,8 @@ def export(
         if isinstance(failure, Stopped) and not guards.pinning(case.sample for case in suite.cases):
             # The original takes no other size either, so the pin is not the whole story.
             return export(build, example, spec, job, target, patches, suite, adapt, stops_at_guards, written)
+    if stops_at_guards and torch_private.is_constraint_violation(failure):
+        aim_at_guards(guards, suite, patches)  # a fix removes the guard, so it must hold where the guard does not
     return _blamed(failure, guards, [case.sample for case in suite.cases], patches)
 
 

@@ -1,17 +1,20 @@
-"""Finds tests such as `n > 1`, which export decides without a guard because it takes a dynamic size to exceed 1."""
+"""Finds control flow that export drops without a guard: tests such as `n > 1`, and handlers of operators' errors."""
 
 from __future__ import annotations
 
+import ast
+import re
 from collections import defaultdict
 from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
 
+from autofix.analysis.liveness import carries_on
 from autofix.diagnose.divergence import executed_functions, tests_in
 from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.inputs.sample import Sample
-from autofix.observe.operations import Arithmetic
+from autofix.observe.operations import Arithmetic, Raising
 from autofix.observe.probes import forced, probed
 from autofix.source.locate import frame_of
 from autofix.source.patchset import PatchSet
@@ -61,3 +64,18 @@ def _arithmetic(runner: Runner, sample: Sample) -> Any:
     with as_if_exporting():
         runner(sample, counted := Arithmetic(runner.held))
     return counted.seen
+
+
+def dropped_handlers(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:
+    """Yield each `try` that carries on after an operator has raised on some values. A program has no handlers."""
+    for key, function in executed_functions(suite, patches).items():
+        for node in (each for each in ast.walk(function) if isinstance(each, ast.Try)):
+            kinds = (ast.unparse(each.type or ast.Name("Exception")) for each in node.handlers if carries_on(each))
+            if any(re.search("Exception|RuntimeError|IndexError|LinAlgError", each) for each in kinds):
+                runner, lines = probed(suite, patches, {}, print), range(node.lineno, node.handlers[0].lineno)
+                for case in [*suite.observed[:1], *suite.witnesses]:
+                    runner(case.sample, watch := Raising(runner.held, key.path, lines))
+                    if watch.found:
+                        message = f"`{watch.found}` may raise on some values, and export drops this handler"
+                        yield Obstacle(Kind.MISMATCH, message, (frame_of(key, node.body[0]),))
+                        break

@@ -153,7 +153,8 @@ class Floats(Values):
         """Halves and quarters: sums are exact, so ties and exact hits are common."""
         draw.traits.add(Trait.THRESHOLD)
         steps = draw.choices.pick(f"{self.name} steps", (1, 2, 4))
-        return (self.ordinary(draw, shape) * steps).round() / steps
+        shift = self._scale / 2 if self._positive and draw.choices.one_in(f"{self.name} signed", 2) else 0
+        return ((self.ordinary(draw, shape) - shift) * steps).round() / steps
 
     def outlier(self, draw: Draw, shape: Shape) -> torch.Tensor:
         """One value far from the rest, which survives a normalisation."""

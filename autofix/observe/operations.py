@@ -1,12 +1,15 @@
-"""Counts the arithmetic of a run, apart from operators that only move values or make tables."""
+"""Watches a run's operators: which of them look at values, and which may raise on values."""
 
 from __future__ import annotations
 
+import sys
+import traceback
 from collections import Counter
 from typing import Any
 
 import torch
 
+from autofix.source.locate import function_of
 from autofix.torch_private import TorchDispatchMode, tree_leaves
 
 # What these do to a value depends on no value, so agreement on one input of a shape shows agreement on all.
@@ -17,6 +20,9 @@ _MOVES = {
     "upsample_linear1d", "upsample_nearest1d", "upsample_nearest2d", "mean", "sum", "cumsum", "_to_copy",
 }  # fmt: skip
 _MOVES_BY_TABLE = {"index", "index_select", "index_put", "masked_fill", "add", "mul"}
+_LOOKUPS = ("index", "gather", "scatter", "embedding", "take", "one_hot", "nll_loss", "put")
+_DIVISIONS = ("floor_divide", "remainder", "fmod")
+_FAILING = ("bincount", "repeat_interleave", "multinomial", "bernoulli", "_assert", "_linalg_check", "_linalg_svd")
 
 
 class Arithmetic(TorchDispatchMode):
@@ -45,3 +51,22 @@ class Arithmetic(TorchDispatchMode):
     def _is_table(self, tensor: torch.Tensor) -> bool:
         """Tell whether it is made from sizes and stored constants alone."""
         return id(tensor) in self._tables or (id(tensor) in self._held and not isinstance(tensor, torch.nn.Parameter))
+
+
+class Raising(Arithmetic):
+    """Finds an operator that may raise on values, and that these lines of a file run."""
+
+    def __init__(self, held: set[int], path: str, lines: range) -> None:
+        super().__init__(held)
+        self._path, self._lines, self.found = path, lines, ""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = str(func).split(".")[1]
+        takes_integers = name.startswith(_LOOKUPS + _DIVISIONS)
+        data = [x for x in tree_leaves(args[takes_integers:]) if torch.is_tensor(x) and not self._is_table(x)]
+        integers = [x for x in data if not x.is_floating_point() and x.dtype != torch.bool]
+        if (integers and takes_integers) or (data and name.startswith(_FAILING)):
+            stack = ((function_of(frame.f_code), line) for frame, line in traceback.walk_stack(sys._getframe()))
+            if any(key and key.path == self._path and line in self._lines for key, line in stack):
+                self.found = name
+        return super().__torch_dispatch__(func, types, args, kwargs)

@@ -47,6 +47,8 @@ def flatten(tree: Any, path: str = "output") -> dict[str, Any]:
     """Each tensor, number and None in a result, by its place."""
     if isinstance(tree, torch.Tensor | int | float | str | bytes | None | torch.dtype | torch.device):
         return {path: tree}
+    if getattr(type(tree), "__iter__", True) is None:  # it refuses to be looked into
+        return {path: type(tree).__name__}
     if isinstance(tree, numpy.ndarray | numpy.generic):
         return {path: torch.as_tensor(tree)}
     if isinstance(tree, Mapping):

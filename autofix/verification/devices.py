@@ -28,24 +28,23 @@ FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 @contextlib.contextmanager
 def without_tf32() -> Iterator[None]:
     """With TF32, a right rewrite differs from the original by more than many wrong ones do."""
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn]  # type: ignore[attr-defined]
+    # Those that others inherit from come first.
+    cudnn: Any = torch.backends.cudnn
+    backends: list[Any] = [torch.backends, cudnn, torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn]
     matmul = None
     with contextlib.suppress(RuntimeError):  # torch refuses to mix its older switches with `fp32_precision`
         matmul = torch.get_float32_matmul_precision()
     precisions = [backend.fp32_precision for backend in backends]
-    cudnn = "tf32" in precisions[1:]
     try:
-        torch.backends.cudnn.allow_tf32 = False  # export reads the older switch, and raises if the two disagree
-        if matmul is None:
-            backends[0].fp32_precision = "ieee"
-        elif matmul != "highest":
+        cudnn.allow_tf32 = False  # export reads the older switch, and raises if the two disagree
+        if matmul not in (None, "highest"):
             torch.set_float32_matmul_precision("highest")
-        for backend in backends[1:]:
+        for backend in backends:
             if backend.fp32_precision == "tf32":
                 backend.fp32_precision = "ieee"
         yield
     finally:
-        torch.backends.cudnn.allow_tf32 = cudnn
+        cudnn.allow_tf32 = "tf32" in precisions[-2:]
         if matmul not in (None, "highest"):
             torch.set_float32_matmul_precision(matmul)
         for backend, precision in zip(backends, precisions):

@@ -45,8 +45,11 @@ class State:
 def check_state(job: Job, suite: Suite, patches: PatchSet, build: Callable[[], Any], program: Program | None) -> State:
     """Return the original's state, and why the module or the program would not equal it over many calls."""
     reference = suite.reference
+    if (opaque := _iterators(suite)) and job.state != "reset":
+        message = f"the model may keep state between calls in the iterator {State(opaque[:1]).listed}"
+        return State(opaque, Obstacle(Kind.STATE, message, _write_of(opaque[0], suite, patches)))
     if not reference.run.has_written:
-        return State()
+        return State(opaque)
     progress.stage("comparing sequences of calls")
     sequences = list(_sequences(suite))
     wanted = [_play(reference.run, calls) for calls in sequences]
@@ -66,6 +69,15 @@ def check_state(job: Job, suite: Suite, patches: PatchSet, build: Callable[[], A
                 frames = _write_of(state.names[0], suite, patches) if state.names else ()
                 return State(state.names, Obstacle(Kind.STATE, message, frames))
     return state
+
+
+def _iterators(suite: Suite) -> list[str]:
+    """Return the attributes that the code uses and that hold an iterator, whose place cannot be read or put back."""
+    parts = suite.reference.pristine.named_modules()
+    held = (
+        f"{path}.{name}" for path, part in parts for name, value in vars(part).items() if isinstance(value, Iterator)
+    )
+    return [name.lstrip(".") for name in held if _write_of(name, suite, PatchSet())]
 
 
 def _plain_samples(suite: Suite) -> list[Sample]:

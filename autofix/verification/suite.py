@@ -34,8 +34,8 @@ from autofix.verification.stand_ins import Replay
 
 OBSERVED = 32
 SAME_SHAPE = 4
-FAR_SIZE = 1100
-"""Stands for the end of a range that has none."""
+FAR_SIZE, FEW_OPERATIONS = 1100, 100
+"""For a model of few operations, that size stands for the end of a range that has none."""
 REJECTIONS_KEPT = 24
 ATTEMPTS_PER_INPUT = 8
 CACHED_ELEMENTS = 20_000_000
@@ -150,7 +150,10 @@ class Suite:
         example = self.shapes.sizes_of(self.reference.example)
         if smallest > symbol.low:
             self.add_at(space.following(example | {symbol.name: space.aligned(symbol, symbol.low)}))
-        top = symbol.high or max(space.reach(symbol), FAR_SIZE)
+        is_small = self.reference.cost.operations <= FEW_OPERATIONS
+        if symbol.high is None and not is_small and not self.reference.budget.is_tight:
+            return
+        top = symbol.high or max(space.reach(symbol), FAR_SIZE * is_small)
         for others in ({each.name: space.aligned(each, each.low) for each in space.free_symbols()}, {}):
 
             def at(size: int, others: Mapping[str, int] = others) -> dict[str, int]:

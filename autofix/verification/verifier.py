@@ -119,13 +119,16 @@ class Verifier:
             # The back end runs the ordinary ones. torch need only show which odd inputs the program refuses.
             smallest = sorted(cases, key=lambda case: case.sample.elements())[: budget.scaled(len(cases), 1)]
             in_torch = [case for case in cases if case in smallest or case.sample.traits & {Trait.STRAY, Trait.EMPTY}]
+        for case in in_torch:
+            self.errors.pop(case.sample, None)  # so that it tells below which of them torch's program took
         failure = self._run_by(
             self.reference.runner(program.decomposed), "exported program", program, in_torch, excused
         )
         if failure is None and not program.target.keeps_effects:
             # A back end drops run-time checks, so it cannot refuse what torch's own program may.
             refused = excused.samples
-            cases = [case for case in cases if Trait.STRAY not in case.sample.traits and case.sample not in refused]
+            agreed = [case for case in cases if Trait.STRAY not in case.sample.traits or case.sample in self.errors]
+            cases = [case for case in agreed if case.sample not in refused]
             runner = self.reference.runner(program.run)
             failure = self._run_by(runner, f"{program.target.name} model", program, cases, excused)
         return failure

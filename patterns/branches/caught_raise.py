@@ -1,10 +1,10 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from autofix.analysis.liveness import carries_on
 from autofix.analysis.names import own_nodes, read
 from autofix.patterns.ragged.inline_call import definition_of, inlined_call
 from autofix.rewrite.edit import Edit
@@ -151,6 +151,6 @@ def is_caught(site: Site, guard: ast.If | ast.Assert) -> bool:
 
 def _swallows(site: Site, node: ast.AST, error: Any) -> bool:
     if isinstance(node, ast.With):
-        return any(contextlib.suppress.__name__ in ast.unparse(item) for item in node.items)
+        return any("suppress" in ast.unparse(item) for item in node.items)
     handlers = node.handlers if isinstance(node, ast.Try) else ()
-    return any(_catches(site, each.type, error) and not isinstance(each.body[-1], ast.Raise) for each in handlers)
+    return any(_catches(site, each.type, error) and carries_on(each) for each in handlers)

@@ -42,6 +42,12 @@ class Neutral:
                 is_neutral = self._keeps(value, name) and self._is_pure(value) and not self._is_copied_too_early(value)
             case ast.Expr(ast.Call(ast.Attribute(ast.Name(name)), operands) as call):
                 is_neutral = self._keeps(call, name) and self._is_pure(operands)
+            case ast.If(test, body, orelse):
+                is_neutral = self._is_pure(test) and all(map(self.statement, body))
+                self._locals |= dict.fromkeys(bound(body), ast.Constant(None))  # either branch may have bound them
+                is_neutral = is_neutral and all(map(self.statement, orelse))
+                self._locals |= dict.fromkeys(bound(node), ast.Constant(None))
+                return is_neutral
             case _:
                 return False
         self._locals |= dict.fromkeys(bound(node), node.value)

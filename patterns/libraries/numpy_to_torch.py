@@ -179,8 +179,16 @@ class _Translator:
                 for side in (left, right):
                     if self._is_array(side) and self._dtype(side) != "torch.float64":
                         self.replace[side] = f"{atom(self._code(side))}.double()"
+            case ast.Compare(left, _, [right]) if self._is_array(node):
+                # numpy compares integers with floats in float64, and torch in float32.
+                for side, other in ((left, right), (right, left)):
+                    if self._is_array(side) and "int" in self._dtype(side) and self._is_float(other):
+                        self.replace[side] = f"{atom(self._code(side))}.double()"
         if code is not None:
             self.replace[node] = code
+
+    def _is_float(self, node: ast.expr) -> bool:
+        return self._facts.is_a(node, float) or (self.is_numpy(node) and "float" in self._dtype(node))
 
     def _is_numpys(self, function: ast.expr) -> bool:
         found = self._site.resolve(function)
@@ -215,7 +223,12 @@ class _Translator:
             steps = atom(self._code(count))
             gaps = steps if options.get("endpoint") == "False" else f"torch.sym_max({steps} - 1, 1)"
             first, last = map(atom, codes[:2])
-            return f"({first} + ({last} - {first}) * torch.arange({steps}, dtype=torch.float64) / {gaps}).to({dtype})"
+            # In numpy's order of operations, since the result is often truncated.
+            places = f"torch.arange({steps}, dtype=torch.float64)"
+            values = f"{places} * (torch.scalar_tensor({last} - {first}, dtype=torch.float64) / {gaps}) + {first}"
+            if options.get("endpoint") != "False":
+                values = f"torch.where({places} == {gaps}, {last}, {values})"
+            return f"({values}){'.floor()' * ('int' in str(dtype))}.to({dtype})"
         if name in _WINDOWS:
             angle = (
                 f"2 * torch.pi * torch.arange({codes[0]}, dtype=torch.float64) / torch.sym_max({atom(codes[0])} - 1, 1)"
@@ -254,7 +267,7 @@ class _Translator:
             return f"{atom(codes[0])}.unique()"
         elif name in _ALIKE:
             if not isinstance(operands[0], ast.List | ast.Tuple) and name not in ("where", "einsum"):
-                widened = dtype if name in ("mean", "std", "var", "prod", "sum") else None
+                widened = dtype if name in ("mean", "std", "var", "prod", "sum", "clip") else None
                 codes[0] = self._tensor(operands[0], widened)
             if name in ("std", "var"):
                 options.setdefault("correction", "0")

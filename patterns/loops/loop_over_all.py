@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from autofix.analysis.names import loads, own_nodes
+from autofix.analysis.names import bound, loads, own_nodes
 from autofix.patterns.ragged.representation import Rows
 from autofix.patterns.ragged.resolver import Resolver
 from autofix.rewrite.edit import Edit
@@ -100,10 +100,17 @@ def _uses(node: ast.expr, name: str) -> bool:
     return any(each.id == name for each in loads(node))
 
 
+def _definition(site: Site, name: ast.Name) -> ast.stmt | None:
+    found = Resolver(site, site.statement_of(name)).definition(name)
+    while isinstance(found, ast.With):
+        found = next((each for each in reversed(found.body) if name.id in bound(each)), None)
+    return found
+
+
 def _origin(site: Site, node: ast.expr) -> ast.expr:
     """Follow a value back through variables, and through calls that keep its entries and their order."""
     match node:
-        case ast.Name() if isinstance(found := Resolver(site, site.statement_of(node)).definition(node), ast.Assign):
+        case ast.Name() if isinstance(found := _definition(site, node), ast.Assign):
             place = [ast.unparse(each) for each in getattr(found.targets[0], "elts", [])]
             is_second = node.id in place[1:2] and site.operation(found.value, *_RANKING)
             return found.value if is_second else node if place else _origin(site, found.value)

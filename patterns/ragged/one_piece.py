@@ -57,7 +57,7 @@ class OnePiece(Pattern):
     after = """
         def encode(self, x, counts):
             if torch.compiler.is_exporting():
-                return {"images": _only_joined(self.linear(x).clone(memory_format=torch.contiguous_format), 0)}
+                return {"images": _only_joined(self.linear(x).clone(memory_format=torch.contiguous_format), 0, tuple)}
             else:
                 return {"images": self.linear(x).split(counts.tolist())}
 
@@ -79,7 +79,8 @@ class OnePiece(Pattern):
             if axis is None:
                 raise Decline(f"the pieces of `{ast.unparse(node)}` are used apart")
             if whole := joined_code(site, items, resolver, axis):
-                yield _edit(site, node, resolver, f"{site.helper(runtime._only_joined)}({whole}, {axis})")
+                kind = "list" if site.facts.is_a(node, list) else "tuple"
+                yield _edit(site, node, resolver, f"{site.helper(runtime._only_joined)}({whole}, {axis}, {kind})")
 
 
 def _is_list_of_pieces(site: Site, node: ast.AST) -> bool:
@@ -99,7 +100,7 @@ def _leaves_the_function(site: Site, node: ast.AST) -> bool:
 
 def _is_only_joined(site: Site, node: ast.AST, axis: int) -> bool:
     def sealed(_: ast.AST, pieces: Any) -> Any:
-        return runtime._only_joined(torch.cat(pieces, axis), axis)
+        return runtime._only_joined(torch.cat(pieces, axis), axis, type(pieces))
 
     suite = site.suite
     runner = suite.reference.runner(probed_module(suite, site.patches, {site.outer_key: [node]}, sealed))

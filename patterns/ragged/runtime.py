@@ -107,17 +107,15 @@ def _segment(values, lengths, dim, index):
     return _piece(values, dim, lengths.cumsum(0)[index].clone().item() - size, size)
 
 
-def _only_joined(whole, dim):
-    """Stands for the pieces of `whole` along `dim`. Any use but `torch.cat` along that axis raises."""
+def _only_joined(whole, dim, kind):
+    """Stands for a list or tuple of the pieces of `whole` along `dim`. Any use but `torch.cat` there raises."""
 
-    class Pieces:
+    class Piece:
         @classmethod
         def __torch_function__(cls, function, types, args=(), kwargs=None):
             axis = [*args[1:], *(kwargs or {}).values(), 0][0]
-            if function not in (torch.cat, torch.concat, torch.concatenate) or axis % whole.dim() != dim:
-                return NotImplemented
-            return whole
+            is_joined = function in (torch.cat, torch.concat, torch.concatenate) and axis % whole.dim() == dim
+            return whole if is_joined and args[0] is pieces else NotImplemented
 
-        __bool__ = None
-
-    return Pieces()
+    pieces = type("Pieces", (kind,), dict.fromkeys(["__iter__", "__getitem__", "__len__"]))([Piece()])
+    return pieces

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import ast
+from collections import Counter
 from collections.abc import Iterator
 
 from autofix.diagnose.obstacle import Kind
@@ -69,5 +70,9 @@ class TableLookup(Pattern):
             ):
                 if facts.only(node, lambda value: value.type) not in (int, float):
                     raise Decline(f"`{ast.unparse(table)}` mixes kinds of numbers")
-                code = f"{site.helper(runtime._looked_up)}({', '.join(map(site.code, operands))})"
+                if len(operands) == 2 and facts.always(table, lambda value: hasattr(value.type, "__missing__")):
+                    if not facts.is_a(table, Counter):
+                        raise Decline(f"`{ast.unparse(table)}` makes up a value for a missing key")
+                    operands.append(ast.Constant(0))
+                code = f"{site.helper(runtime._looked_up)}({', '.join(map(ast.unparse, operands))})"
                 yield site.edit(f"`{ast.unparse(table)}` is read as a tensor").replace(node, code)

@@ -125,6 +125,8 @@ def _is_never_read(site: Site, attribute: ast.Attribute) -> bool:
             if isinstance(node, ast.Attribute) and node.attr == "append"
         }
         for node in ast.walk(function) if function else ():
+            if isinstance(node, ast.Constant) and node.value == attribute.attr:  # as `getattr` takes it
+                return False
             if (
                 isinstance(node, ast.Attribute)
                 and node.attr == attribute.attr

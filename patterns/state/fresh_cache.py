@@ -5,7 +5,9 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from autofix.analysis.names import own_nodes
+import torch
+
+from autofix.analysis.names import bound, own_nodes, parameters, read
 from autofix.observe.probes import probed_module
 from autofix.patterns.state import runtime
 from autofix.rewrite.edit import Edit
@@ -15,6 +17,7 @@ from autofix.torch_private import tree_leaves
 from autofix.verification.compare import Comparison, no_noise
 
 _KEYED_METHODS = ("get", "setdefault", "pop")
+_SETTLED = torch.dtype | torch.device
 
 
 class FreshCache(Pattern):
@@ -107,7 +110,41 @@ def _bypassed(site: Site, cache: ast.expr) -> Edit:
         edit.replace(use, name)
         if key := _key_of(site, use):
             edit.replace(key, f"{helper}({site.atom(key) if isinstance(key, ast.Tuple) else site.code(key)})")
+    stores = [site.parents[use] for use in uses if isinstance(getattr(site.parents[use], "ctx", None), ast.Store)]
+    for store in (each for each in stores if isinstance(site.parents[each], ast.Assign)):
+        if free := _beyond(site, site.parents[store].value, _parts(site, store.slice), set()):
+            edit.doubts.append(f"an entry of `{text}` depends on `{ast.unparse(free)}`, which its key does not hold")
     return edit
+
+
+def _assigned(site: Site, name: str) -> list[ast.expr]:
+    values = []
+    for each in (each for each in site.everywhere(ast.Assign) if name in bound(each)):
+        pairs = zip(getattr(each.targets[0], "elts", []), getattr(each.value, "elts", []))
+        values.append(next((value for target, value in pairs if name in bound(target)), each.value))
+    return values
+
+
+def _parts(site: Site, key: ast.expr) -> set[str]:
+    """Return the code of each value that the key holds."""
+    is_tuple = isinstance(key, ast.Tuple) or site.calls(key, tuple, int, str)
+    inner = _assigned(site, key.id) if isinstance(key, ast.Name) else getattr(key, "elts", getattr(key, "args", []))
+    follows = is_tuple or (isinstance(key, ast.Name) and len(inner) == 1 and key.id not in read(inner))
+    return {ast.unparse(key)}.union(*(_parts(site, each) for each in inner if follows))
+
+
+def _beyond(site: Site, node: ast.AST, parts: set[str], seen: set[str]) -> ast.AST | None:
+    """Return a value that the expression reads, which follows the inputs and is no part of the key."""
+    if isinstance(node, ast.expr) and (ast.unparse(node) in parts or site.facts.is_a(node, _SETTLED)):
+        return None
+    if isinstance(node, ast.expr) and site.facts.is_number(node) and site.facts.is_static(node):
+        return None
+    children = list(ast.iter_child_nodes(node))
+    if isinstance(node, ast.Name) and node.id in site.local_names - seen:
+        if node.id in parameters(site.function):
+            return None if site.facts.is_static(node) else node
+        children, seen = list(_assigned(site, node.id)), seen | {node.id}
+    return next(filter(None, (_beyond(site, child, parts, seen) for child in children)), None)
 
 
 def _require_refillable(site: Site, uses: list[ast.expr]) -> None:
