@@ -1,0 +1,40 @@
+"""Tries every size of a cheap model's ranges, since arithmetic on a size may go wrong at just a few."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections.abc import Iterator
+
+from autofix import progress
+from autofix.inputs import generate
+from autofix.inputs.sample import Sample
+from autofix.verification.cost import Meter
+from autofix.verification.running import Outcome
+from autofix.verification.suite import Suite
+
+SIZES_PER_INPUT = 5
+OPERATIONS = 20_000
+"""For the whole sweep."""
+
+
+def other_sizes(suite: Suite, seed: int) -> Iterator[tuple[Sample, Outcome]]:
+    """Yield an input and the original's outcome at each size that no input has had, in random order."""
+    reference, space, tried = suite.reference, suite.space, [suite.shapes.sizes_of(x.sample) for x in suite.cases]
+    wanted = []
+    for symbol in () if reference.budget.is_tight else space.free_symbols():
+        had, step = {sizes[symbol.name] for sizes in tried}, space.steps.get(symbol.name, 1)
+        every = itertools.islice(range(space.aligned(symbol, symbol.low), max(had), step), SIZES_PER_INPUT * len(tried))
+        wanted += [(symbol.name, size) for size in every if size not in had]
+    random.Random(f"sweep {seed}").shuffle(wanted)
+    operations = seconds = 0.0
+    for name, size in progress.counted("comparing at the other sizes", wanted):
+        sizes = space.following(suite.shapes.sizes_of(reference.example) | {name: size})
+        draws = itertools.islice(generate.samples_at(space, sizes, seed), 4)
+        if sample := next((each for each in draws if each and not each.traits), None):
+            outcome = reference.outcome(sample, meter := Meter(reference.budget.usual))
+            operations, seconds = operations + meter.cost.operations, seconds + meter.cost.seconds
+            if operations > OPERATIONS or seconds > reference.budget.seconds / 2:
+                return
+            if outcome.error is None:
+                yield sample, outcome

@@ -1,0 +1,204 @@
+"""Rewrites that agree with the original on ordinary inputs, each checked on an input where Python's meaning shows."""
+
+import copy
+
+import pytest
+import torch
+from support import exported, job_for, patterns_of
+
+import autofix
+
+ROWS = "torch.randn(5, 4)", "({0: n},)"
+IDS = "torch.tensor([17, 90, 4, 12, 3])", "({0: n},)"
+NAN = torch.full((2, 4), torch.nan)
+SPIKE = torch.tensor([[500.0, 0, 0, 0]])
+CASES = {
+    "branch that does more than skip": (
+        "def forward(self, x):\n"
+        "    dead = x[:, 0] > 1e9\n"
+        "    if dead.any():\n"
+        "        x = x.masked_fill(dead[:, None], 0).clamp(-400, 400)\n"
+        "    return x",
+        ROWS,
+        SPIKE,
+    ),
+    "helper that logs and writes": (
+        "def limit(self, z):\n"
+        "    logging.warning('spike')\n"
+        "    F.hardtanh(z, -400, 400, inplace=True)\n"
+        "def forward(self, x):\n"
+        "    z = x * 1\n"
+        "    if z.abs().max() > 400:\n"
+        "        self.limit(z)\n"
+        "    return z",
+        ROWS,
+        SPIKE,
+    ),
+    "raise that the caller catches": (
+        "def check(self, z):\n"
+        "    if z.abs().max() > 400:\n"
+        "        raise ValueError\n"
+        "def forward(self, x):\n"
+        "    try:\n"
+        "        self.check(x)\n"
+        "    except ValueError:\n"
+        "        x = x.tanh()\n"
+        "    return x",
+        ROWS,
+        SPIKE,
+    ),
+    "min with NaN": ("def forward(self, x):\n    return torch.ones(2) * min(4.0, x.norm())", ROWS, NAN),
+    "max of numbers with NaN": (
+        "def forward(self, x):\n    return torch.ones(2) * max(0.5, x.sum().item()) * len(x)",
+        ROWS,
+        NAN,
+    ),
+    "product past int64": (
+        "def forward(self, ids):\n    return torch.tensor([(i * 2654435761 + 7) % 1009 for i in ids.tolist()])",
+        IDS,
+        torch.tensor([2**62, 10**12]),
+    ),
+    "write through a slice": (
+        "def forward(self, ids):\n    y = ids * 2\n    tail = y[-3:]\n    tail *= ids[-3:] * 3 != 231\n    return y",
+        IDS,
+        torch.tensor([77, 1, 77, 2]),
+    ),
+    "test that torch decides without a guard": (
+        "def forward(self, ids):\n    if ids.shape[0] > 1:\n"
+        "        ids = ids * (ids * ids != 5929)\n    return ids + 1",
+        IDS,
+        torch.tensor([77]),
+    ),
+    "rows that interact only on rare ids": (
+        "def forward(self, ids):\n    return torch.cat([(page * page == 5929).cumsum(0) for page in ids.split(2)])",
+        IDS,
+        torch.tensor([77, 1, 1, 1]),
+    ),
+    "integers that numpy compares with a float": (
+        "def forward(self, ids):\n    times = ids.numpy() + 1700000000\n"
+        "    return torch.from_numpy(times > 1700000076.5)",
+        IDS,
+        torch.tensor([76, 77]),
+    ),
+    "places from numpy's linspace": (
+        "def forward(self, x):\n    return torch.from_numpy(np.linspace(0, 14 * x.shape[0], 25).astype(int))",
+        ROWS,
+        torch.ones(28, 4),
+    ),
+    "key that a Counter lacks": (
+        "def forward(self, ids):\n    return ids + collections.Counter({17: 2, 4: 1})[ids[0].item()]",
+        IDS,
+        torch.tensor([77, 1]),
+    ),
+    "range that stops short of the last batch": (
+        "def forward(self, x):\n    return torch.cat([x[i : i + 4] * 2 for i in range(0, x.shape[0] // 2 + 1, 4)])",
+        ROWS,
+        torch.ones(9, 4),
+    ),
+}
+
+
+@pytest.mark.parametrize(("source", "example", "rare"), CASES.values(), ids=CASES)
+def test_repair_is_right_where_few_inputs_go(load, source, example, rare):
+    job = job_for(load, source, *example)
+    program = exported(autofix.repair(**job, examples=12), job)
+    torch.testing.assert_close(program(rare.clone()), job["mod"](rare.clone()), equal_nan=True)
+
+
+def test_size_of_one_still_broadcasts(load):
+    source = "def forward(self, x, shift):\n    return x + shift"
+    job = job_for(load, source, "torch.randn(3, 4), torch.randn(3, 4)", "({0: n}, {0: m})")
+    program = exported(autofix.repair(**job, examples=12), job)
+    assert program(torch.zeros(2, 4), torch.ones(1, 4)).tolist() == [[1] * 4] * 2
+
+
+def test_patch_holds_for_other_weights_and_flags(load):
+    source = """
+        def forward(self, x):
+            if x.shape[0] > 8:
+                x = x + self.gate
+                if self.flips:
+                    x = -x
+            return x
+    """
+    job = job_for(load, source, *ROWS, layers="gate=nn.Parameter(torch.zeros(4)), flips=False")
+    fixed = copy.deepcopy(autofix.repair(**job, examples=12))
+    fixed.flips, fixed.gate.data = True, torch.ones(4)
+    program = exported(fixed, job)
+    assert (program(torch.zeros(2, 4)).unique().item(), program(torch.zeros(9, 4)).unique().item()) == (0, -1)
+
+
+def test_training_mode_keeps_the_segments_apart(load):
+    source = "def forward(self, x, sizes):\n    return pad_sequence([self.norm(s) for s in x.split(sizes.tolist())])"
+    job = job_for(
+        load, source, "torch.randn(9, 4), torch.tensor([4, 2, 3])", "({0: n}, {0: m})", "norm=nn.BatchNorm1d(4)"
+    )
+    fixed = autofix.repair(**job, examples=12)
+    assert patterns_of(autofix.report(fixed)) == ["pad-segments"]
+    torch.testing.assert_close(fixed.train()(*job["args"]), job["mod"].train()(*job["args"]))
+
+
+def verdict_of(job, **options):
+    report = autofix.report(autofix.repair(**job, examples=12, allow_inconclusive=True, **options))
+    return report.verdict, " ".join(report.notes)
+
+
+def test_lookup_on_a_side_that_is_not_taken_is_inconclusive(load):
+    source = "def forward(self, x):\n    return x[x.argmax(0)[:1] // 99] if x.sum() > 0 else x[:1]"
+    verdict, notes = verdict_of(job_for(load, source, "torch.randn(3, 4)"), select=["branch-to-select"])
+    assert verdict == "inconclusive" and "may raise where it was skipped" in notes
+
+
+def test_assumption_is_inconclusive_where_the_target_drops_its_check(load):
+    source = "def forward(self, x):\n    return x * sum(torch.bincount(x.argmax(1), minlength=4).tolist())"
+    job = job_for(load, source, *ROWS)
+    assert verdict_of(job, select=["fixed-count"])[0] == "verified"
+    verdict, notes = verdict_of(job, select=["fixed-count"], target="onnx")
+    assert verdict == "inconclusive" and "ONNX drops the check of an assumption" in notes
+
+
+def test_handler_of_an_operators_error_is_inconclusive(load):
+    source = """
+        def forward(self, x):
+            try:
+                return torch.linalg.inv(x[:4].nan_to_num().tanh() / 9 + torch.eye(4))
+            except RuntimeError:
+                return torch.eye(4)
+    """
+    verdict, notes = verdict_of(job_for(load, source, "torch.randn(5, 4)"))
+    assert verdict == "inconclusive" and "export drops this handler" in notes
+
+
+def test_cache_whose_key_does_not_settle_its_entry_is_inconclusive(load):
+    source = """
+        def forward(self, x):
+            rows, columns = x.shape
+            if rows * 1000 + columns not in self.ramps:
+                self.ramps[rows * 1000 + columns] = torch.arange(rows)[:, None]
+            return x + self.ramps[rows * 1000 + columns]
+    """
+    verdict, notes = verdict_of(job_for(load, source, ROWS[0], "({0: n, 1: m},)", "ramps={}"))
+    assert verdict == "inconclusive" and "which its key does not hold" in notes
+
+
+@pytest.mark.parametrize(
+    ("body", "example", "options"),
+    [
+        ("torch.stack([part.mean(0) for part in x.chunk(6)]).sum(0)", "torch.randn(30, 4)", {}),
+        ("torch.atan2(x[:, 0] * 0, x[:, 1])", "torch.rand(30, 4)", {"target": "onnx"}),
+    ],
+    ids=["chunk with too few chunks", "back end on signs that the example lacks"],
+)
+def test_difference_at_a_rare_size_or_sign_is_refused(load, body, example, options):
+    job = job_for(
+        load, f"def forward(self, x):\n    return {body}", example, "({0: torch.export.Dim('n', min=17, max=90)},)"
+    )
+    with pytest.raises(autofix.RepairError, match="would differ"):
+        autofix.repair(**job, examples=30, **options)
+
+
+def test_conversion_that_is_not_idle_fails_the_export(load):
+    source = "def forward(self, x):\n    return self.linear.to(x.dtype)(x)"
+    fixed = autofix.repair(**job_for(load, source, *ROWS), examples=12)
+    with pytest.raises(AssertionError, match="convert the module before exporting it"):
+        torch.export.export(fixed, (torch.ones(3, 4, dtype=torch.float64),))

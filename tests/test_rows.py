@@ -1,0 +1,62 @@
+"""Following the axis of rows through operators."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from autofix.analysis.rows import Rows, RowTracker
+from autofix.torch_private import with_symbolic_size
+
+CONV, POINTWISE, LINEAR = nn.Conv1d(4, 4, 3), nn.Conv1d(4, 4, 1), nn.Linear(6, 6)
+ENCODER = nn.TransformerEncoderLayer(6, 2, 8, batch_first=True).eval()
+ALONE = {
+    "layers": lambda x: F.gelu(LINEAR(F.layer_norm(x, [6]))).softmax(-1),
+    "convolution and pooling": lambda x: F.max_pool1d(F.pad(CONV(x), (1, 1), mode="reflect"), 2),
+    "norms": lambda x: F.group_norm(F.batch_norm(x, torch.zeros(4), torch.ones(4)), 2),
+    "kernel of one along the rows": lambda x: POINTWISE(x[..., 0].T[None])[0].T,
+    "merged and split again": lambda x: x.transpose(0, 1).flatten(0, 1).sin().view(4, -1, 6).transpose(0, 1),
+    "attention within a row": lambda x: F.scaled_dot_product_attention(x, x, x) + x @ x.mT @ x,
+    "encoder layer": ENCODER,
+    "lookups": lambda x: F.embedding(x.argmax(-1), torch.ones(6, 2)) + torch.ones(6, 2)[x.argmax(-1)],
+    "joined with a constant": lambda x: torch.cat([x, torch.ones(1, 1, 6).expand(x.shape[0], -1, -1)], 1).cumsum(1),
+    "statistic that is not used": lambda x: (x.mean(), x * 2)[1],
+}
+MIXED = {
+    "cumsum": lambda x: x.cumsum(0),
+    "mean": lambda x: x - x.mean(0),
+    "max of all": lambda x: x / x.max(),
+    "flip": lambda x: x.flip(0),
+    "roll": lambda x: x.roll(1),
+    "shift by padding": lambda x: F.pad(x, (0, 0, 0, 0, 1, -1)),
+    "count as a number": lambda x: x / x.shape[0],
+    "positions": lambda x: x + torch.arange(x.shape[0])[:, None, None],
+    "reshape that reorders": lambda x: x.transpose(0, 1).reshape(-1, 4, 6),
+    "product over the rows": lambda x: x[:, 0] @ x[:, 0].T @ x[:, 0],
+    "convolution along the rows": lambda x: F.conv1d(x[..., 0].T, CONV.weight, padding=1).T,
+    "training statistics": lambda x: F.batch_norm(x, None, None, training=True),
+    "write of a statistic": lambda x: (y := x * 1, y[:, 0].sub_(x.mean()))[0],
+    "write to the first row": lambda x: (y := x * 1, y[0].zero_())[0],
+    "noise": lambda x: x + torch.randn_like(x),
+    "operator outside the table": lambda x: x.cummax(1).values,
+}
+
+
+def why_mixed(function):
+    with with_symbolic_size(13) as count, torch.no_grad():
+        (tracker := RowTracker()).mark(x := torch.empty(count, 4, 6), Rows())
+        with tracker:
+            result = function(x)
+    return tracker.why_mixed(result, 0, count)
+
+
+@pytest.mark.parametrize("function", ALONE.values(), ids=ALONE)
+def test_rows_that_stay_apart_are_shown_to(function):
+    assert why_mixed(function) is None
+    x = torch.randn(5, 4, 6, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(function(x), torch.cat([function(part) for part in x.split(2)]))
+
+
+@pytest.mark.parametrize("function", MIXED.values(), ids=MIXED)
+def test_anything_else_mixes_them(function):
+    assert why_mixed(function)

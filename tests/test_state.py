@@ -1,0 +1,67 @@
+"""What one call leaves behind for the next."""
+
+import pytest
+import torch
+from support import exported, job_for
+
+import autofix
+
+ROWS = "torch.randn(5, 4)", "({0: n},)"
+STATEFUL = {
+    "attribute that starts as None": ("x = x if self.kept is None else x + self.kept\n    self.kept = x[0]", "None"),
+    "Python counter": ("self.kept += 1\n    x = x * self.kept", "0"),
+    "counter that matters after many calls": ("self.kept += 1\n    x = -x if self.kept > 5000 else x", "0"),
+    "deque": ("self.kept.append(x[0])\n    x = x + sum(self.kept)", "collections.deque(maxlen=3)"),
+    "table that stays stretched": (
+        "self.kept = torch.maximum(self.kept, torch.tensor(x.shape[0]))\n    x = x / self.kept",
+        "torch.tensor(1)",
+    ),
+    "iterator": ("x = x * (next(self.kept) < 10**6)", "itertools.count()"),
+    "state behind a weight of zero": ("x = x + 0 * self.kept\n    self.kept = x[0]", "torch.zeros(4)"),
+}
+STATELESS = {
+    "statistic": ("self.kept = 0.9 * self.kept + 0.1 * x.mean()", "torch.zeros(())"),
+    "written before it is read": ("self.kept = x.sum(0)\n    x = x + self.kept", "None"),
+    "cache": ("self.kept = torch.arange(4) if self.kept is None else self.kept\n    x = x + self.kept", "None"),
+}
+BUFFER = "self.kept += 1\n    x = x * 10 if self.kept > 2 else x", "nn.Buffer(torch.zeros(()))"
+
+
+def job_of(load, code, start):
+    return job_for(load, f"def forward(self, x):\n    {code}\n    return x * 1", *ROWS, layers=f"kept={start}")
+
+
+@pytest.mark.parametrize("case", STATEFUL.values(), ids=STATEFUL)
+def test_state_that_the_program_would_lose_is_refused_by_name(load, case):
+    with pytest.raises(autofix.RepairError, match="state between calls in .*`kept`") as refusal:
+        autofix.repair(**job_of(load, *case), examples=12)
+    assert "self.kept" in refusal.value.report.blockers[-1].source
+
+
+@pytest.mark.parametrize("case", STATELESS.values(), ids=STATELESS)
+def test_write_that_changes_no_later_result_is_no_state(load, case):
+    report = autofix.report(autofix.repair(**job_of(load, *case), examples=12))
+    assert report.verdict == "unchanged" and not report.assumptions
+
+
+def test_reset_compares_first_calls_and_says_so(load):
+    report = autofix.report(autofix.repair(**job_of(load, *STATEFUL["Python counter"]), examples=12, state="reset"))
+    assert report.assumptions == ["each call is a fresh module's first; later calls would depend on `kept`"]
+
+
+def test_buffer_is_kept_over_many_calls(load):
+    job = job_of(load, *BUFFER)
+    program = exported(autofix.repair(**job, examples=12), job)
+    assert [program(torch.ones(1, 4))[0, 0].item() for _ in range(4)] == [1, 1, 10, 10]
+
+
+def test_buffer_is_refused_where_the_target_keeps_none(load):
+    with pytest.raises(autofix.RepairError, match="`kept`, and this target keeps none"):
+        autofix.repair(**job_of(load, *BUFFER), examples=12, target="onnx")
+
+
+def test_rewrite_that_differs_from_the_third_call_on_is_refused(load):
+    code = "self.kept += 1\n    x = x * self.kept"
+    job, other = job_of(load, code, BUFFER[1]), job_of(load, f"{code}.clamp(max=2)", BUFFER[1])["mod"]
+    report = autofix.verify(job["mod"], other, job["args"], examples=12)
+    assert report.verdict == "refused" and "in call 3 of a sequence" in report.blockers[0].message
