@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from autofix import progress
 from autofix.errors import InputError
@@ -78,7 +79,8 @@ class _Side(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self.passed().clear()
-        with self.around():
+        # The fused attention kernels have no one meaning for NaN, and a program does not keep them.
+        with self.around(), sdpa_kernel(SDPBackend.MATH):
             return self.inner(*args, **kwargs), list(self.passed())
 
 

@@ -54,6 +54,16 @@ class NeedlessBranch(Pattern):
         ),
         Example(
             """
+            def forward(self, x, mask):
+                if mask is not None and mask.shape[0] < x.shape[0]:
+                    x = x[: mask.shape[0]]
+                return x.sum(0)
+            """,
+            "torch.randn(5, 4), torch.ones(3)",
+            "({0: n}, {0: m})",
+        ),
+        Example(
+            """
             def forward(self, x):
                 if x.abs().max() > 100:
                     x = x.clamp(-99.9, 99.9)
@@ -75,17 +85,24 @@ class NeedlessBranch(Pattern):
         branch = blocked_branch(site)
         if not isinstance(branch, ast.If) or branch.orelse or jumps(branch, ast.Break, ast.Continue, ast.Return):
             return
-        if always_leaves(branch.body) or not _tests_a_size(site, branch.test):
+        is_joined = isinstance(branch.test, ast.BoolOp) and isinstance(branch.test.op, ast.And)
+        *known, last = branch.test.values if is_joined else [branch.test]  # type: ignore[attr-defined]
+        known, last = (known, last) if all(map(site.facts.is_static, known)) else ([], branch.test)
+        if always_leaves(branch.body) or not _tests_a_size(site, last):
             return
-        neutral = Neutral(site, branch)
+        neutral = Neutral(site, branch, last)
         if changing := next((each for each in branch.body if not neutral.statement(each)), None):
             raise Decline(f"`{ast.unparse(changing).splitlines()[0]}` may change something where the test is false")
         edit = site.edit(f"under export, the body of `if {ast.unparse(branch.test)}` always runs")
         edit.watched.append(branch.test)
-        test = site.atom(branch.test) if isinstance(branch.test, ast.IfExp | ast.NamedExpr) else site.code(branch.test)
+        test = site.atom(last) if isinstance(last, ast.IfExp | ast.NamedExpr) else site.code(last)
         if neutral.flag:
             edit.insert_before(branch, f"{neutral.flag} = {Predicates(site).of(branch.test).code}")
-        code = block(f"if {EXPORTING} or {neutral.flag or test}", site.block(branch.body, neutral.replace))
+        test = f"{EXPORTING} or {neutral.flag or test}"
+        settled = [site.atom(each) if isinstance(each, ast.BoolOp | ast.IfExp) else site.code(each) for each in known]
+        code = block(
+            f"if {' and '.join([*settled, f'({test})']) if known else test}", site.block(branch.body, neutral.replace)
+        )
         yield edit.replace_statements(branch, branch, code)
 
 

@@ -21,7 +21,9 @@ _SHAPED = ("expand", "new_zeros", "new_ones", "new_full", "zeros", "ones", "full
 class Neutral:
     """Each method tells whether a piece of code is of a neutral form, and notes in `replace` what makes it so."""
 
-    def __init__(self, site: Site, branch: ast.If) -> None:
+    def __init__(self, site: Site, branch: ast.If, test: ast.expr) -> None:
+        """`test` is the part of the branch's test that export cannot decide."""
+        self._test = test
         self._site, self._facts, self._branch = site, site.facts, branch
         self._live = Liveness(site.function).after[branch]
         self._locals: dict[str, ast.expr] = {}
@@ -119,7 +121,7 @@ class Neutral:
         return same(smaller, limit) and larger is not None and ast.unparse(self._defined(larger) or larger) in sizes
 
     def _selects_nothing(self, selection: ast.expr) -> bool:
-        site, test = self._site, self._branch.test
+        site, test = self._site, self._test
         if self._facts.dtype(selection) == torch.bool:
             return self._is_all_false(selection)
         counted = self._nonzero()
@@ -137,7 +139,7 @@ class Neutral:
         return call is not None and len(call.args) == 1 and self._is_all_false(call.args[0])
 
     def _is_all_false(self, mask: ast.expr) -> bool:
-        tested = self._site.operation(self._nonzero() or self._branch.test, "any", "sum", "count_nonzero")
+        tested = self._site.operation(self._nonzero() or self._test, "any", "sum", "count_nonzero")
         is_flags = self._facts.dtype(mask) == torch.bool
         if tested and len(tested.args) == 1 and is_flags and same(tested.args[0], mask) and self._is_unchanged(mask):
             return True
@@ -175,7 +177,7 @@ class Neutral:
 
     def _or(self, number: ast.expr, otherwise: str) -> bool:
         """Have the number take another value where the test is false."""
-        if not self._facts.is_a(number, int) or Predicates(self._site).of(self._branch.test).is_tensor:
+        if not self._facts.is_a(number, int) or Predicates(self._site).of(self._test).is_tensor:
             return False
         self.replace[number] = f"torch.sym_ite({self._flag()}, {self._site.code(number)}, {otherwise})"
         return True
@@ -189,16 +191,14 @@ class Neutral:
 
     def _ordered(self) -> tuple[ast.expr | None, ast.expr | None]:
         """Return `a` and `b` if the test is `a > b`."""
-        match self._branch.test:
-            case ast.Compare(a, [ast.Gt()], [b]) | ast.Compare(b, [ast.Lt()], [a]) if self._is_unchanged(
-                self._branch.test
-            ):
+        match self._test:
+            case ast.Compare(a, [ast.Gt()], [b]) | ast.Compare(b, [ast.Lt()], [a]) if self._is_unchanged(self._test):
                 return a, b
         return None, None
 
     def _nonzero(self) -> ast.expr | None:
         """Return the number that is 0 just where the test is false."""
-        match self._branch.test:
+        match self._test:
             case ast.Compare(a, [ast.NotEq()], [ast.Constant(0)]):
                 return a
             case ast.UnaryOp(ast.Not(), ast.Compare(a, [ast.Eq()], [ast.Constant(0)])):
@@ -207,7 +207,7 @@ class Neutral:
                 return a if self._is_never_negative(self._defined(a) or a) else None
             case ast.Compare() | ast.BoolOp() | ast.UnaryOp():
                 return None
-        return self._branch.test
+        return self._test
 
     def _is_never_negative(self, node: ast.expr) -> bool:
         site = self._site
