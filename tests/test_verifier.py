@@ -13,8 +13,10 @@ from support import corpus_case, job_for
 from torch.nn.utils.rnn import pad_sequence
 
 import autofix
+from autofix.job import Job
 from autofix.patterns.branches import predicates
 from autofix.verification.compare import Comparison, no_noise
+from autofix.verification.reference import Reference
 
 ROWS = "torch.randn(5, 4)", "({0: n},)"
 PADDED = "torch.randn(3, 6, 4), torch.tensor([6, 6, 6])", "({0: n, 1: m}, {0: n})"
@@ -267,3 +269,13 @@ def test_new_tf32_switch_is_taken_and_put_back():
         print(torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision)
     """
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "tf32 tf32\n"
+
+
+def test_model_of_ids_gets_an_allowance_for_its_own_rounding(load):
+    # The cast keeps the float64 run from showing any.
+    source = "def forward(self, x):\n    return (self.table(x).float() * 300).sin()"
+    job = job_for(load, source, "torch.arange(8)", layers="table=nn.Embedding(8, 4)")
+    reference = Reference.of(Job(job["mod"], job["args"]))
+    want = reference.run(reference.example).result
+    noise = reference.noise(reference.example, lambda run, sample: run(sample).result, want, "output")
+    assert 1e-6 < noise("output", 1) < 1e-3

@@ -1,4 +1,4 @@
-"""Lets a model run in float64 without a copy of its weights, or without kernels for all its operators."""
+"""Runs a model with other rounding: in float64, also where kernels or memory are lacking, or with nudged lookups."""
 
 from __future__ import annotations
 
@@ -32,6 +32,26 @@ class Float64Operands(TorchDispatchMode):
             return func(*args, **(kwargs or {}))
         args, kwargs = tree_map_only(torch.Tensor, widened, (args, kwargs or {}))
         return func(*args, **kwargs)
+
+
+class NudgedLookups(TorchDispatchMode):
+    """Moves embeddings by one rounding step, which is to a model of ids what nudged inputs are to one of floats."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_lookup = func is torch.ops.aten.embedding.default and result.is_floating_point()
+        return nudged(result, self._generator) if is_lookup else result
+
+
+def nudged(values: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    step = torch.randint(-1, 2, values.shape, generator=generator) * torch.finfo(values.dtype).eps
+    moved = (values.cpu().double() * (1 + step.double())).to(values)
+    # Whole numbers in a float tensor are counts or flags, and carry no rounding error.
+    return torch.where(values == values.round(), values, moved)
 
 
 def widened(values: torch.Tensor) -> torch.Tensor:

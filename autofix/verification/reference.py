@@ -26,7 +26,7 @@ from autofix.source.render import display_path
 from autofix.verification.budget import Budget
 from autofix.verification.compare import MASK_FILL, Noise, as_tensor, flatten, largest, noise_cap, ordinary
 from autofix.verification.cost import Cost, Meter, TooCostly
-from autofix.verification.float64 import Float32Kernels, Float64Operands
+from autofix.verification.float64 import Float32Kernels, Float64Operands, NudgedLookups, nudged
 from autofix.verification.running import Outcome, ParameterGuard, Runner
 
 CPU = torch.device("cpu")
@@ -164,7 +164,8 @@ class Reference:
 
     def _rounded_otherwise(self, sample: Sample, measure: Callable[[Runner, Sample], Any], run: int) -> Any:
         if run != 1:
-            return measure(self.run, _nudged(sample, max(run - 1, 0)))
+            with NudgedLookups(run) if run else contextlib.nullcontext():
+                return measure(self.run, _nudged(sample, max(run - 1, 0)))
         runner, widening = self._in_float64
         with widening():
             precise = measure(runner, sample.to(dtype=torch.float64))
@@ -213,9 +214,7 @@ def _nudged(sample: Sample, seed: int) -> Sample:
     def nudge(leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor) or not leaf.is_floating_point():
             return copy.copy(leaf) if isinstance(leaf, list) else leaf
-        step = torch.randint(-1, 2, leaf.shape, generator=generator) * torch.finfo(leaf.dtype).eps
-        # Whole numbers in a float tensor are counts or flags, and carry no rounding error.
-        return torch.where(leaf == leaf.round(), leaf, (leaf.double() * (1 + step.double())).to(leaf.dtype))
+        return nudged(leaf, generator)
 
     return sample.with_leaves([nudge(leaf) for leaf in sample.leaves])
 
