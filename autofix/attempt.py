@@ -12,7 +12,7 @@ from typing import Any
 from autofix.diagnose import divergence
 from autofix.diagnose.early_stop import is_merely_tiny
 from autofix.diagnose.export import Program, export, summary
-from autofix.diagnose.frozen import dropped_handlers, frozen_tests
+from autofix.diagnose.frozen import dropped_handlers, formatted_sizes, frozen_tests
 from autofix.diagnose.obstacle import Kind, Obstacle, StaleCode
 from autofix.diagnose.replay import failing_node
 from autofix.errors import RepairError, is_debugging, raise_shortage
@@ -223,6 +223,7 @@ class Examiner:
             program.guards.swallowed(),
             frozen_tests(suite, attempt.patches, excused.samples),
             dropped_handlers(suite, attempt.patches),
+            formatted_sizes(suite, attempt.patches),
         )
         frozen = list(itertools.islice(unseen, 1))
         doubts = [*attempt.doubts(self._target), *(str(each.public(attempt.patches)) for each in frozen)]

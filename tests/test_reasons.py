@@ -85,6 +85,26 @@ CASES = {
         ROWS,
         torch.ones(28, 4),
     ),
+    "numpy's median of infinities": (
+        "def forward(self, x):\n    return torch.from_numpy(np.median(x.numpy(), axis=0))",
+        ROWS,
+        torch.full((2, 4), torch.inf),
+    ),
+    "numpy's float32 scalars": (
+        "def forward(self, x):\n    return torch.ones(2) * (x.numpy().max() * 100 >= 70)",
+        ROWS,
+        torch.full((2, 4), 0.7),
+    ),
+    "float32 array against numpy's float64": (
+        "def forward(self, x):\n    return torch.from_numpy(x.numpy() >= np.float64(0.7))",
+        ROWS,
+        torch.full((2, 4), 0.7),
+    ),
+    "Python's sum of floats": (
+        "def forward(self, x):\n    return torch.ones(2) * (sum(x[:, 0].tolist()) - 2**24)",
+        ROWS,
+        torch.tensor([[2.0**24] * 4, [1.0] * 4]),
+    ),
     "key that a Counter lacks": (
         "def forward(self, ids):\n    return ids + collections.Counter({17: 2, 4: 1})[ids[0].item()]",
         IDS,
@@ -110,6 +130,12 @@ def test_size_of_one_still_broadcasts(load):
     job = job_for(load, source, "torch.randn(3, 4), torch.randn(3, 4)", "({0: n}, {0: m})")
     program = exported(autofix.repair(**job, examples=12), job)
     assert program(torch.zeros(2, 4), torch.ones(1, 4)).tolist() == [[1] * 4] * 2
+
+
+def test_lookup_by_a_formatted_size_is_inconclusive(load):
+    source = "def forward(self, x):\n    return x * self.gains.get(f'{x.shape[0]}x{x.shape[1]}', 1.0)"
+    verdict, notes = verdict_of(job_for(load, source, ROWS[0], "({0: n, 1: m},)", "gains={'43x29': 2.0}"))
+    assert verdict == "inconclusive" and "holds no number to look up" in notes
 
 
 def test_patch_holds_for_other_weights_and_flags(load):

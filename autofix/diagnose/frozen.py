@@ -1,4 +1,4 @@
-"""Finds control flow that export drops without a guard: tests such as `n > 1`, and handlers of operators' errors."""
+"""Finds control flow that export drops without a guard: tests such as `n > 1`, handlers, and lookups by text."""
 
 from __future__ import annotations
 
@@ -11,9 +11,11 @@ from typing import Any
 import torch
 
 from autofix.analysis.liveness import carries_on
+from autofix.analysis.names import bound
 from autofix.diagnose.divergence import executed_functions, tests_in
 from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.inputs.sample import Sample
+from autofix.observe.facts import record
 from autofix.observe.operations import Arithmetic, Raising
 from autofix.observe.probes import forced, probed
 from autofix.source.locate import frame_of
@@ -79,3 +81,25 @@ def dropped_handlers(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:
                         message = f"`{watch.found}` may raise on some values, and export drops this handler"
                         yield Obstacle(Kind.MISMATCH, message, (frame_of(key, node.body[0]),))
                         break
+
+
+def formatted_sizes(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:
+    """Yield each text that follows the input and is looked up or compared. Export writes a symbol's name into it."""
+    keys = {key: found for key, each in executed_functions(suite, patches).items() if (found := _texts_as_keys(each))}
+    seen = record(suite, patches, keys) if keys else {}
+    for key, node in ((key, node) for key, found in keys.items() for node in found):
+        if len({frozenset(value.plain for value in run) for run in seen.get(node, []) if run}) > 1:
+            yield Obstacle(Kind.MISMATCH, "under export this text holds no number to look up", (frame_of(key, node),))
+
+
+def _texts_as_keys(function: ast.FunctionDef) -> list[ast.expr]:
+    keys: list[ast.expr] = []
+    for node in ast.walk(function):
+        match node:
+            case ast.Subscript(_, key, ast.Store()) if not isinstance(key, ast.Slice | ast.Tuple | ast.Constant):
+                return []  # a cache, where a miss only costs time
+            case ast.Subscript(_, key) | ast.Call(ast.Attribute(_, "get"), [key, *_]) | ast.Compare(key):
+                keys.append(key)
+    names = {each.id for each in keys if isinstance(each, ast.Name)}
+    keys += [each.value for each in ast.walk(function) if isinstance(each, ast.Assign) and names & {*bound(each)}]
+    return [each for each in keys if isinstance(each, ast.JoinedStr) or ast.unparse(each).startswith("str(")]

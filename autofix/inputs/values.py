@@ -150,9 +150,9 @@ class Floats(Values):
         return torch.where(draw.uniform(shape) <= share, threshold, rest)
 
     def coarse(self, draw: Draw, shape: Shape) -> torch.Tensor:
-        """Halves and quarters: sums are exact, so ties and exact hits are common."""
+        """Halves and quarters, whose sums are exact, or decimals: ties and exact hits are common."""
         draw.traits.add(Trait.THRESHOLD)
-        steps = draw.choices.pick(f"{self.name} steps", (1, 2, 4))
+        steps = draw.choices.pick(f"{self.name} steps", (1, 2, 4, 10, 100))
         shift = self._scale / 2 if self._positive and draw.choices.one_in(f"{self.name} signed", 2) else 0
         return ((self.ordinary(draw, shape) - shift) * steps).round() / steps
 

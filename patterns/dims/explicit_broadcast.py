@@ -17,8 +17,8 @@ class ExplicitBroadcast(Pattern):
 
     Export takes such sizes to be equal, and would refuse one vector for a whole batch.
 
-    Why it is right: each operand is read at `place % size`, which repeats a size of 1 and leaves an equal one as it
-    is. Any other pair raises, as it did.
+    Why it is right: an operand of size 1 is read at place 0 for each place of the other, and one of equal size is read
+    as it is. Any other pair raises, as it did.
     """
 
     name = "explicit-broadcast"

@@ -179,16 +179,25 @@ class _Translator:
                 for side in (left, right):
                     if self._is_array(side) and self._dtype(side) != "torch.float64":
                         self.replace[side] = f"{atom(self._code(side))}.double()"
-            case ast.Compare(left, _, [right]) if self._is_array(node):
-                # numpy compares integers with floats in float64, and torch in float32.
-                for side, other in ((left, right), (right, left)):
-                    if self._is_array(side) and "int" in self._dtype(side) and self._is_float(other):
-                        self.replace[side] = f"{atom(self._code(side))}.double()"
+            case ast.BinOp(left, _, right) if self._facts.is_a(node, numpy.float32 | numpy.float16):
+                operands = {side: self._tensor(side, self._dtype(node)) for side in (left, right)}
+                code = f"({self._site.code(node, {**self.replace, **operands})}).item()"
+            case ast.Compare(left, _, [right]) if self.is_numpy(node):
+                self._compare_as_numpy(left, right)
         if code is not None:
             self.replace[node] = code
 
-    def _is_float(self, node: ast.expr) -> bool:
-        return self._facts.is_a(node, float) or (self.is_numpy(node) and "float" in self._dtype(node))
+    def _compare_as_numpy(self, *sides: ast.expr) -> None:
+        """Bring both sides to the dtype in which numpy compares them, where torch or Python would choose another."""
+        values = [value for side in sides for value in self._facts.values(side)[:1]]
+        if len(values) < 2 or not all(each.is_number or each.type is numpy.ndarray for each in values):
+            return
+        common = _torch_dtype(numpy.result_type(*(each.dtype or each.type() for each in values)))
+        for side in sides if "float" in common else ():
+            if self._is_array(side):
+                self.replace[side] = self._tensor(side, common)
+            elif not any(map(self._is_array, sides)) and common != "torch.float64":
+                self.replace[side] = f"{self._tensor(side, common)}.item()"
 
     def _is_numpys(self, function: ast.expr) -> bool:
         found = self._site.resolve(function)
@@ -286,5 +295,10 @@ class _Translator:
         rest = ", ".join([*codes[1:], *(f"{key}={value}" for key, value in options.items())])
         if name == "norm":
             return f"torch.linalg.norm({codes[0]}, {rest})"
-        # numpy's median averages the two middle values, and torch's takes the lower.
-        return f"{atom(codes[0])}.sort({rest}).values" if name == "sort" else f"{atom(codes[0])}.quantile(0.5, {rest})"
+        if name == "sort":
+            return f"{atom(codes[0])}.sort({rest}).values"
+        # numpy's median averages the two middle values. torch's takes the lower, and its midpoint of infinities is NaN.
+        middles = (
+            f'{atom(codes[0])}.quantile(0.5, {rest}{", " * bool(rest)}interpolation="{x}")' for x in ("lower", "higher")
+        )
+        return f"(({' + '.join(middles)}) / 2)"

@@ -54,7 +54,11 @@ def _pad_prefixes(row, lengths, batch_first=False, padding_value=0.0, padding_si
     if padding_side == "left":
         place = place - (row.shape[0] - lengths)
     is_padding = ((place < 0) | (place >= lengths)).reshape(*place.shape, *[1] * (row.dim() - 1))
-    padded = torch.where(is_padding, row.new_full((), padding_value), row[place.clamp(min=0)])
+    padded = row[place.clamp(min=0)]
+    if row.dtype == torch.bool:  # ONNX Runtime has no `where` for these
+        padded = padded | is_padding if padding_value else padded & ~is_padding
+    else:
+        padded = torch.where(is_padding, row.new_full((), padding_value), padded)
     return padded if batch_first else padded.transpose(0, 1).contiguous()
 
 

@@ -111,10 +111,10 @@ def _broadcast(first, second, *dims):
     for dim in dims:
         a, b = [torch.scalar_tensor(each.shape[dim], dtype=torch.long) for each in (first, second)]
         torch._check(((a == b) | (a == 1) | (b == 1)).long().item() > 0)
-        size = torch.maximum(a, b).item()
-        torch._check(size >= 1)
+        size = torch.where(a == 1, b, a).item()
+        torch._check(size >= 0)
         places = torch.arange(size, device=first.device)
-        first, second = first.index_select(dim, places % a), second.index_select(dim, places % b)
+        first, second = first.index_select(dim, places * (a != 1)), second.index_select(dim, places * (b != 1))
     return first, second
 
 
