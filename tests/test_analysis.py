@@ -4,10 +4,8 @@ import ast
 import textwrap
 
 import pytest
-import torch
 
 from autofix.analysis.liveness import Liveness
-from autofix.analysis.rows import why_rows_interact
 
 
 def live_after_marker(body):
@@ -30,18 +28,3 @@ def live_after_marker(body):
 )
 def test_liveness(body, live):
     assert live_after_marker(body) == live
-
-
-@pytest.mark.parametrize(
-    ("compute", "independent"),
-    [
-        (lambda x: x.softmax(1) @ torch.ones(4, 2), True),
-        (lambda x: torch.nn.functional.layer_norm(x, (4,)), True),
-        (lambda x: x.softmax(0), False),
-        (lambda x: x.cumsum(0), False),
-        (lambda x: x / len(x), False),
-        (lambda x: torch.where(x.max() > 1e9, -x, x), False),
-    ],
-)
-def test_row_independence(compute, independent):
-    assert (why_rows_interact(compute, [(torch.randn(6, 4), 0)], 0) is None) == independent

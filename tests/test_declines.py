@@ -643,10 +643,10 @@ ROWS = [
     Row("derived-dims", "but the model accepts other sizes too", PAIR._replace(inputs="torch.ones(8), torch.ones(16)"),
         "return torch.stack([x, y[::2]])"),
     Row("forced-range", "the original accepts", HUGE, """
-        if 1000 < x.shape[0] != 1002:
-            raise ValueError("too long")
-        return x
-    """),
+        if x.shape[0] * x.shape[0] * 3 == 12_000_000:
+            return x
+        return x + self.table[: x.shape[0]]
+    """, layers="table=torch.ones(1000, 4)"),
     Row("forced-range", "costs too much to try on the original", HUGE, """
         return (x @ x.T).sum(0) + self.table[: x.shape[0]]
     """, layers="table=torch.ones(50_000)"),

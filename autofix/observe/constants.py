@@ -127,4 +127,5 @@ def _numbers(value: Any) -> Iterator[float]:
     elif isinstance(value, torch.Tensor) and value.dim() == 0 and not value.is_complex() and not value.is_meta:
         yield from _numbers(value.item())
     elif isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e30:
-        yield value
+        # A larger integer in a variable is most likely one that the fuzzer drew.
+        yield from [value] * (isinstance(value, float) or abs(value) <= 2**32)

@@ -153,7 +153,9 @@ class Facts:
         return self.always(node, lambda v: not v.dtype.is_floating_point if v.is_tensor else issubclass(v.type, int))
 
     def dtype(self, node: ast.AST) -> Any:
-        return self.only(node, lambda value: value.dtype)
+        """An empty vector says nothing, since `torch.tensor([])` is float32 whatever the list holds at other times."""
+        dtypes = {value.dtype for value in self.values(node) if value.shape != (0,)}
+        return dtypes.pop() if len(dtypes) == 1 else None if dtypes else self.only(node, lambda value: value.dtype)
 
     def rank(self, node: ast.AST) -> int | None:
         """An empty vector stands in for an empty tensor of any rank, as it does in `torch.cat`."""

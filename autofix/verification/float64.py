@@ -50,8 +50,8 @@ class NudgedLookups(TorchDispatchMode):
 def nudged(values: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     step = torch.randint(-1, 2, values.shape, generator=generator) * torch.finfo(values.dtype).eps
     moved = (values.cpu().double() * (1 + step.double())).to(values)
-    # Whole numbers in a float tensor are counts or flags, and carry no rounding error.
-    return torch.where(values == values.round(), values, moved)
+    # Small whole numbers in a float tensor are counts or flags, and carry no rounding error.
+    return torch.where((values == values.round()) & (values.abs() < 2**24), values, moved)
 
 
 def widened(values: torch.Tensor) -> torch.Tensor:

@@ -38,7 +38,7 @@ class OneSidedTest(Pattern):
             def forward(self, x):
                 if x.shape[2] == 8:
                     return x
-                return F.interpolate(x, size=8, mode="linear")
+                return F.interpolate(x, size=8, mode="nearest")
             """,
             "torch.randn(1, 2, 5)",
             "({2: n},)",
@@ -59,7 +59,7 @@ class OneSidedTest(Pattern):
         def forward(self, x):
             if _taken_as(False, x.shape[2] == 8):
                 return x
-            return F.interpolate(x, size=8, mode="linear")
+            return F.interpolate(x, size=8, mode="nearest")
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
