@@ -1,4 +1,4 @@
-"""Liveness and row independence."""
+"""Liveness."""
 
 import ast
 import textwrap
