@@ -7,6 +7,7 @@ import torch
 from support import exported, job_for, patterns_of
 
 import autofix
+from autofix.targets import onnx
 
 ROWS = "torch.randn(5, 4)", "({0: n},)"
 IDS = "torch.tensor([17, 90, 4, 12, 3])", "({0: n},)"
@@ -207,20 +208,27 @@ def test_cache_whose_key_does_not_settle_its_entry_is_inconclusive(load):
     assert verdict == "inconclusive" and "which its key does not hold" in notes
 
 
-@pytest.mark.parametrize(
-    ("body", "example", "options"),
-    [
-        ("torch.stack([part.mean(0) for part in x.chunk(6)]).sum(0)", "torch.randn(30, 4)", {}),
-        ("torch.atan2(x[:, 0] * 0, x[:, 1])", "torch.rand(30, 4)", {"target": "onnx"}),
-    ],
-    ids=["chunk with too few chunks", "back end on signs that the example lacks"],
-)
-def test_difference_at_a_rare_size_or_sign_is_refused(load, body, example, options):
-    job = job_for(
-        load, f"def forward(self, x):\n    return {body}", example, "({0: torch.export.Dim('n', min=17, max=90)},)"
-    )
+def test_chunk_that_gives_too_few_chunks_at_one_size_is_refused(load):
+    source = "def forward(self, x):\n    return torch.stack([part.mean(0) for part in x.chunk(10)]).sum(0)"
+    job = job_for(load, source, "torch.randn(300, 4)", "({0: torch.export.Dim('n', min=75, max=3000)},)")
     with pytest.raises(autofix.RepairError, match="would differ"):
-        autofix.repair(**job, examples=30, **options)
+        autofix.repair(**job, examples=12, select=["pinning-operators"])
+
+
+def test_back_end_is_run_on_signs_that_the_example_lacks(load, monkeypatch):
+    run = onnx.run_session
+    monkeypatch.setattr(onnx, "run_session", lambda *args: [abs(each) for each in run(*args)])
+    with pytest.raises(autofix.RepairError, match="onnx model"):
+        autofix.repair(**job_for(load, "def forward(self, x):\n    return x * 2", "torch.rand(5, 4)"), target="onnx")
+
+
+def test_operators_that_onnx_reads_otherwise_keep_torchs_meaning(load):
+    source = "def forward(self, x):\n    angle = torch.atan2(x[:, 0], x[:, 1])\n    return angle, x[:, 2] // 0.1"
+    job = job_for(load, source, "torch.rand(2, 4)")
+    report = autofix.report(autofix.repair(**job, examples=40, target="onnx"))
+    x = torch.tensor([[0.0, -1, 2, 0], [0, 0, -0.3, 0]])
+    got = torch.onnx.export(report.exported_program, verbose=False)(x)
+    torch.testing.assert_close(tuple(got), job["mod"](x))
 
 
 def test_conversion_that_is_not_idle_fails_the_export(load):

@@ -40,8 +40,8 @@ class Onnx(Target):
     ) -> Deployed:
         """Load what `convert` makes of the program. `saving` are options of `ONNXProgram.save`."""
         for node in all_nodes(exported):
-            if operator_of(node) in _ROUNDINGS and _is_inexact(node.args[0]):
-                raise Rejected(node, "ONNX computes Python floats in float32, which may round to another integer")
+            if reason := _other_meaning(node):
+                raise Rejected(node, reason)
         try:
             converted = convert()
             session = session_for(functools.partial(_save, converted))
@@ -59,6 +59,18 @@ class Onnx(Target):
         import onnxruntime
 
         return f"the ONNX model in ONNX Runtime {onnxruntime.__version__} on the CPU"
+
+
+def _other_meaning(node: torch.fx.Node) -> str | None:
+    """Return how the converted node would differ from torch's, on values too rare for the fuzzer to be relied on."""
+    name = operator_of(node)
+    if name in _ROUNDINGS and _is_inexact(node.args[0]):
+        return "ONNX computes Python floats in float32, which may round to another integer"
+    if name in ("atan2", "arctan2"):
+        return "in ONNX, `atan2` of zero and a negative number has the wrong sign"
+    if name == "floor_divide" and isinstance(node.args[1], float) and not (node.args[1] * 256).is_integer():
+        return "ONNX floors the rounded quotient, so that `2.0 // 0.1` is 20 and not 19"
+    return None
 
 
 def _is_inexact(value: Any, is_last: bool = True) -> bool:

@@ -9,6 +9,7 @@ import torch
 
 from autofix.analysis.names import argument
 from autofix.diagnose.obstacle import Kind
+from autofix.patterns.backends import runtime
 from autofix.patterns.branches import runtime as branches
 from autofix.patterns.branches.predicates import Predicates
 from autofix.patterns.ragged.resolver import Resolver
@@ -24,7 +25,8 @@ class PortableOperands(Pattern):
 
     A divisor and the predicate of `torch.cond` become tensors, a negative index on a dynamic axis counts from the
     front through `narrow`, and a number assigned through a mask uses `masked_fill_`. Python floats on their way to an
-    integer are computed as float64 tensors, where ONNX would use float32.
+    integer are computed as float64 tensors, where ONNX would use float32. `atan2`, and `//` by a fraction, are
+    spelled out, since ONNX gives them another meaning.
 
     Why it is right: each form denotes the same value, with the same dtype.
     """
@@ -91,7 +93,7 @@ class PortableOperands(Pattern):
                 code = f"{site.atom(owner)}.masked_fill_({flags}, {site.code(value)})"
                 edit = site.edit("the assignment through a mask becomes `masked_fill_`")
                 yield edit.replace_statements(site.statement, site.statement, code)
-        for form in (_divisor, _index, _predicate, _rounded_float):
+        for form in (_divisor, _index, _predicate, _rounded_float, _exact_operator):
             # All of the function's, since each round costs a build.
             nodes = sorted(
                 [*site.everywhere(ast.expr), *site.everywhere(ast.AugAssign)], key=lambda n: len(ast.dump(n))
@@ -171,3 +173,16 @@ def _rounded_float(site: Site, node: Any) -> tuple[ast.expr, str] | None:
 
     code = f"{in_float64(node.args[0])}{methods[site.resolve(node.func)]}.long().item()"
     return None if any(resolver.snapshots()) else (node, code)
+
+
+def _exact_operator(site: Site, node: Any) -> tuple[ast.expr, str] | None:
+    if site.suite.target.name != "onnx":
+        return None
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.FloorDiv) and site.facts.is_a(node.right, float):
+        function, operands = runtime._floor_divide, [node.left, node.right]
+    elif (call := site.operation(node, "atan2", "arctan2")) and not call.keywords:
+        function, operands = runtime._atan2, call.args
+    else:
+        return None
+    code = ", ".join(map(site.code, operands))
+    return (node, f"{site.helper(function)}({code})") if site.facts.is_tensor(operands[0]) else None

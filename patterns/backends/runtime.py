@@ -51,3 +51,21 @@ def _repeat_each(input, repeats, dim=None, *, output_size=None):
     return input.index_select(
         dim, (torch.arange(total, device=input.device)[:, None] >= counts.cumsum(0)).long().sum(1)
     )
+
+
+def _atan2(y, x):
+    """`torch.atan2`, by `atan` under export."""
+    if not torch.compiler.is_exporting():
+        return torch.atan2(y, x)
+    is_below, is_left = (y < 0) | (1 / y < 0), (x < 0) | (1 / x < 0)
+    slope = torch.where(y == 0, y * x.sign(), torch.where(y.isinf() & x.isinf(), y.sign() * x.sign(), y / x))
+    angle = torch.where(x.isnan(), x, slope).atan()
+    return torch.where(is_left, torch.where(is_below, angle - torch.pi, angle + torch.pi), angle)
+
+
+def _floor_divide(values, divisor):
+    """`values // divisor` for floats, from the exact remainder as torch computes it."""
+    if not torch.compiler.is_exporting():
+        return values // divisor
+    rest = values.fmod(divisor)
+    return ((values - rest) / divisor).round() - (rest * divisor < 0).to(rest.dtype)
