@@ -139,6 +139,20 @@ def test_lookup_by_a_formatted_size_is_inconclusive(load):
     assert verdict == "inconclusive" and "holds no number to look up" in notes
 
 
+def test_submodule_picked_by_a_formatted_index_is_verified(load):
+    source = """
+        def forward(self, x):
+            y = torch.zeros_like(x)
+            for name in (0, 1):
+                rows = x[:, name] > 0
+                if rows.any():
+                    y[rows] = self.experts[f"expert_{name}"](x[rows])
+            return y
+    """
+    layers = "experts=nn.ModuleDict({'expert_0': nn.Tanh(), 'expert_1': nn.Sigmoid()})"
+    assert verdict_of(job_for(load, source, *ROWS, layers))[0] == "verified"
+
+
 def test_patch_holds_for_other_weights_and_flags(load):
     source = """
         def forward(self, x):

@@ -98,7 +98,7 @@ def _texts_as_keys(function: ast.FunctionDef) -> list[ast.expr]:
         match node:
             case ast.Subscript(_, key, ast.Store()) if not isinstance(key, ast.Slice | ast.Tuple | ast.Constant):
                 return []  # a cache, where a miss only costs time
-            case ast.Subscript(_, key) | ast.Call(ast.Attribute(_, "get"), [key, *_]) | ast.Compare(key):
+            case ast.Call(ast.Attribute(_, "get"), [key, *_]) | ast.Compare(key):  # `table[key]` would raise
                 keys.append(key)
     names = {each.id for each in keys if isinstance(each, ast.Name)}
     keys += [each.value for each in ast.walk(function) if isinstance(each, ast.Assign) and names & {*bound(each)}]
