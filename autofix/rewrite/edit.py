@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass, field
 
 from autofix.inputs.shapes import Refinement
@@ -22,6 +22,8 @@ class Edit:
     source: SourceFile
     summary: str
     helpers: Mapping[str, str] = field(default_factory=dict)
+    needs: Set[str] = frozenset()
+    """The optional features of the helpers that the new code relies on."""
     watched: list[ast.expr | ast.stmt] = field(default_factory=list)
     """The tests and loops that it rewrites. The repair is unproven until inputs have exercised them."""
     predicates: dict[ast.AST, str] = field(default_factory=dict)
@@ -116,11 +118,8 @@ class Edit:
         splices = [(start, end, code.replace(EXPORTING, self.tracing_test)) for start, end, code in self._splices]
         text = layout.spliced(self.source, 0, len(self.source.text), [*self._rescued_comments(), *splices])
         uses_torch = bool(self.helpers) or any(re.search(r"\btorch\.", code) for _, _, code in self._splices)
-        patched = patches.with_text(
-            self.source.path, text, self.helpers, uses_torch and not _imports_torch(self.source)
-        )
-        assert patched.source(self.source.path).tree
-        return patched
+        needs_torch = uses_torch and not _imports_torch(self.source)
+        return patches.with_text(self.source.path, text, self.helpers, self.needs, needs_torch)
 
 
 def _imports_torch(source: SourceFile) -> bool:

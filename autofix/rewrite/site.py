@@ -6,6 +6,7 @@ import ast
 import builtins
 import functools
 import inspect
+import itertools
 import keyword
 import re
 import sys
@@ -27,6 +28,7 @@ from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING
 from autofix.source import layout
 from autofix.source.files import FunctionId
+from autofix.source.helpers import features_of, specialised
 from autofix.source.locate import Frame, extent
 from autofix.source.patchset import PatchSet
 from autofix.torch_private import tree_map_only
@@ -55,6 +57,7 @@ class Site:
         }
         self._taken = {word for word in re.findall(r"(?<![\w.])\w+", self.source.function_text(self.outer_key))}
         self._helpers: dict[str, str] = {}
+        self._needs: set[str] = set()
         self._given: set[str] = set()
         self._scopes: dict[ast.stmt, list[Scope]] = {}
 
@@ -211,7 +214,9 @@ class Site:
 
     def run(self, code: str, scope: Scope, given: Scope | None = None) -> Scope:
         """The variables after `code` has run on a copy of the scope, with `given` as they are."""
-        helpers = {**self.patches.patch(self.source.path).helpers, **self._helpers}
+        patch = self.patches.patch(self.source.path)
+        templates, needs = {**patch.templates, **self._helpers}, patch.needs | self._needs
+        helpers = {name: specialised(template, frozenset(), needs) for name, template in templates.items()}
         copied = {name: _snapshot(value) if name in self.local_names else value for name, value in scope.items()}
         copied |= {"torch": torch, **load_helpers("\n\n".join(helpers.values())), **(given or {})}
         with torch.no_grad():
@@ -244,24 +249,31 @@ class Site:
     def forget_names(self) -> None:
         self._given.clear()
 
-    def helper(self, function: Callable[..., Any]) -> str:
-        """Copy a plain torch function, and those that it calls, into the user's file. Returns its name there."""
+    def helper(self, function: Callable[..., Any], *needs: str) -> str:
+        """Copy a plain torch function, and those that it calls, into the user's file. Return its name there.
+
+        Code under `if NEEDS.feature` is copied only if some fix in the file names that feature in `needs`.
+        """
         assert isinstance(function, FunctionType)
+        self._needs.update(needs)
         code, name = inspect.getsource(function).replace(EXPORTING, self.suite.target.tracing_test), function.__name__
         for word in dict.fromkeys(re.findall(r"\b_\w+\b", code)):
             if word != name and isinstance(function.__globals__.get(word), FunctionType):
                 code = re.sub(rf"\b{word}\b", self.helper(function.__globals__[word]), code)
-        if not re.search(rf"\b{name}\b", self.patches.patch(self.source.path).original.text):
-            self._helpers[name] = code
-            return name
-        existing = self.source.functions.get(FunctionId(self.source.path, name))
-        if existing is not None and ast.dump(existing) == ast.dump(ast.parse(code).body[0]):
-            return name
-        self._helpers[f"{name}_exportable"] = re.sub(rf"\b{name}\b", f"{name}_exportable", code)
-        return f"{name}_exportable"
+        original = self.patches.patch(self.source.path).original
+        for candidate in itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2))):
+            template = re.sub(rf"\b{name}\b", candidate, code)
+            # The copy that an earlier repair left is widened in place.
+            existing = original.functions.get(FunctionId(self.source.path, candidate))
+            features = features_of(existing, template) if existing else None
+            if features is not None or not re.search(rf"\b{candidate}\b", original.text):
+                break
+        self._needs.update(features or ())
+        self._helpers[candidate] = template
+        return candidate
 
     def edit(self, summary: str) -> Edit:
-        return Edit(self.source, summary, self._helpers, tracing_test=self.suite.target.tracing_test)
+        return Edit(self.source, summary, self._helpers, self._needs, tracing_test=self.suite.target.tracing_test)
 
 
 def atom(code: str) -> str:

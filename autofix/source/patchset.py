@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from autofix.source.files import Function, FunctionId, SourceFile, read_source
+from autofix.source.helpers import used_helpers
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,9 @@ class FilePatch:
     """The edited functions. Helpers and imports are kept apart until the file is written."""
     helpers: Mapping[str, str] = field(default_factory=dict)
     needs_torch: bool = False
+    templates: Mapping[str, str] = field(default_factory=dict)
+    """The helpers in full. `helpers` holds what the file `needs` of them."""
+    needs: frozenset[str] = frozenset()
 
     def edited_functions(self) -> set[FunctionId]:
         return {
@@ -54,11 +58,14 @@ class PatchSet:
     def function(self, key: FunctionId) -> Function:
         return self.source(key.path).functions[key]
 
-    def with_text(self, path: str, text: str, helpers: Mapping[str, str], needs_torch: bool) -> PatchSet:
+    def with_text(
+        self, path: str, text: str, templates: Mapping[str, str], needs: Iterable[str], needs_torch: bool
+    ) -> PatchSet:
+        """Raises SyntaxError if the text is not Python."""
         old = self.patch(path)
-        new = FilePatch(
-            old.original, replace(old.original, text=text), {**old.helpers, **helpers}, old.needs_torch or needs_torch
-        )
+        patched, templates, needs = replace(old.original, text=text), {**old.templates, **templates}, old.needs | {*needs}
+        helpers = used_helpers(templates, patched.tree, needs)
+        new = FilePatch(old.original, patched, helpers, old.needs_torch or needs_torch, templates, needs)
         return PatchSet({**self.files, path: new})
 
     def edited_functions(self) -> set[FunctionId]:

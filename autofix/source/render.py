@@ -11,36 +11,30 @@ from dataclasses import replace
 from pathlib import Path
 
 from autofix.reporting.sharing import import_path
-from autofix.source.files import SourceFile, is_installed
+from autofix.source.files import FunctionId, SourceFile, is_installed
 from autofix.source.layout import indent_step, restyle
 from autofix.source.patchset import FilePatch
 
 
 def render(patch: FilePatch) -> SourceFile:
-    """The patched file with the helpers that it still uses, placed above their first user."""
-    source = patch.patched
-    helpers = _used_helpers(patch)
+    """The patched file with its new helpers above their first user."""
+    source, helpers = patch.patched, []
+    step, newline = indent_step(source), source.newline
+    for name, code in patch.helpers.items():
+        if (existing := source.functions.get(FunctionId(source.path, name))) is None:
+            helpers.append(name)
+        elif ast.dump(existing) != ast.dump(ast.parse(code).body[0]):
+            start, end = source.span(existing)
+            source = replace(source, text=source.text[:start] + restyle(code, "", step, newline) + source.text[end:])
     if helpers:
         mention = re.compile(rf"\b({'|'.join(helpers)})\b")
         user = next(node for node in source.tree.body if mention.search(source.text, *source.span(node)))
         line = min([user.lineno, *(decorator.lineno for decorator in getattr(user, "decorator_list", []))])
         while line > 1 and source.lines[line - 2].startswith("#"):
             line -= 1
-        step, newline = indent_step(source), source.newline
         text = "".join(restyle(patch.helpers[name], "", step, newline) + newline * 3 for name in helpers)
         source = _inserted(source, line, text)
     return with_import(source, "import torch") if patch.needs_torch else source
-
-
-def _used_helpers(patch: FilePatch) -> list[str]:
-    used: set[str] = set()
-    texts = [patch.patched.text]
-    for text in texts:
-        for name, code in patch.helpers.items():
-            if name not in used and re.search(rf"\b{name}\b", text):
-                used.add(name)
-                texts.append(code)
-    return [name for name in patch.helpers if name in used]
 
 
 def with_import(source: SourceFile, statement: str) -> SourceFile:
