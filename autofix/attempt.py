@@ -11,7 +11,7 @@ from typing import Any
 
 from autofix.diagnose import divergence
 from autofix.diagnose.early_stop import is_merely_tiny
-from autofix.diagnose.export import Program, export, summary
+from autofix.diagnose.export import Program, export
 from autofix.diagnose.frozen import dropped_handlers, formatted_sizes, frozen_tests
 from autofix.diagnose.obstacle import Kind, Obstacle, StaleCode
 from autofix.diagnose.replay import failing_node
@@ -28,6 +28,7 @@ from autofix.rewrite.site import Site
 from autofix.source.files import FunctionId
 from autofix.source.patchset import PatchSet
 from autofix.targets.base import LOOP_OPERATORS, Target, all_nodes, operator_of
+from autofix.torch_private import summary
 from autofix.verification.boundaries import on_boundaries
 from autofix.verification.coverage import Watched, exercise
 from autofix.verification.devices import Elsewhere, compare_elsewhere

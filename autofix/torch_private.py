@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import importlib
 import inspect
 import re
@@ -360,9 +361,91 @@ def undecided_condition(error: BaseException, symbols: Iterable[sympy.Basic] = (
     return None
 
 
-def is_value_branch_error(error: BaseException) -> bool:
-    return any("data-dependent" in str(getattr(link, "gb_type", "")).lower() for link in error_chain(error))
+class Cause(enum.Enum):
+    """Why the model is blocked, in more detail than the `Kind` that a report shows."""
+
+    NEEDS_BOOL = enum.auto()
+    """Python tests a condition that depends on tensor values."""
+    NEEDS_LENGTH = enum.auto()
+    """Python counts or iterates over a tensor whose size is unbacked."""
+    NEEDS_NUMBER = enum.auto()
+    """Python needs any other int or float that depends on tensor values."""
+    OPERATOR_GUARD = enum.auto()
+    """An operator asks a question about a size, backed or unbacked."""
+    SIZE_GUARD = enum.auto()
+    """The model's own code pins or tests a dynamic size."""
+    EFFECT = enum.auto()
+    """A branch or loop body writes to something outside itself, or a call leaves state that export drops."""
+    ALIASING = enum.auto()
+    """Two inputs or outputs of a branch or loop body share memory."""
+    CARRIED_METADATA = enum.auto()
+    """An iteration may change the shape, dtype or strides of a carried value."""
+    STORED_CONSTANT = enum.auto()
+    """The graph of a branch or loop body holds a constant tensor, which cannot be decomposed."""
+    FAKE_CALL = enum.auto()
+    """An operator fails on Dynamo's fake tensors, as `.item()` of a view may in a loop body."""
+    PENDING_UNBACKED = enum.auto()
+    """An operator makes an unbacked size that none of its results has."""
+    REJECTED = enum.auto()
+    """The target, or the padding pass, does not take an operator."""
+    DIVERGES = enum.auto()
+    """The program exports, and differs from the original on a valid input."""
+    UNKNOWN = enum.auto()
+
+    @property
+    def is_illegal_inside(self) -> bool:
+        """Tell whether the same code would trace outside a branch or loop."""
+        return self in (Cause.ALIASING, Cause.CARRIED_METADATA, Cause.STORED_CONSTANT, Cause.PENDING_UNBACKED)
 
 
-def is_constraint_violation(error: BaseException) -> bool:
-    return any(isinstance(link, symbolic_shapes.ConstraintViolationError) for link in error_chain(error))
+_PHRASES = (
+    ("same metadata", Cause.CARRIED_METADATA),
+    ("Pending unbacked", Cause.PENDING_UNBACKED),
+    ("FunctionalTensor", Cause.STORED_CONSTANT),
+    ("input mutation", Cause.EFFECT),
+    ("side effect", Cause.EFFECT),
+    ("aliasing", Cause.ALIASING),
+    ("fake tensor", Cause.FAKE_CALL),
+)
+"""torch raises these as the same few classes, so only the text tells them apart. The first match counts."""
+
+
+def cause_of(error: BaseException) -> Cause:
+    """Classify an error of `torch.export.export` or `run_decompositions`."""
+    chain, stack = error_chain(error), error_stack(error)
+    if any(isinstance(link, symbolic_shapes.ConstraintViolationError) for link in chain):
+        return Cause.SIZE_GUARD
+    if (condition := undecided_condition(error)) is not None:
+        if any(frame.name == "__iter__" for frame in traceback.extract_tb(error.__traceback__)):
+            return Cause.NEEDS_LENGTH
+        # `bool(tensor)` and `int(tensor)` pass through export's modes too, but reach no operator.
+        if any(frame[0].endswith(("_ops.py", "fake_tensor.py")) for frame in _below_model(stack)):
+            return Cause.OPERATOR_GUARD
+        if isinstance(condition, sympy.Rel | sympy.logic.boolalg.BooleanFunction):
+            return Cause.NEEDS_BOOL
+        return Cause.NEEDS_LENGTH if re.search(r"Size-like symbols: u\d", str(error)) else Cause.NEEDS_NUMBER
+    if any("data-dependent" in str(getattr(link, "gb_type", "")).lower() for link in chain):
+        return Cause.NEEDS_BOOL
+    text = summary(error)
+    return next((cause for phrase, cause in _PHRASES if phrase in text), Cause.UNKNOWN)
+
+
+def summary(error: BaseException) -> str:
+    """Return the class of an error and the lines of its text that say what happened."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    if lines and lines[0].startswith("This higher order operator"):
+        lines = lines[1:]
+    explanation = [line.removeprefix("Explanation:") for line in lines if line.startswith("Explanation:")]
+    return f"{type(error).__name__}: {'.'.join(lines[:1] + explanation[:1])}"[:400]
+
+
+def is_python_test(stack: list[RawFrame]) -> bool:
+    """Tell whether the model's code asked for the value, and not an operator that it called."""
+    below = _below_model(stack)
+    modes = ("_ops.py", "non_strict_utils.py", "proxy_tensor.py", "fake_tensor.py")
+    return len(below) < len(stack) and not any(frame[0].endswith(modes) for frame in below)
+
+
+def _below_model(stack: list[RawFrame]) -> list[RawFrame]:
+    last = max((index for index, frame in enumerate(stack) if is_model_code(frame[0])), default=-1)
+    return stack[last + 1 :]

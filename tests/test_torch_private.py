@@ -1,12 +1,17 @@
 """The private interfaces of torch that autofix stands on. These fail first on a torch that changed them."""
 
+from unittest import mock
+
 import pytest
 import sympy
 import torch
 from support import job_for
 
+import autofix
 from autofix import torch_private
 from autofix.diagnose.export import quiet
+from autofix.engine import Engine
+from autofix.torch_private import Cause
 
 
 def failure(load, body):
@@ -14,7 +19,8 @@ def failure(load, body):
     watch = torch_private.ExportWatch()
     job["mod"].register_forward_pre_hook(lambda _, args: watch.note_inputs(list(args)))
     with quiet(), watch.watching(), pytest.raises(Exception) as caught:  # noqa: B017
-        torch.export.export(**job)
+        torch.export.export(**job).run_decompositions()
+    torch_private.forget_control_flow()
     return caught.value, watch
 
 
@@ -22,6 +28,55 @@ def innermost(stack):
     filename, line, _, column, end_column = [frame for frame in stack if "model_" in frame[0]][-1]
     with open(filename) as file:
         return file.readlines()[line - 1][column:end_column]
+
+
+BRANCH = "return torch.cond(x.sum() > 0, lambda y: {}, lambda y: y * 2, (x,))"
+LOOP = "return torch.while_loop(lambda i, y: i < 3, lambda i, y: (i + 1, {}), (torch.zeros(()).long(), x))"
+WINDOW = "def raised(y, start):\n        y[:, start : start + 2] += 1\n        return y\n    "
+CANARIES = [
+    (Cause.NEEDS_BOOL, "return x if x.sum() > 0 else -x"),
+    (Cause.NEEDS_BOOL, "return x if x.argmax().item() else -x"),
+    (Cause.NEEDS_LENGTH, "return x * len(x[x > 0])"),
+    (Cause.NEEDS_LENGTH, "return [row for row in x[x > 0]]"),
+    (Cause.NEEDS_NUMBER, "return x * int(x.argmax())"),
+    (Cause.NEEDS_NUMBER, "return x * float(x.max())"),
+    (Cause.OPERATOR_GUARD, "return F.max_pool1d(x[x > 0][None], 2)"),
+    (Cause.SIZE_GUARD, "return x / len(x)"),
+    (Cause.EFFECT, BRANCH.format("y.add_(1) * 2")),
+    (Cause.EFFECT, "seen = []; " + BRANCH.format("seen.append(y) or y + 1")),
+    (Cause.ALIASING, BRANCH.format("y")),
+    (Cause.CARRIED_METADATA, LOOP.format("y[1:] * 2")),
+    (Cause.STORED_CONSTANT, BRANCH.format("y * torch.tensor(0.5)")),
+    (Cause.FAKE_CALL, BRANCH.format("y.view(-1, 2) @ y")),
+    (Cause.PENDING_UNBACKED, WINDOW + LOOP.format("raised(y.clone(), i.clone().item())")),
+    (Cause.UNKNOWN, "return x.numpy()"),
+]
+
+
+@pytest.mark.parametrize(("cause", "body"), CANARIES, ids=[cause.name for cause, _ in CANARIES])
+def test_cause_of_a_real_error(load, cause, body):
+    assert torch_private.cause_of(failure(load, body)[0]) is cause
+
+
+def test_every_cause_that_torch_raises_has_a_canary():
+    assert {cause for cause, _ in CANARIES} == set(Cause) - {Cause.REJECTED, Cause.DIVERGES}
+
+
+def first_obstacle(load, body, **options):
+    obstacles = []
+    job = job_for(load, f"def forward(self, x):\n    {body}", "torch.randn(5, 4)", "({0: n},)")
+    with mock.patch.object(Engine, "_candidates", lambda _, end: obstacles.extend(end.finding.obstacles) or ()):
+        autofix.check(**job, examples=20, **options)
+    return obstacles[0]
+
+
+def test_rejection_names_its_operator(load):
+    found = first_obstacle(load, "return x.sort(dim=0, stable=True)[0]", target="tensorrt")
+    assert (found.cause, found.operator) == (Cause.REJECTED, "sort")
+
+
+def test_wrong_result_diverges(load):
+    assert first_obstacle(load, "return x if isinstance(x.shape[0], int) else -x").cause is Cause.DIVERGES
 
 
 def test_data_dependent_error_has_a_condition_and_a_span(load):
@@ -32,14 +87,13 @@ def test_data_dependent_error_has_a_condition_and_a_span(load):
 
 def test_error_inside_a_branch_has_the_inner_line(load):
     error, _ = failure(load, "return torch.cond(x.sum() > 0, lambda: x + 1 if x.max() > 1 else -x, lambda: x * 2)")
-    assert torch_private.is_value_branch_error(error)
+    assert torch_private.cause_of(error) is Cause.NEEDS_BOOL
     assert "x.max() > 1" in innermost(torch_private.error_stack(error))
 
 
 def test_guard_has_its_input_axis_and_its_span(load):
     error, watch = failure(load, "return x / len(x)")
     (guard,) = [guard for guard in watch.guards if isinstance(guard.expression, sympy.Eq)]
-    assert torch_private.is_constraint_violation(error)
     assert (watch.axes[guard.expression.lhs], guard.expression.rhs) == ((0, 0), 5)
     assert innermost(guard.stack) == "len(x)"
 

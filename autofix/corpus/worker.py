@@ -15,7 +15,6 @@ import torch
 from autofix.cli.loading import import_module, loaded
 from autofix.corpus.baseline import CaseResult
 from autofix.corpus.cases import CaseFile, Settings
-from autofix.diagnose.export import summary
 from autofix.errors import InputError, RepairError
 from autofix.inputs.generate import as_sample
 from autofix.inputs.sample import Sample
@@ -25,6 +24,7 @@ from autofix.padding.modules import Trimmed
 from autofix.session import Result, contained, run_repair
 from autofix.source.files import is_installed
 from autofix.source.render import render, unified_diff
+from autofix.torch_private import summary
 from autofix.verification.shrink import without_example_data
 from autofix.verification.suite import Case
 from autofix.verification.verifier import Verifier

@@ -19,7 +19,7 @@ from torch.export import ExportedProgram
 
 from autofix import progress, torch_private
 from autofix.diagnose.early_stop import EarlyStop, Stopped, turned_away
-from autofix.diagnose.guards import Guards, is_python_test
+from autofix.diagnose.guards import Guards
 from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
 from autofix.diagnose.untried import aim_at_guards
 from autofix.errors import InputError, raise_shortage
@@ -30,7 +30,8 @@ from autofix.rebuild.written import Written
 from autofix.source.files import FunctionId, is_model_code
 from autofix.source.locate import function_of
 from autofix.source.patchset import PatchSet
-from autofix.targets.base import Deployed, Exported, Rejected, Target
+from autofix.targets.base import Deployed, Exported, Rejected, Target, operator_of
+from autofix.torch_private import Cause, cause_of, is_python_test, summary
 from autofix.verification.suite import Suite
 
 Adapt = Callable[[Any], Any]
@@ -151,7 +152,8 @@ def export(
         return Program(exported, lowered, deployed(exported, lowered), guards, target, adapt, untried, bool(written))
     except Rejected as rejected:
         stack = torch_private.parse_stack(rejected.node.meta.get("stack_trace") or "" if rejected.node else "")
-        return Obstacle(Kind.TARGET, str(rejected), model_frames(stack, patches))
+        operator = operator_of(rejected.node) if rejected.node else ""
+        return Obstacle(Kind.TARGET, str(rejected), model_frames(stack, patches), operator=operator)
     except InputError:
         raise
     except (Exception, Stopped) as error:
@@ -167,7 +169,7 @@ def export(
         if isinstance(failure, Stopped) and not guards.pinning(case.sample for case in suite.cases):
             # The original takes no other size either, so the pin is not the whole story.
             return export(build, example, spec, job, target, patches, suite, adapt, stops_at_guards, written)
-    if stops_at_guards and torch_private.is_constraint_violation(failure):
+    if stops_at_guards and cause_of(failure) is Cause.SIZE_GUARD:
         aim_at_guards(guards, suite, patches)  # a fix removes the guard, so it must hold where the guard does not
     return _blamed(failure, guards, [case.sample for case in suite.cases], patches)
 
@@ -192,7 +194,7 @@ def guards_at_failure(suite: Suite, patches: PatchSet, sample: Sample, spec: Any
         _traced(module, sample.to(suite.reference.device), spec, False, watch)
     except Exception as error:
         raise_shortage(error)
-        if not torch_private.is_constraint_violation(error) and torch_private.undecided_condition(error) is None:
+        if cause_of(error) is not Cause.SIZE_GUARD and torch_private.undecided_condition(error) is None:
             return Guards(watch, suite.shapes, patches)
     finally:
         torch_private.forget_control_flow()
@@ -202,7 +204,7 @@ def guards_at_failure(suite: Suite, patches: PatchSet, sample: Sample, spec: Any
 def _blamed(error: Exception | Stopped, guards: Guards, samples: list[Sample], patches: PatchSet) -> Obstacle:
     if isinstance(error, Stopped):
         return error.obstacle
-    if torch_private.is_constraint_violation(error):
+    if cause_of(error) is Cause.SIZE_GUARD:
         return guards.culprit(samples, str(error))
     # A size that was pinned earlier is the cause of much that fails later.
     obstacle = guards.pinning(samples) or _from_error(error, guards, patches)
@@ -225,23 +227,16 @@ def _from_error(error: Exception, guards: Guards, patches: PatchSet) -> Obstacle
     frames = model_frames(stack, patches)
     sizes = _traced_sizes(error)
     symbols = {symbol for names in sizes.values() for size in names.values() for symbol in size.free_symbols}
-    condition = torch_private.undecided_condition(error, symbols)
-    if condition is None and not torch_private.is_value_branch_error(error):
-        return Obstacle(Kind.TRACE, f"export fails: {summary(error)}", frames)
+    condition, cause = torch_private.undecided_condition(error, symbols), cause_of(error)
+    if condition is None and cause is not Cause.NEEDS_BOOL:
+        return Obstacle(Kind.TRACE, f"export fails: {summary(error)}", frames, cause=cause)
     needs_number = condition is not None and not isinstance(condition, sympy.Rel | sympy.logic.boolalg.BooleanFunction)
     need = "Python needs a number" if needs_number else "export must decide a condition"
     sources = () if condition is None or is_python_test(stack) else guards.remainders(condition)
-    obstacle = Obstacle(Kind.DATA, f"{need} that depends on tensor values", frames, condition, sources=sources)
+    message = f"{need} that depends on tensor values"
+    obstacle = Obstacle(Kind.DATA, message, frames, condition, sources=sources, cause=cause)
     traced_by_dynamo = any(getattr(link, "real_stack", None) for link in torch_private.error_chain(error))
     return obstacle if traced_by_dynamo else replace(obstacle, sizes=sizes)
-
-
-def summary(error: BaseException) -> str:
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    if lines and lines[0].startswith("This higher order operator"):
-        lines = lines[1:]
-    explanation = [line.removeprefix("Explanation:") for line in lines if line.startswith("Explanation:")]
-    return f"{type(error).__name__}: {'.'.join(lines[:1] + explanation[:1])}"[:400]
 
 
 def _traced_sizes(error: Exception) -> dict[FunctionId, dict[str, sympy.Basic]]:

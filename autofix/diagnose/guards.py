@@ -19,7 +19,7 @@ from autofix.inputs.space import InputSpace
 from autofix.source.files import is_model_code
 from autofix.source.locate import Frame
 from autofix.source.patchset import PatchSet
-from autofix.torch_private import ExportWatch, Guard, RawFrame
+from autofix.torch_private import Cause, ExportWatch, Guard, is_python_test
 
 
 class Guards:
@@ -100,6 +100,7 @@ class Guards:
             message,
             model_frames(guard.stack, self._patches),
             condition,
+            cause=Cause.OPERATOR_GUARD if is_torchs_own else Cause.SIZE_GUARD,
             is_torchs_own=is_torchs_own,
             twins=frozenset(
                 str(symbol)
@@ -133,7 +134,8 @@ class Guards:
     def swallowed(self) -> list[Obstacle]:
         message = "export cannot decide this condition, and the model catches the error"
         stacks = dict.fromkeys(model_frames(stack, self._patches) for stack in self._watch.undecided)
-        return [Obstacle(Kind.DATA, message, frames) for frames in stacks if any(map(self._is_in_try, frames))]
+        caught = (frames for frames in stacks if any(map(self._is_in_try, frames)))
+        return [Obstacle(Kind.DATA, message, frames, cause=Cause.NEEDS_BOOL) for frames in caught]
 
     def _is_in_try(self, frame: Frame) -> bool:
         """torch catches some of these errors itself, to no harm."""
@@ -247,12 +249,3 @@ def _are_alike(inner: sympy.Basic, outer: sympy.Basic) -> bool:
     sizes = {max(abs(int(number)) + step, 2) for number in outer.atoms(sympy.Integer) for step in (-1, 0, 1)}
     failing = [[_is_false(each, ((*each.free_symbols, size),)) for size in sizes] for each in (inner, outer)]
     return any(failing[1]) and failing[0] == failing[1]
-
-
-def is_python_test(stack: list[RawFrame]) -> bool:
-    """True if the model's code asked for the value, not an operator that it called."""
-    last = max((index for index, frame in enumerate(stack) if is_model_code(frame[0])), default=None)
-    return last is not None and not any(
-        frame[0].endswith(("_ops.py", "non_strict_utils.py", "proxy_tensor.py", "fake_tensor.py"))
-        for frame in stack[last:]
-    )

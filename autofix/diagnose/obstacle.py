@@ -13,7 +13,7 @@ from autofix.source.files import FunctionId, is_model_code
 from autofix.source.locate import Frame, in_current_text, locate
 from autofix.source.patchset import PatchSet
 from autofix.source.render import display_path
-from autofix.torch_private import RawFrame
+from autofix.torch_private import Cause, RawFrame
 
 
 class Kind(enum.StrEnum):
@@ -28,6 +28,15 @@ class Kind(enum.StrEnum):
     PADDING = "padding"
     STATE = "state"
     """The program would be wrong from the second call on."""
+
+
+_USUAL_CAUSES = {
+    Kind.GUARD: Cause.SIZE_GUARD,
+    Kind.MISMATCH: Cause.DIVERGES,
+    Kind.TARGET: Cause.REJECTED,
+    Kind.PADDING: Cause.REJECTED,
+    Kind.STATE: Cause.EFFECT,
+}
 
 
 @dataclass(frozen=True)
@@ -49,6 +58,14 @@ class Obstacle:
     """The dimensions that the same operation also narrows."""
     sources: tuple[Frame, ...] = ()
     """Where the model made what fails later: a remainder in the condition, or a tensor with other strides."""
+    cause: Cause = Cause.UNKNOWN
+    """If it is not given, the one that the kind implies."""
+    operator: str = ""
+    """The ATen operator that the target rejects, such as `sort`, if the target names one."""
+
+    def __post_init__(self) -> None:
+        if self.cause is Cause.UNKNOWN:
+            object.__setattr__(self, "cause", _USUAL_CAUSES.get(self.kind, Cause.UNKNOWN))
 
     @property
     def pins_a_size(self) -> bool:

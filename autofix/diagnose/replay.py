@@ -7,11 +7,12 @@ from typing import Any
 import torch
 
 from autofix import torch_private
-from autofix.diagnose.export import Program, summary
+from autofix.diagnose.export import Program
 from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
 from autofix.inputs.sample import Sample
 from autofix.source.locate import Frame
 from autofix.source.patchset import PatchSet
+from autofix.torch_private import summary
 
 
 class _Replay(torch.fx.Interpreter):

@@ -15,7 +15,7 @@ from torch.fx import Node
 from autofix import progress
 from autofix.analysis.names import bound
 from autofix.attempt import Attempt, Examiner, Finding
-from autofix.diagnose.export import Program, export, summary
+from autofix.diagnose.export import Program, export
 from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
 from autofix.errors import InputError, is_debugging, raise_shortage
 from autofix.job import Job
@@ -32,7 +32,7 @@ from autofix.source.files import is_model_code
 from autofix.source.locate import Frame, frame_of, function_of
 from autofix.source.patchset import PatchSet
 from autofix.targets.base import all_nodes
-from autofix.torch_private import parse_stack
+from autofix.torch_private import parse_stack, summary
 from autofix.verification.devices import compare_elsewhere
 from autofix.verification.suite import Case, Suite
 

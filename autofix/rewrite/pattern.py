@@ -8,11 +8,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
-from autofix.diagnose.obstacle import Kind
+from autofix.diagnose.obstacle import Kind, Obstacle
+from autofix.torch_private import Cause
 
 if TYPE_CHECKING:
     from autofix.rewrite.edit import Edit
     from autofix.rewrite.site import Site
+
+__all__ = ["EXPORTING", "LAST_RESORT", "Cause", "Decline", "Example", "Kind", "Pattern"]
 
 
 class Decline(Exception):
@@ -42,6 +45,8 @@ class Pattern:
     rank: ClassVar[int]
     """Lower ranks are tried first. From LAST_RESORT on, only after every frame of the stack has had its turn."""
     kinds: ClassVar[tuple[Kind, ...]] = (Kind.DATA, Kind.GUARD, Kind.TRACE, Kind.MISMATCH)
+    causes: ClassVar[tuple[Cause, ...]] = tuple(Cause)
+    """The pattern is asked only about a blocker that has one of its `kinds` and one of these causes."""
     emits: ClassVar[tuple[str, ...]] = ()
     """`LOOP` or `COND` of `autofix.targets.base`, which steer the choice for a back end."""
     works_at_source: ClassVar[bool] = False
@@ -49,6 +54,9 @@ class Pattern:
     examples: ClassVar[tuple[Example, ...]]
     after: ClassVar[str]
     """What the first example becomes."""
+
+    def answers(self, obstacle: Obstacle) -> bool:
+        return obstacle.kind in self.kinds and obstacle.cause in self.causes
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         """Yield edits, best first; yield none if the code is of another kind. Never change the site."""

@@ -16,7 +16,6 @@ from torch import nn
 
 from autofix import progress
 from autofix.diagnose.divergence import tests_in
-from autofix.diagnose.export import summary
 from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
 from autofix.diagnose.untried import validating_tests
 from autofix.errors import raise_shortage
@@ -29,7 +28,7 @@ from autofix.scripts.calls import ExportCall, Lend
 from autofix.source.locate import Frame
 from autofix.source.patchset import PatchSet
 from autofix.targets.base import Deployed
-from autofix.torch_private import tree_flatten, tree_unflatten
+from autofix.torch_private import summary, tree_flatten, tree_unflatten
 from autofix.verification.coverage import Watched, exercise
 from autofix.verification.devices import Elsewhere
 from autofix.verification.suite import Suite

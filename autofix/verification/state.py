@@ -14,14 +14,14 @@ from torch import nn
 
 from autofix import progress
 from autofix.diagnose.divergence import executed_functions
-from autofix.diagnose.export import Program, summary
+from autofix.diagnose.export import Program
 from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.inputs.sample import Sample
 from autofix.job import Job
 from autofix.observe.attributes import contents, is_read, same_contents
 from autofix.source.locate import Frame, frame_of
 from autofix.source.patchset import PatchSet
-from autofix.torch_private import tree_map_only
+from autofix.torch_private import summary, tree_map_only
 from autofix.verification.compare import Comparison, no_noise
 from autofix.verification.running import Runner
 from autofix.verification.suite import Suite

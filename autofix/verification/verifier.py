@@ -12,9 +12,10 @@ import torch
 from torch import nn
 
 from autofix import progress
-from autofix.diagnose.export import Program, summary
+from autofix.diagnose.export import Program
 from autofix.inputs.sample import Sample, Trait, describe
 from autofix.source.files import FunctionId
+from autofix.torch_private import summary
 from autofix.verification.compare import Comparison, Difference, Noise, flatten
 from autofix.verification.reference import Reference
 from autofix.verification.running import Outcome, Runner
