@@ -69,11 +69,11 @@ class Engine:
             found or self._fallback or self.furthest or Ending(start, Finding([Obstacle(Kind.TRACE, self.stopped_by)]))
         )
 
-    def _extend(self, attempt: Attempt, was_foreseen: bool = False) -> tuple[Ending | None, Finding]:
+    def _extend(self, attempt: Attempt) -> tuple[Ending | None, Finding]:
         """Depth first. Also returns the dead end, so that callers can tell whether they had a part in it."""
         self._spend()
-        if foreseen := self._foreseen(attempt, was_foreseen):
-            found, dead_end = self._follow(Ending(attempt, foreseen), is_foreseen=True)
+        if known := _still_blocked(attempt):
+            found, dead_end = self._follow(Ending(attempt, Finding([known])))
             if dead_end:
                 return found, dead_end
         finding = self.examiner.examine(attempt)
@@ -97,26 +97,15 @@ class Engine:
             dead_end = replace(finding, last_step=attempt.steps[-1] if attempt.steps else None)
         return found, dead_end
 
-    def _follow(self, ending: Ending, is_foreseen: bool = False) -> tuple[Ending | None, Finding | None]:
+    def _follow(self, ending: Ending) -> tuple[Ending | None, Finding | None]:
         """Try the rewrites for a blocker in turn. The finding is None if there are none."""
         dead_end = None
         for candidate in self._candidates(ending):
-            found, dead_end = self._extend(candidate, is_foreseen)
+            found, dead_end = self._extend(candidate)
             if found or not dead_end.may_stem_from(candidate.steps[-1]):
                 return found, dead_end
         # Every rewrite failed, so the fix that led to this blocker is suspect too.
         return None, dead_end and replace(dead_end, obstacles=[*dead_end.obstacles, *ending.finding.obstacles])
-
-    def _foreseen(self, attempt: Attempt, was_foreseen: bool) -> Finding | None:
-        """A blocker that the last fix is sure to have left, or the next of several. Knowing it saves an export."""
-        if not attempt.steps or not (was_foreseen or attempt.steps[-1].edit.has_sequel):
-            return None
-        key = attempt.steps[-1].function
-        frame = frame_of(key, attempt.patches.function(key))
-        site = Site(self._suite, attempt.patches, Obstacle(Kind.TRACE, "", (frame,)), frame, attempt.spec)
-        for node, kind, message in (each for pattern in self._patterns for each in pattern.foresee(site)):
-            return Finding([Obstacle(kind, message, (frame_of(key, node),))])
-        return None
 
     def _spend(self) -> None:
         self._rounds += 1
@@ -182,6 +171,20 @@ class Engine:
             if is_debugging():
                 raise
             ending.declined.setdefault(pattern.name, f"it failed on this code ({type(error).__name__}: {error})")
+
+
+def _still_blocked(attempt: Attempt) -> Obstacle | None:
+    """Return the blocker that the last fix says it has left, at its place in the new code."""
+    if not attempt.steps or not (step := attempt.steps[-1]).edit.still_blocked:
+        return None
+    wanted = ast.unparse(ast.parse(step.edit.still_blocked, mode="eval"))
+    nodes = ast.walk(attempt.patches.function(step.function))
+    found = [node for node in nodes if isinstance(node, ast.expr) and ast.unparse(node) == wanted]
+    if len(found) != 1:
+        return None
+    frame = frame_of(step.function, found[0])
+    inner = attempt.patches.source(step.function.path).function_at(frame.line) or step.function
+    return Obstacle(Kind(step.blocker.kind), step.blocker.message, (replace(frame, function=inner),))
 
 
 def _goes_nowhere(attempt: Attempt, pattern: Pattern, site: Site) -> bool:

@@ -36,8 +36,8 @@ class Edit:
     """What only samples have shown. Any of these makes the verdict `inconclusive`."""
     notes: list[str] = field(default_factory=list)
     refinement: Refinement | None = None
-    has_sequel: bool = False
-    """Whether it often leaves blockers in the function that `Pattern.foresee` finds without an export."""
+    still_blocked: str = ""
+    """For a fix that only prepares another: the code of an expression that is sure to block. It saves an export."""
     tracing_test: str = EXPORTING
     """What the target has in place of `torch.compiler.is_exporting()`."""
     sides: dict[ast.AST, str] = field(default_factory=dict)
@@ -48,6 +48,13 @@ class Edit:
         indent = self.source.newline + self.source.indent_of(node.lineno)
         text = code if '"""' in code or "'''" in code else indent.join(code.splitlines())
         self._splices.append((*self.source.span(node), text))
+        return self
+
+    def replace_all(self, new: Mapping[ast.AST, str]) -> Edit:
+        """Replace expressions and statements. Where one holds another, the outer one counts."""
+        for node, code in new.items():
+            assert isinstance(node, ast.stmt | ast.expr)
+            self.replace_statements(node, node, code) if isinstance(node, ast.stmt) else self.replace(node, code)
         return self
 
     def insert_at(self, node: ast.expr, code: str) -> Edit:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -61,10 +60,6 @@ class Pattern:
     def rewrite(self, site: Site) -> Iterator[Edit]:
         """Yield edits, best first; yield none if the code is of another kind. Never change the site."""
         raise NotImplementedError
-
-    def foresee(self, site: Site) -> Iterator[tuple[ast.expr, Kind, str]]:
-        """Blockers in the site's function that need no export to be sure of: each with its kind and message."""
-        return iter(())
 
     @property
     def explanation(self) -> str:

@@ -1,7 +1,7 @@
 """Cuts the helpers that a patch copies into a file down to what that file needs.
 
 A helper's template marks optional code with tests of `NEEDS.feature`. A parameter that no call passes is replaced by
-its default. Tests that are then constant go, with the code that they skip.
+its default, and one that every call passes is not None. Tests that are then constant go, with the code that they skip.
 """
 
 from __future__ import annotations
@@ -38,7 +38,8 @@ def used_helpers(templates: Mapping[str, str], tree: ast.Module, needs: frozense
         if mentions := [node for node in nodes if isinstance(node, ast.Name) and node.id == name]:
             calls = [node for node in nodes if isinstance(node, ast.Call) and node.func in mentions]
             unused = _unpassed(template, calls) if len(calls) == len(mentions) else frozenset()
-            found[name] = specialised(template, unused, needs)
+            is_direct = len(calls) == len(mentions) and not any(name in code for code in found.values())
+            found[name] = specialised(template, unused, needs | _always_passed(template, calls if is_direct else []))
             users.append(ast.parse(found[name]))
     return dict(reversed(found.items()))
 
@@ -47,10 +48,11 @@ def features_of(function: ast.FunctionDef, template: str) -> frozenset[str] | No
     """Return the features with which the template gives this function, or None if it never does."""
     kept = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
     unused, features = frozenset(_optional(template).keys() - kept), sorted({*re.findall(r"NEEDS\.(\w+)", template)})
+    features += [f"{name} is given" for name in kept if re.search(rf"\b{name} is (not )?None", template)]
     for count in range(len(features) + 1):
         for needs in map(frozenset, itertools.combinations(features, count)):
             if ast.dump(ast.parse(specialised(template, unused, needs)).body[0]) == ast.dump(function):
-                return needs
+                return frozenset(filter(str.isidentifier, needs))
     return None
 
 
@@ -62,14 +64,22 @@ def _signature(template: str) -> ast.arguments:
 
 @functools.cache
 def _optional(template: str) -> dict[str, str]:
-    """Return the default of each parameter that has one and is never rebound."""
+    """Return the default of each parameter that has one, is never rebound, and would leave no `x[:0]` or `x + 0`."""
     given, nodes = _signature(template), list(ast.walk(ast.parse(template)))
     pairs = [*zip(given.args[::-1], given.defaults[::-1]), *zip(given.kwonlyargs, given.kw_defaults)]
     defaults = {each.arg: ast.unparse(default).replace("'", '"') for each, default in pairs if default}
     defaults |= {given.vararg.arg: "()"} if given.vararg else {}
     bindings = [node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
     bindings += [node.arg for node in nodes if isinstance(node, ast.arg)]
+    guarded = {inner for node in nodes if isinstance(node, ast.If) for inner in ast.walk(node)}
+    sums = (node for node in nodes if isinstance(node, ast.Slice | ast.BinOp) and node not in guarded)
+    bindings += [each.id for node in sums for each in ast.iter_child_nodes(node) if isinstance(each, ast.Name)]
     return {name: code for name, code in defaults.items() if bindings.count(name) == 1}
+
+
+def _always_passed(template: str, calls: list[ast.Call]) -> set[str]:
+    keywords = [{each.arg for each in call.keywords if ast.unparse(each.value) != "None"} for call in calls]
+    return {f"{name} is given" for name in _optional(template) if calls and all(name in each for each in keywords)}
 
 
 def _unpassed(template: str, calls: list[ast.Call]) -> frozenset[str]:
@@ -86,7 +96,7 @@ def _unpassed(template: str, calls: list[ast.Call]) -> frozenset[str]:
 
 @functools.lru_cache(maxsize=512)
 def specialised(template: str, unused: frozenset[str], needs: frozenset[str]) -> str:
-    if not unused and "NEEDS" not in template:
+    if not unused and not needs and "NEEDS" not in template:
         return template
     defaults = {name: code for name, code in _optional(template).items() if name in unused}
     return cst.parse_module(template).visit(_Folder(defaults, needs)).code
@@ -117,6 +127,15 @@ class _Folder(cst.CSTTransformer):
     def leave_Attribute(self, old: cst.Attribute, new: cst.Attribute) -> Any:
         is_feature = m.matches(old.value, m.Name("NEEDS"))
         return cst.Name(str(old.attr.value in self._needs)) if is_feature else new.with_changes(attr=old.attr)
+
+    def leave_Comparison(self, old: cst.Comparison, new: cst.Comparison) -> Any:
+        name, _, rest = cst.Module([]).code_for_node(old).strip("()").partition(" is ")
+        is_given = f"{name} is given" in self._needs and rest in ("None", "not None")
+        return cst.Name(str(rest != "None")) if is_given else new
+
+    def leave_FunctionDef(self, old: cst.FunctionDef, new: cst.FunctionDef) -> Any:
+        is_same = new.params.deep_equals(old.params)
+        return new if is_same else new.with_changes(whitespace_before_params=cst.SimpleWhitespace(""))
 
     def visit_Parameters(self, node: cst.Parameters) -> bool:
         return False
@@ -154,34 +173,44 @@ class _Folder(cst.CSTTransformer):
     def leave_IfExp(self, old: cst.IfExp, new: cst.IfExp) -> Any:
         if (test := _value(new.test)) is _UNKNOWN:
             return new
-        chosen = new.body if test else new.orelse
-        return chosen.with_changes(lpar=[*new.lpar, *chosen.lpar], rpar=[*chosen.rpar, *new.rpar])
+        return _in_place_of(new, new.body if test else new.orelse)
 
     def leave_BooleanOperation(self, old: cst.BooleanOperation, new: cst.BooleanOperation) -> Any:
-        """Templates use `and` and `or` with a constant only for their truth."""
         is_and, left, right = isinstance(new.operator, cst.And), _value(new.left), _value(new.right)
         if left is not _UNKNOWN:
             chosen = new.right if bool(left) == is_and else new.left
-        elif right is not _UNKNOWN and bool(right) == is_and:
+        elif right is is_and:  # templates use such a test only for its truth
             chosen = new.left
         else:
             return new
-        return chosen.with_changes(lpar=new.lpar, rpar=new.rpar) if new.lpar or m.matches(chosen, _BARE) else chosen
+        return _in_place_of(new, chosen)
 
     def leave_If(self, old: cst.If, new: cst.If) -> Any:
+        """Leave `if True:` for the enclosing block to flatten, since an `elif` cannot become several statements."""
+        if _is_settled(new.orelse):
+            new = new.with_changes(orelse=cst.Else(new.orelse.body))  # type: ignore[union-attr]
         if (test := _value(new.test)) is _UNKNOWN:
             return new
         if not test and isinstance(new.orelse, cst.If):
-            return new.orelse
+            return new.orelse.with_changes(leading_lines=new.leading_lines)
         chosen: Any = new.body if test else new.orelse and new.orelse.body
-        if not chosen:
-            return cst.RemoveFromParent()
-        first, *rest = chosen.body
-        return cst.FlattenSentinel([first.with_changes(leading_lines=[*new.leading_lines, *first.leading_lines]), *rest])
+        return cst.If(cst.Name("True"), chosen, leading_lines=new.leading_lines) if chosen else cst.RemoveFromParent()
 
     def leave_IndentedBlock(self, old: cst.IndentedBlock, new: cst.IndentedBlock) -> Any:
-        returns = [m.matches(each, m.SimpleStatementLine([m.Return()])) for each in new.body]
-        return new.with_changes(body=new.body[: returns.index(True) + 1]) if any(returns) else new
+        body: list[Any] = []
+        for statement in new.body:
+            first, *rest = statement.body.body if _is_settled(statement) else [statement]  # type: ignore[attr-defined]
+            body += [first.with_changes(leading_lines=statement.leading_lines or first.leading_lines), *rest]  # type: ignore[attr-defined]
+            if m.matches(body[-1], m.SimpleStatementLine([m.Return()])):
+                break
+        return new.with_changes(body=body)
 
 
-_BARE = m.Call() | m.Name() | m.Comparison()
+def _is_settled(statement: Any) -> bool:
+    return statement is not None and m.matches(statement, m.If(m.Name("True")))
+
+
+def _in_place_of(old: cst.BaseExpression, new: cst.BaseExpression) -> cst.BaseExpression:
+    if isinstance(new, cst.Call | cst.Name | cst.Attribute | cst.Subscript | cst.ListComp):
+        return new.with_changes(lpar=[], rpar=[])
+    return new.with_changes(lpar=old.lpar, rpar=old.rpar) if old.lpar and not isinstance(new, cst.Tuple) else new

@@ -11,6 +11,8 @@ import libcst as cst
 
 from autofix.source.files import SourceFile
 
+LINE_LENGTH = 120
+
 
 class _DefaultStyle(cst.CSTTransformer):
     def leave_IndentedBlock(self, original_node: cst.IndentedBlock, updated_node: cst.IndentedBlock) -> cst.BaseSuite:
@@ -38,6 +40,15 @@ def restyle(code: str, indent: str = "", step: str = "    ", newline: str = "\n"
 def block(header: str, *parts: str, comment: str = "") -> str:
     """Return a compound statement with `parts` as its body; empty parts are left out."""
     return f"{header}:{f'  {comment}' if comment else ''}\n{restyle(lines(*parts) or 'pass', '    ')}"
+
+
+def call_code(head: str, arguments: Sequence[str], column: int = 0) -> str:
+    """Return `head(arguments)`, wrapped as black would if it is too long for a line that starts at this column."""
+    joined = ", ".join(arguments)
+    if column + len(head) + len(joined) + 2 <= LINE_LENGTH:
+        return f"{head}({joined})"
+    parts = [joined] if column + 4 + len(joined) <= LINE_LENGTH else [f"{each}," for each in arguments]
+    return "\n    ".join([f"{head}(", *parts]) + "\n)"
 
 
 def lines(*parts: str) -> str:

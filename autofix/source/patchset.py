@@ -63,7 +63,11 @@ class PatchSet:
     ) -> PatchSet:
         """Raises SyntaxError if the text is not Python."""
         old = self.patch(path)
-        patched, templates, needs = replace(old.original, text=text), {**old.templates, **templates}, old.needs | {*needs}
+        patched, templates, needs = (
+            replace(old.original, text=text),
+            {**old.templates, **templates},
+            old.needs | {*needs},
+        )
         helpers = used_helpers(templates, patched.tree, needs)
         new = FilePatch(old.original, patched, helpers, old.needs_torch or needs_torch, templates, needs)
         return PatchSet({**self.files, path: new})

@@ -100,4 +100,4 @@ def _needs_its_form(site: Site, call: ast.Call) -> bool:
     if name == "repeat_interleave":
         repeats = argument(call, 1, "repeats")
         return repeats is not None and site.facts.is_tensor(repeats)
-    return "sort" in site.obstacle.message or "sort" not in name or argument(call, 99, "stable") is not None
+    return "sort" in site.obstacle.operator or "sort" not in name or argument(call, 99, "stable") is not None

@@ -87,10 +87,8 @@ class BranchToCond(Pattern):
     def rewrite(self, site: Site) -> Iterator[Edit]:
         if (branch := blocked_branch(site)) is None:
             return
-        cond, summary = site.helper(runtime._cond), "`{test}` picks its side through torch.cond"
+        summary = "`{test}` picks its branch through torch.cond"
         is_size_test = not site.facts.is_tensor(branch.test) or site.operation(branch.test, "any")
-        wrappers = ["", site.helper(runtime._with_unknown_sizes)] if is_size_test else [""]
-        for takes_rest, wrapper in itertools.product(ways_to_end(site, branch), wrappers):
-            edit = lower_branch(site, branch, Style(cond, summary, takes_rest=takes_rest, wrapper=wrapper))
-            edit.has_sequel = True
-            yield edit
+        for takes_rest, hides_sizes in itertools.product(ways_to_end(site, branch), (False, True)):
+            if is_size_test or not hides_sizes:
+                yield lower_branch(site, branch, Style(runtime._cond, summary, takes_rest, hides_sizes))

@@ -67,7 +67,7 @@ class BranchToSelect(Pattern):
             return
         summary = "both sides of `{test}` run, and torch.where keeps one"
         for takes_rest in ways_to_end(site, branch):
-            edit = lower_branch(site, branch, Style(site.helper(runtime._select), summary, True, takes_rest))
+            edit = lower_branch(site, branch, Style(runtime._select, summary, takes_rest))
             edit.notes.append(f"the exported program pays for both sides of `{ast.unparse(branch.test)}`")
             last = site.function if takes_rest or jumps(branch, ast.Return) else branch
             first = branch.body[0] if isinstance(branch, ast.If) else branch

@@ -3,36 +3,42 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any
 
 import torch
 
-from autofix.analysis.effects import effects_of
+from autofix.analysis.effects import Effects, effects_of
 from autofix.analysis.liveness import Liveness, always_leaves, jumps, maybe_bound_before, needed_by
 from autofix.analysis.names import COMPREHENSIONS, bound, own_nodes, parameters, read
 from autofix.analysis.variables import Variables
 from autofix.observe.facts import Value
+from autofix.patterns.branches import runtime
 from autofix.patterns.branches.predicates import Predicates, blocked_test
 from autofix.patterns.loops.collected import accept_optional_items
+from autofix.patterns.regions.crossing import ANYTHING, needs_of, needs_of_variables, shared_tensors
+from autofix.patterns.regions.legal import Legal
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline
-from autofix.rewrite.site import Site
-from autofix.source.layout import block, branch_comments, lines
+from autofix.rewrite.site import Site, atom
+from autofix.source.layout import block, branch_comments, call_code, lines
 
 
 @dataclass(frozen=True)
 class Style:
-    operator: str
-    """The name of the helper that takes the predicate and both functions."""
+    operator: Callable[..., Any]
+    """The helper that takes the test and both functions."""
     summary: str
-    may_append: bool = False
-    """Whether the helper takes lists that a side appends to."""
     takes_rest: bool = False
-    """Whether both sides run on to the end of the function, for where they leave variables of different kinds."""
-    wrapper: str = ""
-    """A helper to put around each function. The functions then get every dynamic number as an operand."""
+    """Whether both branches run on to the end of the function, for where they leave variables of different kinds."""
+    hides_sizes: bool = False
+    """Whether the functions get every tensor and dynamic number as an operand, with unbacked sizes."""
+
+    @property
+    def is_traced_apart(self) -> bool:
+        return self.operator is runtime._cond
 
 
 def blocked_branch(site: Site) -> ast.If | ast.IfExp | None:
@@ -80,60 +86,133 @@ def lower_branch(site: Site, branch: ast.If | ast.IfExp, style: Style) -> Edit:
         raise Decline("a side of the branch yields, or declares a variable global")
     if any(side and isinstance(side[-1], ast.Raise) for side in (branch.body, branch.orelse)):
         raise Decline("a side of the branch raises")
+    return _Statement(site, branch, style).lowered(edit)
 
-    returns = bool(jumps(branch, ast.Return)) or style.takes_rest
-    rest = _continuation(site, branch) if returns else []
-    sides = [[side] + ([] if always_leaves(side) else rest) for side in (branch.body, branch.orelse)]
-    bodies = [[statement for part in side for statement in part] for side in sides]
-    variables = Variables(site, branch)
-    effects = [effects_of(body, site.facts, variables.tensors) for body in bodies]
-    for each in effects:
-        # A local dict or list that a side assigns into is passed in and handed back like any variable.
-        containers = {node: name for node in each.other if (name := variables.container_assigned_by(node))}
-        each.other = [node for node in each.other if node not in containers]
-        each.rebound += containers.values()
-        if each.other or (each.grown and not style.may_append):
-            changed = ast.unparse(each.other[0]) if each.other else each.grown[0]
-            raise Decline(f"a side of the branch changes `{changed}`, which outlives it")
 
-    live = set() if returns else Liveness(site.function).after[branch]
-    results = [name for name in dict.fromkeys(effects[0].rebound + effects[1].rebound) if name in live]
-    written = list(dict.fromkeys(effects[0].written + effects[1].written))
-    grown = list(dict.fromkeys(effects[0].grown + effects[1].grown))
-    needed = set().union(*(needed_by(body, set(results)) for body in bodies))
-    if unbound := needed & set(bound(bodies[0] + bodies[1])) - maybe_bound_before(site.function, branch):
-        raise Decline(f"`{min(unbound)}` is bound on one side only")
-    everything = bodies[0] + bodies[1]
-    passed = (
-        variables.tensors
-        | {*effects[0].rebound, *effects[1].rebound, *bound(everything)}
-        | set(variables.numbers(everything, not style.wrapper))
-    )
-    operands = list(
-        dict.fromkeys([*written, *grown, *(name for name in read(everything) + results if name in needed & passed)])
-    )
+class _Statement:
+    def __init__(self, site: Site, branch: ast.If, style: Style) -> None:
+        self._site, self._branch, self._style, self._variables = site, branch, style, Variables(site, branch)
+        self._returns = bool(jumps(branch, ast.Return)) or style.takes_rest
+        rest = _continuation(site, branch) if self._returns else []
+        self._runs = [[run] + ([] if always_leaves(run) else rest) for run in (branch.body, branch.orelse)]
+        self._bodies = [[statement for run in runs for statement in run] for runs in self._runs]
+        self._code = self._bodies[0] + self._bodies[1]
+        self._containers: list[str] = []
+        first, second = map(self._effects, self._bodies)
+        live = set() if self._returns else Liveness(site.function).after[branch]
+        self._results = [name for name in dict.fromkeys(first.rebound + second.rebound) if name in live]
+        self._written = list(dict.fromkeys(first.written + second.written))
+        self._grown = list(dict.fromkeys(first.grown + second.grown))
+        self._needed = [needed_by(body, set(self._results)) for body in self._bodies]
+        if unbound := set().union(*self._needed) & set(bound(self._code)) - maybe_bound_before(site.function, branch):
+            raise Decline(f"`{min(unbound)}` is bound on one side only")
+        self._operands = self._passed()
+        self._legal = Legal(site).of(self._code) if style.is_traced_apart else {}
 
-    names = [site.fresh("if_true"), site.fresh("if_false")]
-    edit.sides[branch.test] = names[0]
-    ending = "" if returns else f"return {tuple_code(results)}"
-    functions = [
-        block(
-            f"def {name}({', '.join(operands)})",
-            site.block(side[0]),
-            closing,
-            *map(site.block, side[1:]),
-            ending,
-            comment=opening,
+    def _effects(self, body: list[ast.stmt]) -> Effects:
+        found = effects_of(body, self._site.facts, self._variables.tensors)
+        # A local dict or list that a branch assigns into is passed in and handed back like any variable.
+        containers = {node: name for node in found.other if (name := self._variables.container_assigned_by(node))}
+        found.rebound += containers.values()
+        self._containers += containers.values()
+        changed = [ast.unparse(node) for node in found.other if node not in containers]
+        if changed := changed + (found.grown if self._style.is_traced_apart else []):
+            raise Decline(f"a side of the branch changes `{changed[0]}`, which outlives it")
+        return found
+
+    def _passed(self) -> list[str]:
+        """Return the variables that the functions take as operands. They close over the others."""
+        code = [*self._code, *(ast.Name(name, ast.Load()) for name in self._results)]
+        passed = {*self._containers, *_operands_of(self._site, self._variables, code, self._style)}
+        if self._written:  # a view of what is written must not show the write early
+            passed |= self._variables.tensors
+        needed = set().union(*self._needed) & passed
+        return list(dict.fromkeys([*self._written, *self._grown, *filter(needed.__contains__, self._names())]))
+
+    def _names(self) -> list[str]:
+        return list(dict.fromkeys(read(self._code) + self._results))
+
+    def _needs(self) -> set[str]:
+        site, branch = self._site, self._branch
+        is_seen = {each.plain for each in site.facts.values(branch.test)} >= {True, False} or all(
+            any(map(site.facts.reached, body)) for body in self._bodies if body
         )
-        for name, side, (opening, closing) in zip(names, sides, branch_comments(site.source, branch))
-    ]
-    counts = [f"{option}={len(found)}" for option, found in (("written", written), ("grown", grown)) if found]
-    call = _call(site, branch, style, names, operands + counts)
-    for name in grown:
-        accept_optional_items(site, edit, name, branch)
-    statement = f"return {call}" if returns else f"{tuple_code(results)} = {call}" if results else call
-    last = site.siblings(branch)[-1] if returns else branch
-    return edit.replace_statements(branch, last, lines(functions[0] + "\n", functions[1] + "\n", statement))
+        needs = needs_of_variables(site, [*self._results, *self._operands[len(self._written + self._grown) :]])
+        if not is_seen or (self._returns and not all(map(always_leaves, self._bodies))):
+            needs |= {*ANYTHING}
+        for each in jumps(self._code, ast.Return):
+            needs |= needs_of(site.facts.values(getattr(each, "value", each)))
+        needs |= {"tuples"} if len(self._results) != 1 and not self._returns else set()
+        return needs | ({"writes", "tuples"} if self._written else set()) | ({"optional"} if self._grown else set())
+
+    def lowered(self, edit: Edit) -> Edit:
+        site, branch, definitions, functions = self._site, self._branch, [], []
+        is_plain = not site.source.comments(site.source.span(branch)[0], site.source.span(self._last())[1])
+        for index, hint in enumerate(("if_true", "if_false")):
+            if is_plain and (value := self._only_value(index)):
+                functions.append(_lambda(self._operands, value))
+            else:
+                functions.append(site.fresh(hint))
+                definitions.append(self._definition(functions[-1], index) + "\n")
+        if functions[0].isidentifier():
+            edit.sides[branch.test] = functions[0]
+        counts = {"written": len(self._written), "grown": len(self._grown)}
+        target = "return " if self._returns else f"{tuple_code(self._results)} = " if self._results else ""
+        call = _call(site, branch, self._style, functions, self._operands, self._needs(), target, counts)
+        for name in self._grown:
+            accept_optional_items(site, edit, name, branch)
+        return edit.replace_statements(branch, self._last(), lines(*definitions, call))
+
+    def _last(self) -> ast.stmt:
+        return self._site.siblings(self._branch)[-1] if self._returns else self._branch
+
+    def _final_value(self, statement: ast.stmt) -> ast.expr | None:
+        """Return the expression, if all that the statement does is to give it as the branch's result."""
+        match statement:
+            case ast.Return(value) if self._returns:
+                return value
+            case ast.Assign([ast.Name() | ast.Tuple() as target], value) if not self._returns:
+                names = [ast.unparse(each) for each in getattr(target, "elts", [target])]
+                is_whole = isinstance(value, ast.Tuple) or isinstance(target, ast.Name)
+                return value if names == self._results and is_whole else None
+        return None
+
+    def _only_value(self, index: int) -> str | None:
+        """Return the branch as one expression, unless a later fix may need to put a statement into it."""
+        site, body = self._site, self._bodies[index]
+        if not body:
+            return None if self._returns else atom(tuple_code(self._results))
+        if len(body) > 1 or (value := self._final_value(body[0])) is None or not site.facts.reached(value):
+            return None
+        for node in ast.walk(value):
+            is_open = isinstance(node, (ast.Slice, ast.NamedExpr, ast.IfExp, *COMPREHENSIONS))
+            if is_open or (isinstance(node, ast.Name) and site.facts.follows_data(node)):
+                return None
+        code = site.code(value, self._legal)
+        return None if "\n" in code or len(code) > 90 else atom(code) if isinstance(value, ast.Tuple) else code
+
+    def _definition(self, name: str, index: int) -> str:
+        site, (first, *rest), body = self._site, self._runs[index], self._bodies[index]
+        opening, closing = branch_comments(site.source, self._branch)[index]
+        # A variable that it rebinds starts from the outer one's value.
+        own = [each for each in self._names() if each in self._needed[index] and each in bound(body)]
+        parameters = [*self._operands, *(f"{each}={each}" for each in own if each not in self._operands)]
+        replace, ending = dict(self._legal), "" if self._returns else f"return {tuple_code(self._results)}"
+        if ending and body and (value := self._final_value(body[-1])) and len(body) > 1 and not closing:
+            replace[body[-1]], ending = f"return {site.code(value, self._legal)}", ""
+        parts = [site.block(first, replace), closing, *(site.block(run, replace) for run in rest), ending]
+        return block(f"def {name}({', '.join(parameters)})", *parts, comment=opening)
+
+
+def _lambda(parameters: list[str], value: str) -> str:
+    return f"{' '.join(['lambda', ', '.join(parameters)]).strip()}: {value}"
+
+
+def _operands_of(site: Site, variables: Variables, code: Sequence[ast.AST], style: Style) -> set[str]:
+    if not style.is_traced_apart:
+        return set()
+    tensors = variables.tensors if style.hides_sizes else shared_tensors(site, variables, code)
+    return tensors | set(variables.numbers(code, from_data_only=not style.hides_sizes))
 
 
 def _recurses(site: Site, node: ast.AST) -> bool:
@@ -164,26 +243,32 @@ def _continuation(site: Site, branch: ast.stmt) -> list[list[ast.stmt]]:
     return runs
 
 
-def _call(site: Site, branch: ast.If | ast.IfExp, style: Style, functions: list[str], operands: list[str]) -> str:
-    written = "".join(f", {each}" for each in operands if each.startswith("written="))
-    wrapped = [f"{style.wrapper}({function}{written})" if style.wrapper else function for function in functions]
-    arguments = [Predicates(site).of(branch.test).code, *wrapped, *operands]
-    call = f"{style.operator}({', '.join(arguments)})"
-    return (
-        call if len(call) < 90 else "\n    ".join([f"{style.operator}(", *(f"{each}," for each in arguments)]) + "\n)"
-    )
+def _call(
+    site: Site,
+    branch: ast.If | ast.IfExp,
+    style: Style,
+    functions: list[str],
+    operands: list[str],
+    needs: set[str],
+    target: str = "",
+    counts: dict[str, int] | None = None,
+) -> str:
+    options = [f"{option}={count}" for option, count in (counts or {}).items() if count]
+    if style.hides_sizes:
+        wrapper = site.helper(runtime._with_unknown_sizes, *ANYTHING)
+        functions = [f"{wrapper}({', '.join([function, *options])})" for function in functions]
+    operator = site.helper(style.operator, *needs, *(["operands"] if operands and style.is_traced_apart else []))
+    arguments = [Predicates(site).of(branch.test).code, *functions, *operands, *options]
+    return call_code(target + operator, arguments, branch.col_offset)
 
 
 def _lower_expression(site: Site, branch: ast.IfExp, style: Style, edit: Edit) -> Edit:
     sides = [branch.body, branch.orelse]
     variables = Variables(site, site.statement_of(branch))
-    inner = {
-        name
-        for node in site.ancestors(branch)
-        if isinstance(node, COMPREHENSIONS)
-        for name in bound(generator.target for generator in node.generators)
-    }
-    passed = variables.tensors | inner | set(variables.numbers(sides, not style.wrapper))
-    operands = [name for name in read(sides) if name in passed]
-    functions = [f"{' '.join(['lambda', ', '.join(operands)]).strip()}: {site.code(side)}" for side in sides]
-    return edit.replace(branch, _call(site, branch, style, functions, operands))
+    comprehensions = (node for node in site.ancestors(branch) if isinstance(node, COMPREHENSIONS))
+    inner = set(bound(generator.target for node in comprehensions for generator in node.generators))
+    passed = inner | _operands_of(site, variables, sides, style)
+    operands, legal = [name for name in read(sides) if name in passed], Legal(site).of(sides)
+    functions = [_lambda(operands, site.code(side, legal)) for side in sides]
+    needs = needs_of_variables(site, operands).union(*(needs_of(site.facts.values(side)) for side in sides))
+    return edit.replace(branch, _call(site, branch, style, functions, operands, needs))

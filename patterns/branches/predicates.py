@@ -12,6 +12,7 @@ import torch
 from autofix.analysis.names import loads
 from autofix.diagnose.obstacle import Kind
 from autofix.patterns.branches import runtime
+from autofix.patterns.regions.crossing import ANYTHING
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site, atom
 
@@ -179,8 +180,9 @@ class Predicates:
             dict.fromkeys(n.id for n in reads if facts.is_tensor(n) or (facts.is_number(n) and facts.follows_data(n)))
         )
         guarded = f"{site.helper(runtime._with_unknown_sizes)}(lambda {', '.join(names)}: {tail.as_flag()})"
+        cond = site.helper(runtime._cond, "operands", *ANYTHING)
         sides = [guarded, f"lambda *_: {not needs_all}"][:: 1 if needs_all else -1]
-        return Predicate(f"{site.helper(runtime._cond)}({', '.join([head.code, *sides, *names])})", False)
+        return Predicate(f"{cond}({', '.join([head.code, *sides, *names])})", False)
 
     def _guarded_tensor(self, head: Predicate, tail: Predicate, needs_all: bool) -> Predicate:
         settled = f"torch.tensor({not needs_all})"

@@ -3,53 +3,44 @@
 # mypy: ignore-errors
 import torch
 
-
-def _boxed(value):
-    """Control-flow operators pass only fresh, dense tensors, so numbers and None travel in a wrapper."""
-    if isinstance(value, torch.Tensor):
-        return value.clone(memory_format=torch.contiguous_format).reshape(-1).view(value.shape)
-    if isinstance(value, (tuple, list)):
-        return (list if isinstance(value, list) else tuple)([_boxed(item) for item in value])
-    if isinstance(value, dict):
-        return value if "<fresh>" in value else {key: _boxed(item) for key, item in value.items()}
-    if value is None:
-        return {"<none>": ()}
-    if isinstance(value, (bool, torch.SymBool)):
-        return {"<number>": torch.scalar_tensor(value, dtype=torch.bool)}
-    dtype = torch.long if isinstance(value, (int, torch.SymInt)) else torch.float64
-    return {"<number>": torch.scalar_tensor(value, dtype=dtype)}
+from autofix.patterns.regions.runtime import _fresh, _unbacked, _unboxed
+from autofix.source.helpers import NEEDS
 
 
-def _unboxed(value):
-    if isinstance(value, (tuple, list)):
-        return (list if isinstance(value, list) else tuple)([_unboxed(item) for item in value])
-    if not isinstance(value, dict):
-        return value
-    if "<flat>" in value:
-        return value["<flat>"].view([axis.shape[0] for axis in value["axes"]])
-    if "<number>" in value:
-        return value["<number>"].item()
-    return None if "<none>" in value else {key: _unboxed(item) for key, item in value.items()}
-
-
-def _cond(predicate, if_true, if_false, *operands, written=0):
-    """An `if` of which export keeps both sides. The branches may write to the first `written` operands."""
+def _cond(test, if_true, if_false, *operands, written=0):
+    """Run an `if` of which export keeps both branches."""
     if not torch.compiler.is_exporting():
-        return (if_true if predicate else if_false)(*operands)
-    traced = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, tuple, list, dict)
-    traced += (bool, float) if torch.compiler.is_dynamo_compiling() else ()  # where symbols pass for these
-    boxes = [_boxed(operand) if isinstance(operand, traced) else None for operand in operands]
+        return (if_true if test else if_false)(*operands)
+    if NEEDS.operands and NEEDS.numbers:
+        traced = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, tuple, list, dict)
+        traced += (bool, float) if torch.compiler.is_dynamo_compiling() else ()  # where symbols pass for these
+        copies = [_fresh(operand) if isinstance(operand, traced) else None for operand in operands]
+    elif NEEDS.operands:
+        copies = [_fresh(operand) for operand in operands]
+    elif NEEDS.numbers:
+        return _unboxed(torch.cond(test, lambda: _fresh(if_true()), lambda: _fresh(if_false())))
+    else:
+        return torch.cond(test, lambda: _fresh(if_true()), lambda: _fresh(if_false()))
+    if not NEEDS.numbers and not NEEDS.writes:
+        return torch.cond(test, lambda: _fresh(if_true(*copies)), lambda: _fresh(if_false(*copies)))
 
     def run(branch):
-        inputs = [operand if box is None else _unboxed(box) for operand, box in zip(operands, boxes)]
-        inputs[:written] = [tensor.clone() for tensor in inputs[:written]]
-        # Flat, since torch.cond cannot merge strides that depend on data.
-        return _boxed((branch(*inputs), [tensor.reshape(-1) for tensor in inputs[:written]]))
+        if NEEDS.numbers:
+            inputs = [operand if copy is None else _unboxed(copy) for operand, copy in zip(operands, copies)]
+        else:
+            inputs = copies
+        if not NEEDS.writes:
+            return _fresh(branch(*inputs))
+        # The branch may write to the first `written`. They come back flat, since torch.cond cannot merge their strides.
+        changed = [tensor.clone() for tensor in inputs[:written]]
+        return _fresh((branch(*changed, *inputs[written:]), [tensor.reshape(-1) for tensor in changed]))
 
-    result, updated = _unboxed(torch.cond(predicate, lambda: run(if_true), lambda: run(if_false)))
+    if not NEEDS.writes:
+        return _unboxed(torch.cond(test, lambda: run(if_true), lambda: run(if_false)))
+    result, updated = torch.cond(test, lambda: run(if_true), lambda: run(if_false))
     for tensor, value in zip(operands, updated):
         tensor.copy_(value.view(tensor.shape))
-    return result
+    return _unboxed(result) if NEEDS.numbers else result
 
 
 def _with_unknown_sizes(branch, written=0):
@@ -58,9 +49,7 @@ def _with_unknown_sizes(branch, written=0):
     def hide(tensor):
         for axis, size in enumerate(tensor.shape):
             if not torch.fx.experimental.symbolic_shapes.has_static_value(size):
-                unknown = torch.scalar_tensor(size, dtype=torch.long).item()
-                torch._check(unknown >= 0)
-                tensor = tensor.index_select(axis, torch.arange(unknown, device=tensor.device))
+                tensor = tensor.index_select(axis, torch.arange(_unbacked(size), device=tensor.device))
         return tensor
 
     def flattened(value):
@@ -72,46 +61,47 @@ def _with_unknown_sizes(branch, written=0):
     def run(*inputs):
         hidden = [hide(x) if isinstance(x, torch.Tensor) else x for x in inputs]
         result = flattened(branch(*hidden))
-        for tensor, copy in zip(inputs[:written], hidden):
-            for axis, size in enumerate(tensor.shape):
-                copy = copy.index_select(axis, torch.arange(size, device=copy.device))
-            tensor.copy_(copy)
+        if written:
+            for tensor, copy in zip(inputs[:written], hidden):
+                for axis, size in enumerate(tensor.shape):
+                    copy = copy.index_select(axis, torch.arange(size, device=copy.device))
+                tensor.copy_(copy)
         return result
 
     return run if torch.compiler.is_exporting() else branch
 
 
 def _chosen(flag, first, second):
-    if first is None and second is None:
+    if NEEDS.objects and first is None and second is None:
         return None
+    if NEEDS.objects and isinstance(first, dict):
+        return type(first)(**{key: _chosen(flag, first[key], second[key]) for key in first})
     if isinstance(first, (tuple, list)):
         return type(first)([_chosen(flag, a, b) for a, b in zip(first, second, strict=True)])
-    if isinstance(first, dict):
-        return type(first)(**{key: _chosen(flag, first[key], second[key]) for key in first})
-    if isinstance(first, torch.Tensor) or isinstance(second, torch.Tensor):
-        return torch.where(flag.to((first if isinstance(first, torch.Tensor) else second).device), first, second)
-    return torch.where(flag, _boxed(first)["<number>"], _boxed(second)["<number>"]).item()
+    if NEEDS.numbers and not isinstance(first, torch.Tensor) and not isinstance(second, torch.Tensor):
+        return torch.where(flag, _fresh(first)["<number>"], _fresh(second)["<number>"]).item()
+    return torch.where(flag.to((first if isinstance(first, torch.Tensor) else second).device), first, second)
 
 
-def _select(predicate, if_true, if_false, *operands, written=0, grown=0):
-    """An `if` that export turns into both sides and a `where`.
-
-    The branches may write to the first `written` operands, and append to the `grown` lists after those.
-    """
+def _select(test, if_true, if_false, *operands, written=0, grown=0):
+    """Run an `if` that export turns into both branches and a `where`."""
     if not torch.compiler.is_exporting():
-        return (if_true if predicate else if_false)(*operands)
-    is_tensor = isinstance(predicate, torch.Tensor)
-    flag = predicate.reshape(()).bool() if is_tensor else torch.scalar_tensor(predicate, dtype=torch.bool)
+        return (if_true if test else if_false)(*operands)
+    flag = test.reshape(()).bool() if isinstance(test, torch.Tensor) else torch.scalar_tensor(test, dtype=torch.bool)
+    if not NEEDS.writes and not NEEDS.optional:
+        return _chosen(flag, if_true(*operands), if_false(*operands))
 
+    # A branch may write to the first `written` operands, and append to the `grown` lists after those.
     def run(branch, taken):
-        inputs = [tensor.clone() for tensor in operands[:written]]
-        appended = [[] for _ in range(grown)]
-        result = branch(*inputs, *appended, *operands[written + grown :])
-        for target, items in zip(operands[written:], appended):
-            if items:
-                target.append({"items": items, "if": taken})
-        return result, inputs
+        inputs = [*[tensor.clone() for tensor in operands[:written]], *[[] for _ in range(grown)]]
+        result = branch(*inputs, *operands[len(inputs) :])
+        if NEEDS.optional:
+            for target, items in zip(operands[written:], inputs[written:]):
+                target += [{"items": items, "if": taken}] if items else []
+        return (result, inputs[:written]) if NEEDS.writes else result
 
+    if not NEEDS.writes:
+        return _chosen(flag, run(if_true, flag), run(if_false, ~flag))
     result, updated = _chosen(flag, run(if_true, flag), run(if_false, ~flag))
     for tensor, value in zip(operands, updated):
         tensor.copy_(value)

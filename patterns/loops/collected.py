@@ -11,15 +11,19 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from autofix.analysis.effects import list_growth
-from autofix.analysis.names import Code, bound, loads, own_nodes, parameters
+from autofix.analysis.liveness import jumps
+from autofix.analysis.names import Code, bound, loads, own_nodes, parameters, read
 from autofix.observe.facts import Value
 from autofix.patterns.loops import runtime
+from autofix.patterns.loops.jumps import JUMPS
 from autofix.patterns.ragged.number_lists import is_tested, rewrite_use
 from autofix.patterns.ragged.resolver import CATS, axis_of, written_axis
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Decline
 from autofix.rewrite.site import Site
 from autofix.source.locate import extent
+
+_NUMBERS = ("listed_numbers", "numbers", "tuples")
 
 
 @dataclass
@@ -132,15 +136,48 @@ def _outer_dim(site: Site, name: str) -> int | None:
     raise Decline(f"`{name}` belongs to the caller")
 
 
+def starts_as_empty_list(site: Site, name: str, loop: ast.stmt) -> bool:
+    """Tell whether the loop's own block binds the variable to `[]`, and does nothing else with it before the loop."""
+    siblings = site.siblings(loop)
+    earlier = [each for each in siblings[: siblings.index(loop)] if name in [*bound(each), *read(each)]]
+    if not earlier or not isinstance(start := earlier[-1], ast.Assign | ast.AnnAssign) or start.value is None:
+        return False
+    targets = start.targets if isinstance(start, ast.Assign) else [start.target]
+    pairs = zip(*(getattr(side, "elts", None) or [side] for side in (targets[0], start.value)))
+    return len(targets) == 1 and any(ast.unparse(a) == name and ast.unparse(b) in ("[]", "list()") for a, b in pairs)
+
+
+def sure_stacks(site: Site, name: str, loop: ast.stmt) -> list[ast.Call]:
+    """Return the list's readers if it starts empty, each stacks it, and the first is sure to run after the loop."""
+    calls = [_call_on(site, use, torch.stack) for use in _uses_after(site, name, loop)]
+    stacks, siblings = [call for call in calls if call and _stack_axis(site, call) is not None], site.siblings(loop)
+    if not stacks or stacks != calls or not starts_as_empty_list(site, name, loop) or not site.runs_once(stacks[0]):
+        return []
+    if (first := site.statement_of(stacks[0])) not in siblings:
+        return []
+    return [] if jumps(siblings[siblings.index(loop) + 1 : siblings.index(first)], *JUMPS) else stacks
+
+
+def stacked_code(site: Site, stack: ast.Call, rows: str, is_shared: bool = False) -> str:
+    """Return what the `stack` gives, from a tensor of its items."""
+    if axis := _stack_axis(site, stack):
+        return f"{rows}.movedim(0, {axis}).clone(memory_format=torch.contiguous_format)"
+    return f"{rows}.clone()" if is_shared else rows
+
+
+def _joiner(site: Site, collected: Collected) -> str:
+    return site.helper(runtime._stacked, *_NUMBERS) if collected.holds_numbers else site.helper(runtime._joined)
+
+
 def rewrite_readers(site: Site, edit: Edit, collected: Collected, joins_always: bool = False) -> None:
     """Each reader gets the list as one tensor, or as a `split` or `unbind` of one, which other patterns know."""
     dim = collected.dim
-    helper = site.helper(runtime._stacked if collected.holds_numbers else runtime._joined)
-    for read in collected.uses:
-        name = site.code(read)
+    helper = _joiner(site, collected)
+    for given in collected.uses:
+        name = site.code(given)
         forwards = f"{helper}({name}{'' if dim is None else f', {dim}'})"
-        use = _reversal(site, read) or read
-        joined = forwards if use is read else f"{forwards}.flip(0)"
+        use = _reversal(site, given) or given
+        joined = forwards if use is given else f"{forwards}.flip(0)"
         stack, cat = _call_on(site, use, torch.stack), _call_on(site, use, *CATS)
         parent = site.parents[use]
         if dim is None and (site.calls(parent, len) or is_tested(site, use)):
@@ -157,10 +194,11 @@ def rewrite_readers(site: Site, edit: Edit, collected: Collected, joins_always: 
         elif dim is None and isinstance(parent, ast.Subscript) and not isinstance(parent.slice, ast.Slice):
             edit.replace(use, joined)
         elif dim is None:
-            edit.replace(use, f"{site.helper(runtime._stacked)}({name}){'.flip(0)' * (use is not read)}.unbind()")
+            edit.replace(use, f"{site.helper(runtime._stacked)}({name}){'.flip(0)' * (use is not given)}.unbind()")
         else:
             edit.replace(
-                use, f"{joined}.split({site.helper(runtime._joined)}({collected.lengths}).tolist(), dim={dim})"
+                use,
+                f"{joined}.split({site.helper(runtime._joined, *_NUMBERS)}({collected.lengths}).tolist(), dim={dim})",
             )
 
 
@@ -172,7 +210,7 @@ def accept_optional_items(site: Site, edit: Edit, name: str, branch: ast.stmt) -
     collected = plan(site, name, loops[-1] if loops else branch)
     if collected.lengths:
         raise Decline(f"`{name}` is read item by item, and one side of the branch appends to it")
-    helper = site.helper(runtime._stacked if collected.holds_numbers else runtime._joined)
+    helper = _joiner(site, collected)
     already = [use for use in collected.uses if ast.unparse(site.parents[use]).startswith(helper)]
     collected.uses = [use for use in collected.uses if use not in already]
     rewrite_readers(site, edit, collected, joins_always=True)

@@ -115,7 +115,8 @@ def _as_loop(site: Site, node: ast.ListComp | ast.GeneratorExp) -> Edit:
             code = block(f"if {site.code(test, replace)}", code)
         code = block(f"for {site.code(generator.target, replace)} in {site.code(generator.iter, replace)}", code)
     edit = site.edit("the comprehension becomes a loop")
-    edit.has_sequel = True
+    if len(node.generators) == 1 and not any(site.frame.within(test) for test in node.generators[0].ifs):
+        edit.still_blocked = site.code(node.generators[0].iter)
     if extends or is_assigned:
         return edit.replace_statements(statement, statement, lines("" if extends else f"{name} = []", code))
     parent = site.parents[node]

@@ -4,9 +4,6 @@ import ast
 from collections.abc import Iterator
 
 from autofix.analysis.liveness import jumps
-from autofix.analysis.names import own_nodes
-from autofix.diagnose.obstacle import Kind
-from autofix.observe.probes import observable
 from autofix.patterns.loops.lowering import LoopLowering, blocked_loops
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
@@ -92,20 +89,6 @@ class LoopToWhile(Pattern):
             (state,) = _loop(step, (state,), fixed=(x,), count=x.shape[0])
             return state
         """
-
-    def foresee(self, site: Site) -> Iterator[tuple[ast.expr, Kind, str]]:
-        """A loop that every input reaches, and that runs for a varying number of rounds."""
-        for node in own_nodes(site.function.body):
-            if isinstance(node, ast.For) and not jumps(node.body, ast.Break, ast.Return):
-                source, first = node.iter, next(observable(node.body[0]), None)
-            elif isinstance(node, ast.ListComp | ast.GeneratorExp) and len(node.generators) == 1:
-                source, first = node.generators[0].iter, [*node.generators[0].ifs, node.elt][0]
-            else:
-                continue
-            entries, rounds = ({*map(len, site.facts.runs(each))} if each else set() for each in (source, first))
-            is_exported = not any(site.tells_export_apart(each) for each in site.ancestors(node))
-            if is_exported and len(entries) == 1 and len(rounds) > 1:
-                yield source, Kind.GUARD, "the loop's number of rounds follows the input"
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         for loop, items, resolver in blocked_loops(site):

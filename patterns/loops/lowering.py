@@ -5,21 +5,24 @@ from __future__ import annotations
 import ast
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 from autofix.analysis.liveness import jumps
 from autofix.analysis.names import bound, loads, own_nodes, read
 from autofix.patterns.branches.predicates import Predicate, Predicates, all_of, blocked_test
 from autofix.patterns.loops import runtime
-from autofix.patterns.loops.collected import Collected, growths_of, plan, rewrite_readers
-from autofix.patterns.loops.jumps import aftermath, stops_early, without_jumps
+from autofix.patterns.loops.collected import Collected, growths_of, plan, rewrite_readers, stacked_code, sure_stacks
+from autofix.patterns.loops.jumps import JUMPS, aftermath, stops_early, without_jumps
 from autofix.patterns.loops.state import LoopState
 from autofix.patterns.loops.tables import needs_a_round, plan_table
-from autofix.patterns.ragged.representation import Hoisted, Items, Mapped, Zipped, bindings
+from autofix.patterns.ragged.representation import Counting, Hoisted, Items, Mapped, Range, Zipped, bindings
 from autofix.patterns.ragged.resolver import Resolver
+from autofix.patterns.regions.crossing import ANYTHING, needs_of_variables, shared_tensors
+from autofix.patterns.regions.legal import Legal
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site
-from autofix.source.layout import block, lines
+from autofix.source.layout import block, call_code, lines
 from autofix.verification.suite import OBSERVED
 
 Loop = ast.For | ast.While
@@ -41,8 +44,12 @@ def blocked_loops(site: Site) -> Iterator[tuple[Loop, Items | None, Resolver]]:
                 yield loop, items, resolver
 
 
-def _tuple(names: list[str]) -> str:
+def tuple_of(names: list[str]) -> str:
     return f"({', '.join(names)}{',' * (len(names) == 1)})"
+
+
+def unpacked(names: list[str]) -> str:
+    return tuple_of(names) if len(names) < 2 else ", ".join(names)
 
 
 class LoopLowering:
@@ -54,89 +61,130 @@ class LoopLowering:
         self._replace: dict[ast.AST, str] = {}
         self._extra_state: list[str] = []
         self._lists: list[tuple[str, int | None]] = []
+        self._needs, self._row = {"tuples"}, ""
 
     def edit(self, summary: str) -> Edit:
         site, loop, state = self._site, self._loop, self._state
         edit = site.edit(summary)
-        edit.has_sequel = True
-        edit.watched.append(loop)
         exits = (site.parents[each] for each in jumps(loop.body, ast.Break, ast.Return))
-        edit.watched += [
-            each.test for each in exits if isinstance(each, ast.If) and not site.facts.is_static(each.test)
-        ]
+        edit.watched += [loop, *(x.test for x in exits if isinstance(x, ast.If) and not site.facts.is_static(x.test))]
         needs_settling, resized = state.changes()
+        self._replace = Legal(site, [*bound(loop), *state.carried]).of(loop.body)
+        index, done = self._index(), site.fresh("done") if stops_early(loop) else ""
+        count, item = self._iteration(index)
+        fixed = self._fixed(item)
+        stacks = [] if fixed else self._stacks(count)
         for name in state.grown:
-            self._take_over_list(edit, plan(site, name, loop))
+            self._take_over_list(edit, plan(site, name, loop), stacks)
         tables = [plan_table(site, name, loop) for name in state.tables]
         for table in tables:
             rewrite_readers(site, edit, table)
 
-        index, done = site.fresh("index"), site.fresh("done") if stops_early(loop) else ""
-        count, item = self._iteration(index)
-        self._before += self._hoisted.statements()
-        carried = [*state.carried, *self._extra_state, *[done] * bool(done)]
-        self._before += [f"{name} = None" for name in state.unbound] + [f"{done} = False"] * bool(done)
-        tested = [loop.test] if isinstance(loop, ast.While) else []
-        fixed = state.fixed([*loop.body, *tested], set()) + state.fixed(
-            [ast.parse(item)], set(bound(loop)) - set(bound(ast.parse(item)))
-        )
-        fixed = list(
-            dict.fromkeys([*fixed, *(name for name in self._hoisted.names.values() if name in read(ast.parse(item)))])
-        )
+        carried = [*state.carried, *self._extra_state, *([done] if done else [])]
         lists = [*(name for name, _ in self._lists), *state.tables]
-
-        step = site.fresh("step")
-        body = without_jumps(site, loop.body, done, self._replace)
-        parameters = ", ".join([index, *carried, *fixed, *lists])
-        functions = [
-            block(
-                f"def {step}({parameters})",
-                item,
-                body,
-                f"return {_tuple(carried) if len(carried) < 2 else ', '.join(carried)}",
-            )
-        ]
-        options = [f"fixed={_tuple(fixed)}"] * bool(fixed) + [f"count={count}"] * bool(count)
-        if test := self._test(done):
-            name = site.fresh("goes_on")
-            functions.append(block(f"def {name}({', '.join([*carried, *fixed])})", f"return {test}"))
-            options.append(f"test={name}")
-        options += [f"written={len(state.written)}"] * bool(state.written)
-        first_round = ""
-        if state.starts_as_none:
+        self._before += [*self._hoisted.statements(), *(f"{name} = None" for name in state.unbound)]
+        self._before += [f"{done} = False"] if done else []
+        step, results = site.fresh("step"), carried + [self._row] * bool(stacks)
+        header, body = f"def {step}({', '.join([index, *carried, *fixed, *lists])})", self._body(done)
+        functions = [block(header, item, body, f"return {unpacked(results)}") + "\n"]
+        options = {"fixed": fixed and tuple_of(fixed), "count": count, "test": self._test(done, [*carried, *fixed])}
+        options["written"] = str(len(state.written) or "")
+        if state.starts_as_none and not stacks:
             if not count:
                 raise Decline(f"`{state.starts_as_none[0]}` starts as None in a loop that may not run")
-            first_round = f"{_tuple(carried)} = {step}({', '.join(['0', *carried, *fixed, *lists])})"
-            options.append("start=1")
+            self._before.append(f"{unpacked(carried)} = {step}({', '.join(['0', *carried, *fixed, *lists])})")
+            options["start"] = "1"
         if lists:
-            dims = [*(dim for _, dim in self._lists), *(table.dim for table in tables)]
-            options += [f"lists={_tuple(lists)}", f"dims={_tuple(list(map(str, dims)))}"]
-            options += [f"tables={len(tables)}"] * bool(tables)
-            options += ["least=1"] * any([needs_a_round(site, name, loop) for name in state.tables])
-            is_over_pieces = self._items is not None and self._items.are_pieces()
-            if count and not first_round and self._trial_may_fail(index, count, item, every_case=not is_over_pieces):
-                options.append(f"trial={site.helper(runtime._shapes_only)}")
-            elif is_over_pieces and not first_round:
-                options.append("entered=True")
-        elif needs_settling and not state.starts_as_none:
-            options.append("settle=True")
+            options |= self._list_options(index, count, item, tables)
+            edit.notes.append("a loop operator copies its buffers in each iteration, so long loops can cost over 2x")
+        elif needs_settling and not state.starts_as_none and not stacks:
+            options["settle"] = "True"
 
-        runner = site.helper(runtime._collect_tables if tables else runtime._collect if lists else runtime._loop)
-        arguments = [step, _tuple(carried), *options]
+        self._needs |= needs_of_variables(site, [*state.carried, *(each for each in fixed if each in site.local_names)])
+        self._needs |= {"numbers"} if {*fixed} & self._hoisted.numbers else set()
+        self._needs |= {name for name, used in (("fixed", fixed), ("writes", state.written)) if used}
+        self._needs |= {"numbers"} if done or self._extra_state or resized else set()
+        self._needs |= {*ANYTHING} if lists or (state.unbound and not stacks) else set()
+        plain = runtime._stack_loop if stacks else runtime._loop
+        runner = site.helper(runtime._collect_tables if tables else runtime._collect if lists else plain, *self._needs)
+        arguments = [step, tuple_of(carried), *(f"{name}={code}" for name, code in options.items() if code)]
         if resized:
-            if not count and any(growth for _, growth in resized.values()):
-                arguments.append(f"most_rounds={self._most_rounds(next(iter(resized)))}")
-            arguments = [runner, repr({carried.index(name): change for name, change in resized.items()}), *arguments]
-            runner = site.helper(runtime._resizing)
-        call = f"{runner}({', '.join(arguments)})"
-        call = call if len(call) < 80 else "\n    ".join([f"{runner}(", *(f"{each}," for each in arguments)]) + "\n)"
-        call = f"{_tuple(carried) if len(carried) == 1 else ', '.join(carried)} = {call}" if carried else call
-        code = lines(
-            *(function + "\n" for function in functions), *self._before, first_round, call, aftermath(site, loop, done)
-        )
-        if lists:
-            edit.notes.append("a loop operator copies its buffers in each round, so long loops can cost more than 2x")
+            runner, arguments = self._resizing(edit, resized, carried, [runner, *arguments], count)
+        targets = carried + state.grown * bool(stacks)
+        call = call_code(f"{unpacked(targets)} = {runner}" if targets else runner, arguments, loop.col_offset)
+        code = lines(*functions, *self._before, call, aftermath(site, loop, done))
         return self._resolver.finish(edit.replace_statements(loop, loop, code))
+
+    def _index(self) -> str:
+        """Return the author's name for the count of iterations, or a new one."""
+        loop, items = self._loop, self._items
+        pairs = bindings(loop.target, items) if isinstance(loop, ast.For) and items else []
+        for part, source in pairs:
+            counts = isinstance(source, Range | Counting) and source.item(self._site, "index") == "index"
+            if counts and isinstance(part, ast.Name) and part.id not in [*bound(loop.body), *self._state.carried]:
+                return part.id
+        return self._site.fresh("index")
+
+    def _body(self, done: str) -> str:
+        return without_jumps(self._site, self._loop.body, done, self._replace)
+
+    def _fixed(self, item: str) -> list[str]:
+        """Return what the step only reads, and cannot close over."""
+        loop, state, binding = self._loop, self._state, ast.parse(item)
+        code = [*loop.body, *([loop.test] if isinstance(loop, ast.While) else [loop.iter])]
+        fixed = state.fixed(code[: len(loop.body) + isinstance(loop, ast.While)], set())
+        fixed += state.fixed([binding], set(bound(loop)) - set(bound(binding)))
+        shared = state.variables.tensors if state.written else shared_tensors(self._site, state.variables, code)
+        fixed = [name for name in fixed if name in shared or name not in state.variables.tensors]
+        sources = (node for node in ast.walk(code[-1]) if isinstance(node, ast.expr))
+        facts = self._site.facts
+        owning = {ast.unparse(node) for node in sources if facts.always(node, lambda x: x.is_tensor and not x.is_view)}
+        hoisted = [name for text, name in self._hoisted.names.items() if text not in owning]
+        return list(dict.fromkeys([*fixed, *(name for name in hoisted if name in read(binding))]))
+
+    def _stacks(self, count: str) -> list[ast.Call]:
+        """Return the readers of the loop's one list, if each iteration adds one tensor and they only stack it.
+
+        `stack` raises on an empty list, so the original runs at least one iteration.
+        """
+        site, loop, state = self._site, self._loop, self._state
+        is_backed = count and isinstance(loop, ast.For) and not site.facts.follows_data(loop.iter)
+        if len(state.grown) != 1 or state.tables or state.written or (is_backed and not stops_early(loop)):
+            return []
+        (statement, item, is_single), *others = growths_of(site, state.grown[0], site.function.body)
+        if others or not is_single or statement not in loop.body or not site.facts.is_tensor(item):
+            return []
+        if jumps(loop.body[: loop.body.index(statement)], *JUMPS) or jumps(loop.body, ast.Return) or loop.orelse:
+            return []
+        return sure_stacks(site, state.grown[0], loop)
+
+    def _list_options(self, index: str, count: str, item: str, tables: list[Collected]) -> dict[str, str]:
+        site, state = self._site, self._state
+        lists, dims = [*(name for name, _ in self._lists), *state.tables], [dim for _, dim in self._lists]
+        options = {"lists": tuple_of(lists), "dims": tuple_of([*map(str, dims), *(str(table.dim) for table in tables)])}
+        options["tables"] = str(len(tables) or "")
+        options["least"] = "1" * any([needs_a_round(site, name, self._loop) for name in state.tables])
+        is_over_pieces = self._items is not None and self._items.are_pieces()
+        if state.starts_as_none:
+            return options
+        if count and self._trial_may_fail(index, count, item, every_case=not is_over_pieces):
+            return options | {"trial": site.helper(runtime._shapes_only)}
+        return options | {"entered": "True" * is_over_pieces}
+
+    def _resizing(
+        self, edit: Edit, resized: dict[str, tuple[int, int]], carried: list[str], arguments: list[str], count: str
+    ) -> tuple[str, list[str]]:
+        sizes = []
+        for name, (axis, growth) in resized.items():
+            size = f"{name}.shape[{axis}]"
+            if growth:
+                steps = f"torch.sym_max({count or self._most_rounds(name)}, 0)"
+                size += f" + {steps}" if growth == 1 else f" + {growth} * {steps}"
+            sizes.append(f"{carried.index(name)}: ({axis}, {size})")
+            if not self._state.is_bounded(name, growth):
+                limit = f"grows by at most {growth} in each iteration" if growth else "does not grow"
+                edit.assumptions.append(f"`{name}` {limit}; the program raises otherwise")
+        return self._site.helper(runtime._resizing), [arguments[0], f"{{{', '.join(sizes)}}}", *arguments[1:]]
 
     def _trial_may_fail(self, index: str, count: str, item: str, every_case: bool) -> bool:
         """Whether a first round raises on some input for which the loop runs none."""
@@ -188,7 +236,7 @@ class LoopLowering:
         return (
             Zipped(tuple(map(self._hoist_items, items.parts)))
             if isinstance(items, Zipped)
-            else items.hoisted(self._hoisted.bind)
+            else items.hoisted(self._hoisted.bind).with_offsets(self._hoisted.bind)
         )
 
     def _binding(self, target: ast.expr, items: Items, index: str) -> str:
@@ -199,63 +247,83 @@ class LoopLowering:
                     raise Decline("the list that the loop runs over was built with variables that the loop uses too")
                 code += [self._binding(source.target, source.source, index), site.block(source.body, source.renamed)]
                 code.append(f"{site.code(part)} = {site.code(source.element, source.renamed)}")
-            else:
+            elif (
+                ast.unparse(part) not in (index, "_")
+                or ast.unparse(part) in read(self._loop.body)
+                and source.item(site, index) != index
+            ):
                 code.append(f"{site.code(part)} = {source.item(site, index)}")
         return lines(*code)
 
-    def _test(self, done: str) -> str:
+    def _test(self, done: str, parameters: list[str]) -> str:
         parts = [Predicate(f"torch.sym_not({done})", False)] if done else []
         if isinstance(self._loop, ast.While) and not isinstance(self._loop.test, ast.Constant):
             parts.append(Predicates(self._site, self._replace).of(self._loop.test))
-        return all_of(parts).code if parts else ""
+        return f"lambda {', '.join(parameters)}: {all_of(parts).code}" if parts else ""
 
-    def _take_over_list(self, edit: Edit, collected: Collected) -> None:
+    def _take_over_list(self, edit: Edit, collected: Collected, stacks: list[ast.Call]) -> None:
         """Inside the loop the list holds one round's items only, so its length and its last item become state."""
         site, loop, name = self._site, self._loop, collected.name
         growths = growths_of(site, name, loop.body)
-        growing = {node for statement, operand, _ in growths for node in loads(statement) if node not in loads(operand)}
-        count = last = ""
-        for use in loads([*loop.body, *([loop.test] if isinstance(loop, ast.While) else [])]):
-            parent = site.parents[use]
-            if use.id != name or use in growing:
-                continue
-            if site.calls(parent, len):
-                self._replace[parent] = count = count or site.fresh(f"{name}_count")
-            elif (
-                isinstance(parent, ast.Subscript)
-                and ast.unparse(parent.slice) == "-1"
-                and isinstance(parent.ctx, ast.Load)
-            ):
-                self._replace[parent] = last = last or site.fresh(f"{name}_last")
-            else:
-                raise Decline(f"the loop reads `{name}` while it grows")
-        self._before += [f"{count} = len({name})"] * bool(count) + [f"{last} = {name}[-1] if {name} else None"] * bool(
-            last
-        )
-        self._extra_state += filter(None, (count, last))
+        count, last = self._list_state(name, growths)
+        if stacks:
+            statement, item, _ = growths[0]
+            self._row = last or site.fresh("row")
+            self._replace[statement] = lines(
+                f"{self._row} = {site.code(item, self._replace)}", count and f"{count} += 1"
+            )
+            for call in stacks:
+                edit.replace(call, stacked_code(site, call, name, is_shared=len(stacks) > 1))
+            return
         self._lists.append((name, collected.dim))
-
+        self._needs |= {"listed_numbers"} if collected.holds_numbers or collected.lengths else set()
         for statement, operand, is_single in growths if count or last or collected.lengths else ():
-            listed = None if is_single else site.operation(operand, "tolist")
-            if listed and site.facts.rank(listed.args[0]) == 1:
-                added, helper = site.fresh("added"), site.helper(runtime._extended)
-                self._replace[statement] = lines(
-                    f"{added} = {site.code(listed.args[0], self._replace)}",
-                    f"{last} = {helper}({name}, {added}, {last})" if last else f"{helper}({name}, {added})",
-                    f"{count} += {added}.shape[0]" * bool(count),
-                )
-                continue
-            if not is_single and not isinstance(operand, ast.List):
-                raise Decline(f"the loop extends `{name}` by several items and also needs them one by one")
-            item, code = last or site.fresh("item"), []
-            for value in [operand] if is_single else operand.elts:  # type: ignore[attr-defined]
-                code += [f"{item} = {site.code(value, self._replace)}", f"{name}.append({item})"]
-                code += [f"{count} += 1"] * bool(count)
-                code += [f"{collected.lengths}.append({item}.shape[{collected.dim}])"] * bool(collected.lengths)
-            self._replace[statement] = lines(*code)
+            self._replace[statement] = self._counted_growth(collected, operand, is_single, count, last)
         if collected.lengths:
             if len(growths_of(site, name, site.function.body)) > len(growths):
                 raise Decline(f"`{name}` also grows outside the loop, and is read item by item")
             self._before.append(f"{collected.lengths} = [item.shape[{collected.dim}] for item in {name}]")
             self._lists.append((collected.lengths, None))
         rewrite_readers(site, edit, collected)
+
+    def _list_state(self, name: str, growths: list[tuple[Any, ast.expr, bool]]) -> tuple[str, str]:
+        """Return the variables for the list's length and last item, each only if the loop reads it."""
+        site, loop, count, last = self._site, self._loop, "", ""
+        growing = {node for statement, operand, _ in growths for node in loads(statement) if node not in loads(operand)}
+        tested = [loop.test] if isinstance(loop, ast.While) else []
+        for use in (each for each in loads([*loop.body, *tested]) if each.id == name and each not in growing):
+            parent = site.parents[use]
+            if site.calls(parent, len):
+                self._replace[parent] = count = count or site.fresh(f"{name}_count")
+            elif isinstance(parent, ast.Subscript) and ast.unparse(parent) == f"{name}[-1]" and not _is_stored(parent):
+                self._replace[parent] = last = last or site.fresh(f"{name}_last")
+            else:
+                raise Decline(f"the loop reads `{name}` while it grows")
+            for outer in list(site.ancestors(parent))[1:]:
+                self._replace.pop(outer, None)
+        self._before += [count and f"{count} = len({name})", last and f"{last} = {name}[-1] if {name} else None"]
+        self._extra_state += filter(None, (count, last))
+        self._needs |= {*ANYTHING} if last else set()
+        return count, last
+
+    def _counted_growth(self, collected: Collected, operand: ast.expr, is_single: bool, count: str, last: str) -> str:
+        site, name = self._site, collected.name
+        listed = None if is_single else site.operation(operand, "tolist")
+        if listed and site.facts.rank(listed.args[0]) == 1:
+            added, helper = site.fresh("added"), site.helper(runtime._extended)
+            return lines(
+                f"{added} = {site.code(listed.args[0], self._replace)}",
+                f"{last} = {helper}({name}, {added}, {last})" if last else f"{helper}({name}, {added})",
+                count and f"{count} += {added}.shape[0]",
+            )
+        if not is_single and not isinstance(operand, ast.List):
+            raise Decline(f"the loop extends `{name}` by several items and also needs them one by one")
+        item, code = last or site.fresh("item"), []
+        for value in [operand] if is_single else operand.elts:  # type: ignore[attr-defined]
+            code += [f"{item} = {site.code(value, self._replace)}", f"{name}.append({item})", count and f"{count} += 1"]
+            code += [collected.lengths and f"{collected.lengths}.append({item}.shape[{collected.dim}])"]
+        return lines(*code)
+
+
+def _is_stored(node: ast.Subscript) -> bool:
+    return not isinstance(node.ctx, ast.Load)

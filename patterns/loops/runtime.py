@@ -3,27 +3,19 @@
 # mypy: ignore-errors
 import torch
 
-from autofix.patterns.branches.runtime import _boxed, _unboxed
-
-
-def _unknown(number):
-    """The number, hidden from export so that it draws no conclusions from the example."""
-    hidden = torch.scalar_tensor(number, dtype=torch.long).item()
-    torch._check(hidden >= 0)
-    return hidden
+from autofix.patterns.regions.runtime import _fresh, _unbacked, _unboxed
+from autofix.source.helpers import NEEDS
 
 
 def _settled(before, after):
-    """A loop's initial value in the type and shape that its rounds give it."""
+    """Return a loop's initial value in the type and shape that an iteration gives it."""
     if isinstance(after, (tuple, list)):
         before = [None] * len(after) if before is None else before
         return (list if isinstance(after, list) else tuple)([_settled(b, a) for b, a in zip(before, after)])
     if isinstance(after, torch.Tensor):
-        if isinstance(before, torch.Tensor):
-            return before.to(after.dtype).expand(after.shape)
         zeros = torch.zeros(after.shape, dtype=after.dtype, device=after.device)
         return zeros if before is None else (zeros + before).to(after.dtype)
-    if isinstance(after, (float, torch.SymFloat)):
+    if NEEDS.numbers and isinstance(after, (float, torch.SymFloat)):
         return torch.sym_float(0 if before is None else before)
     return after if before is None else before
 
@@ -33,7 +25,7 @@ def _shapes_only(one_round, values):
 
     Export drops from a side of `torch.cond` what its result does not need. Rows that vary in number come back as none.
     """
-    boxed, is_static = _boxed(values), torch.fx.experimental.symbolic_shapes.has_static_value
+    boxed, is_static = _fresh(values), torch.fx.experimental.symbolic_shapes.has_static_value
 
     def blank(value):
         if isinstance(value, (tuple, list)):
@@ -43,9 +35,9 @@ def _shapes_only(one_round, values):
         return torch.zeros(value.shape, dtype=value.dtype, device=value.device)
 
     def side():
-        after, rows = one_round(_unknown(0), _unboxed(_boxed(_unboxed(boxed))))
+        after, rows = one_round(_unbacked(0), _unboxed(_fresh(_unboxed(boxed))))
         rows = [part if is_static(part.shape[0]) else part.new_zeros(0, *part.shape[1:]) for part in rows]
-        return blank(_boxed((after, rows)))
+        return blank(_fresh((after, rows)))
 
     return _unboxed(torch.cond(torch.ones((), dtype=torch.bool), side, side))
 
@@ -68,57 +60,102 @@ def _keeping_sizes(step):
 
 
 def _loop(step, state, fixed=(), count=None, test=None, written=0, start=0, settle=False):
-    """`state = step(index, *state, *fixed)`, for `count` rounds or while `test` holds; a loop operator under export.
-
-    `step` may write to the first `written` tensors of the state. With `settle`, the state changes type in round one.
-    """
+    """Run `state = step(index, *state)` in a loop that export keeps."""
     if not torch.compiler.is_exporting():
         index = start
         while (count is None or index < count) and (test is None or test(*state, *fixed)):
             state, index = step(index, *state, *fixed), index + 1
         return state
-    initial, constants, limit = state, _boxed(fixed), _boxed(count)
+    if NEEDS.writes:
+        targets = state[:written]  # `step` writes to these in place
     if settle:
-        state = _settled(state, step(_unknown(start), *_unboxed(_boxed(state)), *fixed))
+        copies = _unboxed(_fresh(state)) if NEEDS.numbers else _fresh(state)
+        state = _settled(state, step(start if count is None else _unbacked(start), *copies, *fixed))
+    if count is not None:
+        limit = torch.scalar_tensor(count, dtype=torch.long)
+    if NEEDS.fixed:
+        constants = _fresh(fixed)
 
-    def goes_on(index, carried):
-        flag = torch.ones((), dtype=torch.bool) if "<none>" in limit else index < limit["<number>"]
-        if test is not None:
-            result = test(*_unboxed(carried), *_unboxed(constants))
-            is_tensor = isinstance(result, torch.Tensor)
-            flag = flag & (result.reshape(()) if is_tensor else torch.scalar_tensor(result, dtype=torch.bool))
-        return flag
+    def goes_on(index, state):
+        if test is None:
+            return index >= 0 if count is None else index < limit
+        if NEEDS.fixed:
+            state = (*state, *constants)
+        flag = test(*(_unboxed(state) if NEEDS.numbers else state))
+        flag = flag.reshape(()) if isinstance(flag, torch.Tensor) else torch.scalar_tensor(flag, dtype=torch.bool)
+        return flag if count is None else flag & (index < limit)
 
-    def body(index, carried):
-        position, values = index.item(), _unboxed(carried)
+    def body(index, state):
+        position = index.item()
         torch._check(position >= 0)
-        values = [value.clone() if place < written else value for place, value in enumerate(values)]
-        return index + 1, _boxed(tuple(step(position, *values, *_unboxed(constants))))
+        if NEEDS.writes:
+            state = (*[tensor.clone() for tensor in state[:written]], *state[written:])
+        if NEEDS.fixed:
+            state = (*state, *constants)
+        return index + 1, _fresh(tuple(step(position, *(_unboxed(state) if NEEDS.numbers else state))))
 
-    first = torch.scalar_tensor(start, dtype=torch.long)
-    state = _unboxed(torch.while_loop(goes_on, body, (first, _boxed(tuple(state))))[1])
-    return tuple([initial[place].copy_(value) if place < written else value for place, value in enumerate(state)])
+    state = torch.while_loop(goes_on, body, (torch.scalar_tensor(start, dtype=torch.long), _fresh(tuple(state))))[1]
+    if NEEDS.writes:
+        state = (*[target.copy_(value) for target, value in zip(targets, state)], *state[written:])
+    return _unboxed(state) if NEEDS.numbers else state
+
+
+def _stack_loop(step, state, count=None, test=None):
+    """Run `*state, row = step(index, *state)` in a loop that export keeps. Return the state, and the rows stacked."""
+    if not torch.compiler.is_exporting():
+        rows = []
+        while (count is None or len(rows) < count) and (test is None or test(*state)):
+            *state, row = step(len(rows), *state)
+            rows.append(row)
+        return *state, torch.stack(rows)
+    if count is not None:
+        limit = torch.scalar_tensor(count, dtype=torch.long)
+        torch._check(count >= 1)
+
+    def goes_on(index, state, *_):
+        if test is None:
+            return index < limit
+        flag = test(*(_unboxed(state) if NEEDS.numbers else state))
+        flag = flag.reshape(()) if isinstance(flag, torch.Tensor) else torch.scalar_tensor(flag, dtype=torch.bool)
+        return flag if count is None else flag & (index < limit)
+
+    def body(index, state, *buffers):
+        position = index.item()
+        torch._check(position >= 0)
+        *state, row = step(position, *(_unboxed(state) if NEEDS.numbers else state))
+        return index + 1, _fresh(state), *[x.index_copy(0, index[None].to(x.device), row[None]) for x in buffers]
+
+    *state, first = step(0, *state)
+    start = torch.ones((), dtype=torch.long), _fresh(state)
+    size = torch.while_loop(goes_on, body, start)[0].item() if count is None else count
+    if count is None:
+        torch._check(size >= 1)
+    used, state, rows = torch.while_loop(goes_on, body, (*start, _fresh(first.expand(size, *first.shape))))
+    if count is not None and test is not None:
+        rows = rows.index_select(0, torch.arange(_unbacked(used.item(), 1), device=rows.device))
+    return *(_unboxed(state) if NEEDS.numbers else state), rows
 
 
 def _joined(items, dim=None):
-    """`torch.cat(items, dim)`, or `torch.stack(items)` without `dim`, for a list that exported control flow filled."""
+    """Join the items of a list that may hold whole blocks of rows."""
+    if not NEEDS.optional and not NEEDS.listed_numbers:
+        if dim is None:
+            return torch.cat([item["rows"] if isinstance(item, dict) else item[None] for item in items])
+        return torch.cat(items, dim)
     parts = []
     for item in items:
         if isinstance(item, dict) and "rows" in item:
             parts.append(item["rows"])
-        elif isinstance(item, dict):
+        elif NEEDS.optional and isinstance(item, dict):
             rows = _joined(item["items"], dim)
             kept = (item["if"].long() * rows.shape[dim or 0]).item()
             torch._check(kept >= 0)
             parts.append(rows.index_select(dim or 0, torch.arange(kept, device=rows.device)))
-        elif isinstance(item, torch.Tensor):
-            parts.append(item[None] if dim is None else item)
-        elif isinstance(item, tuple):
-            parts.append(_joined(item)[None])
+        elif NEEDS.listed_numbers and not isinstance(item, torch.Tensor):
+            parts.append((_joined(item) if isinstance(item, tuple) else _fresh(item)["<number>"])[None])
         else:
-            parts.append(_boxed(item)["<number>"][None])
-    device = parts[0].device
-    return torch.cat([part if part.device == device else part.to(device) for part in parts], dim or 0)
+            parts.append(item[None] if dim is None else item)
+    return torch.cat([part.to(parts[0].device) for part in parts] if NEEDS.listed_numbers else parts, dim or 0)
 
 
 def _stacked(items):
@@ -169,21 +206,21 @@ def _collect(
         return (*after, filled)
 
     # A round outside the loop gives the items' shapes. Unless each round adds as many, a first pass counts them.
-    copies = _unboxed(_boxed(state))
+    copies = _unboxed(_fresh(state))
     values = (*(state if entered else copies)[:written], *copies[written:], *fixed)
-    after, samples = one_round(_unknown(0), values) if trial is None else trial(one_round, values)
+    after, samples = one_round(_unbacked(0), values) if trial is None else trial(one_round, values)
     is_static = torch.fx.experimental.symbolic_shapes.has_static_value
     is_regular = count is not None and all([is_static(part.shape[0]) and part.shape[0] > 0 for part in samples])
     totals = [torch.sym_max(count - start, 0) * part.shape[0] for part in samples] if is_regular else None
     if is_regular:  # torch would assume that a derived size, such as `n - 1`, is not 1
         is_known = torch.fx.experimental.symbolic_shapes.statically_known_true
-        totals = [total if is_static(total) or is_known(total >= 2) else _unknown(total) for total in totals]
+        totals = [total if is_static(total) or is_known(total >= 2) else _unbacked(total) for total in totals]
     if entered:
         state, start, used = (*state[:written], *after[written:]), 1, [part.shape[0] for part in samples]
     else:  # It was only a trial, which decomposing drops.
         state, used = (*state[:written], *_settled(state[written:], after[written:])), [0] * len(dims)
     if not is_regular:
-        totals = _loop(counting, (*_unboxed(_boxed(state)), used), fixed, count, still, written, start)[size]
+        totals = _loop(counting, (*_unboxed(_fresh(state)), used), fixed, count, still, written, start)[size]
     buffers = []
     for part, total, filled in zip(samples, totals, used):
         torch._check(total >= 0)
@@ -194,7 +231,7 @@ def _collect(
     state = _loop(filling, (*state, buffers), fixed, count, still, written, start)
     for target, dim, (buffer, used) in zip(lists, dims, state[size]):
         buffer = buffer["<fresh>"]
-        if is_regular and test is not None:
+        if test is not None and is_regular:
             torch._check(used >= 0)
             buffer = buffer.index_select(0, torch.arange(used, device=buffer.device))
         target.append({"rows": buffer} if dim is None else buffer.movedim(0, dim))
@@ -221,13 +258,13 @@ def _collect_tables(step, state, fixed=(), count=None, test=None, lists=(), dims
     for table in tried:
         for key, _ in keyed(table):
             table[key] = []
-    step(_unknown(start), *_unboxed(_boxed(state)), *fixed, *[[] for _ in range(plain)], *tried)
+    step(_unbacked(start), *_unboxed(_fresh(state)), *fixed, *[[] for _ in range(plain)], *tried)
     places = [(at, key) for at, table in enumerate(tried) for key, items in keyed(table) if items]
     for table, original in zip(tried, lists[plain:]):
         if isinstance(table, dict):
             original.update({key: [] for key in table if key not in original})
     if least:
-        torch._check(_unknown(count) >= least)
+        torch._check(_unbacked(count) >= least)
     blanks = [emptied(table) for table in tried]
 
     def spread(*values):
@@ -242,35 +279,22 @@ def _collect_tables(step, state, fixed=(), count=None, test=None, lists=(), dims
     )
 
 
-def _resizing(run, resized, step, state, fixed=(), count=None, test=None, most_rounds=None, **options):
-    """`run`, for state whose size changes: `resized` maps its place to the axis and to the growth in each round."""
+def _resizing(run, sizes, step, state, test=None, **options):
+    """Call `run` for state whose size changes. `sizes` maps its place to the axis, and the largest size there."""
     if not torch.compiler.is_exporting():
-        return run(step, state, fixed, count, test, **options)
+        return run(step, state, test=test, **options)
 
-    def padded(values, buffers):
-        values = list(values)
-        for place, (axis, _) in resized.items():
-            length = values[place].shape[axis]
-            places = torch.arange(length, device=values[place].device)
-            values[place] = (buffers[place][0].index_copy(axis, places, values[place]), length)
-        return tuple(values)
+    def padded(x, axis, size):
+        buffer = x.new_zeros(*x.shape[:axis], size, *x.shape[axis + 1 :])
+        return buffer.index_copy(axis, torch.arange(x.shape[axis], device=x.device), x), x.shape[axis]
 
-    def trimmed(values):
-        values = list(values)
-        for place, (axis, _) in resized.items():
-            buffer, length = values[place]
-            torch._check(length >= 0)
-            values[place] = buffer.index_select(axis, torch.arange(length, device=buffer.device))
-        return tuple(values)
+    def trimmed(pair, axis, _):
+        torch._check(pair[1] >= 0)
+        return pair[0].index_select(axis, torch.arange(pair[1], device=pair[0].device))
 
-    empty = {}
-    for place, (axis, growth) in resized.items():
-        shape = list(state[place].shape)
-        shape[axis] += growth * torch.sym_max(most_rounds if count is None else count, 0) if growth else 0
-        empty[place] = (state[place].new_zeros(shape),)
+    def each(change, values):
+        return tuple([change(x, *sizes[place]) if place in sizes else x for place, x in enumerate(values)])
 
-    def resized_step(index, *values):
-        return padded(step(index, *trimmed(values)), values)
-
-    resized_test = None if test is None else lambda *values: test(*trimmed(values))
-    return trimmed(run(resized_step, padded(state, empty), fixed, count, resized_test, **options))
+    goes_on = test and (lambda *values: test(*each(trimmed, values)))
+    last = run(lambda i, *x: each(padded, step(i, *each(trimmed, x))), each(padded, state), test=goes_on, **options)
+    return each(trimmed, last)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from autofix.diagnose.obstacle import Kind
 from autofix.patterns.loops import runtime
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Example, Pattern
+from autofix.rewrite.pattern import Cause, Example, Pattern
 from autofix.rewrite.site import Site
 
 
@@ -57,7 +57,7 @@ class SameSizeState(Pattern):
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
-        if "same metadata" not in site.obstacle.message or not site.is_innermost:
+        if site.obstacle.cause is not Cause.CARRIED_METADATA or not site.is_innermost:
             return
         lowered = {each.name for each in site.everywhere(ast.FunctionDef) if site.is_added(each)}
         for call in site.nearby(ast.Call):

@@ -14,6 +14,7 @@ from autofix.analysis.names import bound, own_nodes, read
 from autofix.analysis.variables import Variables
 from autofix.patterns.loops.collected import growths_of
 from autofix.patterns.loops.tables import table_grown_by
+from autofix.patterns.ragged.resolver import CATS
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site
 
@@ -94,6 +95,28 @@ class LoopState:
                     raise Decline(f"`{name}` changes size along several axes")
                 resized[name] = axis, max(*differences, 0)
         return needs_settling, resized
+
+    def is_bounded(self, name: str, growth: int) -> bool:
+        """Tell whether the code shows that no iteration adds more than that to the variable's size."""
+        site, facts = self._site, self._site.facts
+
+        def is_shown(value: ast.expr) -> bool:
+            match value:
+                case ast.Subscript(ast.Name(owner), index) if owner == name:
+                    parts = getattr(index, "elts", [index])
+                    return all(not facts.rank(part) or facts.dtype(part) == torch.bool for part in parts)
+                case ast.Call(_, [ast.List(parts) | ast.Tuple(parts), *_]) if growth and site.calls(value, *CATS):
+                    return all(ast.unparse(part) == name or not facts.follows_data(part) for part in parts)
+            return False
+
+        pairs = [
+            pair
+            for node in own_nodes(self._loop.body)
+            if isinstance(node, ast.Assign) and name in bound(node)
+            for pair in zip(*(getattr(side, "elts", [side]) for side in (node.targets[0], node.value)))
+        ]
+        values = [value for target, value in pairs if ast.unparse(target) == name]
+        return bool(values) and all(map(is_shown, values))
 
 
 def _is_switched_off(site: Site, loop: ast.For | ast.While, name: str) -> bool:

@@ -162,7 +162,6 @@ def inlined_call(site: Site, call: ast.Call, callee: ast.FunctionDef) -> Edit:
     body = callee.body[1 if ast.get_docstring(callee) else 0 : -1 if result else None]
     body = list(itertools.dropwhile(declarations.__contains__, body))
     edit, code = site.edit(f"`{callee.name}` is written out at its call"), lines(*setup, site.block(body, renamed))
-    edit.has_sequel = True
     if is_nested and len(site.reads_of(callee.name)) == 1:
         edit.remove(callee)
     if result is None:

@@ -102,7 +102,6 @@ class InlineList(Pattern):
         names = (each for each in ast.walk(items) if isinstance(each, ast.Name) and each not in renamed)
         code = site.code(items, renamed | {each: own[each.id] for each in names if each.id in own})
         edit = site.edit(f"`{name}` is written out at each use")
-        edit.has_sequel = True
         if len([use for use in later if site.facts.reached(use)]) > 1:
             edit.notes.append(f"each use of `{name}` computes its items again, which can cost more than 2x")
         edit.replace_statements(definition, definition, "\n".join(f"{new} = {old}" for old, new in kept.items()))

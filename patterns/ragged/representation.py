@@ -25,12 +25,14 @@ class Hoisted:
     def __init__(self, site: Site, rebound: Collection[str] = ()) -> None:
         self._site, self._rebound = site, rebound
         self.names: dict[str, str] = {}
+        self.numbers: set[str] = set()
 
     def bind(self, code: str, hint: str) -> str:
         if (code.isidentifier() and code not in self._rebound) or code.lstrip("-").isdigit():
             return code
         if code not in self.names:
             self.names[code] = self._site.fresh(hint)
+            self.numbers |= {self.names[code]} if hint in ("start", "stride", "size") else set()
         return self.names[code]
 
     def statements(self) -> list[str]:
@@ -46,6 +48,10 @@ class Items:
 
     def hoisted(self, hoist: Hoist) -> Items:
         """The same items, with everything that they are made of computed once."""
+        return self
+
+    def with_offsets(self, hoist: Hoist) -> Items:
+        """Return the same items, with the place of each computed once."""
         return self
 
     def are_pieces(self) -> bool:
@@ -82,12 +88,22 @@ class Packed(Items):
     lengths: str
     dim: int
     rank: int
+    starts: str = ""
 
     def count(self) -> str:
         return f"{atom(self.lengths)}.shape[0]"
 
     def item(self, site: Site, index: str) -> str:
-        return f"{site.helper(runtime._segment)}({self.values}, {self.lengths}, {self.dim}, {index})"
+        start, size = (
+            f"{atom(each)}[{index}].clone().item()" for each in (self.starts or self._starts(), self.lengths)
+        )
+        return f"{site.helper(runtime._piece)}({self.values}, {self.dim}, {start}, {size})"
+
+    def _starts(self) -> str:
+        return f"{atom(self.lengths)}.cumsum(0) - {atom(self.lengths)}"
+
+    def with_offsets(self, hoist: Hoist) -> Packed:
+        return replace(self, starts=hoist(self._starts(), "starts"))
 
     def hoisted(self, hoist: Hoist) -> Packed:
         return replace(self, values=hoist(self.values, "packed"), lengths=hoist(self.lengths, "lengths"))

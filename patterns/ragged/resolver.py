@@ -12,7 +12,8 @@ import torch
 
 from autofix.analysis.effects import list_growth
 from autofix.analysis.liveness import Liveness, jumps, needed_by
-from autofix.analysis.names import argument, bound, loads, own_nodes
+from autofix.analysis.names import argument, bound, loads, own_nodes, read
+from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.representation import (
     Chunks,
     Counting,
@@ -61,6 +62,12 @@ class Resolver:
             case ast.ListComp(element, [generator]) | ast.GeneratorExp(element, [generator]) if not generator.ifs:
                 source = self.resolve(generator.iter, known)
                 return source and self._mapped(source, generator.target, [], element, node)
+            case ast.ListComp(ast.Name(item), [outer, inner]) if item == ast.unparse(inner.target):
+                return (
+                    None
+                    if outer.ifs or inner.ifs
+                    else self._split_again(self.resolve(outer.iter), outer.target, inner.iter)
+                )
             case ast.Subscript(owner, ast.Constant(int(position))) if members := self._members(owner):
                 return self.resolve(*members[position])
             case ast.Subscript(owner, ast.Slice() as cut) if whole := self.resolve(owner, known):
@@ -186,7 +193,7 @@ class Resolver:
     def _built_by(self, loop: ast.For, name: ast.Name) -> Items | None:
         *body, last = loop.body
         growth, start = list_growth(last, self.facts), self.definition(name, before=loop)
-        if not growth or not growth[2] or growth[0].id != name.id or loop.orelse or not starts_empty(start):
+        if not growth or growth[0].id != name.id or loop.orelse or not starts_empty(start):
             return None
         local = set(bound(loop))
         is_plain = all(isinstance(statement, ast.Assign | ast.AnnAssign) and bound(statement) for statement in body)
@@ -199,7 +206,18 @@ class Resolver:
         assert start is not None
         self._follow(name, loop, [start, loop])
         source = self.resolve(loop.iter)
+        if not growth[2]:
+            return None if body else self._split_again(source, loop.target, growth[1])
         return source and self._mapped(source, loop.target, body, growth[1], loop)
+
+    def _split_again(self, pieces: Items | None, piece: ast.expr, split: ast.expr) -> Items | None:
+        """Resolve the chunks of each piece in turn."""
+        chunks = self.resolve(split) if isinstance(pieces, Packed) and isinstance(piece, ast.Name) else None
+        if not isinstance(pieces, Packed) or not isinstance(chunks, Chunks) or chunks.dim != pieces.dim:
+            return None
+        if chunks.values != ast.unparse(piece) or chunks.values in read(ast.parse(chunks.size)):
+            return None
+        return replace(pieces, lengths=f"{self.site.helper(runtime._chunk_lengths)}({pieces.lengths}, {chunks.size})")
 
     def _mapped(
         self, source: Items, target: ast.expr, body: list[ast.stmt], element: ast.expr, where: ast.AST
@@ -297,7 +315,14 @@ class Resolver:
             edit.insert_before(statement, code)
         for statement in self.dead_statements():
             edit.remove(statement)
+        if self.leaves_blocker() and isinstance(self.site.node, ast.expr):
+            edit.still_blocked = self.site.code(self.site.node)
         return edit
+
+    def leaves_blocker(self) -> bool:
+        """Tell whether the blocker is in the definition of a list that other code still reads."""
+        dead = self.dead_statements()
+        return any(self.site.frame.within(x) for parts in self.definitions.values() for x in parts if x not in dead)
 
     def under_export(self, edit: Edit, code: str) -> Edit:
         """Run `code` in place of the consumer under export. The lists are then built in eager mode only."""

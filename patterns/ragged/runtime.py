@@ -31,6 +31,14 @@ def _places(counts):
     return rows, torch.arange(rows.shape[0], device=counts.device) - (counts.cumsum(0) - counts)[rows]
 
 
+def _chunk_lengths(lengths, size):
+    """Return the lengths of the chunks that `split(size)` makes of each segment in turn."""
+    counts = ((lengths + size - 1) // size).clamp(min=1)
+    owners = torch.repeat_interleave(counts)
+    places = torch.arange(owners.shape[0], device=lengths.device) - (counts.cumsum(0) - counts)[owners]
+    return (lengths[owners] - places * size).clamp(max=size)
+
+
 def _pad_segments(values, lengths, batch_first=False, padding_value=0.0, padding_side="right"):
     """`pad_sequence(values.split(lengths.tolist()), ...)` as one gather, for any number of segments."""
     torch._check(((lengths.sum() == values.shape[0]) & (lengths.min() >= 0)).long().item() > 0)
@@ -88,6 +96,32 @@ def _unbatch_segments(batch, lengths, dim, total):
     return batch.movedim(dim + 1, 1)[rows, place - (ends - lengths.to(batch.device))[rows]].movedim(0, dim)
 
 
+def _by_length(attend, lengths, tensors, dims, axis):
+    """Call `attend(lengths, *batches)` on groups of segments of like length, and join its results along `axis`."""
+    lengths, total = lengths.to(tensors[0].device), tensors[0].shape[dims[0]]
+    starts, rows = lengths.cumsum(0) - lengths, [x.movedim(dim, 0) for x, dim in zip(tensors, dims)]
+    rows = [torch.cat([x, x.new_zeros(1, *x.shape[1:])]) for x in rows]  # the added row is the padding
+
+    def group(top):
+        """Run the segments that are over half as long as `top`. Return the next longest, the places and the rows."""
+        chosen, longest = ((lengths <= top) & (2 * lengths >= top)).nonzero()[:, 0], top.clamp(min=2).item()
+        torch._check(chosen.shape[0] >= 1)
+        torch._check(longest >= 2)  # attention cannot broadcast a mask over a length that may be 1
+        place = torch.arange(longest, device=lengths.device)
+        index = torch.where(place < lengths[chosen][:, None], starts[chosen][:, None] + place, total)
+        batches = [x.index_select(0, index.flatten()).unflatten(0, index.shape) for x in rows]
+        result = attend(lengths[chosen], *[x.movedim(1, dim + 1) for x, dim in zip(batches, dims)])
+        return torch.where(2 * lengths >= top, 0, lengths).max(), (index,), result.movedim(axis + 1, 1)
+
+    def body(top, joined):
+        top, index, result = group(top)
+        return top, joined.index_put(index, result)
+
+    top, index, result = group(lengths.max())
+    joined = result.new_zeros(total + 1, *result.shape[2:]).index_put(index, result)
+    return torch.while_loop(lambda top, _: top > 0, body, (top, joined))[1][:-1].movedim(0, axis)
+
+
 def _key_mask(lengths, keys, dim, rank):
     """Added to attention scores of that rank, it hides the padding along `dim` of `keys`."""
     is_padding = torch.arange(keys.shape[dim], device=keys.device) >= lengths.to(keys.device)[:, None]
@@ -103,12 +137,6 @@ def _piece(values, dim, start, size):
     if not torch.compiler.is_exporting():
         return values.narrow(dim, start, size)
     return values.index_select(dim, start + torch.arange(size, device=values.device))
-
-
-def _segment(values, lengths, dim, index):
-    """`values.split(lengths.tolist(), dim)[index]`."""
-    size = lengths[index].clone().item()
-    return _piece(values, dim, lengths.cumsum(0)[index].clone().item() - size, size)
 
 
 def _only_joined(whole, dim, kind):

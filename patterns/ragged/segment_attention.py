@@ -18,16 +18,18 @@ from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of, consumers
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Scope, Site, atom
-from autofix.source.layout import lines
+from autofix.source.layout import block, lines
+from autofix.targets.base import LOOP
 from autofix.verification.compare import Comparison, no_noise
 
 MOST_SCOPES = 24
 
 
 class SegmentAttention(Pattern):
-    """Attention that runs once for each segment of a packed sequence runs once, on a padded batch with a key mask.
+    """Attention that runs once for each segment of a packed sequence runs on padded batches with a key mask.
 
-    The cost stays linear in the number of segments. Each parameter that the call leaves at None is tried for the mask.
+    Each batch holds the segments that are at least half as long as its longest, so padding at most doubles a length. A
+    target without loops gets one batch for all. Each parameter that the call leaves at None is tried for the mask.
     Eager mode keeps the loop, so other attention kernels behave as before.
 
     Why it is right: the batched body is traced twice. With a symbolic number of segments, each operator is known to
@@ -124,11 +126,33 @@ class _Batching:
             if all(self._gives(code, *pair) for pair in zip(scopes, wanted)):
                 if why := self._why_mixed(site.run(setup, scopes[0]), body, merge, slot is not None):
                     raise Decline(f"padding could reach a real position: {why}")
+                if LOOP not in site.suite.target.lacks and not site.suite.is_padded:
+                    yield self._in_groups(merge, setup, body)
                 edit = site.edit("attention over each segment becomes one padded batch with a key mask")
+                edit.notes.append(
+                    "every segment is padded to the longest, which is slow if their lengths differ widely"
+                )
                 consumer = site.block([self._resolver.consumer], {self._call: joined})
                 yield self._resolver.under_export(edit, lines(setup, body, consumer))
                 return
         raise Decline("no key mask makes the padded batch equal the loop")
+
+    def _in_groups(self, merge: bool, setup: str, body: str) -> Edit:
+        site, lengths, names = self._site, self._first.lengths, [self._names[name] for name in self._packed]
+        attend, own = site.fresh("attend"), site.fresh("group_lengths")
+        masks = [
+            line.replace(f"({lengths}, ", f"({own}, ") for line in setup.splitlines() if line.startswith(self._mask)
+        ]
+        squeezed = f"{', '.join(names)} = {', '.join(f'{name}.squeeze(1)' for name in names)}" if merge else ""
+        result = f"return {self._result}.unsqueeze(1)" if merge else f"return {self._result}"
+        function = block(f"def {attend}({', '.join([own, *names])})", squeezed, *masks, body, result)
+        tensors, dims = [each.values for each in self._packed.values()], [each.dim for each in self._packed.values()]
+        call = f"{site.helper(runtime._by_length)}({attend}, {lengths}, [{', '.join(tensors)}], {dims}, {self._axis})"
+        code = lines(
+            *self._hoisted.statements(), f"\n{function}\n", site.block([self._resolver.consumer], {self._call: call})
+        )
+        edit = site.edit("attention over each segment becomes a padded batch for each group of like lengths")
+        return self._resolver.under_export(edit, code)
 
     def _why_mixed(self, scope: Scope, body: str, merge: bool, has_mask: bool) -> str | None:
         code, shift = lines(body, f"result = {self._result}"), 0 if merge else 1

@@ -67,7 +67,9 @@ class RankSafeRepeat(Pattern):
         }
         if not any(node in calls for node in site.nearby(ast.Call)):
             return
-        helper, edit = site.helper(runtime._repeat), site.edit("repeat becomes expand, one axis at a time")
+        is_plain = all(len(call.args) > 2 and site.operation(node, "repeat") for node, call in calls.items())
+        helper = site.helper(runtime._repeat, *([] if is_plain else ["loose_counts"]))
+        edit = site.edit("repeat becomes expand, one axis at a time")
         replacements: dict[ast.expr, str] = {}
         for node, call in sorted(calls.items(), key=lambda item: len(ast.dump(item[0]))):
             keywords = sorted(call.keywords, key=lambda keyword: keyword.arg != "input")

@@ -3,26 +3,27 @@
 # mypy: ignore-errors
 import torch
 
+from autofix.source.helpers import NEEDS
 
-def _span(tensor, dim, start=None, stop=None, step=1):
-    """The positions that `start:stop:step` picks along `dim`, found without a guard on any size."""
+
+def _span(tensor, dim, start, stop, step=1):
+    """Return `start:stop:step`; under export, the positions that it picks along `dim`, with no guard on any size."""
+    if not torch.compiler.is_exporting():
+        return slice(start, stop, step)
+    if NEEDS.tensor_ends:
+        start, stop = _number(start), _number(stop)
     size = tensor.shape[dim]
-
-    def bound(value, default):
-        value = default if value is None else value
-        value = (
-            value.reshape(()).cpu() if isinstance(value, torch.Tensor) else torch.scalar_tensor(value, dtype=torch.long)
-        )
-        return torch.where(value < 0, value + size, value).clamp(min=0).clamp(max=size)
-
-    first = bound(start, 0)
-    count = ((bound(stop, size) - first + step - 1) // step).clamp(min=0).item()
+    ends = [torch.scalar_tensor(end if x is None else x, dtype=torch.long) for x, end in ((start, 0), (stop, size))]
+    first, last = [torch.where(x < 0, x + size, x).clamp(min=0).clamp(max=size) for x in ends]
+    count = ((last - first + step - 1) // step).clamp(min=0).item()
     torch._check(count >= 0)
     return first.to(tensor.device) + step * torch.arange(count, device=tensor.device)
 
 
-def _within(tensor, dim, start=None, stop=None, step=1):
+def _within(tensor, dim, start, stop, step=1):
     """`start:stop:step` with ends that export knows to lie within `dim`, so that the result is still a view."""
+    if not torch.compiler.is_exporting():
+        return slice(start, stop, step)
     size = tensor.shape[dim]
 
     def bound(value, default):
@@ -38,6 +39,8 @@ def _within(tensor, dim, start=None, stop=None, step=1):
 
 def _window(tensor, dim, start, stop):
     """The positions `start:stop` along `dim`, which must all exist. Export then knows how many they are."""
+    if not torch.compiler.is_exporting():
+        return slice(start, stop)
     first, last, size = [torch.scalar_tensor(each, dtype=torch.long) for each in (start, stop, tensor.shape[dim])]
     torch._check(((first >= 0) & (last <= size)).long().item() == 1)
     return first.to(tensor.device) + torch.arange(stop - start, device=tensor.device)
@@ -123,7 +126,9 @@ def _hidden(tensor, *dims):
     if not torch.compiler.is_exporting():
         return tensor
     for dim in dims:
-        (tensor,) = _hidden_together((tensor, dim))
+        size = torch.scalar_tensor(tensor.shape[dim], dtype=torch.long).item()
+        torch._check(size >= 1)
+        tensor = tensor.index_select(dim, torch.arange(size, device=tensor.device))
     return tensor
 
 

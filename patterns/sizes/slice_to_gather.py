@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import EXPORTING, Decline, Example, Pattern
+from autofix.rewrite.pattern import EXPORTING, Cause, Decline, Example, Pattern
 from autofix.rewrite.site import Site
 
 Cuts = dict[ast.Subscript, list[tuple[ast.Slice, int]]]
@@ -57,7 +57,7 @@ class SliceToGather(Pattern):
             if (site.suite.target.keeps_checks or site.suite.is_padded) and _is_window(site, found):
                 yield _gathered(site, found, as_window=True)
             yield _gathered(site, found)
-        elif "Pending unbacked" in site.obstacle.message:
+        elif site.obstacle.cause is Cause.PENDING_UNBACKED:
             # This error names only the branch or loop operator. Assignments are its likeliest cause.
             inside = [node for node in site.everywhere(ast.Subscript) if _is_nested(site, node)]
             for nodes in ([node for node in inside if isinstance(node.ctx, ast.Store)], inside):
@@ -96,17 +96,21 @@ def _gathered(site: Site, found: Cuts, as_window: bool = False) -> Edit:
         for place, (cut, dim) in enumerate(cuts):
             bounds = [site.code(bound) if bound else "None" for bound in (cut.lower, cut.upper)]
             bounds += [site.code(cut.step)] if cut.step else []
-            index, spread = site.fresh("span"), ", None" * (len(cuts) - 1 - place)
+            spread = ", None" * (len(cuts) - 1 - place)
+            ends = (value for bound in (cut.lower, cut.upper) if bound for value in site.facts.values(bound))
+            needs = ["tensor_ends"] if any(value.is_tensor for value in ends) else []
             is_view = isinstance(node.ctx, ast.Load) and site.is_written_later(node)
-            helper = site.helper(runtime._within if is_view else runtime._window if as_window else runtime._span)
+            helper = site.helper(
+                runtime._within if is_view else runtime._window if as_window else runtime._span, *needs
+            )
             if as_window and not is_view:
                 edit.assumptions.append(
                     f"`{ast.unparse(node)}` lies within `{name}`; the program raises otherwise (excluded no input)"
                 )
-            gather = f"{helper}({name}, {dim}, {', '.join(bounds)})" + f"[:{spread}]" * bool(spread and not is_view)
-            choice = f"{gather} if {EXPORTING} else slice({', '.join(bounds)})"
-            edit.insert_before(site.statement_of(node), f"{index} = {choice}")
-            edit.replace(cut, index)
+            gather = f"{helper}({name}, {dim}, {', '.join(bounds)})"
+            if spread and not is_view:
+                gather = f"{gather}[:{spread}] if {EXPORTING} else {gather}"
+            edit.replace(cut, gather)
     return edit
 
 

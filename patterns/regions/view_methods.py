@@ -5,15 +5,14 @@ from collections.abc import Iterator
 
 from autofix.diagnose.obstacle import Kind
 from autofix.observe.facts import record
+from autofix.patterns.regions.legal import VIEW_METHODS, is_view_attribute
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Example, Pattern
+from autofix.rewrite.pattern import Cause, Example, Pattern
 from autofix.rewrite.site import Site
-
-_METHODS = {"T": "t()", "mT": "transpose(-2, -1)", "data": "detach()"}
 
 
 class ViewMethods(Pattern):
-    """Inside control flow, `x.T`, `x.mT` and `x.data` become method calls.
+    """In a function that a branch or loop calls, `x.T`, `x.mT` and `x.data` become method calls.
 
     torch takes such an attribute of an outer tensor for a second input of the branch or loop, and then rejects the two
     for sharing memory. The methods give the same views.
@@ -27,9 +26,12 @@ class ViewMethods(Pattern):
     examples = (
         Example(
             """
+            def mix(self, x):
+                return x @ x.T @ x
+
             def forward(self, x):
                 if x.sum() > 0:
-                    x = x @ x.T @ x
+                    x = self.mix(x)
                 return x
             """,
             "torch.randn(5, 4)",
@@ -59,22 +61,18 @@ class ViewMethods(Pattern):
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
-        if not any(word in site.obstacle.message for word in ("aliasing", "FunctionalTensor")):
+        if site.obstacle.cause not in (Cause.ALIASING, Cause.STORED_CONSTANT):
             return
         # The error names no line, and the attribute may be in any function that the branch or loop calls.
         executed = site.suite.calls.executed
         functions = [key for key in executed if key in site.source.functions and "<" not in key.qualname]
         for keys in ([site.outer_key], functions):
-            views = {key: list(filter(_is_view, ast.walk(site.source.functions[key]))) for key in keys}
+            views = {key: list(filter(is_view_attribute, ast.walk(site.source.functions[key]))) for key in keys}
             seen = record(site.suite, site.patches, {key: found for key, found in views.items() if found})
             edit, changed = site.edit("views are taken by methods"), False
             for node, runs in seen.items():
                 values = [value for run in runs for value in run]
                 if all(each.is_tensor and (node.attr != "T" or len(each.shape or ()) <= 2) for each in values):
-                    changed = bool(edit.replace(node, f"{site.atom(node.value)}.{_METHODS[node.attr]}"))
+                    changed = bool(edit.replace(node, f"{site.atom(node.value)}.{VIEW_METHODS[node.attr]}"))
             if changed:
                 yield edit
-
-
-def _is_view(node: ast.AST) -> bool:
-    return isinstance(node, ast.Attribute) and node.attr in _METHODS and isinstance(node.ctx, ast.Load)

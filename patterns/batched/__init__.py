@@ -1,0 +1,1 @@
+"""Loops whose iterations all run at once."""

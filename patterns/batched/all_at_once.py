@@ -1,0 +1,224 @@
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterator
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from autofix.analysis.effects import effects_of, list_growth
+from autofix.analysis.liveness import Liveness, jumps, needed_by
+from autofix.analysis.names import bound, loads, own_nodes
+from autofix.analysis.variables import Variables
+from autofix.errors import raise_shortage
+from autofix.patterns.batched.evaluator import Evaluator
+from autofix.patterns.batched.outputs import appended, evaluator_for, is_private
+from autofix.patterns.batched.program import Batched, Level, moved
+from autofix.patterns.loops.jumps import JUMPS
+from autofix.patterns.loops.lowering import blocked_loops
+from autofix.patterns.ragged import runtime
+from autofix.patterns.ragged.pad_segments import padding_options
+from autofix.patterns.ragged.representation import Items, Mapped
+from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of, consumers
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.site import Site, atom
+from autofix.verification.compare import Comparison, no_noise
+
+SUMMARY = "the loop's iterations do not depend on each other, and run at once under export"
+TRIED_SCOPES = 8
+
+
+class AllAtOnce(Pattern):
+    """A loop whose iterations do not depend on each other runs them all at once, with no loop operator.
+
+    Items of one shape, such as rows or windows, get a batch axis through `torch.vmap`. Items of different lengths stay
+    packed in one tensor: pieces of a `split`, slices, masked rows, or a row that is repeated `n` times. A sum, mean,
+    maximum, variance or softmax over each becomes a `scatter`. The results may be stacked, concatenated, padded,
+    copied into rows of a new tensor, or added to overlapping slices of one. Eager mode keeps the loop.
+
+    Why it is right: `vmap` is defined as that loop. Work on packed rows is traced with a symbolic length, and each of
+    its operators is known to treat every row alone. Sums are taken in another order. A window is taken to have its full
+    width if the original raises otherwise; if it does not, that is listed as an assumption.
+    """
+
+    name = "all-at-once"
+    rank = 175
+    examples = (
+        Example(
+            """
+            def forward(self, x, lengths):
+                pooled = [(self.linear(clip).softmax(0) * clip).sum(0) for clip in x.split(lengths.tolist())]
+                return torch.stack(pooled)
+            """,
+            "torch.randn(9, 4), torch.tensor([4, 2, 3])",
+            "({0: n}, {0: m})",
+        ),
+        Example(
+            """
+            def forward(self, wave):
+                padded = F.pad(wave, (0, 4))
+                out = torch.zeros_like(padded)
+                for start in range(0, wave.shape[0], 2):
+                    out[start : start + 4] += self.linear(padded[start : start + 4])
+                return out
+            """,
+            "torch.randn(9)",
+            "({0: n},)",
+        ),
+        Example(
+            """
+            def forward(self, x, lengths):
+                return torch.cat([clip.cumsum(0) for clip in x.split(lengths.tolist())])
+            """,
+            "torch.randn(9, 4), torch.tensor([4, 2, 3])",
+            "({0: n}, {0: m})",
+            matches=False,
+        ),
+    )
+    after = """
+        """
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        for call, items, resolver in consumers(site, torch.stack, pad_sequence, *CATS):
+            if isinstance(items, Mapped) and site.runs_once(call):
+                yield from _best_form(lambda windows, given=(call, items, resolver): _joined(site, *given, windows))  # type: ignore[misc]
+                return
+        for loop, items, resolver in blocked_loops(site):
+            if isinstance(loop, ast.For) and items and not jumps(loop.body, *JUMPS) and not loop.orelse:
+                yield from _best_form(lambda windows, given=(loop, items, resolver): _looped(site, *given, windows))  # type: ignore[misc]
+
+
+def _best_form(form: Callable[[bool], Edit]) -> Iterator[Edit]:
+    """Prefer windows of a fixed width, unless they take an assumption and packed slices need none."""
+    try:
+        first = form(True)
+    except Decline:
+        yield form(False)
+        return
+    if first.assumptions:
+        try:
+            yield form(False)
+        except Decline:
+            yield first
+    else:
+        yield first
+
+
+def _joined(site: Site, call: ast.Call, items: Mapped, resolver: Resolver, takes_windows: bool) -> Edit:
+    _require_no_effects(site, [*items.body, ast.Expr(items.element)], resolver.consumer, set())
+    evaluator = evaluator_for(site, resolver, items.element, takes_windows)
+    value, axis = evaluator.mapped(items), axis_of(site, call)
+    if site.calls(call, pad_sequence) and value.level is Level.PACKED and not value.axis:
+        arguments = [value.code, evaluator.program.lengths, *padding_options(site, call)]
+        code = f"{site.helper(runtime._pad_segments)}({', '.join(arguments)})"
+    elif axis is None or value.is_number or site.calls(call, pad_sequence):
+        raise Decline("the items are not joined along a known axis")
+    else:
+        code = _whole(value, axis, is_stack=site.calls(call, torch.stack))
+        is_view = code.isidentifier() or axis or site.facts.always(items.element, lambda each: each.is_view)
+        is_gathered = not axis and ".index_select(" in code
+        code = f"{atom(code)}.clone(memory_format=torch.contiguous_format)" if is_view and not is_gathered else code
+    _require_agreement(
+        site, resolver, f"result = {site.code(call)}", evaluator.program.code(f"result = {code}"), ["result"]
+    )
+    new = evaluator.program.code(site.block([resolver.consumer], {call: code}))
+    return resolver.under_export(_edit(site, evaluator), new)
+
+
+def _whole(value: Batched, axis: int, is_stack: bool) -> str:
+    if value.level is Level.EACH:
+        return (
+            moved(value.code, 0, axis)
+            if is_stack
+            else f"{atom(moved(value.code, 0, axis))}.flatten({axis}, {axis + 1})"
+        )
+    if value.level is Level.PACKED and not is_stack and value.axis == axis:
+        return value.code
+    raise Decline("the items are not joined along the axis in which they differ")
+
+
+def _looped(site: Site, loop: ast.For, items: Items, resolver: Resolver, takes_windows: bool) -> Edit:
+    local = set(bound(loop)) - {growth[0].id for each in loop.body if (growth := list_growth(each, site.facts))}
+    if carried := local & (
+        (needed_by(loop.body, set()) - set(bound(loop.target))) | Liveness(site.function).after[loop]
+    ):
+        raise Decline(f"`{min(carried)}` passes from one iteration to the next, or to the code after the loop")
+    stores = {each: target for each in loop.body if (target := _stored(each))}
+    buffers = [ast.unparse(target.value) for target in stores.values()]
+    growths = {each: growth for each in loop.body if (growth := list_growth(each, site.facts)) and growth[2]}
+    outputs = [*buffers, *(growth[0].id for growth in growths.values())]
+    if len({*outputs}) != len(outputs) or len([x for x in loads(loop) if x.id in outputs]) != len(outputs):
+        raise Decline("the loop reads what it fills, or fills it in two places")
+    if shared := [name for name in buffers if not is_private(site, name, loop)]:
+        raise Decline(f"`{shared[0]}` may share its memory with what the loop reads")
+    _require_no_effects(site, loop.body, loop, {*outputs})
+
+    evaluator, endings, lists = evaluator_for(site, resolver, loop, takes_windows), [], {}
+    evaluator.enter(loop.target, items)
+    for statement in loop.body:
+        if statement in stores:
+            given: ast.expr = statement.value  # type: ignore[attr-defined]
+            adds = isinstance(statement, ast.AugAssign)
+            endings.append(evaluator.cuts.store(stores[statement], evaluator.value(given), given, adds))
+        elif statement in growths:
+            lists[growths[statement][0].id] = evaluator.value(growths[statement][1])
+        else:
+            evaluator.assign(statement)
+    _require_agreement(site, resolver, site.block([loop]), evaluator.program.code(*endings), buffers)
+    edit = _edit(site, evaluator)
+    endings += [appended(site, edit, name, loop, value) for name, value in lists.items()]
+    code = evaluator.program.code(*endings)
+    # A list that other code still needs would stay in the way. Copying means the same in eager mode.
+    if resolver.leaves_blocker() and not lists and not any(_is_layer(site, node) for node in own_nodes(loop.body)):
+        return resolver.finish(edit.replace_statements(loop, loop, code))
+    return resolver.under_export(edit, code)
+
+
+def _stored(statement: ast.stmt) -> ast.Subscript | None:
+    match statement:
+        case ast.Assign([ast.Subscript(ast.Name()) as target]) | ast.AugAssign(
+            ast.Subscript(ast.Name()) as target, ast.Add()
+        ):
+            return target
+    return None
+
+
+def _is_layer(site: Site, node: ast.AST) -> bool:
+    is_known = isinstance(node, ast.Call) and (
+        site.calls(node, len) or site.facts.is_tensor(getattr(node.func, "value", node.func))
+    )
+    return isinstance(node, ast.Call) and not is_known
+
+
+def _require_no_effects(site: Site, body: list[ast.stmt], near: ast.stmt, allowed: set[str]) -> None:
+    names = {node.id for node in loads(body) if site.facts.is_tensor(node)}
+    effects = effects_of(body, site.facts, Variables(site, near).tensors | names)
+    in_place = [
+        node for node in own_nodes(body) if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name)
+    ]
+    if changed := [*({*effects.written, *effects.grown} - allowed), *map(ast.unparse, [*effects.other, *in_place])]:
+        raise Decline(f"an iteration changes `{changed[0]}`")
+
+
+def _require_agreement(site: Site, resolver: Resolver, old: str, new: str, names: list[str]) -> None:
+    """Reject a form before it costs an export."""
+    for scope in resolver.scopes()[:TRIED_SCOPES]:
+        wanted = site.run(old, scope)
+        try:
+            got = site.run(new, scope)
+        except Exception as error:
+            raise_shortage(error)
+            got = {}
+        finite = [name for name in names if wanted[name].isfinite().all()]
+        if not got or any(Comparison(slack=10).difference(got[name], wanted[name], no_noise) for name in finite):
+            raise Decline("the iterations give another result when they run at once")
+
+
+def _edit(site: Site, evaluator: Evaluator) -> Edit:
+    edit, windows = site.edit(SUMMARY), evaluator.cuts.windows
+    full = {windows[node] for node in evaluator.full_windows}
+    for node, places in windows.items():
+        if node not in evaluator.full_windows and not (isinstance(node.ctx, ast.Store) and places in full):
+            edit.assumptions.append(f"`{ast.unparse(node)}` lies within its tensor; the program raises otherwise")
+    return edit

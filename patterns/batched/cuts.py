@@ -1,0 +1,229 @@
+"""Reads and writes, for all iterations at once, the part of a tensor that each iteration picks."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import sympy
+import torch
+
+from autofix.patterns.batched import runtime
+from autofix.patterns.batched.program import Batched, Level, moved
+from autofix.patterns.regions.legal import indexed_axis
+from autofix.rewrite.pattern import Decline
+from autofix.rewrite.site import atom
+
+if TYPE_CHECKING:
+    from autofix.patterns.batched.evaluator import Evaluator
+
+
+@dataclass(frozen=True)
+class _Subscript:
+    node: ast.Subscript
+    parts: list[ast.expr]
+    index: ast.expr | None
+    """The part that is one number in each iteration."""
+    cut: ast.Slice | None
+    """The slice whose ends differ between iterations."""
+
+
+class Cuts:
+    def __init__(self, evaluator: Evaluator, takes_windows: bool) -> None:
+        self._evaluator, self._program, self._takes_windows = evaluator, evaluator.program, takes_windows
+        self._site, self._facts = evaluator.site, evaluator.facts
+        self._sums: dict[str, sympy.Expr] = {}
+        self._terms: dict[sympy.Expr, str] = {}
+        self.windows: dict[ast.Subscript, str] = {}
+        """Each slice that was taken to have its full width, with its places."""
+
+    def note(self, target: ast.expr, value: ast.expr) -> None:
+        if isinstance(target, ast.Name):
+            self._sums[target.id] = self._sum(value)
+
+    def _sum(self, node: ast.expr) -> sympy.Expr:
+        """Return the number as a polynomial, in which anything else is a symbol."""
+        match node:
+            case ast.Constant(int(number)):
+                return sympy.Integer(number)
+            case ast.Name(name) if name in self._sums:
+                return self._sums[name]
+            case ast.BinOp(left, ast.Add() | ast.Sub() | ast.Mult() as op, right):
+                a, b = self._sum(left), self._sum(right)
+                return a * b if isinstance(op, ast.Mult) else a + b if isinstance(op, ast.Add) else a - b
+            case _ if self._evaluator.depends(node) and not isinstance(node, ast.Name):
+                return sympy.Dummy()
+        symbol = sympy.Symbol(atom(ast.unparse(node)))
+        if not self._evaluator.depends(node):
+            self._terms[symbol] = symbol.name
+        return symbol
+
+    def _width(self, cut: ast.Slice) -> str | None:
+        if not self._takes_windows or cut.lower is None or cut.upper is None:
+            return None
+        width = sympy.expand(self._sum(cut.upper) - self._sum(cut.lower))
+        return str(width) if width.free_symbols <= self._terms.keys() else None
+
+    def _parsed(self, node: ast.Subscript) -> _Subscript | None:
+        parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+        moving = [part for part in parts if self._evaluator.depends(part)]
+        cuts = [part for part in moving if isinstance(part, ast.Slice) and part.step is None]
+        indices = [part for part in moving if self._facts.is_integral(part) and not self._facts.rank(part)]
+        is_basic = all(not self._facts.rank(part) and not isinstance(part, ast.List) for part in parts)
+        if len(cuts) > 1 or len(indices) > 1 or len(moving) != len(cuts + indices) or not is_basic:
+            return None
+        return _Subscript(node, parts, next(iter(indices), None), next(iter(cuts), None))
+
+    def value(self, node: ast.expr) -> Batched | None:
+        if isinstance(node, ast.Call):
+            return self._repeated(node) if self._facts.is_tensor(node) else None
+        if not isinstance(node, ast.Subscript) or not self._facts.is_tensor(node.value):
+            return None
+        if self._facts.dtype(node.slice) == torch.bool and self._facts.rank(node.slice) == 1:
+            return self._masked(node)
+        if (subscript := self._parsed(node)) is None:
+            return None
+        whole = self._evaluator.value(node.value)
+        if whole.level is Level.PACKED or (whole.level is Level.EACH and subscript.index):
+            return None
+        rest = [part for part in subscript.parts if part is not subscript.index]
+        if subscript.index:
+            axis = indexed_axis(self._site, subscript.parts, subscript.index)
+            rows = f"{atom(moved(whole.code, axis, 0))}[{self._evaluator.number(subscript.index)}]"
+            whole = Batched(rows, Level.EACH)
+        others = [":" if part is subscript.cut else self._part(part) for part in rest]
+        if any(each not in (":", "...") for each in others):
+            others = [":", *others] if whole.level is Level.EACH else others
+            whole = Batched(f"{atom(whole.code)}[{', '.join(others)}]", whole.level)
+        return self._cut(subscript, whole) if subscript.cut else whole
+
+    def _part(self, part: ast.expr) -> str:
+        return ast.unparse(part) if isinstance(part, ast.Slice) else self._evaluator.value(part).code
+
+    def _axis(self, subscript: _Subscript) -> int:
+        """Return the axis of the cut in one iteration's result."""
+        assert subscript.cut is not None
+        place = subscript.parts.index(subscript.cut)
+        kept = [isinstance(part, ast.Slice) or ast.unparse(part) == "None" for part in subscript.parts]
+        if "..." in map(ast.unparse, subscript.parts[:place]):
+            return (self._facts.rank(subscript.node) or self._facts.rank(subscript.node.value) or 0) - sum(kept[place:])
+        return sum(kept[:place])
+
+    def _cut(self, subscript: _Subscript, whole: Batched) -> Batched:
+        program, axis, cut = self._program, self._axis(subscript), subscript.cut
+        assert cut is not None
+        if whole.level is Level.SAME and (places := self._window(subscript)):
+            code = f"{atom(whole.code)}.index_select({axis}, {places}.flatten()).unflatten({axis}, {places}.shape)"
+            return Batched(program.bind(moved(code, axis, 0), "windows"), Level.EACH, axis, window=subscript.node)
+        front = int(whole.level is Level.EACH)
+        tensor = program.bind(moved(whole.code, axis + front, front), "rows")
+        places = self._ragged(cut, f"{tensor}.shape[{front}]")
+        rows = f"{tensor}[{program.owners}, {places}]" if front else f"{tensor}[{places}]"
+        return Batched(moved(rows, 0, axis), Level.PACKED, axis)
+
+    def _window(self, subscript: _Subscript) -> str | None:
+        """Return the places of a slice of fixed width, with a row for each iteration."""
+        assert subscript.cut is not None
+        if subscript.index or (width := self._width(subscript.cut)) is None or subscript.cut.lower is None:
+            return None
+        starts, device = atom(self._evaluator.number(subscript.cut.lower)), self._program.device
+        places = self._program.bind(f"{starts}[:, None] + torch.arange({width}, device={device})", "places")
+        self.windows[subscript.node] = places
+        return places
+
+    def _ragged(self, cut: ast.Slice, size: str) -> str:
+        """Set the lengths of these slices, and return the place of each row."""
+        program, helper = self._program, self._site.helper(runtime._slice_end)
+
+        def end(node: ast.expr | None, default: str) -> str:
+            value = self._evaluator.value(node) if node else Batched(default, Level.SAME)
+            if value.level is Level.SAME and node:
+                return f"{helper}(torch.scalar_tensor({value.code}, dtype=torch.long), {size})"
+            return value.code if value.level is Level.SAME else f"{helper}({value.code}, {size})"
+
+        if cut.lower is None:
+            program.pack(end(cut.upper, size))
+            return program.places
+        starts = program.bind(end(cut.lower, "0"), "starts")
+        program.pack(f"({end(cut.upper, size)} - {starts}).clamp(min=0)")
+        is_one = not self._evaluator.depends(cut.lower)
+        return (
+            f"{starts} + {program.places}"
+            if is_one
+            else f"{starts}.to({program.device})[{program.owners}] + {program.places}"
+        )
+
+    def _masked(self, node: ast.Subscript) -> Batched | None:
+        whole, mask = self._evaluator.value(node.value), self._evaluator.value(node.slice)
+        if whole.level is not Level.EACH or mask.level is not Level.EACH:
+            return None
+        flags = self._program.bind(mask.code, "mask")
+        rows = Batched(self._program.bind(f"{atom(whole.code)}[{flags}]", "rows"), Level.PACKED)
+        self._program.pack(f"{flags}.sum(1)", rows)
+        return rows
+
+    def _repeated(self, node: ast.Call) -> Batched | None:
+        """Evaluate `expand` and `repeat` with a count of rows that differs between iterations."""
+        if not (call := self._site.operation(node, "expand", "repeat")) or call.keywords or len(call.args) < 2:
+            return None
+        owner, counts = call.args[0], getattr(call.args[1], "elts", call.args[1:])
+        moving = [count for count in counts if self._evaluator.value(count).level is not Level.SAME]
+        if len(moving) != 1 or (whole := self._evaluator.value(owner)).level is not Level.EACH:
+            return None
+        axis, rank = counts.index(moving[0]), self._facts.rank(owner) or 0
+        own = axis - (len(counts) - rank)
+        if own > 0 or (own == 0 and not self._facts.always(owner, lambda value: value.shape and value.shape[0] == 1)):
+            return None
+        others, kept = [ast.unparse(each) for each in counts[1:]], "-1" if call.func.id == "expand" else "1"  # type: ignore[attr-defined]
+        if axis or len(counts) > rank + 1 or any(each != kept for each in others):
+            return None
+        self._program.pack(self._evaluator.number(moving[0]))
+        rows = f"{atom(whole.code)}{'.squeeze(1)' if own == 0 else ''}.index_select(0, {self._program.owners})"
+        return Batched(rows, Level.PACKED)
+
+    def store(self, target: ast.Subscript, value: Batched, given: ast.expr, adds: bool = False) -> str:
+        """Return the statement that makes every iteration's `target = value`, or `target += value`."""
+        subscript, buffer = self._parsed(target), ast.unparse(target.value)
+        rest = [x for x in subscript.parts if x not in (subscript.index, subscript.cut)] if subscript else []
+        if subscript is None or any(ast.unparse(part) not in (":", "...") for part in rest):
+            raise Decline(f"`{ast.unparse(target)}` is not one index or one slice in each iteration")
+        if adds and subscript.cut and value.level is not Level.PACKED and (places := self._window(subscript)):
+            axis, rank = self._axis(subscript), self._facts.rank(target.value) or 0
+            code = value.code
+            if value.level is Level.SAME:
+                code = f"torch.zeros_like({self._cut(subscript, Batched(buffer, Level.SAME)).code}) + {atom(code)}"
+            elif self._facts.rank(given) != rank:
+                raise Decline(f"`{ast.unparse(given)}` is broadcast into the slice")
+            rows = f"{atom(moved(self._program.bind(code, 'added'), 0, axis))}.flatten({axis}, {axis + 1})"
+            return f"{buffer}.index_add_({axis}, {places}.flatten(), {rows}.to({buffer}.dtype))"
+        if adds or subscript.index is None or not self._evaluator.is_distinct(subscript.index):
+            raise Decline(f"several iterations may write to the same part of `{buffer}`")
+        return self._store_row(subscript, value, given)
+
+    def _store_row(self, subscript: _Subscript, value: Batched, given: ast.expr) -> str:
+        assert subscript.index is not None
+        program, buffer, cut = self._program, ast.unparse(subscript.node.value), subscript.cut
+        axis, index = (
+            indexed_axis(self._site, subscript.parts, subscript.index),
+            self._evaluator.number(subscript.index),
+        )
+        is_full = self._facts.rank(given) == (self._facts.rank(subscript.node.value) or 0) - 1
+        if cut is None and value.level is Level.EACH and (is_full or value.is_number):
+            rows = f"{atom(value.code)}.to({buffer})"
+            rank = self._facts.rank(subscript.node.value) or 0
+            if value.is_number and rank > 1:
+                raise Decline(f"`{ast.unparse(given)}` is broadcast into the row")
+            return f"{buffer}[{':, ' * (axis % rank)}{index}] = {moved(rows, 0, axis % rank)}"
+        if cut is None or subscript.parts[:2] != [subscript.index, cut]:
+            raise Decline(f"`{ast.unparse(subscript.node)}` is not a row, or a slice of one")
+        if value.level is Level.PACKED and is_full and not value.axis:
+            is_own_length = not cut.lower and cut.upper and self._evaluator.number(cut.upper) == program.lengths
+            places = program.places if is_own_length else self._ragged(cut, f"{buffer}.shape[1]")
+            value = replace(value, code=f"{atom(value.code)}.to({buffer})")
+        elif value.level is Level.SAME and not self._facts.rank(given):
+            places = self._ragged(cut, f"{buffer}.shape[1]")
+        else:
+            raise Decline(f"`{ast.unparse(given)}` is broadcast into the slice")
+        rows = program.owners if ast.unparse(subscript.index) == self._evaluator.index else f"{index}[{program.owners}]"
+        return f"{buffer}[{rows}, {places}] = {value.code}"

@@ -1,0 +1,350 @@
+"""Evaluates a loop's expressions for all iterations at once."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+
+from autofix.analysis.names import COMPREHENSIONS, bound, loads
+from autofix.patterns.batched.cuts import Cuts
+from autofix.patterns.batched.program import Batched, Level, Program, moved
+from autofix.patterns.batched.reductions import Reduction, reduced, reduction_of
+from autofix.patterns.batched.tracing import needs_full_width, takes_any_count, takes_any_rank
+from autofix.patterns.ragged.pieces import require_independent_rows
+from autofix.patterns.ragged.representation import Chunks, Counting, Items, Mapped, Packed, Range, Reversed, Rows
+from autofix.patterns.ragged.representation import bindings as pairs_of
+from autofix.patterns.ragged.resolver import Resolver
+from autofix.patterns.ragged.vectorise import Vectoriser
+from autofix.rewrite.pattern import Decline
+from autofix.rewrite.site import atom
+
+Leaves = dict[ast.expr, Batched]
+"""The largest parts of an expression that a rule has evaluated."""
+_POINTWISE = ("sigmoid", "tanh", "exp", "relu", "abs", "neg", "sqrt", "square", "log", "float", "double", "detach")
+_MAKERS = ("new_zeros", "new_ones", "new_full", "new_empty", "new_tensor")
+
+
+class _Numbers(Vectoriser):
+    def __init__(self, evaluator: Evaluator) -> None:
+        super().__init__(evaluator.site, evaluator.renamed)
+        self._evaluator = evaluator
+
+    def is_vector(self, node: ast.AST) -> bool:
+        return self._evaluator.depends(node)
+
+    def code(self, node: ast.expr) -> str:
+        is_source = isinstance(node, ast.Name | ast.Subscript) or self._evaluator.size_asked(node)
+        if not is_source or not self.is_vector(node):
+            return super().code(node)
+        found = self._evaluator.value(node)
+        if found.level is Level.SAME or not self._facts.always(node, lambda value: value.is_number or not value.shape):
+            raise Decline(f"`{ast.unparse(node)}` is not one number in each iteration")
+        return found.code
+
+
+class Evaluator:
+    def __init__(self, program: Program, resolver: Resolver, takes_windows: bool = False) -> None:
+        """With `takes_windows`, a slice whose ends are a fixed distance apart is taken to have that width."""
+        self.program, self.site, self.facts, self._resolver = program, program.site, program.site.facts, resolver
+        self.names: dict[str, Batched] = {}
+        self.renamed: dict[ast.AST, str] = {}
+        self.count = self.index = ""
+        """The number of iterations, and the loop's variable that counts them from 0."""
+        self.full_windows: set[ast.Subscript] = set()
+        """The slices on which the original raises unless they have their full width."""
+        self._counters: set[str] = set()
+        self._counted, self.cuts = "", Cuts(self, takes_windows)
+
+    # The loop
+
+    def enter(self, target: ast.expr, items: Items, hides_count: bool = True) -> None:
+        if not self.count:
+            self._count(items, hides_count)
+        values = [(part, source, self._item(source)) for part, source in pairs_of(target, items)]
+        for part, source, value in values:
+            if isinstance(getattr(source, "inner", source), Range | Counting):
+                self._counters.add(ast.unparse(part))
+                self.index = ast.unparse(part) if source.item(self.site, "i") == "i" else self.index
+            self._name(part, value, is_kept=value.is_number)
+
+    def _count(self, items: Items, hides_count: bool) -> None:
+        self.count = self._counted = items.count()
+        if "//" not in self.count and " - " not in self.count and ".item()" not in self.count or not hides_count:
+            self.count = self.program.bind(self.count, "count") if "sym_min" in self.count else self.count
+            return
+        # torch would assume that a derived count is not 1.
+        hidden = f"torch.scalar_tensor({self.count}, dtype=torch.long).clamp(min=0).item()"
+        self.count = self.program.bind(hidden, "count")
+        self.program.add(f"torch._check({self.count} >= 0)")
+
+    def _item(self, source: Items) -> Batched:
+        program, limit = self.program, f"[:{self.count}]" if "sym_min" in self._counted else ""
+        numbers = f"torch.arange({self.count}, device={program.device})"
+        match source:
+            case Range() | Counting() | Reversed(Range()):
+                return Batched(source.item(self.site, numbers), Level.EACH, is_number=True)
+            case Rows(tensor, _, dim, as_numbers):
+                code = atom(moved(tensor, dim, 0)) + limit
+                kind = self.site.run(f"kind = {tensor}", program.scopes[0])["kind"].dtype if as_numbers else torch.long
+                cast = "" if kind in (torch.long, torch.bool) else ".double()" if kind.is_floating_point else ".long()"
+                return Batched(code + cast, Level.EACH, is_number=as_numbers)
+            case Reversed(Rows() as rows) if not limit:
+                return replace(item := self._item(rows), code=f"{item.code}.flip(0)")
+            case Chunks(values, size, dim):
+                lengths = f"({atom(values)}.shape[{dim}] - {numbers} * {atom(size)}).clamp(max={size})"
+                return self._item(Packed(values, lengths, dim, source.rank))
+            case Packed(values, lengths, dim):
+                packed = Batched(program.bind(values, "packed"), Level.PACKED, dim)
+                program.pack(atom(lengths) + limit, packed)
+                return packed
+            case Mapped():
+                outer, self.names = (self.names, self.index), {}
+                found = self.mapped(source)
+                self.names, self.index = outer
+                return found
+        raise Decline("the loop runs over items that are not in a tensor")
+
+    def mapped(self, items: Mapped) -> Batched:
+        self.renamed.update(items.renamed)
+        self.enter(items.target, items.source)
+        for statement in items.body:
+            self.assign(statement)
+        return self.value(items.element)
+
+    def assign(self, statement: ast.stmt) -> None:
+        match statement:
+            case ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value) if bound(target):
+                is_parallel = isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple)
+                pairs = list(zip(target.elts, value.elts, strict=True)) if is_parallel else [(target, value)]  # type: ignore[attr-defined]
+                for part, given, found in [(part, given, self.value(given)) for part, given in pairs]:
+                    self.cuts.note(part, given)
+                    self._counters.discard(ast.unparse(part))
+                    self.index = "" if self.index in bound(part) else self.index
+                    self._name(part, found, is_kept=True)
+            case _:
+                raise Decline(f"`{ast.unparse(statement).splitlines()[0]}` does more than bind a variable")
+
+    def _name(self, target: ast.expr, value: Batched, is_kept: bool) -> None:
+        if isinstance(target, ast.Tuple | ast.List) and value.level is Level.EACH:
+            whole = self.program.bind(value.code, "columns")
+            for column, part in enumerate(target.elts):
+                self._name(part, replace(value, code=f"{whole}[:, {column}]", window=None), is_kept)
+        elif isinstance(target, ast.Name):
+            code = self.program.bind(value.code, target.id, is_authors=True) if is_kept else value.code
+            self.names[target.id] = replace(value, code=code)
+        else:
+            raise Decline(f"`{ast.unparse(target)}` is not a variable")
+
+    # Its expressions
+
+    def depends(self, node: ast.AST) -> bool:
+        return any(name.id in self.names for name in loads(node))
+
+    def is_distinct(self, node: ast.expr) -> bool:
+        """Tell whether it is a counter of the loop, which no two iterations share."""
+        return ast.unparse(node) in self._counters
+
+    def value(self, node: ast.expr) -> Batched:
+        return self._closed(node, self._leaves(node))
+
+    def number(self, node: ast.expr) -> str:
+        return self.value(node).code
+
+    def _leaves(self, node: ast.AST) -> Leaves:
+        if not self.depends(node):
+            return {}
+        if isinstance(node, (*COMPREHENSIONS, ast.Lambda, ast.NamedExpr)):
+            raise Decline(f"`{ast.unparse(node)}` has variables of its own")
+        rules = (self._variable, self._metadata, self._listed, self.cuts.value, self._number, self._reduction)
+        if isinstance(node, ast.expr) and (found := next(filter(None, (rule(node) for rule in rules)), None)):
+            return {node: found}
+        parts = {child: self._leaves(child) for child in ast.iter_child_nodes(node)}
+        levels = {child: _level(leaves) for child, leaves in parts.items()}
+        if {Level.EACH, Level.PACKED} <= set(levels.values()):
+            return self._broadcast(node, parts)
+        return {leaf: value for leaves in parts.values() for leaf, value in leaves.items()}
+
+    def _variable(self, node: ast.expr) -> Batched | None:
+        return self.names[node.id] if isinstance(node, ast.Name) else None
+
+    def size_asked(self, node: ast.expr) -> tuple[ast.expr, ast.expr] | None:
+        match node:
+            case ast.Subscript(ast.Attribute(owner, "shape") | ast.Call(ast.Attribute(owner, "size"), []), axis):
+                return owner, axis
+            case ast.Call(ast.Attribute(owner, "size"), [axis]):
+                return owner, axis
+            case ast.Call(_, [owner]) if self.site.calls(node, len):
+                return owner, ast.Constant(0)
+        return None
+
+    def _metadata(self, node: ast.expr) -> Batched | None:
+        if isinstance(node, ast.Attribute) and node.attr in ("dtype", "device", *_MAKERS):
+            return Batched(f"{atom(self.value(node.value).code)}.{node.attr}", Level.SAME)
+        if not (asked := self.size_asked(node)):
+            return None
+        axis, rank, whole = self.facts.constant(asked[1]), self.facts.rank(asked[0]), self.value(asked[0])
+        if not isinstance(axis, int) or not rank or whole.window:
+            raise Decline(f"`{ast.unparse(node)}` may differ between iterations")
+        if whole.level is Level.PACKED and axis % rank == whole.axis:
+            return Batched(self.program.lengths, Level.EACH, is_number=True)
+        return Batched(f"{atom(whole.code)}.shape[{axis % rank + (whole.level is Level.EACH)}]", Level.SAME)
+
+    def _listed(self, node: ast.expr) -> Batched | None:
+        """Evaluate `items[i]`, where `i` runs over all of that list."""
+        if (
+            isinstance(node, ast.Subscript)
+            and self.facts.is_a(node.value, list | tuple)
+            and not self.depends(node.value)
+        ):
+            items = self._resolver.resolve(node.value) if ast.unparse(node.slice) == self.index else None
+            if items is None or items.count() != self._counted:
+                raise Decline(f"`{ast.unparse(node)}` reads a list that the loop does not run over")
+            return self._item(items)
+        return None
+
+    def _number(self, node: ast.expr) -> Batched | None:
+        if not self.facts.is_number(node):
+            return None
+        leaves = [self.names[name.id] for name in loads(node) if name.id in self.names]
+        if all(leaf.level is Level.SAME for leaf in leaves):
+            return None
+        return Batched(_Numbers(self).code(node), Level.EACH, is_number=True)
+
+    def _reduction(self, node: ast.expr) -> Batched | None:
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult) and self.facts.rank(node.left) == 1:
+            weights, rows = self.value(node.left), self.value(node.right)
+            if weights.level is rows.level is Level.PACKED and self.facts.rank(node.right) == 2 and not rows.axis:
+                product = replace(rows, code=f"{atom(weights.code)}[:, None] * {atom(rows.code)}")
+                return reduced(self.program, Reduction("sum", node.right, (0,)), product)
+        if (reduction := reduction_of(self.site, node)) and _level(self._leaves(reduction.operand)) is Level.PACKED:
+            packed = self.value(reduction.operand)
+            return reduced(self.program, reduction, packed) if packed.axis in reduction.axes else None
+        return None
+
+    def _broadcast(self, node: ast.AST, parts: Mapping[ast.AST, Leaves]) -> Leaves:
+        """Repeat one iteration's operand for each of its rows."""
+        is_product = isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult)
+        if not isinstance(node, ast.BinOp | ast.Compare) or is_product:
+            raise Decline(f"`{ast.unparse(node)}` mixes an iteration's rows with a value of its own")
+        values = {child: self._closed(child, leaves) for child, leaves in parts.items() if leaves}  # type: ignore[arg-type]
+        (each, single), (other, packed) = sorted(values.items(), key=lambda item: item[1].level)
+        rank = 0 if single.is_number else self.facts.rank(each) or 0
+        axis = packed.axis + rank - (self.facts.rank(other) or 0)
+        if axis >= 0 and not self.facts.always(each, lambda value: value.shape[axis] == 1):  # type: ignore[index]
+            raise Decline(f"`{ast.unparse(each)}` has an entry for each row")
+        code = single.code
+        if not rank:  # torch computes with a number or a 0-d tensor in the other operand's dtype
+            if self.facts.is_integral(other) and not self.facts.is_integral(each):
+                raise Decline(f"`{ast.unparse(node)}` mixes integers with a float")
+            packed = replace(packed, code=self.program.bind(packed.code, "rows"))
+            code = f"{atom(code)}.to({packed.code})"
+        code = f"{atom(code)}[{self.program.owners}{', None' * max(-axis - 1, 0)}]"
+        code += ".squeeze(1)" if axis == 0 else f".transpose(0, {axis + 1}).squeeze(0)" if axis > 0 else ""
+        return {other: packed, each: Batched(code, Level.PACKED, max(axis, 0))}  # type: ignore[dict-item]
+
+    def _closed(self, node: ast.expr, leaves: Leaves) -> Batched:
+        if node in leaves:
+            return leaves[node]
+        if _level(leaves) is Level.EACH:
+            return self._for_each(node, leaves)
+        code = self._code(node, {leaf: atom(value.code) for leaf, value in leaves.items()})
+        if _level(leaves) is Level.SAME:
+            return Batched(code, Level.SAME)
+        return Batched(code, Level.PACKED, self._axis_of_rows(node, leaves))
+
+    def _code(self, node: ast.expr, new: Mapping[ast.expr, str]) -> str:
+        return self.site.code(node, {**self.renamed, **new})
+
+    def _apart(self, node: ast.expr, leaves: Leaves) -> tuple[str, dict[str, Batched]]:
+        """Return the expression as a function of variables, and the value of each variable."""
+        names: dict[Batched, str] = {}
+        for leaf, value in leaves.items():
+            if value.level is not Level.SAME and value not in names:
+                own = leaf.id if isinstance(leaf, ast.Name) else "window" if value.window else "item"
+                names[value] = (
+                    own
+                    if own not in [*names.values(), *(each.id for each in loads(node) if each.id not in self.names)]
+                    else f"{own}_{len(names) + 1}"
+                )
+        code = self._code(node, {leaf: names.get(value) or atom(value.code) for leaf, value in leaves.items()})
+        return code, {name: value for value, name in names.items()}
+
+    def _axis_of_rows(self, node: ast.expr, leaves: Leaves) -> int:
+        code, given = self._apart(node, leaves)
+        pieces, why = {name: (value.code, value.axis) for name, value in given.items()}, None
+        sizes = [[each.shape for each in self.facts.values(part)] for part in (node, *leaves)]
+        for axis in range(self.facts.rank(node) or 0):
+            pairs = ((leaves[leaf].axis, shapes) for leaf, shapes in zip(leaves, sizes[1:]) if all(shapes))
+            if any([x and x[axis] for x in sizes[0]] == [x and x[at] for x in shapes] for at, shapes in pairs):
+                try:
+                    require_independent_rows(self.site, self.program.scopes, f"result = {code}", pieces, axis)
+                    return axis
+                except Decline as reason:
+                    why = why or reason
+        raise why or Decline(f"`{ast.unparse(node)}` does not keep the rows")
+
+    def _for_each(self, node: ast.expr, leaves: Leaves, may_divide: bool = True) -> Batched:
+        """Evaluate code that sees one iteration's tensors, of one shape for all."""
+        if not self.facts.is_tensor(node):
+            raise Decline(f"`{ast.unparse(node)}` is not a tensor")
+        leaves = {leaf: self._as_operand(leaf, value) for leaf, value in leaves.items()}
+        code, given = self._apart(node, leaves)
+        self._note_full_windows(code, given)
+        if self._direct(node):
+            return Batched(self._code(node, {leaf: atom(x.code) for leaf, x in leaves.items()}), Level.EACH)
+        mapped, scope = f"torch.vmap(lambda {', '.join(given)}: {code})", self._scope_with(given)
+        if takes_any_count(self.site, scope, f"{mapped}({', '.join(given)})", list(given)):
+            return Batched(f"{mapped}({', '.join(value.code for value in given.values())})", Level.EACH)
+        operands = [each for each in _operands(node) if self.depends(each)]
+        if may_divide and any(each not in leaves for each in operands):
+            return self._for_each(node, {each: self.value(each) for each in operands}, may_divide=False)
+        if isinstance(node, ast.Call) and takes_any_rank(self.facts.constant(node.func)) and len(given) == 1:
+            direct = self._code(node, {leaf: value.code for leaf, value in leaves.items()})
+            return Batched(direct, Level.EACH)
+        if not all(self.facts.always(each, lambda x: x.shape and x.shape[0] == 1) for each in (node, *leaves)):
+            raise Decline(f"`{ast.unparse(node)}` does not take a batch of iterations")
+        # Each iteration is a batch of one.
+        rows = {leaf: Batched(f"{atom(value.code)}.squeeze(1)", Level.PACKED) for leaf, value in leaves.items()}
+        return Batched(f"{atom(self._closed(node, rows).code)}.unsqueeze(1)", Level.EACH)
+
+    def _direct(self, node: ast.expr) -> bool:
+        """Tell whether the code means the same with one more axis in front."""
+        match node:
+            case ast.Call(ast.Attribute(owner, method), [], []) if method in _POINTWISE:
+                return owner in self._leaves(owner) or self._direct(owner)
+        return False
+
+    def _as_operand(self, leaf: ast.expr, value: Batched) -> Batched:
+        """Give a Python number the dtype that torch would compute with."""
+        if not value.is_number:
+            return value
+        parent = self.site.parents[leaf]
+        other = (parent.right if parent.left is leaf else parent.left) if isinstance(parent, ast.BinOp) else None
+        if other is None or not self.facts.always(other, lambda x: x.is_tensor and x.dtype.is_floating_point):
+            raise Decline(f"`{ast.unparse(leaf)}` is a Python number that differs between iterations")
+        return Batched(f"{atom(value.code)}.to({atom(self.value(other).code)})", Level.EACH)
+
+    def _scope_with(self, given: Mapping[str, Batched], suffix: str = "") -> dict[str, object]:
+        codes = ", ".join(atom(value.code) + suffix for value in given.values())
+        return self.site.run(f"{', '.join(given)}, = {codes},", self.program.scopes[0])
+
+    def _note_full_windows(self, code: str, given: Mapping[str, Batched]) -> None:
+        windows = {name: value for name, value in given.items() if value.window}
+        if len(windows) == 1 and len(self._scope_with(given)[name := next(iter(windows))]):  # type: ignore[arg-type]
+            value = windows[name]
+            if value.window and needs_full_width(self.site, self._scope_with(given, "[0]"), code, name, value.axis):
+                self.full_windows.add(value.window)
+
+
+def _level(leaves: Leaves) -> Level:
+    return max((value.level for value in leaves.values()), default=Level.SAME)
+
+
+def _operands(node: ast.expr) -> list[ast.expr]:
+    if not isinstance(node, ast.Call):
+        return [each for each in ast.iter_child_nodes(node) if isinstance(each, ast.expr)]
+    owner = [node.func.value] if isinstance(node.func, ast.Attribute) else []
+    return [*owner, *node.args, *(each.value for each in node.keywords)]

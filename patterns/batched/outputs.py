@@ -1,0 +1,56 @@
+"""Hands what all iterations gave to the lists and buffers that the loop filled."""
+
+from __future__ import annotations
+
+import ast
+import re
+
+from autofix.analysis.liveness import Liveness
+from autofix.analysis.names import bound, loads
+from autofix.patterns.batched.evaluator import Evaluator
+from autofix.patterns.batched.program import Batched, Level, Program, moved
+from autofix.patterns.loops.collected import plan, rewrite_readers
+from autofix.patterns.ragged.resolver import Resolver
+from autofix.patterns.ragged.vectorise import some_device
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Decline
+from autofix.rewrite.site import Site, atom
+
+
+def evaluator_for(site: Site, resolver: Resolver, code: ast.AST, takes_windows: bool) -> Evaluator:
+    if not (scopes := resolver.scopes()):
+        raise Decline("no input reaches the loop")
+    live, consumer = Liveness(site.function), resolver.consumer
+    statements = [consumer, *(each for parts in resolver.definitions.values() for each in parts)]
+    local = {node.id for each in statements for node in ast.walk(each) if isinstance(node, ast.Name) and bound(node)}
+    outer = [name for name in loads([code, *statements]) if name.id not in local]
+    tensors = (name.id for name in outer if site.facts.is_tensor(name) and name.id in site.local_names)
+    device = next(tensors, None) or some_device(site, site.function.body[0])
+    reserved = live.before[consumer] | live.after[consumer] | {name.id for name in outer}
+    return Evaluator(Program(site, scopes, reserved, f"{device}.device"), resolver, takes_windows)
+
+
+def is_private(site: Site, name: str, loop: ast.stmt) -> bool:
+    """Tell whether the tensor was made for the loop, and nothing else has seen its memory since."""
+    siblings = site.siblings(loop)
+    for statement in reversed(siblings[: siblings.index(loop)]):
+        if isinstance(statement, ast.Assign) and name in bound(statement) and len(statement.targets) == 1:
+            pairs = zip(*(getattr(side, "elts", [side]) for side in (statement.targets[0], statement.value)))
+            made = (value for target, value in pairs if ast.unparse(target) == name and isinstance(value, ast.Call))
+            return any(re.search(r"(zeros|ones|empty|full)(_like)?$|\.clone$", ast.unparse(x.func)) for x in made)
+        uses = (site.parents[use] for use in loads(statement) if use.id == name)
+        if name in bound(statement) or not all(getattr(use, "attr", "") in ("shape", "size", "dtype") for use in uses):
+            return False
+    return False
+
+
+def appended(site: Site, edit: Edit, name: str, loop: ast.stmt, value: Batched) -> str:
+    """Return the statement that adds every iteration's item to the list, and prepare the list's readers."""
+    collected = plan(site, name, loop)
+    dim, is_each = collected.dim, value.level is Level.EACH
+    if collected.lengths or value.level is Level.SAME or (not is_each and dim != value.axis):
+        raise Decline(f"the items of `{name}` are neither stacked nor concatenated along the axis in which they differ")
+    rewrite_readers(site, edit, collected)
+    if dim is None:
+        return f'{name}.append({{"rows": {value.code}}})'
+    return f"{name}.append({f'{atom(moved(value.code, 0, dim))}.flatten({dim}, {dim + 1})' if is_each else value.code})"

@@ -1,0 +1,106 @@
+"""The statements that compute all iterations of a loop at once, and the values that they give."""
+
+from __future__ import annotations
+
+import ast
+import enum
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from autofix.analysis.names import bound, read
+from autofix.errors import raise_shortage
+from autofix.patterns.batched import runtime
+from autofix.rewrite.pattern import Decline
+from autofix.rewrite.site import Scope, Site, atom
+from autofix.source.layout import lines
+
+
+class Level(enum.IntEnum):
+    SAME = 0
+    """One value for all iterations."""
+    EACH = 1
+    """A tensor with a new first axis for the iterations."""
+    PACKED = 2
+    """The iterations' tensors, concatenated along the axis in which they differ."""
+
+
+@dataclass(frozen=True)
+class Batched:
+    code: str
+    level: Level
+    axis: int = 0
+    """The axis that is packed; or the axis of a window, as one iteration counts it."""
+    is_number: bool = False
+    window: ast.Subscript | None = None
+    """The slice that it is, if that was taken to have its full width."""
+
+    @property
+    def rows(self) -> str:
+        """Return the code of a packed value with its packed axis first."""
+        return moved(self.code, self.axis, 0)
+
+
+def moved(code: str, source: int, destination: int) -> str:
+    return code if source == destination else f"{atom(code)}.movedim({source}, {destination})"
+
+
+class Program:
+    """Each statement runs on real values as it is added, so that later ones can be traced."""
+
+    def __init__(self, site: Site, scopes: list[Scope], reserved: Collection[str], device: str) -> None:
+        """`reserved` are the variables that must keep their values."""
+        by_modules = {tuple(id(x) for x in scope.values() if hasattr(x, "forward")): scope for scope in scopes[::-1]}
+        self.site, self.scopes, self.device = site, list(by_modules.values()), device
+        self._statements: list[str] = []
+        self._taken, self._known = {*reserved}, dict[str, str]()
+        self.lengths = ""
+        self._packed: Batched | None = None
+
+    def add(self, statement: str) -> None:
+        try:
+            self.scopes = [self.site.run(statement, scope) for scope in self.scopes]
+        except Exception as error:
+            raise_shortage(error)
+            raise Decline(f"the iterations cannot run at once ({type(error).__name__})") from None
+        self._statements.append(statement)
+
+    def bind(self, code: str, hint: str, is_authors: bool = False) -> str:
+        """Return a variable that holds the value. None is assigned twice."""
+        if code.isidentifier():
+            return code
+        if code not in self._known:
+            name = hint if is_authors and hint not in self._taken else self.site.fresh(hint)
+            self._taken.add(name)
+            self.add(f"{name} = {code}")
+            self._known[code] = name
+        return self._known[code]
+
+    def pack(self, lengths: str, rows: Batched | None = None) -> None:
+        """Set how many rows each iteration has. `rows` has as many as all together, if they exist already."""
+        lengths = self.bind(lengths, "lengths")
+        if self.lengths not in ("", lengths):
+            raise Decline("the loop cuts its tensors to different lengths")
+        self.lengths, self._packed = lengths, self._packed or rows
+
+    @property
+    def owners(self) -> str:
+        """Return the number of each row's iteration."""
+        if self._packed:
+            return self.bind(f"{self.site.helper(runtime._owners)}({self.lengths}, {self._packed.rows})", "owners")
+        return self.bind(f"torch.repeat_interleave({self.lengths}).to({self.device})", "owners")
+
+    @property
+    def places(self) -> str:
+        """Return each row's place within its iteration."""
+        starts = f"({self.lengths}.cumsum(0) - {self.lengths}).to({self.device})[{self.owners}]"
+        return self.bind(f"torch.arange({self.owners}.shape[0], device={self.device}) - {starts}", "places")
+
+    def code(self, *ending: str) -> str:
+        """Return the statements that the ending needs, and the ending."""
+        needed, kept = set(read(ast.parse(lines(*ending)))), list(ending)
+        for statement in reversed(self._statements):
+            tree = ast.parse(statement)
+            if needed & set(bound(tree) or read(tree)[1:]):
+                needed |= set(read(tree))
+                kept.insert(0, statement)
+        return lines(*kept)

@@ -1,0 +1,39 @@
+"""Functions that all-at-once copies into the patched file. They may use nothing but torch."""
+
+# mypy: ignore-errors
+import torch
+
+from autofix.source.helpers import NEEDS
+
+
+def _owners(lengths, rows):
+    """Return, for each row, the number of the segment that holds it."""
+    torch._check(((lengths.sum() == rows.shape[0]) & (lengths >= 0).all()).long().item() > 0)
+    ends = lengths.to(rows.device).cumsum(0)
+    return ends.new_zeros(rows.shape[0] + 1).scatter_add(0, ends, torch.ones_like(ends)).cumsum(0)[:-1]
+
+
+def _slice_end(ends, size):
+    """Return where Python puts each of these ends of a slice."""
+    return torch.where(ends < 0, ends + size, ends).clamp(min=0).clamp(max=size)
+
+
+def _per_segment(reduce, rows, owners, lengths):
+    """Return the reduction of each segment's rows."""
+    column, shape = (-1, *[1] * (rows.dim() - 1)), (lengths.shape[0], *rows.shape[1:])
+    index, wide = owners.view(column).expand_as(rows), rows.to(torch.promote_types(rows.dtype, torch.float32))
+    if NEEDS.amax and reduce == "amax":
+        return rows.new_full(shape, -torch.inf).scatter_reduce(0, index, rows, "amax")
+    total = wide.new_zeros(shape).scatter_add(0, index, wide)
+    return (total / lengths.to(total).view(column) if NEEDS.mean and reduce == "mean" else total).to(rows.dtype)
+
+
+def _segment_softmax(rows, owners, lengths):
+    weights = (rows - _per_segment("amax", rows.detach(), owners, lengths)[owners]).exp()
+    return weights / _per_segment("sum", weights, owners, lengths)[owners]
+
+
+def _segment_variance(rows, owners, lengths, correction):
+    wide = rows.to(torch.promote_types(rows.dtype, torch.float32))
+    squares = _per_segment("sum", (wide - _per_segment("mean", wide, owners, lengths)[owners]) ** 2, owners, lengths)
+    return (squares / (lengths.to(wide) - correction).clamp(min=0).view(-1, *[1] * (rows.dim() - 1))).to(rows.dtype)

@@ -1,0 +1,217 @@
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+import torch
+
+from autofix.analysis.effects import list_growth
+from autofix.analysis.liveness import jumps
+from autofix.analysis.names import loads, read
+from autofix.errors import raise_shortage
+from autofix.patterns.batched.evaluator import Evaluator
+from autofix.patterns.batched.outputs import appended, evaluator_for, is_private
+from autofix.patterns.batched.program import Batched, Level
+from autofix.patterns.loops import runtime
+from autofix.patterns.loops.jumps import JUMPS
+from autofix.patterns.loops.lowering import blocked_loops, tuple_of, unpacked
+from autofix.patterns.loops.scan_body import Output, ScanBody
+from autofix.patterns.loops.state import LoopState
+from autofix.patterns.ragged.representation import Items
+from autofix.patterns.ragged.resolver import Resolver
+from autofix.patterns.regions import runtime as regions
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.site import Site, atom
+from autofix.source.layout import block, call_code, lines
+from autofix.targets.base import LOOP
+from autofix.torch_private import tree_leaves
+
+
+class LoopToScan(Pattern):
+    """A `for` loop that carries tensors along an axis of the input becomes torch's `scan` under export.
+
+    Work that needs no state, such as the projection of each frame, is done before the loop. A list that the loop
+    appends to, or a new tensor that it fills row by row, becomes an output of the `scan`, so nothing is copied twice.
+    An `if` on a tensor becomes `torch.where`, and an `append` under it a row and a flag. Eager mode keeps the loop.
+
+    Why it is right: `scan` runs the same body on the same rows, and carries every variable that is read later. `where`
+    takes nothing from the branch that is dropped, and no operator in a branch can raise on values.
+    """
+
+    name = "loop-to-scan"
+    rank = 590
+    emits = (LOOP,)
+    examples = (
+        Example(
+            """
+            def forward(self, x):
+                state, outputs = x.new_zeros(4), []
+                for frame in x:
+                    state = torch.tanh(self.linear(state) + frame)
+                    outputs.append(state)
+                return torch.stack(outputs)
+            """,
+            "torch.randn(5, 4)",
+            "({0: n},)",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                total, out = 0, torch.zeros_like(x)
+                for t in reversed(range(x.shape[1])):
+                    total = self.linear(x[:, t]) / (t + 1) + 0.9 * total
+                    out[:, t] = total
+                return out
+            """,
+            "torch.randn(2, 5, 4)",
+            "({1: n},)",
+        ),
+        Example(
+            """
+            def forward(self, x, steps):
+                for _ in range(steps.item()):
+                    x = self.linear(x)
+                return x
+            """,
+            "torch.randn(3, 4), torch.tensor(3)",
+            matches=False,
+        ),
+    )
+    after = """
+        """
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        for loop, items, resolver in blocked_loops(site):
+            if isinstance(loop, ast.For) and items and not jumps(loop.body, *JUMPS) and not loop.orelse:
+                yield _Scan(site, loop, items, resolver).edit()
+
+
+class _Scan:
+    def __init__(self, site: Site, loop: ast.For, items: Items, resolver: Resolver) -> None:
+        self._site, self._loop, self._items, self._resolver = site, loop, items, resolver
+        self._require_input_size()
+        self._state = state = LoopState(site, loop)
+        self._stores = [each for each in loop.body if _is_store(each) and read(each.targets[0])[0] in state.written]  # type: ignore[attr-defined]
+        buffers = [read(each)[0] for each in self._stores]
+        self._carried = [name for name in state.carried if name not in buffers]
+        self._settles, resized = state.changes()
+        if odd := [*resized, *state.tables, *state.unbound, *state.starts_as_none]:
+            raise Decline(f"`{odd[0]}` is not a tensor of one shape from the start")
+        for name in state.written:
+            uses = [site.parents[use] for use in loads(loop) if use.id == name]
+            if not is_private(site, name, loop) or len(uses) > 1 or not (name in buffers or uses[0] in loop.body):
+                raise Decline(f"the loop writes to `{name}` in place, and may read that back")
+
+    def _require_input_size(self) -> None:
+        """`scan` takes neither an unbacked length nor 0, and torch assumes that a derived one is not 1."""
+        site, count = self._site, self._items.count()
+        if site.is_added(site.function) or ".item()" in count or site.facts.follows_data(self._loop.iter):
+            raise Decline("the number of iterations depends on tensor values")
+        least = 2 if any(sign in count for sign in (" - ", "//")) else 1
+        cases = [*site.suite.observed, *site.suite.smallest(4)]
+        if any(site.run(f"count = {count}", scope)["count"] < least for _, scope in site.scopes_on(cases, self._loop)):
+            raise Decline("the loop may have too few iterations for `scan`")
+
+    def edit(self) -> Edit:
+        site, loop = self._site, self._loop
+        evaluator = evaluator_for(site, self._resolver, loop, takes_windows=False)
+        evaluator.enter(loop.target, self._items, hides_count=False)
+        body = ScanBody(site, loop, evaluator, self._stores)
+        statements, edit = body.statements(), site.edit(f"`{ast.unparse(loop).splitlines()[0][:-1]}` becomes a scan")
+        edit.watched += [loop, *body.tests]
+        device, count = evaluator.program.device, evaluator.count
+        rows = body.rows or {"_": f"torch.zeros({count}, device={device})"}
+        given = [self._all_rows(evaluator, name, code) for name, code in rows.items()]
+        state, step = self._carried or [site.fresh("unused")], site.fresh("step")
+        first = tuple_of(self._carried or [f"torch.zeros((), device={device})"])
+        outputs = [
+            each
+            for output in body.outputs
+            for each in (output.row, output.flag and f"{atom(output.flag)}.float()")
+            if each
+        ]
+        pair = site.fresh("carried"), site.fresh("row")
+
+        def function(result: str) -> str:
+            header = f"{tuple_of(state)}, {tuple_of(list(rows))} = {', '.join(pair)}"
+            return block(f"def {step}({', '.join(pair)})", header, *statements, f"return {result}, {tuple_of(outputs)}")
+
+        before = ""
+        if self._settles:
+            trial = f"{step}({first}, [rows[0] for rows in {tuple_of(given)}])[0]"
+            before = f"{unpacked(state)} = {site.helper(runtime._settled)}({first}, {trial})"
+        copies = self._copies(evaluator, lines(function(tuple_of(state)), before), step, first, given)
+        first = f"{site.helper(regions._fresh, 'tuples')}({first})" if copies[0] else first
+        result = f"{site.helper(regions._fresh, 'tuples')}({tuple_of(state)})" if copies[1] else tuple_of(state)
+        result = result if self._carried else f"({state[0]}.clone(),)"
+        names = [site.fresh(f"{each.row}s") for each in body.outputs]
+        flags = [each.flag and site.fresh("flags") for each in body.outputs]
+        results = tuple_of([name for pair in zip(names, flags) for name in pair if name])
+        head = f"{tuple_of(state)}, {results if outputs else '_'} = torch._higher_order_ops.scan"
+        call = call_code(head, [step, first, tuple_of(given)], loop.col_offset + 4)
+        ending = self._endings(edit, evaluator, list(zip(body.outputs, names, flags)))
+        return self._resolver.under_export(
+            edit, evaluator.program.code(f"\n{function(result)}\n", before, call, *ending)
+        )
+
+    def _all_rows(self, evaluator: Evaluator, name: str, code: str) -> str:
+        """Return a variable for one of the scan's inputs, of which no two may share memory."""
+        site, scope = self._site, self._site.run(f"result = {code}", evaluator.program.scopes[0])
+        for node in (each for each in loads(self._loop) if site.facts.is_tensor(each) and each.id in scope):
+            is_shared = node.id in read(self._loop.body) or any(value.is_view for value in site.facts.values(node))
+            if is_shared and _memory(scope[node.id]) == _memory(scope["result"]):
+                code = f"{atom(code)}.clone()"
+                break
+        return evaluator.program.bind(code, f"{name.removesuffix('_row').strip('_') or 'step'}_rows")
+
+    def _copies(self, evaluator: Evaluator, code: str, step: str, first: str, given: list[str]) -> tuple[bool, bool]:
+        """Run one step. Return whether the first state, and the next, must be copied to be dense and unshared."""
+        try:
+            code = lines(
+                code, f"row = [rows[0] for rows in {tuple_of(given)}]", f"pair = {first}, {step}({first}, row)[0]"
+            )
+            scope = self._site.run(code, evaluator.program.scopes[0])
+        except Exception as error:
+            raise_shortage(error)
+            raise Decline(f"the body cannot run as a step of `scan` ({type(error).__name__})") from None
+        before, after = map(tree_leaves, scope["pair"])
+        if not all(getattr(each, "is_floating_point", bool)() for each in (*before, *after)):
+            raise Decline("the loop carries something other than tensors of floats")
+        memory = list(map(_memory, (*before, *after, *scope["row"])))
+        is_plain = [x.is_contiguous() and memory.count(at) == 1 for x, at in zip((*before, *after), memory)]
+        is_made = all(is_private(self._site, name, self._loop) for name in self._carried)
+        copies_first = not (is_made and all(is_plain[: len(before)])) or self._settles
+        return copies_first, bool(self._carried) and not all(is_plain[len(before) :])
+
+    def _endings(self, edit: Edit, evaluator: Evaluator, outputs: list[tuple[Output, str, str]]) -> list[str]:
+        site, code, lists = self._site, [], dict[str, list[tuple[str, str]]]()
+        for output, rows, flags in outputs:
+            if growth := list_growth(output.statement, site.facts):
+                lists.setdefault(growth[0].id, []).append((rows, flags))
+            else:
+                target, value = output.statement.targets[0], output.statement.value  # type: ignore[attr-defined]
+                code.append(evaluator.cuts.store(target, Batched(rows, Level.EACH), value))
+        for name, parts in lists.items():
+            if len([use for use in loads(self._loop.body) if use.id == name]) > len(parts):
+                raise Decline(f"the loop reads `{name}` while it grows")
+            rows, flags = parts[0]
+            if len(parts) > 1:
+                some = next((each for _, each in parts if each), "")
+                rows = f"torch.stack([{', '.join(each for each, _ in parts)}], 1).flatten(0, 1)"
+                flags = (
+                    some
+                    and f"torch.stack([{', '.join(x or f'torch.ones_like({some})' for _, x in parts)}], 1).flatten()"
+                )
+            code.append(
+                appended(site, edit, name, self._loop, Batched(f"{rows}[{flags} > 0]" if flags else rows, Level.EACH))
+            )
+        return code
+
+
+def _is_store(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Assign) and [type(each) for each in statement.targets] == [ast.Subscript]
+
+
+def _memory(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()

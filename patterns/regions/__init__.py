@@ -1,0 +1,1 @@
+"""What the bodies of branch and loop operators share."""

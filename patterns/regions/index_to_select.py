@@ -1,0 +1,96 @@
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+import sympy
+
+from autofix.diagnose.obstacle import Kind
+from autofix.patterns.regions.legal import Legal
+from autofix.patterns.sizes import runtime
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Cause, Example, Pattern
+from autofix.rewrite.site import Site
+
+
+class IndexToSelect(Pattern):
+    """Inside control flow, `x[:, t]` with a traced `t` becomes `x.select(1, t)`.
+
+    torch cannot trace a data-dependent number among several indices there. `select` gives the same view, so
+    assignments through it reach the same memory.
+
+    Why it is right: an integer index is a `select`, and a negative one is counted from the end first.
+    """
+
+    name = "index-to-select"
+    rank = 185
+    kinds = (Kind.TRACE, Kind.DATA)
+    examples = (
+        Example(
+            """
+            def before(self, y, t):
+                return self.linear(y[:, t - 1, :])
+
+            def forward(self, x):
+                y = x.clone()
+                for t in range(1, x.shape[1]):
+                    y[:, t] += self.before(y, t)
+                return y
+            """,
+            "torch.randn(2, 5, 4)",
+            "({1: n},)",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                returns, total = torch.zeros_like(x), 0
+                for t in reversed(range(len(x))):
+                    total = x[t] + 0.9 * total
+                    returns[t] = total
+                return returns
+            """,
+            "torch.randn(5, 4)",
+            "({0: n},)",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                return x[:, x.shape[1] - 1]
+            """,
+            "torch.randn(2, 5, 4)",
+            "({1: n},)",
+            matches=False,
+        ),
+    )
+    after = """
+        def forward(self, x):
+            y = x.clone()
+
+            def step(index, y):
+                t = 1 + index
+                y.select(1, t)[...] = y.select(1, t) + self.linear(y.select(1, t - 1))
+                return (y,)
+
+            (y,) = _loop(step, (y,), count=x.shape[1] - 1, written=1)
+            return y
+        """
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        for call in site.nearby(ast.Call) if _trips_on_sign(site) else ():
+            selected = site.operation(call, "select")
+            if selected and len(selected.args) == 3 and isinstance(site.parents[call], ast.Subscript):
+                owner, dim, index = selected.args
+                place = f"{site.helper(runtime._place)}({site.code(index)}, {site.atom(owner)}.shape[{site.code(dim)}])"
+                yield site.edit(f"`{ast.unparse(index)}` counts from the front").replace(index, place)
+        legal = Legal(site)
+        # An assignment fails even with a lone index, if that may be negative.
+        legal.counts_from_the_front = _trips_on_sign(site)
+        new = legal.of(site.function.body, legal.select)
+        if site.is_innermost and any(site.frame.covers(node) or site.frame.within(node) for node in new):
+            yield site.edit("indexing by a traced number becomes `select`").replace_all(new)
+
+
+def _trips_on_sign(site: Site) -> bool:
+    condition = site.obstacle.condition
+    is_sign_test = isinstance(condition, sympy.Lt) and condition.rhs == 0
+    return is_sign_test or site.obstacle.cause is Cause.PENDING_UNBACKED
