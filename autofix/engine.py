@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import itertools
 import math
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -26,8 +25,8 @@ from autofix.verification.suite import Suite
 
 MAX_ROUNDS = 80
 MAX_DEAD_ENDS = 16
-BACKTRACKING_SECONDS, BACKTRACKING_EXPORTS = 170, 15
-"""Past a dead end, no round starts after that much of the processor's time, or that many first rounds if more."""
+BACKTRACKING_WORK, BACKTRACKING_EXPORTS = 20_000, 15
+"""Past a dead end, no round starts after that much of `Suite.search_work`, or that many first rounds if more."""
 MAX_REPEATS = 2
 """How often one pattern may answer the very same blocker."""
 
@@ -52,7 +51,7 @@ class Engine:
         if job.sizes == "padded":
             self._lacking[LOOP] = f"{LOOP} has no padded form"
         self._rounds = self._dead_ends = 0
-        self._start, self._patience = time.thread_time(), math.inf
+        self._start, self._patience = suite.search_work, math.inf
         self._seen: set[Any] = set()
         self.furthest: Ending | None = None
         self._fallback: Ending | None = None
@@ -78,7 +77,7 @@ class Engine:
                 return found, dead_end
         finding = self.examiner.examine(attempt)
         if self._rounds == 1:
-            self._patience = max(BACKTRACKING_SECONDS, BACKTRACKING_EXPORTS * (time.thread_time() - self._start))
+            self._patience = max(BACKTRACKING_WORK, BACKTRACKING_EXPORTS * self._work)
         ending = Ending(attempt, finding)
         if finding.holds:
             if not finding.obstacles and not finding.doubts:
@@ -118,14 +117,18 @@ class Engine:
             return Finding([Obstacle(kind, message, (frame_of(key, node),))])
         return None
 
+    @property
+    def _work(self) -> int:
+        return self._suite.search_work - self._start
+
     def _spend(self) -> None:
         self._rounds += 1
         if self._rounds > MAX_ROUNDS:
             raise OutOfBudget(f"the search stopped at its limit of {MAX_ROUNDS} rounds")
         if self._dead_ends > (MAX_DEAD_ENDS // 4 if self._fallback else MAX_DEAD_ENDS):
             raise OutOfBudget(f"the search stopped at its limit of {MAX_DEAD_ENDS} dead ends")
-        if self._dead_ends and not self._has_deadline and time.thread_time() - self._start > self._patience:
-            raise OutOfBudget(f"the search gave up after {self._patience:.0f} s; set timeout to let it go on")
+        if self._dead_ends and not self._has_deadline and self._work > self._patience:
+            raise OutOfBudget(f"the search gave up after {self._rounds - 1} attempts; set timeout to let it go on")
 
     def _candidates(self, ending: Ending) -> Iterator[Attempt]:
         attempt = ending.attempt

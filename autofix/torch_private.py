@@ -52,6 +52,8 @@ __all__ = [
 
 RawFrame = tuple[str, int, int | None, int | None, int | None]
 """File name, line, end line, column, end column."""
+_TERMS_PER_NODE = 5
+"""sympy takes as long over this many terms of a guard as export takes to trace a node."""
 _FRAME_LINE = re.compile(r'File "(.+)", line (\d+), in ')
 
 
@@ -266,6 +268,8 @@ class ExportWatch:
         """Where export could not decide a condition. If it went on, the model caught the error."""
         self.axes: dict[sympy.Basic, tuple[int, int]] = {}
         """Symbol to input leaf and axis."""
+        self.work = 0
+        """How much has been traced: one for each node, and one for every few terms of a guard."""
         self._environment: Any = None
 
     def note_inputs(self, leaves: list[Any]) -> None:
@@ -288,6 +292,7 @@ class ExportWatch:
                 (self.guards if is_own else self.inner_guards).append(
                     Guard(guard, _live_stack(sys._getframe(1), depth))
                 )
+            self.work += 1 + sum(1 for _ in sympy.preorder_traversal(guard)) // _TERMS_PER_NODE
             log_guard(environment, prefix, guard, forcing_spec)
             self.checkpoint()
 
@@ -307,6 +312,7 @@ class ExportWatch:
         def keep_helpers(tracer: Any, stack: traceback.StackSummary) -> traceback.StackSummary:
             """Export keeps only frames named `forward`; a rejected node may come from any function."""
             check_time()
+            self.work += 1
             self.checkpoint()
             return traceback.StackSummary.from_list([frame for frame in stack[depth:] if is_model_code(frame.filename)])
 

@@ -1,7 +1,6 @@
 """An export that can no longer hold is not traced to its end."""
 
 import pytest
-import torch
 from support import job_for
 
 import autofix
@@ -30,7 +29,7 @@ def test_export_ends_at_a_pinned_size(load):
     assert traced_after(load, "x = x / int(x.shape[0])") == []
 
 
-@pytest.mark.parametrize(("seconds", "traced"), [(-1, []), (torch.inf, ["the rest"])])
-def test_once_there_are_inputs_a_slow_export_ends_at_another_guard(load, monkeypatch, seconds, traced):
-    monkeypatch.setattr(early_stop, "SLOW_SECONDS", seconds)
+@pytest.mark.parametrize(("work", "traced"), [(1, []), (100, ["the rest"])])
+def test_once_there_are_inputs_a_long_export_ends_at_another_guard(load, monkeypatch, work, traced):
+    monkeypatch.setattr(early_stop, "LONG_EXPORT", work)
     assert traced_after(load, "x = x if x.shape[0] > 3 else -x", before="x = x * len(x)\n        ") == traced

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from dataclasses import replace
 
 import sympy
@@ -14,8 +13,8 @@ from autofix.source.patchset import PatchSet
 from autofix.torch_private import ExportWatch
 from autofix.verification.suite import Suite
 
-SLOW_SECONDS = 10
-"""Until then an export runs on past a guard, since the fix for a later error often removes that guard too."""
+LONG_EXPORT = 2000
+"""Up to this much work an export runs on past a guard, since the fix for a later error often removes that too."""
 
 
 class Stopped(BaseException):
@@ -26,19 +25,18 @@ class Stopped(BaseException):
 
 
 class EarlyStop:
-    """Raises Stopped at a pinned size, and in a slow export at any guard that turns a valid input away."""
+    """Raises Stopped at a pinned size, and in a long export at any guard that turns a valid input away."""
 
     def __init__(self, watch: ExportWatch, suite: Suite, patches: PatchSet) -> None:
         self._watch, self._suite, self._patches = watch, suite, patches
-        self._start = time.thread_time()
         self._seen = 0, False
 
     def __call__(self) -> None:
-        watch, is_slow = self._watch, time.thread_time() - self._start > SLOW_SECONDS
-        if (len(watch.guards), is_slow) == self._seen:
+        watch, is_long = self._watch, self._watch.work > LONG_EXPORT
+        if (len(watch.guards), is_long) == self._seen:
             return
         may_pin = any(isinstance(each.expression, sympy.Eq) for each in watch.guards[self._seen[0] :])
-        self._seen = len(watch.guards), is_slow
+        self._seen = len(watch.guards), is_long
         guards = Guards(watch, self._suite.shapes, self._patches)
         if not self._suite.is_filled:
             if may_pin and (pin := guards.pinned()):
@@ -46,7 +44,7 @@ class EarlyStop:
             return
         if may_pin and (found := guards.pinning(case.sample for case in self._suite.cases)) and found.pins_a_size:
             raise Stopped(found)
-        if is_slow and (sample := turned_away(guards, self._suite, not self._suite.is_changed_by(self._patches))):
+        if is_long and (sample := turned_away(guards, self._suite, not self._suite.is_changed_by(self._patches))):
             found = guards.violated_by([sample])
             assert found is not None
             # Nested remainders are what most often keeps sympy busy.

@@ -34,6 +34,10 @@ from autofix.targets.base import Deployed, Exported, Rejected, Target, operator_
 from autofix.torch_private import Cause, cause_of, is_python_test, summary
 from autofix.verification.suite import Suite
 
+EXPORT_WORK = 100
+"""What an export costs beside its traced nodes, counted in such nodes."""
+VERIFYING_WEIGHT = 4
+"""How much more a node costs if its program goes on to be decomposed and verified."""
 Adapt = Callable[[Any], Any]
 """Wraps a module or program so that it returns what the original does."""
 
@@ -98,7 +102,7 @@ def export(
 
     With `written`, the files' own code is exported. With `held`, that program is only handed to the target.
     """
-    watch = torch_private.ExportWatch()
+    watch, weight = torch_private.ExportWatch(), 1
 
     @contextlib.contextmanager
     def fresh_module() -> Iterator[nn.Module]:
@@ -137,6 +141,7 @@ def export(
             if guard := _guard_in_the_way(exported, guards, suite, not suite.is_changed_by(patches)):
                 return guard
         progress.stage("decomposing")
+        weight = VERIFYING_WEIGHT
         guards, watch.checkpoint = Guards(watch, suite.shapes, patches), lambda: None
         try:
             with watch.watching():
@@ -160,6 +165,7 @@ def export(
         raise_shortage(error)
         failure = error
     finally:
+        suite.search_work += EXPORT_WORK + weight * watch.work
         torch_private.forget_control_flow()
 
     guards = Guards(watch, suite.shapes, patches)

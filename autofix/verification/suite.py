@@ -72,6 +72,8 @@ class Suite:
         """The branches and loops for which further draws have been searched."""
         self.recorded: dict[Any, Any] = {}
         """What the last few observed runs showed, since several sites lie in one function."""
+        self.search_work = 0
+        """What the exports for this model have cost so far, in traced nodes."""
         self._sizes_tried: set[Any] = set()
         self._too_costly: list[Mapping[str, int]] = []
         self.shapes = read_shapes(reference.pristine, reference.example, spec)
