@@ -85,8 +85,11 @@ def installed(tmp_path, monkeypatch):
     catalog.cache_clear()
 
 
-def test_pattern_from_the_manual_works_through_an_entry_point(load, installed):
+@pytest.mark.parametrize("release", ["this", "0.3.1"])
+def test_pattern_from_the_manual_works_through_an_entry_point(load, installed, release):
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/writing-a-pattern.md").read_text(), re.DOTALL)
+    if release == "0.3.1":
+        code = (ROOT / "tests/release_0_3_1/pattern.py").read_text()
     pattern = load(code, "my_patterns").BitLength
     installed("my_patterns:BitLength")
     example = pattern.examples[0]
