@@ -13,6 +13,7 @@ from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
+import corpus_cases as corpus
 import torch
 from grammar import models
 from respelling import respell
@@ -20,9 +21,6 @@ from respelling import respell
 import autofix
 from autofix.diagnose.export import quiet
 from autofix.inputs.generate import from_strategy
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "corpus"))
-import run as corpus  # noqa: E402
 
 
 def load_text(text, folder):

@@ -14,8 +14,8 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from multiprocessing import get_context
-from pathlib import Path
 
+import corpus_cases as corpus
 import torch
 
 from autofix.attempt import Examiner
@@ -25,9 +25,6 @@ from autofix.source.files import SourceFile
 from autofix.source.patchset import PatchSet
 from autofix.source.render import render
 from autofix.verification.verifier import Excused
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "corpus"))
-import run as corpus  # noqa: E402
 
 NEIGHBOUR = {ast.Lt: ast.LtE, ast.LtE: ast.Lt, ast.Gt: ast.GtE, ast.GtE: ast.Gt}
 

@@ -2,17 +2,13 @@
 
 import argparse
 import statistics
-import sys
 import time
-from pathlib import Path
 
+import corpus_cases as corpus
 import torch
 import torch.nn.functional as F
 
 import autofix
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "corpus"))
-import run as corpus  # noqa: E402
 
 BINS, CHANNELS = 128, 480
 CLIPS = [(1, 290), (1, 3000), (8, 3000)]

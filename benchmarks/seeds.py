@@ -5,16 +5,13 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from multiprocessing import get_context
-from pathlib import Path
 
+import corpus_cases as corpus
 import torch
 
 from autofix.attempt import Examiner
 from autofix.job import Job
 from autofix.session import contained, prepare, run_repair
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "corpus"))
-import run as corpus  # noqa: E402
 
 
 def rejections(path, seeds):

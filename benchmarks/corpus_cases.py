@@ -1,17 +1,15 @@
-"""Runs `autofix corpus` on this folder, and loads its cases for the benchmarks."""
+"""Loads the cases of the corpus for the benchmarks."""
 
-import argparse
 import copy
 import importlib.util
 import random
 import sys
 from pathlib import Path
 
-from autofix.corpus.cases import Settings
-from autofix.corpus.command import Options, run_corpus
-from autofix.errors import InputError
+import torch
+from torch.utils._pytree import tree_leaves
 
-FOLDER = Path(__file__).parent
+FOLDER = Path(__file__).parents[1] / "corpus"
 EXPECTED = FOLDER / "expected.json"
 
 
@@ -28,9 +26,6 @@ def load(path):
 
 
 def assert_equal_on_draws(case, function, count, seed=0):
-    import torch
-    from torch.utils._pytree import tree_leaves
-
     original, rng = case.build()["mod"], random.Random(seed)
     torch.manual_seed(seed)
     for _ in range(count):
@@ -44,21 +39,3 @@ def assert_equal_on_draws(case, function, count, seed=0):
                 torch.testing.assert_close(a, b, rtol=1e-4, atol=1e-4 * scale + 1e-7, equal_nan=True)
             else:
                 torch.testing.assert_close(a, b, rtol=0, atol=0)
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help="cases or folders; by default every case expected to hold")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--jobs", type=int, default=2)
-    parser.add_argument("--update", action="store_true", help="accept the results as the expected ones")
-    given = parser.parse_args()
-    options = Options(given.jobs, update=given.update, skip_refused=not given.names)
-    try:
-        return run_corpus(FOLDER, given.names, Settings(seed=given.seed), options)
-    except InputError as error:
-        parser.error(str(error))
-
-
-if __name__ == "__main__":
-    sys.exit(main())
