@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import ast
-from collections import defaultdict
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,11 +14,14 @@ from autofix.inputs.sample import Sample
 from autofix.observe.facts import record
 from autofix.observe.probes import forced, observable, probed
 from autofix.source.files import FunctionId
-from autofix.source.locate import frame_of
+from autofix.source.locate import Frame, frame_of
 from autofix.source.patchset import PatchSet
 from autofix.verification.compare import Comparison, no_noise
 from autofix.verification.coverage import truth
+from autofix.verification.running import Runner
 from autofix.verification.suite import Suite
+
+Outcomes = dict[ast.expr, set[bool | None]]
 
 
 def tests_in(function: ast.AST) -> list[ast.expr]:
@@ -36,35 +39,55 @@ def suspects(suite: Suite, patches: PatchSet, failing: Sample) -> Iterator[Obsta
     yield from _extremes(suite, patches, functions)
 
 
+class Branches:
+    """Runs the model, and records how the tests on Python values in these functions come out."""
+
+    def __init__(self, suite: Suite, patches: PatchSet, functions: dict[FunctionId, ast.FunctionDef]) -> None:
+        self._suite, self._patches = suite, patches
+        self._tests = {key: found for key, function in functions.items() if (found := tests_in(function))}
+        self._seen: Outcomes = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._tests)
+
+    @functools.cached_property
+    def runner(self) -> Runner:
+        return probed(self._suite, self._patches, self._tests, self._see)
+
+    def _see(self, test: ast.expr, value: Any) -> None:
+        if not isinstance(value, torch.Tensor):
+            self._seen.setdefault(test, set()).add(truth(value))
+
+    def outcomes(self, samples: Iterable[Sample], around: Callable[[], Any] = lambda: None) -> Outcomes:
+        self._seen = {}
+        for sample in samples:
+            self.runner(sample, around())
+        found, self._seen = self._seen, {}
+        return found
+
+    def outer(self, test: ast.expr) -> FunctionId:
+        return next(key for key, tests in self._tests.items() if test in tests)
+
+    def frame(self, test: ast.expr) -> Frame:
+        key = self._patches.source(self.outer(test).path).function_at(test.lineno)
+        assert key is not None
+        return frame_of(key, test)
+
+
 def _diverging_tests(
     suite: Suite, patches: PatchSet, functions: dict[FunctionId, ast.FunctionDef], failing: Sample
 ) -> Iterator[Obstacle]:
     """Export follows the example, so a test that the failing input settles the other way is suspect."""
-    tests = {key: found for key, function in functions.items() if (found := tests_in(function))}
-    outcomes: dict[Any, set[bool | None]] = defaultdict(set)
-
-    def see(node: ast.AST, value: Any) -> None:
-        if not isinstance(value, torch.Tensor):
-            outcomes[node].add(truth(value))
-
-    runner = probed(suite, patches, tests, see)
-    runner(suite.reference.example)
-    on_example = dict(outcomes)
-    outcomes.clear()
-    runner(failing)
-    on_failing = dict(outcomes)
-    outcomes.clear()
+    branches = Branches(suite, patches, functions)
+    on_example, on_failing = branches.outcomes([suite.reference.example]), branches.outcomes([failing])
     # Export also traces the branches and loop bodies that the example skips.
-    for case in suite.observed if on_failing.keys() - on_example.keys() else ():
-        runner(case.sample)
-    on_example = outcomes | on_example
-    for node, seen in on_failing.items():
-        if node in on_example and seen != on_example[node]:
-            key = patches.source(next(key for key in tests if node in tests[key]).path).function_at(node.lineno)
-            assert key is not None
-            if len(on_example[node]) == 1 and _is_harmless(suite, patches, key, node, on_example[node], failing):
-                continue
-            yield Obstacle(Kind.MISMATCH, "export silently keeps only one side of this test", (frame_of(key, node),))
+    if on_failing.keys() - on_example.keys():
+        on_example = branches.outcomes(case.sample for case in suite.observed) | on_example
+    for test, seen in on_failing.items():
+        if test in on_example and seen != on_example[test]:
+            frame, kept = branches.frame(test), on_example[test]
+            if len(kept) > 1 or not _is_harmless(suite, patches, frame.function, test, kept, failing):
+                yield Obstacle(Kind.MISMATCH, "export silently keeps only one side of this test", (frame,))
 
 
 def _is_harmless(

@@ -8,19 +8,17 @@ from collections import defaultdict
 from collections.abc import Container, Iterator
 from typing import Any
 
-import torch
-
 from autofix.analysis.liveness import carries_on
 from autofix.analysis.names import bound
-from autofix.diagnose.divergence import executed_functions, tests_in
+from autofix.diagnose.divergence import Branches, executed_functions
 from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.inputs.sample import Sample
 from autofix.observe.facts import record
 from autofix.observe.operations import Arithmetic, Raising
-from autofix.observe.probes import forced, probed
+from autofix.observe.probes import forced
+from autofix.rebuild.builder import Builder
 from autofix.source.locate import frame_of
 from autofix.source.patchset import PatchSet
-from autofix.verification.coverage import truth
 from autofix.verification.emulation import as_if_exporting
 from autofix.verification.running import Runner
 from autofix.verification.suite import Suite
@@ -36,30 +34,17 @@ def frozen_tests(suite: Suite, patches: PatchSet, refused: Container[Sample]) ->
         if case.sample not in refused:
             by_ones[frozenset(k for k, n in suite.shapes.sizes_of(case.sample).items() if n == 1)].append(case.sample)
     usual = [suite.reference.example, *by_ones.pop(frozenset(), [])[: suite.reference.budget.scaled(16, 0)]]
-    functions = executed_functions(suite, patches) if by_ones else {}
-    tests = {key: found for key, function in functions.items() if (found := tests_in(function))}
-    outcomes: dict[Any, set[bool | None]] = defaultdict(set)
-
-    def see(node: Any, value: Any) -> None:
-        if not isinstance(value, torch.Tensor):
-            outcomes[node].add(truth(value))
-
-    if not tests:
+    if not (branches := Branches(suite, patches, executed_functions(suite, patches) if by_ones else {})):
         return
-    runner = probed(suite, patches, tests, see)
-    for sample in usual:
-        runner(sample, as_if_exporting())
-    kept = {node: True in seen for node, seen in outcomes.items() if len(seen) == 1}
+    kept = {test: True in seen for test, seen in branches.outcomes(usual, as_if_exporting).items() if len(seen) == 1}
     for ones in sorted(by_ones, key=len)[: suite.reference.budget.scaled(8, 2)]:
-        outcomes.clear()
-        runner(sample := by_ones[ones][0], as_if_exporting())
-        for test in [node for node in outcomes if node in kept and outcomes[node] != {kept[node]}]:
-            key = patches.source(next(key for key in tests if test in tests[key]).path).function_at(test.lineno)
-            assert key is not None
-            outer = next(key for key in tests if test in tests[key])
-            if _arithmetic(runner, sample) != _arithmetic(forced(suite, patches, outer, test, kept.pop(test)), sample):
-                message = "export takes a dynamic size to exceed 1, and silently keeps only one branch of this test"
-                yield Obstacle(Kind.MISMATCH, message, (frame_of(key, test),))
+        sample = by_ones[ones][0]
+        for test, seen in branches.outcomes([sample], as_if_exporting).items():
+            if test in kept and seen != {kept[test]}:
+                frozen = forced(suite, patches, branches.outer(test), test, kept.pop(test))
+                if _arithmetic(branches.runner, sample) != _arithmetic(frozen, sample):
+                    message = "export takes a dynamic size to exceed 1, and silently keeps only one branch of this test"
+                    yield Obstacle(Kind.MISMATCH, message, (branches.frame(test),))
 
 
 def _arithmetic(runner: Runner, sample: Sample) -> Any:
@@ -70,11 +55,13 @@ def _arithmetic(runner: Runner, sample: Sample) -> Any:
 
 def dropped_handlers(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:
     """Yield each `try` that carries on after an operator has raised on some values. A program has no handlers."""
+    runner = None
     for key, function in executed_functions(suite, patches).items():
         for node in (each for each in ast.walk(function) if isinstance(each, ast.Try)):
             kinds = (ast.unparse(each.type or ast.Name("Exception")) for each in node.handlers if carries_on(each))
             if any(re.search("Exception|RuntimeError|IndexError|LinAlgError", each) for each in kinds):
-                runner, lines = probed(suite, patches, {}, print), range(node.lineno, node.handlers[0].lineno)
+                runner = runner or suite.reference.runner(Builder(suite.reference.copy, suite.calls, patches).build())
+                lines = range(node.lineno, node.handlers[0].lineno)
                 for case in [*suite.observed[:1], *suite.witnesses]:
                     runner(case.sample, watch := Raising(runner.held, key.path, lines))
                     if watch.found:

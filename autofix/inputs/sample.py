@@ -79,3 +79,7 @@ def describe(sample: Sample, names: list[str]) -> dict[str, str]:
         elif isinstance(leaf, int | float):
             described[name] = repr(leaf)
     return described
+
+
+def is_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()

@@ -172,15 +172,21 @@ class Facts:
             return resolver({"owner": owner})(ast.Attribute(ast.Name("owner"), node.attr))
         if not isinstance(node, ast.Name) or self.values(node):
             plain = next((value.plain for value in self.values(node) if value.plain is not None), None)
-            return plain if plain is not None or not isinstance(node, ast.Name) else self._globals.get(node.id)
+            return plain if plain is not None or not isinstance(node, ast.Name) else self._unshadowed.get(node.id)
         uses = (each for each in self._seen if isinstance(each, ast.Name) and each.id == node.id)
-        return self.resolve(use) if (use := next(uses, None)) else self._globals.get(node.id)
+        return self.resolve(use) if (use := next(uses, None)) else self._unshadowed.get(node.id)
 
     @functools.cached_property
-    def _globals(self) -> dict[str, Any]:
+    def globals(self) -> Mapping[str, Any]:
+        """The globals of the function's file; empty if it is no imported module, as a notebook's cell is not."""
         modules = (vars(module) for module in list(sys.modules.values()) if hasattr(module, "__dict__"))
-        found = vars(builtins) | next((each for each in modules if each.get("__file__") == self._path), {})
-        return found | dict.fromkeys([*parameters(self._function), *bound(self._function.body)])
+        return next((each for each in modules if each.get("__file__") == self._path), {})
+
+    @functools.cached_property
+    def _unshadowed(self) -> dict[str, Any]:
+        return {**vars(builtins), **self.globals} | dict.fromkeys(
+            [*parameters(self._function), *bound(self._function.body)]
+        )
 
     def varies(self, node: ast.AST, read: Callable[[Value], Any] = lambda value: value) -> bool:
         """Whether inputs change it. Differences between layers or loop rounds within each run do not count."""

@@ -7,9 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-
-from autofix.inputs.sample import Sample, Trait
+from autofix.inputs.sample import Sample, Trait, is_float
 from autofix.observe.probes import probed
 from autofix.verification.coverage import Watched, truth
 from autofix.verification.suite import Suite
@@ -47,13 +45,9 @@ def _neighbours(suite: Suite, watched: Watched) -> Iterator[Sample]:
                 return
 
 
-def _is_float(leaf: Any) -> bool:
-    return isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
-
-
 def _scaled(sample: Sample, factor: float) -> Sample:
-    return sample.with_leaves([leaf * factor if _is_float(leaf) else leaf for leaf in sample.leaves])
+    return sample.with_leaves([leaf * factor if is_float(leaf) else leaf for leaf in sample.leaves])
 
 
 def _halfway(first: Sample, second: Any) -> Sample:
-    return first.with_leaves([(a + b) / 2 if _is_float(a) else a for a, b in zip(first.leaves, second.leaves)])
+    return first.with_leaves([(a + b) / 2 if is_float(a) else a for a, b in zip(first.leaves, second.leaves)])

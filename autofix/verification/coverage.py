@@ -65,11 +65,14 @@ def truth(value: Any) -> bool | None:
     return None if isinstance(value, torch.Tensor) and value.numel() != 1 else bool(value)
 
 
-def exercise(suite: Suite, watched: Sequence[Watched], search: bool = True) -> list[Counter[str]]:
+def exercise(suite: Suite, watched: Sequence[Watched]) -> list[Counter[str]]:
     """How many inputs gave each outcome. Inputs found for rare outcomes join the suite."""
     counts: dict[Watched, Counter[str]] = {}
     for patches in dict.fromkeys(each.patches for each in watched):
-        counts |= _exercise(suite, patches, [each for each in watched if each.patches is patches], search)
+        tally = _Tally(suite, patches, [each for each in watched if each.patches is patches])
+        tally.count_cases()
+        tally.search()
+        counts |= tally.counts
     return [counts[each] for each in watched]
 
 
@@ -79,84 +82,103 @@ def find_rare_outcomes(suite: Suite, watched: Sequence[Watched]) -> None:
         exercise(suite, watched)
 
 
-def _exercise(suite: Suite, patches: PatchSet, watched: list[Watched], search: bool) -> dict[Watched, Counter[str]]:
-    visits: Counter[tuple[ast.AST, bool | None]] = Counter()
-    nodes = {each.function: [other.node for other in watched if other.function == each.function] for each in watched}
+Outcomes = list[tuple[Watched, str]]
 
-    def see(node: ast.AST, value: Any) -> None:
-        visits[node, truth(value) if isinstance(node, ast.expr) else None] += 1
 
-    runner = probed(suite, patches, nodes, see)
-    counts: dict[Watched, Counter[str]] = {each: Counter() for each in watched}
+class _Tally:
+    """Counts the outcomes of tests and loops that all stand in one version of the code."""
 
-    def outcomes(sample: Sample, meter: Meter | None = None, runner: Runner = runner) -> list[tuple[Watched, str]]:
-        visits.clear()
+    def __init__(self, suite: Suite, patches: PatchSet, watched: list[Watched]) -> None:
+        self._suite, self._patches, self._watched = suite, patches, watched
+        self.counts: dict[Watched, Counter[str]] = {each: Counter() for each in watched}
+        self._visits: Counter[tuple[ast.AST, bool | None]] = Counter()
+        self._wanted = [(each, outcome) for each in watched for outcome in each.needed]
+        self._enough = suite.reference.budget.scaled(ENOUGH, 1)
+        self._runner = self._probed()
+
+    def _probed(self) -> Runner:
+        watched, visits = self._watched, self._visits
+        nodes = {
+            each.function: [other.node for other in watched if other.function == each.function] for each in watched
+        }
+
+        def see(node: ast.AST, value: Any) -> None:
+            visits[node, truth(value) if isinstance(node, ast.expr) else None] += 1
+
+        return probed(self._suite, self._patches, nodes, see)
+
+    def _outcomes(self, runner: Runner, sample: Sample, meter: Meter | None = None) -> Outcomes:
+        self._visits.clear()
         if runner(sample, meter).error is not None:
             return []
         found = []
-        for each in watched:
+        for each in self._watched:
             if isinstance(each.node, ast.expr):
-                found += [(each, str(value).lower()) for value in (True, False) if visits[each.node, value]]
+                found += [(each, str(value).lower()) for value in (True, False) if self._visits[each.node, value]]
             else:
-                found.append((each, ("skipped", "once", "repeated")[min(visits[each.node, None], 2)]))
+                found.append((each, ("skipped", "once", "repeated")[min(self._visits[each.node, None], 2)]))
         return found
 
-    def is_rare(found: list[tuple[Watched, str]], enough: int) -> bool:
-        return any(outcome in each.needed and counts[each][outcome] < enough for each, outcome in found)
-
-    def remembered(case: Case) -> list[tuple[Watched, str]]:
-        keys = {each: (patches, each.node) for each in watched}
+    def _remembered(self, case: Case) -> Outcomes:
+        keys = {each: (self._patches, each.node) for each in self._watched}
         if not all(key in case.took for key in keys.values()):
-            found = outcomes(case.sample)
+            found = self._outcomes(self._runner, case.sample)
             case.took |= {key: [outcome for at, outcome in found if at is each] for each, key in keys.items()}
         return [(each, outcome) for each, key in keys.items() for outcome in case.took[key]]
 
-    wanted = [(each, outcome) for each in watched for outcome in each.needed]
-    cost, budget = suite.reference.cost, suite.reference.budget
-    enough, observed = budget.scaled(ENOUGH, 1), budget.scaled(OBSERVED, 3)
-    # Cheap ones first, since witnesses are run often.
-    cases = sorted(suite.cases, key=lambda case: case.cost.elements > CHEAP_ELEMENTS)
-    for done, case in enumerate(dict.fromkeys([*suite.observed, *suite.cheap]) if budget.is_tight else cases):
-        is_costly = (
-            budget.is_tight or done * cost.operations > COUNTED_OPERATIONS or case.cost.elements > CHEAP_ELEMENTS
-        )
-        if is_costly and done >= observed and not is_rare(wanted, enough):
-            break
-        found = remembered(case)
-        if is_rare(found, budget.scaled(3, 1)) and case not in suite.observed:
-            suite.witnesses.append(case)
-        for each, outcome in found:
-            counts[each][outcome] += 1
+    def _is_rare(self, found: Outcomes, enough: int | None = None) -> bool:
+        enough = self._enough if enough is None else enough
+        return any(outcome in each.needed and self.counts[each][outcome] < enough for each, outcome in found)
 
-    draws = min(SEARCH_DRAWS, int(6e4 / max(cost.operations, 1)) + 60) if search else 0
-    # The same draws would fail in the same way.
-    searched = {each.question for each in watched}
-    draws *= not searched <= suite.searched
-    suite.searched |= searched
-    samples, scout, end = suite.more_samples(draws), runner, suite.replay.seconds + budget.seconds
-    if budget.is_tight and draws and is_rare(wanted, enough):
-        hollow: Any = probed(suite, patches, nodes, see).function
-        scout = suite.reference.runner(suite.replay.install(hollow, list(untouched(suite.reference.pristine, hollow))))
-        samples = suite.cheap_samples(min(draws, REPLAYED_DRAWS), "search")
-    for sample in samples:
-        if not is_rare(wanted, enough) or (budget.is_tight and suite.replay.seconds > end):
-            break
-        if suite.reference.device.type != "cpu" and (
-            Trait.STRAY in sample.traits or not suite.reference.accepts(sample)
-        ):
-            continue
-        with suite.replay.metering(budget.usual._replace(operations=max(10 * cost.operations, 5000))) as meter:
-            found = outcomes(sample, meter, scout)
-        if scout is not runner and is_rare(found, enough):
-            # Replayed results need not fit the input, so the real model has the last word.
-            with suite.replay.metering(budget.usual) as meter:
-                found = outcomes(sample, meter)
-        if is_rare(found, enough) and (added := suite.add(sample)):
-            suite.witnesses.append(added)
-            suite.trace([sample])
-            for each, outcome in found:
-                counts[each][outcome] += 1
-    return counts
+    def _add(self, found: Outcomes) -> None:
+        for each, outcome in found:
+            self.counts[each][outcome] += 1
+
+    def count_cases(self) -> None:
+        suite, cost, budget = self._suite, self._suite.reference.cost, self._suite.reference.budget
+        # Cheap ones first, since witnesses are run often.
+        cases = sorted(suite.cases, key=lambda case: case.cost.elements > CHEAP_ELEMENTS)
+        for done, case in enumerate(dict.fromkeys([*suite.observed, *suite.cheap]) if budget.is_tight else cases):
+            is_costly = (
+                budget.is_tight or done * cost.operations > COUNTED_OPERATIONS or case.cost.elements > CHEAP_ELEMENTS
+            )
+            if is_costly and done >= budget.scaled(OBSERVED, 3) and not self._is_rare(self._wanted):
+                break
+            found = self._remembered(case)
+            if self._is_rare(found, budget.scaled(3, 1)) and case not in suite.observed:
+                suite.witnesses.append(case)
+            self._add(found)
+
+    def search(self) -> None:
+        """Draw further inputs, and add those with a rare outcome to the suite."""
+        suite, reference, budget = self._suite, self._suite.reference, self._suite.reference.budget
+        questions = {each.question for each in self._watched}
+        is_new = not questions <= suite.searched  # else the same draws would fail in the same way
+        suite.searched |= questions
+        if not is_new or not self._is_rare(self._wanted):
+            return
+        draws = min(SEARCH_DRAWS, int(6e4 / max(reference.cost.operations, 1)) + 60)
+        samples, scout, end = suite.more_samples(draws), self._runner, suite.replay.seconds + budget.seconds
+        if budget.is_tight:
+            hollow: Any = self._probed().function
+            scout = reference.runner(suite.replay.install(hollow, list(untouched(reference.pristine, hollow))))
+            samples = suite.cheap_samples(min(draws, REPLAYED_DRAWS), "search")
+        limit = budget.usual._replace(operations=max(10 * reference.cost.operations, 5000))
+        for sample in samples:
+            if not self._is_rare(self._wanted) or (budget.is_tight and suite.replay.seconds > end):
+                break
+            if reference.device.type != "cpu" and (Trait.STRAY in sample.traits or not reference.accepts(sample)):
+                continue
+            with suite.replay.metering(limit) as meter:
+                found = self._outcomes(scout, sample, meter)
+            if scout is not self._runner and self._is_rare(found):
+                # Replayed results need not fit the input, so the real model has the last word.
+                with suite.replay.metering(budget.usual) as meter:
+                    found = self._outcomes(self._runner, sample, meter)
+            if self._is_rare(found) and (added := suite.add(sample)):
+                suite.witnesses.append(added)
+                suite.trace([sample])
+                self._add(found)
 
 
 def unproven(

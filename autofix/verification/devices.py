@@ -14,7 +14,7 @@ from torch import nn
 from autofix.diagnose.export import Adapt, Program, as_it_is, export
 from autofix.diagnose.obstacle import Obstacle
 from autofix.errors import InputError
-from autofix.inputs.sample import Sample, Trait
+from autofix.inputs.sample import Sample, Trait, is_float
 from autofix.job import Job
 from autofix.source.patchset import PatchSet
 from autofix.targets import find_target
@@ -56,12 +56,8 @@ def device_name(device: torch.device) -> str:
 
 
 def home_name(job: Job) -> str:
-    floats = [each for each in (*job.module.parameters(), *Sample(job.args, job.kwargs).leaves) if _is_float(each)]
+    floats = [each for each in (*job.module.parameters(), *Sample(job.args, job.kwargs).leaves) if is_float(each)]
     return f"{device_name(job.home)} {str(floats[0].dtype).removeprefix('torch.') if floats else 'float32'}"
-
-
-def _is_float(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_floating_point()
 
 
 def placements(job: Job) -> list[tuple[torch.device, torch.dtype | None]]:
@@ -128,7 +124,7 @@ def _built_there(build: Callable[[], nn.Module], device: torch.device, dtype: to
 def _survives_rounding(sample: Sample, suite: Suite, dtype: torch.dtype | None) -> bool:
     """Rounded values may index elsewhere, so they too meet the CPU first."""
     given = suite.reference.example.leaves
-    back = [leaf.to(like.dtype) if _is_float(leaf) else leaf for leaf, like in zip(sample.leaves, given)]
+    back = [leaf.to(like.dtype) if is_float(leaf) else leaf for leaf, like in zip(sample.leaves, given)]
     return dtype in (None, torch.float32) or suite.reference.accepts(sample.with_leaves(back))
 
 
