@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import sympy
@@ -75,53 +76,68 @@ class Obstacle:
         # A derived size of 0 or 1 is one of torch's special cases, not a pin.
         return bool(condition.lhs.is_Symbol or (condition.rhs > 1 and "Mod" not in str(condition.lhs)))
 
-    def condition_text(self) -> str | None:
+    def condition_text(self, variables: Container[str] | None = None) -> str | None:
+        """Return the condition as code, with sizes named by the `variables` that hold them, or else by any."""
         if self.condition is None:
             return None
         names = self.sizes.get(self.frames[-1].function, {}) if self.frames else {}
         named = self.condition
         for name, value in sorted(names.items(), key=lambda item: (-sympy.count_ops(item[1]), len(item[0]))):
-            if isinstance(value, sympy.Expr):
+            if isinstance(value, sympy.Expr) and (variables is None or name.partition(".")[0] in variables):
                 named = named.xreplace({value: sympy.Symbol(name)})
         if isinstance(named, sympy.Rel):
             return f"{named.lhs} {named.rel_op} {named.rhs}"
         return None if named == self.condition and named.is_Symbol else str(named)
 
     def public(self, patches: PatchSet, pattern: str | None = None) -> Blocker:
+        """Return the blocker in terms of the user's own files, with nothing that a fix generated."""
         if not self.frames:
             return Blocker(self.kind.value, self.message, expression=self.condition_text(), pattern=pattern)
         frame = self.frames[-1]
         patch = patches.patch(frame.function.path)
-        line = patch.original_line(frame.line) if frame.function.path in patches.files else frame.line
-        text, original = patch.patched.lines[frame.line - 1].rstrip(), patch.original.lines[line - 1].rstrip()
-        column = end_column = None
-        if frame.column is not None and frame.end_column is not None:
-            end = frame.end_column if frame.end_line == frame.line else None
-            marked = text.encode()[frame.column : end].decode(errors="ignore")
-            before = len(text.encode()[: frame.column].decode(errors="ignore"))
-            if marked in original:
-                text, before = original, before if text == original else original.index(marked)
-            column, end_column = before + 1, before + 1 + len(marked)
-        stack = tuple(f"{_place(each, patches)} in {each.function.qualname.rpartition('.')[2]}" for each in self.frames)
+        line = patch.original_line(frame.line)
+        text = patch.original.lines[line - 1].rstrip()
+        owner = patch.original.function_at(line)
+        words = set(re.findall(r"\w+", patch.original.function_text(owner))) if owner else set()
         return Blocker(
             self.kind.value,
             self.message,
             display_path(frame.function.path),
             line,
-            column,
-            end_column,
+            *_columns(frame, patch.patched.lines[frame.line - 1].rstrip(), text),
             text,
-            self.condition_text(),
-            stack,
+            self.condition_text(words),
+            _stack(self.frames, patches),
             pattern,
         )
 
 
-def _place(frame: Frame, patches: PatchSet) -> str:
-    path = frame.function.path
-    return (
-        f"{display_path(path)}:{patches.files[path].original_line(frame.line) if path in patches.files else frame.line}"
-    )
+def _columns(frame: Frame, ran: str, own: str) -> tuple[int | None, int | None]:
+    """Find the frame's span of the line that ran in the user's own line, counted from 1."""
+    if frame.column is None or frame.end_column is None:
+        return None, None
+    end = frame.end_column if frame.end_line == frame.line else None
+    marked = ran.encode()[frame.column : end].decode(errors="ignore")
+    if ran.strip() == own.strip():
+        start = len(ran.encode()[: frame.column].decode(errors="ignore")) + len(own) - len(ran)
+    elif found := re.search(rf"(?<!\w){re.escape(marked)}(?!\w)", own):
+        start = found.start()
+    else:
+        return None, None
+    return start + 1, start + 1 + len(marked)
+
+
+def _stack(frames: Iterable[Frame], patches: PatchSet) -> tuple[str, ...]:
+    places: list[str] = []
+    for frame in frames:
+        patch = patches.patch(frame.function.path)
+        line, function = patch.original_line(frame.line), frame.function
+        if function not in patch.original.functions:
+            # A generated function is part of the one that it stands in, and the call of it is not the user's.
+            function = patch.original.function_at(line) or function
+            del places[-1:]
+        places.append(f"{display_path(function.path)}:{line} in {function.qualname.rpartition('.')[2]}")
+    return tuple(places)
 
 
 class StaleCode(Exception):

@@ -116,10 +116,10 @@ class Edit:
         if not self._splices:
             return patches
         splices = [(start, end, code.replace(EXPORTING, self.tracing_test)) for start, end, code in self._splices]
-        text = layout.spliced(self.source, 0, len(self.source.text), [*self._rescued_comments(), *splices])
+        splices[:0] = self._rescued_comments()
         uses_torch = bool(self.helpers) or any(re.search(r"\btorch\.", code) for _, _, code in self._splices)
         needs_torch = uses_torch and not _imports_torch(self.source)
-        return patches.with_text(self.source.path, text, self.helpers, self.needs, needs_torch)
+        return patches.with_splices(self.source.path, splices, self.helpers, self.needs, needs_torch)
 
 
 def _imports_torch(source: SourceFile) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import bisect
 import functools
 import hashlib
 import io
@@ -88,6 +89,10 @@ class SourceFile:
     def offset(self, line: int, byte_column: int) -> int:
         """Index into `text`; `ast` counts columns in UTF-8 bytes."""
         return self._line_starts[line - 1] + len(self.lines[line - 1].encode()[:byte_column].decode(errors="ignore"))
+
+    def line_at(self, index: int) -> int:
+        """Return the number of the line that holds this index into `text`."""
+        return min(bisect.bisect(self._line_starts, index), len(self.lines))
 
     def span(self, node: ast.stmt | ast.expr) -> tuple[int, int]:
         assert node.end_lineno is not None and node.end_col_offset is not None

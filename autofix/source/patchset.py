@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import difflib
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from autofix.source.files import Function, FunctionId, SourceFile, read_source
 from autofix.source.helpers import used_helpers
+from autofix.source.origins import Splice, apply_splices
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class FilePatch:
     templates: Mapping[str, str] = field(default_factory=dict)
     """The helpers in full. `helpers` holds what the file `needs` of them."""
     needs: frozenset[str] = frozenset()
+    origins: tuple[int, ...] = ()
+    """The source map: for each line of `patched`, its line in `original`. Empty until an edit."""
 
     def edited_functions(self) -> set[FunctionId]:
         return {
@@ -29,15 +31,8 @@ class FilePatch:
         }
 
     def original_line(self, line: int) -> int:
-        """Where a patched line came from: an equal line nearby, or else the start of the block that it replaced."""
-        before, after = ([text.strip() for text in source.lines] for source in (self.original, self.patched))
-        for tag, low, high, start, stop in difflib.SequenceMatcher(None, before, after).get_opcodes():
-            if start < line <= stop:
-                if tag == "equal":
-                    return low + line - start
-                close = difflib.get_close_matches(after[line - 1], before[low:high], n=1)
-                return before.index(close[0], low) + 1 if close else min(low + 1, len(before))
-        return len(before)
+        """Return the line of the user's own that a patched line stands for."""
+        return self.origins[line - 1] if self.origins else line
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,14 +53,20 @@ class PatchSet:
     def function(self, key: FunctionId) -> Function:
         return self.source(key.path).functions[key]
 
-    def with_text(
-        self, path: str, text: str, templates: Mapping[str, str], needs: Iterable[str], needs_torch: bool
+    def with_splices(
+        self,
+        path: str,
+        splices: Sequence[Splice],
+        templates: Mapping[str, str],
+        needs: Iterable[str],
+        needs_torch: bool,
     ) -> PatchSet:
-        """Raises SyntaxError if the text is not Python."""
+        """Raises SyntaxError if the result is not Python."""
         old = self.patch(path)
-        patched, templates, needs = replace(old.original, text=text), {**old.templates, **templates}, old.needs | {*needs}
-        helpers = used_helpers(templates, patched.tree, needs)
-        new = FilePatch(old.original, patched, helpers, old.needs_torch or needs_torch, templates, needs)
+        patched, lines = apply_splices(old.patched, splices)
+        templates, needs = {**old.templates, **templates}, old.needs | {*needs}
+        helpers, origins = used_helpers(templates, patched.tree, needs), tuple(map(old.original_line, lines))
+        new = FilePatch(old.original, patched, helpers, old.needs_torch or needs_torch, templates, needs, origins)
         return PatchSet({**self.files, path: new})
 
     def edited_functions(self) -> set[FunctionId]:

@@ -56,9 +56,13 @@ class Watched:
 
     def count(self, outcomes: Counter[str]) -> BranchCount:
         patch = self.patches.patch(self.function.path)
-        source = ast.unparse(self.shown).splitlines()[0].rstrip(":")
+        line = patch.original_line(self.shown.lineno)
+        source, own = ast.unparse(self.shown).splitlines()[0].rstrip(":"), patch.original.lines[line - 1].strip()
+        start, end = patch.patched.span(self.shown)
+        if patch.patched.text[start:end].splitlines()[0] not in own:  # an earlier fix wrote it
+            source = own.rstrip(":")
         counts = {**dict.fromkeys(self.needed, 0), **outcomes}
-        return BranchCount(display_path(self.function.path), patch.original_line(self.shown.lineno), source, counts)
+        return BranchCount(display_path(self.function.path), line, source, counts)
 
 
 def truth(value: Any) -> bool | None:
