@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import enum
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -48,9 +48,12 @@ class Sample:
 
     def fresh(self) -> Sample:
         """A copy that a model may write to."""
-        return self.with_leaves(
-            [leaf.detach().clone() if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf) for leaf in self.leaves]
-        )
+        return self._mapped(lambda _, x: x.detach().clone() if isinstance(x, torch.Tensor) else copy.deepcopy(x))
+
+    def _mapped(self, change: Callable[[int, Any], Any]) -> Sample:
+        leaves, structure = tree_flatten((self.args, self.kwargs))
+        args, kwargs = tree_unflatten([change(index, leaf) for index, leaf in enumerate(leaves)], structure)
+        return replace(self, args=args, kwargs=kwargs)
 
     def to(self, device: torch.device | None = None, dtype: torch.dtype | None = None) -> Sample:
         """Floating-point tensors take `dtype`; the others keep theirs."""
@@ -59,7 +62,7 @@ class Sample:
             place = None if index in self.on_host else device
             return tensor.to(device=place, dtype=dtype if tensor.is_floating_point() else None)
 
-        return self.with_leaves([moved(i, x) if isinstance(x, torch.Tensor) else x for i, x in enumerate(self.leaves)])
+        return self._mapped(lambda index, leaf: moved(index, leaf) if isinstance(leaf, torch.Tensor) else leaf)
 
     def size(self, leaf: int, axis: int) -> int:
         value = self.leaves[leaf]

@@ -26,6 +26,8 @@ class CallGraph:
     """For each function, its callers and the text of the expression that each one called."""
     executed: dict[FunctionId, None] = field(default_factory=dict)
     """The model's own functions that ran, in order."""
+    _edges: set[Any] = field(default_factory=set)
+    """The calls seen in any run. Finding the expression of one takes a walk over its function."""
 
     def add(self, caller: FunctionId, callee: FunctionId, call: ast.Call | None) -> None:
         self.callers[callee].add((caller, ast.unparse(call.func) if call else ""))
@@ -46,14 +48,13 @@ class CallGraph:
         self, on_return: Callable[[FunctionId, FrameType], None], held: Container[int] = ()
     ) -> Iterator[None]:
         """`held` are the ids of the modules that the model holds, which get their clones without a caller's help."""
-        seen: set[tuple[CodeType, CodeType, int]] = set()
         returns: dict[CodeType, int] = defaultdict(int)
 
         def profile(frame: FrameType, event: str, argument: Any) -> None:
             if event not in ("call", "return") or not is_model_code(frame.f_code.co_filename):
                 return
             if event == "call":
-                self._record(frame, seen, held)
+                self._record(frame, held)
             elif returns[frame.f_code] < RETURNS_SEEN and (key := function_of(frame.f_code)):
                 returns[frame.f_code] += 1
                 on_return(key, frame)
@@ -61,16 +62,16 @@ class CallGraph:
         with profiling(profile):
             yield
 
-    def _record(self, frame: FrameType, seen: set[tuple[CodeType, CodeType, int]], held: Container[int]) -> None:
+    def _record(self, frame: FrameType, held: Container[int]) -> None:
         if key := function_of(frame.f_code):
             self.executed[key] = None
         # Keep climbing through wrappers that are not the model's own, such as `torch.no_grad()`.
         while caller := _caller_of(frame, held):
-            edge = (frame.f_code, caller.f_code, caller.f_lasti)
             caller_key, key = function_of(caller.f_code), function_of(frame.f_code)
-            if edge not in seen and caller_key and key and caller_key != key:
+            edge = (key, caller_key, caller.f_code, caller.f_lasti)
+            if edge not in self._edges and caller_key and key and caller_key != key:
                 self.add(caller_key, key, _call_at(caller, caller_key))
-            seen.add(edge)
+            self._edges.add(edge)
             if is_model_code(caller.f_code.co_filename):
                 break
             frame = caller

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections import deque
 from collections.abc import Iterator
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
@@ -76,5 +78,5 @@ def _same_items(container: Any, saved: Any) -> bool:
     if isinstance(container, set):
         return bool(container == saved)
     if isinstance(container, dict):
-        return all(saved.get(key, saved) is value for key, value in container.items())
-    return all(item is other for item, other in zip(container, saved))
+        return all(map(operator.is_, map(saved.get, container, itertools.repeat(saved)), container.values()))
+    return all(map(operator.is_, container, saved))

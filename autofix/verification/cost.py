@@ -59,31 +59,58 @@ class Meter(TorchDispatchMode):
 
     def __init__(self, limit: Cost = UNLIMITED) -> None:
         super().__init__()
-        self.cost = Cost()
-        self.by_operator: dict[str, list[Cost]] = defaultdict(list)
+        # This runs for every operator of most inputs, and plain numbers are much cheaper to add than a Cost.
+        self._operations = self._elements = self._flops = self._largest = 0.0
+        self._calls: list[tuple[str, int, float, float]] = []
         self.reads_values = False
         """Whether tensor values may have decided how much work there was."""
         self._limit = limit
 
+    @property
+    def cost(self) -> Cost:
+        return Cost(self._operations, self._elements, self._flops, self._largest)
+
+    @property
+    def by_operator(self) -> ByOperator:
+        """Return the cost of each call, by the name of its operator."""
+        found = defaultdict(list)
+        for name, operations, elements, flops in self._calls:
+            found[name].append(Cost(operations, elements, flops, elements))
+        return found
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, is_view, is_pointwise = _kind(func)
         self.reads_values |= name == "_local_scalar_dense"
-        elements, flops = (_broadcast(args), 0.0) if is_pointwise else _foreseen(name, args)
-        if self.cost.plus(Cost(1, elements, flops, elements)).exceeds(self._limit):
+        elements, flops = (0, 0) if is_view else (_broadcast(args), 0) if is_pointwise else _foreseen(name, args)
+        if self._would_exceed(1, elements, flops):
             raise TooCostly
         result = func(*args, **(kwargs or {}))
         first = result[0] if isinstance(result, tuple) and result else result
         if isinstance(first, torch.Tensor) and not first.is_nested and not is_view:
             elements = max(elements, first.numel())
-        self._count(name, Cost(1, elements, flops, elements))
+        self._count(name, 1, elements, flops)
         if name in _FIRST_FACTOR:
-            self._count("reading weights", Cost(flops=FLOPS_PER_WEIGHT_READ * args[_FIRST_FACTOR[name] + 1].numel()))
+            self._count("reading weights", 0, 0, FLOPS_PER_WEIGHT_READ * args[_FIRST_FACTOR[name] + 1].numel())
         return result
 
-    def _count(self, name: str, cost: Cost) -> None:
-        self.cost = self.cost.plus(cost)
-        self.by_operator[name].append(cost)
-        if self.cost.exceeds(self._limit):
+    def _would_exceed(self, operations: int, elements: float, flops: float) -> bool:
+        most_operations, most_elements, most_flops, largest = self._limit
+        return (
+            self._operations + operations > most_operations
+            or self._elements + elements > most_elements
+            or self._flops + flops > most_flops
+            or elements > largest
+            or self._largest > largest
+        )
+
+    def _count(self, name: str, operations: int, elements: float, flops: float) -> None:
+        self._operations += operations
+        self._elements += elements
+        self._flops += flops
+        if elements > self._largest:
+            self._largest = elements
+        self._calls.append((name, operations, elements, flops))
+        if self._would_exceed(0, 0, 0):
             raise TooCostly
 
 
@@ -97,6 +124,8 @@ def _kind(operator: Any) -> tuple[str, bool, bool]:
 
 def _broadcast(args: Sequence[Any]) -> float:
     shapes = [each.shape[::-1] for each in args if isinstance(each, torch.Tensor) and not each.is_nested]
+    if len(shapes) == 2 and shapes[0] == shapes[1]:
+        return shapes[0].numel()
     if len(shapes) < 2 or any(a != b and 1 not in (a, b) for a, b in zip(shapes[0], shapes[1])):
         return 0
     return math.prod(max(sizes) for sizes in itertools.zip_longest(*shapes, fillvalue=1))
