@@ -87,7 +87,6 @@ def repair_report(job: Job, suite: Suite, engine: Engine, ending: Ending, paddin
         return report
 
     assert finding.program is not None
-    report.verdict = "verified" if attempt.steps else "unchanged"
     report.exported_program = finding.program.exported
     report.assumptions = [text for step in attempt.steps for text in step.edit.assumptions]
     report.notes = list(dict.fromkeys(text for step in attempt.steps for text in step.edit.notes))
@@ -101,7 +100,7 @@ def repair_report(job: Job, suite: Suite, engine: Engine, ending: Ending, paddin
     report.functions = finding.functions
     compared = suite.target.describe()
     if padding:
-        report.verdict, report.maxima = "verified", list(padding.maxima)
+        report.maxima = list(padding.maxima)
         if padding.patched is None:
             report.diff = new_file_diff(PADDED_FILE, padding.code)
             report.fixes.append(Fix("padded-sizes", "every data-dependent size is padded to a maximum, with masks"))
@@ -112,22 +111,33 @@ def repair_report(job: Job, suite: Suite, engine: Engine, ending: Ending, paddin
     if finding.program.is_as_written:
         compared += "; exported from the patched files as written"
     describe_evidence(report, job, suite, compared, finding.largest_error, finding.elsewhere, finding.excused)
-    describe_coverage(report, suite, attempt.watched, finding.counts, finding.program)
-    _describe_untried(report, finding.program, attempt.patches)
+    gaps = describe_coverage(report, suite, attempt.watched, finding.counts, finding.program)
+    gaps[:0] = _describe_untried(report, finding.program, attempt.patches)
     report.errors_by_size = errors_by_size(suite, finding.errors)
-    describe_doubts(report, suite, finding.doubts, finding.unjudged)
+    doubts = [*finding.doubts, *describe_noise(report, suite, finding.unjudged)]
+    decide(report, bool(attempt.steps or padding), gaps, doubts)
     return report
 
 
-def describe_doubts(report: Report, suite: Suite, doubts: Sequence[str], unjudged: set[Sample]) -> None:
+def decide(report: Report, is_changed: bool, gaps: Sequence[str] = (), doubts: Sequence[str] = ()) -> None:
+    """Give the verdict on a result in which no difference was found. Every other report stays `refused`.
+
+    `gaps` are what no input exercised, and `doubts` what inputs cannot show.
+    """
+    report.verdict = "inconclusive" if gaps or doubts else "verified" if is_changed else "unchanged"
+    report.notes[:0] = [*doubts, *gaps]
+    if doubts:
+        report.reason = "no difference found, but the result is not shown to be right"
+
+
+def describe_noise(report: Report, suite: Suite, unjudged: set[Sample]) -> list[str]:
+    """Note the inputs that the original's rounding makes useless. Return a doubt instead if they are too many."""
     noisy = f"on {len(unjudged)} of {len(suite.cases)} inputs the results differ by no more than the original's noise"
     if suite.reference.example in unjudged or len(unjudged) > MOST_UNJUDGED * len(suite.cases):
-        doubts = [*doubts, f"the original is too noisy to judge: {noisy}; pass atol to set a tolerance of your own"]
-    elif unjudged:
+        return [f"the original is too noisy to judge: {noisy}; pass atol to set a tolerance of your own"]
+    if unjudged:
         report.notes.append(f"{noisy}, so those count for nothing")
-    if doubts:
-        report.verdict, report.reason = "inconclusive", "no difference found, but the result is not shown to be right"
-        report.notes[:0] = doubts
+    return []
 
 
 def describe_state(report: Report, job: Job, state: State) -> None:
@@ -179,25 +189,24 @@ def errors_by_size(suite: Suite, errors: dict[Sample, float]) -> tuple[InputResu
 
 def describe_coverage(
     report: Report, suite: Suite, watched: Sequence[Watched], counts: Sequence[Counter[str]], program: Program | None
-) -> None:
+) -> list[str]:
+    """Add the branch counts, and return what no input exercised."""
     report.branches = [each.count(outcomes) for each, outcomes in zip(watched, counts)]
-    if gaps := unproven(suite, watched, counts, program.guards.static_sizes() if program else ()):
-        report.verdict = "inconclusive"
-        report.notes[:0] = gaps
+    return unproven(suite, watched, counts, program.guards.static_sizes() if program else ())
 
 
-def _describe_untried(report: Report, program: Program, patches: PatchSet) -> None:
+def _describe_untried(report: Report, program: Program, patches: PatchSet) -> list[str]:
+    """Add an assumption for each guard of an operator that no input broke. Return those of the model's own tests."""
+    gaps = []
     for guard in program.untried:
         shown = guard.public(patches)
         text = f"`{shown.expression}`" + f" ({shown.file}:{shown.line})" * bool(shown.file)
         if guard.is_torchs_own:
             report.assumptions.append(f"{text} holds: export requires it, and other sizes cost too much to try")
         else:
-            report.verdict = "inconclusive"
-            report.notes.insert(
-                0,
-                f"export keeps only the branch for {text}; declare that range, or pass as inputs= an example beyond it",
-            )
+            advice = "declare that range, or pass as inputs= an example beyond it"
+            gaps.append(f"export keeps only the branch for {text}; {advice}")
+    return gaps
 
 
 def _describe_refusal(report: Report, job: Job, suite: Suite, engine: Engine, ending: Ending) -> None:

@@ -21,7 +21,7 @@ from autofix.diagnose.obstacle import Kind
 from autofix.errors import InputError, Unfinished
 from autofix.job import Job
 from autofix.rebuild.modules import copy_module
-from autofix.reporting.build import is_grown
+from autofix.reporting.build import decide, is_grown
 from autofix.reporting.model import Blocker, Fix, Report
 from autofix.scripts import tracers
 from autofix.scripts.calls import ExportCall, Lend
@@ -212,7 +212,8 @@ def _note_switch(report: Report, call: TracerCall, frozen: list[Blocker], remedy
     frozen = frozen or [Blocker(Kind.MISMATCH.value, f"{call.title} would freeze the patched code", *place)]
     report.blockers[:0] = [replace(blocker, pattern=EXPORTER) for blocker in frozen]
     report.fixes[:0] = [Fix(EXPORTER, remedy, *place) for _ in frozen]
-    report.verdict = "verified" if report.verdict == "unchanged" else report.verdict
+    if report.verdict == "unchanged":
+        decide(report, True)
 
 
 def _kept(module: nn.Module) -> nn.Module:

@@ -22,7 +22,7 @@ from autofix.errors import raise_shortage
 from autofix.inputs.sample import Sample, Trait
 from autofix.job import Job
 from autofix.observe.facts import facts_of
-from autofix.reporting.build import base_report, describe_evidence, errors_by_size
+from autofix.reporting.build import base_report, decide, describe_evidence, errors_by_size
 from autofix.reporting.model import Blocker, Report
 from autofix.scripts.calls import ExportCall, Lend
 from autofix.source.locate import Frame
@@ -138,7 +138,8 @@ def judge(job: Job, suite: Suite, title: str, make: Callable[[nn.Module, Any], D
     if blockers:
         return Judgement(blockers)
     report = base_report(job, suite, suite.spec)
-    report.verdict, report.errors_by_size = "unchanged", errors_by_size(suite, verifier.errors)
+    report.errors_by_size = errors_by_size(suite, verifier.errors)
+    decide(report, False)
     describe_evidence(
         report, job, suite, f"the result of {title}", verifier.comparison.largest_error, Elsewhere(), Excused()
     )

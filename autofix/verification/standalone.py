@@ -20,9 +20,10 @@ from autofix.outputs import with_selection
 from autofix.rebuild.modules import copy_module
 from autofix.reporting.build import (
     base_report,
+    decide,
     describe_coverage,
-    describe_doubts,
     describe_evidence,
+    describe_noise,
     describe_state,
     errors_by_size,
 )
@@ -83,10 +84,9 @@ def run_verify(job: Job, other: nn.Module) -> Report:
         state = check_state(job, suite, PatchSet(), lambda: copy_module(other), exported_as)
         if state.problem:
             return replace(report, reason="a blocker remains", blockers=[state.problem.public(PatchSet())])
-        report.verdict = "verified"
         describe_evidence(report, job, suite, compared, verifier.comparison.largest_error, elsewhere, excused)
-        describe_coverage(report, suite, watched, counts, exported_as)
-        describe_doubts(report, suite, [], verifier.unjudged)
+        gaps = describe_coverage(report, suite, watched, counts, exported_as)
+        decide(report, True, gaps, describe_noise(report, suite, verifier.unjudged))
         describe_state(report, job, state)
         report.errors_by_size = errors_by_size(suite, verifier.errors)
         return report
