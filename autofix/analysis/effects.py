@@ -5,11 +5,14 @@ from __future__ import annotations
 import ast
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from autofix.analysis.liveness import surely_bound
 from autofix.analysis.names import bound, own_nodes, root_name
 from autofix.analysis.purity import written_in_place
-from autofix.observe.facts import Facts
+
+if TYPE_CHECKING:
+    from autofix.observe.facts import Facts
 
 _LIST_GROWTH = {"append", "extend"}
 _CONTAINER_CHANGES = {"insert", "pop", "remove", "clear", "update", "setdefault", "sort", "reverse", "add"}

@@ -13,7 +13,7 @@ from typing import Any
 
 import click
 
-from autofix import progress, scratch
+from autofix import __version__, progress, scratch
 from autofix.cli.loading import Loaded, loaded, named_object, split_reference
 from autofix.cli.output import NOT_PROVEN, OK, show_diff, show_json, show_text, showing_progress
 from autofix.cli.supervisor import note_cut_short
@@ -168,7 +168,8 @@ def check(request: Request, form: str = "text") -> int:
         show_json(combined.to_dict())
     elif form == "sarif":
         entry = str(source.entry or split_reference(request.reference)[0])
-        show_json(code_review.sarif(shareable(report).blockers, without_paths(display_path(entry), [entry])))
+        shown = without_paths(display_path(entry), [entry])
+        show_json(code_review.sarif(shareable(report).blockers, shown, __version__))
     elif form == "github":
         for blocker in shareable(report).blockers:
             show_text(code_review.github(blocker))

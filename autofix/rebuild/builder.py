@@ -8,8 +8,9 @@ from types import FunctionType
 from torch import nn
 
 from autofix.observe.calls import CallGraph
-from autofix.rebuild.clones import Clones, Instrumentation
+from autofix.rebuild.clones import Instrumentation
 from autofix.rebuild.modules import install
+from autofix.rebuild.stored import StorableClones
 from autofix.source.files import FunctionId
 from autofix.source.locate import function_of
 from autofix.source.patchset import PatchSet
@@ -28,7 +29,7 @@ class Builder:
         instrumentation = instrumentation or Instrumentation()
         changed = patches.edited_functions() | set(_with_relatives(instrumentation.functions, patches))
         self._copy_original = copy_original
-        self.clones = Clones(patches, calls.routes_to(changed), instrumentation)
+        self.clones = StorableClones(patches, calls.routes_to(changed), instrumentation)
 
     def build(self, onto: nn.Module | None = None) -> nn.Module:
         module = self._copy_original() if onto is None else onto

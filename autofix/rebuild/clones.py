@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from autofix.rebuild.modules import stand_in
 from autofix.source.files import Function, FunctionId
 from autofix.source.locate import function_of
 from autofix.source.patchset import PatchSet
@@ -44,7 +45,6 @@ class Clones:
         self.subclasses: dict[type, type] = {}
         self._names = {key.qualname.rpartition(".")[2] for key in self.routes} - {"forward", "__call__"}
         clones, clone = self._clones, self.clone
-        from autofix.rebuild.modules import stand_in
 
         # Dynamo traces this inside torch.cond, where it can look a clone up but not make one.
         def redirect(callee: Any) -> Any:
@@ -64,11 +64,6 @@ class Clones:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Clones:
         return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        from autofix.rebuild.stored import load_clones, store_clones
-
-        return load_clones, (store_clones(self),)
 
     def clone(self, function: Any) -> Any:
         """The function's clone, with its live globals and closure cells; itself if no patch lies behind it."""

@@ -6,13 +6,15 @@ import copy
 import inspect
 from collections.abc import Iterable, Mapping
 from types import FunctionType, MethodType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
-from autofix.rebuild.clones import Clones
 from autofix.rebuild.state import reachable
+
+if TYPE_CHECKING:
+    from autofix.rebuild.clones import Clones
 
 
 def copy_module(

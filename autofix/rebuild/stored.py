@@ -12,7 +12,12 @@ from autofix.source.patchset import FilePatch, PatchSet
 FORMAT_VERSION = 1
 
 
-def store_clones(clones: Clones) -> dict[str, Any]:
+class StorableClones(Clones):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return load_clones, (_stored(self),)
+
+
+def _stored(clones: Clones) -> dict[str, Any]:
     return {
         "version": FORMAT_VERSION,
         "files": {
@@ -24,6 +29,7 @@ def store_clones(clones: Clones) -> dict[str, Any]:
 
 
 def load_clones(stored: dict[str, Any]) -> Clones:
+    """Pickles name this function."""
     if stored["version"] > FORMAT_VERSION:
         raise ValueError("this repaired module was pickled by a newer autofix")
     files = {}
@@ -35,4 +41,5 @@ def load_clones(stored: dict[str, Any]) -> Clones:
         if not unchanged:
             raise ValueError(f"{path} has changed or moved since this module was repaired; repair it again")
         files[path] = FilePatch(SourceFile(path, original), SourceFile(path, patched), helpers, needs_torch)
-    return Clones(PatchSet(files), {FunctionId(*key): set(callees) for key, callees in stored["routes"].items()})
+    routes = {FunctionId(*key): set(callees) for key, callees in stored["routes"].items()}
+    return StorableClones(PatchSet(files), routes)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from autofix import __version__
 from autofix.reporting.model import Blocker
 
 
@@ -29,7 +28,7 @@ def github(blocker: Blocker) -> str:
     return f"::error {listed}::{_escaped(_message(blocker))}"
 
 
-def sarif(blockers: Sequence[Blocker], job_file: str) -> dict[str, Any]:
+def sarif(blockers: Sequence[Blocker], job_file: str, version: str) -> dict[str, Any]:
     """Return the log. Code scanning rejects a result with no location, so such a one is put on the job's file."""
     rules = [{"id": kind} for kind in sorted({blocker.kind for blocker in blockers})]
     results = [
@@ -41,7 +40,7 @@ def sarif(blockers: Sequence[Blocker], job_file: str) -> dict[str, Any]:
         }
         for each in blockers
     ]
-    tool = {"driver": {"name": "autofix", "version": __version__, "rules": rules}}
+    tool = {"driver": {"name": "autofix", "version": version, "rules": rules}}
     return {
         "$schema": "https://json.schemastore.org/sarif-2.1.0.json",
         "version": "2.1.0",

@@ -6,6 +6,9 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from autofix.reporting.sharing import shareable
+from autofix.reporting.text import blocker_text, report_text
+
 FORMAT_VERSION = 1
 Verdict = Literal["unchanged", "verified", "inconclusive", "refused"]
 
@@ -28,8 +31,6 @@ class Blocker:
     """The pattern that removes it, if one does."""
 
     def __str__(self) -> str:
-        from autofix.reporting.text import blocker_text
-
         return blocker_text(self)
 
 
@@ -119,8 +120,6 @@ class Report:
         return self.verdict in ("unchanged", "verified")
 
     def __str__(self) -> str:
-        from autofix.reporting.text import report_text
-
         return report_text(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Report:
@@ -135,8 +134,6 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the JSON form, which holds no example data and no absolute path."""
-        from autofix.reporting.sharing import shareable
-
         return {"version": FORMAT_VERSION, **_plain(shareable(self))}
 
 

@@ -9,9 +9,10 @@ import sys
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from autofix.reporting.model import Report
+if TYPE_CHECKING:
+    from autofix.reporting.model import Report
 
 _KEPT_AS_IS = ("diff", "source", "args", "kwargs", "dynamic_shapes", "exported_program")
 

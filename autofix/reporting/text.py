@@ -6,8 +6,10 @@ import dataclasses
 import itertools
 import textwrap
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-from autofix.reporting.model import Blocker, Report
+if TYPE_CHECKING:
+    from autofix.reporting.model import Blocker, Report
 
 _HEADLINES = {
     "unchanged": "the model needs no repair",
