@@ -140,7 +140,10 @@ class Engine:
 
     def _rewrites(self, ending: Ending, pattern: Pattern, site: Site) -> Iterator[Attempt]:
         signature = (pattern.name, site.frame.function, ast.dump(site.statement))
-        if sum(step.signature == signature for step in ending.attempt.steps) >= MAX_REPEATS:
+        if (
+            sum(step.signature == signature and not step.edit.still_blocked for step in ending.attempt.steps)
+            >= MAX_REPEATS
+        ):
             return
         if _goes_nowhere(ending.attempt, pattern, site):
             return

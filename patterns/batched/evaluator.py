@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -14,12 +15,22 @@ from autofix.patterns.batched.program import Batched, Level, Program, moved
 from autofix.patterns.batched.reductions import Reduction, reduced, reduction_of
 from autofix.patterns.batched.tracing import needs_full_width, takes_any_count, takes_any_rank
 from autofix.patterns.ragged.pieces import require_independent_rows
-from autofix.patterns.ragged.representation import Chunks, Counting, Items, Mapped, Packed, Range, Reversed, Rows
+from autofix.patterns.ragged.representation import (
+    Chunks,
+    Counting,
+    Items,
+    Mapped,
+    Packed,
+    Range,
+    Reversed,
+    Rows,
+    Zipped,
+)
 from autofix.patterns.ragged.representation import bindings as pairs_of
 from autofix.patterns.ragged.resolver import Resolver
 from autofix.patterns.ragged.vectorise import Vectoriser
 from autofix.rewrite.pattern import Decline
-from autofix.rewrite.site import atom
+from autofix.rewrite.site import Site, atom
 
 Leaves = dict[ast.expr, Batched]
 """The largest parts of an expression that a rule has evaluated."""
@@ -72,7 +83,7 @@ class Evaluator:
 
     def _count(self, items: Items, hides_count: bool) -> None:
         self.count = self._counted = items.count()
-        if "//" not in self.count and " - " not in self.count and ".item()" not in self.count or not hides_count:
+        if not hides_count or is_plain_count(self.site, items):
             self.count = self.program.bind(self.count, "count") if "sym_min" in self.count else self.count
             return
         # torch would assume that a derived count is not 1.
@@ -337,6 +348,20 @@ class Evaluator:
             value = windows[name]
             if value.window and needs_full_width(self.site, self._scope_with(given, "[0]"), code, name, value.axis):
                 self.full_windows.add(value.window)
+
+
+def is_plain_count(site: Site, items: Items) -> bool:
+    """Tell whether the number of items is the size of a tensor, and not computed from one."""
+    match items:
+        case Zipped(parts):
+            return all(is_plain_count(site, part) for part in parts)
+        case Mapped(inner) | Reversed(inner):
+            return is_plain_count(site, inner)
+        case Range():
+            given = [each for each in site.everywhere(ast.Assign) if items.count() in bound(each)]
+            code = ast.unparse(given[0].value) if len(given) == 1 else items.count()
+            return bool(re.fullmatch(r"[\w.]+\.(shape(\[[-\d:]+\])?|size\([-\d]*\))|len\(\w+\)", code))
+    return not isinstance(items, Chunks)
 
 
 def _level(leaves: Leaves) -> Level:

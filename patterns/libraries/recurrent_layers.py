@@ -80,7 +80,11 @@ class RecurrentLayers(Pattern):
         packing = [call for call in calls if site.calls(call, pack_padded_sequence, pad_packed_sequence)]
         if not any(site.frame.within(call) or site.frame.covers(call) for call in (*layers, *packing)):
             return
-        yield _lowered(site, layers, packing, as_loop=False)
+        given = (call.args[0] for call in layers if call.args)
+        if not site.is_added(site.function) and not any(
+            site.facts.is_tensor(x) and site.facts.follows_data(x) for x in given
+        ):
+            yield _lowered(site, layers, packing, as_loop=False)
         yield _lowered(site, layers, packing, as_loop=True)
 
 
@@ -93,7 +97,13 @@ def _lowered(site: Site, layers: list[ast.Call], packing: list[ast.Call], as_loo
         if not call.args:
             raise Decline("the layer's input is passed by keyword")
         start = min([*call.args, *(each.value for each in call.keywords)], key=site.source.span)
-        edit.replace(call.func, site.helper(runtime._recurrent_loop if as_loop else runtime._recurrent))
+        needs = {value.type.__name__.lower() for value in site.facts.values(call.func)}
+        needs |= {"as_loop"} if as_loop else set()
+        needs |= set() if site.facts.is_tensor(call.args[0]) else {"packed"}
+        edit.replace(call.func, site.helper(runtime._recurrent, *needs))
+        if as_loop:
+            last = max([*call.args, *(each.value for each in call.keywords)], key=site.source.span)
+            edit.insert_behind(last, ", as_loop=True")
         edit.insert_at(start, f"{site.code(call.func)}, ")
     for call in packing:
         is_packing = site.calls(call, pack_padded_sequence)

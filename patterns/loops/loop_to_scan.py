@@ -9,7 +9,7 @@ from autofix.analysis.effects import list_growth
 from autofix.analysis.liveness import jumps
 from autofix.analysis.names import loads, read
 from autofix.errors import raise_shortage
-from autofix.patterns.batched.evaluator import Evaluator
+from autofix.patterns.batched.evaluator import Evaluator, is_plain_count
 from autofix.patterns.batched.outputs import appended, evaluator_for, is_private
 from autofix.patterns.batched.program import Batched, Level
 from autofix.patterns.loops import runtime
@@ -108,7 +108,7 @@ class _Scan:
         site, count = self._site, self._items.count()
         if site.is_added(site.function) or ".item()" in count or site.facts.follows_data(self._loop.iter):
             raise Decline("the number of iterations depends on tensor values")
-        least = 2 if any(sign in count for sign in (" - ", "//")) else 1
+        least = 1 if is_plain_count(site, self._items) else 2
         cases = [*site.suite.observed, *site.suite.smallest(4)]
         if any(site.run(f"count = {count}", scope)["count"] < least for _, scope in site.scopes_on(cases, self._loop)):
             raise Decline("the loop may have too few iterations for `scan`")

@@ -4,9 +4,10 @@ import ast
 from collections.abc import Iterator
 
 from autofix.analysis.liveness import jumps
+from autofix.patterns.loops.collected import growths_of
 from autofix.patterns.loops.lowering import LoopLowering, blocked_loops
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Example, Pattern
+from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
 from autofix.targets.base import LOOP
 
@@ -92,6 +93,8 @@ class LoopToWhile(Pattern):
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         for loop, items, resolver in blocked_loops(site):
+            if name := _returned_list(site, loop):
+                raise Decline(f"`{name}` goes to the caller item by item, so its use there decides its form")
             returns = jumps(loop.body, ast.Return)
             if (
                 isinstance(loop, ast.While)
@@ -107,3 +110,14 @@ class LoopToWhile(Pattern):
                 continue
             header = ast.unparse(loop).splitlines()[0].rstrip(":")
             yield LoopLowering(site, loop, items, resolver).edit(f"`{header}` becomes torch.while_loop")
+
+
+def _returned_list(site: Site, loop: ast.For | ast.While) -> str | None:
+    """Return the list that the loop fills and the function returns, if inline-call can take both to the caller."""
+    frames = site.obstacle.frames
+    callers = frames[: frames.index(site.frame)]
+    match site.function.body[-1]:
+        case ast.Return(ast.Name(name)) if callers and callers[-1].function.path == site.source.path:
+            is_plain = not site.function.decorator_list and len(jumps(site.function.body, ast.Return)) == 1
+            return name if is_plain and any(not single for *_, single in growths_of(site, name, loop.body)) else None
+    return None

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from autofix.analysis.liveness import jumps
-from autofix.analysis.names import bound, loads, own_nodes, read
+from autofix.analysis.names import bound, loads, own_nodes, read, same
 from autofix.patterns.branches.predicates import Predicate, Predicates, all_of, blocked_test
 from autofix.patterns.loops import runtime
 from autofix.patterns.loops.collected import Collected, growths_of, plan, rewrite_readers, stacked_code, sure_stacks
@@ -40,8 +40,21 @@ def blocked_loops(site: Site) -> Iterator[tuple[Loop, Items | None, Resolver]]:
                 yield loop, None, resolver
         elif items := resolver.resolve(loop.iter):
             is_header = site.node is loop or (site.frame.column is None and site.statement is loop)
-            if decides_exit or is_header or resolver.touches_blocker():
+            if decides_exit or is_header or resolver.touches_blocker() or _indexes_blocked_list(site, loop):
                 yield loop, items, resolver
+
+
+def _indexes_blocked_list(site: Site, loop: ast.For) -> bool:
+    """Tell whether the loop reads `items[i]` for its own `i`, from a list that the blocker builds."""
+    resolver = Resolver(site, loop)
+    for node in own_nodes(loop.body):
+        if (
+            isinstance(node, ast.Subscript)
+            and same(node.slice, loop.target)
+            and site.facts.is_a(node.value, list | tuple)
+        ):
+            resolver.resolve(node.value)
+    return site.facts.varies(loop.iter) and resolver.touches_blocker()
 
 
 def tuple_of(names: list[str]) -> str:
@@ -103,13 +116,20 @@ class LoopLowering:
         self._needs |= needs_of_variables(site, [*state.carried, *(each for each in fixed if each in site.local_names)])
         self._needs |= {"numbers"} if {*fixed} & self._hoisted.numbers else set()
         self._needs |= {name for name, used in (("fixed", fixed), ("writes", state.written)) if used}
-        self._needs |= {"numbers"} if done or self._extra_state or resized else set()
+        self._needs |= {"numbers"} if done or self._extra_state else set()
         self._needs |= {*ANYTHING} if lists or (state.unbound and not stacks) else set()
         plain = runtime._stack_loop if stacks else runtime._loop
         runner = site.helper(runtime._collect_tables if tables else runtime._collect if lists else plain, *self._needs)
-        arguments = [step, tuple_of(carried), *(f"{name}={code}" for name, code in options.items() if code)]
+        given = {name: code for name, code in options.items() if code}
+        arguments = [step, tuple_of(carried), *(f"{name}={code}" for name, code in given.items())]
         if resized:
-            runner, arguments = self._resizing(edit, resized, carried, [runner, *arguments], count)
+            test, (body, first, goes_on) = given.get("test", ""), map(site.fresh, ("body", "first", "test"))
+            inner = ", ".join(f"{name}={goes_on if name == 'test' else code}" for name, code in given.items())
+            run, sizes = (
+                f"lambda {body}, {first}, {goes_on}: {runner}({body}, {first}, {inner})",
+                self._sizes(edit, resized, carried, count),
+            )
+            runner, arguments = site.helper(runtime._resizing), [run, sizes, *arguments[:2], *filter(None, [test])]
         targets = carried + state.grown * bool(stacks)
         call = call_code(f"{unpacked(targets)} = {runner}" if targets else runner, arguments, loop.col_offset)
         code = lines(*functions, *self._before, call, aftermath(site, loop, done))
@@ -171,9 +191,8 @@ class LoopLowering:
             return options | {"trial": site.helper(runtime._shapes_only)}
         return options | {"entered": "True" * is_over_pieces}
 
-    def _resizing(
-        self, edit: Edit, resized: dict[str, tuple[int, int]], carried: list[str], arguments: list[str], count: str
-    ) -> tuple[str, list[str]]:
+    def _sizes(self, edit: Edit, resized: dict[str, tuple[int, int]], carried: list[str], count: str) -> str:
+        """Return the code that maps the place of each resized variable to its axis and its largest size."""
         sizes = []
         for name, (axis, growth) in resized.items():
             size = f"{name}.shape[{axis}]"
@@ -184,7 +203,7 @@ class LoopLowering:
             if not self._state.is_bounded(name, growth):
                 limit = f"grows by at most {growth} in each iteration" if growth else "does not grow"
                 edit.assumptions.append(f"`{name}` {limit}; the program raises otherwise")
-        return self._site.helper(runtime._resizing), [arguments[0], f"{{{', '.join(sizes)}}}", *arguments[1:]]
+        return f"{{{', '.join(sizes)}}}"
 
     def _trial_may_fail(self, index: str, count: str, item: str, every_case: bool) -> bool:
         """Whether a first round raises on some input for which the loop runs none."""

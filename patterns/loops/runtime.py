@@ -279,22 +279,22 @@ def _collect_tables(step, state, fixed=(), count=None, test=None, lists=(), dims
     )
 
 
-def _resizing(run, sizes, step, state, test=None, **options):
+def _resizing(run, sizes, step, state, test=None):
     """Call `run` for state whose size changes. `sizes` maps its place to the axis, and the largest size there."""
     if not torch.compiler.is_exporting():
-        return run(step, state, test=test, **options)
+        return run(step, state, test)
 
     def padded(x, axis, size):
-        buffer = x.new_zeros(*x.shape[:axis], size, *x.shape[axis + 1 :])
-        return buffer.index_copy(axis, torch.arange(x.shape[axis], device=x.device), x), x.shape[axis]
+        buffer, places = x.new_zeros(*x.shape[:axis], size, *x.shape[axis + 1 :]), torch.arange(x.shape[axis])
+        return buffer.index_copy(axis, places.to(x.device), x), torch.scalar_tensor(x.shape[axis], dtype=torch.long)
 
     def trimmed(pair, axis, _):
-        torch._check(pair[1] >= 0)
-        return pair[0].index_select(axis, torch.arange(pair[1], device=pair[0].device))
+        buffer, length = pair[0], pair[1].item()
+        torch._check(length >= 0)
+        return buffer.index_select(axis, torch.arange(length, device=buffer.device))
 
     def each(change, values):
         return tuple([change(x, *sizes[place]) if place in sizes else x for place, x in enumerate(values)])
 
     goes_on = test and (lambda *values: test(*each(trimmed, values)))
-    last = run(lambda i, *x: each(padded, step(i, *each(trimmed, x))), each(padded, state), test=goes_on, **options)
-    return each(trimmed, last)
+    return each(trimmed, run(lambda i, *x: each(padded, step(i, *each(trimmed, x))), each(padded, state), goes_on))

@@ -10,7 +10,7 @@ from autofix.analysis.liveness import jumps
 from autofix.analysis.names import bound, own_nodes, parameters, read
 from autofix.observe.facts import Value
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import LAST_RESORT, Decline, Example, Pattern
+from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site, atom
 from autofix.source.layout import lines
 from autofix.source.locate import function_of
@@ -27,7 +27,7 @@ class InlineCall(Pattern):
     """
 
     name = "inline-call"
-    rank = LAST_RESORT - 1
+    rank = 585
     examples = (
         Example(
             """
@@ -72,7 +72,10 @@ class InlineCall(Pattern):
             local = _local_definition(site, call)
             is_stateful = local is not None and site.statement in site.ancestors(call) and _shares_state(site, local)
             if (returns or takes or is_stateful) and (callee := local or definition_of(site, call)):
-                yield inlined_call(site, call, callee)
+                edit = inlined_call(site, call, callee)
+                if site.is_innermost and isinstance(site.node, ast.expr) and not site.frame.within(call):
+                    edit.still_blocked = site.code(site.node)
+                yield edit
 
 
 def _local_definition(site: Site, call: ast.Call) -> ast.FunctionDef | None:

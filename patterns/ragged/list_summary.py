@@ -2,13 +2,14 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
-from autofix.analysis.names import argument
+from autofix.analysis.names import argument, own_nodes
 from autofix.patterns.ragged.number_lists import rewrite_use
-from autofix.patterns.ragged.pad_segments import as_packed, in_place_of
-from autofix.patterns.ragged.representation import Items, Range, Rows
+from autofix.patterns.ragged.pad_segments import as_packed, in_place_of, packed_axis
+from autofix.patterns.ragged.representation import Items, Mapped, Range, Rows
 from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of, consumers
 from autofix.patterns.ragged.vectorise import Vectoriser, numbers_of
 from autofix.rewrite.edit import Edit
@@ -63,6 +64,7 @@ class ListSummary(Pattern):
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
+        yield from _first_piece(site)
         for node in site.everywhere(ast.Subscript):
             if (
                 site.facts.is_a(node.value, list | tuple)
@@ -93,9 +95,46 @@ class ListSummary(Pattern):
                     yield in_place_of(site, edit, call, code, items, resolver)
                 else:
                     yield resolver.finish(edit.replace(call, code))
-            elif not site.calls(call, *CATS) and (numbers := numbers_of(site, items)):
+            elif not site.calls(call, *CATS) and (numbers := numbers_of(site, _over_packed(site, items, resolver))):
                 rewrite_use(site, edit, call.args[0], numbers, shared=True)
                 yield resolver.finish(edit)
+
+
+def _first_piece(site: Site) -> Iterator[Edit]:
+    """Read what all pieces share, such as `pieces[0].dtype` or `pieces[0].shape[1:]`, from the packed tensor."""
+    for statement in (each for each in own_nodes(site.function.body) if isinstance(each, ast.stmt)):
+        resolver, edit, wholes = Resolver(site, statement), site.edit("the pieces' dtype and shape are the whole's"), {}
+        for node in site.header(statement):
+            match node:
+                case ast.Subscript(ast.Name(name) as owner, ast.Constant(0)) if site.facts.is_a(owner, list | tuple):
+                    items = resolver.resolve(owner)
+                    axis = packed_axis(site, items) if items and resolver.touches_blocker() else None
+                    if items and axis is not None and _is_shared(site, node, axis):
+                        wholes[node] = as_packed(site, items, resolver, axis), name
+        names: dict[str, str] = {}
+        for node, (packed, name) in wholes.items():
+            if packed and not packed.values.isidentifier() and name not in names:
+                names[name] = site.fresh(f"all_{name}")
+                edit.insert_before(statement, f"{names[name]} = {packed.values}")
+            if packed:
+                edit.replace(node, names.get(name, packed.values))
+        if any(packed for packed, _ in wholes.values()):
+            yield resolver.finish(edit)
+
+
+def _is_shared(site: Site, piece: ast.expr, axis: int) -> bool:
+    use, rank = site.parents[piece], site.facts.rank(piece) or 1
+    name, outer = getattr(use, "attr", ""), site.parents[use]
+    if name == "size" and isinstance(outer, ast.Call) and outer.args:
+        index = outer.args[0]
+    elif name in ("shape", "size"):
+        index = getattr(site.parents[outer] if name == "size" else outer, "slice", use)
+    else:
+        return name in ("dtype", "device", "dim", "ndim", "new") or name.startswith("new_")
+    if not all(isinstance(each, ast.Slice | ast.Constant | ast.UnaryOp | ast.USub) for each in ast.walk(index)):
+        return False
+    axes = eval(f"list(range({rank}))[{ast.unparse(index)}]")
+    return axis not in (axes if isinstance(axes, list) else [axes])
 
 
 def _indexed_by_list(site: Site, node: ast.Subscript) -> Iterator[Edit]:
@@ -105,6 +144,15 @@ def _indexed_by_list(site: Site, node: ast.Subscript) -> Iterator[Edit]:
         if isinstance(rows, Rows) and rows.as_numbers and rows.rank == 1 and resolver.touches_blocker():
             edit = site.edit(f"`{ast.unparse(node)}` takes the tensor that its list came from")
             yield resolver.finish(edit.replace(index, f"{atom(rows.tensor)}.cpu()"))
+
+
+def _over_packed(site: Site, items: Items, resolver: Resolver) -> Items:
+    """For numbers made of mapped pieces, return the same over the pieces of one tensor."""
+    if isinstance(items, Mapped) and isinstance(items.source, Mapped) and site.facts.rank(items.source.element):
+        axis = packed_axis(site, items.source)
+        if axis is not None and (packed := as_packed(site, items.source, resolver, axis)):
+            return replace(items, source=packed)
+    return items
 
 
 def _sorted_by(site: Site, call: ast.Call, items: Items, key: ast.expr) -> str | None:

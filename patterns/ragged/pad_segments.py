@@ -103,6 +103,15 @@ def padding_options(site: Site, call: ast.Call) -> list[str]:
     return [*map(site.code, call.args[1:]), *(each for each in keywords if not each.startswith("sequences="))]
 
 
+def packed_axis(site: Site, items: Items) -> int | None:
+    """Return the one axis in which the items were seen to differ, if they are made from pieces of a tensor."""
+    if not isinstance(items, Mapped):
+        return items.dim if isinstance(items, Packed | Chunks) else None
+    shapes = [[value.shape or () for value in run] for run in site.facts.runs(items.element)]
+    uneven = {axis for run in shapes for axis, sizes in enumerate(zip(*run)) if len({*sizes}) > 1}
+    return uneven.pop() if len(uneven) == 1 and packed_axis(site, items.source) is not None else None
+
+
 def as_packed(site: Site, items: Items, resolver: Resolver, axis: int) -> Packed | None:
     """The items as consecutive pieces of one tensor along `axis`."""
     stages = []
