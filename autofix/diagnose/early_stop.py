@@ -9,11 +9,11 @@ import sympy
 from autofix.diagnose.guards import Guards
 from autofix.diagnose.obstacle import Obstacle
 from autofix.inputs.sample import Sample
+from autofix.running.suite import Suite
 from autofix.source.patchset import PatchSet
 from autofix.torch_private import ExportWatch
-from autofix.verification.suite import Suite
 
-LONG_EXPORT = 2000
+LONG_EXPORT = 2500
 """Up to this much work an export runs on past a guard, since the fix for a later error often removes that too."""
 
 
