@@ -160,7 +160,7 @@ class _Scan:
         site, scope = self._site, self._site.run(f"result = {code}", evaluator.program.scopes[0])
         for node in (each for each in loads(self._loop) if site.facts.is_tensor(each) and each.id in scope):
             is_shared = node.id in read(self._loop.body) or any(value.is_view for value in site.facts.values(node))
-            if is_shared and _memory(scope[node.id]) == _memory(scope["result"]):
+            if is_shared and torch.is_tensor(scope[node.id]) and _memory(scope[node.id]) == _memory(scope["result"]):
                 code = f"{atom(code)}.clone()"
                 break
         return evaluator.program.bind(code, f"{name.removesuffix('_row').strip('_') or 'step'}_rows")
@@ -176,7 +176,7 @@ class _Scan:
             raise_shortage(error)
             raise Decline(f"the body cannot run as a step of `scan` ({type(error).__name__})") from None
         before, after = map(tree_leaves, scope["pair"])
-        if not all(getattr(each, "is_floating_point", bool)() for each in (*before, *after)):
+        if not all(isinstance(each, torch.Tensor) and each.is_floating_point() for each in (*before, *after)):
             raise Decline("the loop carries something other than tensors of floats")
         memory = list(map(_memory, (*before, *after, *scope["row"])))
         is_plain = [x.is_contiguous() and memory.count(at) == 1 for x, at in zip((*before, *after), memory)]

@@ -297,7 +297,7 @@ class Resolver:
         return scopes
 
     def dead_statements(self) -> list[ast.stmt]:
-        ignored, dead = set(self._followed[self.consumer]), []
+        ignored, dead = {name for each in ast.walk(self.consumer) for name in self._followed.get(each, [])}, []  # type: ignore[call-overload]
         for definition in sorted(self.definitions, key=extent, reverse=True):
             parts = self.definitions[definition]
             if not set(bound(parts)) & Liveness(self.site.function, ignored).after[definition]:

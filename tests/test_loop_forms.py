@@ -1,0 +1,144 @@
+"""Each loop gets the cheapest form that its body allows, and that form gives the original's result at other sizes."""
+
+import pytest
+import torch
+from support import exported, job_for, patterns_of
+
+import autofix
+from autofix.targets.base import LOOP_OPERATORS, all_nodes, operator_of
+
+PACKED = "x, lengths", "torch.randn(9, 4), torch.tensor([4, 2, 3])", "({0: n}, {0: m})"
+COLUMNS = "x, lengths", "torch.randn(4, 9), torch.tensor([4, 2, 3])", "({1: n}, {0: m})"
+PADDED = "x, lengths", "torch.randn(3, 6, 4), torch.tensor([6, 2, 4])", "({0: n, 1: m}, {0: n})"
+COUNTS = "x, lengths", "torch.randn(3, 4), torch.tensor([4, 2, 3])", "({0: n}, {0: n})"
+ROWS = "x", "torch.randn(5, 4)", "({0: n},)"
+TIME = "x", "torch.randn(2, 5, 4)", "({1: n},)"
+IMAGES = "x", "torch.randn(5, 4, 6)", "({0: n},)"
+OTHER = {
+    PACKED: lambda: (torch.randn(37, 4), torch.tensor([2, 21, 5, 2, 7])),
+    COLUMNS: lambda: (torch.randn(4, 37), torch.tensor([2, 21, 5, 2, 7])),
+    PADDED: lambda: (torch.randn(4, 11, 4), torch.tensor([11, 2, 7, 3])),
+    COUNTS: lambda: (torch.randn(5, 4), torch.tensor([2, 0, 9, 1, 3])),
+    ROWS: lambda: (torch.randn(23, 4),),
+    TIME: lambda: (torch.randn(2, 23, 4),),
+    IMAGES: lambda: (torch.randn(11, 4, 6),),
+}
+LAYERS = "linear=nn.Linear(4, 4), norm=nn.LayerNorm(4), conv=nn.Conv1d(4, 2, 3), cell=nn.LSTMCell(4, 4)"
+
+AT_ONCE = {
+    "standardised segments": (PACKED, """
+        return torch.cat([(g - g.mean(0)) / (g.std(0, unbiased=False) + 1) for g in x.split(lengths.tolist())])
+    """),
+    "head on a pooled segment": (PACKED, """
+        pooled = []
+        for g in x.split(lengths.tolist()):
+            h = self.linear(g).relu()
+            pooled.append(self.norm(torch.cat([h.max(0).values[:2], h.amin(dim=0)[2:]])))
+        return torch.stack(pooled, dim=1)
+    """),
+    "attention pooling by a product": (PACKED, """
+        return torch.stack([F.softmax(self.linear(g)[:, 0], dim=0) @ g for g in x.split(lengths.tolist())])
+    """),
+    "division by the length": (PACKED, """
+        return torch.cat([g.sum(0, keepdim=True) / math.sqrt(len(g) + 1) for g in x.split(lengths.tolist())])
+    """),
+    "segments along the last axis": (COLUMNS, """
+        return torch.cat([g - g.mean(-1, keepdim=True) + g.sum() for g in x.split(lengths.tolist(), dim=1)], dim=1)
+    """),
+    "two lists": (PACKED, """
+        means, centred = [], []
+        for g in x.split(lengths.tolist()):
+            mean = g.mean(0)
+            means.append(mean)
+            centred.append(g - mean)
+        return torch.stack(means), torch.cat(centred)
+    """),
+    "prefixes by index": (PADDED, """
+        return torch.stack([self.linear(x[i, : lengths[i]]).sum(0) for i in range(x.shape[0])])
+    """),
+    "prefixes packed": (PADDED, "return torch.cat([row[:n] for row, n in zip(x, lengths.tolist())])"),
+    "masked rows": (PADDED, "return torch.stack([row[row[:, 0] > 0].sum(0) for row in x])"),
+    "mask filled row by row": (PADDED, """
+        mask = torch.zeros(x.shape[:2], dtype=torch.bool)
+        for i, n in enumerate(lengths.tolist()):
+            mask[i, :n] = True
+        return mask
+    """),
+    "repeated rows": (COUNTS, "return torch.cat([self.linear(row).repeat(n, 1) for row, n in zip(x, lengths.tolist())])"),
+    "ranges of a step": (ROWS, """
+        return pad_sequence([x[start : start + 3] for start in range(0, x.shape[0], 3)], batch_first=True)
+    """),
+    "rows under vmap": (ROWS, "return torch.stack([torch.outer(row, row).softmax(0) for row in x])"),
+    "rows stored by index": (ROWS, """
+        out = torch.empty_like(x)
+        for i in range(x.shape[0]):
+            out[i] = self.norm(x[i]) * (i + 1)
+        return out
+    """),
+    "convolution on each image": (IMAGES, "return torch.cat([self.conv(image[None]).relu() for image in x])"),
+    "a padding helper": (PACKED, """
+        def padded(self, pieces):
+            out = pieces[0].new_zeros(len(pieces), max(p.size(0) for p in pieces), pieces[0].size(1))
+            for i, piece in enumerate(pieces):
+                out[i, : piece.size(0)] = piece
+            return out
+
+        def forward(self, x, lengths):
+            return self.padded([self.linear(piece) for piece in x.split(lengths.tolist())])
+    """),
+}  # fmt: skip
+SCANS = {
+    "cell with a pair of states": (TIME, """
+        state, outputs = (x.new_zeros(2, 4), x.new_zeros(2, 4)), []
+        for t in range(x.size(1)):
+            state = self.cell(x[:, t], state)
+            outputs.append(state[0])
+        return torch.stack(outputs, dim=1), state[1]
+    """),
+    "projection that moves out": (TIME, """
+        h, outputs = torch.zeros(2, 4), []
+        for frame in x.unbind(1):
+            gate = torch.sigmoid(self.linear(frame))
+            h = gate * h + (1 - gate) * self.norm(frame + h)
+            outputs.append(h.unsqueeze(1))
+        return torch.cat(outputs, dim=1)
+    """),
+    "sum in place": (ROWS, """
+        total = torch.zeros(4)
+        for row in x:
+            total += row.tanh()
+        return total
+    """),
+    "appends under a test": (ROWS, """
+        level, kept = x.new_zeros(4), []
+        for row in x:
+            level = 0.5 * level + row
+            if level[0] > 0:
+                kept.append(level)
+                level = level - 1
+            kept.append(row)
+        return torch.stack(kept)
+    """),
+    "no state, and no batch rule": (IMAGES, "return torch.stack([self.conv(image) for image in x])"),
+}  # fmt: skip
+
+
+def loop_operators(load, given, source, pattern):
+    if "def forward" not in source:
+        source = f"def forward(self, {given[0]}):" + (source if "\n" in source else f" {source}")
+    job = job_for(load, source, *given[1:], LAYERS)
+    fixed = autofix.repair(**job, examples=20)
+    report, inputs = autofix.report(fixed), OTHER[given]()
+    assert pattern in patterns_of(report) and not report.assumptions, str(report)
+    torch.testing.assert_close(exported(fixed, job)(*inputs), job["mod"](*inputs))
+    return [name for node in all_nodes(report.exported_program) if (name := operator_of(node)) in LOOP_OPERATORS]
+
+
+@pytest.mark.parametrize(("given", "source"), AT_ONCE.values(), ids=AT_ONCE)
+def test_independent_iterations_need_no_loop_operator(load, given, source):
+    assert loop_operators(load, given, source, "all-at-once") == []
+
+
+@pytest.mark.parametrize(("given", "source"), SCANS.values(), ids=SCANS)
+def test_loop_along_an_input_is_one_scan(load, given, source):
+    assert loop_operators(load, given, source, "loop-to-scan") == ["scan"]
