@@ -26,6 +26,7 @@ lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 corpus: $(VENV)/.installed
 	$(BIN)/autofix corpus corpus core field traps fine qwen3_omni_audio mixtral_eager_experts mamba dinov2 \

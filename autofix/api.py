@@ -12,9 +12,9 @@ from autofix.errors import InputError, RepairError, Unfinished
 from autofix.job import Job
 from autofix.padding.modules import trim as trim
 from autofix.reporting.model import Blocker, Report
-from autofix.session import run_repair
+from autofix.search.session import run_repair
+from autofix.search.standalone import run_verify
 from autofix.tensor_inputs import compile_backend as compile_backend
-from autofix.verification.standalone import run_verify
 
 _REPORT = "_autofix_report"
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from autofix.source.files import is_model_code
+from autofix.frames import is_model_code
 
 GRACE_SECONDS = 0.3
 """For reaching `check_time`, since an exception at an arbitrary place can leave torch's own state half changed."""

@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from torch import nn
 
 from autofix.errors import InputError
-from autofix.source.files import FunctionId, is_model_code, read_source
+from autofix.frames import is_model_code
+from autofix.source.files import FunctionId, read_source
 from autofix.source.render import display_path
 
 MAX_FILE_LINES = 100_000

@@ -34,8 +34,7 @@ from torch.utils._sympy.functions import FloorDiv
 
 from autofix.deadline import check_time
 from autofix.errors import error_chain
-from autofix.source.files import is_model_code
-from autofix.source.locate import frame_position
+from autofix.frames import frame_position, is_model_code
 
 __all__ = [
     "FloorDiv",

@@ -9,9 +9,9 @@ from multiprocessing import get_context
 import corpus_cases as corpus
 import torch
 
-from autofix.attempt import Examiner
 from autofix.job import Job
-from autofix.session import contained, prepare, run_repair
+from autofix.search.attempt import Examiner
+from autofix.search.session import contained, prepare, run_repair
 
 
 def rejections(path, seeds):

@@ -13,7 +13,7 @@ from click.testing import CliRunner
 
 import autofix
 from autofix.cli.main import main
-from autofix.session import contained
+from autofix.search.session import contained
 
 ROOT = Path(__file__).parents[1]
 HEADER = """\

@@ -6,7 +6,7 @@ import pytest
 from support import job_for
 
 import autofix
-from autofix import engine
+from autofix.search import engine
 
 # An export that seemed slow would end at the guard, and the fixes would come in another order.
 SOURCE = """

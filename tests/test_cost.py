@@ -7,8 +7,8 @@ from support import job_for
 import autofix
 from autofix import progress
 from autofix.patterns.branches import lowering
-from autofix.verification import budget
-from autofix.verification.cost import UNLIMITED, Estimator, Meter, TooCostly
+from autofix.running import budget
+from autofix.running.cost import UNLIMITED, Estimator, Meter, TooCostly
 
 GATE = "def forward(self, x):\n    return x * 2 if x.sum() > 0 else x"
 ATTENTION = """

@@ -4,7 +4,7 @@ import pytest
 from support import job_for
 
 import autofix
-from autofix.verification import coverage
+from autofix.observe import coverage
 
 SOURCE = "def forward(self, x):\n    return x.exp() if x.sum() > 0 else -x"
 

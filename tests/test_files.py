@@ -144,6 +144,6 @@ def test_limit_is_refused_at_once(load, monkeypatch, limit, message):
 
 
 def test_search_stops_at_its_limit_of_rounds(load, monkeypatch):
-    monkeypatch.setattr("autofix.engine.MAX_ROUNDS", 1)
+    monkeypatch.setattr("autofix.search.engine.MAX_ROUNDS", 1)
     with pytest.raises(autofix.RepairError, match="limit of 1 rounds"):
         autofix.repair(**load(SOURCE).build(), examples=16)

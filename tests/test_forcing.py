@@ -6,7 +6,7 @@ from support import job_for
 
 import autofix
 from autofix.patterns.branches import lowering
-from autofix.verification import forcing
+from autofix.search import forcing
 
 RETESTED = """
     def forward(self, x):

@@ -6,7 +6,7 @@ from support import job_for
 
 from autofix.inputs.sample import Trait
 from autofix.job import Job
-from autofix.session import contained, prepare
+from autofix.search.session import contained, prepare
 
 DYNAMIC = "torch.export.Dim.DYNAMIC"
 

@@ -13,7 +13,7 @@ from support import HEADER, corpus_case, exported, job_for, patterns_of
 
 import autofix
 from autofix.reporting.model import Report
-from autofix.session import OBJECTS_PER_COLLECTION
+from autofix.search.session import OBJECTS_PER_COLLECTION
 
 GATE = """
     def forward(self, x):

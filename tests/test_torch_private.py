@@ -10,7 +10,7 @@ from support import job_for
 import autofix
 from autofix import torch_private
 from autofix.diagnose.export import quiet
-from autofix.engine import Engine
+from autofix.search.engine import Engine
 from autofix.torch_private import Cause
 
 

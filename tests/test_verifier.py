@@ -15,8 +15,8 @@ from torch.nn.utils.rnn import pad_sequence
 import autofix
 from autofix.job import Job
 from autofix.patterns.branches import predicates
-from autofix.verification.compare import Comparison, no_noise
-from autofix.verification.reference import Reference
+from autofix.running.compare import Comparison, no_noise
+from autofix.running.reference import Reference
 
 ROWS = "torch.randn(5, 4)", "({0: n},)"
 PADDED = "torch.randn(3, 6, 4), torch.tensor([6, 6, 6])", "({0: n, 1: m}, {0: n})"

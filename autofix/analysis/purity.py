@@ -13,7 +13,8 @@ from typing import Any
 import torch
 
 from autofix.analysis.names import Code, bound, own_nodes, parameters, root_name
-from autofix.source.files import is_model_code, read_source
+from autofix.frames import is_model_code
+from autofix.source.files import read_source
 from autofix.source.locate import function_of
 
 Resolve = Callable[[ast.expr], Any]

@@ -14,7 +14,6 @@ from typing import Any
 import click
 
 from autofix import __version__, progress, scratch
-from autofix.cli.loading import Loaded, loaded, named_object, split_reference
 from autofix.cli.output import NOT_PROVEN, OK, show_diff, show_json, show_text, showing_progress
 from autofix.cli.supervisor import note_cut_short
 from autofix.deadline import OutOfTime, time_limit
@@ -23,8 +22,8 @@ from autofix.files.ownership import Content, require_replaceable
 from autofix.files.plan import Plan, relative
 from autofix.files.writing import write_outputs
 from autofix.job import Job
+from autofix.loading import Loaded, loaded, named_object, split_reference
 from autofix.reporting import code_review
-from autofix.reporting.build import late_report
 from autofix.reporting.combine import Combined
 from autofix.reporting.html import page
 from autofix.reporting.model import Report
@@ -32,11 +31,12 @@ from autofix.reporting.sharing import shareable, without_paths
 from autofix.rewrite.catalog import catalog, find_pattern
 from autofix.scripts.calls import ExportCall
 from autofix.scripts.repairs import Export, Repairs
+from autofix.search.standalone import run_verify
+from autofix.search.verdict import late_report
 from autofix.source.layout import clean
 from autofix.source.render import display_path
 from autofix.targets import find_target
 from autofix.targets.base import Deployed
-from autofix.verification.standalone import run_verify
 
 SCRIPT_SECONDS = 1
 """Past the deadline, so that a repair that is under way gets to report how far it got."""

@@ -163,8 +163,8 @@ def verify(original: str, rewrite: str, script_args: tuple[str, ...], copy_weigh
 def corpus(folder: Path, names: tuple[str, ...], **options: Any) -> None:
     """Repair the cases in FOLDER, or the NAMES among them, and fail if one got worse than its baseline."""
     with _bad_input_exits(options["as_json"]):
+        from autofix.cli.corpus import Options, run_corpus
         from autofix.corpus.cases import Settings
-        from autofix.corpus.command import Options, run_corpus
 
         settings = Settings(**{field.name: options.pop(field.name) for field in dataclasses.fields(Settings)})
         sys.exit(run_corpus(folder, names, settings, Options(**options)))

@@ -16,7 +16,7 @@ from types import FrameType
 
 from autofix import scratch
 from autofix.errors import OutOfResources, Unfinished
-from autofix.files.lending import put_back
+from autofix.lending import put_back
 
 SPARE_SECONDS = 15
 """Past `--timeout`, for importing torch and for the child to end by itself."""

@@ -12,21 +12,21 @@ from typing import Any
 
 import torch
 
-from autofix.cli.loading import import_module, loaded
 from autofix.corpus.baseline import CaseResult
 from autofix.corpus.cases import CaseFile, Settings
 from autofix.errors import InputError, RepairError
+from autofix.frames import is_installed
 from autofix.inputs.generate import as_sample
 from autofix.inputs.sample import Sample
 from autofix.inputs.shapes import plain_spec, read_shapes
 from autofix.job import Job
+from autofix.loading import import_module, loaded
 from autofix.padding.modules import Trimmed
-from autofix.session import Result, contained, run_repair
-from autofix.source.files import is_installed
+from autofix.running.suite import Case
+from autofix.search.session import Result, contained, run_repair
 from autofix.source.render import render, unified_diff
 from autofix.torch_private import summary
 from autofix.verification.shrink import without_example_data
-from autofix.verification.suite import Case
 from autofix.verification.verifier import Verifier
 
 DRAWS = 30

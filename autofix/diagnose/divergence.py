@@ -11,15 +11,15 @@ import torch
 
 from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.inputs.sample import Sample
+from autofix.observe.coverage import truth
 from autofix.observe.facts import record
 from autofix.observe.probes import forced, observable, probed
+from autofix.running.compare import Comparison, no_noise
+from autofix.running.runner import Runner
+from autofix.running.suite import Suite
 from autofix.source.files import FunctionId
 from autofix.source.locate import Frame, frame_of
 from autofix.source.patchset import PatchSet
-from autofix.verification.compare import Comparison, no_noise
-from autofix.verification.coverage import truth
-from autofix.verification.running import Runner
-from autofix.verification.suite import Suite
 
 Outcomes = dict[ast.expr, set[bool | None]]
 

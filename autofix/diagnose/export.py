@@ -23,16 +23,17 @@ from autofix.diagnose.guards import Guards
 from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
 from autofix.diagnose.untried import aim_at_guards
 from autofix.errors import InputError, raise_shortage
+from autofix.frames import is_model_code
 from autofix.inputs.sample import Sample
 from autofix.job import Job
 from autofix.rebuild.builder import Builder
 from autofix.rebuild.written import Written
-from autofix.source.files import FunctionId, is_model_code
+from autofix.running.suite import Suite
+from autofix.source.files import FunctionId
 from autofix.source.locate import function_of
 from autofix.source.patchset import PatchSet
 from autofix.targets.base import Deployed, Exported, Rejected, Target, operator_of
 from autofix.torch_private import Cause, cause_of, is_python_test, summary
-from autofix.verification.suite import Suite
 
 EXPORT_WORK = 100
 """What an export costs beside its traced nodes, counted in such nodes."""

@@ -17,11 +17,11 @@ from autofix.observe.facts import record
 from autofix.observe.operations import Arithmetic, Raising
 from autofix.observe.probes import forced
 from autofix.rebuild.builder import Builder
+from autofix.running.emulation import as_if_exporting
+from autofix.running.runner import Runner
+from autofix.running.suite import Suite
 from autofix.source.locate import frame_of
 from autofix.source.patchset import PatchSet
-from autofix.verification.emulation import as_if_exporting
-from autofix.verification.running import Runner
-from autofix.verification.suite import Suite
 
 
 def frozen_tests(suite: Suite, patches: PatchSet, refused: Container[Sample]) -> Iterator[Obstacle]:

@@ -13,10 +13,10 @@ from dataclasses import replace
 import sympy
 
 from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
+from autofix.frames import is_model_code
 from autofix.inputs.sample import Sample, Trait
 from autofix.inputs.shapes import Shapes
 from autofix.inputs.space import InputSpace
-from autofix.source.files import is_model_code
 from autofix.source.locate import Frame
 from autofix.source.patchset import PatchSet
 from autofix.torch_private import Cause, ExportWatch, Guard, is_python_test

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 
 import sympy
 
+from autofix.frames import is_model_code
 from autofix.reporting.model import Blocker
-from autofix.source.files import FunctionId, is_model_code
+from autofix.source.files import FunctionId
 from autofix.source.locate import Frame, in_current_text, locate
 from autofix.source.patchset import PatchSet
 from autofix.source.render import display_path

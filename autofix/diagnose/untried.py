@@ -6,8 +6,8 @@ import ast
 
 from autofix.diagnose.guards import Guards
 from autofix.diagnose.obstacle import Obstacle
+from autofix.running.suite import Suite
 from autofix.source.patchset import PatchSet
-from autofix.verification.suite import Suite
 
 
 def aim_at_guards(guards: Guards, suite: Suite, patches: PatchSet) -> list[Obstacle]:

@@ -9,13 +9,14 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from autofix.cli.loading import Loaded
 from autofix.errors import InputError
-from autofix.padding.stage import PADDED_FILE
+from autofix.frames import is_installed
+from autofix.loading import Loaded
 from autofix.scripts.calls import ExportCall, Place
 from autofix.scripts.changes import CallChange, CallEditor, CannotEdit
 from autofix.scripts.repairs import Export, Repairs
-from autofix.source.files import SourceFile, is_installed, read_source
+from autofix.search.padded import PADDED_FILE
+from autofix.source.files import SourceFile, read_source
 from autofix.source.patchset import PatchSet
 from autofix.source.render import diff_file, display_path, new_file_diff, render, unified_diff, with_import
 

@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 
 from autofix.inputs.choices import Choices, RandomChoices
+from autofix.inputs.constants import Constants
 from autofix.inputs.lengths import find_packing
 from autofix.inputs.sample import Sample, Trait
 from autofix.inputs.shapes import Linear, Shapes, Symbol
 from autofix.inputs.space import InputSpace, Link
 from autofix.inputs.values import Floats, Integers, Mask, Values
-from autofix.observe.constants import Constants
 
 Accepts = Callable[[Sample], bool]
 LARGEST_INTEGER = 2**53

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from autofix.inputs.choices import Choices
+from autofix.inputs.constants import Constants
 from autofix.inputs.lengths import Packing, around, draw_grid, draw_lengths, fit_total
 from autofix.inputs.sample import Sample, Trait
 from autofix.inputs.shapes import Linear, Shapes, Symbol
 from autofix.inputs.values import Draw, Floats, Integers, Values
-from autofix.observe.constants import Constants
 
 VALUE_EDGES = 4
 LARGEST_INPUT = 1.6e7

@@ -11,11 +11,11 @@ from autofix.analysis.effects import changed_by
 from autofix.analysis.names import bound, own_nodes, root_name
 from autofix.observe.facts import Facts
 from autofix.observe.probes import probed
+from autofix.running.suite import Suite
 from autofix.source.files import FunctionId
 from autofix.source.locate import extent
 from autofix.source.patchset import PatchSet
 from autofix.torch_private import tensor_version
-from autofix.verification.suite import Suite
 
 
 def is_written_later(suite: Suite, patches: PatchSet, key: FunctionId, facts: Facts, node: ast.expr) -> bool:

@@ -18,10 +18,10 @@ import torch
 from autofix.analysis.names import bound, parameters
 from autofix.analysis.purity import resolver
 from autofix.observe.probes import observable, probed
+from autofix.running.suite import Suite
 from autofix.source.files import Function, FunctionId
 from autofix.source.patchset import PatchSet
 from autofix.torch_private import is_view
-from autofix.verification.suite import Suite
 
 VALUES_PER_RUN = 48
 ITEMS_KEPT = 8

@@ -11,11 +11,11 @@ from torch import nn
 
 from autofix.rebuild.builder import Builder
 from autofix.rebuild.clones import PROBE, Instrumentation
+from autofix.running.runner import Runner
+from autofix.running.suite import Suite
 from autofix.source.files import Function, FunctionId
 from autofix.source.locate import extent
 from autofix.source.patchset import PatchSet
-from autofix.verification.running import Runner
-from autofix.verification.suite import Suite
 
 
 def probed(

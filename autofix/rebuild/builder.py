@@ -7,7 +7,7 @@ from types import FunctionType
 
 from torch import nn
 
-from autofix.observe.calls import CallGraph
+from autofix.rebuild.calls import CallGraph
 from autofix.rebuild.clones import Instrumentation
 from autofix.rebuild.modules import install
 from autofix.rebuild.stored import StorableClones

@@ -1,1 +1,1 @@
-"""The report, and its text form."""
+"""The report as data, and as text, a page or a code review."""

@@ -47,7 +47,7 @@ class Pattern:
     causes: ClassVar[tuple[Cause, ...]] = tuple(Cause)
     """The pattern is asked only about a blocker that has one of its `kinds` and one of these causes."""
     emits: ClassVar[tuple[str, ...]] = ()
-    """`LOOP` or `COND` of `autofix.targets.base`, which steer the choice for a back end."""
+    """`LOOP` or `COND` of `autofix.rewrite.toolkit`, which steer the choice for a back end."""
     works_at_source: ClassVar[bool] = False
     """Whether its sites are the obstacle's `sources`, which come first, and not the frames of the stack."""
     examples: ClassVar[tuple[Example, ...]]

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from autofix.frames import is_installed
 from autofix.inputs.sample import Sample
 from autofix.inputs.shapes import spec_code, with_axis_names
 from autofix.job import Job
@@ -21,8 +22,8 @@ from autofix.rewrite.site import atom
 from autofix.scripts.calls import ExportCall, Place
 from autofix.scripts.onnx_calls import LegacyOnnxCall, OnnxCall
 from autofix.scripts.tracers import JitTraceCall
-from autofix.session import Result
-from autofix.source.files import SourceFile, is_installed, read_source
+from autofix.search.session import Result
+from autofix.source.files import SourceFile, read_source
 from autofix.source.locate import extent
 from autofix.source.patchset import PatchSet
 

@@ -11,8 +11,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import FrameType
 
-from autofix.source.files import is_model_code, read_source
-from autofix.source.locate import Position, extent, frame_position
+from autofix.frames import frame_position, is_model_code
+from autofix.source.files import read_source
+from autofix.source.locate import Position, extent
 
 _EXPORTING = {"export", "trace", "compile", "to_onnx", "exec", "run_path", "run_module", "import_module"}
 _LOOPS = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)

@@ -15,25 +15,25 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from autofix import progress
-from autofix.attempt import Attempt
 from autofix.diagnose.export import quiet
 from autofix.diagnose.obstacle import Kind
 from autofix.errors import InputError, Unfinished
 from autofix.job import Job
 from autofix.rebuild.modules import copy_module
-from autofix.reporting.build import decide, is_grown
 from autofix.reporting.model import Blocker, Fix, Report
+from autofix.running.suite import Suite
 from autofix.scripts import tracers
 from autofix.scripts.calls import ExportCall, Lend
 from autofix.scripts.changes import CallChange, change_for
 from autofix.scripts.onnx_calls import LegacyOnnxCall, OnnxCall
 from autofix.scripts.tracers import JitTraceCall, TracerCall
-from autofix.session import Result, prepare, run_repair, running
+from autofix.search.attempt import Attempt
+from autofix.search.session import Result, prepare, run_repair, running
+from autofix.search.verdict import decide, is_grown
 from autofix.source.files import FunctionId
 from autofix.source.patchset import PatchSet
 from autofix.source.render import display_path
 from autofix.targets.base import Deployed
-from autofix.verification.suite import Suite
 
 EXPORTER = "exporter"
 """Stands for the pattern in a fix that changes which exporter the script calls."""

@@ -21,17 +21,17 @@ from autofix.diagnose.untried import validating_tests
 from autofix.errors import raise_shortage
 from autofix.inputs.sample import Sample, Trait
 from autofix.job import Job
+from autofix.observe.coverage import Watched, exercise
 from autofix.observe.facts import facts_of
-from autofix.reporting.build import base_report, decide, describe_evidence, errors_by_size
 from autofix.reporting.model import Blocker, Report
+from autofix.running.suite import Suite
 from autofix.scripts.calls import ExportCall, Lend
+from autofix.search.verdict import base_report, decide, describe_evidence, errors_by_size
 from autofix.source.locate import Frame
 from autofix.source.patchset import PatchSet
 from autofix.targets.base import Deployed
 from autofix.torch_private import summary, tree_flatten, tree_unflatten
-from autofix.verification.coverage import Watched, exercise
 from autofix.verification.devices import Elsewhere
-from autofix.verification.suite import Suite
 from autofix.verification.verifier import Excused, Failure, Verifier
 
 

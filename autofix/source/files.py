@@ -16,19 +16,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 Function = ast.FunctionDef
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
-_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
-_OWN_FOLDERS = tuple(
-    {
-        str(folder) + os.sep
-        for package in [Path(__file__).parents[1]]
-        for folder in (package, (package / "patterns").resolve())
-    }
-)
-_STANDARD_FOLDER = os.path.dirname(os.__file__) + os.sep
 _registered: dict[str, SourceFile] = {}
 
 
@@ -165,17 +154,3 @@ def _parsed(source: SourceFile) -> SourceFile | None:
         return source if source.tree else None
     except (SyntaxError, ValueError):
         return None
-
-
-def is_installed(path: str) -> bool:
-    return bool({"site-packages", "dist-packages"} & set(Path(path).parts))
-
-
-@functools.lru_cache(maxsize=4096)
-def is_model_code(filename: str) -> bool:
-    """False for torch, autofix, the standard library and generated graphs, none of which a patch may touch."""
-    if filename.startswith((_TORCH_FOLDER, *_OWN_FOLDERS, "<frozen", "<eval_with_key", "<string>", "<autofix")):
-        return False
-    if is_installed(filename):
-        return not {"sympy", "numpy", "hypothesis", "_pytest", "pluggy", "click"} & set(Path(filename).parts)
-    return not filename.startswith(_STANDARD_FOLDER)

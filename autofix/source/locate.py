@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import itertools
 import weakref
 from dataclasses import dataclass, replace
 from types import CodeType
@@ -47,10 +46,6 @@ def extent(node: ast.AST) -> tuple[Position, Position]:
 def frame_of(function: FunctionId, node: ast.AST) -> Frame:
     (line, column), (end_line, end_column) = extent(node)
     return Frame(function, line, end_line, column, end_column)
-
-
-def frame_position(code: CodeType, instruction: int) -> tuple[int | None, int | None, int | None, int | None]:
-    return next(itertools.islice(code.co_positions(), max(instruction, 0) // 2, None))
 
 
 def function_of(code: CodeType) -> FunctionId | None:

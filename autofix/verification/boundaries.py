@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from autofix.inputs.sample import Sample, Trait, is_float
+from autofix.observe.coverage import Watched, truth
 from autofix.observe.probes import probed
-from autofix.verification.coverage import Watched, truth
-from autofix.verification.suite import Suite
+from autofix.running.suite import Suite
 
 HALVINGS = 32
 PAIRS = 3

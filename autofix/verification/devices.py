@@ -16,10 +16,10 @@ from autofix.diagnose.obstacle import Obstacle
 from autofix.errors import InputError
 from autofix.inputs.sample import Sample, Trait, is_float
 from autofix.job import Job
+from autofix.running.reference import moved
+from autofix.running.suite import Case, Suite
 from autofix.source.patchset import PatchSet
 from autofix.targets import find_target
-from autofix.verification.reference import moved
-from autofix.verification.suite import Case, Suite
 from autofix.verification.verifier import Excused, Failure, Verifier
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)

@@ -22,15 +22,15 @@ from autofix.inputs.sample import Sample, Trait
 from autofix.inputs.shapes import leaf_names
 from autofix.inputs.values import Draw, Floats
 from autofix.job import Job
-from autofix.observe.calls import profiling
 from autofix.rebuild.builder import Builder
+from autofix.rebuild.calls import profiling
 from autofix.rebuild.modules import copy_module
+from autofix.running.emulation import as_if_exporting
+from autofix.running.reference import CPU, Reference
+from autofix.running.stand_ins import Replay, untouched
+from autofix.running.suite import Case, Suite
 from autofix.source.files import FunctionId
 from autofix.torch_private import tree_flatten, tree_unflatten
-from autofix.verification.emulation import as_if_exporting
-from autofix.verification.reference import CPU, Reference
-from autofix.verification.stand_ins import Replay, untouched
-from autofix.verification.suite import Case, Suite
 from autofix.verification.verifier import Failure, Verifier
 
 INPUTS = 100

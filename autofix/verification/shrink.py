@@ -15,7 +15,7 @@ from autofix.inputs.choices import Choices
 from autofix.inputs.sample import Sample, describe
 from autofix.job import Job
 from autofix.reporting.model import Fix, Mismatch
-from autofix.verification.suite import Suite
+from autofix.running.suite import Suite
 from autofix.verification.verifier import Failure
 
 TRIALS = 400

@@ -19,12 +19,12 @@ from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.inputs.sample import Sample
 from autofix.job import Job
 from autofix.observe.attributes import contents, is_read, same_contents
+from autofix.running.compare import Comparison, no_noise
+from autofix.running.runner import Runner
+from autofix.running.suite import Suite
 from autofix.source.locate import Frame, frame_of
 from autofix.source.patchset import PatchSet
 from autofix.torch_private import summary, tree_map_only
-from autofix.verification.compare import Comparison, no_noise
-from autofix.verification.running import Runner
-from autofix.verification.suite import Suite
 
 USUAL_CALLS, MOST_CALLS = 12, 64
 DRIFT = 10

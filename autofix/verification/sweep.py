@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from autofix import progress
 from autofix.inputs import generate
 from autofix.inputs.sample import Sample
-from autofix.verification.cost import Meter
-from autofix.verification.running import Outcome
-from autofix.verification.suite import Suite
+from autofix.running.cost import Meter
+from autofix.running.runner import Outcome
+from autofix.running.suite import Suite
 
 SIZES_PER_INPUT = 5
 OPERATIONS = 20_000

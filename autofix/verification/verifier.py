@@ -14,12 +14,12 @@ from torch import nn
 from autofix import progress
 from autofix.diagnose.export import Program
 from autofix.inputs.sample import Sample, Trait, describe
+from autofix.running.compare import Comparison, Difference, Noise, flatten
+from autofix.running.reference import Reference
+from autofix.running.runner import Outcome, Runner
+from autofix.running.suite import Case
 from autofix.source.files import FunctionId
 from autofix.torch_private import summary
-from autofix.verification.compare import Comparison, Difference, Noise, flatten
-from autofix.verification.reference import Reference
-from autofix.verification.running import Outcome, Runner
-from autofix.verification.suite import Case
 
 GRADIENT_INPUTS = 12
 SMALL_INPUTS = 24

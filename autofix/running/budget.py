@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from autofix.verification.cost import Cost
+from autofix.running.cost import Cost
 
 MOST_INPUTS, FEWEST_INPUTS = 200, 6
 SECONDS = 1.5

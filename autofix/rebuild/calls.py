@@ -13,8 +13,9 @@ from typing import Any
 
 from torch import nn
 
-from autofix.source.files import FunctionId, is_model_code, read_source
-from autofix.source.locate import extent, frame_position, function_of
+from autofix.frames import frame_position, is_model_code
+from autofix.source.files import FunctionId, read_source
+from autofix.source.locate import extent, function_of
 
 _MODULE_CALL_FILE = nn.Module.forward.__code__.co_filename
 RETURNS_SEEN = 4

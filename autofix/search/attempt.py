@@ -19,21 +19,21 @@ from autofix.errors import RepairError, is_debugging, raise_shortage
 from autofix.inputs.sample import Sample
 from autofix.inputs.shapes import read_shapes
 from autofix.job import Job
+from autofix.observe.coverage import Watched, exercise
 from autofix.rebuild.builder import Builder
 from autofix.rebuild.written import Written
 from autofix.reporting.model import Blocker, Fix
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Pattern
 from autofix.rewrite.site import Site
+from autofix.running.suite import Case, Suite
 from autofix.source.files import FunctionId
 from autofix.source.patchset import PatchSet
 from autofix.targets.base import LOOP_OPERATORS, Target, all_nodes, operator_of
 from autofix.torch_private import summary
 from autofix.verification.boundaries import on_boundaries
-from autofix.verification.coverage import Watched, exercise
 from autofix.verification.devices import Elsewhere, compare_elsewhere
 from autofix.verification.functions import Alone, FunctionFuzzer
-from autofix.verification.suite import Case, Suite
 from autofix.verification.sweep import other_sizes
 from autofix.verification.verifier import Excused, Failure, Verifier
 

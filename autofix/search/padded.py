@@ -14,27 +14,27 @@ from torch.fx import Node
 
 from autofix import progress
 from autofix.analysis.names import bound
-from autofix.attempt import Attempt, Examiner, Finding
 from autofix.diagnose.export import Program, export
 from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
 from autofix.errors import InputError, is_debugging, raise_shortage
+from autofix.frames import is_model_code
 from autofix.job import Job
 from autofix.outputs import without_selection
 from autofix.padding.generate import Generator, lowered_for_padding
 from autofix.padding.graphs import CannotPad, is_dynamic, shape_of
 from autofix.padding.modules import Trimmed, with_padded_forward
 from autofix.padding.sizes import UNBOUNDED
-from autofix.padding.traced import PaddingSite
 from autofix.rebuild.written import Written
 from autofix.rewrite.catalog import chosen_patterns
+from autofix.rewrite.padding_site import PaddingSite
 from autofix.rewrite.pattern import Decline
-from autofix.source.files import is_model_code
+from autofix.running.suite import Case, Suite
+from autofix.search.attempt import Attempt, Examiner, Finding
 from autofix.source.locate import Frame, frame_of, function_of
 from autofix.source.patchset import PatchSet
 from autofix.targets.base import all_nodes
 from autofix.torch_private import parse_stack, summary
 from autofix.verification.devices import compare_elsewhere
-from autofix.verification.suite import Case, Suite
 
 PADDED_FILE = "padded_model.py"
 

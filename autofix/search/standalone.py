@@ -15,10 +15,14 @@ from autofix.diagnose.untried import validating_tests
 from autofix.errors import InputError
 from autofix.inputs.sample import Trait
 from autofix.job import Job, check_module
+from autofix.observe.coverage import Watched, exercise
 from autofix.observe.facts import Facts, record
 from autofix.outputs import with_selection
 from autofix.rebuild.modules import copy_module
-from autofix.reporting.build import (
+from autofix.reporting.model import Report
+from autofix.running.suite import Suite
+from autofix.search.session import prepare, running
+from autofix.search.verdict import (
     base_report,
     decide,
     describe_coverage,
@@ -27,14 +31,10 @@ from autofix.reporting.build import (
     describe_state,
     errors_by_size,
 )
-from autofix.reporting.model import Report
-from autofix.session import prepare, running
 from autofix.source.patchset import PatchSet
-from autofix.verification.coverage import Watched, exercise
 from autofix.verification.devices import compare_elsewhere
 from autofix.verification.shrink import as_mismatch, shrink
 from autofix.verification.state import check_state
-from autofix.verification.suite import Suite
 from autofix.verification.verifier import Excused, Failure, Verifier
 
 

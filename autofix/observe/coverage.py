@@ -13,13 +13,13 @@ import torch
 from autofix.inputs.sample import Sample, Trait
 from autofix.observe.probes import probed
 from autofix.reporting.model import BranchCount
+from autofix.running.cost import Meter
+from autofix.running.runner import Runner
+from autofix.running.stand_ins import untouched
+from autofix.running.suite import OBSERVED, Case, Suite
 from autofix.source.files import FunctionId
 from autofix.source.patchset import PatchSet
 from autofix.source.render import display_path
-from autofix.verification.cost import Meter
-from autofix.verification.running import Runner
-from autofix.verification.stand_ins import untouched
-from autofix.verification.suite import OBSERVED, Case, Suite
 
 ENOUGH = 6
 """Inputs wanted for each outcome."""

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from autofix.running.compare import flatten
+from autofix.running.cost import Cost, Meter, TooCostly
+from autofix.running.float64 import widened
 from autofix.torch_private import tree_leaves, tree_map_only
-from autofix.verification.compare import flatten
-from autofix.verification.cost import Cost, Meter, TooCostly
-from autofix.verification.float64 import widened
 
 FEWEST_PARAMETERS = 4096
 STORED_ELEMENTS = 3e7

@@ -16,21 +16,21 @@ from torch import nn
 from autofix import progress
 from autofix.errors import InputError
 from autofix.inputs import generate
+from autofix.inputs.constants import Constants
 from autofix.inputs.infer import infer_space
 from autofix.inputs.sample import Sample, Trait, describe
 from autofix.inputs.shapes import Symbol, read_shapes
 from autofix.inputs.space import InputSpace
 from autofix.job import Job
 from autofix.limits import check_sources
-from autofix.observe.calls import CallGraph
-from autofix.observe.constants import Constants
+from autofix.rebuild.calls import CallGraph
+from autofix.running.compare import flatten
+from autofix.running.cost import Cost, Estimator, Meter
+from autofix.running.reference import Reference, eager_failure
+from autofix.running.runner import Outcome, Runner
+from autofix.running.stand_ins import Replay
 from autofix.source.patchset import PatchSet
 from autofix.targets import target_of
-from autofix.verification.compare import flatten
-from autofix.verification.cost import Cost, Estimator, Meter
-from autofix.verification.reference import Reference, eager_failure
-from autofix.verification.running import Outcome, Runner
-from autofix.verification.stand_ins import Replay
 
 OBSERVED = 32
 SAME_SHAPE = 4

@@ -14,11 +14,11 @@ from torch import nn
 
 from autofix.deadline import OutOfTime, check_time, time_limit
 from autofix.errors import shortage
+from autofix.frames import is_model_code
 from autofix.inputs.sample import Sample
 from autofix.rebuild.state import Snapshot, reachable
-from autofix.source.files import is_model_code
+from autofix.running.cost import Cost, TooCostly
 from autofix.torch_private import TorchDispatchMode, tree_map_only, written_arguments
-from autofix.verification.cost import Cost, TooCostly
 
 
 class ParameterGuard(TorchDispatchMode):

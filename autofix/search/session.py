@@ -12,29 +12,29 @@ import torch
 from torch import nn
 
 from autofix import progress
-from autofix.attempt import Attempt, Examiner, Finding
 from autofix.call_stack import with_room
 from autofix.deadline import OutOfTime, time_limit
 from autofix.diagnose.export import quiet
-from autofix.engine import Ending, Engine
 from autofix.errors import InputError, Unfinished, naming_shortages, raise_shortage
 from autofix.inputs.shapes import plain_spec, spec_with
-from autofix.inputs.suggest import fitted_to, variable_axes, with_batch_of_two
 from autofix.job import Job
 from autofix.limits import check_sources, check_unrolling, require_source
 from autofix.outputs import with_selection
-from autofix.padding.stage import PaddingStage
-from autofix.reporting.build import describe_state, late_report, repair_report
 from autofix.reporting.model import Report
 from autofix.rewrite.catalog import chosen_patterns
+from autofix.running.reference import Reference, eager_failure, is_first_run
+from autofix.running.suggest import fitted_to, variable_axes, with_batch_of_two
+from autofix.running.suite import Suite
+from autofix.search.attempt import Attempt, Examiner, Finding
+from autofix.search.engine import Ending, Engine
+from autofix.search.forcing import force_unreached
+from autofix.search.padded import PaddingStage
+from autofix.search.verdict import describe_state, late_report, repair_report
 from autofix.source.patchset import PatchSet
 from autofix.targets import target_of
 from autofix.torch_private import forget_control_flow
 from autofix.verification.devices import without_tf32
-from autofix.verification.forcing import force_unreached
-from autofix.verification.reference import Reference, eager_failure, is_first_run
 from autofix.verification.state import State, check_state
-from autofix.verification.suite import Suite
 
 SMALL_OPERATION_SECONDS = 1e-4
 OBJECTS_PER_COLLECTION = 50_000

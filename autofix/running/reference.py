@@ -17,17 +17,17 @@ from torch import nn
 
 from autofix.deadline import OutOfTime
 from autofix.errors import InputError, raise_shortage
+from autofix.frames import is_model_code
 from autofix.inputs.sample import Sample, Trait
 from autofix.job import Job
 from autofix.rebuild.modules import copy_module
 from autofix.rebuild.state import reachable
-from autofix.source.files import is_model_code
+from autofix.running.budget import Budget
+from autofix.running.compare import MASK_FILL, Noise, as_tensor, flatten, largest, noise_cap, ordinary
+from autofix.running.cost import Cost, Meter, TooCostly
+from autofix.running.float64 import Float32Kernels, Float64Operands, NudgedLookups, nudged
+from autofix.running.runner import Outcome, ParameterGuard, Runner
 from autofix.source.render import display_path
-from autofix.verification.budget import Budget
-from autofix.verification.compare import MASK_FILL, Noise, as_tensor, flatten, largest, noise_cap, ordinary
-from autofix.verification.cost import Cost, Meter, TooCostly
-from autofix.verification.float64 import Float32Kernels, Float64Operands, NudgedLookups, nudged
-from autofix.verification.running import Outcome, ParameterGuard, Runner
 
 CPU = torch.device("cpu")
 FIRST_RUN_SECONDS = 600

@@ -13,21 +13,21 @@ import torch
 from autofix.deadline import OutOfTime
 from autofix.diagnose.export import Program
 from autofix.diagnose.obstacle import Kind
-from autofix.engine import Ending, Engine
 from autofix.inputs.sample import Sample
 from autofix.inputs.shapes import spec_code, spec_with
-from autofix.inputs.suggest import variable_axes
 from autofix.job import Job
-from autofix.padding.stage import PADDED_FILE, Padding
+from autofix.observe.coverage import Watched, unproven
 from autofix.reporting.model import Blocker, Fix, InputResult, Report
+from autofix.running.suggest import variable_axes
+from autofix.running.suite import Suite
+from autofix.search.engine import Ending, Engine
+from autofix.search.padded import PADDED_FILE, Padding
 from autofix.source.files import read_source
 from autofix.source.patchset import PatchSet
 from autofix.source.render import display_path, new_file_diff, render, unified_diff
-from autofix.verification.coverage import Watched, unproven
 from autofix.verification.devices import Elsewhere, home_name
 from autofix.verification.shrink import as_mismatch, shrink
 from autofix.verification.state import State
-from autofix.verification.suite import Suite
 from autofix.verification.verifier import Excused
 
 MOST_UNJUDGED = 1 / 3

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from autofix.inputs.choices import RandomChoices
+from autofix.inputs.constants import Constants
 from autofix.inputs.infer import infer_space
 from autofix.inputs.sample import Sample
 from autofix.inputs.shapes import dims_by_axis, read_shapes, spec_with
-from autofix.observe.constants import Constants
+from autofix.running.cost import Meter
+from autofix.running.reference import Reference
 from autofix.torch_private import is_auto, is_dynamic_hint
-from autofix.verification.cost import Meter
-from autofix.verification.reference import Reference
 
 MOST_AXES = 24
 DRAWS = 24

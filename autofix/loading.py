@@ -19,10 +19,10 @@ from unittest import mock
 import torch
 
 from autofix.errors import InputError, RepairError, raise_shortage
-from autofix.files.lending import lending
+from autofix.frames import is_installed, is_model_code
+from autofix.lending import lending
 from autofix.scripts.calls import ExportCall
 from autofix.scripts.hooks import Handler, Hooks, Stop
-from autofix.source.files import is_installed, is_model_code
 from autofix.source.render import display_path
 
 _EXPORT_KEYS = ("mod", "args", "kwargs", "dynamic_shapes", "strict")

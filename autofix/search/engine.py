@@ -12,16 +12,16 @@ from typing import Any
 import libcst
 
 from autofix import progress
-from autofix.attempt import Attempt, Examiner, Finding
 from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.errors import is_debugging, raise_shortage
 from autofix.job import Job
 from autofix.rewrite.catalog import chosen_patterns
 from autofix.rewrite.pattern import LAST_RESORT, Decline, Pattern
 from autofix.rewrite.site import Site
+from autofix.running.suite import Suite
+from autofix.search.attempt import Attempt, Examiner, Finding
 from autofix.source.locate import frame_of
 from autofix.targets.base import LOOP
-from autofix.verification.suite import Suite
 
 MAX_ROUNDS = 80
 MAX_DEAD_ENDS = 16

@@ -11,19 +11,19 @@ from torch import nn
 
 from autofix import progress
 from autofix.analysis.names import read, same
-from autofix.attempt import Attempt, Finding
 from autofix.diagnose.export import Program, export
 from autofix.errors import InputError
 from autofix.inputs.sample import Sample
 from autofix.job import Job
+from autofix.observe.coverage import Watched
 from autofix.observe.probes import probed_module
 from autofix.rebuild.builder import Builder
 from autofix.rewrite.edit import Edit
+from autofix.running.reference import Reference
+from autofix.running.suite import Case, Suite
+from autofix.search.attempt import Attempt, Finding
 from autofix.source.patchset import PatchSet
-from autofix.verification.coverage import Watched
 from autofix.verification.forced_graph import with_outcomes
-from autofix.verification.reference import Reference
-from autofix.verification.suite import Case, Suite
 from autofix.verification.verifier import Excused, Verifier
 
 Forced = dict[Watched, bool]

@@ -1,0 +1,91 @@
+"""What the catalog uses of the layers below. Patterns import only `rewrite` and `analysis`, so add to this list."""
+
+from autofix.diagnose.divergence import tests_in
+from autofix.diagnose.export import guards_at_failure
+from autofix.diagnose.untried import is_validation, validating_tests
+from autofix.errors import raise_shortage
+from autofix.frames import is_installed
+from autofix.inputs.generate import plainest_at
+from autofix.inputs.infer import runs_at
+from autofix.inputs.sample import Trait
+from autofix.inputs.shapes import Linear, Refinement, Symbol
+from autofix.observe.coverage import Watched, find_rare_outcomes
+from autofix.observe.facts import ITEMS_KEPT, Value, record
+from autofix.observe.operations import Arithmetic, Raising
+from autofix.observe.probes import forced, probed, probed_module
+from autofix.padding.graphs import CannotPad, is_dynamic, operator_name, shape_of
+from autofix.padding.needs import Mask, masks_for
+from autofix.rebuild.calls import CallGraph
+from autofix.running.compare import Comparison, no_noise
+from autofix.running.suite import OBSERVED, Case
+from autofix.source.files import FunctionId
+from autofix.source.helpers import NEEDS
+from autofix.source.layout import block, branch_comments, call_code, lines
+from autofix.source.locate import extent, function_of
+from autofix.source.sizes import size_code
+from autofix.targets.base import COND, LOOP
+from autofix.targets.tensorrt import MAX_RANK
+from autofix.torch_private import (
+    ExportWatch,
+    is_fake,
+    is_python_test,
+    is_unbacked,
+    symbolic,
+    tree_leaves,
+    with_symbolic_size,
+)
+
+__all__ = [
+    "Arithmetic",
+    "COND",
+    "CallGraph",
+    "CannotPad",
+    "Case",
+    "Comparison",
+    "ExportWatch",
+    "FunctionId",
+    "ITEMS_KEPT",
+    "LOOP",
+    "Linear",
+    "MAX_RANK",
+    "Mask",
+    "NEEDS",
+    "OBSERVED",
+    "Raising",
+    "Refinement",
+    "Symbol",
+    "Trait",
+    "Value",
+    "Watched",
+    "block",
+    "branch_comments",
+    "call_code",
+    "extent",
+    "find_rare_outcomes",
+    "forced",
+    "function_of",
+    "guards_at_failure",
+    "is_dynamic",
+    "is_fake",
+    "is_installed",
+    "is_python_test",
+    "is_unbacked",
+    "is_validation",
+    "lines",
+    "masks_for",
+    "no_noise",
+    "operator_name",
+    "plainest_at",
+    "probed",
+    "probed_module",
+    "raise_shortage",
+    "record",
+    "runs_at",
+    "shape_of",
+    "size_code",
+    "symbolic",
+    "tests_in",
+    "tree_leaves",
+    "validating_tests",
+    "with_symbolic_size",
+]

@@ -1,0 +1,1 @@
+"""Calls a model safely, keeps the original's results on the drawn inputs, and compares results."""

@@ -1,0 +1,1 @@
+"""Drives a job: tries fixes, examines each attempt, and decides the verdict."""
