@@ -219,6 +219,16 @@ def forget_control_flow() -> None:
             del scope[name]
 
 
+@contextlib.contextmanager
+def leaving_vmap() -> Iterator[None]:
+    """A graph enters and leaves `vmap` in two nodes, so an error between them would leave the process inside."""
+    depth = torch._C._functorch.get_dynamic_layer_stack_depth()
+    try:
+        yield
+    finally:
+        torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+
+
 def named_backend(name: str) -> Callable[..., Any]:
     return importlib.import_module("torch._dynamo").lookup_backend(name)
 
@@ -316,6 +326,7 @@ class ExportWatch:
             return traceback.StackSummary.from_list([frame for frame in stack[depth:] if is_model_code(frame.filename)])
 
         with (
+            leaving_vmap(),
             mock.patch.object(symbolic_shapes.ShapeEnv, "_log_guard", record),
             mock.patch.object(symbolic_shapes.ShapeEnv, "_make_data_dependent_error", record_undecided),
             mock.patch.object(torch.SymInt, "__mod__", record_remainder),

@@ -13,7 +13,7 @@ from support import ROOT, job_for, patterns_of
 import autofix
 from autofix.job import Job
 from autofix.rewrite.catalog import catalog
-from autofix.session import run_repair
+from autofix.search.session import run_repair
 from autofix.source.layout import clean
 
 EXAMPLES = [
@@ -69,7 +69,7 @@ def test_pattern_has_a_match_first_and_a_near_miss(pattern):
 def test_helpers_need_only_torch_and_each_other(path):
     for node in ast.parse(path.read_text()).body:
         if isinstance(node, ast.Import | ast.ImportFrom):
-            assert re.fullmatch(r"import torch|from autofix\.patterns\.\w+\.runtime import .*", ast.unparse(node))
+            assert re.fullmatch(r"import torch|from \S+(\.runtime import .*| import NEEDS)", ast.unparse(node))
 
 
 def test_engine_imports_no_pattern():

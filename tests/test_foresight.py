@@ -4,7 +4,7 @@ import torch
 from support import exported, job_for, patterns_of
 
 import autofix
-from autofix.attempt import Examiner
+from autofix.search.attempt import Examiner
 
 SOURCE = """
     def forward(self, x, lengths):

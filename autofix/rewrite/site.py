@@ -9,7 +9,6 @@ import inspect
 import itertools
 import keyword
 import re
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType, FunctionType
 from typing import Any, TypeGuard, TypeVar
@@ -21,19 +20,19 @@ from autofix.diagnose.divergence import tests_in
 from autofix.diagnose.obstacle import Obstacle
 from autofix.inputs.shapes import read_shapes
 from autofix.observe.aliases import is_written_later
+from autofix.observe.coverage import Watched, find_rare_outcomes
 from autofix.observe.facts import Facts, facts_of
 from autofix.observe.probes import probed
 from autofix.rebuild.clones import load_helpers
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING
+from autofix.running.suite import Case, Suite
 from autofix.source import layout
 from autofix.source.files import FunctionId
 from autofix.source.helpers import features_of, specialised
 from autofix.source.locate import Frame, extent
 from autofix.source.patchset import PatchSet
 from autofix.torch_private import tree_map_only
-from autofix.verification.coverage import Watched, find_rare_outcomes
-from autofix.verification.suite import Case, Suite
 
 Node = TypeVar("Node", bound=ast.AST)
 Scope = dict[str, Any]
@@ -153,9 +152,8 @@ class Site:
 
     @functools.cached_property
     def globals(self) -> Mapping[str, Any]:
-        modules = (vars(module) for module in list(sys.modules.values()) if hasattr(module, "__dict__"))
-        found = next((each for each in modules if each.get("__file__") == self.source.path), None)
-        return found or next(iter(self.scopes(self.function.body[-1]) or self.scopes(self.function.body[0])), {})
+        ends = self.function.body[-1], self.function.body[0]
+        return self.facts.globals or next((scope for statement in ends for scope in self.scopes(statement)), {})
 
     def resolve(self, node: ast.expr) -> Any:
         """The function, class or module that an expression names, whatever it was imported as."""

@@ -18,7 +18,7 @@ from autofix.frames import is_model_code
 from autofix.inputs.sample import Sample
 from autofix.rebuild.state import Snapshot, reachable
 from autofix.running.cost import Cost, TooCostly
-from autofix.torch_private import TorchDispatchMode, tree_map_only, written_arguments
+from autofix.torch_private import TorchDispatchMode, leaving_vmap, tree_map_only, written_arguments
 
 
 class ParameterGuard(TorchDispatchMode):
@@ -96,7 +96,7 @@ class Runner:
         check_time()
         inputs = sample.to(self.device).fresh()
         try:
-            with self.fresh_state(), torch.no_grad():
+            with self.fresh_state(), torch.no_grad(), leaving_vmap():
                 with time_limit(self.seconds), around or contextlib.nullcontext():
                     result = self.function(*inputs.args, **inputs.kwargs)
                 # The result may be a buffer, which the next call would write to.

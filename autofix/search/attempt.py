@@ -24,7 +24,7 @@ from autofix.rebuild.builder import Builder
 from autofix.rebuild.written import Written
 from autofix.reporting.model import Blocker, Fix
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Pattern
+from autofix.rewrite.pattern import Cause, Pattern
 from autofix.rewrite.site import Site
 from autofix.running.suite import Case, Suite
 from autofix.source.files import FunctionId
@@ -49,6 +49,7 @@ class Step:
     signature: Any
     watched: list[Watched]
     enforced_lines: set[tuple[str, int]]
+    cause: Cause = Cause.UNKNOWN
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +100,7 @@ class Attempt:
             signature,
             watched,
             {(site.source.path, patch.original_line(line)) for line in enforced},
+            site.obstacle.cause,
         )
         return Attempt(edit.applied_to(before), spec, (*self.steps, step), self)
 

@@ -190,7 +190,7 @@ def _still_blocked(attempt: Attempt) -> Obstacle | None:
         return None
     frame = frame_of(step.function, found[0])
     inner = attempt.patches.source(step.function.path).function_at(frame.line) or step.function
-    return Obstacle(Kind(step.blocker.kind), step.blocker.message, (replace(frame, function=inner),))
+    return Obstacle(Kind(step.blocker.kind), step.blocker.message, (replace(frame, function=inner),), cause=step.cause)
 
 
 def _goes_nowhere(attempt: Attempt, pattern: Pattern, site: Site) -> bool:

@@ -10,8 +10,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from autofix.frames import is_installed
 from autofix.reporting.sharing import import_path
-from autofix.source.files import FunctionId, SourceFile, is_installed
+from autofix.source.files import FunctionId, SourceFile
 from autofix.source.layout import indent_step, restyle
 from autofix.source.patchset import FilePatch
 

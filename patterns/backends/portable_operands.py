@@ -8,13 +8,12 @@ from typing import Any
 import torch
 
 from autofix.analysis.names import argument
-from autofix.diagnose.obstacle import Kind
 from autofix.patterns.backends import runtime
 from autofix.patterns.branches import runtime as branches
 from autofix.patterns.branches.predicates import Predicates
 from autofix.patterns.ragged.resolver import Resolver
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Example, Pattern
+from autofix.rewrite.pattern import Example, Kind, Pattern
 from autofix.rewrite.site import Site, atom
 
 _DIVISIONS = ("remainder", "fmod", "floor_divide", "div")

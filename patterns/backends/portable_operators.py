@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from autofix.analysis.names import argument
-from autofix.diagnose.obstacle import Kind
 from autofix.patterns.backends import runtime
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Example, Pattern
+from autofix.rewrite.pattern import Example, Kind, Pattern
 from autofix.rewrite.site import Site
 
 _FORMS: dict[str, Any] = {

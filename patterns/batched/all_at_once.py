@@ -9,8 +9,6 @@ from torch.nn.utils.rnn import pad_sequence
 from autofix.analysis.effects import effects_of, list_growth
 from autofix.analysis.liveness import Liveness, jumps, needed_by
 from autofix.analysis.names import bound, loads, own_nodes
-from autofix.analysis.variables import Variables
-from autofix.errors import raise_shortage
 from autofix.patterns.batched.evaluator import Evaluator
 from autofix.patterns.batched.outputs import appended, evaluator_for, is_private
 from autofix.patterns.batched.program import Batched, Level, moved
@@ -23,7 +21,8 @@ from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of, consumers
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site, atom
-from autofix.verification.compare import Comparison, no_noise
+from autofix.rewrite.toolkit import Comparison, no_noise, raise_shortage
+from autofix.rewrite.variables import Variables
 
 SUMMARY = "the loop's iterations do not depend on each other, and run at once under export"
 TRIED_SCOPES = 8

@@ -8,11 +8,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from autofix.analysis.names import bound, read
-from autofix.errors import raise_shortage
 from autofix.patterns.batched import runtime
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Scope, Site, atom
-from autofix.source.layout import lines
+from autofix.rewrite.toolkit import lines, raise_shortage
 
 
 class Level(enum.IntEnum):

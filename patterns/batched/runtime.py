@@ -3,7 +3,7 @@
 # mypy: ignore-errors
 import torch
 
-from autofix.source.helpers import NEEDS
+from autofix.rewrite.toolkit import NEEDS
 
 
 def _owners(lengths, rows):

@@ -7,9 +7,8 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
-from autofix.errors import raise_shortage
 from autofix.rewrite.site import Scope, Site
-from autofix.torch_private import ExportWatch, is_python_test, symbolic, with_symbolic_size
+from autofix.rewrite.toolkit import ExportWatch, is_python_test, raise_shortage, symbolic, with_symbolic_size
 
 TRACED_COUNT = 13
 _ANY_RANK = (

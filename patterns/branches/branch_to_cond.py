@@ -8,7 +8,7 @@ from autofix.patterns.branches.lowering import Style, blocked_branch, lower_bran
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
 from autofix.rewrite.site import Site
-from autofix.targets.base import COND
+from autofix.rewrite.toolkit import COND
 
 
 class BranchToCond(Pattern):

@@ -13,8 +13,6 @@ import torch
 from autofix.analysis.effects import Effects, effects_of
 from autofix.analysis.liveness import Liveness, always_leaves, jumps, maybe_bound_before, needed_by
 from autofix.analysis.names import COMPREHENSIONS, bound, own_nodes, parameters, read
-from autofix.analysis.variables import Variables
-from autofix.observe.facts import Value
 from autofix.patterns.branches import runtime
 from autofix.patterns.branches.predicates import Predicates, blocked_test
 from autofix.patterns.loops.collected import accept_optional_items
@@ -23,7 +21,8 @@ from autofix.patterns.regions.legal import Legal
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site, atom
-from autofix.source.layout import block, branch_comments, call_code, lines
+from autofix.rewrite.toolkit import Value, block, branch_comments, call_code, lines
+from autofix.rewrite.variables import Variables
 
 
 @dataclass(frozen=True)

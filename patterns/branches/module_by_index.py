@@ -5,11 +5,10 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from autofix.diagnose.obstacle import Kind
 from autofix.patterns.branches import runtime
 from autofix.patterns.branches.untaken import doubts_about
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Example, Pattern
+from autofix.rewrite.pattern import Example, Kind, Pattern
 from autofix.rewrite.site import Site
 
 

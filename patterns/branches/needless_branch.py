@@ -13,7 +13,7 @@ from autofix.patterns.branches.predicates import Predicates
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Decline, Example, Pattern
 from autofix.rewrite.site import Site
-from autofix.source.layout import block
+from autofix.rewrite.toolkit import block
 
 
 class NeedlessBranch(Pattern):

@@ -3,18 +3,23 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from autofix.inputs.sample import Trait
-from autofix.observe.facts import Value
-from autofix.observe.operations import Arithmetic
-from autofix.observe.probes import forced, probed
 from autofix.patterns.branches import runtime
 from autofix.patterns.branches.predicates import Predicates
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import LAST_RESORT, Decline, Example, Pattern
 from autofix.rewrite.site import Site
-from autofix.verification.compare import Comparison, no_noise
-from autofix.verification.coverage import Watched, find_rare_outcomes
-from autofix.verification.suite import Case
+from autofix.rewrite.toolkit import (
+    Arithmetic,
+    Case,
+    Comparison,
+    Trait,
+    Value,
+    Watched,
+    find_rare_outcomes,
+    forced,
+    no_noise,
+    probed,
+)
 
 MOST_INPUTS = 48
 

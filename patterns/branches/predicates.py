@@ -10,10 +10,9 @@ from typing import Any
 import torch
 
 from autofix.analysis.names import loads
-from autofix.diagnose.obstacle import Kind
 from autofix.patterns.branches import runtime
 from autofix.patterns.regions.crossing import ANYTHING
-from autofix.rewrite.pattern import Decline
+from autofix.rewrite.pattern import Decline, Kind
 from autofix.rewrite.site import Site, atom
 
 _OPERATORS: dict[type, str] = {ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="}

@@ -3,13 +3,12 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from autofix.diagnose.obstacle import Kind
 from autofix.patterns.branches.caught_raise import is_caught
 from autofix.patterns.branches.predicates import Predicates, blocked_test
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import EXPORTING, Decline, Example, Pattern
+from autofix.rewrite.pattern import EXPORTING, Decline, Example, Kind, Pattern
 from autofix.rewrite.site import Site, atom
-from autofix.source.layout import block, lines
+from autofix.rewrite.toolkit import block, lines
 
 
 class RaiseToCheck(Pattern):

@@ -6,9 +6,8 @@ import ast
 from collections.abc import Iterable
 from typing import Any
 
-from autofix.observe.operations import Raising
-from autofix.observe.probes import probed_module
 from autofix.rewrite.site import Site
+from autofix.rewrite.toolkit import Raising, probed_module
 
 
 def doubts_about(site: Site, choice: ast.expr, options: Iterable[Any], lines: range) -> list[str]:

@@ -2,14 +2,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from autofix.diagnose.obstacle import Kind
-from autofix.diagnose.untried import is_validation
-from autofix.inputs.infer import runs_at
-from autofix.inputs.sample import Trait
-from autofix.inputs.shapes import Linear, Refinement, Symbol
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.pattern import Decline, Example, Kind, Pattern
 from autofix.rewrite.site import Site
+from autofix.rewrite.toolkit import Linear, Refinement, Symbol, Trait, is_validation, runs_at
 
 NEIGHBOURHOODS = 12
 

@@ -4,14 +4,10 @@ from collections.abc import Iterator
 
 import sympy
 
-from autofix.diagnose.export import guards_at_failure
-from autofix.diagnose.obstacle import Kind
-from autofix.inputs.generate import plainest_at
-from autofix.inputs.infer import runs_at
-from autofix.inputs.shapes import Refinement
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.pattern import Decline, Example, Kind, Pattern
 from autofix.rewrite.site import Site
+from autofix.rewrite.toolkit import Refinement, guards_at_failure, plainest_at, runs_at
 
 FAR, NEAR = 2**31, 2000
 MOST_TRACES = 4

@@ -11,7 +11,7 @@ from autofix.patterns.libraries import runtime
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
-from autofix.targets.base import LOOP
+from autofix.rewrite.toolkit import LOOP
 
 
 class RecurrentLayers(Pattern):

@@ -13,7 +13,6 @@ from torch.nn.utils.rnn import pad_sequence
 from autofix.analysis.effects import list_growth
 from autofix.analysis.liveness import jumps
 from autofix.analysis.names import Code, bound, loads, own_nodes, parameters, read
-from autofix.observe.facts import Value
 from autofix.patterns.loops import runtime
 from autofix.patterns.loops.jumps import JUMPS
 from autofix.patterns.ragged.number_lists import is_tested, rewrite_use
@@ -21,7 +20,7 @@ from autofix.patterns.ragged.resolver import CATS, axis_of, written_axis
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Decline
 from autofix.rewrite.site import Site
-from autofix.source.locate import extent
+from autofix.rewrite.toolkit import Value, extent
 
 _NUMBERS = ("listed_numbers", "numbers", "tuples")
 

@@ -10,7 +10,7 @@ from autofix.patterns.ragged.resolver import Resolver
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
-from autofix.source.layout import block, lines
+from autofix.rewrite.toolkit import block, lines
 
 
 class ComprehensionToLoop(Pattern):

@@ -9,7 +9,7 @@ from autofix.analysis.liveness import always_leaves, jumps
 from autofix.patterns.branches.predicates import Predicates
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site
-from autofix.source.layout import block, lines
+from autofix.rewrite.toolkit import block, lines
 
 JUMPS = (ast.Break, ast.Continue, ast.Return)
 

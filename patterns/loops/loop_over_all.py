@@ -11,7 +11,7 @@ from autofix.patterns.ragged.resolver import Resolver
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
-from autofix.source.layout import block, lines
+from autofix.rewrite.toolkit import block, lines
 
 _KEEPING = ("tolist", "flatten", "view", "reshape", "squeeze", "cpu", "long", "int", "detach", "contiguous")
 _RANKING = ("topk", "max", "min", "sort")

@@ -8,7 +8,6 @@ import torch
 from autofix.analysis.effects import list_growth
 from autofix.analysis.liveness import jumps
 from autofix.analysis.names import loads, read
-from autofix.errors import raise_shortage
 from autofix.patterns.batched.evaluator import Evaluator, is_plain_count
 from autofix.patterns.batched.outputs import appended, evaluator_for, is_private
 from autofix.patterns.batched.program import Batched, Level
@@ -23,9 +22,7 @@ from autofix.patterns.regions import runtime as regions
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site, atom
-from autofix.source.layout import block, call_code, lines
-from autofix.targets.base import LOOP
-from autofix.torch_private import tree_leaves
+from autofix.rewrite.toolkit import LOOP, block, call_code, lines, raise_shortage, tree_leaves
 
 
 class LoopToScan(Pattern):

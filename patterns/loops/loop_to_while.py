@@ -9,7 +9,7 @@ from autofix.patterns.loops.lowering import LoopLowering, blocked_loops
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
-from autofix.targets.base import LOOP
+from autofix.rewrite.toolkit import LOOP
 
 
 class LoopToWhile(Pattern):

@@ -22,8 +22,7 @@ from autofix.patterns.regions.legal import Legal
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site
-from autofix.source.layout import block, call_code, lines
-from autofix.verification.suite import OBSERVED
+from autofix.rewrite.toolkit import OBSERVED, block, call_code, lines
 
 Loop = ast.For | ast.While
 

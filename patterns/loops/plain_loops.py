@@ -11,7 +11,7 @@ from autofix.patterns.loops.lowering import blocked_loops
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
-from autofix.source.layout import block, lines
+from autofix.rewrite.toolkit import block, lines
 
 
 class PlainLoops(Pattern):

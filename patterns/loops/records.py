@@ -11,7 +11,7 @@ from autofix.patterns.ragged.number_lists import is_tested
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site
-from autofix.source.layout import lines
+from autofix.rewrite.toolkit import lines
 
 Fields = dict[object, ast.expr]
 

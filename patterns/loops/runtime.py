@@ -4,7 +4,7 @@
 import torch
 
 from autofix.patterns.regions.runtime import _fresh, _unbacked, _unboxed
-from autofix.source.helpers import NEEDS
+from autofix.rewrite.toolkit import NEEDS
 
 
 def _settled(before, after):

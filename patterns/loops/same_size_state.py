@@ -3,10 +3,9 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from autofix.diagnose.obstacle import Kind
 from autofix.patterns.loops import runtime
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Cause, Example, Pattern
+from autofix.rewrite.pattern import Cause, Example, Kind, Pattern
 from autofix.rewrite.site import Site
 
 

@@ -11,7 +11,7 @@ from autofix.patterns.ragged.resolver import starts_empty
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
-from autofix.source.layout import lines
+from autofix.rewrite.toolkit import lines
 
 
 class SeparateLists(Pattern):

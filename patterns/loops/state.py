@@ -11,12 +11,12 @@ import torch
 from autofix.analysis.effects import effects_of
 from autofix.analysis.liveness import Liveness, jumps, maybe_bound_before
 from autofix.analysis.names import bound, own_nodes, read
-from autofix.analysis.variables import Variables
 from autofix.patterns.loops.collected import growths_of
 from autofix.patterns.loops.tables import table_grown_by
 from autofix.patterns.ragged.resolver import CATS
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site
+from autofix.rewrite.variables import Variables
 
 
 class LoopState:

@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from autofix.analysis.names import loads, parameters
-from autofix.analysis.variables import Variables
 from autofix.patterns.loops.collected import Collected, cat_axis
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site
+from autofix.rewrite.variables import Variables
 
 
 def table_grown_by(node: ast.AST, variables: Variables) -> str | None:

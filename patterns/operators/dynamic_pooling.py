@@ -7,10 +7,9 @@ from torch import nn
 from torch.nn import functional
 
 from autofix.analysis.names import argument
-from autofix.diagnose.obstacle import Kind
 from autofix.patterns.operators import runtime
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Example, Pattern
+from autofix.rewrite.pattern import Example, Kind, Pattern
 from autofix.rewrite.site import Site
 
 _KINDS = [(kind, rank) for kind in ("avg", "max") for rank in (1, 2, 3)]

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 
 from autofix.analysis.liveness import jumps
 from autofix.analysis.names import own_nodes
-from autofix.diagnose.obstacle import Kind
-from autofix.padding.graphs import CannotPad
-from autofix.padding.traced import PaddingSite
 from autofix.patterns.padded.rewriter import Rewriter
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.padding_site import PaddingSite
+from autofix.rewrite.pattern import Decline, Example, Kind, Pattern
 from autofix.rewrite.site import Site
+from autofix.rewrite.toolkit import CannotPad
 
 
 class FixedWindow(Pattern):

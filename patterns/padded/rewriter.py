@@ -13,15 +13,13 @@ import torch
 from torch import nn
 
 from autofix.analysis.names import COMPREHENSIONS, bound
-from autofix.padding.graphs import is_dynamic, operator_name, shape_of
-from autofix.padding.needs import Mask, masks_for
-from autofix.padding.traced import Evaluation, PaddingSite
 from autofix.patterns.padded import runtime
 from autofix.patterns.ragged import runtime as ragged
 from autofix.rewrite.edit import Edit
+from autofix.rewrite.padding_site import Evaluation, PaddingSite
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import atom
-from autofix.source.layout import lines
+from autofix.rewrite.toolkit import Mask, is_dynamic, lines, masks_for, operator_name, shape_of
 
 
 class Rewriter:

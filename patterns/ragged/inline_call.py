@@ -8,12 +8,10 @@ from collections.abc import Iterator
 from autofix.analysis.effects import effects_of
 from autofix.analysis.liveness import jumps
 from autofix.analysis.names import bound, own_nodes, parameters, read
-from autofix.observe.facts import Value
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site, atom
-from autofix.source.layout import lines
-from autofix.source.locate import function_of
+from autofix.rewrite.toolkit import Value, function_of, lines
 
 
 class InlineCall(Pattern):

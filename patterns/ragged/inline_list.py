@@ -8,7 +8,7 @@ from autofix.patterns.ragged.resolver import Resolver
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
-from autofix.source.locate import extent
+from autofix.rewrite.toolkit import extent
 
 
 class InlineList(Pattern):

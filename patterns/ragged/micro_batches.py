@@ -11,7 +11,7 @@ from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of, consumers
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Decline, Example, Pattern
 from autofix.rewrite.site import Site, atom
-from autofix.source.layout import lines
+from autofix.rewrite.toolkit import lines
 
 
 class MicroBatches(Pattern):

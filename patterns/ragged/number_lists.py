@@ -10,14 +10,13 @@ import torch
 from autofix.analysis.effects import list_growth
 from autofix.analysis.liveness import Liveness, always_leaves, jumps, needed_by
 from autofix.analysis.names import argument, bound, loads, own_nodes
-from autofix.observe.facts import Value
 from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.resolver import Resolver, starts_empty
 from autofix.patterns.ragged.vectorise import Vectoriser, numbers_of, some_device
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site, atom
-from autofix.source.layout import lines
+from autofix.rewrite.toolkit import Value, lines
 
 Run = tuple[str, str]
 """A value and how many times it is appended."""

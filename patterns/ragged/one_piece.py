@@ -8,14 +8,13 @@ import torch
 
 from autofix.analysis.liveness import Liveness
 from autofix.analysis.names import bound, own_nodes
-from autofix.observe.probes import probed_module
 from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.list_summary import joined_code
 from autofix.patterns.ragged.resolver import Resolver
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Decline, Example, Pattern
 from autofix.rewrite.site import Site
-from autofix.source.layout import block, lines
+from autofix.rewrite.toolkit import block, lines, probed_module
 
 
 class OnePiece(Pattern):

@@ -13,16 +13,21 @@ import torch
 
 from autofix.analysis.names import bound, loads
 from autofix.analysis.rows import Rows, RowTracker
-from autofix.diagnose.divergence import tests_in
-from autofix.diagnose.guards import is_python_test
-from autofix.diagnose.untried import validating_tests
-from autofix.errors import raise_shortage
-from autofix.observe.calls import CallGraph
 from autofix.patterns.ragged.representation import Mapped
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Scope, Site, atom
-from autofix.source.files import is_installed
-from autofix.torch_private import ExportWatch, is_fake, symbolic, with_symbolic_size
+from autofix.rewrite.toolkit import (
+    CallGraph,
+    ExportWatch,
+    is_fake,
+    is_installed,
+    is_python_test,
+    raise_shortage,
+    symbolic,
+    tests_in,
+    validating_tests,
+    with_symbolic_size,
+)
 
 TRACED_ROWS = 13
 

@@ -12,8 +12,7 @@ from autofix.patterns.ragged.resolver import CATS, Resolver, starts_empty
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
-from autofix.source.layout import lines
-from autofix.source.locate import extent
+from autofix.rewrite.toolkit import extent, lines
 
 
 class PlainLists(Pattern):

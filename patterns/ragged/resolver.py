@@ -28,8 +28,7 @@ from autofix.patterns.ragged.representation import (
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING
 from autofix.rewrite.site import Scope, Site, atom
-from autofix.source.layout import block, lines
-from autofix.source.locate import extent
+from autofix.rewrite.toolkit import block, extent, lines
 
 Substitution = Mapping[ast.AST, str]
 

@@ -18,9 +18,7 @@ from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of, consumers
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Scope, Site, atom
-from autofix.source.layout import block, lines
-from autofix.targets.base import LOOP
-from autofix.verification.compare import Comparison, no_noise
+from autofix.rewrite.toolkit import LOOP, Comparison, block, lines, no_noise
 
 MOST_SCOPES = 24
 

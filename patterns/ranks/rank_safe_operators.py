@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from autofix.analysis.names import argument
-from autofix.diagnose.obstacle import Kind
 from autofix.patterns.ranks import runtime
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.pattern import Decline, Example, Kind, Pattern
 from autofix.rewrite.site import Site
-from autofix.targets.tensorrt import MAX_RANK
+from autofix.rewrite.toolkit import MAX_RANK
 
 _FORMS: dict[str, Any] = {
     "kron": runtime._kron,

@@ -3,12 +3,11 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from autofix.diagnose.obstacle import Kind
 from autofix.patterns.ranks import runtime
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Example, Pattern
+from autofix.rewrite.pattern import Example, Kind, Pattern
 from autofix.rewrite.site import Site
-from autofix.targets.tensorrt import MAX_RANK
+from autofix.rewrite.toolkit import MAX_RANK
 
 
 class RankSafeRepeat(Pattern):

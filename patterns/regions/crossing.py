@@ -9,9 +9,9 @@ import torch
 
 from autofix.analysis.effects import list_growth
 from autofix.analysis.names import loads, own_nodes
-from autofix.analysis.variables import Variables
-from autofix.observe.facts import ITEMS_KEPT, Value
 from autofix.rewrite.site import Site
+from autofix.rewrite.toolkit import ITEMS_KEPT, Value
+from autofix.rewrite.variables import Variables
 
 ANYTHING = ("tuples", "numbers", "objects")
 

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 
 import sympy
 
-from autofix.diagnose.obstacle import Kind
 from autofix.patterns.regions.legal import Legal
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Cause, Example, Pattern
+from autofix.rewrite.pattern import Cause, Example, Kind, Pattern
 from autofix.rewrite.site import Site
 
 

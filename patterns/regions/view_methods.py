@@ -3,12 +3,11 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from autofix.diagnose.obstacle import Kind
-from autofix.observe.facts import record
 from autofix.patterns.regions.legal import VIEW_METHODS, is_view_attribute
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Cause, Example, Pattern
+from autofix.rewrite.pattern import Cause, Example, Kind, Pattern
 from autofix.rewrite.site import Site
+from autofix.rewrite.toolkit import record
 
 
 class ViewMethods(Pattern):

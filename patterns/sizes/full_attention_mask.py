@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from torch import nn
 
 from autofix.analysis.names import argument, parameters
-from autofix.diagnose.obstacle import Kind
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import EXPORTING, Decline, Example, Pattern
+from autofix.rewrite.pattern import EXPORTING, Decline, Example, Kind, Pattern
 from autofix.rewrite.site import Site
 
 # For each layer: the way to its attention, and the keywords of its padding mask and of its full mask.

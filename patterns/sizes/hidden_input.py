@@ -5,12 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from autofix.analysis.names import parameters
-from autofix.diagnose.obstacle import Kind
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import LAST_RESORT, Example, Pattern
+from autofix.rewrite.pattern import LAST_RESORT, Example, Kind, Pattern
 from autofix.rewrite.site import Site
-from autofix.source.layout import lines
+from autofix.rewrite.toolkit import lines
 
 
 class HiddenInput(Pattern):

@@ -4,10 +4,9 @@ import ast
 from collections.abc import Iterator
 
 from autofix.analysis.names import COMPREHENSIONS, bound
-from autofix.diagnose.obstacle import Kind
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Example, Pattern
+from autofix.rewrite.pattern import Example, Kind, Pattern
 from autofix.rewrite.site import Site
 
 

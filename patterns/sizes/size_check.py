@@ -9,14 +9,10 @@ import sympy
 import torch
 
 from autofix.analysis.names import read
-from autofix.diagnose.obstacle import Kind
-from autofix.inputs.sample import Trait
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import LAST_RESORT, Decline, Example, Pattern
+from autofix.rewrite.pattern import LAST_RESORT, Decline, Example, Kind, Pattern
 from autofix.rewrite.site import Scope, Site
-from autofix.source.layout import block
-from autofix.source.sizes import size_code
-from autofix.torch_private import is_unbacked
+from autofix.rewrite.toolkit import Trait, block, is_unbacked, size_code
 
 SMALL = range(0, 70)
 

@@ -15,7 +15,7 @@ from autofix.patterns.state import runtime
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
 from autofix.rewrite.site import Site
-from autofix.source.layout import block, lines
+from autofix.rewrite.toolkit import block, lines
 
 Place = tuple[str, str]
 """The code of a module, and of the attribute's name."""

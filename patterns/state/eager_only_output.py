@@ -9,7 +9,7 @@ from autofix.analysis.purity import definition, first_effect, is_output
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
 from autofix.rewrite.site import Site
-from autofix.source.layout import block
+from autofix.rewrite.toolkit import block
 
 
 class EagerOnlyOutput(Pattern):

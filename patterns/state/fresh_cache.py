@@ -8,13 +8,11 @@ from typing import Any
 import torch
 
 from autofix.analysis.names import bound, own_nodes, parameters, read
-from autofix.observe.probes import probed_module
 from autofix.patterns.state import runtime
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Decline, Example, Pattern
 from autofix.rewrite.site import Site
-from autofix.torch_private import tree_leaves
-from autofix.verification.compare import Comparison, no_noise
+from autofix.rewrite.toolkit import Comparison, no_noise, probed_module, tree_leaves
 
 _KEYED_METHODS = ("get", "setdefault", "pop")
 _SETTLED = torch.dtype | torch.device

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from autofix.diagnose.obstacle import Kind
 from autofix.patterns.state import runtime
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Example, Pattern
+from autofix.rewrite.pattern import Example, Kind, Pattern
 from autofix.rewrite.site import Site
 
 _CONVERSIONS = ("to", "type", "float", "half", "bfloat16", "double", "cpu", "cuda")
