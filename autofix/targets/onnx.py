@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from autofix.deadline import cancelled_by, check_time
 from autofix.targets.base import Deployed, Rejected, Target, all_nodes, operator_of, with_signature
 
 _ROUNDINGS = ("trunc", "floor", "ceil", "round", "sym_int")
+_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 
 class Onnx(Target):
@@ -68,9 +70,32 @@ def _other_meaning(node: torch.fx.Node) -> str | None:
         return "ONNX computes Python floats in float32, which may round to another integer"
     if name in ("atan2", "arctan2"):
         return "in ONNX, `atan2` of zero and a negative number has the wrong sign"
-    if name == "floor_divide" and isinstance(node.args[1], float) and not (node.args[1] * 256).is_integer():
+    if name in (*_COMPARISONS, "floordiv", "mod") and _decides_in_float32(node):
+        return "ONNX computes Python floats in float32, which may fall on the other side of a bound"
+    floors = name.rstrip("_") in ("floor_divide", "remainder") or node.kwargs.get("rounding_mode") == "floor"
+    if floors and _may_be_fraction(node.args[1]):
         return "ONNX floors the rounded quotient, so that `2.0 // 0.1` is 20 and not 19"
     return None
+
+
+def _value(operand: Any) -> Any:
+    return operand.meta.get("val") if isinstance(operand, torch.fx.Node) else operand
+
+
+def _may_be_fraction(operand: Any) -> bool:
+    """Tell whether it is a float whose small multiples float32 may not hold."""
+    if isinstance(value := _value(operand), torch.Tensor):
+        return value.is_floating_point()
+    return isinstance(value, torch.SymFloat) or (isinstance(value, float) and not (value * 256).is_integer())
+
+
+def _decides_in_float32(node: torch.fx.Node) -> bool:
+    """Tell whether the node takes a traced Python float, and float32 may not hold one of its operands."""
+    is_check = all(operator_of(user).startswith("_assert") for user in node.users)
+    if is_check or not any(isinstance(_value(each), torch.SymFloat) for each in node.args):
+        return False
+    constants = [each for each in node.args if isinstance(each, float) and math.isfinite(each)]
+    return any(map(_is_inexact, node.args)) or any(map(_may_be_fraction, constants))
 
 
 def _is_inexact(value: Any, is_last: bool = True) -> bool:

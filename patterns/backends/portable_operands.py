@@ -17,6 +17,15 @@ from autofix.rewrite.pattern import Example, Kind, Pattern
 from autofix.rewrite.site import Site, atom
 
 _DIVISIONS = ("remainder", "fmod", "floor_divide", "div")
+_EXACT_OPERATORS: dict[type, Any] = {ast.FloorDiv: runtime._floor_divide, ast.Mod: runtime._remainder}
+_EXACT_CALLS: dict[str, Any] = {
+    "atan2": runtime._atan2,
+    "arctan2": runtime._atan2,
+    "floor_divide": runtime._floor_divide,
+    "div": runtime._floor_divide,
+    "divide": runtime._floor_divide,
+    "remainder": runtime._remainder,
+}
 
 
 class PortableOperands(Pattern):
@@ -24,8 +33,8 @@ class PortableOperands(Pattern):
 
     A divisor and the predicate of `torch.cond` become tensors, a negative index on a dynamic axis counts from the
     front through `narrow`, and a number assigned through a mask uses `masked_fill_`. Python floats on their way to an
-    integer are computed as float64 tensors, where ONNX would use float32. `atan2`, and `//` by a fraction, are
-    spelled out, since ONNX gives them another meaning.
+    integer or a comparison are computed as float64 tensors, where ONNX would use float32. `atan2`, and `//` and `%` by
+    a fraction, are spelled out, since ONNX gives them another meaning.
 
     Why it is right: each form denotes the same value, with the same dtype.
     """
@@ -92,7 +101,7 @@ class PortableOperands(Pattern):
                 code = f"{site.atom(owner)}.masked_fill_({flags}, {site.code(value)})"
                 edit = site.edit("the assignment through a mask becomes `masked_fill_`")
                 yield edit.replace_statements(site.statement, site.statement, code)
-        for form in (_divisor, _index, _predicate, _rounded_float, _exact_operator):
+        for form in (_divisor, _index, _predicate, _rounded_float, _compared_float, _exact_operator):
             # All of the function's, since each round costs a build.
             nodes = sorted(
                 [*site.everywhere(ast.expr), *site.everywhere(ast.AugAssign)], key=lambda n: len(ast.dump(n))
@@ -156,32 +165,64 @@ def _rounded_float(site: Site, node: Any) -> tuple[ast.expr, str] | None:
     if not site.facts.is_a(node.args[0], float) or site.facts.is_static(node.args[0]):
         return None
     resolver = Resolver(site, site.statement)
-
-    def in_float64(each: ast.expr) -> str:
-        is_traced_float = site.facts.is_a(each, float) and not site.facts.is_static(each)
-        match each:
-            case ast.BinOp(left, _, right) if is_traced_float:
-                return atom(site.code(each, {left: in_float64(left), right: in_float64(right)}))
-            case ast.Call(ast.Attribute(owner, "item"), []):
-                return f"{atom(resolver.code(owner))}.double()"
-            case ast.Name() if is_traced_float and isinstance(found := resolver.definition(each), ast.Assign):
-                return in_float64(found.value)
-        # A number in the graph would be stored in float32; a constant tensor is stored as it is.
-        maker = "tensor" if site.facts.is_static(each) else "scalar_tensor"
-        return f"torch.{maker}({resolver.code(each)}, dtype=torch.float64)"
-
-    code = f"{in_float64(node.args[0])}{methods[site.resolve(node.func)]}.long().item()"
+    code = f"{_in_float64(resolver, node.args[0])}{methods[site.resolve(node.func)]}.long().item()"
     return None if any(resolver.snapshots()) else (node, code)
+
+
+def _compared_float(site: Site, node: Any) -> tuple[ast.expr, str] | None:
+    if not isinstance(node, ast.Compare) or len(node.ops) > 1 or site.statement_of(node) is not site.statement:
+        return None
+    facts, resolver, sides = site.facts, Resolver(site, site.statement), [node.left, *node.comparators]
+    if site.suite.target.name != "onnx" or not any(_is_traced_float(site, side) for side in sides):
+        return None
+    numbers = {side: _in_float64(resolver, side) for side in sides if facts.is_number(side)}
+    if len(numbers) == 2:
+        code = f"({site.code(node, numbers)}).item()"
+    elif dtype := next(facts.dtype(side) for side in sides if side not in numbers):
+        # torch compares a tensor with a Python float in the tensor's dtype, or for integers in the default one.
+        dtype = dtype if dtype.is_floating_point else torch.get_default_dtype()
+        code = site.code(
+            node, {side: code + f".to({dtype})" * (dtype != torch.float64) for side, code in numbers.items()}
+        )
+    else:
+        return None
+    return None if any(resolver.snapshots()) else (node, code)
+
+
+def _is_traced_float(site: Site, node: ast.expr) -> bool:
+    return site.facts.is_a(node, float) and not site.facts.is_static(node)
+
+
+def _in_float64(resolver: Resolver, node: ast.expr) -> str:
+    site = resolver.site
+    match node:
+        case ast.BinOp(left, _, right) if _is_traced_float(site, node):
+            return atom(site.code(node, {side: _in_float64(resolver, side) for side in (left, right)}))
+        case ast.Call(ast.Attribute(owner, "item"), []):
+            return f"{atom(resolver.code(owner))}.double()"
+        case ast.Call(_, [inner]) if site.calls(node, torch.sym_float):
+            return _in_float64(resolver, inner)
+        case ast.Name() if _is_traced_float(site, node) and isinstance(found := resolver.definition(node), ast.Assign):
+            return _in_float64(resolver, found.value)
+    # A number in the graph would be stored in float32; a constant tensor is stored as it is.
+    maker = "tensor" if site.facts.is_static(node) else "scalar_tensor"
+    return f"torch.{maker}({resolver.code(node)}, dtype=torch.float64)"
 
 
 def _exact_operator(site: Site, node: Any) -> tuple[ast.expr, str] | None:
     if site.suite.target.name != "onnx":
         return None
-    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.FloorDiv) and site.facts.is_a(node.right, float):
-        function, operands = runtime._floor_divide, [node.left, node.right]
-    elif (call := site.operation(node, "atan2", "arctan2")) and not call.keywords:
-        function, operands = runtime._atan2, call.args
+    if isinstance(node, ast.BinOp) and type(node.op) in _EXACT_OPERATORS:
+        function, operands = _EXACT_OPERATORS[type(node.op)], [node.left, node.right]
+    elif call := site.operation(node, *_EXACT_CALLS):
+        name, options = ast.unparse(call.func), [ast.unparse(each) for each in call.keywords]
+        if options != ["rounding_mode='floor'"] * name.startswith("div"):
+            return None
+        function, operands = _EXACT_CALLS[name], call.args
     else:
         return None
-    code = ", ".join(map(site.code, operands))
-    return (node, f"{site.helper(function)}({code})") if site.facts.is_tensor(operands[0]) else None
+    if not site.facts.is_tensor(operands[0]) or (
+        function is not runtime._atan2 and site.facts.is_integral(operands[1])
+    ):
+        return None
+    return node, f"{site.helper(function)}({', '.join(map(site.code, operands))})"

@@ -68,4 +68,13 @@ def _floor_divide(values, divisor):
     if not torch.compiler.is_exporting():
         return values // divisor
     rest = values.fmod(divisor)
-    return ((values - rest) / divisor).round() - (rest * divisor < 0).to(rest.dtype)
+    quotient = ((values - rest) / divisor).round() - (rest.sign() * divisor < 0).to(rest.dtype)
+    return torch.where(rest.isnan() & values.isfinite(), values / divisor, quotient)  # by zero
+
+
+def _remainder(values, divisor):
+    """`values % divisor` for floats, from the exact remainder as torch computes it."""
+    if not torch.compiler.is_exporting():
+        return values % divisor
+    rest = values.fmod(divisor)
+    return torch.where(rest.sign() * divisor < 0, rest + divisor, rest)

@@ -12,6 +12,7 @@ import torch
 from autofix.analysis.names import loads
 from autofix.patterns.branches import runtime
 from autofix.patterns.regions.crossing import ANYTHING
+from autofix.patterns.sizes import runtime as sizes
 from autofix.rewrite.pattern import Decline, Kind
 from autofix.rewrite.site import Site, atom
 
@@ -61,11 +62,8 @@ class Predicates:
                 return Predicate(f"torch.sym_not({code})" if negate else code, False)
             case ast.Call(ast.Attribute(owner, "item"), []) if facts.is_tensor(owner):
                 return self.of(owner, negate)
-            case ast.Call(_, [first, second, *_]) if site.calls(test, torch.equal, torch.allclose):
-                options = "".join(f", {self._code(each)}" for each in test.args[2:])
-                options += "".join(f", {each.arg}={self._code(each.value)}" for each in test.keywords)
-                function = "torch.eq" if site.calls(test, torch.equal) else "torch.isclose"
-                return self._tensor(f"{function}({self._code(first)}, {self._code(second)}{options}).all()", negate)
+            case ast.Call(_, [_, _, *_]) if site.calls(test, torch.equal, torch.allclose):
+                return self._tensor(self._likeness(test), negate)
             case ast.Compare(left, [ast.In() | ast.NotIn() as op], [right]):
                 return self._membership(left, right, negate != isinstance(op, ast.NotIn))
             case ast.Compare(left, ops, rights) if all(type(op) in _OPERATORS for op in ops):
@@ -88,6 +86,13 @@ class Predicates:
         if facts.values(test) and not facts.is_a(test, bool):
             raise Decline(f"`{ast.unparse(test)}` is neither a tensor nor a number")
         return Predicate(f"torch.sym_not({code})" if negate else code, False)
+
+    def _likeness(self, call: ast.Call) -> str:
+        """`allclose` broadcasts, and `equal` does not."""
+        operands = [*map(self._code, call.args), *(f"{each.arg}={self._code(each.value)}" for each in call.keywords)]
+        if self._site.calls(call, torch.equal):
+            return f"{self._site.helper(sizes._equal)}({', '.join(operands)})"
+        return f"torch.isclose({', '.join(operands)}).all()"
 
     def _has_fixed_length(self, node: ast.expr) -> bool:
         is_comprehension = isinstance(node, ast.GeneratorExp | ast.ListComp)
@@ -132,7 +137,7 @@ class Predicates:
         return Predicate(f"~({a} {symbol} {b})" if is_tensor else f"torch.sym_not({a} {symbol} {b})", is_tensor)
 
     def _operand(self, node: ast.expr, other: ast.expr) -> tuple[str, bool]:
-        """A number read from a tensor stays a tensor, in float64 where Python would have compared more finely."""
+        """A number read from a tensor stays a tensor, 64 bits wide where Python would have compared more finely."""
         site, facts = self._site, self._facts
         inner = node
         while True:
@@ -153,7 +158,12 @@ class Predicates:
         if inner is node or not is_tensor or facts.is_tensor(other):
             return (code if not is_tensor or inner is node else self._code(node)), is_tensor and inner is node
         constant = other.value if isinstance(other, ast.Constant) else None
-        is_exact = (facts.is_integral(inner) and facts.is_integral(other)) or _fits_any_float(constant)
+        if facts.is_integral(inner) and facts.is_integral(other):
+            # torch wraps the other side into the tensor's dtype: in uint8, 231 equals 999.
+            is_exact = facts.dtype(inner) == torch.long or constant in range(128)
+            return code if is_exact else f"{atom(code)}.long()", True
+        is_float = facts.always(inner, lambda value: value.is_tensor and value.dtype.is_floating_point)
+        is_exact = _fits_any_float(constant) and (is_float or isinstance(constant, float) or constant in range(128))
         return code if is_exact else f"{atom(code)}.double()", True
 
     def _joined(self, values: list[ast.expr], is_and: bool, negate: bool) -> Predicate:

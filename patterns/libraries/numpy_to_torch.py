@@ -1,13 +1,15 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy
 import torch
 
 from autofix.analysis.names import argument, bound, loads
+from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site, atom
@@ -15,7 +17,7 @@ from autofix.rewrite.site import Site, atom
 _RENAMED = {
     "power": "pow", "absolute": "abs", "max": "amax", "min": "amin", "expand_dims": "unsqueeze", "concatenate": "cat",
     "rint": "round", "around": "round", "mod": "remainder", "copy": "clone", "ravel": "flatten", "dot": "matmul",
-    "repeat": "repeat_interleave", "ascontiguousarray": "clone", "take_along_axis": "take_along_dim",
+    "repeat": "repeat_interleave", "ascontiguousarray": "contiguous", "take_along_axis": "take_along_dim",
 }  # fmt: skip
 _ELEMENTWISE = {
     "sin", "cos", "tan", "tanh", "exp", "expm1", "log", "log1p", "log2", "log10", "sqrt", "abs", "sign", "square",
@@ -27,7 +29,7 @@ _ALIKE = {
     "diff", "clip", "where", "stack", "cat", "hstack", "vstack", "unsqueeze", "squeeze", "reshape", "flatten",
     "swapaxes", "moveaxis", "roll", "tile", "outer", "matmul", "einsum", "tril", "triu", "zeros_like", "ones_like",
     "full_like", "nan_to_num", "argsort", "clone", "repeat_interleave", "take_along_dim", "broadcast_to",
-    "count_nonzero", "searchsorted", "nansum", "nanmean", "argwhere", "isin", "item", "tolist",
+    "count_nonzero", "searchsorted", "nansum", "nanmean", "argwhere", "isin", "item", "tolist", "contiguous",
 }  # fmt: skip
 _FACTORIES = {"arange", "zeros", "ones", "full", "empty", "eye"}
 _KEYWORDS = {
@@ -46,7 +48,8 @@ class NumpyToTorch(Pattern):
     """numpy code on tensor values or dynamic sizes becomes the same torch operations.
 
     Each result keeps the dtype that numpy gave it, float64 included, and `std` and `var` keep numpy's divisor. Values
-    that went through numpy stay detached from the gradient. A function that has no entry in the table is named.
+    that went through numpy stay detached from the gradient, and what numpy copies is copied. A function that has no
+    entry in the table is named.
 
     Why it is right: each entry of the table has numpy's meaning. Every line that reads an array must have run, since a
     line that did not would keep numpy's words and get a tensor.
@@ -108,6 +111,7 @@ class NumpyToTorch(Pattern):
             translator.translate(node)
         if translator.replace:
             edit = site.edit("numpy operations become torch operations")
+            edit.notes += translator.notes
             for node, code in translator.replace.items():
                 edit.replace(node, code)
             yield edit
@@ -117,12 +121,38 @@ def _torch_dtype(dtype: Any) -> str:
     return str(torch.from_numpy(numpy.zeros(0, dtype)).dtype)
 
 
+@dataclass
+class _Call:
+    """A numpy call in torch's words, with the array first."""
+
+    node: ast.Call
+    name: str
+    operands: list[ast.expr]
+    codes: list[str]
+    options: dict[Any, str]
+    dtype: str | None
+
+    @property
+    def first(self) -> str:
+        return atom(self.codes[0])
+
+    @property
+    def rest(self) -> str:
+        return ", ".join([*self.codes[1:], *(f"{key}={value}" for key, value in self.options.items())])
+
+    def spelled(self) -> str:
+        if hasattr(torch.Tensor, self.name) and self.name not in ("where", *_FACTORIES):
+            return f"{self.first}.{self.name}({self.rest})"
+        return f"torch.{self.name}({self.codes[0]}{', ' * bool(self.rest)}{self.rest})"
+
+
 class _Translator:
     """Arrays become tensors, and numpy's scalars Python numbers."""
 
     def __init__(self, site: Site) -> None:
         self._site, self._facts = site, site.facts
         self.replace: dict[ast.expr, str] = {}
+        self.notes: list[str] = []
 
     def is_numpy(self, node: ast.AST) -> bool:
         return self._facts.is_a(node, numpy.ndarray | numpy.generic)
@@ -151,6 +181,11 @@ class _Translator:
         return f"torch.tensor({code}, dtype={dtype})"
 
     def translate(self, node: ast.expr) -> None:
+        code = self._of_call(node) if isinstance(node, ast.Call) else self._of_operator(node)
+        if code is not None:
+            self.replace[node] = code
+
+    def _of_call(self, node: ast.Call) -> str | None:
         code = None
         match node:
             case ast.Call(ast.Attribute(owner, "numpy")) if self._facts.is_tensor(owner):
@@ -167,6 +202,11 @@ class _Translator:
             case ast.Call(function) if self._is_numpys(function):
                 is_constant = self._facts.is_number(node) and all(map(self._facts.is_static, node.args))
                 code = None if is_constant else self._call(node, self._site.resolve(function).__name__, list(node.args))
+        return code
+
+    def _of_operator(self, node: ast.expr) -> str | None:
+        code = None
+        match node:
             case ast.Attribute(owner, "size") if self._is_array(owner):
                 code = f"{atom(self._code(owner))}.numel()"
             case ast.Attribute() if self._is_array(node) and not self._is_array(node.value):
@@ -184,8 +224,7 @@ class _Translator:
                 code = f"({self._site.code(node, {**self.replace, **operands})}).item()"
             case ast.Compare(left, _, [right]) if self.is_numpy(node):
                 self._compare_as_numpy(left, right)
-        if code is not None:
-            self.replace[node] = code
+        return code
 
     def _compare_as_numpy(self, *sides: ast.expr) -> None:
         """Bring both sides to the dtype in which numpy compares them, where torch or Python would choose another."""
@@ -216,89 +255,127 @@ class _Translator:
             atom(code) + (f".to({site.code(device)})" if device else "") + ".clone()" * site.calls(call, torch.tensor)
         )
 
-    def _call(self, call: ast.Call, name: str, operands: list[ast.expr]) -> str:
-        code = self._array_call(call, _RENAMED.get(name, name), operands)
-        is_scalar = self._facts.is_a(call, numpy.generic) and not code.startswith("torch.sym_")
+    def _call(self, node: ast.Call, name: str, operands: list[ast.expr]) -> str:
+        options = {_KEYWORDS.get(each.arg or "", each.arg): self._code(each.value) for each in node.keywords}
+        dtype = self._dtype(node) if self.is_numpy(node) else None
+        call = _Call(node, _RENAMED.get(name, name), operands, [self._code(each) for each in operands], options, dtype)
+        form = _FORMS.get(name) or _FORMS.get(call.name)
+        if (code := form and form(self, call)) is None:
+            raise Decline(f"`{ast.unparse(node.func)}` has no entry in the table of torch equivalents")
+        is_scalar = self._facts.is_a(node, numpy.generic) and not code.startswith("torch.sym_")
         return f"{atom(code)}.item()" if is_scalar else code
 
-    def _array_call(self, call: ast.Call, name: str, operands: list[ast.expr]) -> str:
-        facts = self._facts
-        options = {_KEYWORDS.get(each.arg or "", each.arg): self._code(each.value) for each in call.keywords}
-        dtype = self._dtype(call) if self.is_numpy(call) else None
-        codes = [self._code(each) for each in operands]
-        if name in ("astype", "array", "asarray", "float32", "float64", "int32", "int64"):
-            return self._tensor(operands[0], dtype) + ".clone()" * (name == "array" and self._is_array(operands[0]))
-        if name == "linspace" and (count := argument(call, 2, "num")):
-            steps = atom(self._code(count))
-            gaps = steps if options.get("endpoint") == "False" else f"torch.sym_max({steps} - 1, 1)"
-            first, last = map(atom, codes[:2])
-            # In numpy's order of operations, since the result is often truncated.
-            places = f"torch.arange({steps}, dtype=torch.float64)"
-            values = f"{places} * (torch.scalar_tensor({last} - {first}, dtype=torch.float64) / {gaps}) + {first}"
-            if options.get("endpoint") != "False":
-                values = f"torch.where({places} == {gaps}, {last}, {values})"
-            return f"({values}){'.floor()' * ('int' in str(dtype))}.to({dtype})"
-        if name in _WINDOWS:
-            angle = (
-                f"2 * torch.pi * torch.arange({codes[0]}, dtype=torch.float64) / torch.sym_max({atom(codes[0])} - 1, 1)"
-            )
-            is_single = f"torch.scalar_tensor({codes[0]}) == 1"
-            return f"torch.where({is_single}, 1, {_WINDOWS[name]} - {1 - _WINDOWS[name]:.2f} * ({angle}).cos())"
-        if name in ("ceil", "floor") and facts.is_number(operands[0]):
-            rounded = f"{atom(codes[0])} // 1" if name == "floor" else f"-(-{atom(codes[0])} // 1)"
-            return f"torch.sym_float({rounded})"
-        if name == "transpose":
-            axes = ", ".join(codes[1:]) or ", ".join(map(str, reversed(range(facts.rank(call) or 0))))
-            return f"{atom(codes[0])}.permute({axes})"
-        if name in _FACTORIES:
-            codes[0] = f"({codes[0]},)" if name == "full" and facts.is_number(operands[0]) else codes[0]
-            codes, options["dtype"] = codes[: {"full": 2, "arange": 3, "eye": 2}.get(name, 1)], dtype  # type: ignore[assignment]
-        elif name in _ELEMENTWISE:
-            codes = [self._tensor(each, None if dtype == "torch.bool" else dtype) for each in operands]
-        elif name == "meshgrid":
-            options.setdefault("indexing", '"xy"')
-        elif name == "flip":
-            codes, options = [codes[0], f"({options.get('dim', codes[1] if len(codes) > 1 else 0)},)"], {}
-        elif name in ("norm", "sort", "median"):
-            return self._ordered(name, codes, options)
-        elif name in ("quantile", "percentile") and len(operands) > 1 and options.keys() <= {"dim", "keepdim"}:
-            share = self._tensor(operands[1], "torch.float64") + " / 100" * (name == "percentile")
-            axes = "".join(f", {each}" for each in (*codes[2:], *map("=".join, options.items())))  # type: ignore[arg-type]
-            return f"{atom(codes[0])}.double().quantile({share}{axes}).to({dtype})"
-        elif name == "ptp":
-            axes = ", ".join([*codes[1:], *(f"{key}={value}" for key, value in options.items())])
-            return f"({atom(codes[0])}.amax({axes}) - {atom(codes[0])}.amin({axes}))"
-        elif name == "flatnonzero":
-            return f"{atom(codes[0])}.flatten().nonzero()[:, 0]"
-        elif name == "nonzero":
-            return f"{atom(codes[0])}.nonzero(as_tuple=True)"
-        elif name == "unique" and len(operands) == 1 and not options:
-            return f"{atom(codes[0])}.unique()"
-        elif name in _ALIKE:
-            if not isinstance(operands[0], ast.List | ast.Tuple) and name not in ("where", "einsum"):
-                widened = dtype if name in ("mean", "std", "var", "prod", "sum", "clip") else None
-                codes[0] = self._tensor(operands[0], widened)
-            if name in ("std", "var"):
-                options.setdefault("correction", "0")
-            if name in _FLATTENING and len(codes) == 1 and "dim" not in options:
-                codes = [f"{atom(codes[0])}.flatten()", "0"]
-            if name == "roll" and "dim" in options:
-                options["dims"] = options.pop("dim")
-        else:
-            raise Decline(f"`{ast.unparse(call.func)}` has no entry in the table of torch equivalents")
-        rest = [*codes[1:], *(f"{key}={value}" for key, value in options.items())]
-        if hasattr(torch.Tensor, name) and name not in ("where", *_FACTORIES):
-            return f"{atom(codes[0])}.{name}({', '.join(rest)})"
-        return f"torch.{name}({', '.join([codes[0], *rest])})"
+    def _converted(self, call: _Call) -> str:
+        source = call.operands[0]
+        code = self._tensor(source, call.dtype)
+        copies = call.name in ("astype", "array") and call.options.get("copy") not in ("False", "None")
+        is_same = (self._is_array(source) or self._facts.is_tensor(source)) and code == call.codes[0]
+        return f"{atom(code)}.clone()" if copies and is_same else code
 
-    def _ordered(self, name: str, codes: list[str], options: dict[Any, str]) -> str:
-        rest = ", ".join([*codes[1:], *(f"{key}={value}" for key, value in options.items())])
-        if name == "norm":
-            return f"torch.linalg.norm({codes[0]}, {rest})"
-        if name == "sort":
-            return f"{atom(codes[0])}.sort({rest}).values"
+    def _flat_copy(self, call: _Call) -> str:
+        return f"{call.spelled()}.clone()"
+
+    def _linspace(self, call: _Call) -> str | None:
+        if not (count := argument(call.node, 2, "num")):
+            return None
+        steps, has_end = atom(self._code(count)), call.options.get("endpoint") != "False"
+        gaps = f"torch.sym_max({steps} - 1, 1)" if has_end else steps
+        first, last = map(atom, call.codes[:2])
+        # In numpy's order of operations, since the result is often truncated.
+        places = f"torch.arange({steps}, dtype=torch.float64)"
+        values = f"{places} * (torch.scalar_tensor({last} - {first}, dtype=torch.float64) / {gaps}) + {first}"
+        if has_end:
+            values = f"torch.where({places} == {gaps}, {last}, {values})"
+        return f"({values}){'.floor()' * ('int' in str(call.dtype))}.to({call.dtype})"
+
+    def _window(self, call: _Call) -> str:
+        size, level = call.codes[0], _WINDOWS[call.name]
+        angle = f"2 * torch.pi * torch.arange({size}, dtype=torch.float64) / torch.sym_max({call.first} - 1, 1)"
+        return f"torch.where(torch.scalar_tensor({size}) == 1, 1, {level} - {1 - level:.2f} * ({angle}).cos())"
+
+    def _elementwise(self, call: _Call) -> str:
+        if call.name in ("ceil", "floor") and self._facts.is_number(call.operands[0]):
+            rounded = f"{call.first} // 1" if call.name == "floor" else f"-(-{call.first} // 1)"
+            return f"torch.sym_float({rounded})"
+        call.codes = [self._tensor(each, None if call.dtype == "torch.bool" else call.dtype) for each in call.operands]
+        return call.spelled()
+
+    def _transposed(self, call: _Call) -> str:
+        axes = ", ".join(call.codes[1:]) or ", ".join(map(str, reversed(range(self._facts.rank(call.node) or 0))))
+        return f"{call.first}.permute({axes})"
+
+    def _made(self, call: _Call) -> str:
+        if call.name == "full" and self._facts.is_number(call.operands[0]):
+            call.codes[0] = f"({call.codes[0]},)"
+        call.codes = call.codes[: {"full": 2, "arange": 3, "eye": 2}.get(call.name, 1)]
+        call.options["dtype"] = str(call.dtype)
+        return call.spelled()
+
+    def _meshgrid(self, call: _Call) -> str:
+        call.options.setdefault("indexing", '"xy"')
+        return f"tuple([axis.clone() for axis in {call.spelled()}])"
+
+    def _flipped(self, call: _Call) -> str:
+        stores = (each for each in self._site.everywhere(ast.Subscript) if isinstance(each.ctx, ast.Store))
+        writes: list[ast.expr | ast.stmt] = [*stores, *self._site.everywhere(ast.AugAssign)]
+        if any((each.end_lineno or 0) >= call.node.lineno for each in writes):
+            raise Decline("numpy's `flip` is a view and torch's a copy, and the function writes in place after it")
+        axis = call.options.get("dim", call.codes[1] if len(call.codes) > 1 else None)
+        axes = ", ".join(map(str, range(self._facts.rank(call.node) or 1))) if axis is None else axis
+        return f"{call.first}.flip(({axes},))"
+
+    def _quantile(self, call: _Call) -> str | None:
+        if len(call.operands) < 2 or not call.options.keys() <= {"dim", "keepdim"}:
+            return None
+        call.codes[1] = self._tensor(call.operands[1], "torch.float64") + " / 100" * (call.name == "percentile")
+        return f"{call.first}.double().quantile({call.rest}).to({call.dtype})"
+
+    def _median(self, call: _Call) -> str:
         # numpy's median averages the two middle values. torch's takes the lower, and its midpoint of infinities is NaN.
-        middles = (
-            f'{atom(codes[0])}.quantile(0.5, {rest}{", " * bool(rest)}interpolation="{x}")' for x in ("lower", "higher")
-        )
-        return f"(({' + '.join(middles)}) / 2)"
+        start = f"{call.first}.quantile(0.5, {call.rest}{', ' * bool(call.rest)}"
+        return f'(({start}interpolation="lower") + {start}interpolation="higher")) / 2)'
+
+    def _unique(self, call: _Call) -> str | None:
+        if call.rest:
+            return None
+        is_float = "float" in str(call.dtype)
+        return f"{self._site.helper(runtime._unique)}({call.codes[0]})" if is_float else f"{call.first}.unique()"
+
+    def _alike(self, call: _Call) -> str:
+        name, codes, options = call.name, call.codes, call.options
+        if not isinstance(call.operands[0], ast.List | ast.Tuple) and name not in ("where", "einsum"):
+            widened = call.dtype if name in ("mean", "std", "var", "prod", "sum", "clip") else None
+            codes[0] = self._tensor(call.operands[0], widened)
+        if name in ("std", "var"):
+            options.setdefault("correction", "0")
+        if name in _FLATTENING and len(codes) == 1 and "dim" not in options:
+            call.codes = [f"{call.first}.flatten()", "0"]
+        if name in _FLATTENING and call.dtype in ("torch.float32", "torch.float16"):
+            self.notes.append(f"numpy rounds `{name}` at each step and torch may not, so over a long axis they drift")
+        if name == "roll" and "dim" in options:
+            options["dims"] = options.pop("dim")
+        return call.spelled()
+
+
+_FORMS: dict[str, Callable[[_Translator, _Call], str | None]] = {
+    **dict.fromkeys(_ALIKE, _Translator._alike),
+    **dict.fromkeys(_ELEMENTWISE, _Translator._elementwise),
+    **dict.fromkeys(_FACTORIES, _Translator._made),
+    **dict.fromkeys(_WINDOWS, _Translator._window),
+    **dict.fromkeys(("astype", "array", "asarray", "float32", "float64", "int32", "int64"), _Translator._converted),
+    **dict.fromkeys(("quantile", "percentile"), _Translator._quantile),
+    "flatten": _Translator._flat_copy,
+    "ravel": _Translator._alike,
+    "linspace": _Translator._linspace,
+    "transpose": _Translator._transposed,
+    "meshgrid": _Translator._meshgrid,
+    "flip": _Translator._flipped,
+    "median": _Translator._median,
+    "unique": _Translator._unique,
+    "norm": lambda _, call: f"torch.linalg.norm({call.codes[0]}, {call.rest})",
+    "sort": lambda _, call: f"{call.first}.sort({call.rest}).values",
+    "ptp": lambda _, call: f"({call.first}.amax({call.rest}) - {call.first}.amin({call.rest}))",
+    "flatnonzero": lambda _, call: f"{call.first}.flatten().nonzero()[:, 0]",
+    "nonzero": lambda _, call: f"{call.first}.nonzero(as_tuple=True)",
+}
+"""By numpy's name, or else by torch's. A form returns None for arguments that it does not know."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from autofix.analysis.names import loads
+from autofix.analysis.names import bound, loads
 from autofix.analysis.purity import definition
 from autofix.patterns.ragged.representation import Chunks, Counting, Items, Mapped, Packed, Range, Rows, bindings
 from autofix.rewrite.pattern import Decline
@@ -62,6 +62,8 @@ class Vectoriser:
         """Each variable of the loop as a 1-D tensor with one entry a round; None where it is not a number."""
         self._pieces: dict[str, Packed] = {}
         self._rows: dict[str, Rows] = {}
+        self._uniform: set[str] = set()
+        """The variables that hold one Python number for all rounds so far."""
         self.rounds = ""
         """Some 1-D tensor with one entry for each round."""
 
@@ -99,6 +101,7 @@ class Vectoriser:
         elif isinstance(source, Mapped):
             vector = numbers_of(self._site, source)
         self.vectors[name.id] = vector
+        self._uniform.discard(name.id)
         self.rounds = self.rounds or vector or ""
 
     def _as_python_would(self, source: Rows, name: ast.Name, near: ast.AST) -> str:
@@ -124,11 +127,74 @@ class Vectoriser:
             else:
                 values = value.elts if isinstance(value, ast.Tuple) else []
         names = target.elts if isinstance(target, ast.Tuple) else [target]
-        codes = [self.attempt(each) for each in values] if len(values) == len(names) else [None] * len(names)
-        for name, code in zip(names, codes):
-            if isinstance(name, ast.Name):
-                old = self.vectors.get(name.id)
-                self.vectors[name.id] = f"torch.where({mask}, {code}, {old})" if mask and code and old else code
+        if len(values) != len(names):
+            self.vectors |= dict.fromkeys(bound(target))
+            return
+        pairs = [(name.id, each) for name, each in zip(names, values) if isinstance(name, ast.Name)]
+        codes = {name: self._assigned(name, each, mask) for name, each in pairs}
+        uniform = {name for name, each in pairs if self._is_uniform(each) and not (mask and name in self.vectors)}
+        self.vectors |= codes
+        self._uniform = self._uniform - codes.keys() | uniform
+
+    def _assigned(self, name: str, value: ast.expr, mask: str | None) -> str | None:
+        """Outside the mask the variable keeps its old value, which must then be known too."""
+        code = self.attempt(value)
+        if code is None or not mask or name not in self.vectors:
+            return code
+        return self.vectors[name] and self._chosen(mask, value, ast.Name(name, ast.Load(), lineno=0))
+
+    def _is_uniform(self, node: ast.expr) -> bool:
+        is_varied = any(name.id in self.vectors and name.id not in self._uniform for name in loads(node))
+        return not is_varied and torch.Tensor not in self._kinds(node)
+
+    def _kinds(self, node: ast.expr) -> set[type]:
+        """Return which of int, float and Tensor the original holds here, also on a line that did not run."""
+        values = self._facts.values(node)
+        if isinstance(node, ast.Name) and not values:
+            uses = (each for each in self._site.everywhere(ast.Name) if each.id == node.id)
+            values = [value for each in uses for value in self._facts.values(each)]
+        match node:
+            case ast.BinOp(left, op, right) if not values:
+                found = self._kinds(left) | self._kinds(right) | ({float} if isinstance(op, ast.Div) else set())
+                return next(({kind} for kind in (torch.Tensor, float, int) if kind in found), set())
+            case ast.UnaryOp(_, operand) if not values:
+                return self._kinds(operand)
+        return {kind for kind in (torch.Tensor, float, int) for value in values if issubclass(value.type, kind)}
+
+    def _promoted(self, *nodes: ast.expr, divides: bool = False) -> list[str]:
+        """Return the operands in the dtype that the original computes in, where torch would choose another.
+
+        That is float64 among Python's numbers if one is a float, and a float tensor's own dtype beside one.
+        """
+        kinds = [self._kinds(node) for node in nodes]
+        codes = [self.code(node) for node in nodes]
+        if any(torch.Tensor in each for each in kinds):
+            dtype = next((d for node in nodes if getattr(d := self._facts.dtype(node), "is_floating_point", 0)), None)
+            cast, narrow = f".to({dtype})", [bool(dtype) and float in each for each in kinds]
+        else:
+            has_float = divides or any(float in each for each in kinds)
+            cast, narrow = ".double()", [has_float and each != {float} for each in kinds]
+        return [
+            atom(code) + cast if is_narrow and self.is_vector(node) and not self._is_uniform(node) else code
+            for node, code, is_narrow in zip(nodes, codes, narrow)
+        ]
+
+    def _chosen(self, test: str, first: ast.expr, second: ast.expr) -> str:
+        codes = self._promoted(first, second)
+        if self._is_uniform(first) and self._is_uniform(second) and float in self._kinds(first) | self._kinds(second):
+            codes[0] = f"torch.scalar_tensor({codes[0]}, dtype=torch.float64)"  # two numbers would give float32
+        return f"torch.where({test}, {', '.join(codes)})"
+
+    def _extreme(self, operands: list[ast.expr], is_min: bool) -> str:
+        codes = dict(zip(operands, self._promoted(*operands)))
+        has_float = any(float in self._kinds(each) for each in operands)
+        if has_float and not all(isinstance(each, ast.Constant) for each in operands[1:]):
+            best, *others = codes.values()
+            for other in others:  # as in Python, NaN wins only if it comes first
+                best = f"torch.where({atom(other)} {'<' if is_min else '>'} {atom(best)}, {other}, {best})"
+            return best
+        vector, *others = (codes[each] for each in sorted(operands, key=lambda each: not self.is_vector(each)))
+        return atom(vector) + "".join(f".clamp({'max' if is_min else 'min'}={other})" for other in others)
 
     def attempt(self, node: ast.expr) -> str | None:
         try:
@@ -163,25 +229,18 @@ class Vectoriser:
             case ast.BinOp(left, ast.Mod(), right) if self._is_modular(left, right):
                 return self._modulo(left, atom(self.code(right)))
             case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
-                a, b = atom(self.code(left)), atom(self.code(right))
-                # Python divides, and mixes with floats, in float64.
-                if self._facts.is_a(node, float) and self._facts.is_integral(
-                    side := left if self.is_vector(left) else right
-                ):
-                    a, b = (f"{a}.double()", b) if side is left else (a, f"{b}.double()")
-                elif self._facts.is_a(node, float) and self.is_vector(right) and self._facts.is_integral(right):
-                    b = f"{b}.double()"
+                a, b = map(atom, self._promoted(left, right, divides=isinstance(op, ast.Div)))
                 return f"{a} {_OPERATORS[type(op)]} {b}"
             case ast.UnaryOp(ast.USub(), operand):
                 return f"-{atom(self.code(operand))}"
             case ast.Compare(left, ops, rights) if all(type(op) in _OPERATORS for op in ops):
-                sides = [atom(self.code(side)) for side in (left, *rights)]
+                sides = [atom(side) for side in self._promoted(left, *rights)]
                 parts = [f"{a} {_OPERATORS[type(op)]} {b}" for a, op, b in zip(sides, ops, sides[1:])]
                 return parts[0] if len(parts) == 1 else " & ".join(map(atom, parts))
             case ast.IfExp(test, body, orelse):
-                return f"torch.where({self.test(test)}, {self.code(body)}, {self.code(orelse)})"
+                return self._chosen(self.test(test), body, orelse)
             case ast.BoolOp(ast.Or(), [first, second]):
-                return f"torch.where({self.test(first)}, {self.code(first)}, {self.code(second)})"
+                return self._chosen(self.test(first), first, second)
             case ast.Subscript() | ast.Call() if found := self._size_of_piece(node) or self._lookup(node):
                 return found
             case ast.Call():
@@ -257,8 +316,7 @@ class Vectoriser:
             if getattr(function, "__module__", "") == "math" and hasattr(torch.Tensor, function.__name__):
                 return f"{first}.double().{function.__name__}()"
         if function in (min, max) and len(operands) > 1:
-            vector, *others = (self.code(each) for each in sorted(call.args, key=lambda each: not self.is_vector(each)))
-            return atom(vector) + "".join(f".clamp({'max' if function is min else 'min'}={other})" for other in others)
+            return self._extreme(call.args, function is min)
         is_torchs = getattr(function, "__name__", "") in _ELEMENTWISE and not hasattr(function, "__code__")
         is_arithmetic = is_torchs or _is_integer_arithmetic(facts.resolve(call.func))
         if is_arithmetic and not self.is_vector(call.func) and (facts.is_number(call) or facts.rank(call) == 0):

@@ -72,21 +72,14 @@ def _einsum(equation, *operands):
     return torch.einsum(f"{held}->{wanted}", left)
 
 
-def _wide(tensor):
-    """Under export, a stand-in that keeps a tensor of more than 8 axes flat, until a reshape gives 8 or fewer."""
-    if not torch.compiler.is_exporting():
-        return tensor
+def _wide_sizes(values):
+    return list(values[0]) if isinstance(values[0], (tuple, list)) else list(values)
 
-    def listed(values):
-        return list(values[0]) if isinstance(values[0], (tuple, list)) else list(values)
 
-    def made(data, shape):
-        return data.reshape(shape) if len(shape) <= 8 else Wide(data, shape)
+def _wide_reshapes():
+    """The methods of a wide tensor that leave the data as it is."""
 
-    class Wide:
-        def __init__(self, data, shape):
-            self.data, self.shape = data, tuple(shape)
-
+    class Reshapes:
         def size(self, dim=None):
             return self.shape if dim is None else self.shape[dim]
 
@@ -94,28 +87,84 @@ def _wide(tensor):
             return self
 
         def reshape(self, *shape):
-            shape = listed(shape)
+            shape = _wide_sizes(shape)
             known = [size for size in shape if not (isinstance(size, int) and size == -1)]
             rest = _count(self.shape) // _count(known)
-            return made(self.data, [rest if isinstance(size, int) and size == -1 else size for size in shape])
+            return self.made(self.data, [rest if isinstance(size, int) and size == -1 else size for size in shape])
 
         view, clone = reshape, contiguous
 
         def flatten(self, start_dim=0, end_dim=-1):
             start, end = start_dim % len(self.shape), end_dim % len(self.shape) + 1
-            return made(self.data, [*self.shape[:start], _count(self.shape[start:end]), *self.shape[end:]])
+            return self.made(self.data, [*self.shape[:start], _count(self.shape[start:end]), *self.shape[end:]])
 
         def unflatten(self, dim, sizes):
             return self.reshape(*self.shape[:dim], *sizes, *self.shape[dim % len(self.shape) + 1 :])
 
         def unsqueeze(self, dim):
             dim %= len(self.shape) + 1
-            return made(self.data, [*self.shape[:dim], 1, *self.shape[dim:]])
+            return self.made(self.data, [*self.shape[:dim], 1, *self.shape[dim:]])
+
+    return Reshapes
+
+
+def _wide_axes():
+    """The methods of a wide tensor that work along one axis at a time."""
+
+    class Axes:
+        def along(self, dim, change, sizes):
+            """Apply `change` to the data as (before, axis, after); `sizes` then stand in the axis's place."""
+            before, after = self.shape[:dim], self.shape[dim % len(self.shape) + 1 :]
+            data = change(self.data.reshape(_count(before), self.shape[dim], _count(after)))
+            return type(self)(data, [*before, *sizes, *after])
+
+        def expand(self, *sizes):
+            sizes = _wide_sizes(sizes)
+            result = type(self)(self.data, [1] * (len(sizes) - len(self.shape)) + list(self.shape))
+            for dim, (old, new) in enumerate(zip(result.shape, sizes)):
+                if isinstance(old, int) and old == 1 and not (isinstance(new, int) and abs(new) == 1):
+                    result = result.along(dim, lambda data, new=new: data.expand(-1, new, -1), [new])
+            return self.made(result.data, result.shape)
+
+        def unfold(self, dimension, size, step):
+            dim, count = dimension % len(self.shape), (self.shape[dimension] - size) // step + 1
+            result = self.along(dim, lambda data: data.unfold(1, size, step), [count])
+            return self.made(result.data, [*result.shape, size])
+
+        def reduced(self, name, dim, keepdim):
+            result = self
+            for axis in sorted([axis % len(self.shape) for axis in _wide_sizes([dim])], reverse=True):
+                result = result.along(axis, lambda data: getattr(data, name)(1), [1] * keepdim)
+            return self.made(result.data, result.shape)
+
+        def sum(self, dim, keepdim=False):
+            return self.reduced("sum", dim, keepdim)
+
+        def mean(self, dim, keepdim=False):
+            return self.reduced("mean", dim, keepdim)
+
+        def amax(self, dim, keepdim=False):
+            return self.reduced("amax", dim, keepdim)
+
+    return Axes
+
+
+def _wide(tensor):
+    """Under export, a stand-in that keeps a tensor of more than 8 axes flat, until a reshape gives 8 or fewer."""
+    if not torch.compiler.is_exporting():
+        return tensor
+
+    class Wide(_wide_reshapes(), _wide_axes()):
+        def __init__(self, data, shape):
+            self.data, self.shape = data, tuple(shape)
+
+        def made(self, data, shape):
+            return data.reshape(shape) if len(shape) <= 8 else Wide(data, shape)
 
         def permute(self, *dims):
             """Axes that stay together merge. If more than 8 are left, they move one at a time."""
             runs = []
-            for dim in [dim % len(self.shape) for dim in listed(dims)]:
+            for dim in [dim % len(self.shape) for dim in _wide_sizes(dims)]:
                 runs[-1].append(dim) if runs and runs[-1][-1] + 1 == dim else runs.append([dim])
             order, data = sorted(runs), self.data
             sizes = [_count([self.shape[dim] for dim in run]) for run in order]
@@ -128,46 +177,12 @@ def _wide(tensor):
                     data = data.reshape([_count(part) for part in parts]).transpose(1, 2)
                     order.insert(place, order.pop(at))
                     sizes.insert(place, sizes.pop(at))
-            return made(data, [self.shape[dim] for run in runs for dim in run])
+            return self.made(data, [self.shape[dim] for run in runs for dim in run])
 
         def transpose(self, dim0, dim1):
             order = list(range(len(self.shape)))
             order[dim0], order[dim1] = order[dim1], order[dim0]
             return self.permute(order)
-
-        def along(self, dim, change, sizes):
-            """Apply `change` to the data as (before, axis, after); `sizes` then stand in the axis's place."""
-            before, after = self.shape[:dim], self.shape[dim % len(self.shape) + 1 :]
-            data = change(self.data.reshape(_count(before), self.shape[dim], _count(after)))
-            return Wide(data, [*before, *sizes, *after])
-
-        def expand(self, *sizes):
-            sizes = listed(sizes)
-            result = Wide(self.data, [1] * (len(sizes) - len(self.shape)) + list(self.shape))
-            for dim, (old, new) in enumerate(zip(result.shape, sizes)):
-                if isinstance(old, int) and old == 1 and not (isinstance(new, int) and abs(new) == 1):
-                    result = result.along(dim, lambda data, new=new: data.expand(-1, new, -1), [new])
-            return made(result.data, result.shape)
-
-        def unfold(self, dimension, size, step):
-            dim, count = dimension % len(self.shape), (self.shape[dimension] - size) // step + 1
-            result = self.along(dim, lambda data: data.unfold(1, size, step), [count])
-            return made(result.data, [*result.shape, size])
-
-        def reduced(self, name, dim, keepdim):
-            result = self
-            for axis in sorted([axis % len(self.shape) for axis in listed([dim])], reverse=True):
-                result = result.along(axis, lambda data: getattr(data, name)(1), [1] * keepdim)
-            return made(result.data, result.shape)
-
-        def sum(self, dim, keepdim=False):
-            return self.reduced("sum", dim, keepdim)
-
-        def mean(self, dim, keepdim=False):
-            return self.reduced("mean", dim, keepdim)
-
-        def amax(self, dim, keepdim=False):
-            return self.reduced("amax", dim, keepdim)
 
         @classmethod
         def __torch_function__(cls, function, types, args=(), kwargs=None):

@@ -2,7 +2,9 @@ from __future__ import annotations
 
 import ast
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -107,54 +109,88 @@ def _symbolic_form(site: Site, call: ast.Call, inner: dict[ast.expr, str]) -> st
         return _widened_type_test(site, call, codes[0]) if facts.values(first) and _may_be_size(site, first) else None
     if not callable(function) or all(map(facts.is_static, call.args)):
         return None
-    is_tensor = facts.is_tensor(first)
     if not all(facts.is_tensor(each) or facts.is_number(each) for each in call.args):
         return None
-    number = f"{atom(codes[0])}.item()" if is_tensor else codes[0]
-    if function is int and len(codes) == 1:
-        if is_tensor:
-            return f"{atom(codes[0])}.long().item()"
-        if facts.is_a(first, bool):
-            return f"torch.sym_ite({number}, 1, 0)"
-        # Under export an observed int may be a float in another configuration; sym_int suits both.
-        return f"torch.sym_int({number})"
-    if function is float:
-        if is_tensor:
-            return f"{atom(codes[0])}.double().item()" if facts.is_integral(first) else number
-        return f"torch.sym_float({number})"
-    if function is bool and not _is_tested(site, call):
-        return (
-            f"{atom(codes[0])}.bool().item()"
-            if is_tensor
-            else f"({number} != 0)"
-            if not facts.is_a(first, bool)
-            else None
-        )
-    if function is divmod:
-        a, b = map(atom, codes)
-        return f"({a} // {b}, {a} % {b})"
-    if function in (min, max) and len(codes) > 1:
-        return _extreme(site, call, codes, function.__name__)
-    if function in (math.ceil, math.floor, math.trunc, round) and is_tensor and len(codes) == 1:
-        rounded = "" if facts.is_integral(first) else f".{function.__name__}().long()"
-        return f"{atom(codes[0])}{rounded}.item()"
-    if function is math.pow and not is_tensor:
-        return f"torch.sym_float({codes[0]}) ** {atom(codes[1])}"
-    if function is math.log and len(codes) == 2 and not is_tensor:
-        logs = [f"torch.scalar_tensor({code}, dtype=torch.float64).log()" for code in codes]
-        return f"({logs[0]} / {logs[1]}).item()"
-    if function is math.isqrt:
-        return f"torch.scalar_tensor({number}, dtype=torch.float64).sqrt().long().item()"
-    if (
-        getattr(function, "__module__", "") == "math"
-        and len(codes) == 1
-        and function not in (math.ceil, math.floor, math.trunc)
-    ):
-        if not hasattr(torch, function.__name__):
-            return None
-        tensor = f"{atom(codes[0])}.double()" if is_tensor else f"torch.scalar_tensor({number}, dtype=torch.float64)"
-        return f"{tensor}.{function.__name__}().item()"
-    return None
+    is_math = getattr(function, "__module__", "") == "math"
+    form = next((form for known, form in _FORMS.items() if known is function), _math if is_math else None)
+    return form and form(_Call(site, call, function.__name__, codes))
+
+
+@dataclass(frozen=True)
+class _Call:
+    site: Site
+    node: ast.Call
+    name: str
+    codes: list[str]
+
+    @property
+    def first(self) -> ast.expr:
+        return self.node.args[0]
+
+    @property
+    def tensor(self) -> str | None:
+        """The first argument's code, if it is a tensor."""
+        return atom(self.codes[0]) if self.site.facts.is_tensor(self.first) else None
+
+    @property
+    def number(self) -> str:
+        return f"{self.tensor}.item()" if self.tensor else self.codes[0]
+
+
+def _int(call: _Call) -> str | None:
+    if len(call.codes) > 1:
+        return None
+    if call.tensor:
+        return f"{call.tensor}.long().item()"
+    if call.site.facts.is_a(call.first, bool):
+        return f"torch.sym_ite({call.number}, 1, 0)"
+    # Under export an observed int may be a float in another configuration; sym_int suits both.
+    return f"torch.sym_int({call.number})"
+
+
+def _float(call: _Call) -> str:
+    if call.tensor:
+        return f"{call.tensor}.double().item()" if call.site.facts.is_integral(call.first) else call.number
+    return f"torch.sym_float({call.number})"
+
+
+def _bool(call: _Call) -> str | None:
+    if _is_tested(call.site, call.node) or call.site.facts.is_a(call.first, bool):
+        return None
+    return f"{call.tensor}.bool().item()" if call.tensor else f"({call.number} != 0)"
+
+
+def _rounded(call: _Call) -> str | None:
+    if not call.tensor or len(call.codes) > 1:
+        return None
+    return f"{call.tensor}{'' if call.site.facts.is_integral(call.first) else f'.{call.name}().long()'}.item()"
+
+
+def _log(call: _Call) -> str | None:
+    if call.tensor or len(call.codes) == 1:
+        return _math(call)
+    logs = [f"torch.scalar_tensor({code}, dtype=torch.float64).log()" for code in call.codes]
+    return f"({logs[0]} / {logs[1]}).item()"
+
+
+def _math(call: _Call) -> str | None:
+    if len(call.codes) > 1 or not hasattr(torch, call.name):
+        return None
+    tensor = f"{call.tensor}.double()" if call.tensor else f"torch.scalar_tensor({call.number}, dtype=torch.float64)"
+    return f"{tensor}.{call.name}().item()"
+
+
+_FORMS: dict[Any, Callable[[_Call], str | None]] = {
+    int: _int,
+    float: _float,
+    bool: _bool,
+    divmod: lambda call: "({0} // {1}, {0} % {1})".format(*map(atom, call.codes)),
+    **dict.fromkeys((min, max), lambda call: _extreme(call) if len(call.codes) > 1 else None),
+    **dict.fromkeys((math.ceil, math.floor, math.trunc, round), _rounded),
+    math.pow: lambda call: None if call.tensor else f"torch.sym_float({call.number}) ** {atom(call.codes[1])}",
+    math.log: _log,
+    math.isqrt: lambda call: f"torch.scalar_tensor({call.number}, dtype=torch.float64).sqrt().long().item()",
+}
 
 
 def _length_is_dynamic(site: Site, call: ast.Call) -> bool:
@@ -193,13 +229,13 @@ def _widened_type_comparison(site: Site, test: ast.Compare) -> dict[ast.expr, st
     return {}
 
 
-def _extreme(site: Site, call: ast.Call, codes: list[str], name: str) -> str:
-    facts = site.facts
-    tensors = [facts.is_tensor(each) for each in call.args]
+def _extreme(call: _Call) -> str:
+    site, facts, codes, name = call.site, call.site.facts, call.codes, call.name
+    tensors = [facts.is_tensor(each) for each in call.node.args]
     is_finite = all(
-        facts.is_integral(each) or (facts.is_number(each) and not facts.follows_data(each)) for each in call.args
+        facts.is_integral(each) or (facts.is_number(each) and not facts.follows_data(each)) for each in call.node.args
     )
-    if not is_finite or (any(tensors) and not all(map(facts.is_integral, call.args))):
+    if not is_finite or (any(tensors) and not all(map(facts.is_integral, call.node.args))):
         return f"{site.helper(runtime._extreme)}({name}, {', '.join(codes)})"
     function = f"torch.{name}imum" if all(tensors) else f"torch.sym_{name}"
     if not all(tensors):

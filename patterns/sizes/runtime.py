@@ -67,6 +67,7 @@ def _looked_up(table, key, default=None):
         return table[key] if default is None else table.get(key, default)
     if not isinstance(table, dict):
         table = dict(zip(range(-len(table), len(table)), [*table, *table]))
+    table = {int(k): value for k, value in table.items() if isinstance(k, (int, float)) and k % 1 == 0}
     values = [*table.values(), 0 if default is None else default]
     dtype = torch.float64 if any([isinstance(value, float) for value in values]) else torch.long
     is_key = torch.tensor(list(table), dtype=torch.long) == _number(key)
@@ -119,6 +120,25 @@ def _broadcast(first, second, *dims):
         places = torch.arange(size, device=first.device)
         first, second = first.index_select(dim, places * (a != 1)), second.index_select(dim, places * (b != 1))
     return first, second
+
+
+def _equal(first, second):
+    """`torch.equal` as a tensor. Unlike `==`, it does not broadcast."""
+    if not torch.compiler.is_exporting() or first.dim() != second.dim():
+        return first.new_full((), first.dim() == second.dim() and torch.equal(first, second), dtype=torch.bool)
+    fits = first.new_ones((), dtype=torch.bool)
+    for dim, size in enumerate(first.shape):
+        if not torch.fx.experimental.symbolic_shapes.statically_known_true(size == second.shape[dim]):
+            fits = fits & (torch.scalar_tensor(size, dtype=torch.long) == second.shape[dim])
+            filler = second.new_zeros(*second.shape[:dim], size, *second.shape[dim + 1 :])
+            second = torch.cat([second, filler], dim).index_select(dim, torch.arange(size, device=second.device))
+    return fits & (first == second).all()
+
+
+def _unique(values):
+    """numpy's `unique` for floats, which keeps one NaN, at the end."""
+    is_missing = values.isnan()
+    return torch.cat([values[~is_missing].unique(), values.new_full((1,), torch.nan)[is_missing.any()[None]]])
 
 
 def _hidden(tensor, *dims):
@@ -215,8 +235,21 @@ def _linspace(start, end, steps, dtype=None, device=None):
     """`torch.linspace` for a dynamic number of steps."""
     if not torch.compiler.is_exporting():
         return torch.linspace(start, end, steps, dtype=dtype, device=device)
-    places = torch.arange(steps, dtype=torch.float64, device=device)
-    return (start + (end - start) * places / places.max().clamp(min=1)).to(dtype or torch.get_default_dtype())
+    # As torch's kernel rounds: the step in the result's dtype, and one fused multiply-add from the nearer end.
+    dtype, places = dtype or torch.get_default_dtype(), torch.arange(steps, device=device)
+    own, last = dtype if dtype.is_floating_point else torch.float64, places.max()
+    start, end = [(last.double() * 0 + each).to(dtype).to(own) for each in (start, end)]
+    is_early = 2 * places < last.clamp(min=1)
+    base, count = torch.where(is_early, start, end), torch.where(is_early, places, places - last)
+    step = (end - start) / last.clamp(min=1)
+    if own == torch.float32:
+        return (base.double() + step.double() * count).to(dtype)
+    if own != torch.float64:
+        return base + step * count
+    head = step.float().double()  # short enough for an exact product
+    total = base + head * count
+    lost = (base - (total - (total - base))) + (head * count - (total - base))
+    return (total + (lost + (step - head) * count)).to(dtype)
 
 
 def _one_hot(tensor, num_classes=-1):
