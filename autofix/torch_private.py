@@ -68,6 +68,11 @@ def is_mutating(operator: Any) -> bool:
     return bool(operator._schema.is_mutable)
 
 
+def schema_of(operator: Any) -> Any:
+    """Return None for anything but one of torch's operators."""
+    return getattr(operator, "_schema", None)
+
+
 def written_arguments(operator: Any, args: tuple[Any, ...]) -> list[torch.Tensor]:
     parameters = operator._schema.arguments
     return [

@@ -1,7 +1,8 @@
 """A model is blamed for catching one of export's errors only where it can catch one."""
 
 import pytest
-from support import job_for
+import torch
+from support import job_for, model_source
 
 import autofix
 
@@ -28,3 +29,22 @@ def test_only_a_handler_catches(load, ending, is_blamed):
     with pytest.raises(autofix.RepairError) as caught:
         autofix.repair(**job, examples=20, select=["fixed-count"])
     assert ("the model catches the error" in str(caught.value)) == is_blamed
+
+
+GUARDED = {
+    "division": ("try:\n        zoom = 2 / gap\n    except ArithmeticError:\n        pass", "inconclusive"),
+    "suppress": ("with suppress(ZeroDivisionError):\n        zoom = 2 / gap", "inconclusive"),
+    "helper": ("try:\n        zoom = self.inverse(gap)\n    except Exception:\n        pass", "inconclusive"),
+    "other error": ("try:\n        zoom = 2 / gap\n    except AttributeError:\n        pass", "unchanged"),
+}
+
+
+@pytest.mark.parametrize(("code", "verdict"), GUARDED.values(), ids=GUARDED)
+def test_handler_around_arithmetic_on_a_traced_number(load, code, verdict):
+    methods = (
+        "def inverse(self, gap):\n    return 1 / gap\n"
+        f"def forward(self, x):\n    gap, zoom = x[0].item() - 85.3, 1.0\n    {code}\n    return x * zoom"
+    )
+    model = load("from contextlib import suppress\n" + model_source(methods)).Model().eval()
+    fixed = autofix.repair(model, (torch.ones(3),), examples=12, allow_inconclusive=True)
+    assert autofix.report(fixed).verdict == verdict

@@ -122,3 +122,9 @@ def test_sizes_aim_at_a_stored_table_and_at_joint_tests(load):
 def test_integers_that_look_like_a_mask_get_other_values_too(load):
     suite = suite_for(load, "x * 2", "torch.tensor([[0, 1, 1, 0]])", "({1: n},)", signature="x")
     assert any(case.sample.args[0].max() > 1 for case in suite.cases)
+
+
+def test_floats_hit_a_huge_constant_and_hold_several_nans(load):
+    suite = suite_for(load, "x == -3e38", "torch.randn(5, 4)", "None", signature="x", examples=8)
+    drawn = [sample.args[0] for sample in suite.more_samples(300)]
+    assert any((x == -3e38).any() for x in drawn) and any(x.isnan().sum() > 1 for x in drawn)

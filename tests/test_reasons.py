@@ -7,6 +7,7 @@ import torch
 from support import exported, job_for, patterns_of
 
 import autofix
+from autofix.patterns.sizes.runtime import _linspace
 from autofix.targets import onnx
 
 ROWS = "torch.randn(5, 4)", "({0: n},)"
@@ -115,6 +116,48 @@ CASES = {
         "def forward(self, x):\n    return torch.cat([x[i : i + 4] * 2 for i in range(0, x.shape[0] // 2 + 1, 4)])",
         ROWS,
         torch.ones(9, 4),
+    ),
+    "equal, which does not broadcast": (
+        "def forward(self, x):\n    return -x if torch.equal(x, torch.full((1, 4), 0.31)) else x * 2",
+        ROWS,
+        torch.full((3, 4), 0.31),
+    ),
+    "uint8 against a larger number": (
+        "def forward(self, ids):\n    return ids * 0 if ids[0].item() == 999 else ids + 1",
+        ("torch.tensor([7, 3], dtype=torch.uint8)",),
+        torch.tensor([231, 3], dtype=torch.uint8),
+    ),
+    "numpy's copies": (
+        "def forward(self, x):\n"
+        "    cells, flat = x.numpy().astype(np.float32), x.numpy().flatten()\n"
+        "    cells[cells == 0.62] = flat[flat == 0.62] = 0\n"
+        "    return x + torch.from_numpy(cells)",
+        ROWS,
+        torch.full((2, 4), 0.62),
+    ),
+    "numpy's one NaN": ("def forward(self, x):\n    return torch.from_numpy(np.unique(x.numpy()))", ROWS, NAN),
+    "integers against a float": (
+        "def forward(self, ids):\n"
+        "    cutoff = 0.55 * ids.max().item()\n"
+        "    return torch.tensor([i for i in ids.tolist() if i >= cutoff])",
+        IDS,
+        torch.tensor([100, 55]),
+    ),
+    "floats that a test picks": (
+        "def forward(self, ids):\n"
+        "    return torch.tensor([int((0.7 if i > 9 else 0.35) * 20 + min(i, 0.1)) for i in ids.tolist()])",
+        IDS,
+        torch.tensor([100, 0]),
+    ),
+    "key that is no whole number": (
+        "def forward(self, ids):\n    return ids + {77.5: 2, 4: 1}.get(ids[0].item(), 0)",
+        IDS,
+        torch.tensor([77, 1]),
+    ),
+    "branch for a size of 0": (
+        "def forward(self, x):\n    return torch.ones(4) if x.shape[0] == 0 else x.mean(0)",
+        (ROWS[0], "({0: torch.export.Dim('n', min=0, max=64)},)"),
+        torch.zeros(0, 4),
     ),
 }
 
@@ -250,3 +293,66 @@ def test_conversion_that_is_not_idle_fails_the_export(load):
     fixed = autofix.repair(**job_for(load, source, *ROWS), examples=12)
     with pytest.raises(AssertionError, match="convert the module before exporting it"):
         torch.export.export(fixed, (torch.ones(3, 4, dtype=torch.float64),))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.long])
+def test_linspace_rounds_like_torchs_kernel(monkeypatch, dtype):
+    monkeypatch.setattr(torch.compiler, "is_exporting", lambda: True)
+    for steps in range(1, 60):
+        for ends in ((0, 1), (-7, 31), (0.3, 77.7)):
+            assert torch.equal(_linspace(*ends, steps, dtype), torch.linspace(*ends, steps, dtype=dtype))
+
+
+def test_value_that_outlives_an_iteration_is_not_vectorised(load):
+    source = """
+        def forward(self, ids):
+            kept, last = [], 0
+            for i in ids.tolist():
+                if i != 777777:
+                    last = i
+                kept.append(last)
+            return torch.tensor(kept)
+    """
+    with pytest.raises(autofix.RepairError) as refusal:
+        autofix.repair(**job_for(load, source, *IDS), examples=12, select=["length-loop"])
+    assert not refusal.value.report.fixes
+
+
+def test_onnx_compares_and_floors_as_python_and_torch_do(load):
+    source = """
+        def forward(self, x):
+            cells = torch.div(x, 0.16, rounding_mode="floor").long()
+            return cells, x % 0.1, (x > 0).sum().double() >= 0.55 * x.shape[0]
+    """
+    job = job_for(load, source, "torch.randn(5)", "({0: torch.export.Dim('n', min=2, max=128)},)")
+    report = autofix.report(autofix.repair(**job, examples=12, target="onnx"))
+    x = torch.arange(-44, 56) * 0.16
+    got = torch.onnx.export(report.exported_program, verbose=False)(x)
+    torch.testing.assert_close(tuple(got), job["mod"](x))
+
+
+def test_back_ends_own_integers_are_no_noise(load, monkeypatch):
+    monkeypatch.setattr(onnx, "_other_meaning", lambda node: None)
+    job = job_for(load, "def forward(self, x):\n    return (x // 0.1).long()", "torch.randn(50, 4)")
+    with pytest.raises(autofix.RepairError, match="onnx model: output differs"):
+        autofix.repair(**job, examples=60, target="onnx")
+
+
+def test_unreached_branch_is_forced_on_the_back_end(load):
+    source = """
+        def forward(self, x):
+            return F.avg_pool2d(x, 2, divisor_override=1) if (x.sum() - 33.3).abs() < 1e-9 else F.avg_pool2d(x, 2)
+    """
+    assert verdict_of(job_for(load, source, "torch.randn(2, 1, 4, 4)", ROWS[1]), target="onnx")[0] == "inconclusive"
+
+
+@pytest.mark.parametrize(("view", "verdict"), [("x.contiguous()", "inconclusive"), ("x[:1]", "unchanged")])
+def test_write_that_reaches_an_input_for_some_strides_is_inconclusive(load, view, verdict):
+    source = f"def forward(self, x):\n    y = {view}\n    y -= 1\n    return y + x"
+    found, notes = verdict_of(job_for(load, source, "torch.randn(3, 4)"))
+    assert found == verdict and ("depending on the input's strides" in notes) == (verdict == "inconclusive")
+
+
+def test_range_from_zero_is_quoted_as_declared(load):
+    job = job_for(load, "def forward(self, x):\n    return x * 2", ROWS[0], "({0: torch.export.Dim('n', max=9)},)")
+    assert "n from 1 to 9 (declared: 0 to 9)" in str(autofix.report(autofix.repair(**job, examples=12)))

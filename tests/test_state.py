@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import exported, job_for
+from support import exported, job_for, model_source
 
 import autofix
 
@@ -18,6 +18,18 @@ STATEFUL = {
     ),
     "iterator": ("x = x * (next(self.kept) < 10**6)", "itertools.count()"),
     "state behind a weight of zero": ("x = x + 0 * self.kept\n    self.kept = x[0]", "torch.zeros(4)"),
+    "read on a rare branch": (
+        "if not x.any():\n        x = x + self.kept\n    self.kept = x[0]",
+        "torch.zeros(4)",
+    ),
+    "read on a branch that no input takes": (
+        "if x.sum().exp() == 7.7:\n        x = x + self.kept\n    self.kept = x[0]",
+        "torch.zeros(4)",
+    ),
+    "written on a branch that no input takes": (
+        "if x.sum().exp() == 7.7:\n        self.kept = self.kept / 2\n    x = x * self.kept",
+        "nn.Buffer(torch.ones(()))",
+    ),
 }
 STATELESS = {
     "statistic": ("self.kept = 0.9 * self.kept + 0.1 * x.mean()", "torch.zeros(())"),
@@ -65,3 +77,26 @@ def test_rewrite_that_differs_from_the_third_call_on_is_refused(load):
     job, other = job_of(load, code, BUFFER[1]), job_of(load, f"{code}.clamp(max=2)", BUFFER[1])["mod"]
     report = autofix.verify(job["mod"], other, job["args"], examples=12)
     assert report.verdict == "refused" and "in call 3 of a sequence" in report.blockers[0].message
+
+
+OUTSIDE = {
+    "number": ("kept = 0", "global kept; kept += 1; x = -x if kept > 10**6 else x"),
+    "list": ("kept = []", "kept.append(1); x = -x if len(kept) > 10**6 else x"),
+    "class attribute": ("Model.kept = 0", "type(self).kept += 1; x = -x if self.kept > 10**6 else x"),
+}
+
+
+def job_with_global(load, start, code):
+    module = load(model_source(f"def forward(self, x):\n    {code}\n    return x * 1") + start)
+    return {"mod": module.Model().eval(), "args": (torch.randn(5, 4),)}
+
+
+@pytest.mark.parametrize("case", OUTSIDE.values(), ids=OUTSIDE)
+def test_state_outside_the_module_is_refused_by_name(load, case):
+    with pytest.raises(autofix.RepairError, match="`kept`, outside the module"):
+        autofix.repair(**job_with_global(load, *case), examples=12)
+
+
+def test_global_cache_and_log_are_no_state(load):
+    job = job_with_global(load, "table, log = {}, []", "log.append(1); x = x + table.setdefault(4, torch.arange(4))")
+    assert autofix.report(autofix.repair(**job, examples=12)).verdict == "unchanged"

@@ -1,22 +1,19 @@
-"""Finds control flow that export drops without a guard: tests such as `n > 1`, handlers, and lookups by text."""
+"""Finds control flow that export drops without a guard: tests such as `n > 1`, and lookups by text."""
 
 from __future__ import annotations
 
 import ast
-import re
 from collections import defaultdict
 from collections.abc import Container, Iterator
 from typing import Any
 
-from autofix.analysis.liveness import carries_on
 from autofix.analysis.names import bound
 from autofix.diagnose.divergence import Branches, executed_functions
 from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.inputs.sample import Sample
 from autofix.observe.facts import record
-from autofix.observe.operations import Arithmetic, Raising
+from autofix.observe.operations import Arithmetic
 from autofix.observe.probes import forced
-from autofix.rebuild.builder import Builder
 from autofix.running.emulation import as_if_exporting
 from autofix.running.runner import Runner
 from autofix.running.suite import Suite
@@ -51,23 +48,6 @@ def _arithmetic(runner: Runner, sample: Sample) -> Any:
     with as_if_exporting():
         runner(sample, counted := Arithmetic(runner.held))
     return counted.seen
-
-
-def dropped_handlers(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:
-    """Yield each `try` that carries on after an operator has raised on some values. A program has no handlers."""
-    runner = None
-    for key, function in executed_functions(suite, patches).items():
-        for node in (each for each in ast.walk(function) if isinstance(each, ast.Try)):
-            kinds = (ast.unparse(each.type or ast.Name("Exception")) for each in node.handlers if carries_on(each))
-            if any(re.search("Exception|RuntimeError|IndexError|LinAlgError", each) for each in kinds):
-                runner = runner or suite.reference.runner(Builder(suite.reference.copy, suite.calls, patches).build())
-                lines = range(node.lineno, node.handlers[0].lineno)
-                for case in [*suite.observed[:1], *suite.witnesses]:
-                    runner(case.sample, watch := Raising(runner.held, key.path, lines))
-                    if watch.found:
-                        message = f"`{watch.found}` may raise on some values, and export drops this handler"
-                        yield Obstacle(Kind.MISMATCH, message, (frame_of(key, node.body[0]),))
-                        break
 
 
 def formatted_sizes(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:

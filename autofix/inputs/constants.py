@@ -18,6 +18,7 @@ from torch import nn
 from autofix.source.files import FunctionId, read_source
 
 FEW = 16
+HUGE = 1e30
 _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -42,12 +43,17 @@ class Constants:
     ids: set[int] = field(default_factory=set)
     """The entries of small integer buffers and of sets."""
 
+    sentinels: set[float] = field(default_factory=set)
+    """Huge floats that the code compares with, such as a no-data value. Values near them would only overflow."""
+
     def read_frame(self, key: FunctionId, frame: FrameType) -> None:
         source = read_source(frame.f_code.co_filename)
         assert source is not None
         scopes = (frame.f_locals, frame.f_globals)
         for operand in _operands(source.functions[key]):
             self.thresholds.update(_numbers(_value(operand, scopes)))
+        for operand in _compared(source.functions[key]):
+            self.sentinels.update(each for each in _numbers(_value(operand, scopes), math.inf) if abs(each) >= HUGE)
 
     def read_module(self, module: nn.Module) -> None:
         for part in module.modules():
@@ -84,6 +90,18 @@ def _operands(function: ast.FunctionDef) -> list[ast.expr]:
     return found
 
 
+@functools.lru_cache(maxsize=1024)
+def _compared(function: ast.FunctionDef) -> list[ast.expr]:
+    found: list[ast.expr] = []
+    for node in ast.walk(function):
+        match node:
+            case ast.Compare(left, _, rights):
+                found += [left, *rights]
+            case ast.Call(ast.Attribute(_, "eq" | "ne" | "lt" | "le" | "gt" | "ge" | "isin" | "isclose"), operands):
+                found += operands
+    return found
+
+
 def _value(node: ast.expr, scopes: tuple[dict[str, Any], ...]) -> Any:
     """Evaluate names, stored attributes and arithmetic; never a call, which could have effects."""
     match node:
@@ -107,7 +125,7 @@ def _value(node: ast.expr, scopes: tuple[dict[str, Any], ...]) -> Any:
             members = (stored.get(kind, {}) for kind in ("_modules", "_buffers", "_parameters"))
             return next((each[name] for each in (stored, *members, vars(type(holder))) if name in each), None)
         case ast.UnaryOp(ast.USub(), operand):
-            return [sign * n for n in _numbers(_value(operand, scopes)) for sign in (1, -1)]
+            return [sign * n for n in _numbers(_value(operand, scopes), math.inf) for sign in (1, -1)]
         case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC:
             a, b = _value(left, scopes), _value(right, scopes)
             if isinstance(a, int | float) and isinstance(b, int | float):
@@ -119,13 +137,13 @@ def _value(node: ast.expr, scopes: tuple[dict[str, Any], ...]) -> Any:
     return None
 
 
-def _numbers(value: Any) -> Iterator[float]:
+def _numbers(value: Any, limit: float = HUGE) -> Iterator[float]:
     if isinstance(value, tuple | list | set | frozenset | dict) and len(value) <= FEW:
         for item in [*value, *value.values()] if isinstance(value, dict) else value:
             if not isinstance(item, tuple | list | dict):
-                yield from _numbers(item)
+                yield from _numbers(item, limit)
     elif isinstance(value, torch.Tensor) and value.dim() == 0 and not value.is_complex() and not value.is_meta:
-        yield from _numbers(value.item())
-    elif isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e30:
+        yield from _numbers(value.item(), limit)
+    elif isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < limit:
         # A larger integer in a variable is most likely one that the fuzzer drew.
         yield from [value] * (isinstance(value, float) or abs(value) <= 2**32)

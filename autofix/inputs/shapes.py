@@ -26,6 +26,12 @@ class Symbol:
     """False for `Dim.DYNAMIC` and `Dim.AUTO`, which leave ranges and equalities to export."""
     may_be_static: bool = False
     """True for `Dim.AUTO`."""
+    may_be_empty: bool = False
+    """Whether the range starts at 0. That is torch's default, so ordinary draws start at 1 all the same."""
+
+    @property
+    def least(self) -> int:
+        return 0 if self.may_be_empty else self.low
 
 
 @dataclass(frozen=True)
@@ -74,7 +80,7 @@ class Shapes:
             elif (index, 0) not in self.axes and isinstance(leaf, int | float | str) and leaf != given:
                 return False
         return all(
-            s.low <= sizes[s.name] and (s.high is None or sizes[s.name] <= s.high) for s in self.symbols.values()
+            s.least <= sizes[s.name] and (s.high is None or sizes[s.name] <= s.high) for s in self.symbols.values()
         )
 
     def axis_name(self, leaf: int, axis: int) -> str:
@@ -123,12 +129,12 @@ def _add_axis(shapes: Shapes, leaf: int, axis: int, dim: Any) -> None:
             return
         # Axes of one name are equal, unless the example shows that the name was used loosely.
         name = where if name in shapes.symbols and shapes.symbols[name].example != size else name
-        symbol, form = Symbol(name, size, max(dim.min or 1, 1), dim.max, False, is_auto), Linear(name)
+        symbol, form = Symbol(name, size, max(dim.min or 1, 1), dim.max, False, is_auto, dim.min == 0), Linear(name)
     elif isinstance(dim, Dim):
         root, scale, offset = torch_private.linear_form(dim)
         form = Linear(root.__name__, scale, offset)
-        # A minimum of 0 is torch's default, not a promise of empty inputs.
-        symbol = Symbol(form.symbol, (size - offset) // scale, max(root.min, 1), torch_private.upper_bound(root), True)
+        low, high = max(root.min, 1), torch_private.upper_bound(root)
+        symbol = Symbol(form.symbol, (size - offset) // scale, low, high, True, may_be_empty=root.min == 0)
         known = shapes.symbols.get(form.symbol, symbol)
         if form.at({form.symbol: known.example}) != size:
             raise InputError(f"dynamic_shapes says that {where} is {form}, but it is {size} in the example")

@@ -109,7 +109,7 @@ class InputSpace:
                 traits |= {Trait.STRAY} if jitter and link.exact else set()
         for symbol in self.shapes.symbols.values():
             size = sizes[symbol.name]
-            if size < symbol.low or (symbol.high is not None and size > symbol.high):
+            if size < (symbol.least if fixed else symbol.low) or (symbol.high is not None and size > symbol.high):
                 return None
 
         tensors = [index for index, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
@@ -122,6 +122,7 @@ class InputSpace:
         draw = Draw(choices, shapes, self.thresholds(), self.marks(), generator, traits)
         draw.mimics = mimic or (self.is_picky and not choices.one_in("own values", 4))
         draw.is_silent, draw.ids = choices.one_in("silent", 60), sorted(self.constants.ids)
+        draw.sentinels = sorted(self.constants.sentinels)
         has_floats, borrowed = False, set()
         # Lengths and masks come first: they say where the floats are padding.
         for index in sorted(self.values, key=lambda index: isinstance(self.values[index], Floats)):

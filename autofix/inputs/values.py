@@ -34,6 +34,8 @@ class Draw:
     """Whether every float is zero."""
     ids: Sequence[int] = ()
     """Integers that the model holds in tensors."""
+    sentinels: Sequence[float] = ()
+    """Huge floats that the code compares with."""
     borrows: bool = False
     """Whether the tensor being drawn has taken values from the example."""
     _places: dict[tuple[bool, int, int], torch.Tensor] = field(default_factory=dict)
@@ -142,7 +144,8 @@ class Floats(Values):
 
     def on_threshold(self, draw: Draw, shape: Shape) -> torch.Tensor:
         draw.traits.add(Trait.THRESHOLD)
-        threshold = torch.tensor(self._threshold(draw), dtype=torch.float64)
+        constant = draw.choices.pick(f"{self.name} threshold", [*draw.thresholds, *draw.sentinels, *draw.sentinels])
+        threshold = torch.tensor(constant, dtype=torch.float64)
         share = draw.choices.pick(f"{self.name} share", (1, 0.3, 0.3))
         rest = self.ordinary(draw, shape).double()
         if draw.choices.one_in(f"{self.name} peak", 2):
@@ -168,8 +171,9 @@ class Floats(Values):
         values = self.ordinary(draw, shape).contiguous()
         if values.numel():
             draw.traits.add(Trait.NON_FINITE)
-            place = torch.randint(values.numel(), (), generator=draw.generator)
-            values.view(-1)[place] = draw.choices.pick(f"{self.name} fill", NON_FINITE)
+            count = 1 if draw.uniform(()) < 0.5 else 2 + values.numel() // 4
+            places = torch.randint(values.numel(), (count,), generator=draw.generator)
+            values.view(-1)[places] = draw.choices.pick(f"{self.name} fill", NON_FINITE)
         return values
 
     def _threshold(self, draw: Draw) -> float:
@@ -242,6 +246,7 @@ class Integers(Values):
     def at_constants(self, draw: Draw, shape: Shape) -> torch.Tensor:
         """Values on a constant of the code, or on a multiple of it, give or take one."""
         constant = int(draw.choices.pick(f"{self.name} constant", [*draw.ids, *draw.thresholds]))
+        constant = max(min(constant, 2**62), -(2**62))
         most = max(self.ceiling // max(abs(constant), 1), 1) if draw.choices.one_in(f"{self.name} multiples", 2) else 1
         values = constant * torch.randint(1, most + 1, shape, generator=draw.generator)
         if not draw.choices.one_in(f"{self.name} exact", 3):

@@ -27,7 +27,7 @@ def _tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
 def contents(module: nn.Module) -> dict[str, list[Any]]:
     """Return the tensors and plain values in each attribute of each submodule, by the attribute's path."""
     return {
-        f"{path}.{name}".lstrip("."): _leaves(value)
+        f"{path}.{name}".lstrip("."): leaves_of(value)
         for path, part in module.named_modules()
         for table in _tables(part)
         for name, value in table.items()
@@ -35,7 +35,7 @@ def contents(module: nn.Module) -> dict[str, list[Any]]:
     }
 
 
-def _leaves(value: Any) -> list[Any]:
+def leaves_of(value: Any) -> list[Any]:
     found = []
     for item in reachable([value]):
         members = [*item, *item.values()] if isinstance(item, dict) else item

@@ -8,6 +8,7 @@ import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from types import FrameType
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ from autofix.running.cost import Cost, Estimator, Meter
 from autofix.running.reference import Reference, eager_failure
 from autofix.running.runner import Outcome, Runner
 from autofix.running.stand_ins import Replay
+from autofix.source.files import FunctionId
 from autofix.source.patchset import PatchSet
 from autofix.targets import target_of
 
@@ -62,6 +64,8 @@ class Suite:
         self._observed = reference.budget.scaled(OBSERVED, 3)
         self._spent_on_large = 0.0
         self.calls, self.constants = CallGraph(), Constants()
+        self.globals: dict[str, dict[str, Any]] = {}
+        """The live globals of each file whose code ran."""
         self.cases: list[Case] = []
         self.rejected: list[Case] = []
         """Inputs that the original's own `raise` or `assert` turns away."""
@@ -255,7 +259,11 @@ class Suite:
 
     def _recording(self, runner: Runner) -> contextlib.AbstractContextManager[None]:
         calls = self.calls if runner is self.reference.run else CallGraph()  # of a rewrite, only the constants count
-        return calls.recording(self.constants.read_frame, runner.held)
+        return calls.recording(self._read_frame, runner.held)
+
+    def _read_frame(self, key: FunctionId, frame: FrameType) -> None:
+        self.globals.setdefault(key.path, frame.f_globals)
+        self.constants.read_frame(key, frame)
 
     def add(self, sample: Sample, meter: Meter | None = None) -> Case | None:
         """Keep the input if the original accepts it."""

@@ -12,9 +12,11 @@ from typing import Any
 from autofix.diagnose import divergence
 from autofix.diagnose.early_stop import is_merely_tiny
 from autofix.diagnose.export import Program, export
-from autofix.diagnose.frozen import dropped_handlers, formatted_sizes, frozen_tests
+from autofix.diagnose.frozen import formatted_sizes, frozen_tests
+from autofix.diagnose.handlers import dropped_handlers
 from autofix.diagnose.obstacle import Kind, Obstacle, StaleCode
 from autofix.diagnose.replay import failing_node
+from autofix.diagnose.strides import writes_by_strides
 from autofix.errors import RepairError, is_debugging, raise_shortage
 from autofix.inputs.sample import Sample
 from autofix.inputs.shapes import read_shapes
@@ -33,6 +35,7 @@ from autofix.targets.base import LOOP_OPERATORS, Target, all_nodes, operator_of
 from autofix.torch_private import summary
 from autofix.verification.boundaries import on_boundaries
 from autofix.verification.devices import Elsewhere, compare_elsewhere
+from autofix.verification.empty import add_empty_inputs
 from autofix.verification.functions import Alone, FunctionFuzzer
 from autofix.verification.sweep import other_sizes
 from autofix.verification.verifier import Excused, Failure, Verifier
@@ -207,6 +210,7 @@ class Examiner:
             self._counts |= zip(new, exercise(suite, new))
             alone = FunctionFuzzer(job, suite, builder).run() if is_patched else alone
             self._sweep(program, is_patched)
+            add_empty_inputs(suite, program, self.verifier())
             failure = verifier.program(program, suite.cases[known:], excused)
         if failure:
             return Finding(self._explain(attempt, program, failure), failure)
@@ -227,6 +231,7 @@ class Examiner:
             frozen_tests(suite, attempt.patches, excused.samples),
             dropped_handlers(suite, attempt.patches),
             formatted_sizes(suite, attempt.patches),
+            writes_by_strides(suite, attempt.patches, program.exported),
         )
         frozen = list(itertools.islice(unseen, 1))
         doubts = [*attempt.doubts(self._target), *(str(each.public(attempt.patches)) for each in frozen)]

@@ -80,7 +80,10 @@ def _forced_runs(
         return 0
     cases = [Case(sample, reference.outcome(sample)) for sample in samples]
     verifier = Verifier(reference, suite.shapes.names, job.rtol, job.atol)
-    in_graph = held and with_outcomes(held.lowered, attempt.patches, watched.function, in_repair)
+    # A back end may read an operator otherwise than torch does, so it must run the forced branch itself.
+    target = suite.target if job.sizes == "exact" else suite.target.before_padding()
+    graph = held.lowered if held and target.name == "export" else None
+    in_graph = graph and with_outcomes(graph, attempt.patches, watched.function, in_repair)
     if in_graph and not verifier.eager(in_graph, cases):
         return len(cases)
     # A nested operator, or a test that export saw as a plain value, is forced in the source and exported anew.
@@ -89,7 +92,7 @@ def _forced_runs(
         edit.replace(call.args[0], f"torch.full((), {outcome})")
     patches = edit.applied_to(attempt.patches)
     build, example = Builder(suite.reference.copy, suite.calls, patches).build, reference.example.to(job.home)
-    program = export(build, example, attempt.spec, job, suite.target.before_padding(), patches, suite)
+    program = export(build, example, attempt.spec, job, target, patches, suite)
     return len(cases) if isinstance(program, Program) and not verifier.program(program, cases, Excused()) else 0
 
 

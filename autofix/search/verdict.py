@@ -151,7 +151,7 @@ def describe_evidence(
     report: Report, job: Job, suite: Suite, compared: str, largest_error: float, elsewhere: Elsewhere, excused: Excused
 ) -> None:
     report.size_ranges = suite.ranges()
-    report.declared_ranges = {name: (symbol.low, symbol.high) for name, symbol in suite.shapes.symbols.items()}
+    report.declared_ranges = {name: (symbol.least, symbol.high) for name, symbol in suite.shapes.symbols.items()}
     report.notes += [
         f"compared under torch.autocast({device!r}, {torch.get_autocast_dtype(device)}); a .pt2 file does not record "
         "that, so run it under the same"

@@ -14,11 +14,12 @@ from torch import nn
 from autofix import progress
 from autofix.diagnose.export import Program
 from autofix.inputs.sample import Sample, Trait, describe
-from autofix.running.compare import Comparison, Difference, Noise, flatten
+from autofix.running.compare import Comparison, Difference, Noise, flatten, no_noise
 from autofix.running.reference import Reference
 from autofix.running.runner import Outcome, Runner
 from autofix.running.suite import Case
 from autofix.source.files import FunctionId
+from autofix.targets.base import all_nodes, operator_of
 from autofix.torch_private import summary
 
 GRADIENT_INPUTS = 12
@@ -139,7 +140,7 @@ class Verifier:
         runner, title = self.reference.runner(program.run), program.target.title
         for sample in () if program.target.keeps_checks else [*excused.tiny, *(each.sample for each in excused.empty)]:
             failure = self.check(title, runner, sample, effects=False)
-            if failure and failure.error is None and not self._is_undefined(Case(sample, None)):
+            if failure and failure.error is None and not self.is_undefined(Case(sample, None)):
                 shown, found = describe(sample, self._names), failure.difference
                 return [f"{title} does not refuse an input that is excluded: {found.output} {found.text} on {shown}"]
         return []
@@ -160,9 +161,12 @@ class Verifier:
         for case in progress.counted(f"comparing the {stage}", cases):
             traits = case.sample.traits
             failure = self.check(stage, runner, case.sample, case.cached, effects)
+            may_be_excused = (failure and failure.error is None) or case.sample in self.unjudged
+            if may_be_excused and not effects and (own := self._back_ends_own(stage, runner, program, case.sample)):
+                return own
             if failure is None:
                 continue
-            if failure.error is None and traits & {Trait.EMPTY, Trait.STRAY} and self._is_undefined(case):
+            if failure.error is None and traits & {Trait.EMPTY, Trait.STRAY} and self.is_undefined(case):
                 excused.empty += [failure] * (Trait.STRAY not in traits)
             elif failure.error is None:
                 # torch's own decompositions treat NaN and exact ties a little differently from its kernels.
@@ -177,7 +181,23 @@ class Verifier:
                 return failure
         return None
 
-    def _is_undefined(self, case: Case) -> bool:
+    def _back_ends_own(self, stage: str, runner: Runner, program: Program, sample: Sample) -> Failure | None:
+        """Return a difference in integers or shapes that torch's program does not have, which is then no noise."""
+        may_tie = any(operator_of(node) in ("topk", "sort") for node in all_nodes(program.lowered))
+        # Neither the order of ties nor the integer that NaN becomes is specified.
+        if may_tie or sample.traits & {Trait.NON_FINITE, Trait.EMPTY}:
+            return None
+        runs = self.reference.outcome(sample), self.reference.runner(program.decomposed)(sample), runner(sample)
+        if any(each.error is not None for each in runs):
+            return None
+        want, *others = (flatten(each.result) for each in runs)
+        if any(isinstance(each, torch.Tensor) and not each.isfinite().all() for each in want.values()):
+            return None
+        in_torch, found = (_discrete_difference(each, want) for each in others)
+        retry = functools.partial(self._back_ends_own, stage, runner, program)
+        return Failure(stage, sample, found, retry) if found and not in_torch else None
+
+    def is_undefined(self, case: Case) -> bool:
         """Attention over no keys is NaN in torch's fused kernels, and 0 in the programs that it exports."""
         results = flatten((case.cached or self.reference.outcome(case.sample)).result).values()
         return any(isinstance(each, torch.Tensor) and each.isnan().any() for each in results)
@@ -227,6 +247,16 @@ class Verifier:
             chosen = sorted(chosen, key=Sample.elements)[: self.reference.budget.scaled(2 * GRADIENT_INPUTS, 1)]
         chosen = chosen[:GRADIENT_INPUTS] + chosen[GRADIENT_INPUTS:][-GRADIENT_INPUTS:]
         return next(filter(None, map(check, progress.counted("comparing gradients", chosen))), None)
+
+
+def _discrete_difference(got: dict[str, Any], want: dict[str, Any]) -> Difference | None:
+    for place, expected in want.items():
+        value = got.get(place)
+        if isinstance(value, torch.Tensor) and isinstance(expected, torch.Tensor):
+            is_discrete = value.shape != expected.shape or not (expected.is_floating_point() or expected.is_complex())
+            if is_discrete and (found := Comparison().difference(value, expected, no_noise, place)):
+                return found
+    return None
 
 
 def _some_parameters(module: nn.Module) -> dict[str, torch.Tensor]:

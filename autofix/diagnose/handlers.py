@@ -1,0 +1,133 @@
+"""Finds handlers that carry on after an error which depends on the input. A program has no handlers."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from autofix.analysis.liveness import carries_on
+from autofix.analysis.purity import resolver
+from autofix.diagnose.divergence import executed_functions
+from autofix.diagnose.obstacle import Kind, Obstacle
+from autofix.observe.facts import Facts, facts_of
+from autofix.observe.operations import Raising
+from autofix.rebuild.builder import Builder
+from autofix.running.suite import Suite
+from autofix.source.files import FunctionId
+from autofix.source.locate import frame_of
+from autofix.source.patchset import PatchSet
+
+Errors = tuple[type[Exception], ...]
+_OF_OPERATORS: Errors = (RuntimeError, IndexError, torch.linalg.LinAlgError)
+_OF_NUMBERS: Errors = (ZeroDivisionError, OverflowError, ValueError, KeyError, IndexError)
+_NEVER_RAISE = (math.isnan, math.isinf, math.isfinite, math.isclose, math.tanh, math.atan, math.atan2, math.fabs)
+
+
+@dataclass(frozen=True)
+class _Guarded:
+    """The body of a `try`, or of `with suppress(...)`, and the errors after which the function carries on."""
+
+    key: FunctionId
+    body: Sequence[ast.stmt]
+    kinds: tuple[type, ...]
+
+    def catches(self, errors: Errors) -> bool:
+        return any(issubclass(error, self.kinds) for error in errors)
+
+
+def dropped_handlers(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:
+    """Yield each block that carries on after an operator, or Python's arithmetic, has raised on some values."""
+    blocks = list(_guarded(suite, patches))
+    for block in (each for each in blocks if each.catches(_OF_OPERATORS)):
+        if found := _raising_operator(suite, patches, block):
+            yield _obstacle(found, block)
+    # A fix turns arithmetic that raises into operators that do not, so this looks at the author's code.
+    for block in (each for each in _guarded(suite, PatchSet()) if each.catches(_OF_NUMBERS)):
+        if found := _raising_arithmetic(suite, block, block.key, block.body, {block.key}):
+            patch, line = patches.patch(block.key.path), block.body[0].lineno
+            alike = [each for each in blocks if each.key.path == block.key.path]
+            shown = min(alike, key=lambda each: abs(patch.original_line(each.body[0].lineno) - line), default=None)
+            yield _obstacle(found, shown)
+
+
+def _obstacle(code: str, block: _Guarded | None) -> Obstacle:
+    frames = (frame_of(block.key, block.body[0]),) if block else ()
+    return Obstacle(Kind.MISMATCH, f"`{code}` may raise on some values, and export drops this handler", frames)
+
+
+def _guarded(suite: Suite, patches: PatchSet) -> Iterator[_Guarded]:
+    for key, function in executed_functions(suite, patches).items():
+        for node in (each for each in ast.walk(function) if isinstance(each, ast.Try | ast.With)):
+            resolve = resolver(vars(builtins) | suite.globals.get(key.path, {}))
+            if isinstance(node, ast.Try):
+                named = [each.type or ast.Name("Exception") for each in node.handlers if carries_on(each)]
+            else:
+                calls = (each.context_expr for each in node.items if isinstance(each.context_expr, ast.Call))
+                named = [kind for call in calls if resolve(call.func) is contextlib.suppress for kind in call.args]
+            values = [resolve(part) for each in named for part in getattr(each, "elts", [each])]
+            kinds = [kind for each in values for kind in (each if isinstance(each, tuple) else [each])]
+            # What cannot be looked up may be any error.
+            yield _Guarded(key, node.body, tuple(each if isinstance(each, type) else Exception for each in kinds))
+
+
+def _raising_operator(suite: Suite, patches: PatchSet, block: _Guarded) -> str:
+    runner = suite.reference.runner(Builder(suite.reference.copy, suite.calls, patches).build())
+    lines = range(block.body[0].lineno, (block.body[-1].end_lineno or 0) + 1)
+    for case in [*suite.observed[:1], *suite.witnesses]:
+        runner(case.sample, watch := Raising(runner.held, block.key.path, lines))
+        if watch.found:
+            return watch.found
+    return ""
+
+
+def _raising_arithmetic(
+    suite: Suite, block: _Guarded, key: FunctionId, body: Sequence[ast.stmt], seen: set[FunctionId]
+) -> str:
+    """Return the code in the body, or in a function that it calls, that may raise one of the block's errors."""
+    nodes = [node for statement in body for node in ast.walk(statement)]
+    for node in (each for each in nodes if isinstance(each, ast.BinOp | ast.AugAssign | ast.Call | ast.Subscript)):
+        facts = facts_of(suite, PatchSet(), key)
+        errors, operands = _risk(node, facts, PatchSet().function(key))
+        # A handler of every error is seldom meant for a size.
+        is_aimed = not block.catches((Exception,))
+        is_traced = (facts.follows_data(each) or (is_aimed and not facts.is_static(each)) for each in operands)
+        if block.catches(errors) and any(is_traced):
+            return ast.unparse(node)
+    called = {(key, ast.unparse(node.func)) for node in nodes if isinstance(node, ast.Call)}
+    for callee, function in executed_functions(suite, PatchSet()).items():
+        if callee not in seen and called & suite.calls.callers.get(callee, set()):
+            seen.add(callee)
+            if found := _raising_arithmetic(suite, block, callee, function.body, seen):
+                return found
+    return ""
+
+
+def _risk(node: ast.AST, facts: Facts, function: Any) -> tuple[Errors, list[ast.expr]]:
+    """Return the errors that Python may raise here, and the numbers that decide whether it does."""
+    match node:
+        case ast.BinOp(_, ast.Div() | ast.FloorDiv() | ast.Mod(), right) if not facts.is_tensor(node):
+            return (ZeroDivisionError,), [right]
+        case ast.AugAssign(_, ast.Div() | ast.FloorDiv() | ast.Mod(), right) if not facts.is_tensor(right):
+            return (ZeroDivisionError,), [right]
+        case ast.BinOp(left, ast.Pow(), right) if not facts.is_tensor(node):
+            return (ZeroDivisionError, OverflowError), [left, right]
+        case ast.Call(callee, operands):
+            found = facts.resolve(callee)
+            if any(found is each for each in (int, round)):
+                return (ValueError, OverflowError), [each for each in operands if not facts.is_integral(each)]
+            is_math = getattr(found, "__module__", "") == "math" and found not in _NEVER_RAISE
+            if is_math or found is divmod or found is pow:
+                return (ZeroDivisionError, OverflowError, ValueError), operands
+        case ast.Subscript(table, index, ast.Load()) if facts.is_a(table, dict | list | tuple):
+            stores = (each for each in ast.walk(function) if isinstance(getattr(each, "ctx", None), ast.Store))
+            # In a cache, a miss only costs time.
+            if not any(isinstance(each, ast.Subscript) and ast.dump(each.value) == ast.dump(table) for each in stores):
+                return (KeyError if facts.is_a(table, dict) else IndexError,), [index]
+    return (), []
