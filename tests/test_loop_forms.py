@@ -64,7 +64,9 @@ AT_ONCE = {
             mask[i, :n] = True
         return mask
     """),
-    "repeated rows": (COUNTS, "return torch.cat([self.linear(row).repeat(n, 1) for row, n in zip(x, lengths.tolist())])"),
+    "repeated rows": (COUNTS, """
+        return torch.cat([self.linear(row).repeat(n, 1) for row, n in zip(x, lengths.tolist())])
+    """),
     "ranges of a step": (ROWS, """
         return pad_sequence([x[start : start + 3] for start in range(0, x.shape[0], 3)], batch_first=True)
     """),
@@ -125,7 +127,7 @@ SCANS = {
 
 def loop_operators(load, given, source, pattern):
     if "def forward" not in source:
-        source = f"def forward(self, {given[0]}):" + (source if "\n" in source else f" {source}")
+        source = f"def forward(self, {given[0]}):" + (source if "\n" in source else f"\n    {source}")
     job = job_for(load, source, *given[1:], LAYERS)
     fixed = autofix.repair(**job, examples=20)
     report, inputs = autofix.report(fixed), OTHER[given]()

@@ -48,6 +48,8 @@ class Pattern:
     """The pattern is asked only about a blocker that has one of its `kinds` and one of these causes."""
     emits: ClassVar[tuple[str, ...]] = ()
     """`LOOP` or `COND` of `autofix.rewrite.toolkit`, which steer the choice for a back end."""
+    slower_than: ClassVar[tuple[str, ...]] = ()
+    """The patterns whose result would be faster. The report says why they declined."""
     works_at_source: ClassVar[bool] = False
     """Whether its sites are the obstacle's `sources`, which come first, and not the frames of the stack."""
     examples: ClassVar[tuple[Example, ...]]

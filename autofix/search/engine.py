@@ -152,6 +152,8 @@ class Engine:
             for edit in pattern.rewrite(site):
                 if reasons := [self._lacking[each] for each in pattern.emits if each in self._lacking]:
                     raise Decline(reasons[0])
+                faster = (name for name in pattern.slower_than if name in ending.declined)
+                edit.notes += [f"{name} would be faster here, but {ending.declined[name]}" for name in faster]
                 candidate = ending.attempt.extended(pattern, site, edit, signature)
                 site.forget_names()
                 state = (

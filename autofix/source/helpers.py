@@ -64,15 +64,16 @@ def _signature(template: str) -> ast.arguments:
 
 @functools.cache
 def _optional(template: str) -> dict[str, str]:
-    """Return the default of each parameter that has one, is never rebound, and would leave no `x[:0]` or `x + 0`."""
+    """Return the default of each parameter that would keep it, and would leave no `x[:0]` or `x + 0`."""
     given, nodes = _signature(template), list(ast.walk(ast.parse(template)))
     pairs = [*zip(given.args[::-1], given.defaults[::-1]), *zip(given.kwonlyargs, given.kw_defaults)]
     defaults = {each.arg: ast.unparse(default).replace("'", '"') for each, default in pairs if default}
     defaults |= {given.vararg.arg: "()"} if given.vararg else {}
-    bindings = [node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
+    tests = {inner: ast.unparse(node.test) for node in nodes if isinstance(node, ast.If) for inner in ast.walk(node)}
+    stores = (node for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
+    bindings = [node.id for node in stores if tests.get(node) != f"{node.id} is not None"]
     bindings += [node.arg for node in nodes if isinstance(node, ast.arg)]
-    guarded = {inner for node in nodes if isinstance(node, ast.If) for inner in ast.walk(node)}
-    sums = (node for node in nodes if isinstance(node, ast.Slice | ast.BinOp) and node not in guarded)
+    sums = (node for node in nodes if isinstance(node, ast.Slice | ast.BinOp) and node not in tests)
     bindings += [each.id for node in sums for each in ast.iter_child_nodes(node) if isinstance(each, ast.Name)]
     return {name: code for name, code in defaults.items() if bindings.count(name) == 1}
 

@@ -27,7 +27,7 @@ from autofix.patterns.ragged.representation import (
     Zipped,
 )
 from autofix.patterns.ragged.representation import bindings as pairs_of
-from autofix.patterns.ragged.resolver import Resolver
+from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of
 from autofix.patterns.ragged.vectorise import Vectoriser
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site, atom
@@ -169,7 +169,15 @@ class Evaluator:
             return {}
         if isinstance(node, (*COMPREHENSIONS, ast.Lambda, ast.NamedExpr)):
             raise Decline(f"`{ast.unparse(node)}` has variables of its own")
-        rules = (self._variable, self._metadata, self._listed, self.cuts.value, self._number, self._reduction)
+        rules = (
+            self._variable,
+            self._metadata,
+            self._listed,
+            self.cuts.value,
+            self._number,
+            self._reduction,
+            self._cat,
+        )
         if isinstance(node, ast.expr) and (found := next(filter(None, (rule(node) for rule in rules)), None)):
             return {node: found}
         parts = {child: self._leaves(child) for child in ast.iter_child_nodes(node)}
@@ -233,6 +241,14 @@ class Evaluator:
         if (reduction := reduction_of(self.site, node)) and _level(self._leaves(reduction.operand)) is Level.PACKED:
             packed = self.value(reduction.operand)
             return reduced(self.program, reduction, packed) if packed.axis in reduction.axes else None
+        return None
+
+    def _cat(self, node: ast.expr) -> Batched | None:
+        match node:
+            case ast.Call(_, [ast.List(parts) | ast.Tuple(parts), *_]) if self.site.calls(node, *CATS):
+                axis, values = axis_of(self.site, node), [self.value(part) for part in parts]
+                if axis is not None and all(value.level is Level.EACH for value in values):
+                    return Batched(f"torch.cat([{', '.join(x.code for x in values)}], {axis + 1})", Level.EACH)
         return None
 
     def _broadcast(self, node: ast.AST, parts: Mapping[ast.AST, Leaves]) -> Leaves:

@@ -27,6 +27,7 @@ class LoopToWhile(Pattern):
     name = "loop-to-while"
     rank = 600
     emits = (LOOP,)
+    slower_than = ("all-at-once", "loop-to-scan")
     examples = (
         Example(
             """

@@ -72,18 +72,18 @@ def _loop(step, state, fixed=(), count=None, test=None, written=0, start=0, sett
         copies = _unboxed(_fresh(state)) if NEEDS.numbers else _fresh(state)
         state = _settled(state, step(start if count is None else _unbacked(start), *copies, *fixed))
     if count is not None:
-        limit = torch.scalar_tensor(count, dtype=torch.long)
+        count = torch.scalar_tensor(count, dtype=torch.long)
     if NEEDS.fixed:
         constants = _fresh(fixed)
 
     def goes_on(index, state):
         if test is None:
-            return index >= 0 if count is None else index < limit
+            return index >= 0 if count is None else index < count
         if NEEDS.fixed:
             state = (*state, *constants)
         flag = test(*(_unboxed(state) if NEEDS.numbers else state))
         flag = flag.reshape(()) if isinstance(flag, torch.Tensor) else torch.scalar_tensor(flag, dtype=torch.bool)
-        return flag if count is None else flag & (index < limit)
+        return flag if count is None else flag & (index < count)
 
     def body(index, state):
         position = index.item()
@@ -109,15 +109,15 @@ def _stack_loop(step, state, count=None, test=None):
             rows.append(row)
         return *state, torch.stack(rows)
     if count is not None:
-        limit = torch.scalar_tensor(count, dtype=torch.long)
         torch._check(count >= 1)
+        size, count = count, torch.scalar_tensor(count, dtype=torch.long)
 
     def goes_on(index, state, *_):
         if test is None:
-            return index < limit
+            return index < count
         flag = test(*(_unboxed(state) if NEEDS.numbers else state))
         flag = flag.reshape(()) if isinstance(flag, torch.Tensor) else torch.scalar_tensor(flag, dtype=torch.bool)
-        return flag if count is None else flag & (index < limit)
+        return flag if count is None else flag & (index < count)
 
     def body(index, state, *buffers):
         position = index.item()
@@ -127,8 +127,8 @@ def _stack_loop(step, state, count=None, test=None):
 
     *state, first = step(0, *state)
     start = torch.ones((), dtype=torch.long), _fresh(state)
-    size = torch.while_loop(goes_on, body, start)[0].item() if count is None else count
-    if count is None:
+    if count is None:  # a first pass counts the rows
+        size = torch.while_loop(goes_on, body, start)[0].item()
         torch._check(size >= 1)
     used, state, rows = torch.while_loop(goes_on, body, (*start, _fresh(first.expand(size, *first.shape))))
     if count is not None and test is not None:
@@ -283,18 +283,18 @@ def _resizing(run, sizes, step, state, test=None):
     """Call `run` for state whose size changes. `sizes` maps its place to the axis, and the largest size there."""
     if not torch.compiler.is_exporting():
         return run(step, state, test)
+    empty = {at: (d, state[at].new_zeros(n, *state[at].movedim(d, 0).shape[1:])) for at, (d, n) in sizes.items()}
 
-    def padded(x, axis, size):
-        buffer, places = x.new_zeros(*x.shape[:axis], size, *x.shape[axis + 1 :]), torch.arange(x.shape[axis])
-        return buffer.index_copy(axis, places.to(x.device), x), torch.scalar_tensor(x.shape[axis], dtype=torch.long)
+    def padded(x, axis, buffer):
+        filled = buffer.index_copy(0, torch.arange(x.shape[axis], device=x.device), x.movedim(axis, 0))
+        return filled, torch.scalar_tensor(x.shape[axis], dtype=torch.long)
 
-    def trimmed(pair, axis, _):
-        buffer, length = pair[0], pair[1].item()
-        torch._check(length >= 0)
-        return buffer.index_select(axis, torch.arange(length, device=buffer.device))
+    def trimmed(pair, axis, buffer):
+        torch._check((length := pair[1].item()) >= 0)
+        return pair[0].movedim(0, axis).index_select(axis, torch.arange(length, device=buffer.device))
 
     def each(change, values):
-        return tuple([change(x, *sizes[place]) if place in sizes else x for place, x in enumerate(values)])
+        return tuple([change(x, *empty[at]) if at in empty else x for at, x in enumerate(values)])
 
     goes_on = test and (lambda *values: test(*each(trimmed, values)))
     return each(trimmed, run(lambda i, *x: each(padded, step(i, *each(trimmed, x))), each(padded, state), goes_on))

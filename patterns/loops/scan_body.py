@@ -140,11 +140,8 @@ class ScanBody:
                 if any(len({value.shape for value in run}) > 1 for run in self._facts.runs(item)):
                     raise Decline(f"`{ast.unparse(item)}` differs in size between iterations")
                 row = self._site.fresh(f"{read(statement)[0]}_row")
-                is_shared = isinstance(item, ast.Name) or any(each.is_view for each in self._facts.values(item))
-                value = self._code(item, renamed)
-                code.append(
-                    f"{row} = {atom(value)}.clone()" if is_shared or item in self._hoisted else f"{row} = {value}"
-                )
+                value, is_new = self._code(item, renamed), isinstance(item, ast.BinOp) and item not in self._hoisted
+                code.append(f"{row} = {value}" if is_new else f"{row} = {atom(value)}.clone()")
                 self.outputs.append(Output(statement, row, flag))
             elif isinstance(statement, ast.If) and not self._facts.is_static(statement.test):
                 code += self._both_branches(statement, renamed, flag)

@@ -98,7 +98,8 @@ def _unbatch_segments(batch, lengths, dim, total):
 
 def _by_length(attend, lengths, tensors, dims, axis):
     """Call `attend(lengths, *batches)` on groups of segments of like length, and join its results along `axis`."""
-    lengths, total = lengths.to(tensors[0].device), tensors[0].shape[dims[0]]
+    lengths = lengths.to(tensors[0].device)
+    torch._check(((lengths.sum() == tensors[0].shape[dims[0]]) & (lengths.min() >= 0)).long().item() > 0)
     starts, rows = lengths.cumsum(0) - lengths, [x.movedim(dim, 0) for x, dim in zip(tensors, dims)]
     rows = [torch.cat([x, x.new_zeros(1, *x.shape[1:])]) for x in rows]  # the added row is the padding
 
@@ -108,7 +109,7 @@ def _by_length(attend, lengths, tensors, dims, axis):
         torch._check(chosen.shape[0] >= 1)
         torch._check(longest >= 2)  # attention cannot broadcast a mask over a length that may be 1
         place = torch.arange(longest, device=lengths.device)
-        index = torch.where(place < lengths[chosen][:, None], starts[chosen][:, None] + place, total)
+        index = torch.where(place < lengths[chosen][:, None], starts[chosen][:, None] + place, lengths.sum())
         batches = [x.index_select(0, index.flatten()).unflatten(0, index.shape) for x in rows]
         result = attend(lengths[chosen], *[x.movedim(1, dim + 1) for x, dim in zip(batches, dims)])
         return torch.where(2 * lengths >= top, 0, lengths).max(), (index,), result.movedim(axis + 1, 1)
@@ -118,7 +119,7 @@ def _by_length(attend, lengths, tensors, dims, axis):
         return top, joined.index_put(index, result)
 
     top, index, result = group(lengths.max())
-    joined = result.new_zeros(total + 1, *result.shape[2:]).index_put(index, result)
+    joined = result.new_zeros(rows[0].shape[0], *result.shape[2:]).index_put(index, result)
     return torch.while_loop(lambda top, _: top > 0, body, (top, joined))[1][:-1].movedim(0, axis)
 
 
