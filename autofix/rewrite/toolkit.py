@@ -21,7 +21,7 @@ from autofix.running.suite import OBSERVED, Case
 from autofix.source.files import FunctionId
 from autofix.source.helpers import NEEDS
 from autofix.source.layout import block, branch_comments, call_code, lines
-from autofix.source.locate import extent, function_of
+from autofix.source.locate import Frame, extent, frame_of, function_of
 from autofix.source.sizes import size_code
 from autofix.targets.base import COND, LOOP
 from autofix.targets.tensorrt import MAX_RANK
@@ -43,6 +43,7 @@ __all__ = [
     "Case",
     "Comparison",
     "ExportWatch",
+    "Frame",
     "FunctionId",
     "ITEMS_KEPT",
     "LOOP",
@@ -63,6 +64,7 @@ __all__ = [
     "extent",
     "find_rare_outcomes",
     "forced",
+    "frame_of",
     "function_of",
     "guards_at_failure",
     "is_dynamic",

@@ -193,7 +193,7 @@ class Examiner:
     def compare(self, attempt: Attempt, program: Program) -> Finding:
         job, suite, builder = self._job, self._suite, self.builder(attempt)
         suite.aim_at(program.guards.numbers())
-        has_loop = any(operator_of(node) in LOOP_OPERATORS for node in all_nodes(program.lowered))
+        has_loop = any(operator_of(node) in (*LOOP_OPERATORS, "_add_batch_dim") for node in all_nodes(program.exported))
         verifier, excused = self.verifier(), Excused()
         known, is_patched, alone = len(suite.cases), suite.is_changed_by(attempt.patches), Alone()
         if not is_patched:

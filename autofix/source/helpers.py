@@ -33,9 +33,11 @@ def used_helpers(templates: Mapping[str, str], tree: ast.Module, needs: frozense
     users: list[ast.AST] = [node for node in tree.body if getattr(node, "name", None) not in templates]
     found: dict[str, str] = {}
     # A template stands after those that it calls, so each one's callers are known by its turn.
-    for name, template in reversed(templates.items()):
+    for name, template in reversed([*templates.items()]):
         nodes = [node for user in users for node in ast.walk(user)]
-        if mentions := [node for node in nodes if isinstance(node, ast.Name) and node.id == name]:
+        if any(isinstance(node, ast.Name) and node.id == name for node in nodes):
+            nodes += ast.walk(ast.parse(specialised(template, frozenset(), needs)))  # it may call itself
+            mentions = [node for node in nodes if isinstance(node, ast.Name) and node.id == name]
             calls = [node for node in nodes if isinstance(node, ast.Call) and node.func in mentions]
             unused = _unpassed(template, calls) if len(calls) == len(mentions) else frozenset()
             is_direct = len(calls) == len(mentions) and not any(name in code for code in found.values())
@@ -199,9 +201,10 @@ class _Folder(cst.CSTTransformer):
 
     def leave_IndentedBlock(self, old: cst.IndentedBlock, new: cst.IndentedBlock) -> Any:
         body: list[Any] = []
+        statement: Any
         for statement in new.body:
-            first, *rest = statement.body.body if _is_settled(statement) else [statement]  # type: ignore[attr-defined]
-            body += [first.with_changes(leading_lines=statement.leading_lines or first.leading_lines), *rest]  # type: ignore[attr-defined]
+            first, *rest = statement.body.body if _is_settled(statement) else [statement]
+            body += [first.with_changes(leading_lines=statement.leading_lines or first.leading_lines), *rest]
             if m.matches(body[-1], m.SimpleStatementLine([m.Return()])):
                 break
         return new.with_changes(body=body)

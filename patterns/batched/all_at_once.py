@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 from collections.abc import Callable, Iterator
 
 import torch
@@ -76,16 +77,23 @@ class AllAtOnce(Pattern):
         ),
     )
     after = """
+        def forward(self, x, lengths):
+            if torch.compiler.is_exporting():
+                owners = _owners(lengths, x)
+                return _per_segment("sum", _segment_softmax(self.linear(x), owners, lengths) * x, owners, lengths)
+            else:
+                pooled = [(self.linear(clip).softmax(0) * clip).sum(0) for clip in x.split(lengths.tolist())]
+                return torch.stack(pooled)
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         for call, items, resolver in consumers(site, torch.stack, pad_sequence, *CATS):
             if isinstance(items, Mapped) and site.runs_once(call):
-                yield from _best_form(lambda windows, given=(call, items, resolver): _joined(site, *given, windows))  # type: ignore[misc]
+                yield from _best_form(functools.partial(_joined, site, call, items, resolver))
                 return
-        for loop, items, resolver in blocked_loops(site):
-            if isinstance(loop, ast.For) and items and not jumps(loop.body, *JUMPS) and not loop.orelse:
-                yield from _best_form(lambda windows, given=(loop, items, resolver): _looped(site, *given, windows))  # type: ignore[misc]
+        for loop, source, resolver in blocked_loops(site):
+            if isinstance(loop, ast.For) and source and not jumps(loop.body, *JUMPS) and not loop.orelse:
+                yield from _best_form(functools.partial(_looped, site, loop, source, resolver))
 
 
 def _best_form(form: Callable[[bool], Edit]) -> Iterator[Edit]:

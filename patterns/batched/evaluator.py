@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -24,13 +23,13 @@ from autofix.patterns.ragged.representation import (
     Range,
     Reversed,
     Rows,
-    Zipped,
+    bindings,
+    is_plain_count,
 )
-from autofix.patterns.ragged.representation import bindings as pairs_of
 from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of
 from autofix.patterns.ragged.vectorise import Vectoriser
 from autofix.rewrite.pattern import Decline
-from autofix.rewrite.site import Site, atom
+from autofix.rewrite.site import atom
 
 Leaves = dict[ast.expr, Batched]
 """The largest parts of an expression that a rule has evaluated."""
@@ -74,7 +73,7 @@ class Evaluator:
     def enter(self, target: ast.expr, items: Items, hides_count: bool = True) -> None:
         if not self.count:
             self._count(items, hides_count)
-        values = [(part, source, self._item(source)) for part, source in pairs_of(target, items)]
+        values = [(part, source, self._item(source)) for part, source in bindings(target, items)]
         for part, source, value in values:
             if isinstance(getattr(source, "inner", source), Range | Counting):
                 self._counters.add(ast.unparse(part))
@@ -320,8 +319,8 @@ class Evaluator:
         leaves = {leaf: self._as_operand(leaf, value) for leaf, value in leaves.items()}
         code, given = self._apart(node, leaves)
         self._note_full_windows(code, given)
-        if self._direct(node):
-            return Batched(self._code(node, {leaf: atom(x.code) for leaf, x in leaves.items()}), Level.EACH)
+        if direct := self._direct(node, leaves):
+            return Batched(direct, Level.EACH)
         mapped, scope = f"torch.vmap(lambda {', '.join(given)}: {code})", self._scope_with(given)
         if takes_any_count(self.site, scope, f"{mapped}({', '.join(given)})", list(given)):
             return Batched(f"{mapped}({', '.join(value.code for value in given.values())})", Level.EACH)
@@ -337,12 +336,28 @@ class Evaluator:
         rows = {leaf: Batched(f"{atom(value.code)}.squeeze(1)", Level.PACKED) for leaf, value in leaves.items()}
         return Batched(f"{atom(self._closed(node, rows).code)}.unsqueeze(1)", Level.EACH)
 
-    def _direct(self, node: ast.expr) -> bool:
-        """Tell whether the code means the same with one more axis in front."""
+    def _direct(self, node: ast.expr, leaves: Leaves) -> str | None:
+        """Return the code as it stands, if it is elementwise and so means the same with one more axis in front."""
+        if node in leaves or not self.depends(node):
+            return leaves[node].code if node in leaves else self._code(node, {})
         match node:
-            case ast.Call(ast.Attribute(owner, method), [], []) if method in _POINTWISE:
-                return owner in self._leaves(owner) or self._direct(owner)
-        return False
+            case ast.Call(_, [_] | [], []) if (call := self.site.operation(node, *_POINTWISE)) and len(call.args) == 1:
+                operands = call.args
+            case ast.BinOp(left, ast.Add() | ast.Sub() | ast.Mult() | ast.Div() | ast.Pow(), right):
+                operands = [left, right]
+            case _:
+                return None
+        new, rank, tensors = {}, self.facts.rank(node), [each for each in operands if self.facts.is_tensor(each)]
+        for operand in operands:
+            if (code := self._direct(operand, leaves)) is None:
+                return None
+            is_batch = _level(self._leaves(operand)) is Level.EACH
+            missing = (rank or 0) - (self.facts.rank(operand) or 0) if is_batch else 0
+            new[operand] = (
+                f"{atom(code)}[:{', None' * missing}]" if missing else atom(code) if operand in leaves else code
+            )
+        # A 0-d tensor takes the other's dtype, and would not with an axis.
+        return self._code(node, new) if rank is not None and len({*map(self.facts.dtype, tensors)}) == 1 else None
 
     def _as_operand(self, leaf: ast.expr, value: Batched) -> Batched:
         """Give a Python number the dtype that torch would compute with."""
@@ -364,20 +379,6 @@ class Evaluator:
             value = windows[name]
             if value.window and needs_full_width(self.site, self._scope_with(given, "[0]"), code, name, value.axis):
                 self.full_windows.add(value.window)
-
-
-def is_plain_count(site: Site, items: Items) -> bool:
-    """Tell whether the number of items is the size of a tensor, and not computed from one."""
-    match items:
-        case Zipped(parts):
-            return all(is_plain_count(site, part) for part in parts)
-        case Mapped(inner) | Reversed(inner):
-            return is_plain_count(site, inner)
-        case Range():
-            given = [each for each in site.everywhere(ast.Assign) if items.count() in bound(each)]
-            code = ast.unparse(given[0].value) if len(given) == 1 else items.count()
-            return bool(re.fullmatch(r"[\w.]+\.(shape(\[[-\d:]+\])?|size\([-\d]*\))|len\(\w+\)", code))
-    return not isinstance(items, Chunks)
 
 
 def _level(leaves: Leaves) -> Level:

@@ -73,14 +73,7 @@ class BranchToCond(Pattern):
     )
     after = """
         def forward(self, x):
-            def if_true(x):
-                x = self.linear(x)
-                return x
-
-            def if_false(x):
-                return x
-
-            x = _cond(x.sum() > 0, if_true, if_false, x)
+            x = _cond(x.sum() > 0, lambda: self.linear(x), lambda: x)
             return x * 2
         """
 

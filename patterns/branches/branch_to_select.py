@@ -50,15 +50,15 @@ class BranchToSelect(Pattern):
         def forward(self, x):
             rows = []
             for row in x.unbind():
-                def if_true(rows, row):
+                def if_true(rows):
                     rows.append(self.linear(row))
                     return ()
 
-                def if_false(rows, row):
+                def if_false(rows):
                     rows += [row, -row]
                     return ()
 
-                _select(row.sum() > 0, if_true, if_false, rows, row, grown=1)
+                _select(row.sum() > 0, if_true, if_false, rows, grown=1)
             return _joined(rows)
         """
 

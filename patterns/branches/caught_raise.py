@@ -70,14 +70,7 @@ class CaughtRaise(Pattern):
     )
     after = """
         def forward(self, x):
-            def if_true(x):
-                x = -x
-                return x
-
-            def if_false(x):
-                return x
-
-            x = _cond(~(x.sum() > 0), if_true, if_false, x)
+            x = _cond(~(x.sum() > 0), lambda: -x, lambda: x)
             return x
         """
 

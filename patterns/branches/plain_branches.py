@@ -62,15 +62,15 @@ class PlainBranches(Pattern):
     )
     after = """
         def forward(self, x):
-            def if_true(x):
+            def if_true():
                 activation = torch.sin
                 return activation(x)
 
-            def if_false(x):
+            def if_false():
                 activation = self.linear
                 return activation(x)
 
-            return _cond(x.shape[0] > 8, if_true, if_false, x)
+            return _cond(x.shape[0] > 8, if_true, if_false)
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:

@@ -56,15 +56,12 @@ class JumpsToFlags(Pattern):
         def forward(self, x):
             done = False
             for layer in self.layers:
-                def if_true(x, done):
+                def if_true(done, x=x):
                     x = layer(x)
                     done = (x.abs().mean() < 0.4).item()
                     return x, done
 
-                def if_false(x, done):
-                    return x, done
-
-                x, done = _cond(torch.sym_not(done), if_true, if_false, x, done)
+                x, done = _cond(torch.sym_not(done), if_true, lambda done: (x, done), done)
             return x
         """
 

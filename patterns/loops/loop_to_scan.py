@@ -8,7 +8,7 @@ import torch
 from autofix.analysis.effects import list_growth
 from autofix.analysis.liveness import jumps
 from autofix.analysis.names import loads, read
-from autofix.patterns.batched.evaluator import Evaluator, is_plain_count
+from autofix.patterns.batched.evaluator import Evaluator
 from autofix.patterns.batched.outputs import appended, evaluator_for, is_private
 from autofix.patterns.batched.program import Batched, Level
 from autofix.patterns.loops import runtime
@@ -16,7 +16,7 @@ from autofix.patterns.loops.jumps import JUMPS
 from autofix.patterns.loops.lowering import blocked_loops, tuple_of, unpacked
 from autofix.patterns.loops.scan_body import Output, ScanBody
 from autofix.patterns.loops.state import LoopState
-from autofix.patterns.ragged.representation import Items
+from autofix.patterns.ragged.representation import Items, is_plain_count
 from autofix.patterns.ragged.resolver import Resolver
 from autofix.patterns.regions import runtime as regions
 from autofix.rewrite.edit import Edit
@@ -76,6 +76,23 @@ class LoopToScan(Pattern):
         ),
     )
     after = """
+        def forward(self, x):
+            state, outputs = x.new_zeros(4), []
+            if torch.compiler.is_exporting():
+
+                def step(carried, row):
+                    (state,), (frame,) = carried, row
+                    state = torch.tanh(self.linear(state) + frame)
+                    outputs_row = state.clone()
+                    return (state,), (outputs_row,)
+
+                (state,), (outputs_rows,) = torch._higher_order_ops.scan(step, (state,), (x,))
+                outputs.append({"rows": outputs_rows})
+            else:
+                for frame in x:
+                    state = torch.tanh(self.linear(state) + frame)
+                    outputs.append(state)
+            return _joined(outputs)
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:

@@ -32,10 +32,9 @@ class LoopToWhile(Pattern):
         Example(
             """
             def forward(self, x):
-                state = x.new_zeros(4)
-                for frame in x:
-                    state = torch.tanh(self.linear(state) + frame)
-                return state
+                while x.abs().max() > 1:
+                    x = x / 2
+                return x
             """,
             "torch.randn(5, 4)",
             "({0: n},)",
@@ -81,15 +80,12 @@ class LoopToWhile(Pattern):
     )
     after = """
         def forward(self, x):
-            state = x.new_zeros(4)
+            def step(index, x):
+                x = x / 2
+                return (x,)
 
-            def step(index, state, x):
-                frame = x[index]
-                state = torch.tanh(self.linear(state) + frame)
-                return (state,)
-
-            (state,) = _loop(step, (state,), fixed=(x,), count=x.shape[0])
-            return state
+            (x,) = _loop(step, (x,), test=lambda x: x.abs().max() > 1)
+            return x
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:

@@ -15,7 +15,16 @@ from autofix.patterns.loops.collected import Collected, growths_of, plan, rewrit
 from autofix.patterns.loops.jumps import JUMPS, aftermath, stops_early, without_jumps
 from autofix.patterns.loops.state import LoopState
 from autofix.patterns.loops.tables import needs_a_round, plan_table
-from autofix.patterns.ragged.representation import Counting, Hoisted, Items, Mapped, Range, Zipped, bindings
+from autofix.patterns.ragged.representation import (
+    Counting,
+    Hoisted,
+    Items,
+    Mapped,
+    Range,
+    Zipped,
+    bindings,
+    is_plain_count,
+)
 from autofix.patterns.ragged.resolver import Resolver
 from autofix.patterns.regions.crossing import ANYTHING, needs_of_variables, shared_tensors
 from autofix.patterns.regions.legal import Legal
@@ -85,7 +94,7 @@ class LoopLowering:
         index, done = self._index(), site.fresh("done") if stops_early(loop) else ""
         count, item = self._iteration(index)
         fixed = self._fixed(item)
-        stacks = [] if fixed else self._stacks(count)
+        stacks = [] if fixed else self._stacks()
         for name in state.grown:
             self._take_over_list(edit, plan(site, name, loop), stacks)
         tables = [plan_table(site, name, loop) for name in state.tables]
@@ -161,14 +170,16 @@ class LoopLowering:
         hoisted = [name for text, name in self._hoisted.names.items() if text not in owning]
         return list(dict.fromkeys([*fixed, *(name for name in hoisted if name in read(binding))]))
 
-    def _stacks(self, count: str) -> list[ast.Call]:
+    def _stacks(self) -> list[ast.Call]:
         """Return the readers of the loop's one list, if each iteration adds one tensor and they only stack it.
 
         `stack` raises on an empty list, so the original runs at least one iteration.
         """
         site, loop, state = self._site, self._loop, self._state
-        is_backed = count and isinstance(loop, ast.For) and not site.facts.follows_data(loop.iter)
-        if len(state.grown) != 1 or state.tables or state.written or (is_backed and not stops_early(loop)):
+        # torch would assume that a derived count is not 1.
+        is_backed = isinstance(loop, ast.For) and not site.facts.follows_data(loop.iter) and not stops_early(loop)
+        is_derived = is_backed and self._items and not is_plain_count(site, self._items)
+        if len(state.grown) != 1 or state.tables or state.written or is_derived:
             return []
         (statement, item, is_single), *others = growths_of(site, state.grown[0], site.function.body)
         if others or not is_single or statement not in loop.body or not site.facts.is_tensor(item):

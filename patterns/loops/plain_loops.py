@@ -77,11 +77,10 @@ class PlainLoops(Pattern):
                 done = (torch.scalar_tensor(rounds > 5, dtype=torch.bool) | (x.abs().max() < 0.5)).item()
                 return rounds, following, x, done
 
-            def goes_on(rounds, following, x, done):
-                return torch.sym_not(done)
-
             done = False
-            rounds, following, x, done = _loop(step, (rounds, following, x, done), test=goes_on)
+            rounds, following, x, done = _loop(
+                step, (rounds, following, x, done), test=lambda rounds, following, x, done: torch.sym_not(done)
+            )
             return x * rounds
         """
 

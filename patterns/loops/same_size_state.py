@@ -46,8 +46,7 @@ class SameSizeState(Pattern):
     )
     after = """
         def forward(self, x):
-            def step(index, x):
-                _ = index
+            def step(_, x):
                 x = -torch.cat([x[x[:, 0] > 0], x[~(x[:, 0] > 0)]])
                 return (x,)
 

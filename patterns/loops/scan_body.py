@@ -126,7 +126,7 @@ class ScanBody:
 
     def _replacements(self, node: ast.AST, renamed: dict[str, str]) -> dict[ast.AST, str]:
         self._hoist(node)
-        new = {name: renamed[name.id] for name in loads(node) if name.id in renamed}
+        new: dict[ast.AST, str] = {name: renamed[name.id] for name in loads(node) if name.id in renamed}
         return Legal(self._site, bound(self._loop.target), {**new, **self._hoisted}).of([node])
 
     def _block(self, body: Sequence[ast.stmt], renamed: dict[str, str], flag: str) -> list[str]:

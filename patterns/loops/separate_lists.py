@@ -67,22 +67,13 @@ class SeparateLists(Pattern):
         def forward(self, x):
             seen_rows = []
             seen_sums = []
-
-            def step(index, x, seen_rows, seen_sums):
-                row = x[index]
-                seen_rows.append(row.tanh())
-                seen_sums.append(row.sum())
-                return ()
-
-            _collect(
-                step,
-                (),
-                fixed=(x,),
-                count=x.shape[0],
-                lists=(seen_rows, seen_sums),
-                dims=(None, None),
-                entered=True,
-            )
+            if torch.compiler.is_exporting():
+                seen_rows.append({"rows": x.tanh()})
+                seen_sums.append({"rows": torch.vmap(lambda row: row.sum())(x)})
+            else:
+                for row in x:
+                    seen_rows.append(row.tanh())
+                    seen_sums.append(row.sum())
             return {"rows": _joined(seen_rows), "sums": _joined(seen_sums)}
         """
 

@@ -48,40 +48,26 @@ class InlineList(Pattern):
         def forward(self, images, sizes):
             items = []
 
-            def step(index, images, sizes, items):
+            def step(index, items):
                 image = images[index]
                 (height, width) = sizes[index]
                 crop = image[:height.clone().item(), :width.clone().item()]
                 items.append(crop.flatten())
                 return ()
 
-            _collect(
-                step,
-                (),
-                fixed=(images, sizes),
-                count=torch.sym_min(images.shape[0], sizes.shape[0]),
-                lists=(items,),
-                dims=(0,),
-            )
+            _collect(step, (), count=torch.sym_min(images.shape[0], sizes.shape[0]), lists=(items,), dims=(0,))
             pixels = torch.cat(items)
             items_2 = []
 
-            def step_2(index_2, images, sizes, items_2):
+            def step_2(index_2):
                 image = images[index_2]
                 (height, width) = sizes[index_2]
                 crop = image[:height.clone().item(), :width.clone().item()]
-                items_2.append(crop.sum())
-                return ()
+                row = crop.sum()
+                return (row,)
 
-            _collect(
-                step_2,
-                (),
-                fixed=(images, sizes),
-                count=torch.sym_min(images.shape[0], sizes.shape[0]),
-                lists=(items_2,),
-                dims=(None,),
-            )
-            return pixels, _joined(items_2)
+            (items_2,) = _stack_loop(step_2, (), count=torch.sym_min(images.shape[0], sizes.shape[0]))
+            return pixels, items_2
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:

@@ -65,23 +65,22 @@ class PlainLists(Pattern):
     after = """
         def forward(self, x):
             total, sums = 0, []
+            if torch.compiler.is_exporting():
+                row_rows = reversed(x)
 
-            def step(index, total, rows, sums):
-                row = rows[index]
-                total = total + row
-                sums.append(total)
-                return (total,)
+                def step(carried, row_2):
+                    (total,), (row,) = carried, row_2
+                    total = total + row
+                    sums_row = total.clone()
+                    return (total,), (sums_row,)
 
-            rows = reversed(x)
-            (total,) = _collect(
-                step,
-                (total,),
-                fixed=(rows,),
-                count=rows.shape[0],
-                lists=(sums,),
-                dims=(None,),
-                entered=True,
-            )
+                (total,) = _settled((total,), step((total,), [rows[0] for rows in (row_rows,)])[0])
+                (total,), (sums_rows,) = torch._higher_order_ops.scan(step, _fresh((total,)), (row_rows,))
+                sums.append({"rows": sums_rows})
+            else:
+                for row in reversed(x):
+                    total = total + row
+                    sums.append(total)
             return _joined(sums).flip(0)
         """
 

@@ -7,10 +7,12 @@ Every field is source code. Producers such as `split` and `tolist` resolve to on
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from autofix.analysis.names import bound
 from autofix.patterns.ragged import runtime
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site, atom
@@ -224,6 +226,20 @@ class Mapped(Items):
 
     def count(self) -> str:
         return self.source.count()
+
+
+def is_plain_count(site: Site, items: Items) -> bool:
+    """Tell whether the number of items is the size of a tensor, and not computed from one."""
+    match items:
+        case Zipped(parts):
+            return all(is_plain_count(site, part) for part in parts)
+        case Mapped(inner) | Reversed(inner):
+            return is_plain_count(site, inner)
+        case Range():
+            given = [each for each in site.everywhere(ast.Assign) if items.count() in bound(each)]
+            code = ast.unparse(given[0].value) if len(given) == 1 else items.count()
+            return bool(re.fullmatch(r"[\w.]+\.(shape(\[[-\d:]+\])?|size\([-\d]*\))|len\(\w+\)", code))
+    return not isinstance(items, Chunks)
 
 
 def bindings(target: ast.expr, items: Items) -> list[tuple[ast.expr, Items]]:

@@ -73,11 +73,14 @@ class SegmentAttention(Pattern):
     after = """
         def forward(self, x, lengths):
             if torch.compiler.is_exporting():
-                longest = lengths.max().clamp(min=2).item()
-                s = _batch_segments(x, lengths, longest, dim=2).squeeze(1)
-                key_mask = _key_mask(lengths, s, dim=2, rank=4)
-                attended = F.scaled_dot_product_attention(s, s, s, attn_mask=key_mask)
-                return _unbatch_segments(attended.unsqueeze(1), lengths, dim=2, total=x.shape[2])
+
+                def attend(group_lengths, s):
+                    s = s.squeeze(1)
+                    key_mask = _key_mask(group_lengths, s, dim=2, rank=4)
+                    attended = F.scaled_dot_product_attention(s, s, s, attn_mask=key_mask)
+                    return attended.unsqueeze(1)
+
+                return _by_length(attend, lengths, [x], [2], 2)
             else:
                 segments = x.split(lengths.tolist(), dim=2)
                 return torch.cat([F.scaled_dot_product_attention(s, s, s) for s in segments], dim=2)

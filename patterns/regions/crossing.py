@@ -44,7 +44,9 @@ def shared_tensors(site: Site, variables: Variables, code: Sequence[ast.AST]) ->
     held = (value for node in reads if node not in grown | counted for value in variables.values.get(node.id, []))
     if not all(isinstance(value, plain) or callable(value) for value in held):
         return variables.tensors
-    views = {node.id for node in site.everywhere(ast.Name) if any(each.is_view for each in site.facts.values(node))}
+    # Export traces the example, which is the first run.
+    runs = ((node.id, next(filter(None, site.facts.runs(node)), [])) for node in site.everywhere(ast.Name))
+    views = {name for name, run in runs if any(each.is_view for each in run)}
     detached = (node for node in site.everywhere(ast.Attribute) if node.attr in ("detach", "data"))
     unseen = {node.id for node in reads} - {node.id for node in site.everywhere(ast.Name) if site.facts.values(node)}
     return variables.tensors if any(detached) else variables.tensors & (views | unseen)

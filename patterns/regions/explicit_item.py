@@ -7,7 +7,7 @@ from autofix.patterns.regions.legal import Legal
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Cause, Example, Kind, Pattern
 from autofix.rewrite.site import Site
-from autofix.rewrite.toolkit import FunctionId
+from autofix.rewrite.toolkit import Frame, FunctionId
 
 
 class ExplicitItem(Pattern):
@@ -47,22 +47,20 @@ class ExplicitItem(Pattern):
         ),
     )
     after = """
+        def top(self, x):
+            return x[x[:, 0].argmax().item()]
+
         def forward(self, x):
-            def if_true(x):
-                x = x - x[x[:, 0].argmax().item()]
-                return x
-
-            def if_false(x):
-                return x
-
-            x = _cond(x.sum() > 0, if_true, if_false, x)
+            x = _cond(x.sum() > 0, lambda: x - self.top(x), lambda: x)
             return x
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
-        in_operator = any(_is_lowered_block(site, frame.function) for frame in site.obstacle.frames)
+        in_operator = any(
+            _is_lowered_block(site, frame.function) or _is_in_lambda(site, frame) for frame in site.obstacle.frames
+        )
         is_view_error = site.obstacle.cause is Cause.FAKE_CALL
-        if not site.is_innermost or not (in_operator or is_view_error or _under_lambda(site)):
+        if not site.is_innermost or not (in_operator or is_view_error):
             return
         legal = Legal(site)
 
@@ -83,5 +81,6 @@ def _is_lowered_block(site: Site, key: FunctionId) -> bool:
     return ".<locals>." in key.qualname and (is_new or not site.obstacle.sizes)
 
 
-def _under_lambda(site: Site) -> bool:
-    return any(isinstance(node, ast.Lambda) for node in site.ancestors(site.node))
+def _is_in_lambda(site: Site, frame: Frame) -> bool:
+    nodes = ast.walk(site.patches.function(frame.function))
+    return any(isinstance(node, ast.Lambda) and frame.within(node) for node in nodes)

@@ -62,12 +62,15 @@ class IndexToSelect(Pattern):
         ),
     )
     after = """
+        def before(self, y, t):
+            return self.linear(y.select(1, t - 1))
+
         def forward(self, x):
             y = x.clone()
 
             def step(index, y):
                 t = 1 + index
-                y.select(1, t)[...] = y.select(1, t) + self.linear(y.select(1, t - 1))
+                y.select(1, t)[...] = y.select(1, t) + self.before(y, t)
                 return (y,)
 
             (y,) = _loop(step, (y,), count=x.shape[1] - 1, written=1)

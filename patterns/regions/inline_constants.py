@@ -3,7 +3,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from autofix.patterns.regions.legal import Legal
+from autofix.patterns.regions.legal import Legal, sites_of_helpers
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Cause, Example, Kind, Pattern
 from autofix.rewrite.site import Site
@@ -24,10 +24,14 @@ class InlineConstants(Pattern):
     examples = (
         Example(
             """
+            def halved(self, x):
+                x = x * torch.tensor(0.5)
+                x[0] = 0
+                return x
+
             def forward(self, x):
                 if x.sum() > 0:
-                    x = x * torch.tensor(0.5)
-                    x[0] = 0
+                    x = self.halved(x)
                 return x
             """,
             "torch.randn(5, 4)",
@@ -44,29 +48,31 @@ class InlineConstants(Pattern):
         ),
     )
     after = """
+        def halved(self, x):
+            x = x * torch.full((), 0.5, dtype=torch.get_default_dtype())
+            x[0] = x.new_full((), 0)
+            return x
+
         def forward(self, x):
-            def if_true(x):
-                x = x * torch.full((), 0.5, dtype=torch.get_default_dtype())
-                x[0] = x.new_full((), 0)
-                return x
-
-            def if_false(x):
-                return x
-
-            x = _cond(x.sum() > 0, if_true, if_false, x)
+            x = _cond(x.sum() > 0, lambda: self.halved(x), lambda: x)
             return x
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         if not site.is_innermost:
             return
-        legal, code = Legal(site), list[ast.AST]()
+        new: dict[ast.AST, str] = {}
         if site.obstacle.cause is Cause.STORED_CONSTANT:
-            is_inner = site.function is not site.source.functions[site.outer_key]
-            code += (
-                [site.function] if is_inner else [*site.everywhere(ast.FunctionDef)[1:], *site.everywhere(ast.Lambda)]
-            )
+            for helper in sites_of_helpers(site, _may_store_constant):
+                legal = Legal(helper)
+                new |= legal.of(helper.function.body, legal.constant)
         elif site.obstacle.kind is not Kind.TRACE:
-            code += [call for call in site.everywhere(ast.Call) if site.node in (call, *call.args[:1])]
-        if new := legal.of(code, legal.constant):
+            legal = Legal(site)
+            new = legal.of([x for x in site.everywhere(ast.Call) if site.node in (x, *x.args[:1])], legal.constant)
+        if new:
             yield site.edit("numbers become tensors inside the graph").replace_all(new)
+
+
+def _may_store_constant(node: ast.AST) -> bool:
+    is_store = isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
+    return is_store or (isinstance(node, ast.Call) and ast.unparse(node.func).lower().endswith("tensor"))

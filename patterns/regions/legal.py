@@ -10,6 +10,7 @@ import torch
 from autofix.analysis.names import read
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.site import Site, atom
+from autofix.rewrite.toolkit import frame_of
 
 Replace = dict[ast.AST, str]
 VIEW_METHODS = {"T": "t()", "mT": "transpose(-2, -1)", "data": "detach()"}
@@ -143,6 +144,16 @@ class Legal:
         if isinstance(holder, ast.Slice) or (isinstance(holder, ast.Subscript) and holder.slice in (node, parent)):
             return True
         return isinstance(holder, ast.Call) and ast.unparse(holder.func).rpartition(".")[2] in _SIZED
+
+
+def sites_of_helpers(site: Site, may_match: Callable[[ast.AST], bool]) -> list[Site]:
+    """Return a site for each function of the file that ran and may match, for an error that names no line."""
+    functions = {key: node for key, node in site.source.functions.items() if key in site.suite.calls.executed}
+    matching = (
+        key for key, node in functions.items() if "<" not in key.qualname and any(map(may_match, ast.walk(node)))
+    )
+    frames = (frame_of(key, functions[key]) for key in matching)
+    return [Site(site.suite, site.patches, site.obstacle, frame, site.spec) for frame in frames]
 
 
 def is_view_attribute(node: ast.AST) -> bool:

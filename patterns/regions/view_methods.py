@@ -3,11 +3,10 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from autofix.patterns.regions.legal import VIEW_METHODS, is_view_attribute
+from autofix.patterns.regions.legal import Legal, is_view_attribute, sites_of_helpers
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Cause, Example, Kind, Pattern
 from autofix.rewrite.site import Site
-from autofix.rewrite.toolkit import record
 
 
 class ViewMethods(Pattern):
@@ -47,31 +46,20 @@ class ViewMethods(Pattern):
         ),
     )
     after = """
+        def mix(self, x):
+            return x @ x.t() @ x
+
         def forward(self, x):
-            def if_true(x):
-                x = x @ x.t() @ x
-                return x
-
-            def if_false(x):
-                return x
-
-            x = _cond(x.sum() > 0, if_true, if_false, x)
+            x = _cond(x.sum() > 0, lambda: self.mix(x), lambda: x)
             return x
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         if site.obstacle.cause not in (Cause.ALIASING, Cause.STORED_CONSTANT):
             return
-        # The error names no line, and the attribute may be in any function that the branch or loop calls.
-        executed = site.suite.calls.executed
-        functions = [key for key in executed if key in site.source.functions and "<" not in key.qualname]
-        for keys in ([site.outer_key], functions):
-            views = {key: list(filter(is_view_attribute, ast.walk(site.source.functions[key]))) for key in keys}
-            seen = record(site.suite, site.patches, {key: found for key, found in views.items() if found})
-            edit, changed = site.edit("views are taken by methods"), False
-            for node, runs in seen.items():
-                values = [value for run in runs for value in run]
-                if all(each.is_tensor and (node.attr != "T" or len(each.shape or ()) <= 2) for each in values):
-                    changed = bool(edit.replace(node, f"{site.atom(node.value)}.{VIEW_METHODS[node.attr]}"))
-            if changed:
-                yield edit
+        new: dict[ast.AST, str] = {}
+        for helper in sites_of_helpers(site, is_view_attribute) if site.is_innermost else ():
+            legal = Legal(helper)
+            new |= legal.of(helper.function.body, legal.view)
+        if new:
+            yield site.edit("views are taken by methods").replace_all(new)

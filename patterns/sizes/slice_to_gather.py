@@ -45,8 +45,7 @@ class SliceToGather(Pattern):
     )
     after = """
         def forward(self, x):
-            span = _span(x, 0, -10, None) if torch.compiler.is_exporting() else slice(-10, None)
-            return x[span].softmax(0)
+            return x[_span(x, 0, -10, None)].softmax(0)
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:

@@ -87,15 +87,7 @@ class AttributesToLocals(Pattern):
     after = """
         def forward(self, x):
             table = self.table
-
-            def if_true(x, table):
-                table = torch.arange(x.shape[0]) / 8
-                return table
-
-            def if_false(x, table):
-                return table
-
-            table = _cond(x.shape[0] > table.shape[0], if_true, if_false, x, table)
+            table = _cond(x.shape[0] > table.shape[0], lambda: torch.arange(x.shape[0]) / 8, lambda: table)
             _store(self, 'table', table)
             return x + self.table[: x.shape[0], None]
         """

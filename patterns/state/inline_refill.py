@@ -59,15 +59,11 @@ class InlineRefill(Pattern):
         def forward(self, x):
             table = self.table
 
-            def if_true(x, table):
+            def if_true():
                 length = x.shape[0]
-                table = torch.arange(length) / 8
-                return table
+                return torch.arange(length) / 8
 
-            def if_false(x, table):
-                return table
-
-            table = _cond(x.shape[0] > table.shape[0], if_true, if_false, x, table)
+            table = _cond(x.shape[0] > table.shape[0], if_true, lambda: table)
             _store(self, 'table', table)
             return x + self.table[: x.shape[0], None]
         """
