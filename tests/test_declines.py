@@ -44,6 +44,89 @@ CONV = "conv=nn.Conv1d(4, 4, 3, 2, 1)"
 
 # fmt: off
 ROWS = [
+    # batched
+    *(Row("all-at-once", reason, PACKED, f"return {join}([{item} for g in x.split(lengths.tolist())])")
+      for reason, join, item in [
+        ("are not joined along the axis in which they differ", "pad_sequence", "g.sum(0)"),
+        ("an iteration changes", "torch.cat", "g.relu_()"),
+        ("give another result when they run at once", "torch.stack", "g.sum(0) + torch.rand(4)"),
+        ("is not one number in each iteration", "torch.stack", "g.sum(0) * g.sum(0)[:1].item()"),
+        ("has variables of its own", "torch.stack", "torch.stack([g.sum() * k for k in (1, 2)])"),
+        ("mixes an iteration's rows with a value of its own", "torch.cat", "g @ g.sum(0)"),
+        ("does not keep the rows", "torch.stack", "g[0]"),
+        ("gives something other than a tensor", "torch.stack", "g.sum(0) * g.sum(0).tolist()[0]"),
+        ("is a Python number that differs between iterations", "torch.stack", "g.sum(0).roll(len(g))"),
+        ("mixes integers with a float", "torch.cat", "g.long() * (len(g) / 2)"),
+        ("takes something other than floats", "torch.stack", "g.long().sum(0)"),
+        ("runs over the rows and another axis", "torch.stack", "g.var()"),
+    ]),
+    *(Row("all-at-once", reason, BATCH, f"return torch.cat([{item} for i, n in enumerate(lengths.tolist())])")
+      for reason, item in [
+        ("cuts its tensors to different lengths", "x[i, :n].sum(0) + x[i, : n // 2].sum(0)"),
+        ("cannot run at once", "x[i, :1].expand(-1 if n > 2 else n, -1)"),
+        ("reads a list that the loop does not run over", "[x[0, 0], x[0, 0] * 2][n % 2]"),
+        ("may differ between iterations", "x[i, 0] * x[i].shape[n % 2]"),
+    ]),
+    Row("all-at-once", "has an entry for each row", PACKED._replace(inputs="torch.randn(8, 4), torch.tensor([4, 4])"),
+        "return torch.cat([g[:, 0] + g.sum(0) for g in x.split(lengths.tolist())])"),
+    Row("all-at-once", "does not take a batch of iterations", GRID, """
+        return torch.stack([self.conv(image.T) for image in x])
+    """, CONV),
+    Row("all-at-once", "items that are not in a tensor", PACKED, """
+        return torch.cat([g * 2 for g in reversed(x.split(lengths.tolist()))])
+    """),
+    *(Row("all-at-once", reason, X, f"""
+        out, rows = {start}, []
+        for i, row in enumerate(x):
+            {body}
+        return out, torch.stack(rows) if rows else x
+    """) for reason, start, body in [
+        ("passes from one iteration to the next", "x[0]", "out = out * row"),
+        ("reads what it fills", "x.clone()", "out[i] = out[i - 1] + row"),
+        ("may share its memory", "x.view(-1, 4)", "out[i] = row.flip(0)"),
+        ("nor a window that it adds to", "x.clone()", "out[i // 2] = row"),
+        ("does more than bind a variable", "x.clone()", "assert row.dim() == 1"),
+        ("is not a variable", "x.clone()", "first, *others = row"),
+        ("neither stacked nor concatenated", "x.clone()", "rows.append(x[0])"),
+    ]),
+    # scan
+    *(Row("loop-to-scan", reason, X, f"""
+        state, rows = {start}, []
+        for i, row in enumerate(x):
+            {body}
+        return state, torch.stack(rows) if rows else x
+    """) for reason, start, body in [
+        ("is not a tensor of one shape from the start", "x[0]", "state = torch.cat([state, row])"),
+        ("in place, and may read that back", "x.clone()", "state[i] = state[i - 1] + row"),
+        ("looks back at the items of", "x[0]", "rows.append(row * len(rows))"),
+        ("does not take tensors of floats", "0", "state = state + 1"),
+        ("with one shape in all iterations", "x[0]", "rows.append(row.argmax())"),
+        ("needs a fix of its own inside the loop", "x[0]", "state = row if row.sum() > 0 else state"),
+        ("cannot run when its branch is not taken", "x[0]", "if row.sum() > 0: str(state := row)"),
+        ("no input takes one branch of", "x[0]", "if row.abs().sum() < -1: state = row"),
+        ("is not a tensor on both branches", "0.5", "if row.sum() > 0: state = x.shape[1] / 2"),
+    ]),
+    Row("loop-to-scan", "depends on tensor values", X, """
+        for row in x[x[:, 0] > 0]:
+            x = x * row
+        return x
+    """),
+    Row("loop-to-scan", "may have too few iterations", X, """
+        state = x[0]
+        for t in range(1, x.shape[0]):
+            state = state * x[t]
+        return state
+    """),
+    Row("loop-to-while", "goes to the caller item by item", PACKED, """
+        def cut(self, x, lengths):
+            windows = []
+            for clip in x.split(lengths.tolist()):
+                windows.extend(clip.split(2))
+            return windows
+
+        def forward(self, x, lengths):
+            return pad_sequence(self.cut(x, lengths))
+    """),
     # branches
     Row("branch-to-cond", "the function calls itself", FIXED, """
         if x.abs().max() > 1:

@@ -119,10 +119,8 @@ def _joined(site: Site, call: ast.Call, items: Mapped, resolver: Resolver, takes
     if site.calls(call, pad_sequence) and value.level is Level.PACKED and not value.axis:
         arguments = [value.code, evaluator.program.lengths, *padding_options(site, call)]
         code = f"{site.helper(runtime._pad_segments)}({', '.join(arguments)})"
-    elif axis is None or value.is_number or site.calls(call, pad_sequence):
-        raise Decline("the items are not joined along a known axis")
     else:
-        code = _whole(value, axis, is_stack=site.calls(call, torch.stack))
+        code = _whole(value, None if site.calls(call, pad_sequence) else axis, site.calls(call, torch.stack))
         is_view = code.isidentifier() or axis or site.facts.always(items.element, lambda each: each.is_view)
         is_gathered = not axis and ".index_select(" in code
         code = f"{atom(code)}.clone(memory_format=torch.contiguous_format)" if is_view and not is_gathered else code
@@ -133,8 +131,8 @@ def _joined(site: Site, call: ast.Call, items: Mapped, resolver: Resolver, takes
     return resolver.under_export(_edit(site, evaluator), new)
 
 
-def _whole(value: Batched, axis: int, is_stack: bool) -> str:
-    if value.level is Level.EACH:
+def _whole(value: Batched, axis: int | None, is_stack: bool) -> str:
+    if value.level is Level.EACH and axis is not None and not value.is_number:
         return (
             moved(value.code, 0, axis)
             if is_stack

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import sympy
@@ -72,6 +72,9 @@ class Cuts:
         indices = [part for part in moving if self._facts.is_integral(part) and not self._facts.rank(part)]
         is_basic = all(not self._facts.rank(part) and not isinstance(part, ast.List) for part in parts)
         if len(cuts) > 1 or len(indices) > 1 or len(moving) != len(cuts + indices) or not is_basic:
+            return None
+        ends = [[part.lower, part.upper] if isinstance(part, ast.Slice) else [part] for part in moving]
+        if not all(any(x and self._evaluator.value(x).level is Level.EACH for x in each) for each in ends):
             return None
         return _Subscript(node, parts, next(iter(indices), None), next(iter(cuts), None))
 
@@ -184,46 +187,44 @@ class Cuts:
 
     def store(self, target: ast.Subscript, value: Batched, given: ast.expr, adds: bool = False) -> str:
         """Return the statement that makes every iteration's `target = value`, or `target += value`."""
-        subscript, buffer = self._parsed(target), ast.unparse(target.value)
+        subscript, code = self._parsed(target), None
         rest = [x for x in subscript.parts if x not in (subscript.index, subscript.cut)] if subscript else []
-        if subscript is None or any(ast.unparse(part) not in (":", "...") for part in rest):
-            raise Decline(f"`{ast.unparse(target)}` is not one index or one slice in each iteration")
-        if adds and subscript.cut and value.level is not Level.PACKED and (places := self._window(subscript)):
-            axis, rank = self._axis(subscript), self._facts.rank(target.value) or 0
-            code = value.code
-            if value.level is Level.SAME:
-                code = f"torch.zeros_like({self._cut(subscript, Batched(buffer, Level.SAME)).code}) + {atom(code)}"
-            elif self._facts.rank(given) != rank:
-                raise Decline(f"`{ast.unparse(given)}` is broadcast into the slice")
-            rows = f"{atom(moved(self._program.bind(code, 'added'), 0, axis))}.flatten({axis}, {axis + 1})"
-            return f"{buffer}.index_add_({axis}, {places}.flatten(), {rows}.to({buffer}.dtype))"
-        if adds or subscript.index is None or not self._evaluator.is_distinct(subscript.index):
-            raise Decline(f"several iterations may write to the same part of `{buffer}`")
-        return self._store_row(subscript, value, given)
+        if subscript and all(ast.unparse(part) in (":", "...") for part in rest):
+            code = (self._add_windows if adds else self._store_rows)(subscript, value, given)
+        if code is None:
+            raise Decline(
+                f"`{ast.unparse(target)}` is neither a row of the iteration's own nor a window that it adds to"
+            )
+        return code
 
-    def _store_row(self, subscript: _Subscript, value: Batched, given: ast.expr) -> str:
-        assert subscript.index is not None
+    def _add_windows(self, subscript: _Subscript, value: Batched, given: ast.expr) -> str | None:
+        buffer, code = ast.unparse(subscript.node.value), value.code
+        is_full = value.level is Level.EACH and self._facts.rank(given) == self._facts.rank(subscript.node.value)
+        if not subscript.cut or not (is_full or value.level is Level.SAME) or not (places := self._window(subscript)):
+            return None
+        if not is_full:
+            code = f"torch.zeros_like({self._cut(subscript, Batched(buffer, Level.SAME)).code}) + {atom(code)}"
+        axis = self._axis(subscript)
+        rows = f"{atom(moved(self._program.bind(code, 'added'), 0, axis))}.flatten({axis}, {axis + 1})"
+        return f"{buffer}.index_add_({axis}, {places}.flatten(), {rows}.to({buffer}.dtype))"
+
+    def _store_rows(self, subscript: _Subscript, value: Batched, given: ast.expr) -> str | None:
+        if subscript.index is None or not self._evaluator.is_distinct(subscript.index):
+            return None
         program, buffer, cut = self._program, ast.unparse(subscript.node.value), subscript.cut
-        axis, index = (
-            indexed_axis(self._site, subscript.parts, subscript.index),
-            self._evaluator.number(subscript.index),
-        )
-        is_full = self._facts.rank(given) == (self._facts.rank(subscript.node.value) or 0) - 1
-        if cut is None and value.level is Level.EACH and (is_full or value.is_number):
-            rows = f"{atom(value.code)}.to({buffer})"
-            rank = self._facts.rank(subscript.node.value) or 0
-            if value.is_number and rank > 1:
-                raise Decline(f"`{ast.unparse(given)}` is broadcast into the row")
-            return f"{buffer}[{':, ' * (axis % rank)}{index}] = {moved(rows, 0, axis % rank)}"
+        rank, index = self._facts.rank(subscript.node.value) or 1, self._evaluator.number(subscript.index)
+        is_full, rows = (self._facts.rank(given) or 0) == rank - 1, f"{atom(value.code)}.to({buffer})"
+        if cut is None and value.level is Level.EACH and is_full:
+            axis = indexed_axis(self._site, subscript.parts, subscript.index) % rank
+            return f"{buffer}[{':, ' * axis}{index}] = {moved(rows, 0, axis)}"
         if cut is None or subscript.parts[:2] != [subscript.index, cut]:
-            raise Decline(f"`{ast.unparse(subscript.node)}` is not a row, or a slice of one")
+            return None
         if value.level is Level.PACKED and is_full and not value.axis:
             is_own_length = not cut.lower and cut.upper and self._evaluator.number(cut.upper) == program.lengths
             places = program.places if is_own_length else self._ragged(cut, f"{buffer}.shape[1]")
-            value = replace(value, code=f"{atom(value.code)}.to({buffer})")
         elif value.level is Level.SAME and not self._facts.rank(given):
-            places = self._ragged(cut, f"{buffer}.shape[1]")
+            places, rows = self._ragged(cut, f"{buffer}.shape[1]"), value.code
         else:
-            raise Decline(f"`{ast.unparse(given)}` is broadcast into the slice")
-        rows = program.owners if ast.unparse(subscript.index) == self._evaluator.index else f"{index}[{program.owners}]"
-        return f"{buffer}[{rows}, {places}] = {value.code}"
+            return None
+        is_plain = ast.unparse(subscript.index) == self._evaluator.index
+        return f"{buffer}[{program.owners if is_plain else f'{index}[{program.owners}]'}, {places}] = {rows}"

@@ -224,7 +224,7 @@ class Evaluator:
         return None
 
     def _number(self, node: ast.expr) -> Batched | None:
-        if not self.facts.is_number(node):
+        if not self.facts.is_number(node) or isinstance(node, ast.Subscript):
             return None
         leaves = [self.names[name.id] for name in loads(node) if name.id in self.names]
         if all(leaf.level is Level.SAME for leaf in leaves):
@@ -315,7 +315,7 @@ class Evaluator:
     def _for_each(self, node: ast.expr, leaves: Leaves, may_divide: bool = True) -> Batched:
         """Evaluate code that sees one iteration's tensors, of one shape for all."""
         if not self.facts.is_tensor(node):
-            raise Decline(f"`{ast.unparse(node)}` is not a tensor")
+            raise Decline(f"`{ast.unparse(node)}` gives something other than a tensor")
         leaves = {leaf: self._as_operand(leaf, value) for leaf, value in leaves.items()}
         code, given = self._apart(node, leaves)
         self._note_full_windows(code, given)

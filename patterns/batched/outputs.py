@@ -18,8 +18,6 @@ from autofix.rewrite.site import Site, atom
 
 
 def evaluator_for(site: Site, resolver: Resolver, code: ast.AST, takes_windows: bool) -> Evaluator:
-    if not (scopes := resolver.scopes()):
-        raise Decline("no input reaches the loop")
     live, consumer = Liveness(site.function), resolver.consumer
     statements = [consumer, *(each for parts in resolver.definitions.values() for each in parts)]
     local = {node.id for each in statements for node in ast.walk(each) if isinstance(node, ast.Name) and bound(node)}
@@ -27,7 +25,7 @@ def evaluator_for(site: Site, resolver: Resolver, code: ast.AST, takes_windows: 
     tensors = (name.id for name in outer if site.facts.is_tensor(name) and name.id in site.local_names)
     device = next(tensors, None) or some_device(site, site.function.body[0])
     reserved = live.before[consumer] | live.after[consumer] | {name.id for name in outer}
-    return Evaluator(Program(site, scopes, reserved, f"{device}.device"), resolver, takes_windows)
+    return Evaluator(Program(site, resolver.scopes(), reserved, f"{device}.device"), resolver, takes_windows)
 
 
 def is_private(site: Site, name: str, loop: ast.stmt) -> bool:

@@ -39,6 +39,10 @@ class Batched:
         return moved(self.code, self.axis, 0)
 
 
+def _failure(cause: str) -> Decline:
+    return Decline(f"the iterations cannot run at once ({cause})")
+
+
 def moved(code: str, source: int, destination: int) -> str:
     return code if source == destination else f"{atom(code)}.movedim({source}, {destination})"
 
@@ -50,6 +54,8 @@ class Program:
         """`reserved` are the variables that must keep their values."""
         by_modules = {tuple(id(x) for x in scope.values() if hasattr(x, "forward")): scope for scope in scopes[::-1]}
         self.site, self.scopes, self.device = site, list(by_modules.values()), device
+        if not scopes:
+            raise _failure("no input reaches them")
         self._statements: list[str] = []
         self._taken, self._known = {*reserved}, dict[str, str]()
         self.lengths = ""
@@ -60,7 +66,7 @@ class Program:
             self.scopes = [self.site.run(statement, scope) for scope in self.scopes]
         except Exception as error:
             raise_shortage(error)
-            raise Decline(f"the iterations cannot run at once ({type(error).__name__})") from None
+            raise _failure(type(error).__name__) from None
         self._statements.append(statement)
 
     def bind(self, code: str, hint: str, is_authors: bool = False) -> str:

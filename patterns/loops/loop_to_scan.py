@@ -12,6 +12,7 @@ from autofix.patterns.batched.evaluator import Evaluator
 from autofix.patterns.batched.outputs import appended, evaluator_for, is_private
 from autofix.patterns.batched.program import Batched, Level
 from autofix.patterns.loops import runtime
+from autofix.patterns.loops.collected import growths_of
 from autofix.patterns.loops.jumps import JUMPS
 from autofix.patterns.loops.lowering import blocked_loops, tuple_of, unpacked
 from autofix.patterns.loops.scan_body import Output, ScanBody
@@ -110,6 +111,9 @@ class _Scan:
         buffers = [read(each)[0] for each in self._stores]
         self._carried = [name for name in state.carried if name not in buffers]
         self._settles, resized = state.changes()
+        for name in state.grown:
+            if len([use for use in loads(loop.body) if use.id == name]) > len(growths_of(site, name, loop.body)):
+                raise Decline(f"an iteration looks back at the items of `{name}`")
         if odd := [*resized, *state.tables, *state.unbound, *state.starts_as_none]:
             raise Decline(f"`{odd[0]}` is not a tensor of one shape from the start")
         for name in state.written:
@@ -186,12 +190,12 @@ class _Scan:
                 code, f"row = [rows[0] for rows in {tuple_of(given)}]", f"pair = {first}, {step}({first}, row)[0]"
             )
             scope = self._site.run(code, evaluator.program.scopes[0])
+            before, after = map(tree_leaves, scope["pair"])
         except Exception as error:
             raise_shortage(error)
-            raise Decline(f"the body cannot run as a step of `scan` ({type(error).__name__})") from None
-        before, after = map(tree_leaves, scope["pair"])
+            before = after = [None]
         if not all(isinstance(each, torch.Tensor) and each.is_floating_point() for each in (*before, *after)):
-            raise Decline("the loop carries something other than tensors of floats")
+            raise Decline("the body does not take tensors of floats to tensors of floats")
         memory = list(map(_memory, (*before, *after, *scope["row"])))
         is_plain = [x.is_contiguous() and memory.count(at) == 1 for x, at in zip((*before, *after), memory)]
         is_made = all(is_private(self._site, name, self._loop) for name in self._carried)
@@ -207,8 +211,6 @@ class _Scan:
                 target, value = output.statement.targets[0], output.statement.value  # type: ignore[attr-defined]
                 code.append(evaluator.cuts.store(target, Batched(rows, Level.EACH), value))
         for name, parts in lists.items():
-            if len([use for use in loads(self._loop.body) if use.id == name]) > len(parts):
-                raise Decline(f"the loop reads `{name}` while it grows")
             rows, flags = parts[0]
             if len(parts) > 1:
                 some = next((each for _, each in parts if each), "")

@@ -105,19 +105,21 @@ class ScanBody:
         value = self._evaluator.names[name]
         if name in self.rows:
             return
-        if value.level is not Level.EACH:
-            raise Decline(f"`{name}` differs in size between iterations")
-        if self._facts.dtype(node) == torch.bool:
+        if self._facts.dtype(node) == torch.bool and value.level is Level.EACH:
             code, restored = f"{atom(code)}.float()", f"{name} > 0"
         elif self._evaluator.is_distinct(node):
             code, restored = f"{atom(code)}.double()", f"{name}.long().item()"
-        elif _is_float(self._site, node):
-            restored = ""
         else:
-            raise Decline(f"`{name}` is not a tensor of floats")
+            self._require_row(node, is_ragged=value.level is not Level.EACH)
+            restored = ""
         self.rows[name] = code
         self._unpacking += [f"{name} = {restored}"] if restored else []
         self._unpacking += [f"torch._check({name} >= 0)"] if name == self._evaluator.index else []
+
+    def _require_row(self, node: ast.expr, is_ragged: bool = False) -> None:
+        is_ragged |= any(len({value.shape for value in run}) > 1 for run in self._facts.runs(node))
+        if is_ragged or not _is_float(self._site, node):
+            raise Decline(f"`{ast.unparse(node)}` is not a tensor of floats with one shape in all iterations")
 
     # The rest is printed, with both branches of each test on a tensor.
 
@@ -135,10 +137,7 @@ class ScanBody:
             growth = list_growth(statement, self._facts)
             if statement in self._stores or (growth and growth[2]):
                 item: ast.expr = growth[1] if growth else statement.value  # type: ignore[attr-defined]
-                if not _is_float(self._site, item):
-                    raise Decline(f"`{ast.unparse(item)}` is not a tensor of floats")
-                if any(len({value.shape for value in run}) > 1 for run in self._facts.runs(item)):
-                    raise Decline(f"`{ast.unparse(item)}` differs in size between iterations")
+                self._require_row(item)
                 row = self._site.fresh(f"{read(statement)[0]}_row")
                 value, is_new = self._code(item, renamed), isinstance(item, ast.BinOp) and item not in self._hoisted
                 code.append(f"{row} = {value}" if is_new else f"{row} = {atom(value)}.clone()")
