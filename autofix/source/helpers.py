@@ -33,9 +33,11 @@ def used_helpers(templates: Mapping[str, str], tree: ast.Module, needs: frozense
     users: list[ast.AST] = [node for node in tree.body if getattr(node, "name", None) not in templates]
     found: dict[str, str] = {}
     # A template stands after those that it calls, so each one's callers are known by its turn.
-    for name, template in reversed(templates.items()):
+    for name, template in reversed([*templates.items()]):
         nodes = [node for user in users for node in ast.walk(user)]
-        if mentions := [node for node in nodes if isinstance(node, ast.Name) and node.id == name]:
+        if any(isinstance(node, ast.Name) and node.id == name for node in nodes):
+            nodes += ast.walk(ast.parse(specialised(template, frozenset(), needs)))  # it may call itself
+            mentions = [node for node in nodes if isinstance(node, ast.Name) and node.id == name]
             calls = [node for node in nodes if isinstance(node, ast.Call) and node.func in mentions]
             unused = _unpassed(template, calls) if len(calls) == len(mentions) else frozenset()
             is_direct = len(calls) == len(mentions) and not any(name in code for code in found.values())
@@ -64,15 +66,16 @@ def _signature(template: str) -> ast.arguments:
 
 @functools.cache
 def _optional(template: str) -> dict[str, str]:
-    """Return the default of each parameter that has one, is never rebound, and would leave no `x[:0]` or `x + 0`."""
+    """Return the default of each parameter that would keep it, and would leave no `x[:0]` or `x + 0`."""
     given, nodes = _signature(template), list(ast.walk(ast.parse(template)))
     pairs = [*zip(given.args[::-1], given.defaults[::-1]), *zip(given.kwonlyargs, given.kw_defaults)]
     defaults = {each.arg: ast.unparse(default).replace("'", '"') for each, default in pairs if default}
     defaults |= {given.vararg.arg: "()"} if given.vararg else {}
-    bindings = [node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
+    tests = {inner: ast.unparse(node.test) for node in nodes if isinstance(node, ast.If) for inner in ast.walk(node)}
+    stores = (node for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
+    bindings = [node.id for node in stores if tests.get(node) != f"{node.id} is not None"]
     bindings += [node.arg for node in nodes if isinstance(node, ast.arg)]
-    guarded = {inner for node in nodes if isinstance(node, ast.If) for inner in ast.walk(node)}
-    sums = (node for node in nodes if isinstance(node, ast.Slice | ast.BinOp) and node not in guarded)
+    sums = (node for node in nodes if isinstance(node, ast.Slice | ast.BinOp) and node not in tests)
     bindings += [each.id for node in sums for each in ast.iter_child_nodes(node) if isinstance(each, ast.Name)]
     return {name: code for name, code in defaults.items() if bindings.count(name) == 1}
 
@@ -198,9 +201,10 @@ class _Folder(cst.CSTTransformer):
 
     def leave_IndentedBlock(self, old: cst.IndentedBlock, new: cst.IndentedBlock) -> Any:
         body: list[Any] = []
+        statement: Any
         for statement in new.body:
-            first, *rest = statement.body.body if _is_settled(statement) else [statement]  # type: ignore[attr-defined]
-            body += [first.with_changes(leading_lines=statement.leading_lines or first.leading_lines), *rest]  # type: ignore[attr-defined]
+            first, *rest = statement.body.body if _is_settled(statement) else [statement]
+            body += [first.with_changes(leading_lines=statement.leading_lines or first.leading_lines), *rest]
             if m.matches(body[-1], m.SimpleStatementLine([m.Return()])):
                 break
         return new.with_changes(body=body)

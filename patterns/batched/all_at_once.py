@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 from collections.abc import Callable, Iterator
 
 import torch
@@ -76,16 +77,23 @@ class AllAtOnce(Pattern):
         ),
     )
     after = """
+        def forward(self, x, lengths):
+            if torch.compiler.is_exporting():
+                owners = _owners(lengths, x)
+                return _per_segment("sum", _segment_softmax(self.linear(x), owners, lengths) * x, owners, lengths)
+            else:
+                pooled = [(self.linear(clip).softmax(0) * clip).sum(0) for clip in x.split(lengths.tolist())]
+                return torch.stack(pooled)
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         for call, items, resolver in consumers(site, torch.stack, pad_sequence, *CATS):
             if isinstance(items, Mapped) and site.runs_once(call):
-                yield from _best_form(lambda windows, given=(call, items, resolver): _joined(site, *given, windows))  # type: ignore[misc]
+                yield from _best_form(functools.partial(_joined, site, call, items, resolver))
                 return
-        for loop, items, resolver in blocked_loops(site):
-            if isinstance(loop, ast.For) and items and not jumps(loop.body, *JUMPS) and not loop.orelse:
-                yield from _best_form(lambda windows, given=(loop, items, resolver): _looped(site, *given, windows))  # type: ignore[misc]
+        for loop, source, resolver in blocked_loops(site):
+            if isinstance(loop, ast.For) and source and not jumps(loop.body, *JUMPS) and not loop.orelse:
+                yield from _best_form(functools.partial(_looped, site, loop, source, resolver))
 
 
 def _best_form(form: Callable[[bool], Edit]) -> Iterator[Edit]:
@@ -111,10 +119,8 @@ def _joined(site: Site, call: ast.Call, items: Mapped, resolver: Resolver, takes
     if site.calls(call, pad_sequence) and value.level is Level.PACKED and not value.axis:
         arguments = [value.code, evaluator.program.lengths, *padding_options(site, call)]
         code = f"{site.helper(runtime._pad_segments)}({', '.join(arguments)})"
-    elif axis is None or value.is_number or site.calls(call, pad_sequence):
-        raise Decline("the items are not joined along a known axis")
     else:
-        code = _whole(value, axis, is_stack=site.calls(call, torch.stack))
+        code = _whole(value, None if site.calls(call, pad_sequence) else axis, site.calls(call, torch.stack))
         is_view = code.isidentifier() or axis or site.facts.always(items.element, lambda each: each.is_view)
         is_gathered = not axis and ".index_select(" in code
         code = f"{atom(code)}.clone(memory_format=torch.contiguous_format)" if is_view and not is_gathered else code
@@ -125,8 +131,8 @@ def _joined(site: Site, call: ast.Call, items: Mapped, resolver: Resolver, takes
     return resolver.under_export(_edit(site, evaluator), new)
 
 
-def _whole(value: Batched, axis: int, is_stack: bool) -> str:
-    if value.level is Level.EACH:
+def _whole(value: Batched, axis: int | None, is_stack: bool) -> str:
+    if value.level is Level.EACH and axis is not None and not value.is_number:
         return (
             moved(value.code, 0, axis)
             if is_stack

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -24,13 +23,13 @@ from autofix.patterns.ragged.representation import (
     Range,
     Reversed,
     Rows,
-    Zipped,
+    bindings,
+    is_plain_count,
 )
-from autofix.patterns.ragged.representation import bindings as pairs_of
-from autofix.patterns.ragged.resolver import Resolver
+from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of
 from autofix.patterns.ragged.vectorise import Vectoriser
 from autofix.rewrite.pattern import Decline
-from autofix.rewrite.site import Site, atom
+from autofix.rewrite.site import atom
 
 Leaves = dict[ast.expr, Batched]
 """The largest parts of an expression that a rule has evaluated."""
@@ -74,7 +73,7 @@ class Evaluator:
     def enter(self, target: ast.expr, items: Items, hides_count: bool = True) -> None:
         if not self.count:
             self._count(items, hides_count)
-        values = [(part, source, self._item(source)) for part, source in pairs_of(target, items)]
+        values = [(part, source, self._item(source)) for part, source in bindings(target, items)]
         for part, source, value in values:
             if isinstance(getattr(source, "inner", source), Range | Counting):
                 self._counters.add(ast.unparse(part))
@@ -169,7 +168,15 @@ class Evaluator:
             return {}
         if isinstance(node, (*COMPREHENSIONS, ast.Lambda, ast.NamedExpr)):
             raise Decline(f"`{ast.unparse(node)}` has variables of its own")
-        rules = (self._variable, self._metadata, self._listed, self.cuts.value, self._number, self._reduction)
+        rules = (
+            self._variable,
+            self._metadata,
+            self._listed,
+            self.cuts.value,
+            self._number,
+            self._reduction,
+            self._cat,
+        )
         if isinstance(node, ast.expr) and (found := next(filter(None, (rule(node) for rule in rules)), None)):
             return {node: found}
         parts = {child: self._leaves(child) for child in ast.iter_child_nodes(node)}
@@ -217,7 +224,7 @@ class Evaluator:
         return None
 
     def _number(self, node: ast.expr) -> Batched | None:
-        if not self.facts.is_number(node):
+        if not self.facts.is_number(node) or isinstance(node, ast.Subscript):
             return None
         leaves = [self.names[name.id] for name in loads(node) if name.id in self.names]
         if all(leaf.level is Level.SAME for leaf in leaves):
@@ -233,6 +240,14 @@ class Evaluator:
         if (reduction := reduction_of(self.site, node)) and _level(self._leaves(reduction.operand)) is Level.PACKED:
             packed = self.value(reduction.operand)
             return reduced(self.program, reduction, packed) if packed.axis in reduction.axes else None
+        return None
+
+    def _cat(self, node: ast.expr) -> Batched | None:
+        match node:
+            case ast.Call(_, [ast.List(parts) | ast.Tuple(parts), *_]) if self.site.calls(node, *CATS):
+                axis, values = axis_of(self.site, node), [self.value(part) for part in parts]
+                if axis is not None and all(value.level is Level.EACH for value in values):
+                    return Batched(f"torch.cat([{', '.join(x.code for x in values)}], {axis + 1})", Level.EACH)
         return None
 
     def _broadcast(self, node: ast.AST, parts: Mapping[ast.AST, Leaves]) -> Leaves:
@@ -300,12 +315,12 @@ class Evaluator:
     def _for_each(self, node: ast.expr, leaves: Leaves, may_divide: bool = True) -> Batched:
         """Evaluate code that sees one iteration's tensors, of one shape for all."""
         if not self.facts.is_tensor(node):
-            raise Decline(f"`{ast.unparse(node)}` is not a tensor")
+            raise Decline(f"`{ast.unparse(node)}` gives something other than a tensor")
         leaves = {leaf: self._as_operand(leaf, value) for leaf, value in leaves.items()}
         code, given = self._apart(node, leaves)
         self._note_full_windows(code, given)
-        if self._direct(node):
-            return Batched(self._code(node, {leaf: atom(x.code) for leaf, x in leaves.items()}), Level.EACH)
+        if direct := self._direct(node, leaves):
+            return Batched(direct, Level.EACH)
         mapped, scope = f"torch.vmap(lambda {', '.join(given)}: {code})", self._scope_with(given)
         if takes_any_count(self.site, scope, f"{mapped}({', '.join(given)})", list(given)):
             return Batched(f"{mapped}({', '.join(value.code for value in given.values())})", Level.EACH)
@@ -321,12 +336,28 @@ class Evaluator:
         rows = {leaf: Batched(f"{atom(value.code)}.squeeze(1)", Level.PACKED) for leaf, value in leaves.items()}
         return Batched(f"{atom(self._closed(node, rows).code)}.unsqueeze(1)", Level.EACH)
 
-    def _direct(self, node: ast.expr) -> bool:
-        """Tell whether the code means the same with one more axis in front."""
+    def _direct(self, node: ast.expr, leaves: Leaves) -> str | None:
+        """Return the code as it stands, if it is elementwise and so means the same with one more axis in front."""
+        if node in leaves or not self.depends(node):
+            return leaves[node].code if node in leaves else self._code(node, {})
         match node:
-            case ast.Call(ast.Attribute(owner, method), [], []) if method in _POINTWISE:
-                return owner in self._leaves(owner) or self._direct(owner)
-        return False
+            case ast.Call(_, [_] | [], []) if (call := self.site.operation(node, *_POINTWISE)) and len(call.args) == 1:
+                operands = call.args
+            case ast.BinOp(left, ast.Add() | ast.Sub() | ast.Mult() | ast.Div() | ast.Pow(), right):
+                operands = [left, right]
+            case _:
+                return None
+        new, rank, tensors = {}, self.facts.rank(node), [each for each in operands if self.facts.is_tensor(each)]
+        for operand in operands:
+            if (code := self._direct(operand, leaves)) is None:
+                return None
+            is_batch = _level(self._leaves(operand)) is Level.EACH
+            missing = (rank or 0) - (self.facts.rank(operand) or 0) if is_batch else 0
+            new[operand] = (
+                f"{atom(code)}[:{', None' * missing}]" if missing else atom(code) if operand in leaves else code
+            )
+        # A 0-d tensor takes the other's dtype, and would not with an axis.
+        return self._code(node, new) if rank is not None and len({*map(self.facts.dtype, tensors)}) == 1 else None
 
     def _as_operand(self, leaf: ast.expr, value: Batched) -> Batched:
         """Give a Python number the dtype that torch would compute with."""
@@ -348,20 +379,6 @@ class Evaluator:
             value = windows[name]
             if value.window and needs_full_width(self.site, self._scope_with(given, "[0]"), code, name, value.axis):
                 self.full_windows.add(value.window)
-
-
-def is_plain_count(site: Site, items: Items) -> bool:
-    """Tell whether the number of items is the size of a tensor, and not computed from one."""
-    match items:
-        case Zipped(parts):
-            return all(is_plain_count(site, part) for part in parts)
-        case Mapped(inner) | Reversed(inner):
-            return is_plain_count(site, inner)
-        case Range():
-            given = [each for each in site.everywhere(ast.Assign) if items.count() in bound(each)]
-            code = ast.unparse(given[0].value) if len(given) == 1 else items.count()
-            return bool(re.fullmatch(r"[\w.]+\.(shape(\[[-\d:]+\])?|size\([-\d]*\))|len\(\w+\)", code))
-    return not isinstance(items, Chunks)
 
 
 def _level(leaves: Leaves) -> Level:
