@@ -356,3 +356,10 @@ def test_write_that_reaches_an_input_for_some_strides_is_inconclusive(load, view
 def test_range_from_zero_is_quoted_as_declared(load):
     job = job_for(load, "def forward(self, x):\n    return x * 2", ROWS[0], "({0: torch.export.Dim('n', max=9)},)")
     assert "n from 1 to 9 (declared: 0 to 9)" in str(autofix.report(autofix.repair(**job, examples=12)))
+
+
+@pytest.mark.parametrize(("most", "verdict"), [(64, "verified"), (3000, "inconclusive")])
+def test_numpys_running_sum_is_inconclusive_over_a_long_axis(load, most, verdict):
+    source = "def forward(self, x):\n    return torch.from_numpy(np.cumsum(x.numpy()))"
+    job = job_for(load, source, "torch.rand(5)", f"({{0: torch.export.Dim('n', min=2, max={most})}},)")
+    assert verdict_of(job, select=["numpy-to-torch"])[0] == verdict

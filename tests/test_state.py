@@ -83,6 +83,12 @@ OUTSIDE = {
     "number": ("kept = 0", "global kept; kept += 1; x = -x if kept > 10**6 else x"),
     "list": ("kept = []", "kept.append(1); x = -x if len(kept) > 10**6 else x"),
     "class attribute": ("Model.kept = 0", "type(self).kept += 1; x = -x if self.kept > 10**6 else x"),
+    "default argument": ("def count(kept=[]):\n    kept.append(1)\n    return len(kept)", "x = x * (count() < 10**6)"),
+    "closure": (
+        "def make(kept=0):\n    def count():\n        nonlocal kept\n        kept += 1\n        return kept\n"
+        "    return count\ncount = make()",
+        "x = x * (count() < 10**6)",
+    ),
 }
 
 

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator, Mapping, Sequence
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 import torch
 from torch import nn
 
+from autofix.analysis.names import bound, parameters
 from autofix.diagnose.divergence import executed_functions
 from autofix.inputs.sample import Sample
 from autofix.observe.attributes import leaves_of, same_contents
 from autofix.observe.facts import Facts, facts_of
+from autofix.rebuild.calls import CallGraph
 from autofix.running.suite import Suite
+from autofix.source.files import FunctionId
 from autofix.source.patchset import PatchSet
 
 _GROWTH = ("append", "extend", "add", "update")
@@ -57,10 +60,7 @@ def names_read(suite: Suite) -> set[str]:
     """Return the variables and attributes that the code reads, other than to add to them."""
     names = set()
     for function in executed_functions(suite, PatchSet()).values():
-        nodes = list(ast.walk(function))
-        grown = {each.value for each in nodes if isinstance(each, ast.Attribute) and each.attr in _GROWTH}
-        grown |= {each.value for each in nodes if isinstance(each, ast.Subscript) and isinstance(each.ctx, ast.Store)}
-        for node in (each for each in nodes if each not in grown):
+        for node in set(ast.walk(function)) - _grown(function):
             match node:
                 case ast.Name(name, ast.Load()) | ast.Attribute(_, name, ast.Load()):
                     names.add(name)
@@ -70,24 +70,68 @@ def names_read(suite: Suite) -> set[str]:
 
 
 def outside_state(suite: Suite, pairs: Sequence[tuple[Sample, Sample]]) -> list[str]:
-    """Return the globals and class attributes that the code reads, and that the second call of some pair changes.
+    """Return the variables outside the module that the code reads, and that the second call of some pair changes.
 
     The two calls have the same sizes, so a cache that the sizes settle stays as it is.
     """
-    names = names_read(suite)
+    names, assigned = names_read(suite), _names_assigned(suite)
     places = [(table, name) for table in _outer_tables(suite, names) for name in sorted(names & table.keys())]
-    assigned = _names_assigned(suite)
     places = [(table, name) for table, name in places if name in assigned or _is_mutable(table[name])]
+    lasting = _lasting_locals(suite, names)
 
-    def after(sample: Sample) -> list[list[Any]]:
-        suite.reference.run(sample)
-        return [[_frozen(leaf) for leaf in leaves_of(table.get(name))] for table, name in places]
+    def after(sample: Sample) -> dict[tuple[Any, str], list[Any]]:
+        found: dict[tuple[Any, str], Any] = {}
 
-    for first, second in pairs if places else ():
-        states = zip(places, after(first), after(second))
-        if changed := [name for (_, name), before, now in states if not same_contents(before, now)]:
+        def see(key: FunctionId, frame: FrameType) -> None:
+            found.update({(key, name): frame.f_locals.get(name) for name in lasting.get(key, ())})
+
+        suite.reference.run(sample, CallGraph().recording(see) if lasting else None)
+        found |= {(id(table), name): table.get(name) for table, name in places}
+        return {place: [_frozen(leaf) for leaf in leaves_of(value)] for place, value in found.items()}
+
+    for first, second in pairs if places or lasting else ():
+        before, now = after(first), after(second)
+        if changed := [place[1] for place in now if place in before and not same_contents(before[place], now[place])]:
             return list(dict.fromkeys(changed))
     return []
+
+
+def _lasting_locals(suite: Suite, names: set[str]) -> dict[FunctionId, list[str]]:
+    """Return the `nonlocal` variables of functions that were made before the call, and the mutable defaults."""
+    functions, found = executed_functions(suite, PatchSet()), {}
+    for key, function in functions.items():
+        given = function.args
+        defaults = [*zip(given.args[::-1], given.defaults[::-1]), *zip(given.kwonlyargs, given.kw_defaults)]
+        own = [each.arg for each, value in defaults if isinstance(value, ast.List | ast.Dict | ast.Set)]
+        # If a caller may pass its own container, that one holds this call's values.
+        own = [name for name in own if name in _filled(function) and not _is_passed(key, name, functions)]
+        maker = key.qualname.rpartition(".<locals>")[0]
+        if maker and FunctionId(key.path, maker) not in functions:
+            own += [name for node in ast.walk(function) if isinstance(node, ast.Nonlocal) for name in node.names]
+            own += sorted(_filled(function) - {*parameters(function), *bound(function.body)})
+        found[key] = [name for name in own if name in names]
+    return {key: own for key, own in found.items() if own}
+
+
+def _is_passed(key: FunctionId, name: str, functions: Mapping[FunctionId, ast.FunctionDef]) -> bool:
+    function = functions[key]
+    place = [each for each in parameters(function) if each != "self"].index(name)
+    for call in (node for each in functions.values() for node in ast.walk(each) if isinstance(node, ast.Call)):
+        is_own = ast.unparse(call.func).rpartition(".")[2] == function.name
+        if any(each.arg == name for each in call.keywords) or (is_own and len(call.args) > place):
+            return True
+    return False
+
+
+def _filled(function: ast.FunctionDef) -> set[str]:
+    """Return the containers, by name, that the function adds to or stores in."""
+    return {each.id for each in _grown(function) if isinstance(each, ast.Name)}
+
+
+def _grown(function: ast.FunctionDef) -> set[ast.expr]:
+    nodes = list(ast.walk(function))
+    grown = {each.value for each in nodes if isinstance(each, ast.Attribute) and each.attr in _GROWTH}
+    return grown | {each.value for each in nodes if isinstance(each, ast.Subscript) and isinstance(each.ctx, ast.Store)}
 
 
 def _names_assigned(suite: Suite) -> set[str]:

@@ -42,6 +42,8 @@ _KEYWORDS = {
 }
 _WINDOWS = {"hanning": 0.5, "hamming": 0.54}
 _FLATTENING = {"cumsum", "cumprod"}
+_MOST_STEPS = 2048
+"""The roundings of that many float32 additions stay under 1e-4 of the sum."""
 
 
 class NumpyToTorch(Pattern):
@@ -111,7 +113,7 @@ class NumpyToTorch(Pattern):
             translator.translate(node)
         if translator.replace:
             edit = site.edit("numpy operations become torch operations")
-            edit.notes += translator.notes
+            edit.doubts += translator.doubts
             for node, code in translator.replace.items():
                 edit.replace(node, code)
             yield edit
@@ -152,7 +154,7 @@ class _Translator:
     def __init__(self, site: Site) -> None:
         self._site, self._facts = site, site.facts
         self.replace: dict[ast.expr, str] = {}
-        self.notes: list[str] = []
+        self.doubts: list[str] = []
 
     def is_numpy(self, node: ast.AST) -> bool:
         return self._facts.is_a(node, numpy.ndarray | numpy.generic)
@@ -350,11 +352,18 @@ class _Translator:
             options.setdefault("correction", "0")
         if name in _FLATTENING and len(codes) == 1 and "dim" not in options:
             call.codes = [f"{call.first}.flatten()", "0"]
-        if name in _FLATTENING and call.dtype in ("torch.float32", "torch.float16"):
-            self.notes.append(f"numpy rounds `{name}` at each step and torch may not, so over a long axis they drift")
+        if name in _FLATTENING and call.dtype in ("torch.float32", "torch.float16") and self._may_be_long(call.node):
+            self.doubts.append(
+                f"numpy rounds `{name}` at each step and torch does not, so the two drift apart over a long axis; "
+                f"compute it in float64, or declare sizes of at most {_MOST_STEPS}"
+            )
         if name == "roll" and "dim" in options:
             options["dims"] = options.pop("dim")
         return call.spelled()
+
+    def _may_be_long(self, node: ast.expr) -> bool:
+        highs = [high for _, high in self._site.dimension_names.values()]
+        return self._facts.varies(node) and any(high is None or high > _MOST_STEPS for high in highs)
 
 
 _FORMS: dict[str, Callable[[_Translator, _Call], str | None]] = {
