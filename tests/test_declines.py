@@ -113,7 +113,7 @@ ROWS = [
     """),
     Row("loop-to-scan", "may have too few iterations", X, """
         state = x[0]
-        for t in range(1, x.shape[0]):
+        for t, _ in enumerate(range(1, x.shape[0])):
             state = state * x[t]
         return state
     """),

@@ -78,6 +78,18 @@ AT_ONCE = {
         return out
     """),
     "convolution on each image": (IMAGES, "return torch.cat([self.conv(image[None]).relu() for image in x])"),
+    "repeated rows, padded by a helper": (PADDED, """
+        def pad(self, xs, value):
+            count, longest = len(xs), max(x.size(0) for x in xs)
+            out = xs[0].new(count, longest, *xs[0].size()[1:]).fill_(value)
+            for i in range(count):
+                out[i, : xs[i].size(0)] = xs[i]
+            return out
+
+        def forward(self, x, lengths):
+            repeats = (x[..., 0] > 0).long() + lengths[:, None] % 2
+            return self.pad([torch.repeat_interleave(row, n, dim=0) for row, n in zip(x, repeats)], -1.0)
+    """),
     "a padding helper": (PACKED, """
         def padded(self, pieces):
             out = pieces[0].new_zeros(len(pieces), max(p.size(0) for p in pieces), pieces[0].size(1))
@@ -104,6 +116,20 @@ SCANS = {
             h = gate * h + (1 - gate) * self.norm(frame + h)
             outputs.append(h.unsqueeze(1))
         return torch.cat(outputs, dim=1)
+    """),
+    "range from 1": (ROWS, """
+        h, out, outputs = x[0], x.clone(), [x[0]]
+        for t in range(1, x.shape[0]):
+            h = torch.tanh(self.linear(h) + x[t] - x[t - 1])
+            out[t] = h * 2
+            outputs.append(h)
+        return torch.stack(outputs), out, h
+    """),
+    "tensor that grows by cat": (ROWS, """
+        out = x[:1]
+        for row in x:
+            out = torch.cat([out, self.linear(out[-1:]).tanh() + row])
+        return out
     """),
     "sum in place": (ROWS, """
         total = torch.zeros(4)

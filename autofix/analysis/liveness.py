@@ -7,6 +7,8 @@ from collections.abc import Container, Sequence
 
 from autofix.analysis.names import Code, bound, loads, own_nodes, parameters
 
+JUMPS = (ast.Break, ast.Continue, ast.Return)
+
 
 class Liveness:
     def __init__(self, function: ast.FunctionDef, ignore: Container[ast.AST] = ()) -> None:

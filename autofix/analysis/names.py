@@ -39,6 +39,18 @@ def bound(code: Code) -> list[str]:
     return list(dict.fromkeys(found))
 
 
+def assigned_values(code: Code, name: str) -> list[ast.expr]:
+    """Return what the code's plain assignments give the variable. For `a, b = f()`, that is the whole call."""
+    found = []
+    for node in own_nodes(code):
+        if isinstance(node, ast.Assign | ast.AnnAssign) and node.value and name in bound(node):
+            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+            parts = getattr(target, "elts", []), getattr(node.value, "elts", [])
+            is_parallel = parts[0] and len(parts[0]) == len(parts[1])
+            found += [value for each, value in zip(*parts) if name in bound(each)] if is_parallel else [node.value]
+    return found
+
+
 def parameters(function: ast.FunctionDef | ast.Lambda) -> list[str]:
     return [node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)]
 

@@ -8,15 +8,14 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from autofix.analysis.effects import effects_of, list_growth
-from autofix.analysis.liveness import Liveness, jumps, needed_by
+from autofix.analysis.liveness import JUMPS, Liveness, jumps, needed_by
 from autofix.analysis.names import bound, loads, own_nodes
 from autofix.patterns.batched.evaluator import Evaluator
 from autofix.patterns.batched.outputs import appended, evaluator_for, is_private
 from autofix.patterns.batched.program import Batched, Level, moved
-from autofix.patterns.loops.jumps import JUMPS
 from autofix.patterns.loops.lowering import blocked_loops
 from autofix.patterns.ragged import runtime
-from autofix.patterns.ragged.pad_segments import padding_options
+from autofix.patterns.ragged.pad_segments import packed_axis, padding_options
 from autofix.patterns.ragged.representation import Items, Mapped
 from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of, consumers
 from autofix.rewrite.edit import Edit
@@ -91,6 +90,8 @@ class AllAtOnce(Pattern):
             if isinstance(items, Mapped) and site.runs_once(call):
                 yield from _best_form(functools.partial(_joined, site, call, items, resolver))
                 return
+        if (node := _blocked_comprehension(site)) and (edit := _as_split(site, node)):
+            yield edit
         for loop, source, resolver in blocked_loops(site):
             if isinstance(loop, ast.For) and source and not jumps(loop.body, *JUMPS) and not loop.orelse:
                 yield from _best_form(functools.partial(_looped, site, loop, source, resolver))
@@ -129,6 +130,32 @@ def _joined(site: Site, call: ast.Call, items: Mapped, resolver: Resolver, takes
     )
     new = evaluator.program.code(site.block([resolver.consumer], {call: code}))
     return resolver.under_export(_edit(site, evaluator), new)
+
+
+def _blocked_comprehension(site: Site) -> ast.ListComp | None:
+    around = [node for node in site.ancestors(site.node) if isinstance(node, ast.ListComp)]
+    return around[0] if len(around) == 1 and site.runs_once(around[0]) else None
+
+
+def _as_split(site: Site, node: ast.ListComp) -> Edit | None:
+    """Respell a list of mere cuts as a `split` of one tensor, which other patterns follow to wherever it goes."""
+    resolver = Resolver(site, site.statement_of(node))
+    items = resolver.resolve(node)
+    if not isinstance(items, Mapped) or any(_is_layer(site, each) for each in ast.walk(node.elt)):
+        return None
+    if packed_axis(site, items) is not None or not site.facts.is_tensor(node.elt) or site.is_written_later(node.elt):
+        return None
+    _require_no_effects(site, [ast.Expr(node.elt)], resolver.consumer, set())
+    evaluator = evaluator_for(site, resolver, node, takes_windows=False)
+    if (value := evaluator.mapped(items)).level is not Level.PACKED:
+        return None
+    rows, sizes = evaluator.program.bind(value.code, "rows"), f"{evaluator.program.lengths}.tolist()"
+    code = f"list({rows}.split({sizes}, {value.axis}))"
+    edit = site.edit("the list of cuts becomes a split of one tensor")
+    edit.replace_statements(
+        resolver.consumer, resolver.consumer, evaluator.program.code(site.block([resolver.consumer], {node: code}))
+    )
+    return resolver.finish(edit)
 
 
 def _whole(value: Batched, axis: int | None, is_stack: bool) -> str:
@@ -190,10 +217,10 @@ def _stored(statement: ast.stmt) -> ast.Subscript | None:
 
 
 def _is_layer(site: Site, node: ast.AST) -> bool:
-    is_known = isinstance(node, ast.Call) and (
-        site.calls(node, len) or site.facts.is_tensor(getattr(node.func, "value", node.func))
-    )
-    return isinstance(node, ast.Call) and not is_known
+    """Tell whether it is a call that training mode may change."""
+    if not isinstance(node, ast.Call) or site.calls(node, len, int, torch.repeat_interleave):
+        return False
+    return not site.facts.is_tensor(getattr(node.func, "value", node.func))
 
 
 def _require_no_effects(site: Site, body: list[ast.stmt], near: ast.stmt, allowed: set[str]) -> None:

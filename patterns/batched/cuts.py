@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import sympy
 import torch
 
+from autofix.analysis.names import argument
 from autofix.patterns.batched import runtime
 from autofix.patterns.batched.program import Batched, Level, moved
 from autofix.patterns.regions.legal import indexed_axis
@@ -80,7 +81,7 @@ class Cuts:
 
     def value(self, node: ast.expr) -> Batched | None:
         if isinstance(node, ast.Call):
-            return self._repeated(node) if self._facts.is_tensor(node) else None
+            return self._repeated(node) or self._interleaved(node) if self._facts.is_tensor(node) else None
         if not isinstance(node, ast.Subscript) or not self._facts.is_tensor(node.value):
             return None
         if self._facts.dtype(node.slice) == torch.bool and self._facts.rank(node.slice) == 1:
@@ -184,6 +185,20 @@ class Cuts:
         self._program.pack(self._evaluator.number(moving[0]))
         rows = f"{atom(whole.code)}{'.squeeze(1)' if own == 0 else ''}.index_select(0, {self._program.owners})"
         return Batched(rows, Level.PACKED)
+
+    def _interleaved(self, node: ast.Call) -> Batched | None:
+        """Evaluate `repeat_interleave` of an iteration's rows, with a count for each."""
+        call = self._site.operation(node, "repeat_interleave")
+        counts, dim = (argument(call, 1, "repeats"), argument(call, 2, "dim")) if call else (None, None)
+        if not call or not counts or self._facts.rank(counts) != 1 or not dim or ast.unparse(dim) != "0":
+            return None
+        whole, repeats = self._evaluator.value(call.args[0]), self._evaluator.value(counts)
+        if whole.level is not Level.EACH or repeats.level is not Level.EACH:
+            return None
+        code = f"{atom(whole.code)}.flatten(0, 1).repeat_interleave({atom(repeats.code)}.flatten(), dim=0)"
+        rows = Batched(self._program.bind(code, "rows"), Level.PACKED)
+        self._program.pack(f"{atom(repeats.code)}.sum(1)", rows)
+        return rows
 
     def store(self, target: ast.Subscript, value: Batched, given: ast.expr, adds: bool = False) -> str:
         """Return the statement that makes every iteration's `target = value`, or `target += value`."""

@@ -25,6 +25,7 @@ from autofix.patterns.ragged.representation import (
     Rows,
     bindings,
     is_plain_count,
+    spelled_out,
 )
 from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of
 from autofix.patterns.ragged.vectorise import Vectoriser
@@ -79,6 +80,15 @@ class Evaluator:
                 self._counters.add(ast.unparse(part))
                 self.index = ast.unparse(part) if source.item(self.site, "i") == "i" else self.index
             self._name(part, value, is_kept=value.is_number)
+
+    def enter_with_spares(self, target: ast.expr, items: Items) -> str:
+        """Enter a loop over a range, with two more iterations whose counter is 0. Return which ones are real."""
+        self.count = self._counted = f"torch.sym_max({items.count()}, 0) + 2"
+        steps = self.program.bind(f"torch.arange({self.count}, device={self.program.device})", "steps")
+        real = self.program.bind(f"{steps} < {items.count()}", "is_real")
+        self._counters.add(ast.unparse(target))
+        self._name(target, Batched(f"{atom(items.item(self.site, steps))} * {real}", Level.EACH, is_number=True), True)
+        return real
 
     def _count(self, items: Items, hides_count: bool) -> None:
         self.count = self._counted = items.count()
@@ -218,7 +228,7 @@ class Evaluator:
             and not self.depends(node.value)
         ):
             items = self._resolver.resolve(node.value) if ast.unparse(node.slice) == self.index else None
-            if items is None or items.count() != self._counted:
+            if items is None or items.count() != spelled_out(self.site, self._counted):
                 raise Decline(f"`{ast.unparse(node)}` reads a list that the loop does not run over")
             return self._item(items)
         return None

@@ -6,15 +6,17 @@ import ast
 import re
 
 from autofix.analysis.liveness import Liveness
-from autofix.analysis.names import bound, loads
+from autofix.analysis.names import assigned_values, bound, loads
 from autofix.patterns.batched.evaluator import Evaluator
 from autofix.patterns.batched.program import Batched, Level, Program, moved
-from autofix.patterns.loops.collected import plan, rewrite_readers
+from autofix.patterns.lists.collected import plan, rewrite_readers
 from autofix.patterns.ragged.resolver import Resolver
 from autofix.patterns.ragged.vectorise import some_device
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site, atom
+
+_FACTORY = r"(zeros|ones|empty|full)(_like)?$|\.clone$|\.new(_empty)?\(.*\)\.(fill|zero)_$"
 
 
 def evaluator_for(site: Site, resolver: Resolver, code: ast.AST, takes_windows: bool) -> Evaluator:
@@ -32,10 +34,9 @@ def is_private(site: Site, name: str, loop: ast.stmt) -> bool:
     """Tell whether the tensor was made for the loop, and nothing else has seen its memory since."""
     siblings = site.siblings(loop)
     for statement in reversed(siblings[: siblings.index(loop)]):
-        if isinstance(statement, ast.Assign) and name in bound(statement) and len(statement.targets) == 1:
-            pairs = zip(*(getattr(side, "elts", [side]) for side in (statement.targets[0], statement.value)))
-            made = (value for target, value in pairs if ast.unparse(target) == name and isinstance(value, ast.Call))
-            return any(re.search(r"(zeros|ones|empty|full)(_like)?$|\.clone$", ast.unparse(x.func)) for x in made)
+        if isinstance(statement, ast.Assign) and len(statement.targets) == 1 and name in bound(statement):
+            (made,) = assigned_values(statement, name)
+            return isinstance(made, ast.Call) and bool(re.search(_FACTORY, ast.unparse(made.func)))
         uses = (site.parents[use] for use in loads(statement) if use.id == name)
         if name in bound(statement) or not all(getattr(use, "attr", "") in ("shape", "size", "dtype") for use in uses):
             return False

@@ -15,7 +15,7 @@ from autofix.analysis.liveness import Liveness, always_leaves, jumps, maybe_boun
 from autofix.analysis.names import COMPREHENSIONS, bound, own_nodes, parameters, read
 from autofix.patterns.branches import runtime
 from autofix.patterns.branches.predicates import Predicates, blocked_test
-from autofix.patterns.loops.collected import accept_optional_items
+from autofix.patterns.lists.collected import accept_optional_items
 from autofix.patterns.regions.crossing import ANYTHING, needs_of, needs_of_variables, shared_tensors
 from autofix.patterns.regions.legal import Legal
 from autofix.rewrite.edit import Edit

@@ -5,13 +5,11 @@ from __future__ import annotations
 import ast
 from collections.abc import Mapping, Sequence
 
-from autofix.analysis.liveness import always_leaves, jumps
+from autofix.analysis.liveness import JUMPS, always_leaves, jumps
 from autofix.patterns.branches.predicates import Predicates
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site
 from autofix.rewrite.toolkit import block, lines
-
-JUMPS = (ast.Break, ast.Continue, ast.Return)
 
 
 def stops_early(loop: ast.For | ast.While) -> bool:

@@ -3,10 +3,10 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from autofix.analysis.liveness import Liveness, jumps, maybe_bound_before
+from autofix.analysis.liveness import JUMPS, Liveness, jumps, maybe_bound_before
 from autofix.analysis.names import bound
 from autofix.patterns.branches.predicates import blocked_test
-from autofix.patterns.loops.jumps import JUMPS, aftermath, stops_early, without_jumps
+from autofix.patterns.loops.jumps import aftermath, stops_early, without_jumps
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from autofix.analysis.liveness import jumps
-from autofix.patterns.loops.collected import growths_of
+from autofix.patterns.lists.collected import growths_of
 from autofix.patterns.loops.lowering import LoopLowering, blocked_loops
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern

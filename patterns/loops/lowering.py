@@ -7,12 +7,12 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from autofix.analysis.liveness import jumps
+from autofix.analysis.liveness import JUMPS, jumps
 from autofix.analysis.names import bound, loads, own_nodes, read, same
 from autofix.patterns.branches.predicates import Predicate, Predicates, all_of, blocked_test
+from autofix.patterns.lists.collected import Collected, growths_of, plan, rewrite_readers, stacked_code, sure_stacks
 from autofix.patterns.loops import runtime
-from autofix.patterns.loops.collected import Collected, growths_of, plan, rewrite_readers, stacked_code, sure_stacks
-from autofix.patterns.loops.jumps import JUMPS, aftermath, stops_early, without_jumps
+from autofix.patterns.loops.jumps import aftermath, stops_early, without_jumps
 from autofix.patterns.loops.state import LoopState
 from autofix.patterns.loops.tables import needs_a_round, plan_table
 from autofix.patterns.ragged.representation import (

@@ -6,7 +6,7 @@ import ast
 import re
 
 from autofix.analysis.names import loads
-from autofix.patterns.loops.collected import growths_of
+from autofix.patterns.lists.collected import growths_of
 from autofix.patterns.ragged.number_lists import is_tested
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline

@@ -10,8 +10,8 @@ import torch
 
 from autofix.analysis.effects import effects_of
 from autofix.analysis.liveness import Liveness, jumps, maybe_bound_before
-from autofix.analysis.names import bound, own_nodes, read
-from autofix.patterns.loops.collected import growths_of
+from autofix.analysis.names import assigned_values, bound, own_nodes, read
+from autofix.patterns.lists.collected import growths_of
 from autofix.patterns.loops.tables import table_grown_by
 from autofix.patterns.ragged.resolver import CATS
 from autofix.rewrite.pattern import Decline
@@ -109,13 +109,7 @@ class LoopState:
                     return all(ast.unparse(part) == name or not facts.follows_data(part) for part in parts)
             return False
 
-        pairs = [
-            pair
-            for node in own_nodes(self._loop.body)
-            if isinstance(node, ast.Assign) and name in bound(node)
-            for pair in zip(*(getattr(side, "elts", [side]) for side in (node.targets[0], node.value)))
-        ]
-        values = [value for target, value in pairs if ast.unparse(target) == name]
+        values = assigned_values(self._loop.body, name)
         return bool(values) and all(map(is_shown, values))
 
 

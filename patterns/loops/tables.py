@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from autofix.analysis.names import loads, parameters
-from autofix.patterns.loops.collected import Collected, cat_axis
+from autofix.patterns.lists.collected import Collected, cat_axis
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site
 from autofix.rewrite.variables import Variables

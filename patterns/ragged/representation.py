@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from autofix.analysis.names import bound
+from autofix.analysis.names import assigned_values
 from autofix.patterns.ragged import runtime
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site, atom
@@ -228,6 +228,12 @@ class Mapped(Items):
         return self.source.count()
 
 
+def spelled_out(site: Site, code: str) -> str:
+    """Return what a variable is assigned, if that happens once; else the code itself."""
+    given = assigned_values(site.function.body, code)
+    return ast.unparse(given[0]) if len(given) == 1 else code
+
+
 def is_plain_count(site: Site, items: Items) -> bool:
     """Tell whether the number of items is the size of a tensor, and not computed from one."""
     match items:
@@ -236,8 +242,7 @@ def is_plain_count(site: Site, items: Items) -> bool:
         case Mapped(inner) | Reversed(inner):
             return is_plain_count(site, inner)
         case Range():
-            given = [each for each in site.everywhere(ast.Assign) if items.count() in bound(each)]
-            code = ast.unparse(given[0].value) if len(given) == 1 else items.count()
+            code = spelled_out(site, items.count())
             return bool(re.fullmatch(r"[\w.]+\.(shape(\[[-\d:]+\])?|size\([-\d]*\))|len\(\w+\)", code))
     return not isinstance(items, Chunks)
 

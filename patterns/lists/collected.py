@@ -11,10 +11,9 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from autofix.analysis.effects import list_growth
-from autofix.analysis.liveness import jumps
-from autofix.analysis.names import Code, bound, loads, own_nodes, parameters, read
-from autofix.patterns.loops import runtime
-from autofix.patterns.loops.jumps import JUMPS
+from autofix.analysis.liveness import JUMPS, jumps
+from autofix.analysis.names import Code, assigned_values, bound, loads, own_nodes, parameters, read
+from autofix.patterns.lists import runtime
 from autofix.patterns.ragged.number_lists import is_tested, rewrite_use
 from autofix.patterns.ragged.resolver import CATS, axis_of, written_axis
 from autofix.rewrite.edit import Edit
@@ -139,11 +138,13 @@ def starts_as_empty_list(site: Site, name: str, loop: ast.stmt) -> bool:
     """Tell whether the loop's own block binds the variable to `[]`, and does nothing else with it before the loop."""
     siblings = site.siblings(loop)
     earlier = [each for each in siblings[: siblings.index(loop)] if name in [*bound(each), *read(each)]]
-    if not earlier or not isinstance(start := earlier[-1], ast.Assign | ast.AnnAssign) or start.value is None:
+    if (
+        not earlier
+        or not isinstance(earlier[-1], ast.Assign | ast.AnnAssign)
+        or getattr(earlier[-1], "targets", [])[1:]
+    ):
         return False
-    targets = start.targets if isinstance(start, ast.Assign) else [start.target]
-    pairs = zip(*(getattr(side, "elts", None) or [side] for side in (targets[0], start.value)))
-    return len(targets) == 1 and any(ast.unparse(a) == name and ast.unparse(b) in ("[]", "list()") for a, b in pairs)
+    return [*map(ast.unparse, assigned_values(earlier[-1], name))] in (["[]"], ["list()"])
 
 
 def sure_stacks(site: Site, name: str, loop: ast.stmt) -> list[ast.Call]:

@@ -2,24 +2,25 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
 from autofix.analysis.effects import list_growth
-from autofix.analysis.liveness import jumps
+from autofix.analysis.liveness import JUMPS, Liveness, jumps
 from autofix.analysis.names import loads, read
 from autofix.patterns.batched.evaluator import Evaluator
 from autofix.patterns.batched.outputs import appended, evaluator_for, is_private
 from autofix.patterns.batched.program import Batched, Level
+from autofix.patterns.branches import runtime as branches
+from autofix.patterns.lists.collected import growths_of
 from autofix.patterns.loops import runtime
-from autofix.patterns.loops.collected import growths_of
-from autofix.patterns.loops.jumps import JUMPS
 from autofix.patterns.loops.lowering import blocked_loops, tuple_of, unpacked
-from autofix.patterns.loops.scan_body import Output, ScanBody
 from autofix.patterns.loops.state import LoopState
-from autofix.patterns.ragged.representation import Items, is_plain_count
+from autofix.patterns.ragged.representation import Items, Range, is_plain_count
 from autofix.patterns.ragged.resolver import Resolver
 from autofix.patterns.regions import runtime as regions
+from autofix.patterns.scans.scan_body import Output, ScanBody
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site, atom
@@ -32,6 +33,7 @@ class LoopToScan(Pattern):
     Work that needs no state, such as the projection of each frame, is done before the loop. A list that the loop
     appends to, or a new tensor that it fills row by row, becomes an output of the `scan`, so nothing is copied twice.
     An `if` on a tensor becomes `torch.where`, and an `append` under it a row and a flag. Eager mode keeps the loop.
+    A range that may be empty gets two spare iterations, whose results are dropped.
 
     Why it is right: `scan` runs the same body on the same rows, and carries every variable that is read later. `where`
     takes nothing from the branch that is dropped, and no operator in a branch can raise on values.
@@ -126,15 +128,22 @@ class _Scan:
         site, count = self._site, self._items.count()
         if site.is_added(site.function) or ".item()" in count or site.facts.follows_data(self._loop.iter):
             raise Decline("the number of iterations depends on tensor values")
-        least = 1 if is_plain_count(site, self._items) else 2
-        cases = [*site.suite.observed, *site.suite.smallest(4)]
-        if any(site.run(f"count = {count}", scope)["count"] < least for _, scope in site.scopes_on(cases, self._loop)):
+        is_plain, is_range = (
+            is_plain_count(site, self._items),
+            isinstance(getattr(self._items, "inner", self._items), Range),
+        )
+        scopes = (scope for _, scope in site.scopes_on([*site.suite.observed, *site.suite.smallest(4)], self._loop))
+        least = min((site.run(f"count = {count}", scope)["count"] for scope in scopes), default=0)
+        self._needs_spares = least < 1 or not is_plain
+        if self._needs_spares and not is_range:
             raise Decline("the loop may have too few iterations for `scan`")
 
     def edit(self) -> Edit:
         site, loop = self._site, self._loop
         evaluator = evaluator_for(site, self._resolver, loop, takes_windows=False)
-        evaluator.enter(loop.target, self._items, hides_count=False)
+        real = evaluator.enter_with_spares(loop.target, self._items) if self._needs_spares else ""
+        if not real:
+            evaluator.enter(loop.target, self._items, hides_count=False)
         body = ScanBody(site, loop, evaluator, self._stores)
         statements, edit = body.statements(), site.edit(f"`{ast.unparse(loop).splitlines()[0][:-1]}` becomes a scan")
         edit.watched += [loop, *body.tests]
@@ -150,6 +159,11 @@ class _Scan:
             if each
         ]
         pair = site.fresh("carried"), site.fresh("row")
+        if real and (kept := [name for name in self._carried if name in Liveness(site.function).after[loop]]):
+            flag, select = site.fresh("counts"), site.helper(branches._chosen)
+            rows, given = {**rows, flag: ""}, [*given, f"{real}.float()"]
+            for name in kept:
+                statements.append(f"{name} = {select}({flag} > 0, {name}, {pair[0]}[{self._carried.index(name)}])")
 
         def function(result: str) -> str:
             header = f"{tuple_of(state)}, {tuple_of(list(rows))} = {', '.join(pair)}"
@@ -168,6 +182,10 @@ class _Scan:
         results = tuple_of([name for pair in zip(names, flags) for name in pair if name])
         head = f"{tuple_of(state)}, {results if outputs else '_'} = torch._higher_order_ops.scan"
         call = call_code(head, [step, first, tuple_of(given)], loop.col_offset + 4)
+        if real:
+            names, flags = ([each and f"{each}[{real}]" for each in group] for group in (names, flags))
+            counter = evaluator.names[ast.unparse(loop.target)]
+            evaluator.names[ast.unparse(loop.target)] = replace(counter, code=f"{counter.code}[{real}]")
         ending = self._endings(edit, evaluator, list(zip(body.outputs, names, flags)))
         return self._resolver.under_export(
             edit, evaluator.program.code(f"\n{function(result)}\n", before, call, *ending)

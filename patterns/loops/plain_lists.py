@@ -6,9 +6,10 @@ from collections.abc import Iterator
 import torch
 from torch.nn.utils.rnn import pack_sequence, unpad_sequence
 
+from autofix.analysis.liveness import jumps
 from autofix.analysis.names import argument, own_nodes
 from autofix.patterns.loops.lowering import blocked_loops
-from autofix.patterns.ragged.resolver import CATS, Resolver, starts_empty
+from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of, starts_empty
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
@@ -19,7 +20,8 @@ class PlainLists(Pattern):
     """Other spellings of building and joining a list become `append`, `cat` and `stack`, which other patterns know.
 
     It covers `insert(0, x)` and `reverse()`, tuples grown with `+`, `map`, `first, *rest = items`, `vstack`, `hstack`,
-    `column_stack`, `pack_sequence` and `unpad_sequence`.
+    `column_stack`, `pack_sequence` and `unpad_sequence`, and a tensor that grows by `cat` while the loop reads only its
+    last row.
 
     Why it is right: each pair of spellings gives the same items in the same order, by the definition of Python and
     torch.
@@ -87,7 +89,9 @@ class PlainLists(Pattern):
     def rewrite(self, site: Site) -> Iterator[Edit]:
         edit = site.edit("the list is built and joined in the plain way")
         loops = [loop for loop, _, _ in blocked_loops(site)]
-        changed = [_prepends(site, edit, loop) | _tuples(site, edit, loop) for loop in loops]
+        changed = [
+            _prepends(site, edit, loop) | _tuples(site, edit, loop) | _growing(site, edit, loop) for loop in loops
+        ]
         for call in site.everywhere(ast.Call):
             is_near = bool(loops) or site.frame.within(site.statement_of(call))
             if site.calls(call, map) and len(call.args) == 2 and (is_near or _touches(site, call, call.args[1])):
@@ -203,3 +207,37 @@ def _tuples(site: Site, edit: Edit, loop: ast.For | ast.While) -> bool:
                 edit.replace(use, f"tuple({name})")
         found = True
     return found
+
+
+def _growing(site: Site, edit: Edit, loop: ast.For | ast.While) -> bool:
+    """Keep the parts of `x = torch.cat([x, new])` in a list, so that no iteration copies the earlier ones."""
+    for node in loop.body if not jumps(loop.body, ast.Return) and not loop.orelse else ():
+        match node:
+            case ast.Assign([ast.Name(name)], ast.Call(_, [ast.List([old, new]) | ast.Tuple([old, new]), *_]) as cat):
+                axis = axis_of(site, cat) if site.calls(cat, *CATS) and ast.unparse(old) == name else None
+            case _:
+                continue
+        uses = [use for use in own_nodes(loop) if isinstance(use, ast.Name) and use.id == name]
+        uses = [use for use in uses if use is not old and site.parents[use] is not node]
+        if axis is None or not all(_reads_last(site, use, axis) for use in uses):
+            continue
+        is_one = site.facts.always(new, lambda x, at=axis: x.shape[at] == 1) and not site.facts.follows_data(new)  # type: ignore[misc]
+        if site.facts.dtype(old) != site.facts.dtype(new) or (uses and not is_one):
+            continue
+        parts, last = site.fresh(f"{name}_parts"), site.fresh(f"{name}_last")
+        replace: dict[ast.AST, str] = dict.fromkeys(uses, last)
+        code = site.code(new, replace)
+        start = f"{last} = {name}[{':, ' * axis}-1:]" if uses else ""
+        edit.insert_before(loop, lines(f"{parts} = [{name}]", start)).replace_all(replace)
+        added = lines(f"{last} = {code}", f"{parts}.append({last})")
+        edit.replace_statements(node, node, added if uses else f"{parts}.append({code})")
+        edit.insert_after(loop, f"{name} = torch.cat({parts}, {axis})")
+        return True
+    return False
+
+
+def _reads_last(site: Site, use: ast.Name, axis: int) -> bool:
+    read = site.parents[use]
+    parts = [ast.unparse(part) for part in getattr(read.slice, "elts", [read.slice])] if hasattr(read, "slice") else []
+    is_read = isinstance(read, ast.Subscript) and isinstance(read.ctx, ast.Load) and read.value is use
+    return is_read and parts[:axis] == [":"] * axis and parts[axis : axis + 1] in (["-1"], ["-1:"])

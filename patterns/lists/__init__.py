@@ -1,0 +1,1 @@
+"""Lists that exported control flow fills."""

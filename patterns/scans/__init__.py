@@ -1,0 +1,1 @@
+"""Loops that become a `scan`."""
