@@ -42,9 +42,9 @@ BODIES = {
         "if x.shape[0] % 48:\n    x = F.pad(x, (0, 0, 0, 48 - x.shape[0] % 48))\nreturn self.mlp(x)",
     ],
     "loops": [
-        "for _ in range(lengths.shape[0] // 2):\n    x = x + self.mlp(x)\nreturn x",
-        "return torch.cat([self.mlp(part - part.mean(0)) for part in x.split(256)])",
+        "for _ in range(lengths[0].item() // 32 + 2):\n    x = x + self.mlp(x)\nreturn x",
     ],
+    "batched": ["return torch.cat([self.mlp(part - part.mean(0)) for part in x.split(256)])"],
     "ragged": [
         "return self.mlp(pad_sequence(x.split(lengths.tolist()), batch_first=True))",
         "parts = self.mlp(x)[None, None].split(lengths.tolist(), dim=2)\n"

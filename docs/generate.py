@@ -11,6 +11,16 @@ from autofix.rewrite.catalog import catalog
 DOCS = Path(__file__).parent
 CORPUS = DOCS.parent / "corpus"
 FOLDERS = ("core", "field", "traps", "zoo")
+SYMPTOMS = {
+    '"Could not guard on data-dependent expression", at an `if` or an `assert`': ("branches",),
+    '"Your code specialized it to be a constant", or the same guard error, at a loop': ("batched", "scans", "loops"),
+    "Either error, at `tolist`, `split`, `pad_sequence` or another list of dynamic length": ("ragged",),
+    '"Constraints violated", or a program that refuses a valid size': ("sizes", "operators", "dims"),
+    "An error inside `torch.cond`, `while_loop` or `scan`": ("regions",),
+    "An error at a cache, a log line or an assignment to `self`": ("state",),
+    "An error in numpy or a recurrent layer": ("libraries",),
+    "A back end rejects the program, or sizes must not depend on data": ("backends", "ranks", "padded"),
+}
 SETTINGS = {
     "": "`export`",
     "[draw]": "`export`, with `--give-draw`",
@@ -29,7 +39,13 @@ def table(header, rows):
 
 
 def patterns():
-    return table(["Name", "What it does"], ([f"`{name}`", each.summary] for name, each in catalog().items()))
+    families = {name: type(each).__module__.split(".")[-2] for name, each in catalog().items()}
+    assert set(families.values()) == {family for group in SYMPTOMS.values() for family in group}
+    sections = []
+    for symptom, group in SYMPTOMS.items():
+        rows = ([f"`{name}`", each.summary] for name, each in catalog().items() if families[name] in group)
+        sections.append(f"## {symptom}\n\n{table(['Name', 'What it does'], rows)}")
+    return "\n\n".join(sections)
 
 
 def results():

@@ -138,13 +138,10 @@ def starts_as_empty_list(site: Site, name: str, loop: ast.stmt) -> bool:
     """Tell whether the loop's own block binds the variable to `[]`, and does nothing else with it before the loop."""
     siblings = site.siblings(loop)
     earlier = [each for each in siblings[: siblings.index(loop)] if name in [*bound(each), *read(each)]]
-    if (
-        not earlier
-        or not isinstance(earlier[-1], ast.Assign | ast.AnnAssign)
-        or getattr(earlier[-1], "targets", [])[1:]
-    ):
+    start = earlier[-1] if earlier else None
+    if not isinstance(start, ast.Assign | ast.AnnAssign) or getattr(start, "targets", [])[1:]:
         return False
-    return [*map(ast.unparse, assigned_values(earlier[-1], name))] in (["[]"], ["list()"])
+    return [*map(ast.unparse, assigned_values(start, name))] in (["[]"], ["list()"])
 
 
 def sure_stacks(site: Site, name: str, loop: ast.stmt) -> list[ast.Call]:
