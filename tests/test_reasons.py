@@ -306,7 +306,8 @@ def test_linspace_rounds_like_torchs_kernel(monkeypatch, dtype):
 def test_value_that_outlives_an_iteration_is_not_vectorised(load):
     source = """
         def forward(self, ids):
-            kept, last = [], 0
+            kept = []
+            last = 0
             for i in ids.tolist():
                 if i != 777777:
                     last = i
@@ -315,7 +316,7 @@ def test_value_that_outlives_an_iteration_is_not_vectorised(load):
     """
     with pytest.raises(autofix.RepairError) as refusal:
         autofix.repair(**job_for(load, source, *IDS), examples=12, select=["length-loop"])
-    assert not refusal.value.report.fixes
+    assert "is not arithmetic on one number" in refusal.value.report.declined["length-loop"]
 
 
 def test_onnx_compares_and_floors_as_python_and_torch_do(load):

@@ -165,6 +165,7 @@ class FunctionFuzzer:
         for _ in range(count if varied else 0):
             generator = torch.Generator().manual_seed(rng.getrandbits(32))
             draw, leaves = Draw(RandomChoices(rng), {}, space.thresholds(), space.marks(), generator), given.leaves
+            draw.sentinels = sorted(space.constants.sentinels)
             for index, values in varied.items():
                 leaves[index] = values.draw(draw, tuple(leaves[index].shape))
             yield replace(given.with_leaves(leaves), traits=frozenset(draw.traits))
