@@ -125,9 +125,7 @@ class Engine:
             sites = [
                 Site(self._suite, attempt.patches, obstacle, frame, attempt.spec) for frame in obstacle.frames[::-1]
             ]
-            patterns = [
-                each for each in self._patterns if obstacle.kind in each.kinds and obstacle.cause in each.causes
-            ]
+            patterns = [pattern for pattern in self._patterns if pattern.answers(obstacle)]
             for frame, pattern in itertools.product(obstacle.sources, patterns):
                 if pattern.works_at_source:
                     site = Site(self._suite, attempt.patches, replace(obstacle, frames=(frame,)), frame, attempt.spec)

@@ -42,13 +42,13 @@ def block(header: str, *parts: str, comment: str = "") -> str:
     return f"{header}:{f'  {comment}' if comment else ''}\n{restyle(lines(*parts) or 'pass', '    ')}"
 
 
-def call_code(head: str, arguments: Sequence[str], column: int = 0) -> str:
+def call_code(head: str, arguments: Sequence[str], column: int = 8, brackets: str = "()") -> str:
     """Return `head(arguments)`, wrapped as black would if it is too long for a line that starts at this column."""
     joined = ", ".join(arguments)
     if column + len(head) + len(joined) + 2 <= LINE_LENGTH:
-        return f"{head}({joined})"
+        return f"{head}{brackets[0]}{joined}{brackets[1]}"
     parts = [joined] if column + 4 + len(joined) <= LINE_LENGTH else [f"{each}," for each in arguments]
-    return "\n    ".join([f"{head}(", *parts]) + "\n)"
+    return "\n    ".join([head + brackets[0], *parts]) + f"\n{brackets[1]}"
 
 
 def lines(*parts: str) -> str:

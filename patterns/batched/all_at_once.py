@@ -11,7 +11,7 @@ from autofix.analysis.effects import effects_of, list_growth
 from autofix.analysis.liveness import JUMPS, Liveness, jumps, needed_by
 from autofix.analysis.names import bound, loads, own_nodes
 from autofix.patterns.batched.evaluator import Evaluator
-from autofix.patterns.batched.outputs import appended, evaluator_for, is_private
+from autofix.patterns.batched.outputs import appended, evaluator_for, is_private, uses_of_values
 from autofix.patterns.batched.program import Batched, Level, moved
 from autofix.patterns.loops.lowering import blocked_loops
 from autofix.patterns.ragged import runtime
@@ -180,7 +180,7 @@ def _looped(site: Site, loop: ast.For, items: Items, resolver: Resolver, takes_w
     buffers = [ast.unparse(target.value) for target in stores.values()]
     growths = {each: growth for each in loop.body if (growth := list_growth(each, site.facts)) and growth[2]}
     outputs = [*buffers, *(growth[0].id for growth in growths.values())]
-    if len({*outputs}) != len(outputs) or len([x for x in loads(loop) if x.id in outputs]) != len(outputs):
+    if len({*outputs}) != len(outputs) or any(len(uses_of_values(site, name, loop)) > 1 for name in outputs):
         raise Decline("the loop reads what it fills, or fills it in two places")
     if shared := [name for name in buffers if not is_private(site, name, loop)]:
         raise Decline(f"`{shared[0]}` may share its memory with what the loop reads")

@@ -30,6 +30,12 @@ def evaluator_for(site: Site, resolver: Resolver, code: ast.AST, takes_windows: 
     return Evaluator(Program(site, resolver.scopes(), reserved, f"{device}.device"), resolver, takes_windows)
 
 
+def uses_of_values(site: Site, name: str, code: ast.AST) -> list[ast.Name]:
+    """Return the reads of a variable that take more than its metadata."""
+    uses = (use for use in loads(code) if use.id == name)
+    return [use for use in uses if getattr(site.parents[use], "attr", "") not in ("shape", "size", "dtype", "device")]
+
+
 def is_private(site: Site, name: str, loop: ast.stmt) -> bool:
     """Tell whether the tensor was made for the loop, and nothing else has seen its memory since."""
     siblings = site.siblings(loop)
@@ -37,8 +43,7 @@ def is_private(site: Site, name: str, loop: ast.stmt) -> bool:
         if isinstance(statement, ast.Assign) and len(statement.targets) == 1 and name in bound(statement):
             (made,) = assigned_values(statement, name)
             return isinstance(made, ast.Call) and bool(re.search(_FACTORY, ast.unparse(made.func)))
-        uses = (site.parents[use] for use in loads(statement) if use.id == name)
-        if name in bound(statement) or not all(getattr(use, "attr", "") in ("shape", "size", "dtype") for use in uses):
+        if name in bound(statement) or uses_of_values(site, name, statement):
             return False
     return False
 

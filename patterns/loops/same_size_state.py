@@ -21,6 +21,7 @@ class SameSizeState(Pattern):
     name = "same-size-state"
     rank = 760
     kinds = (Kind.TRACE,)
+    causes = (Cause.CARRIED_METADATA,)
     examples = (
         Example(
             """
@@ -55,7 +56,7 @@ class SameSizeState(Pattern):
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
-        if site.obstacle.cause is not Cause.CARRIED_METADATA or not site.is_innermost:
+        if not site.is_innermost:
             return
         lowered = {each.name for each in site.everywhere(ast.FunctionDef) if site.is_added(each)}
         for call in site.nearby(ast.Call):

@@ -19,7 +19,7 @@ from autofix.rewrite.edit import Edit
 from autofix.rewrite.padding_site import Evaluation, PaddingSite
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import atom
-from autofix.rewrite.toolkit import Mask, is_dynamic, lines, masks_for, operator_name, shape_of
+from autofix.rewrite.toolkit import Mask, call_code, is_dynamic, lines, masks_for, operator_name, shape_of
 
 
 class Rewriter:
@@ -248,9 +248,7 @@ class Rewriter:
 
         outputs, shapes = trees(statement.value)
         if self._checks:
-            listed = ", ".join(self._checks)
-            listed = listed if len(listed) < 90 else "".join(f"\n    {check}," for check in self._checks) + "\n"
-            setup.append(f"{checks} = [{listed}]")
+            setup.append(call_code(f"{checks} = ", self._checks, brackets="[]"))
         name = site.fresh("shapes")
         return lines(*setup, f"{name} = {shapes}", f"return {outputs}, {name}")
 
@@ -258,10 +256,9 @@ class Rewriter:
 def _container(site: PaddingSite, like: ast.Tuple | ast.List | ast.Dict, parts: list[str]) -> str:
     if isinstance(like, ast.Dict):
         parts = [f"{site.code(key) if key else '**'}: {part}" for key, part in zip(like.keys, parts)]
-    inside = ", ".join(parts) + "," * (isinstance(like, ast.Tuple) and len(parts) == 1)
-    inside = inside if len(inside) < 90 else "".join(f"\n    {part}," for part in parts) + "\n"
-    brackets = {ast.Tuple: "()", ast.List: "[]", ast.Dict: "{}"}[type(like)]
-    return brackets[0] + inside + brackets[1]
+    if isinstance(like, ast.Tuple) and len(parts) == 1:
+        return f"({parts[0]},)"
+    return call_code("", parts, 28, {ast.Tuple: "()", ast.List: "[]", ast.Dict: "{}"}[type(like)])
 
 
 def _fill_code(fill: Any, dtype: torch.dtype) -> str:

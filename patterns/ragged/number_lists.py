@@ -16,7 +16,7 @@ from autofix.patterns.ragged.vectorise import Vectoriser, numbers_of, some_devic
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site, atom
-from autofix.rewrite.toolkit import Value, lines
+from autofix.rewrite.toolkit import Value, call_code, lines
 
 Run = tuple[str, str]
 """A value and how many times it is appended."""
@@ -133,10 +133,7 @@ class Builder:
 
     def _call(self, rows: str, runs: list[Run]) -> str:
         arguments = [rows, *(f"({value}, {count})" for value, count in runs)]
-        helper = self._site.helper(runtime._repeated)
-        if sum(map(len, arguments)) < 70:
-            return f"{helper}({', '.join(arguments)})"
-        return "\n    ".join([f"{helper}(", *(f"{each}," for each in arguments)]) + "\n)"
+        return call_code(self._site.helper(runtime._repeated), arguments, column=32)
 
     def _runs(self, node: ast.expr, vectoriser: Vectoriser, mask: str | None) -> list[Run]:
         match node:

@@ -21,6 +21,7 @@ class ViewMethods(Pattern):
     name = "view-methods"
     rank = 180
     kinds = (Kind.TRACE,)
+    causes = (Cause.ALIASING, Cause.STORED_CONSTANT)
     examples = (
         Example(
             """
@@ -55,8 +56,6 @@ class ViewMethods(Pattern):
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
-        if site.obstacle.cause not in (Cause.ALIASING, Cause.STORED_CONSTANT):
-            return
         new: dict[ast.AST, str] = {}
         for helper in sites_of_helpers(site, is_view_attribute) if site.is_innermost else ():
             legal = Legal(helper)

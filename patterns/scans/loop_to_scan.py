@@ -10,7 +10,7 @@ from autofix.analysis.effects import list_growth
 from autofix.analysis.liveness import JUMPS, Liveness, jumps
 from autofix.analysis.names import loads, read
 from autofix.patterns.batched.evaluator import Evaluator
-from autofix.patterns.batched.outputs import appended, evaluator_for, is_private
+from autofix.patterns.batched.outputs import appended, evaluator_for, is_private, uses_of_values
 from autofix.patterns.batched.program import Batched, Level
 from autofix.patterns.branches import runtime as branches
 from autofix.patterns.lists.collected import growths_of
@@ -119,7 +119,7 @@ class _Scan:
         if odd := [*resized, *state.tables, *state.unbound, *state.starts_as_none]:
             raise Decline(f"`{odd[0]}` is not a tensor of one shape from the start")
         for name in state.written:
-            uses = [site.parents[use] for use in loads(loop) if use.id == name]
+            uses = [site.parents[use] for use in uses_of_values(site, name, loop)]
             if not is_private(site, name, loop) or len(uses) > 1 or not (name in buffers or uses[0] in loop.body):
                 raise Decline(f"the loop writes to `{name}` in place, and may read that back")
 
