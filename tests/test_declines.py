@@ -44,6 +44,11 @@ CONV = "conv=nn.Conv1d(4, 4, 3, 2, 1)"
 
 # fmt: off
 ROWS = [
+    Row("numpy-to-torch", "`flip` is a view", X, """
+        values = x.numpy() * 2
+        np.flip(values, 0)[0] = 0
+        return torch.from_numpy(values)
+    """),
     # batched
     *(Row("all-at-once", reason, PACKED, f"return {join}([{item} for g in x.split(lengths.tolist())])")
       for reason, join, item in [
@@ -153,18 +158,18 @@ ROWS = [
         def forward(self, x):
             return sum(self.parts(x))
     """),
-    Row("branch-to-cond", "a side of the branch raises", FIXED, """
+    Row("branch-to-cond", "a branch raises", FIXED, """
         if x.isnan().any():
             raise ValueError("not a number")
         return x
     """),
-    Row("branch-to-cond", "a side of the branch changes", FIXED, """
+    Row("branch-to-cond", "a branch changes", FIXED, """
         parts = [x]
         if x.sum() > 0:
             parts.append(-x)
         return torch.cat(parts)
     """),
-    Row("branch-to-cond", "is bound on one side only", FIXED, """
+    Row("branch-to-cond", "is bound in one branch only", FIXED, """
         if x.abs().sum() > 0:
             y = x * 2
         return y
@@ -182,7 +187,7 @@ ROWS = [
     Row("branch-to-cond", "no input reached", FIXED, """
         return -x if x.sigmoid().max() > 2 and self.flips else x
     """, layers="flips=True"),
-    Row("branch-to-select", "one side of the branch appends to it", FIXED, """
+    Row("branch-to-select", "one branch appends to it", FIXED, """
         parts = [x]
         for size in (1, 2):
             if x.abs().sum() > size:
@@ -274,7 +279,7 @@ ROWS = [
             x, last = x / 2 if last is None else (x + last) / 8, x
         return x
     """),
-    Row("loop-to-while", "has no bound on its rounds", FIXED, """
+    Row("loop-to-while", "has no bound on its iterations", FIXED, """
         x = x.sigmoid() + 4
         while x[-1].max() > 1:
             x = torch.cat([x, x[-1:] / 2])
@@ -464,7 +469,7 @@ ROWS = [
                 x = conv(x)
         return x
     """, layers=CONV, after=("pad-segments", "size-check")),
-    Row("fixed-window", "does not take the size that its last round gave", PACKED, """
+    Row("fixed-window", "does not take the size that its last iteration gave", PACKED, """
         x = pad_sequence(x.split(lengths.tolist()), batch_first=True).mT
         total = 0
         for _ in range(2):
@@ -632,10 +637,10 @@ ROWS = [
     Row("length-loop", "unpacks items that are not rows of numbers", LENGTHS, """
         return torch.tensor([a * b for a, b in [(length, length + 1) for length in lengths.tolist()]])
     """),
-    Row("length-loop", "is not arithmetic on one number a round", LENGTHS, """
+    Row("length-loop", "is not arithmetic on one number in each iteration", LENGTHS, """
         return torch.tensor([length ^ 1 for length in lengths.tolist()])
     """),
-    Row("length-loop", "is not arithmetic on one number a round", LENGTHS, """
+    Row("length-loop", "is not arithmetic on one number in each iteration", LENGTHS, """
         return torch.tensor([length.bit_length() for length in lengths.tolist()])
     """),
     Row("micro-batches", "batches of different sizes", X, """

@@ -41,7 +41,7 @@ class Edit:
     tracing_test: str = EXPORTING
     """What the target has in place of `torch.compiler.is_exporting()`."""
     sides: dict[ast.AST, str] = field(default_factory=dict)
-    """For a watched test, the name of the function that its true side became."""
+    """For a watched test, the name of the function that its true branch became."""
     _splices: list[tuple[int, int, str]] = field(default_factory=list)
 
     def replace(self, node: ast.expr, code: str) -> Edit:

@@ -102,7 +102,7 @@ class PortableOperands(Pattern):
                 edit = site.edit("the assignment through a mask becomes `masked_fill_`")
                 yield edit.replace_statements(site.statement, site.statement, code)
         for form in (_divisor, _index, _predicate, _rounded_float, _compared_float, _exact_operator):
-            # All of the function's, since each round costs a build.
+            # All of the function's, since each iteration costs a build.
             nodes = sorted(
                 [*site.everywhere(ast.expr), *site.everywhere(ast.AugAssign)], key=lambda n: len(ast.dump(n))
             )

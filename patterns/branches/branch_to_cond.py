@@ -14,11 +14,11 @@ from autofix.rewrite.toolkit import COND
 class BranchToCond(Pattern):
     """An `if` or conditional expression on a tensor value or a dynamic size becomes `torch.cond`.
 
-    Each side becomes a function of the variables that it needs, and returns those still needed afterwards. After an
-    early return, the rest of the function is the other side. Only the side that is taken runs, so the other may be
+    Each branch becomes a function of the variables that it needs, and returns those still needed afterwards. After an
+    early return, the rest of the function is the other branch. Only the branch that is taken runs, so the other may be
     invalid for the input. In eager mode the patch is a plain `if`.
 
-    Why it is right: `torch.cond` runs the side that the test picks. What a side writes in place is copied back.
+    Why it is right: `torch.cond` runs the branch that the test picks. What a branch writes in place is copied back.
     """
 
     name = "branch-to-cond"

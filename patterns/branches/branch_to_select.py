@@ -13,12 +13,12 @@ from autofix.rewrite.site import Site
 
 
 class BranchToSelect(Pattern):
-    """A branch that `torch.cond` cannot trace, or that appends to a list, runs both sides and keeps one.
+    """A branch that `torch.cond` cannot trace, or that appends to a list, runs both branches and keeps one.
 
-    Both sides must give the same shapes. In eager mode the patch is a plain `if`.
+    Both branches must give the same shapes. In eager mode the patch is a plain `if`.
 
-    Why it is right: `where` takes nothing from the side that is dropped, not even NaN, and each side writes to copies.
-    If a side holds an operator that may raise on values, such as a lookup, the verdict is `inconclusive`.
+    Why it is right: `where` takes nothing from the branch that is dropped, not even NaN, and each writes to copies.
+    If a branch holds an operator that may raise on values, such as a lookup, the verdict is `inconclusive`.
     """
 
     name = "branch-to-select"
@@ -65,10 +65,10 @@ class BranchToSelect(Pattern):
     def rewrite(self, site: Site) -> Iterator[Edit]:
         if (branch := blocked_branch(site)) is None:
             return
-        summary = "both sides of `{test}` run, and torch.where keeps one"
+        summary = "both branches of `{test}` run, and torch.where keeps one"
         for takes_rest in ways_to_end(site, branch):
             edit = lower_branch(site, branch, Style(runtime._select, summary, takes_rest))
-            edit.notes.append(f"the exported program pays for both sides of `{ast.unparse(branch.test)}`")
+            edit.notes.append(f"the exported program pays for both branches of `{ast.unparse(branch.test)}`")
             last = site.function if takes_rest or jumps(branch, ast.Return) else branch
             first = branch.body[0] if isinstance(branch, ast.If) else branch
             edit.doubts += doubts_about(

@@ -1,4 +1,4 @@
-"""Turns the two sides of a branch into functions, with their state taken from liveness."""
+"""Turns the two branches of an `if` into functions, with their state taken from liveness."""
 
 from __future__ import annotations
 
@@ -80,11 +80,11 @@ def lower_branch(site: Site, branch: ast.If | ast.IfExp, style: Style) -> Edit:
             raise Decline(f"`{ast.unparse(branch)}` is neither a tensor nor a number")
         return _lower_expression(site, branch, style, edit)
     if jumps(branch, ast.Break, ast.Continue):
-        raise Decline("a side of the branch leaves the loop around it")
+        raise Decline("a branch leaves the loop around it")
     if any(isinstance(node, ast.Yield | ast.YieldFrom | ast.Global | ast.Nonlocal) for node in own_nodes(branch)):
-        raise Decline("a side of the branch yields, or declares a variable global")
+        raise Decline("a branch yields, or declares a variable global")
     if any(side and isinstance(side[-1], ast.Raise) for side in (branch.body, branch.orelse)):
-        raise Decline("a side of the branch raises")
+        raise Decline("a branch raises")
     return _Statement(site, branch, style).lowered(edit)
 
 
@@ -104,7 +104,7 @@ class _Statement:
         self._grown = list(dict.fromkeys(first.grown + second.grown))
         self._needed = [needed_by(body, set(self._results)) for body in self._bodies]
         if unbound := set().union(*self._needed) & set(bound(self._code)) - maybe_bound_before(site.function, branch):
-            raise Decline(f"`{min(unbound)}` is bound on one side only")
+            raise Decline(f"`{min(unbound)}` is bound in one branch only")
         self._operands = self._passed()
         self._legal = Legal(site).of(self._code) if style.is_traced_apart else {}
 
@@ -116,7 +116,7 @@ class _Statement:
         self._containers += containers.values()
         changed = [ast.unparse(node) for node in found.other if node not in containers]
         if changed := changed + (found.grown if self._style.is_traced_apart else []):
-            raise Decline(f"a side of the branch changes `{changed[0]}`, which outlives it")
+            raise Decline(f"a branch changes `{changed[0]}`, which outlives it")
         return found
 
     def _passed(self) -> list[str]:

@@ -25,7 +25,7 @@ MOST_INPUTS = 48
 
 
 class OneSidedTest(Pattern):
-    """A test of a size whose two sides give the same result always takes one of them under export.
+    """A test of a size whose two branches give the same result always takes one of them under export.
 
     That covers shortcuts such as skipping a resize to the same size, a causal mask for a single token, or a table
     that is already cached. The branches may differ only in operations that make tables, move values or are linear in

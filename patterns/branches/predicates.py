@@ -159,7 +159,7 @@ class Predicates:
             return (code if not is_tensor or inner is node else self._code(node)), is_tensor and inner is node
         constant = other.value if isinstance(other, ast.Constant) else None
         if facts.is_integral(inner) and facts.is_integral(other):
-            # torch wraps the other side into the tensor's dtype: in uint8, 231 equals 999.
+            # torch wraps the other branch into the tensor's dtype: in uint8, 231 equals 999.
             is_exact = facts.dtype(inner) == torch.long or constant in range(128)
             return code if is_exact else f"{atom(code)}.long()", True
         is_float = facts.always(inner, lambda value: value.is_tensor and value.dtype.is_floating_point)

@@ -206,7 +206,7 @@ def accept_optional_items(site: Site, edit: Edit, name: str, branch: ast.stmt) -
     loops = [node for node in site.ancestors(branch) if isinstance(node, ast.For | ast.While)]
     collected = plan(site, name, loops[-1] if loops else branch)
     if collected.lengths:
-        raise Decline(f"`{name}` is read item by item, and one side of the branch appends to it")
+        raise Decline(f"`{name}` is read item by item, and one branch appends to it")
     helper = _joiner(site, collected)
     already = [use for use in collected.uses if ast.unparse(site.parents[use]).startswith(helper)]
     collected.uses = [use for use in collected.uses if use not in already]

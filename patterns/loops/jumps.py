@@ -23,7 +23,7 @@ def without_jumps(
     replace: Mapping[ast.AST, str],
     rest: Sequence[Sequence[ast.stmt]] = (),
 ) -> str:
-    """`rest` is what follows `body` in the round, unless it jumps."""
+    """`rest` is what follows `body` in the iteration, unless it jumps."""
     position = next((index for index, statement in enumerate(body) if jumps(statement, *JUMPS)), None)
     if position is None:
         return lines(site.block(body, replace), without_jumps(site, rest[0], done, replace, rest[1:]) if rest else "")

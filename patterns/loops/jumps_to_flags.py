@@ -16,7 +16,7 @@ from autofix.rewrite.toolkit import block, lines
 class JumpsToFlags(Pattern):
     """In a loop of fixed length, a `continue`, `break` or `return` on a tensor value becomes a flag and a plain `if`.
 
-    The loop then unrolls as usual, which lets each round use another submodule, and the branch patterns lower the `if`.
+    The loop then unrolls, so each iteration may use another submodule, and the branch patterns lower the `if`.
 
     Why it is right: the flag is set where the jump was taken, and everything that the jump skipped stands under it.
     """

@@ -13,11 +13,11 @@ from autofix.rewrite.toolkit import LOOP
 
 
 class LoopToWhile(Pattern):
-    """A loop whose number of rounds follows the input becomes `torch.while_loop`, with its state taken from liveness.
+    """Any other loop whose number of iterations depends on the input becomes `torch.while_loop`.
 
     This is the general form for `for` and `while`, with `break`, `continue`, `else`, in-place writes, and tensors that
     grow or shrink. A list that the loop appends to becomes a buffer, as does each list in a dict or list of lists;
-    where the number of items follows the data, a first pass counts them, which doubles the loop's cost in the exported
+    where the number of items depends on data, a first pass counts them, which doubles the loop's cost in the exported
     program. In eager mode the patch is a plain loop.
 
     Why it is right: the operator runs the same body under the same test, and carries every variable that is read later.

@@ -37,7 +37,7 @@ Loop = ast.For | ast.While
 
 
 def blocked_loops(site: Site) -> Iterator[tuple[Loop, Items | None, Resolver]]:
-    """The loops whose number of rounds is what export stumbled on."""
+    """The loops whose number of iterations is what export stumbled on."""
     test = blocked_test(site, ast.If, ast.While)
     for loop in (node for node in own_nodes(site.function.body) if isinstance(node, ast.For | ast.While)):
         resolver = Resolver(site, loop)
@@ -216,7 +216,7 @@ class LoopLowering:
         return f"{{{', '.join(sizes)}}}"
 
     def _trial_may_fail(self, index: str, count: str, item: str, every_case: bool) -> bool:
-        """Whether a first round raises on some input for which the loop runs none."""
+        """Whether a first iteration raises on some input for which the loop runs none."""
         site, loop = self._site, self._loop
         one_round = block(f"for {index} in [0]", item, site.block(loop.body))
         cases = site.suite.observed
@@ -250,10 +250,10 @@ class LoopLowering:
                         and set(read(counter)) & {*self._state.carried, *self._state.grown}
                     ):
                         return f"{site.atom(limit)} - {site.atom(counter, self._replace)} + 2"
-        raise Decline(f"`{growing}` grows in a loop that has no bound on its rounds")
+        raise Decline(f"`{growing}` grows in a loop that has no bound on its iterations")
 
     def _iteration(self, index: str) -> tuple[str, str]:
-        """The number of rounds, and the statements that bind the loop's target in one of them."""
+        """The number of iterations, and the statements that bind the loop's target in one of them."""
         if not isinstance(self._loop, ast.For) or self._items is None:
             return "", ""
         items = self._hoist_items(self._items)
@@ -291,7 +291,7 @@ class LoopLowering:
         return f"lambda {', '.join(parameters)}: {all_of(parts).code}" if parts else ""
 
     def _take_over_list(self, edit: Edit, collected: Collected, stacks: list[ast.Call]) -> None:
-        """Inside the loop the list holds one round's items only, so its length and its last item become state."""
+        """Inside the loop the list holds one iteration's items only, so its length and its last item become state."""
         site, loop, name = self._site, self._loop, collected.name
         growths = growths_of(site, name, loop.body)
         count, last = self._list_state(name, growths)

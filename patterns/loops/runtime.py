@@ -22,7 +22,7 @@ def _settled(before, after):
 
 
 def _shapes_only(one_round, values):
-    """Zeros like the state and the rows that a round gives, for a round that may fail when the loop runs none.
+    """Infer the output shapes of one iteration without running it, for a loop that may have no iterations.
 
     Export drops from a side of `torch.cond` what its result does not need. Rows that vary in number come back as none.
     """
@@ -44,7 +44,7 @@ def _shapes_only(one_round, values):
 
 
 def _keeping_sizes(step):
-    """Tell export that a round leaves the state's shapes as they were. The program checks it."""
+    """Tell export that an iteration leaves the state's shapes as they were. The program checks it."""
 
     def resized(new, old):
         is_pair = isinstance(new, torch.Tensor) and isinstance(old, torch.Tensor) and new.dim() == old.dim()
@@ -153,7 +153,7 @@ def _collect(
 ):
     """`_loop` for a step that also appends to `lists`, whose items are later joined along `dims` (None: stacked).
 
-    With `entered`, the exported program needs at least one round. `trial` stands in for a round run outside the loop.
+    With `entered`, the exported program needs at least one iteration. `trial` stands in for the first.
     """
     if not torch.compiler.is_exporting():
         return _loop(lambda *values: step(*values, *lists), state, fixed, count, test, written, start)
@@ -179,7 +179,7 @@ def _collect(
             filled.append(({"<fresh>": buffer["<fresh>"].index_copy(0, places, part)}, used + part.shape[0]))
         return (*after, filled)
 
-    # A round outside the loop gives the items' shapes. Unless each round adds as many, a first pass counts them.
+    # An iteration outside the loop gives the items' shapes. Unless each adds as many, a first pass counts them.
     copies = _unboxed(_fresh(state))
     values = (*(state if entered else copies)[:written], *copies[written:], *fixed)
     after, samples = one_round(_unbacked(0), values) if trial is None else trial(one_round, values)
@@ -215,7 +215,7 @@ def _collect(
 def _collect_tables(step, state, fixed=(), count=None, test=None, lists=(), dims=(), tables=0, least=0, **options):
     """`_collect`, where each of the last `tables` of `lists` is a dict or list of lists.
 
-    The exported program checks that the loop runs `least` rounds.
+    The exported program checks that the loop runs `least` iterations.
     """
     if not torch.compiler.is_exporting():
         return _collect(step, state, fixed, count, test, lists=lists, **options)
@@ -227,7 +227,7 @@ def _collect_tables(step, state, fixed=(), count=None, test=None, lists=(), dims
     def emptied(table):
         return {key: [] for key in table} if isinstance(table, dict) else [[] for _ in table]
 
-    # A trial round shows which lists grow, and which keys it adds.
+    # A trial iteration shows which lists grow, and which keys it adds.
     tried = [table.copy() if isinstance(table, dict) else list(table) for table in lists[plain:]]
     for table in tried:
         for key, _ in keyed(table):

@@ -10,10 +10,10 @@ from autofix.rewrite.site import Site
 
 
 class SameSizeState(Pattern):
-    """A lowered loop whose state is cut up and joined again in each round is told that the state keeps its size.
+    """A lowered loop whose state is cut up and joined again in each iteration is told that the state keeps its size.
 
     A loop operator needs that, and export cannot see it. The fuzzer must never have seen the size change, the program
-    checks it in each round, and the report lists it as an assumption.
+    checks it in each iteration, and the report lists it as an assumption.
 
     Why it is right: the program checks the size in each iteration.
     """

@@ -1,4 +1,4 @@
-"""What a loop carries from round to round, and what it only reads."""
+"""What a loop carries from iteration to iteration, and what it only reads."""
 
 from __future__ import annotations
 
@@ -69,14 +69,14 @@ class LoopState:
         ]
 
     def _rounds(self) -> list[list[dict[str, Any]]]:
-        """The variables at the start of the first few rounds, run by run."""
+        """The variables at the start of the first few iterations, run by run."""
         runs: dict[Any, list[dict[str, Any]]] = {}
         for case, scope in self._site.scopes_by_case(self._loop.body[0]):
             runs.setdefault(case, []).append(scope)
         return list(runs.values())
 
     def changes(self) -> tuple[bool, dict[str, tuple[int, int]]]:
-        """Whether round one changes some state's type; and the state that keeps changing size, with its growth."""
+        """Return whether the first iteration changes a type, and each resized variable with its growth."""
         needs_settling, steps = bool(self.unbound), dict[tuple[str, int], set[int]]()
         for rounds in self._rounds() if self.carried else []:
             for index, (first, second) in enumerate(zip(rounds, rounds[1:])):

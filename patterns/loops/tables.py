@@ -54,7 +54,7 @@ def plan_table(site: Site, name: str, loop: ast.stmt) -> Collected:
 
 
 def needs_a_round(site: Site, name: str, loop: ast.For | ast.While) -> bool:
-    """Whether the code looks at keys that the first round adds. Export would add them without a round, too."""
+    """Whether the code looks at keys that the first iteration adds. Export would add them without an iteration, too."""
     uses = site.reads_of(name)
     methods = [getattr(site.parents[use], "attr", None) for use in uses]
     gains_keys = "setdefault" in methods or any(site.facts.is_a(use, defaultdict) for use in uses)

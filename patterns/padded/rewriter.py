@@ -171,7 +171,7 @@ class Rewriter:
             self._before[loop].append(f"{result} = {source}")
             self._hoist(call, f"{result}_before, {result} = {result}, {helper}({layer}, {axis - rank}, {result})")
         elif source != self._carried[call, axis]:
-            raise Decline(f"`{ast.unparse(call)}` does not take the size that its last round gave")
+            raise Decline(f"`{ast.unparse(call)}` does not take the size that its last iteration gave")
         return f"{self._carried[call, axis]}_before", self._carried[call, axis]
 
     def _assignment(self, statement: Any, size: sympy.Basic, index_type: torch.dtype) -> None:

@@ -118,7 +118,7 @@ _LONGEST = "LONGEST_ROW_"
 
 
 class _Row:
-    """Finds the one place where the element depends on the round: the length of a filled tensor."""
+    """Finds the one place where the element depends on the iteration: the length of a filled tensor."""
 
     def __init__(self, site: Site, items: Mapped, is_square: bool) -> None:
         self._site, self._items, self._is_square = site, items, is_square

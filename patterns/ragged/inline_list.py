@@ -14,7 +14,7 @@ from autofix.rewrite.toolkit import extent
 class InlineList(Pattern):
     """A comprehension whose items fit in no buffer is written out at each of its uses.
 
-    Items that are tuples, or that differ along several axes, then never outlive a round of the loop that reads them.
+    Items that are tuples, or that differ along several axes, then never outlive an iteration of their reader.
     Each use computes the items again, in eager mode too.
 
     Why it is right: the items depend on the same variables at each use, so computing them again gives the same ones.

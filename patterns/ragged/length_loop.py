@@ -9,14 +9,14 @@ from autofix.rewrite.site import Site
 
 
 class LengthLoop(Pattern):
-    """A list of numbers that a loop or comprehension builds from a tensor is computed for all rounds at once.
+    """A list of numbers that a loop or comprehension builds from a tensor is computed for all iterations at once.
 
     Each `append`, `extend` or `+=` becomes a value and a count, and an `if` around it a count of 0 or 1. A loop
-    whose rounds depend on each other is left to loop-to-while.
+    whose iterations depend on each other is left to loop-to-while.
 
     Why it is right: each operator keeps Python's meaning, with floor division and with true division in float64. A
-    product under `%` is reduced factor by factor, so that it cannot pass 64 bits. A helper is given all rounds at once
-    only if it is plain integer arithmetic.
+    product under `%` is reduced factor by factor, so that it cannot pass 64 bits. A helper is given all iterations at
+    once only if it is plain integer arithmetic.
     """
 
     name = "length-loop"

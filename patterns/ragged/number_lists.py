@@ -173,7 +173,7 @@ class Builder:
         return self._runs(ast.BinOp(ast.List(list(values)), ast.Mult(), source.args[0]), vectoriser, mask)
 
     def _enter(self, vectoriser: Vectoriser, target: ast.expr, source: ast.expr) -> None:
-        """Step into a loop. In an inner `range`, every vector gets one entry for each inner round."""
+        """Step into a loop. In an inner `range`, every vector gets one entry for each inner iteration."""
         site = self._site
         if not vectoriser.rounds:
             resolver = Resolver(site, site.statement_of(source))
@@ -264,7 +264,7 @@ class Builder:
                 )
                 if jumps(statement, ast.Continue):
                     if not isinstance(statement.body[-1], ast.Continue) or len(jumps(statement, ast.Continue)) > 1:
-                        raise Decline("the loop skips rounds in more than one place")
+                        raise Decline("the loop skips iterations in more than one place")
                     mask = tests[1]
             elif isinstance(statement, ast.For) and self.grows(statement):
                 inner = [list_growth(each, self._site.facts) for each in statement.body]

@@ -1,4 +1,4 @@
-"""Evaluates a loop's arithmetic on numbers for all rounds at once, with Python's own meaning."""
+"""Evaluates a loop's arithmetic on numbers for all iterations at once, with Python's own meaning."""
 
 from __future__ import annotations
 
@@ -59,13 +59,13 @@ class Vectoriser:
     def __init__(self, site: Site, renamed: Mapping[ast.AST, str] | None = None) -> None:
         self._site, self._facts, self._renamed = site, site.facts, renamed or {}
         self.vectors: dict[str, str | None] = {}
-        """Each variable of the loop as a 1-D tensor with one entry a round; None where it is not a number."""
+        """Each variable of the loop as a vector with one entry for each iteration; None where it is not a number."""
         self._pieces: dict[str, Packed] = {}
         self._rows: dict[str, Rows] = {}
         self._uniform: set[str] = set()
-        """The variables that hold one Python number for all rounds so far."""
+        """The variables that hold one Python number for all iterations so far."""
         self.rounds = ""
-        """Some 1-D tensor with one entry for each round."""
+        """Some 1-D tensor with one entry for each iteration."""
 
     def bind(self, target: ast.expr, items: Items, near: ast.AST) -> None:
         pairs = bindings(target, items)
@@ -245,7 +245,7 @@ class Vectoriser:
                 return found
             case ast.Call():
                 return self._call(node)
-        raise Decline(f"`{ast.unparse(node)}` is not arithmetic on one number a round")
+        raise Decline(f"`{ast.unparse(node)}` is not arithmetic on one number in each iteration")
 
     def _is_modular(self, value: ast.expr, divisor: ast.expr) -> bool:
         """Tell whether this is a product of Python integers, and the product of two remainders fits in int64."""
@@ -321,7 +321,7 @@ class Vectoriser:
         is_arithmetic = is_torchs or _is_integer_arithmetic(facts.resolve(call.func))
         if is_arithmetic and not self.is_vector(call.func) and (facts.is_number(call) or facts.rank(call) == 0):
             return f"{site.code(call.func)}({', '.join(operands + keywords)})"
-        raise Decline(f"`{ast.unparse(call)}` is not arithmetic on one number a round")
+        raise Decline(f"`{ast.unparse(call)}` is not arithmetic on one number in each iteration")
 
 
 def _is_integer_arithmetic(function: Any, depth: int = 0) -> bool:

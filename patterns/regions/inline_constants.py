@@ -3,10 +3,12 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from autofix.patterns.regions.legal import Legal, sites_of_helpers
+from autofix.patterns.regions.legal import Legal, in_callees
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Cause, Example, Kind, Pattern
 from autofix.rewrite.site import Site
+
+SUMMARY = "numbers become tensors inside the graph"
 
 
 class InlineConstants(Pattern):
@@ -61,16 +63,12 @@ class InlineConstants(Pattern):
     def rewrite(self, site: Site) -> Iterator[Edit]:
         if not site.is_innermost:
             return
-        new: dict[ast.AST, str] = {}
+        legal, calls = Legal(site), [x for x in site.everywhere(ast.Call) if site.node in (x, *x.args[:1])]
         if site.obstacle.cause is Cause.STORED_CONSTANT:
-            for helper in sites_of_helpers(site, _may_store_constant):
-                legal = Legal(helper)
-                new |= legal.of(helper.function.body, legal.constant)
-        elif site.obstacle.kind is not Kind.TRACE:
-            legal = Legal(site)
-            new = legal.of([x for x in site.everywhere(ast.Call) if site.node in (x, *x.args[:1])], legal.constant)
-        if new:
-            yield site.edit("numbers become tensors inside the graph").replace_all(new)
+            for new in in_callees(site, Legal.constant, _may_store_constant):
+                yield site.edit(SUMMARY).replace_all(new)
+        elif site.obstacle.kind is not Kind.TRACE and legal.of(calls, legal.constant):
+            yield site.edit(SUMMARY).replace_all(legal.replace)
 
 
 def _may_store_constant(node: ast.AST) -> bool:

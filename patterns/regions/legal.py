@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Collection, Iterable, Mapping
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 import torch
 
@@ -146,14 +147,21 @@ class Legal:
         return isinstance(holder, ast.Call) and ast.unparse(holder.func).rpartition(".")[2] in _SIZED
 
 
-def sites_of_helpers(site: Site, may_match: Callable[[ast.AST], bool]) -> list[Site]:
-    """Return a site for each function of the file that ran and may match, for an error that names no line."""
-    functions = {key: node for key, node in site.source.functions.items() if key in site.suite.calls.executed}
-    matching = (
-        key for key, node in functions.items() if "<" not in key.qualname and any(map(may_match, ast.walk(node)))
-    )
-    frames = (frame_of(key, functions[key]) for key in matching)
-    return [Site(site.suite, site.patches, site.obstacle, frame, site.spec) for frame in frames]
+def in_callees(
+    site: Site, rule: Callable[[Legal, ast.AST], str | None], may_match: Callable[[ast.AST], bool]
+) -> Iterator[Replace]:
+    """For an error that names no line, apply a rule to the functions that this one calls, then to all that ran."""
+    calls, functions, new = site.suite.calls, site.source.functions, Replace()
+    ran = (key for key in calls.executed if key in functions and "<" not in key.qualname)
+    keys = [key for key in ran if any(map(may_match, ast.walk(functions[key])))]
+    called = [key for key in keys if site.outer_key in calls.routes_to({key})]
+    for group in (called, [key for key in keys if key not in called]):
+        known = len(new)
+        for key in group:
+            legal = Legal(Site(site.suite, site.patches, site.obstacle, frame_of(key, functions[key]), site.spec))
+            new |= legal.of(functions[key].body, functools.partial(rule, legal))
+        if len(new) > known:
+            yield dict(new)
 
 
 def is_view_attribute(node: ast.AST) -> bool:

@@ -1,9 +1,8 @@
 from __future__ import annotations
 
-import ast
 from collections.abc import Iterator
 
-from autofix.patterns.regions.legal import Legal, is_view_attribute, sites_of_helpers
+from autofix.patterns.regions.legal import Legal, in_callees, is_view_attribute
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Cause, Example, Kind, Pattern
 from autofix.rewrite.site import Site
@@ -56,9 +55,5 @@ class ViewMethods(Pattern):
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
-        new: dict[ast.AST, str] = {}
-        for helper in sites_of_helpers(site, is_view_attribute) if site.is_innermost else ():
-            legal = Legal(helper)
-            new |= legal.of(helper.function.body, legal.view)
-        if new:
+        for new in in_callees(site, Legal.view, is_view_attribute) if site.is_innermost else ():
             yield site.edit("views are taken by methods").replace_all(new)
