@@ -247,4 +247,4 @@ def test_wheel_holds_the_engine_and_the_catalog_and_repairs(tmp_path, folder):
     where = "import autofix.patterns.loops as loops; print(loops.__file__)"
     assert subprocess.run([sys.executable, "-c", where], **installed).stdout.startswith(str(tmp_path / "site"))
     done = subprocess.run([tmp_path / "site/bin/autofix", "fix", "gate.py:build", "--diff"], **installed)
-    assert done.returncode == 0 and "+        x = _cond(x.sum() > 0, if_true, if_false, x)" in done.stdout
+    assert done.returncode == 0 and "+        x = _cond(x.sum() > 0, if_true, if_false)" in done.stdout

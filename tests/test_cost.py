@@ -111,8 +111,8 @@ def test_function_is_fuzzed_on_values_that_the_model_hides_from_it(load, monkeyp
     """
     job = job_for(load, source, "torch.randn(3, 4)", "({0: n},)")
     assert autofix.report(autofix.repair(**job, examples=40)).functions["Model.gate"] >= 30
-    block = lowering.block
-    monkeypatch.setattr(lowering, "block", lambda *args, **kwargs: block(*args, **kwargs).replace("max=2", "max=3"))
+    lines = lowering.lines
+    monkeypatch.setattr(lowering, "lines", lambda *parts: lines(*parts).replace("max=2", "max=3"))
     with pytest.raises(autofix.RepairError) as caught:
         autofix.repair(**job, examples=40, select=["branch-to-cond"])
     assert caught.value.report.mismatch.stage == "Model.gate alone"

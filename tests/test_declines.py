@@ -103,6 +103,7 @@ ROWS = [
     """) for reason, start, body in [
         ("is not a tensor of one shape from the start", "x[0]", "state = torch.cat([state, row])"),
         ("in place, and may read that back", "x.clone()", "state[i] = state[i - 1] + row"),
+        ("while another variable or a list may hold it", "x[0] * 2", "state *= row; state = state + 1"),
         ("looks back at the items of", "x[0]", "rows.append(row * len(rows))"),
         ("does not take tensors of floats", "0", "state = state + 1"),
         ("with one shape in all iterations", "x[0]", "rows.append(row.argmax())"),
@@ -608,7 +609,7 @@ ROWS = [
             sizes.append(length)
         return torch.tensor(sizes)
     """),
-    Row("length-loop", "skips rounds in more than one place", LENGTHS, """
+    Row("length-loop", "skips iterations in more than one place", LENGTHS, """
         sizes = []
         for length in lengths.tolist():
             if length > 3:

@@ -9,7 +9,7 @@ from support import command, model_source, run_script
 from autofix.source.helpers import used_helpers
 
 TEMPLATE = """\
-def _scaled(x, factor=2, shift=None):
+def _scaled(x, factor=2, *, shift=None):
     if NEEDS.lists and isinstance(x, list):
         return [_scaled(item) for item in x]
     elif shift is not None:
@@ -23,7 +23,7 @@ def _scaled(x, factor=2, shift=None):
     [
         ("_scaled(a)", (), "def _scaled(x):\n    return torch.mul(x, 2)\n"),
         ("_scaled(a); _scaled(a, 3)", (), "def _scaled(x, factor=2):\n    return torch.mul(x, factor)\n"),
-        ("_scaled(a, shift=b)", (), "def _scaled(x, shift=None):\n    x = x + shift\n    return torch.mul(x, 2)\n"),
+        ("_scaled(a, shift=b)", (), "def _scaled(x, *, shift=None):\n    x = x + shift\n    return torch.mul(x, 2)\n"),
         ("map(_scaled, a)", ("lists",), TEMPLATE.replace("NEEDS.lists and ", "")),
     ],
 )

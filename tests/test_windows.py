@@ -6,6 +6,7 @@ from support import exported, job_for
 
 import autofix
 from autofix.patterns.sizes.runtime import _window
+from autofix.running.emulation import as_if_exporting
 
 DYNAMIC = "({0: torch.export.Dim.DYNAMIC},)"
 CENTRED = """
@@ -45,6 +46,7 @@ def test_window_that_can_overrun_is_clamped(load):
 
 @pytest.mark.parametrize(("start", "stop"), [(-1, 2), (3, 6)])
 def test_window_outside_its_tensor_raises(start, stop):
-    assert _window(torch.zeros(5), 0, 2, 5).tolist() == [2, 3, 4]
-    with pytest.raises(RuntimeError):
-        _window(torch.zeros(5), 0, start, stop)
+    with as_if_exporting():
+        assert _window(torch.zeros(5), 0, 2, 5).tolist() == [2, 3, 4]
+        with pytest.raises(RuntimeError):
+            _window(torch.zeros(5), 0, start, stop)

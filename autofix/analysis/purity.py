@@ -26,6 +26,12 @@ _PURE_BUILTINS = (
 _PURE_METHODS = {"format", "join", "items", "keys", "values", "get", "count", "index", "strip", "startswith"}
 _LOGGING = {"debug", "info", "warn", "warning", "error", "critical", "exception", "log", "isEnabledFor"}
 MOST_DEPTH = 4
+_MAY_SHARE = {
+    "view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "ravel", "squeeze", "unsqueeze", "transpose",
+    "t", "permute", "movedim", "swapaxes", "expand", "expand_as", "narrow", "select", "diagonal", "unfold", "unbind",
+    "split", "chunk", "tensor_split", "detach", "contiguous", "to", "type", "type_as", "float", "half", "double",
+    "long",
+}  # fmt: skip
 
 
 def definition(callee: Any) -> tuple[ast.FunctionDef, Resolve] | None:
@@ -85,7 +91,7 @@ def _written_parameters(function: ast.FunctionDef, resolve: Resolve, depth: int)
                 if (root := root_name(target)) and root.id in aliases:
                     yield aliases[root.id]
             if isinstance(node, ast.Assign):
-                root = root_name(node.value) if not isinstance(node.value, ast.Call) else None
+                root = _viewed(node.value)
                 for name in bound(node):
                     if root and root.id in aliases:
                         aliases[name] = aliases[root.id]
@@ -93,12 +99,22 @@ def _written_parameters(function: ast.FunctionDef, resolve: Resolve, depth: int)
                         aliases.pop(name, None)
 
 
+def _viewed(node: ast.expr) -> ast.Name | None:
+    """Return the variable whose memory the expression may share."""
+    match node:
+        case ast.Call(ast.Attribute(ast.Name("torch"), name), [operand, *_]) | ast.Call(ast.Attribute(operand, name)):
+            return _viewed(operand) if name in _MAY_SHARE or _is_in_place(name) else None
+        case ast.Subscript(owner) | ast.Attribute(owner):
+            return _viewed(owner)
+    return node if isinstance(node, ast.Name) else None
+
+
 def _targets(node: ast.AST, resolve: Resolve, depth: int) -> list[ast.expr]:
     match node:
         case ast.Subscript(owner, ctx=ast.Store()) | ast.AugAssign(ast.Name() as owner):
             return [owner]
         case ast.Call(ast.Attribute(owner, method)) if _is_in_place(method) and not inspect.ismodule(resolve(owner)):
-            return [owner] if not isinstance(owner, ast.Call) else []
+            return [owner] if not isinstance(owner, ast.Call) or _viewed(owner) else []
         case ast.Call():
             return written_in_place(node, resolve, depth)
     return []

@@ -20,7 +20,7 @@ from autofix.running.compare import Comparison, no_noise
 from autofix.running.suite import OBSERVED, Case
 from autofix.source.files import FunctionId
 from autofix.source.helpers import NEEDS
-from autofix.source.layout import block, branch_comments, call_code, lines
+from autofix.source.layout import block, branch_comments, call_code, compound_end, lines
 from autofix.source.locate import Frame, extent, frame_of, function_of
 from autofix.source.sizes import size_code
 from autofix.targets.base import COND, LOOP
@@ -61,6 +61,7 @@ __all__ = [
     "block",
     "branch_comments",
     "call_code",
+    "compound_end",
     "extent",
     "find_rare_outcomes",
     "forced",

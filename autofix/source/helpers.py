@@ -1,7 +1,8 @@
 """Cuts the helpers that a patch copies into a file down to what that file needs.
 
 A helper's template marks optional code with tests of `NEEDS.feature`. A parameter that no call passes is replaced by
-its default, and one that every call passes is not None. Tests that are then constant go, with the code that they skip.
+its default, and a keyword-only one that every call passes is not None, since only generated code passes those.
+Tests that are then constant go, with the code that they skip.
 """
 
 from __future__ import annotations
@@ -82,7 +83,8 @@ def _optional(template: str) -> dict[str, str]:
 
 def _always_passed(template: str, calls: list[ast.Call]) -> set[str]:
     keywords = [{each.arg for each in call.keywords if ast.unparse(each.value) != "None"} for call in calls]
-    return {f"{name} is given" for name in _optional(template) if calls and all(name in each for each in keywords)}
+    own = (each.arg for each in _signature(template).kwonlyargs if each.arg in _optional(template))
+    return {f"{name} is given" for name in own if calls and all(name in each for each in keywords)}
 
 
 def _unpassed(template: str, calls: list[ast.Call]) -> frozenset[str]:

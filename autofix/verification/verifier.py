@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from autofix import progress
 from autofix.diagnose.export import Program
@@ -171,7 +172,7 @@ class Verifier:
             elif failure.error is None:
                 # torch's own decompositions treat NaN and exact ties a little differently from its kernels.
                 is_delicate = traits & {Trait.NON_FINITE, Trait.THRESHOLD}
-                if not is_delicate or self.check(stage, undecomposed(), case.sample, case.cached):
+                if not is_delicate or self._differs_in_any_kernel(stage, undecomposed(), case):
                     return failure
             elif Trait.STRAY in traits and not isinstance(failure.error, TimeoutError):
                 continue
@@ -180,6 +181,13 @@ class Verifier:
             else:
                 return failure
         return None
+
+    def _differs_in_any_kernel(self, stage: str, runner: Runner, case: Case) -> bool:
+        """The fused attention kernel turns some rows of NaN into zeros, which its own definition does not."""
+        if not self.check(stage, runner, case.sample, case.cached):
+            return False
+        with sdpa_kernel(SDPBackend.MATH):
+            return Trait.NON_FINITE not in case.sample.traits or bool(self.check(stage, runner, case.sample))
 
     def _back_ends_own(self, stage: str, runner: Runner, program: Program, sample: Sample) -> Failure | None:
         """Return a difference in integers or shapes that torch's program does not have, which is then no noise."""

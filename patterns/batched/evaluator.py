@@ -119,6 +119,7 @@ class Evaluator:
             case Packed(values, lengths, dim):
                 packed = Batched(program.bind(values, "packed"), Level.PACKED, dim)
                 program.pack(atom(lengths) + limit, packed)
+                program.checks += [program.owners] if limit else []  # `zip` may stop before the last piece
                 return packed
             case Mapped():
                 outer, self.names = (self.names, self.index), {}
@@ -184,6 +185,7 @@ class Evaluator:
             self._listed,
             self.cuts.value,
             self._number,
+            self._with_number,
             self._reduction,
             self._cat,
         )
@@ -241,6 +243,24 @@ class Evaluator:
             return None
         return Batched(_Numbers(self).code(node), Level.EACH, is_number=True)
 
+    def _with_number(self, node: ast.expr) -> Batched | None:
+        """Evaluate arithmetic on a tensor and a Python number. torch does that in float32 at least."""
+        if not isinstance(node, ast.BinOp) or self.facts.is_number(node.left) == self.facts.is_number(node.right):
+            return None
+        number, other = sorted((node.left, node.right), key=self.facts.is_tensor)
+        if not self.facts.is_tensor(other) or (numbers := self.value(number)).level is not Level.EACH:
+            return None
+        if self.facts.is_integral(other) and not self.facts.is_integral(node):
+            raise _mixed(node)
+        whole = self.value(other)
+        tensor, behind = self.program.bind(whole.code, "operand"), self.facts.rank(other) or 0
+        wide = f"torch.promote_types({tensor}.dtype, torch.float32)"
+        dtype = f"{tensor}.dtype" if self.facts.is_integral(other) else wide
+        index, behind = (self.program.owners, behind - whole.axis - 1) if whole.level is Level.PACKED else (":", behind)
+        column = f"{atom(numbers.code)}.to({tensor}.device, {dtype})[{index}{', None' * behind}]".removesuffix("[:]")
+        code = f"({self._code(node, {number: column, other: tensor})}).to({tensor}.dtype)"
+        return Batched(code, max(whole.level, Level.EACH), whole.axis if whole.level is Level.PACKED else 0)
+
     def _reduction(self, node: ast.expr) -> Batched | None:
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult) and self.facts.rank(node.left) == 1:
             weights, rows = self.value(node.left), self.value(node.right)
@@ -274,7 +294,7 @@ class Evaluator:
         code = single.code
         if not rank:  # torch computes with a number or a 0-d tensor in the other operand's dtype
             if self.facts.is_integral(other) and not self.facts.is_integral(each):
-                raise Decline(f"`{ast.unparse(node)}` mixes integers with a float")
+                raise _mixed(node)
             packed = replace(packed, code=self.program.bind(packed.code, "rows"))
             code = f"{atom(code)}.to({packed.code})"
         code = f"{atom(code)}[{self.program.owners}{', None' * max(-axis - 1, 0)}]"
@@ -326,7 +346,8 @@ class Evaluator:
         """Evaluate code that sees one iteration's tensors, of one shape for all."""
         if not self.facts.is_tensor(node):
             raise Decline(f"`{ast.unparse(node)}` gives something other than a tensor")
-        leaves = {leaf: self._as_operand(leaf, value) for leaf, value in leaves.items()}
+        if numbers := [leaf for leaf, value in leaves.items() if value.is_number]:
+            raise Decline(f"`{ast.unparse(numbers[0])}` is a Python number that differs between iterations")
         code, given = self._apart(node, leaves)
         self._note_full_windows(code, given)
         if direct := self._direct(node, leaves):
@@ -369,16 +390,6 @@ class Evaluator:
         # A 0-d tensor takes the other's dtype, and would not with an axis.
         return self._code(node, new) if rank is not None and len({*map(self.facts.dtype, tensors)}) == 1 else None
 
-    def _as_operand(self, leaf: ast.expr, value: Batched) -> Batched:
-        """Give a Python number the dtype that torch would compute with."""
-        if not value.is_number:
-            return value
-        parent = self.site.parents[leaf]
-        other = (parent.right if parent.left is leaf else parent.left) if isinstance(parent, ast.BinOp) else None
-        if other is None or not self.facts.always(other, lambda x: x.is_tensor and x.dtype.is_floating_point):
-            raise Decline(f"`{ast.unparse(leaf)}` is a Python number that differs between iterations")
-        return Batched(f"{atom(value.code)}.to({atom(self.value(other).code)})", Level.EACH)
-
     def _scope_with(self, given: Mapping[str, Batched], suffix: str = "") -> dict[str, object]:
         codes = ", ".join(atom(value.code) + suffix for value in given.values())
         return self.site.run(f"{', '.join(given)}, = {codes},", self.program.scopes[0])
@@ -389,6 +400,10 @@ class Evaluator:
             value = windows[name]
             if value.window and needs_full_width(self.site, self._scope_with(given, "[0]"), code, name, value.axis):
                 self.full_windows.add(value.window)
+
+
+def _mixed(node: ast.AST) -> Decline:
+    return Decline(f"`{ast.unparse(node)}` mixes integers with a float")
 
 
 def _level(leaves: Leaves) -> Level:

@@ -59,6 +59,8 @@ class Program:
         self._statements: list[str] = []
         self._taken, self._known = {*reserved}, dict[str, str]()
         self.lengths = ""
+        self.checks: list[str] = []
+        """Variables to compute even if nothing reads them, for the checks in their code."""
         self._packed: Batched | None = None
 
     def add(self, statement: str) -> None:
@@ -102,7 +104,7 @@ class Program:
 
     def code(self, *ending: str) -> str:
         """Return the statements that the ending needs, and the ending."""
-        needed, kept = set(read(ast.parse(lines(*ending)))), list(ending)
+        needed, kept = {*read(ast.parse(lines(*ending))), *self.checks}, list(ending)
         for statement in reversed(self._statements):
             tree = ast.parse(statement)
             if needed & set(bound(tree) or read(tree)[1:]):

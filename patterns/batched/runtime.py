@@ -21,16 +21,20 @@ def _slice_end(ends, size):
 def _per_segment(reduce, rows, owners, lengths):
     """Return the reduction of each segment's rows."""
     column, shape = (-1, *[1] * (rows.dim() - 1)), (lengths.shape[0], *rows.shape[1:])
-    index, wide = owners.view(column).expand_as(rows), rows.to(torch.promote_types(rows.dtype, torch.float32))
     if NEEDS.amax and reduce == "amax":
-        return rows.new_full(shape, -torch.inf).scatter_reduce(0, index, rows, "amax")
-    total = wide.new_zeros(shape).scatter_add(0, index, wide)
+        return rows.new_full(shape, -torch.inf).scatter_reduce(0, owners.view(column).expand_as(rows), rows, "amax")
+    # Blocks of a segment are summed first, since one long running sum would drift.
+    blocks, count = owners + torch.arange(rows.shape[0], device=rows.device) // 128, shape[0] + rows.shape[0] // 128 + 1
+    wide = rows.to(torch.promote_types(rows.dtype, torch.float32))
+    sums = wide.new_zeros(count, *shape[1:]).scatter_add(0, blocks.view(column).expand_as(rows), wide).double()
+    total = sums.new_zeros(shape).index_add(0, owners.new_zeros(count).scatter(0, blocks, owners), sums)
     return (total / lengths.to(total).view(column) if NEEDS.mean and reduce == "mean" else total).to(rows.dtype)
 
 
 def _segment_softmax(rows, owners, lengths):
-    weights = (rows - _per_segment("amax", rows.detach(), owners, lengths)[owners]).exp()
-    return weights / _per_segment("sum", weights, owners, lengths)[owners]
+    wide = rows.to(torch.promote_types(rows.dtype, torch.float32))
+    weights = (wide - _per_segment("amax", wide.detach(), owners, lengths)[owners]).exp()
+    return (weights / _per_segment("sum", weights, owners, lengths)[owners]).to(rows.dtype)
 
 
 def _segment_variance(rows, owners, lengths, correction):

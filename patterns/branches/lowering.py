@@ -21,7 +21,7 @@ from autofix.patterns.regions.legal import Legal
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site, atom
-from autofix.rewrite.toolkit import Value, block, branch_comments, call_code, lines
+from autofix.rewrite.toolkit import Value, block, branch_comments, call_code, compound_end, lines
 from autofix.rewrite.variables import Variables
 
 
@@ -106,6 +106,7 @@ class _Statement:
         if unbound := set().union(*self._needed) & set(bound(self._code)) - maybe_bound_before(site.function, branch):
             raise Decline(f"`{min(unbound)}` is bound in one branch only")
         self._operands = self._passed()
+        self._has_comments = site.source.comments(site.source.span(branch)[0], compound_end(site.source, self._last()))
         self._legal = Legal(site).of(self._code) if style.is_traced_apart else {}
 
     def _effects(self, body: list[ast.stmt]) -> Effects:
@@ -146,9 +147,8 @@ class _Statement:
 
     def lowered(self, edit: Edit) -> Edit:
         site, branch, definitions, functions = self._site, self._branch, [], []
-        is_plain = not site.source.comments(site.source.span(branch)[0], site.source.span(self._last())[1])
         for index, hint in enumerate(("if_true", "if_false")):
-            if is_plain and (value := self._only_value(index)):
+            if not self._has_comments and (value := self._only_value(index)):
                 functions.append(_lambda(self._operands, value))
             else:
                 functions.append(site.fresh(hint))
@@ -197,7 +197,7 @@ class _Statement:
         own = [each for each in self._names() if each in self._needed[index] and each in bound(body)]
         parameters = [*self._operands, *(f"{each}={each}" for each in own if each not in self._operands)]
         replace, ending = dict(self._legal), "" if self._returns else f"return {tuple_code(self._results)}"
-        if ending and body and (value := self._final_value(body[-1])) and len(body) > 1 and not closing:
+        if ending and body and (value := self._final_value(body[-1])) and len(body) > 1 and not self._has_comments:
             replace[body[-1]], ending = f"return {site.code(value, self._legal)}", ""
         parts = [site.block(first, replace), closing, *(site.block(run, replace) for run in rest), ending]
         return block(f"def {name}({', '.join(parameters)})", *parts, comment=opening)

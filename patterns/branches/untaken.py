@@ -17,9 +17,18 @@ def doubts_about(site: Site, choice: ast.expr, options: Iterable[Any], lines: ra
     """
     for option in options:
         module = probed_module(site.suite, site.patches, {site.outer_key: [choice]}, lambda _, __, x=option: x)  # type: ignore[misc]
-        runner = site.suite.reference.runner(module)
-        for case in [*site.suite.observed[:2], *site.suite.witnesses[-2:]]:
-            runner(case.sample, watch := Raising(runner.held, site.source.path, lines))
-            if watch.found:
-                return [f"`{watch.found}` runs whatever `{ast.unparse(choice)}` is, and may raise where it was skipped"]
+        if found := raising_operator(site, lines, module):
+            return [f"`{found}` runs whatever `{ast.unparse(choice)}` is, and may raise where it was skipped"]
     return []
+
+
+def raising_operator(site: Site, lines: range, module: Any = None) -> str:
+    """Return an operator that these lines run and that may raise on values, or else nothing."""
+    if module is None:
+        module = probed_module(site.suite, site.patches, {site.outer_key: []}, lambda _, value: value)
+    runner = site.suite.reference.runner(module)
+    for case in [*site.suite.observed[:2], *site.suite.witnesses[-2:]]:
+        runner(case.sample, watch := Raising(runner.held, site.source.path, lines))
+        if watch.found:
+            return watch.found
+    return ""

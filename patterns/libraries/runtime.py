@@ -87,7 +87,7 @@ def _pack_padded(input, lengths, batch_first=False, enforce_sorted=True):
     """Return `pack_padded_sequence`. Under export the batch stays padded and carries its lengths."""
     if not torch.compiler.is_exporting():
         return torch.nn.utils.rnn.pack_padded_sequence(input, lengths, batch_first, enforce_sorted)
-    torch._check(((lengths > 0) & (lengths <= input.shape[int(batch_first)])).all().long().item() > 0)
+    torch._check(((lengths >= 1) & (lengths.long() <= input.shape[int(batch_first)])).all().long().item() > 0)
     return input.transpose(0, int(batch_first)), lengths.long()
 
 

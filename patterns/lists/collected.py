@@ -144,10 +144,11 @@ def starts_as_empty_list(site: Site, name: str, loop: ast.stmt) -> bool:
     return [*map(ast.unparse, assigned_values(start, name))] in (["[]"], ["list()"])
 
 
-def sure_stacks(site: Site, name: str, loop: ast.stmt) -> list[ast.Call]:
-    """Return the list's readers if it starts empty, each stacks it, and the first is sure to run after the loop."""
-    calls = [_call_on(site, use, torch.stack) for use in _uses_after(site, name, loop)]
-    stacks, siblings = [call for call in calls if call and _stack_axis(site, call) is not None], site.siblings(loop)
+def sure_joins(site: Site, name: str, loop: ast.stmt, *joins: object) -> list[ast.Call]:
+    """Return the list's readers if it starts empty, each is one of `joins`, and the first is sure to run."""
+    calls = [_call_on(site, use, *joins) for use in _uses_after(site, name, loop)]
+    stacks = [call for call in calls if call and (len(joins) > 1 or _stack_axis(site, call) is not None)]
+    siblings = site.siblings(loop)
     if not stacks or stacks != calls or not starts_as_empty_list(site, name, loop) or not site.runs_once(stacks[0]):
         return []
     if (first := site.statement_of(stacks[0])) not in siblings:

@@ -7,10 +7,13 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
 from autofix.analysis.liveness import JUMPS, jumps
 from autofix.analysis.names import bound, loads, own_nodes, read, same
 from autofix.patterns.branches.predicates import Predicate, Predicates, all_of, blocked_test
-from autofix.patterns.lists.collected import Collected, growths_of, plan, rewrite_readers, stacked_code, sure_stacks
+from autofix.patterns.lists.collected import Collected, growths_of, plan, rewrite_readers, stacked_code, sure_joins
 from autofix.patterns.loops import runtime
 from autofix.patterns.loops.jumps import aftermath, stops_early, without_jumps
 from autofix.patterns.loops.state import LoopState
@@ -25,7 +28,7 @@ from autofix.patterns.ragged.representation import (
     bindings,
     is_plain_count,
 )
-from autofix.patterns.ragged.resolver import Resolver
+from autofix.patterns.ragged.resolver import CATS, Resolver
 from autofix.patterns.regions.crossing import ANYTHING, needs_of_variables, shared_tensors
 from autofix.patterns.regions.legal import Legal
 from autofix.rewrite.edit import Edit
@@ -186,7 +189,7 @@ class LoopLowering:
             return []
         if jumps(loop.body[: loop.body.index(statement)], *JUMPS) or jumps(loop.body, ast.Return) or loop.orelse:
             return []
-        return sure_stacks(site, state.grown[0], loop)
+        return sure_joins(site, state.grown[0], loop, torch.stack)
 
     def _list_options(self, index: str, count: str, item: str, tables: list[Collected]) -> dict[str, str]:
         site, state = self._site, self._state
@@ -197,7 +200,9 @@ class LoopLowering:
         is_over_pieces = self._items is not None and self._items.are_pieces()
         if state.starts_as_none:
             return options
-        if count and self._trial_may_fail(index, count, item, every_case=not is_over_pieces):
+        is_needed = any(sure_joins(site, name, self._loop, torch.stack, pad_sequence, *CATS) for name in state.grown)
+        may_be_empty = is_over_pieces and not is_needed and self._resolver.has_unbacked_source()
+        if may_be_empty or (count and self._trial_may_fail(index, count, item, every_case=not is_over_pieces)):
             return options | {"trial": site.helper(runtime._shapes_only)}
         return options | {"entered": "True" * is_over_pieces}
 

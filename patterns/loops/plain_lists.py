@@ -6,10 +6,11 @@ from collections.abc import Iterator
 import torch
 from torch.nn.utils.rnn import pack_sequence, unpad_sequence
 
+from autofix.analysis.effects import effects_of
 from autofix.analysis.liveness import jumps
-from autofix.analysis.names import argument, own_nodes
+from autofix.analysis.names import argument, assigned_values, own_nodes
 from autofix.patterns.loops.lowering import blocked_loops
-from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of, starts_empty
+from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
@@ -171,12 +172,13 @@ def _prepends(site: Site, edit: Edit, loop: ast.For | ast.While) -> bool:
             case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "insert"), [ast.Constant(0), item]) as call) if (
                 loop in site.ancestors(node)
             ):
-                starts = [each for each in site.everywhere(ast.Assign) if name in ast.unparse(each.targets[0])]
-                if not starts or not (starts_empty(starts[0]) or "[]" in ast.unparse(starts[0].value)):
+                if [*map(ast.unparse, assigned_values(site.function.body, name))][:1] not in (["[]"], ["list()"]):
                     continue
                 edit.replace(call, f"{name}.append({site.code(item)})")
                 after: ast.stmt = loop
             case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "reverse"), [])) if extent(node)[0] > extent(loop)[1]:
+                if site.parents[node] not in site.ancestors(loop):
+                    continue
                 after = node
                 edit.remove(node)
             case _:
@@ -211,7 +213,9 @@ def _tuples(site: Site, edit: Edit, loop: ast.For | ast.While) -> bool:
 
 def _growing(site: Site, edit: Edit, loop: ast.For | ast.While) -> bool:
     """Keep the parts of `x = torch.cat([x, new])` in a list, so that no iteration copies the earlier ones."""
-    for node in loop.body if not jumps(loop.body, ast.Return) and not loop.orelse else ():
+    tensors = {node.id for node in own_nodes(loop) if isinstance(node, ast.Name) and site.facts.is_tensor(node)}
+    writes = any(effects_of([each], site.facts, tensors).written for each in loop.body)  # `cat` kept a copy
+    for node in loop.body if not (writes or jumps(loop.body, ast.Return) or loop.orelse) else ():
         match node:
             case ast.Assign([ast.Name(name)], ast.Call(_, [ast.List([old, new]) | ast.Tuple([old, new]), *_]) as cat):
                 axis = axis_of(site, cat) if site.calls(cat, *CATS) and ast.unparse(old) == name else None

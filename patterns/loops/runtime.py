@@ -60,7 +60,7 @@ def _keeping_sizes(step):
     return run if torch.compiler.is_exporting() else step
 
 
-def _loop(step, state, fixed=(), count=None, test=None, written=0, start=0, settle=False):
+def _loop(step, state, fixed=(), written=0, start=0, *, count=None, test=None, settle=False):
     """Run `state = step(index, *state)` in a loop that export keeps."""
     if not torch.compiler.is_exporting():
         index = start
@@ -101,7 +101,7 @@ def _loop(step, state, fixed=(), count=None, test=None, written=0, start=0, sett
     return _unboxed(state) if NEEDS.numbers else state
 
 
-def _stack_loop(step, state, count=None, test=None):
+def _stack_loop(step, state, *, count=None, test=None):
     """Run `*state, row = step(index, *state)` in a loop that export keeps. Return the state, and the rows stacked."""
     if not torch.compiler.is_exporting():
         rows = []
@@ -156,7 +156,7 @@ def _collect(
     With `entered`, the exported program needs at least one iteration. `trial` stands in for the first.
     """
     if not torch.compiler.is_exporting():
-        return _loop(lambda *values: step(*values, *lists), state, fixed, count, test, written, start)
+        return _loop(lambda *values: step(*values, *lists), state, fixed, written, start, count=count, test=test)
     size = len(state)
 
     def one_round(index, values):
@@ -194,7 +194,7 @@ def _collect(
     else:  # It was only a trial, which decomposing drops.
         state, used = (*state[:written], *_settled(state[written:], after[written:])), [0] * len(dims)
     if not is_regular:
-        totals = _loop(counting, (*_unboxed(_fresh(state)), used), fixed, count, still, written, start)[size]
+        totals = _loop(counting, (*_unboxed(_fresh(state)), used), fixed, written, start, count=count, test=still)[size]
     buffers = []
     for part, total, filled in zip(samples, totals, used):
         torch._check(total >= 0)
@@ -202,7 +202,7 @@ def _collect(
         if entered:
             buffer = buffer.index_copy(0, torch.arange(filled, device=part.device), part)
         buffers.append(({"<fresh>": buffer}, filled))
-    state = _loop(filling, (*state, buffers), fixed, count, still, written, start)
+    state = _loop(filling, (*state, buffers), fixed, written, start, count=count, test=still)
     for target, dim, (buffer, used) in zip(lists, dims, state[size]):
         buffer = buffer["<fresh>"]
         if test is not None and is_regular:

@@ -26,7 +26,7 @@ class SameSizeState(Pattern):
         Example(
             """
             def forward(self, x):
-                for _ in range(x.shape[0] // 2):
+                for _ in range((x[:, 1] > 0).sum()):
                     x = -torch.cat([x[x[:, 0] > 0], x[~(x[:, 0] > 0)]])
                 return x
             """,
@@ -51,7 +51,7 @@ class SameSizeState(Pattern):
                 x = -torch.cat([x[x[:, 0] > 0], x[~(x[:, 0] > 0)]])
                 return (x,)
 
-            (x,) = _loop(_keeping_sizes(step), (x,), count=x.shape[0] // 2)
+            (x,) = _loop(_keeping_sizes(step), (x,), count=(x[:, 1] > 0).sum().item())
             return x
         """
 

@@ -171,7 +171,7 @@ def _summary(site: Site, call: ast.Call, items: Items, resolver: Resolver) -> st
     if site.calls(call, len):
         return atom(items.count())
     rows = f"{atom(items.tensor)}" if isinstance(items, Rows) and not items.as_numbers else None
-    if site.calls(call, sum) and rows:
+    if site.calls(call, sum) and rows and not call.keywords:
         return f"{rows}.sum({items.dim})"  # type: ignore[attr-defined]
     if not site.calls(call, torch.stack, *CATS) or (axis := axis_of(site, call)) is None:
         return None

@@ -146,9 +146,12 @@ class Range(Items):
     start: str
     stop: str
     step: str
-    descends: bool = False
+    descends: bool | None = False
+    """None if the step's sign depends on the input."""
 
     def count(self) -> str:
+        if self.descends is None:
+            return f"-(({atom(self.start)} - {atom(self.stop)}) // {atom(self.step)})"
         low, high = (self.stop, self.start) if self.descends else (self.start, self.stop)
         span = high if low == "0" else f"{atom(high)} - {atom(low)}"
         stride = (

@@ -5,12 +5,12 @@ from __future__ import annotations
 import ast
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
 
-from autofix.analysis.effects import list_growth
+from autofix.analysis.effects import effects_of, list_growth
 from autofix.analysis.liveness import Liveness, jumps, needed_by
 from autofix.analysis.names import argument, bound, loads, own_nodes, read
 from autofix.patterns.ragged import runtime
@@ -89,7 +89,7 @@ class Resolver:
         site = self.site
         if site.calls(call, range):
             bounds = [self.number(each, known) for each in call.args]
-            descends = len(bounds) == 3 and (self.facts.constant(call.args[2]) or 0) < 0
+            descends = self._descends(call.args[2]) if len(bounds) == 3 else False
             first, stop, step = [*bounds, "1"][:3] if len(bounds) > 1 else ["0", bounds[0], "1"]
             return Range(first, stop, step, descends)
         if site.calls(call, zip):
@@ -104,6 +104,12 @@ class Resolver:
             counting = Counting(self.number(start, known)) if start else Counting()
             return Reversed(inner) if site.calls(call, reversed) else Zipped((counting, inner))
         return None
+
+    def _descends(self, step: ast.expr) -> bool | None:
+        signs = {value.is_tensor or value.plain < 0 for value in self.facts.values(step)}
+        if self.facts.is_static(step):
+            return (self.facts.constant(step) or 0) < 0
+        return None if True in signs or self.facts.follows_data(step) else False
 
     def _neighbours(self, call: ast.Call, known: Substitution) -> Items | None:
         """`pairwise` of rows, and `accumulate` of whole numbers."""
@@ -133,6 +139,10 @@ class Resolver:
             return None
         tensor, name = self.code(call.args[0], known), ast.unparse(call.func)
         if name == "tolist":
+            if self._is_overwritten([call.args[0]], self.site.statement_of(node)):
+                if self.site.statement_of(node) is not self.consumer:
+                    return None
+                tensor = f"{atom(tensor)}.clone()"  # the list is a snapshot
             return Rows(tensor, rank, as_numbers=True)
         axis = argument(call, 1 if name == "unbind" else 2, "dim")
         if (dim := 0 if axis is None else facts.constant(axis)) is None:
@@ -161,9 +171,10 @@ class Resolver:
             case ast.Tuple(members) | ast.List(members):
                 return [(member, {}) for member in members]
             case ast.ListComp(element, [generator]) | ast.GeneratorExp(element, [generator]):
-                if isinstance(generator.iter, ast.Tuple | ast.List) and isinstance(generator.target, ast.Name):
+                is_literal = isinstance(generator.iter, ast.Tuple | ast.List) and not generator.ifs
+                if is_literal and isinstance(generator.target, ast.Name):
                     uses = [name for name in loads(element) if name.id == generator.target.id]
-                    return [(element, dict.fromkeys(uses, atom(self.code(each)))) for each in generator.iter.elts]
+                    return [(element, dict.fromkeys(uses, atom(self.code(each)))) for each in generator.iter.elts]  # type: ignore[attr-defined]
             case ast.Call(_, [inner]) if self.site.calls(node, list, tuple):
                 return self._members(inner)
             case ast.Name() if isinstance(found := self.definition(node), ast.Assign):
@@ -220,12 +231,29 @@ class Resolver:
 
     def _mapped(
         self, source: Items, target: ast.expr, body: list[ast.stmt], element: ast.expr, where: ast.AST
-    ) -> Items:
+    ) -> Items | None:
         if not body and isinstance(target, ast.Name) and ast.unparse(element) == target.id:
             return source
         local = set(bound([target, *body]))
         outer = [name for name in loads([*body, element]) if name.id not in local]
-        return Mapped(source, target, tuple(body), element, self._stabilised(outer, self.site.statement_of(where)))
+        if isinstance(where, ast.GeneratorExp):  # it reads its variables as it is consumed
+            return Mapped(source, target, (), element, {})
+        statement = self.site.statement_of(where)
+        if self._is_overwritten([*outer, *loads(getattr(where, "generators", None) or where.iter)], statement):  # type: ignore[attr-defined]
+            return None
+        return Mapped(source, target, tuple(body), element, self._stabilised(outer, statement, is_read_late=True))
+
+    def _between(self, statement: ast.stmt) -> list[ast.stmt]:
+        """Return the statements that run after this one and before the consumer is done."""
+        start, end = extent(statement)[1], extent(self.consumer)[0]
+        others = (node for node in own_nodes(self.site.function.body) if isinstance(node, ast.stmt))
+        body = self.consumer.body if isinstance(self.consumer, ast.For | ast.While) else []
+        return [*(node for node in others if start <= extent(node)[0] and extent(node)[1] <= end), *body]
+
+    def _is_overwritten(self, code: Sequence[ast.AST], statement: ast.stmt) -> bool:
+        """Tell whether a tensor that the code reads is written in place before the consumer is done."""
+        tensors = {name.id for name in loads(code) if self.facts.is_tensor(name)}
+        return any(effects_of([each], self.facts, tensors).written for each in self._between(statement))
 
     def _follow(self, name: ast.Name, definition: ast.stmt, parts: list[ast.stmt]) -> None:
         self.definitions[definition] = parts
@@ -270,14 +298,12 @@ class Resolver:
         code = self.code(node, known)
         return f"{atom(code)}.item()" if self.facts.is_tensor(node) else code
 
-    def _stabilised(self, names: list[ast.Name], statement: ast.stmt) -> dict[ast.AST, str]:
-        if statement is self.consumer:
-            return {}
-        start, end = extent(statement)[0], extent(self.consumer)[0]
-        stores = (
-            n for n in own_nodes(self.site.function.body) if isinstance(n, ast.Assign | ast.AugAssign | ast.AnnAssign)
-        )
-        rebound = set(bound(node for node in stores if start <= extent(node)[0] < end))
+    def _stabilised(self, names: list[ast.Name], statement: ast.stmt, is_read_late: bool = False) -> dict[ast.AST, str]:
+        """With `is_read_late`, a loop that consumes the items reads these variables in its body."""
+        inside = [] if is_read_late else getattr(self.consumer, "body", [])
+        statements = [each for each in self._between(statement) if each not in inside]
+        is_own = statement is not self.consumer and isinstance(statement, ast.Assign | ast.AugAssign | ast.AnnAssign)
+        rebound = set(bound([*statements, statement] if is_own else statements))
         for name in names:
             if name.id in rebound and (statement, name.id) not in self._snapshots:
                 self._snapshots[statement, name.id] = self.site.fresh(f"{name.id}_before")
@@ -317,6 +343,11 @@ class Resolver:
         if self.leaves_blocker() and isinstance(self.site.node, ast.expr):
             edit.still_blocked = self.site.code(self.site.node)
         return edit
+
+    def has_unbacked_source(self) -> bool:
+        """Tell whether the items come from a tensor whose shape depends on data, and so may be none."""
+        tensors = (node for each in self._seen for node in ast.walk(each) if self.facts.is_tensor(node))
+        return any(map(self.facts.follows_data, tensors))
 
     def leaves_blocker(self) -> bool:
         """Tell whether the blocker is in the definition of a list that other code still reads."""

@@ -101,7 +101,7 @@ def _by_length(attend, lengths, tensors, dims, axis):
     lengths = lengths.to(tensors[0].device)
     torch._check(((lengths.sum() == tensors[0].shape[dims[0]]) & (lengths.min() >= 0)).long().item() > 0)
     starts, rows = lengths.cumsum(0) - lengths, [x.movedim(dim, 0) for x, dim in zip(tensors, dims)]
-    rows = [torch.cat([x, x.new_zeros(1, *x.shape[1:])]) for x in rows]  # the added row is the padding
+    rows = [torch.cat([x, x.new_zeros(1, *x.shape[1:])]) for x in rows]  # the added row takes the padding
 
     def group(top):
         """Run the segments that are over half as long as `top`. Return the next longest, the places and the rows."""
@@ -110,7 +110,8 @@ def _by_length(attend, lengths, tensors, dims, axis):
         torch._check(longest >= 2)  # attention cannot broadcast a mask over a length that may be 1
         place = torch.arange(longest, device=lengths.device)
         index = torch.where(place < lengths[chosen][:, None], starts[chosen][:, None] + place, lengths.sum())
-        batches = [x.index_select(0, index.flatten()).unflatten(0, index.shape) for x in rows]
+        read = torch.where(index < lengths.sum(), index, index[:, :1])  # zeros might become NaN, which no mask hides
+        batches = [x.index_select(0, read.flatten()).unflatten(0, index.shape) for x in rows]
         result = attend(lengths[chosen], *[x.movedim(1, dim + 1) for x, dim in zip(batches, dims)])
         return torch.where(2 * lengths >= top, 0, lengths).max(), (index,), result.movedim(axis + 1, 1)
 

@@ -44,7 +44,7 @@ class IndexToSelect(Pattern):
             def forward(self, x):
                 returns, total = torch.zeros_like(x), 0
                 for t in reversed(range(len(x))):
-                    total = x[t] + 0.9 * total
+                    total = x[t] + 0.9 * total + returns[-1]
                     returns[t] = total
                 return returns
             """,

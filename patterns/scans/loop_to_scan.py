@@ -8,11 +8,12 @@ import torch
 
 from autofix.analysis.effects import list_growth
 from autofix.analysis.liveness import JUMPS, Liveness, jumps
-from autofix.analysis.names import loads, read
+from autofix.analysis.names import assigned_values, bound, loads, own_nodes, read
 from autofix.patterns.batched.evaluator import Evaluator
 from autofix.patterns.batched.outputs import appended, evaluator_for, is_private, uses_of_values
 from autofix.patterns.batched.program import Batched, Level
 from autofix.patterns.branches import runtime as branches
+from autofix.patterns.branches.untaken import raising_operator
 from autofix.patterns.lists.collected import growths_of
 from autofix.patterns.loops import runtime
 from autofix.patterns.loops.lowering import blocked_loops, tuple_of, unpacked
@@ -33,7 +34,7 @@ class LoopToScan(Pattern):
     Work that needs no state, such as the projection of each frame, is done before the loop. A list that the loop
     appends to, or a new tensor that it fills row by row, becomes an output of the `scan`, so nothing is copied twice.
     An `if` on a tensor becomes `torch.where`, and an `append` under it a row and a flag. Eager mode keeps the loop.
-    A range that may be empty gets two spare iterations, whose results are dropped.
+    A range that may be empty gets two spare iterations, if its body cannot raise on values.
 
     Why it is right: `scan` runs the same body on the same rows, and carries every variable that is read later. `where`
     takes nothing from the branch that is dropped, and no operator in a branch can raise on values.
@@ -118,6 +119,8 @@ class _Scan:
                 raise Decline(f"an iteration looks back at the items of `{name}`")
         if odd := [*resized, *state.tables, *state.unbound, *state.starts_as_none]:
             raise Decline(f"`{odd[0]}` is not a tensor of one shape from the start")
+        if shared := _changed_through_alias(site, loop, self._carried):
+            raise Decline(f"the loop updates `{shared}` in place while another variable or a list may hold it")
         for name in state.written:
             uses = [site.parents[use] for use in uses_of_values(site, name, loop)]
             if not is_private(site, name, loop) or len(uses) > 1 or not (name in buffers or uses[0] in loop.body):
@@ -135,7 +138,8 @@ class _Scan:
         scopes = (scope for _, scope in site.scopes_on([*site.suite.observed, *site.suite.smallest(4)], self._loop))
         least = min((site.run(f"count = {count}", scope)["count"] for scope in scopes), default=0)
         self._needs_spares = least < 1 or not is_plain
-        if self._needs_spares and not is_range:
+        lines = range(self._loop.body[0].lineno, (self._loop.end_lineno or 0) + 1)
+        if self._needs_spares and (not is_range or raising_operator(site, lines)):
             raise Decline("the loop may have too few iterations for `scan`")
 
     def edit(self) -> Edit:
@@ -241,6 +245,20 @@ class _Scan:
                 appended(site, edit, name, self._loop, Batched(f"{rows}[{flags} > 0]" if flags else rows, Level.EACH))
             )
         return code
+
+
+def _changed_through_alias(site: Site, loop: ast.For, carried: list[str]) -> str | None:
+    """Return a tensor that the loop both rebinds and updates in place, unless nothing else can hold it."""
+    nodes = list(own_nodes(loop.body))
+    updates = [node for node in nodes if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name)]
+    given = [node.value for node in nodes if isinstance(node, ast.Assign)]
+    given += [growth[1] for node in nodes if (growth := list_growth(node, site.facts))]
+    for name in (ast.unparse(node.target) for node in updates if not list_growth(node, site.facts)):
+        own = assigned_values(loop.body, name)
+        shared = [x for x in given if isinstance(x, ast.Name) or any(each.is_view for each in site.facts.values(x))]
+        if (own and name in carried) or name in bound(loop.target) or any(x in own or name in read(x) for x in shared):
+            return name
+    return None
 
 
 def _is_store(statement: ast.stmt) -> bool:

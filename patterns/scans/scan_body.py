@@ -41,7 +41,7 @@ class ScanBody:
         self._bound_once = {name for name in names if names.count(name) == 1} - Liveness(site.function).before[
             loop.body[0]
         ]
-        self._bound_once -= Liveness(site.function).after[loop]
+        self._bound_once -= Liveness(site.function).after[loop] | {*bound(loop.target)}
         self.rows: dict[str, str] = {}
         """Each variable that the step takes from a row, with the code of all rows."""
         self.outputs: list[Output] = []
@@ -58,7 +58,7 @@ class ScanBody:
 
     def _is_free(self, node: ast.AST) -> bool:
         evaluator = self._evaluator
-        return evaluator.depends(node) and not {*read(node)} & (self._changing - evaluator.names.keys())
+        return evaluator.depends(node) and not {*read(node)} & self._changing
 
     def _is_worth_moving(self, node: ast.expr) -> bool:
         def size(each: ast.expr) -> int:
@@ -84,6 +84,7 @@ class ScanBody:
         match statement:
             case ast.Assign([ast.Name(name)], value) if name in self._bound_once and self._all_rows(value):
                 self._evaluator.assign(statement)
+                self._changing.discard(name)
                 return True
         return False
 
