@@ -5,6 +5,8 @@ import torch
 from support import exported, job_for, patterns_of
 
 import autofix
+from autofix.patterns.libraries.runtime import _pack_padded
+from autofix.running.emulation import as_if_exporting
 from autofix.targets.base import LOOP_OPERATORS, all_nodes, operator_of
 
 PACKED = "x, lengths", "torch.randn(9, 4), torch.tensor([4, 2, 3])", "({0: n}, {0: m})"
@@ -170,3 +172,83 @@ def test_independent_iterations_need_no_loop_operator(load, given, source):
 @pytest.mark.parametrize(("given", "source"), SCANS.values(), ids=SCANS)
 def test_loop_along_an_input_is_one_scan(load, given, source):
     assert loop_operators(load, given, source, "loop-to-scan") == ["scan"]
+
+
+RARE = {
+    "tolist is a snapshot": ("torch.randn(5)", "({0: n},)", torch.tensor([1e7, 1.0, 2.0]), """
+        y = x.clone()
+        for i, value in enumerate(y.tolist()):
+            after = (i + 1) % y.shape[0]
+            y[after] = torch.where(y.new_full((), value) > 9e6, 1e7, y[after])
+        return y
+    """),
+    "list built before its variable changes": (*ROWS[1:], torch.tensor([[1e7] * 4, [1.0] * 4]), """
+        gain, total = x.new_ones(4), x.new_zeros(4)
+        scaled = [row.tanh() * gain for row in x]
+        for item, row in zip(scaled, x):
+            gain, total = torch.where(row > 9e6, gain / 2, gain), total + item
+            if total.sum() > 50:
+                break
+        return total, gain
+    """),
+    "selection that is empty": (*ROWS[1:], torch.full((2, 4), 1e30), """
+        states = [x.new_zeros(4)]
+        for row in x[x[:, 0] < 9e29]:
+            states.append(row.tanh() + states[-1])
+        return torch.stack(states)
+    """),
+    "step that is negative": ("torch.tensor([1, 7, 2])", "None", torch.tensor([7, 1, -2]), """
+        (start, stop, step), total = x.clamp(-9, 9).tolist(), torch.zeros(())
+        for t in range(start, stop, step):
+            total = total * 2 + t
+        return total
+    """),
+    "lookup past the last iteration": ("torch.zeros(5)", "({0: n},)", torch.tensor([1.0, 2.0, 9.0]), """
+        place, rows = x.new_zeros(1), [self.linear.weight[:1]]
+        for t in range(x.shape[0] - 1):
+            place = place + x[t].abs()
+            rows.append(self.linear.weight[place.long()])
+        return torch.cat(rows)
+    """),
+    "write through a helper's view": (*ROWS[1:], torch.tensor([[-1e7, 1, 2, 3.0]] * 2), """
+        def cleaned(self, x):
+            flat = x.view(-1)
+            flat.masked_fill_(flat < -9e6, 0)
+            return x
+
+        def forward(self, x):
+            x = x.clone()
+            if x.sum() > 0:
+                y = self.cleaned(x) * 2
+            else:
+                y = x * 3
+            return y
+    """),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(("example", "shapes", "rare", "source"), RARE.values(), ids=RARE)
+def test_loop_or_branch_is_right_on_an_input_that_no_sample_is_like(load, example, shapes, rare, source):
+    job = job_for(load, source if "def forward" in source else f"def forward(self, x):{source}", example, shapes)
+    fixed = autofix.repair(**job, examples=12, ignore=["branch-to-cond"] if "cleaned" in source else None)
+    torch.testing.assert_close(exported(fixed, job)(rare.clone()), job["mod"](rare.clone()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_mean_of_a_very_long_segment_does_not_drift_or_overflow(load, dtype):
+    source = """
+        def forward(self, x, lengths):
+            return torch.stack([g.mean(0) + g.amax(0) * 30_000 / len(g) for g in x.split(lengths.tolist())])
+    """
+    example = f"torch.rand(9, 1, dtype={dtype}), torch.tensor([4, 2, 3])"
+    job = job_for(load, source, example, "({0: torch.export.Dim.DYNAMIC}, {0: m})")
+    fixed, x = autofix.repair(**job, examples=12), torch.full((300_002, 1), 0.7, dtype=dtype)
+    assert patterns_of(autofix.report(fixed)) == ["all-at-once"]
+    assert exported(fixed, job)(x, torch.tensor([300_000, 2]))[0].item() == pytest.approx(
+        0.77, 20 * torch.finfo(dtype).eps
+    )
+
+
+def test_packed_lengths_may_be_floats():
+    with as_if_exporting():
+        assert _pack_padded(torch.zeros(5, 2), torch.tensor([5.4, 2.0]))[1].tolist() == [5, 2]

@@ -32,9 +32,9 @@ def _per_segment(reduce, rows, owners, lengths):
 
 
 def _segment_softmax(rows, owners, lengths):
-    wide = rows.to(torch.promote_types(rows.dtype, torch.float32))
-    weights = (wide - _per_segment("amax", wide.detach(), owners, lengths)[owners]).exp()
-    return (weights / _per_segment("sum", weights, owners, lengths)[owners]).to(rows.dtype)
+    weights = (rows - _per_segment("amax", rows.detach(), owners, lengths).index_select(0, owners)).double().exp()
+    totals = weights.new_zeros(lengths.shape[0], *rows.shape[1:]).index_add(0, owners, weights)
+    return (weights / totals.index_select(0, owners)).to(rows.dtype)
 
 
 def _segment_variance(rows, owners, lengths, correction):

@@ -101,7 +101,7 @@ def _by_length(attend, lengths, tensors, dims, axis):
     lengths = lengths.to(tensors[0].device)
     torch._check(((lengths.sum() == tensors[0].shape[dims[0]]) & (lengths.min() >= 0)).long().item() > 0)
     starts, rows = lengths.cumsum(0) - lengths, [x.movedim(dim, 0) for x, dim in zip(tensors, dims)]
-    rows = [torch.cat([x, x.new_zeros(1, *x.shape[1:])]) for x in rows]  # the added row takes the padding
+    rows = [x.clone(memory_format=torch.contiguous_format) for x in rows]
 
     def group(top):
         """Run the segments that are over half as long as `top`. Return the next longest, the places and the rows."""
@@ -109,8 +109,9 @@ def _by_length(attend, lengths, tensors, dims, axis):
         torch._check(chosen.shape[0] >= 1)
         torch._check(longest >= 2)  # attention cannot broadcast a mask over a length that may be 1
         place = torch.arange(longest, device=lengths.device)
-        index = torch.where(place < lengths[chosen][:, None], starts[chosen][:, None] + place, lengths.sum())
-        read = torch.where(index < lengths.sum(), index, index[:, :1])  # zeros might become NaN, which no mask hides
+        first, is_real = starts[chosen][:, None], place < lengths[chosen][:, None]
+        # The padding repeats a real row, since zeros might become NaN, which no mask hides. It is written past the end.
+        read, index = first + place * is_real, torch.where(is_real, first + place, lengths.sum())
         batches = [x.index_select(0, read.flatten()).unflatten(0, index.shape) for x in rows]
         result = attend(lengths[chosen], *[x.movedim(1, dim + 1) for x, dim in zip(batches, dims)])
         return torch.where(2 * lengths >= top, 0, lengths).max(), (index,), result.movedim(axis + 1, 1)
@@ -120,7 +121,7 @@ def _by_length(attend, lengths, tensors, dims, axis):
         return top, joined.index_put(index, result)
 
     top, index, result = group(lengths.max())
-    joined = result.new_zeros(rows[0].shape[0], *result.shape[2:]).index_put(index, result)
+    joined = result.new_zeros(rows[0].shape[0] + 1, *result.shape[2:]).index_put(index, result)
     return torch.while_loop(lambda top, _: top > 0, body, (top, joined))[1][:-1].movedim(0, axis)
 
 
