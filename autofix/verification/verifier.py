@@ -24,6 +24,8 @@ from autofix.targets.base import all_nodes, operator_of
 from autofix.torch_private import summary
 
 GRADIENT_INPUTS = 12
+_UNSPECIFIED = ("topk", "sort", "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "sin", "cos", "erf")
+"""Back ends may order ties, or round the last bit, in their own way."""
 SMALL_INPUTS = 24
 GRADIENT_ELEMENTS = 4_000_000
 
@@ -191,9 +193,9 @@ class Verifier:
 
     def _back_ends_own(self, stage: str, runner: Runner, program: Program, sample: Sample) -> Failure | None:
         """Return a difference in integers or shapes that torch's program does not have, which is then no noise."""
-        may_tie = any(operator_of(node) in ("topk", "sort") for node in all_nodes(program.lowered))
-        # Neither the order of ties nor the integer that NaN becomes is specified.
-        if may_tie or sample.traits & {Trait.NON_FINITE, Trait.EMPTY}:
+        is_open = any(operator_of(node) in _UNSPECIFIED for node in all_nodes(program.lowered))
+        # The integer that NaN becomes is not specified either.
+        if is_open or sample.traits & {Trait.NON_FINITE, Trait.EMPTY}:
             return None
         runs = self.reference.outcome(sample), self.reference.runner(program.decomposed)(sample), runner(sample)
         if any(each.error is not None for each in runs):
