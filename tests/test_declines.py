@@ -94,6 +94,16 @@ ROWS = [
         ("is not a variable", "x.clone()", "first, *others = row"),
         ("neither stacked nor concatenated", "x.clone()", "rows.append(x[0])"),
     ]),
+    Row("all-at-once", "writes to its argument", X, """
+        x = x.clone()
+        return torch.stack([self.layers(row) for row in x])
+    """, "layers=nn.Sequential(nn.ReLU(inplace=True), nn.Linear(4, 4))"),
+    Row("loop-to-while", "which its later dtype cannot hold", X, """
+        last, runs = 999, torch.zeros(())
+        for value in (x[:, 0] > 0).to(torch.uint8):
+            runs, last = runs + (value != last), value
+        return runs
+    """),
     # scan
     *(Row("loop-to-scan", reason, X, f"""
         state, rows = {start}, []
@@ -104,6 +114,7 @@ ROWS = [
         ("is not a tensor of one shape from the start", "x[0]", "state = torch.cat([state, row])"),
         ("in place, and may read that back", "x.clone()", "state[i] = state[i - 1] + row"),
         ("while another variable or a list may hold it", "x[0] * 2", "state *= row; state = state + 1"),
+        ("while another variable or a list may hold it", "x[0]", "h = row * 2; rows.append(h); h.clamp_(max=9)"),
         ("looks back at the items of", "x[0]", "rows.append(row * len(rows))"),
         ("does not take tensors of floats", "0", "state = state + 1"),
         ("with one shape in all iterations", "x[0]", "rows.append(row.argmax())"),

@@ -23,12 +23,21 @@ def _scaled(x, factor=2, *, shift=None):
     [
         ("_scaled(a)", (), "def _scaled(x):\n    return torch.mul(x, 2)\n"),
         ("_scaled(a); _scaled(a, 3)", (), "def _scaled(x, factor=2):\n    return torch.mul(x, factor)\n"),
-        ("_scaled(a, shift=b)", (), "def _scaled(x, *, shift=None):\n    x = x + shift\n    return torch.mul(x, 2)\n"),
+        (
+            "_scaled(a, shift=b)",
+            ("shift is set",),
+            "def _scaled(x, *, shift=None):\n    x = x + shift\n    return torch.mul(x, 2)\n",
+        ),
         ("map(_scaled, a)", ("lists",), TEMPLATE.replace("NEEDS.lists and ", "")),
     ],
 )
 def test_helper_keeps_what_its_calls_use(calls, needs, body):
     assert used_helpers({"_scaled": TEMPLATE}, ast.parse(calls), frozenset(needs)) == {"_scaled": body}
+
+
+def test_argument_that_may_be_none_is_still_tested():
+    helpers = used_helpers({"_scaled": TEMPLATE}, ast.parse("_scaled(a, shift=b)"), frozenset())
+    assert "shift is not None" in helpers["_scaled"]
 
 
 def test_helper_that_nothing_calls_is_left_out():

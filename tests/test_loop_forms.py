@@ -210,6 +210,13 @@ RARE = {
             rows.append(self.linear.weight[place.long()])
         return torch.cat(rows)
     """),
+    "division behind its guard": ("torch.tensor([3, 4, 5])", "({0: n},)", torch.tensor([77_777_777, 77_777_777]), """
+        seen = (x != 77_777_777).sum()
+        return x + 1 if seen > 0 and x.sum() // seen > 3 else x - 1
+    """),
+    "spread of equal rows": (*ROWS[1:], torch.full((47, 4), 0.7), """
+        return torch.stack([g.std(0, unbiased=False) * 1e30 for g in x.split(50)])
+    """),
     "write through a helper's view": (*ROWS[1:], torch.tensor([[-1e7, 1, 2, 3.0]] * 2), """
         def cleaned(self, x):
             flat = x.view(-1)
@@ -252,3 +259,29 @@ def test_mean_of_a_very_long_segment_does_not_drift_or_overflow(load, dtype):
 def test_packed_lengths_may_be_floats():
     with as_if_exporting():
         assert _pack_padded(torch.zeros(5, 2), torch.tensor([5.4, 2.0]))[1].tolist() == [5, 2]
+
+
+@pytest.mark.parametrize(
+    ("body", "select"),
+    [
+        ("y.clamp_(max=9e6) if x.sum() > 0 else y", "branch-to-select"),
+        ("self.heads[(x.sum() > 0).long()](y)", "module-by-index"),
+    ],
+)
+def test_write_that_would_always_run_is_not_verified(load, body, select):
+    heads = "heads=nn.ModuleList([nn.Hardtanh(-9e6, 9e6, inplace=True), nn.Identity()])"
+    job = job_for(load, f"def forward(self, x):\n    y = x.tanh()\n    return {body}", *ROWS[1:], heads)
+    with pytest.raises(autofix.RepairError, match="changes a tensor in place"):
+        autofix.repair(**job, examples=12, select=[select])
+
+
+@pytest.mark.parametrize(
+    ("given", "result", "assumed"),
+    [
+        (ROWS, "[self.linear(x.repeat(5, 1)[t - 1 : t + 3].T) for t in range(1, x.shape[0] + 1)]", "lies within"),
+        (PACKED, "[g.sum(0) for g in torch.tensor_split(x, lengths.cumsum(0).tolist())]", "never fall"),
+    ],
+)
+def test_cut_that_the_program_refuses_is_listed(load, given, result, assumed):
+    job = job_for(load, f"def forward(self, {given[0]}):\n    return torch.stack({result})", *given[1:])
+    assert assumed in str(autofix.report(autofix.repair(**job, examples=12)).assumptions)

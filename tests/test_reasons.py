@@ -364,3 +364,15 @@ def test_numpys_running_sum_is_inconclusive_over_a_long_axis(load, most, verdict
     source = "def forward(self, x):\n    return torch.from_numpy(np.cumsum(x.numpy()))"
     job = job_for(load, source, "torch.rand(5)", f"({{0: torch.export.Dim('n', min=2, max={most})}},)")
     assert verdict_of(job, select=["numpy-to-torch"])[0] == verdict
+
+
+def test_numpy_mean_down_a_long_column_is_inconclusive(load):
+    source = "def forward(self, x):\n    return torch.from_numpy(x.numpy().mean(axis=0))"
+    with pytest.raises(autofix.RepairError, match="drift apart"):
+        autofix.repair(**job_for(load, source, ROWS[0], "({0: torch.export.Dim('rows')},)"), examples=12)
+
+
+def test_float64_times_a_python_float_is_not_floored_on_onnx(load):
+    job = job_for(load, "def forward(self, x):\n    return (x.clamp(0, 99).double() * 0.29).floor()", *IDS)
+    with pytest.raises(autofix.RepairError, match="computes Python floats in float32"):
+        autofix.repair(**job, examples=12, target="onnx")

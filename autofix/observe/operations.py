@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
+from autofix.frames import is_model_code
 from autofix.source.locate import function_of
-from autofix.torch_private import TorchDispatchMode, tree_leaves
+from autofix.torch_private import TorchDispatchMode, tree_leaves, written_arguments
 
 # What these do to a value depends on no value, so agreement on one input of a shape shows agreement on all.
 _MOVES = {
@@ -54,19 +55,43 @@ class Arithmetic(TorchDispatchMode):
 
 
 class Raising(Arithmetic):
-    """Finds an operator that may raise on values, and that these lines of a file run."""
+    """Finds, among the operators that these lines of a file run, one that may raise on values and one that writes."""
 
     def __init__(self, held: set[int], path: str, lines: range) -> None:
         super().__init__(held)
         self._path, self._lines, self.found = path, lines, ""
+        self._made: dict[int, torch.Tensor] = {}
+        self.write = ""
+        """An operator that changes a tensor from before these lines."""
+        self.hidden_write = ""
+        """The same, inside a function or layer that the lines call."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (callees := self._callees()) is None:
+            return super().__torch_dispatch__(func, types, args, kwargs)
         name = str(func).split(".")[1]
         takes_integers = name.startswith(_LOOKUPS + _DIVISIONS)
         data = [x for x in tree_leaves(args[takes_integers:]) if torch.is_tensor(x) and not self._is_table(x)]
         integers = [x for x in data if not x.is_floating_point() and x.dtype != torch.bool]
         if (integers and takes_integers) or (data and name.startswith(_FAILING)):
-            stack = ((function_of(frame.f_code), line) for frame, line in traceback.walk_stack(sys._getframe()))
-            if any(key and key.path == self._path and line in self._lines for key, line in stack):
-                self.found = name
-        return super().__torch_dispatch__(func, types, args, kwargs)
+            self.found = name
+        if any(_memory(x) not in self._made for x in written_arguments(func, args) if x.numel()):
+            self.write, self.hidden_write = name, name if callees else self.hidden_write
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        given = {_memory(x) for x in tree_leaves(args) if torch.is_tensor(x)}
+        self._made |= {_memory(x): x for x in tree_leaves(result) if torch.is_tensor(x) and _memory(x) not in given}
+        return result
+
+    def _callees(self) -> int | None:
+        """Count the functions and layers between the lines and this operator. Return None if they do not run it."""
+        count = 0
+        for frame, line in traceback.walk_stack(sys._getframe()):
+            key = function_of(frame.f_code)
+            if key and key.path == self._path and line in self._lines:
+                return count
+            count += is_model_code(frame.f_code.co_filename) or frame.f_code.co_name == "forward"
+        return None
+
+
+def _memory(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)

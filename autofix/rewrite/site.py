@@ -57,6 +57,7 @@ class Site:
         self._taken = {word for word in re.findall(r"(?<![\w.])\w+", self.source.function_text(self.outer_key))}
         self._helpers: dict[str, str] = {}
         self._needs: set[str] = set()
+        self._inherited_needs: set[str] = set()
         self._given: set[str] = set()
         self._scopes: dict[ast.stmt, list[Scope]] = {}
 
@@ -246,6 +247,7 @@ class Site:
 
     def forget_names(self) -> None:
         self._given.clear()
+        self._needs = set(self._inherited_needs)
 
     def helper(self, function: Callable[..., Any], *needs: str) -> str:
         """Copy a plain torch function, and those that it calls, into the user's file. Return its name there.
@@ -266,6 +268,7 @@ class Site:
             features = features_of(existing, template) if existing else None
             if features is not None or not re.search(rf"\b{candidate}\b", original.text):
                 break
+        self._inherited_needs.update(features or ())
         self._needs.update(features or ())
         self._helpers[candidate] = template
         return candidate

@@ -1,8 +1,8 @@
 """Cuts the helpers that a patch copies into a file down to what that file needs.
 
 A helper's template marks optional code with tests of `NEEDS.feature`. A parameter that no call passes is replaced by
-its default, and a keyword-only one that every call passes is not None, since only generated code passes those.
-Tests that are then constant go, with the code that they skip.
+its default. If the need "NAME is set" says that a parameter is never passed as None, and every call passes it, then
+it is not None. Tests that are then constant go, with the code that they skip.
 """
 
 from __future__ import annotations
@@ -37,12 +37,15 @@ def used_helpers(templates: Mapping[str, str], tree: ast.Module, needs: frozense
     for name, template in reversed([*templates.items()]):
         nodes = [node for user in users for node in ast.walk(user)]
         if any(isinstance(node, ast.Name) and node.id == name for node in nodes):
-            nodes += ast.walk(ast.parse(specialised(template, frozenset(), needs)))  # it may call itself
+            template = specialised(template, frozenset(), needs)
+            nodes += ast.walk(ast.parse(template))  # it may call itself
             mentions = [node for node in nodes if isinstance(node, ast.Name) and node.id == name]
             calls = [node for node in nodes if isinstance(node, ast.Call) and node.func in mentions]
             unused = _unpassed(template, calls) if len(calls) == len(mentions) else frozenset()
             is_direct = len(calls) == len(mentions) and not any(name in code for code in found.values())
-            found[name] = specialised(template, unused, needs | _always_passed(template, calls if is_direct else []))
+            found[name] = specialised(
+                template, unused, needs | _always_passed(template, calls if is_direct else [], needs)
+            )
             users.append(ast.parse(found[name]))
     return dict(reversed(found.items()))
 
@@ -50,11 +53,14 @@ def used_helpers(templates: Mapping[str, str], tree: ast.Module, needs: frozense
 def features_of(function: ast.FunctionDef, template: str) -> frozenset[str] | None:
     """Return the features with which the template gives this function, or None if it never does."""
     kept = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
-    unused, features = frozenset(_optional(template).keys() - kept), sorted({*re.findall(r"NEEDS\.(\w+)", template)})
+    features = sorted({*re.findall(r"NEEDS\.(\w+)", template)})
     features += [f"{name} is given" for name in kept if re.search(rf"\b{name} is (not )?None", template)]
     for count in range(len(features) + 1):
         for needs in map(frozenset, itertools.combinations(features, count)):
-            if ast.dump(ast.parse(specialised(template, unused, needs)).body[0]) == ast.dump(function):
+            code = specialised(template, frozenset(), needs)
+            if ast.dump(
+                ast.parse(specialised(code, frozenset(_optional(code).keys() - kept), needs)).body[0]
+            ) == ast.dump(function):
                 return frozenset(filter(str.isidentifier, needs))
     return None
 
@@ -81,9 +87,9 @@ def _optional(template: str) -> dict[str, str]:
     return {name: code for name, code in defaults.items() if bindings.count(name) == 1}
 
 
-def _always_passed(template: str, calls: list[ast.Call]) -> set[str]:
+def _always_passed(template: str, calls: list[ast.Call], needs: frozenset[str]) -> set[str]:
     keywords = [{each.arg for each in call.keywords if ast.unparse(each.value) != "None"} for call in calls]
-    own = (each.arg for each in _signature(template).kwonlyargs if each.arg in _optional(template))
+    own = (name for name in _optional(template) if f"{name} is set" in needs)
     return {f"{name} is given" for name in own if calls and all(name in each for each in keywords)}
 
 

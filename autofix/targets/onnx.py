@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy
+import numpy
 import torch
 from torch.export import ExportedProgram
 
@@ -66,7 +67,7 @@ class Onnx(Target):
 def _other_meaning(node: torch.fx.Node) -> str | None:
     """Return how the converted node would differ from torch's, on values too rare for the fuzzer to be relied on."""
     name = operator_of(node)
-    if name in _ROUNDINGS and _is_inexact(node.args[0]):
+    if name in _ROUNDINGS and (_is_inexact(node.args[0]) or _scales_doubles(node.args[0])):
         return "ONNX computes Python floats in float32, which may round to another integer"
     if name in ("atan2", "arctan2"):
         return "in ONNX, `atan2` of zero and a negative number has the wrong sign"
@@ -80,6 +81,13 @@ def _other_meaning(node: torch.fx.Node) -> str | None:
 
 def _value(operand: Any) -> Any:
     return operand.meta.get("val") if isinstance(operand, torch.fx.Node) else operand
+
+
+def _scales_doubles(operand: Any) -> bool:
+    """Tell whether it is a float64 tensor computed with a Python float that float32 may not hold."""
+    if getattr(_value(operand), "dtype", None) != torch.float64:
+        return False
+    return any(_is_inexact(x) or (isinstance(x, float) and float(numpy.float32(x)) != x) for x in operand.args)
 
 
 def _may_be_fraction(operand: Any) -> bool:

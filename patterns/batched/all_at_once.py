@@ -13,6 +13,7 @@ from autofix.analysis.names import bound, loads, own_nodes
 from autofix.patterns.batched.evaluator import Evaluator
 from autofix.patterns.batched.outputs import appended, evaluator_for, is_private, uses_of_values
 from autofix.patterns.batched.program import Batched, Level, moved
+from autofix.patterns.branches.untaken import watched
 from autofix.patterns.loops.lowering import blocked_loops
 from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.pad_segments import packed_axis, padding_options
@@ -229,6 +230,9 @@ def _require_no_effects(site: Site, body: list[ast.stmt], near: ast.stmt, allowe
     in_place = [
         node for node in own_nodes(body) if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name)
     ]
+    nodes = (each if each in site.parents else each.value for each in body)  # type: ignore[attr-defined]
+    if hidden := [x.hidden_write for node in nodes for x in watched(site, node) if x.hidden_write]:
+        raise Decline(f"a function that the loop calls writes to its argument, by `{hidden[0]}`")
     if changed := [*({*effects.written, *effects.grown} - allowed), *map(ast.unparse, [*effects.other, *in_place])]:
         raise Decline(f"an iteration changes `{changed[0]}`")
 
@@ -251,6 +255,7 @@ def _edit(site: Site, evaluator: Evaluator) -> Edit:
     edit, windows = site.edit(SUMMARY), evaluator.cuts.windows
     full = {windows[node] for node in evaluator.full_windows}
     for node, places in windows.items():
-        if node not in evaluator.full_windows and not (isinstance(node.ctx, ast.Store) and places in full):
+        is_full = node in evaluator.full_windows or (isinstance(node.ctx, ast.Store) and places in full)
+        if not is_full or node not in evaluator.cuts.from_the_front:
             edit.assumptions.append(f"`{ast.unparse(node)}` lies within its tensor; the program raises otherwise")
     return edit

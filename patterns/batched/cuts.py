@@ -38,6 +38,8 @@ class Cuts:
         self._terms: dict[sympy.Expr, str] = {}
         self.windows: dict[ast.Subscript, str] = {}
         """Each slice that was taken to have its full width, with its places."""
+        self.from_the_front: set[ast.Subscript] = set()
+        """Those that cannot start at a negative place."""
 
     def note(self, target: ast.expr, value: ast.expr) -> None:
         if isinstance(target, ast.Name):
@@ -134,6 +136,12 @@ class Cuts:
         starts, device = atom(self._evaluator.number(subscript.cut.lower)), self._program.device
         places = self._program.bind(f"{starts}[:, None] + torch.arange({width}, device={device})", "places")
         self.windows[subscript.node] = places
+        start = sympy.expand(self._sum(subscript.cut.lower))
+        names = {str(each) for each in start.free_symbols} - self._evaluator.rising
+        settings = (x for x in self._site.everywhere(ast.expr) if self._facts.is_static(x) and self._facts.is_a(x, int))
+        positive = {atom(ast.unparse(x)) for x in settings if all(each.plain >= 0 for each in self._facts.values(x))}
+        if names <= positive and all(each >= 0 for each in start.as_coefficients_dict().values()):
+            self.from_the_front.add(subscript.node)
         return places
 
     def _ragged(self, cut: ast.Slice, size: str) -> str:

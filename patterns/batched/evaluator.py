@@ -67,6 +67,8 @@ class Evaluator:
         self.full_windows: set[ast.Subscript] = set()
         """The slices on which the original raises unless they have their full width."""
         self._counters: set[str] = set()
+        self.rising: set[str] = set()
+        """The counters that are never negative."""
         self._counted, self.cuts = "", Cuts(self, takes_windows)
 
     # The loop
@@ -78,6 +80,9 @@ class Evaluator:
         for part, source, value in values:
             if isinstance(getattr(source, "inner", source), Range | Counting):
                 self._counters.add(ast.unparse(part))
+                is_rising = isinstance(source, Counting) or (isinstance(source, Range) and source.descends is False)
+                if is_rising and getattr(source, "start", "").isdigit():
+                    self.rising.add(ast.unparse(part))
                 self.index = ast.unparse(part) if source.item(self.site, "i") == "i" else self.index
             self._name(part, value, is_kept=value.is_number)
 
@@ -143,6 +148,7 @@ class Evaluator:
                 for part, given, found in [(part, given, self.value(given)) for part, given in pairs]:
                     self.cuts.note(part, given)
                     self._counters.discard(ast.unparse(part))
+                    self.rising.discard(ast.unparse(part))
                     self.index = "" if self.index in bound(part) else self.index
                     self._name(part, found, is_kept=True)
             case _:
@@ -243,11 +249,15 @@ class Evaluator:
             return None
         return Batched(_Numbers(self).code(node), Level.EACH, is_number=True)
 
+    def _is_scalar(self, node: ast.expr) -> bool:
+        """Tell whether it is a Python number, or a 0-d integer tensor, which torch treats alike."""
+        return self.facts.is_number(node) or (self.facts.rank(node) == 0 and self.facts.is_integral(node))
+
     def _with_number(self, node: ast.expr) -> Batched | None:
         """Evaluate arithmetic on a tensor and a Python number. torch does that in float32 at least."""
-        if not isinstance(node, ast.BinOp) or self.facts.is_number(node.left) == self.facts.is_number(node.right):
+        if not isinstance(node, ast.BinOp) or self._is_scalar(node.left) == self._is_scalar(node.right):
             return None
-        number, other = sorted((node.left, node.right), key=self.facts.is_tensor)
+        other, number = sorted((node.left, node.right), key=self._is_scalar)
         if not self.facts.is_tensor(other) or (numbers := self.value(number)).level is not Level.EACH:
             return None
         if self.facts.is_integral(other) and not self.facts.is_integral(node):

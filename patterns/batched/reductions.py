@@ -66,7 +66,7 @@ def reduced(program: Program, reduction: Reduction, packed: Batched) -> Batched:
         code = f"{site.helper(runtime._segment_softmax, 'amax')}({rows}, {segments})"
         return Batched(moved(code, 0, packed.axis), Level.PACKED, packed.axis)
     if name in ("var", "std"):
-        code = f"{site.helper(runtime._segment_variance, 'mean')}({rows}, {segments}, {reduction.correction})"
+        code = f"{site.helper(runtime._segment_variance, 'mean', 'amax')}({rows}, {segments}, {reduction.correction})"
         code += ".sqrt()" if name == "std" else ""
     else:
         kind = "amax" if name == "amin" else name

@@ -39,5 +39,6 @@ def _segment_softmax(rows, owners, lengths):
 
 def _segment_variance(rows, owners, lengths, correction):
     wide = rows.to(torch.promote_types(rows.dtype, torch.float32))
+    wide = wide - _per_segment("amax", wide.detach(), owners, lengths)[owners]  # so that equal rows give exactly 0
     squares = _per_segment("sum", (wide - _per_segment("mean", wide, owners, lengths)[owners]) ** 2, owners, lengths)
     return (squares / (lengths.to(wide) - correction).clamp(min=0).view(-1, *[1] * (rows.dim() - 1))).to(rows.dtype)

@@ -71,7 +71,6 @@ class BranchToSelect(Pattern):
             edit.notes.append(f"the exported program pays for both branches of `{ast.unparse(branch.test)}`")
             last = site.function if takes_rest or jumps(branch, ast.Return) else branch
             first = branch.body[0] if isinstance(branch, ast.If) else branch
-            edit.doubts += doubts_about(
-                site, branch.test, (True, False), range(first.lineno, (last.end_lineno or 0) + 1)
-            )
+            lines = range(first.lineno, (last.end_lineno or 0) + 1)
+            edit.doubts += doubts_about(site, branch.test, (True, False), lines, copies="writes" in edit.needs)
             yield edit

@@ -204,7 +204,7 @@ class Predicates:
             if isinstance(inner, ast.Subscript) and facts.is_tensor(inner):
                 return False
             if isinstance(inner, ast.BinOp) and isinstance(inner.op, ast.Div | ast.FloorDiv | ast.Mod):
-                if not facts.is_static(inner.right) and not facts.is_tensor(inner):
+                if not facts.is_static(inner.right) and (not facts.is_tensor(inner) or facts.is_integral(inner)):
                     return False
             elif isinstance(inner, ast.Call):
                 name = ast.unparse(inner.func).rpartition(".")[2]

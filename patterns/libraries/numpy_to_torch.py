@@ -352,7 +352,11 @@ class _Translator:
             options.setdefault("correction", "0")
         if name in _FLATTENING and len(codes) == 1 and "dim" not in options:
             call.codes = [f"{call.first}.flatten()", "0"]
-        if name in _FLATTENING and call.dtype in ("torch.float32", "torch.float16") and self._may_be_long(call.node):
+        # numpy sums pairwise only along the last axis.
+        axis = options.get("dim", codes[1] if len(codes) > 1 else "-1")
+        is_running = name in _FLATTENING or (name in ("sum", "mean", "std", "var") and axis != "-1")
+        is_running &= name in _FLATTENING or axis != str((self._facts.rank(call.operands[0]) or 0) - 1)
+        if is_running and call.dtype in ("torch.float32", "torch.float16") and self._may_be_long(call.operands[0]):
             self.doubts.append(
                 f"numpy rounds `{name}` at each step and torch does not, so the two drift apart over a long axis; "
                 f"compute it in float64, or declare sizes of at most {_MOST_STEPS}"

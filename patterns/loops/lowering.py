@@ -85,7 +85,7 @@ class LoopLowering:
         self._replace: dict[ast.AST, str] = {}
         self._extra_state: list[str] = []
         self._lists: list[tuple[str, int | None]] = []
-        self._needs, self._row = {"tuples"}, ""
+        self._needs, self._row = {"tuples", "count is set", "test is set"}, ""
 
     def edit(self, summary: str) -> Edit:
         site, loop, state = self._site, self._loop, self._state

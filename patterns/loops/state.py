@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import itertools
+import math
 from typing import Any
 
 import torch
@@ -83,6 +84,8 @@ class LoopState:
                 for name in self.carried:
                     a, b = first.get(name), second.get(name)
                     needs_settling |= _form(a) != _form(b)
+                    if isinstance(a, int | float) and isinstance(b, torch.Tensor) and not _holds(b.dtype, a):
+                        raise Decline(f"`{name}` starts as {a}, which its later dtype cannot hold")
                     if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor) and a.dim() == b.dim():
                         for axis, (old, new) in enumerate(zip(a.shape, b.shape)):
                             is_broadcast = index == 0 and old == 1 != new
@@ -125,6 +128,13 @@ def _is_switched_off(site: Site, loop: ast.For | ast.While, name: str) -> bool:
     return all(
         any(map(is_skipped, itertools.takewhile(lambda n: n is not loop, site.ancestors(each)))) for each in growths
     )
+
+
+def _holds(dtype: torch.dtype, number: float) -> bool:
+    if dtype.is_floating_point or dtype.is_complex:
+        return not math.isfinite(number) or abs(number) <= torch.finfo(dtype).max
+    low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return low <= number <= high and number == int(number)
 
 
 def _form(value: Any) -> Any:

@@ -43,6 +43,7 @@ class Resolver:
         self._followed: dict[ast.stmt, list[ast.Name]] = defaultdict(list)
         self._snapshots: dict[tuple[ast.stmt, str], str] = {}
         self._seen: list[ast.expr] = []
+        self._assumptions: list[str] = []
 
     def touches_blocker(self) -> bool:
         site = self.site
@@ -161,6 +162,9 @@ class Resolver:
             return None
         if name != "tensor_split":
             return Packed(tensor, lengths.tensor, dim % rank, rank)
+        self._assumptions.append(
+            f"the cuts `{ast.unparse(sizes)}` are not negative and never fall; the program raises otherwise"
+        )
         cuts, total = atom(lengths.tensor), f"{atom(tensor)}.shape[{dim}]"
         edges = f"torch.cat([{cuts}.new_zeros(1), {cuts}.clamp(max={total}), {cuts}.new_full((1,), {total})])"
         return Packed(tensor, f"{edges}.diff()", dim % rank, rank)
@@ -336,6 +340,7 @@ class Resolver:
 
     def finish(self, edit: Edit) -> Edit:
         """Keep the values that the rewritten consumer needs, and drop the lists that nothing reads any more."""
+        edit.assumptions += dict.fromkeys(self._assumptions)
         for statement, code in self.snapshots():
             edit.insert_before(statement, code)
         for statement in self.dead_statements():
@@ -357,6 +362,7 @@ class Resolver:
     def under_export(self, edit: Edit, code: str) -> Edit:
         """Run `code` in place of the consumer under export. The lists are then built in eager mode only."""
         site, consumer = self.site, self.consumer
+        edit.assumptions += dict.fromkeys(self._assumptions)
         dead, siblings = self.dead_statements(), site.siblings(consumer)
         if all(statement in siblings for statement in dead) and not any(self.snapshots()):
             run = siblings[min(map(siblings.index, [*dead, consumer])) : siblings.index(consumer) + 1]

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import torch
 
-from autofix.analysis.effects import list_growth
+from autofix.analysis.effects import changed_by, list_growth
 from autofix.analysis.liveness import JUMPS, Liveness, jumps
-from autofix.analysis.names import assigned_values, bound, loads, own_nodes, read
+from autofix.analysis.names import assigned_values, bound, loads, own_nodes, read, root_name
 from autofix.patterns.batched.evaluator import Evaluator
 from autofix.patterns.batched.outputs import appended, evaluator_for, is_private, uses_of_values
 from autofix.patterns.batched.program import Batched, Level
 from autofix.patterns.branches import runtime as branches
-from autofix.patterns.branches.untaken import raising_operator
+from autofix.patterns.branches.untaken import watched
 from autofix.patterns.lists.collected import growths_of
 from autofix.patterns.loops import runtime
 from autofix.patterns.loops.lowering import blocked_loops, tuple_of, unpacked
@@ -138,8 +138,7 @@ class _Scan:
         scopes = (scope for _, scope in site.scopes_on([*site.suite.observed, *site.suite.smallest(4)], self._loop))
         least = min((site.run(f"count = {count}", scope)["count"] for scope in scopes), default=0)
         self._needs_spares = least < 1 or not is_plain
-        lines = range(self._loop.body[0].lineno, (self._loop.end_lineno or 0) + 1)
-        if self._needs_spares and (not is_range or raising_operator(site, lines)):
+        if self._needs_spares and (not is_range or any(each.found for each in watched(site, self._loop))):
             raise Decline("the loop may have too few iterations for `scan`")
 
     def edit(self) -> Edit:
@@ -250,13 +249,20 @@ class _Scan:
 def _changed_through_alias(site: Site, loop: ast.For, carried: list[str]) -> str | None:
     """Return a tensor that the loop both rebinds and updates in place, unless nothing else can hold it."""
     nodes = list(own_nodes(loop.body))
-    updates = [node for node in nodes if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name)]
+    tensors = {node.id for node in nodes if isinstance(node, ast.Name) and site.facts.values(node)} | {*carried}
+    changed = (
+        each for node in nodes if not list_growth(node, site.facts) for each in changed_by(node, site.facts, tensors)
+    )
     given = [node.value for node in nodes if isinstance(node, ast.Assign)]
     given += [growth[1] for node in nodes if (growth := list_growth(node, site.facts))]
-    for name in (ast.unparse(node.target) for node in updates if not list_growth(node, site.facts)):
+    for name in (root.id for each in changed if (root := root_name(each))):
         own = assigned_values(loop.body, name)
         shared = [x for x in given if isinstance(x, ast.Name) or any(each.is_view for each in site.facts.values(x))]
-        if (own and name in carried) or name in bound(loop.target) or any(x in own or name in read(x) for x in shared):
+        if (
+            (own and name in carried)
+            or name in bound(loop.target)
+            or any(x in own or getattr(root_name(x), "id", "") == name for x in shared)
+        ):
             return name
     return None
 
