@@ -10,7 +10,7 @@ from autofix.rewrite.catalog import catalog
 
 DOCS = Path(__file__).parent
 CORPUS = DOCS.parent / "corpus"
-FOLDERS = ("core", "field", "traps", "zoo")
+FOLDERS = ("core", "field", "traps", "chunks", "zoo")
 SYMPTOMS = {
     '"Could not guard on data-dependent expression", at an `if` or an `assert`': ("branches",),
     '"Your code specialized it to be a constant", or the same guard error, at a loop': ("batched", "scans", "loops"),
@@ -74,10 +74,12 @@ def zoo():
 
 
 def pages():
-    """Each page with its generated table up to date."""
-    for name, make in {"patterns.md": patterns, "targets.md": results, "zoo.md": zoo}.items():
-        before, after = re.split(r"(?<=<!-- generated -->\n).*(?=<!-- end -->)", (DOCS / name).read_text(), flags=re.S)
-        yield DOCS / name, f"{before}\n{make()}\n\n{after}"
+    """Each page with its generated tables up to date."""
+    for name, makers in {"patterns.md": [patterns], "results.md": [results, zoo]}.items():
+        first, *others = re.split(
+            r"(?<=<!-- generated -->\n).*?(?=<!-- end -->)", (DOCS / name).read_text(), flags=re.S
+        )
+        yield DOCS / name, first + "".join(f"\n{make()}\n\n{after}" for make, after in zip(makers, others, strict=True))
 
 
 if __name__ == "__main__":

@@ -80,7 +80,9 @@ class AllAtOnce(Pattern):
         def forward(self, x, lengths):
             if torch.compiler.is_exporting():
                 owners = _owners(lengths, x)
-                return _per_segment("sum", _segment_softmax(self.linear(x), owners, lengths) * x, owners, lengths)
+                weights = _segment_softmax(self.linear(x), owners, lengths)
+                sum_of_each = _per_segment("sum", weights * x, owners, lengths)
+                return sum_of_each.clone(memory_format=torch.contiguous_format)
             else:
                 pooled = [(self.linear(clip).softmax(0) * clip).sum(0) for clip in x.split(lengths.tolist())]
                 return torch.stack(pooled)

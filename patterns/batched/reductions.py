@@ -64,13 +64,14 @@ def reduced(program: Program, reduction: Reduction, packed: Batched) -> Batched:
     segments = f"{program.owners}, {program.lengths}"
     if name == "softmax":
         code = f"{site.helper(runtime._segment_softmax, 'amax')}({rows}, {segments})"
-        return Batched(moved(code, 0, packed.axis), Level.PACKED, packed.axis)
+        return Batched(program.bind(moved(code, 0, packed.axis), "weights"), Level.PACKED, packed.axis)
     if name in ("var", "std"):
         code = f"{site.helper(runtime._segment_variance, 'mean', 'amax')}({rows}, {segments}, {reduction.correction})"
         code += ".sqrt()" if name == "std" else ""
     else:
         kind = "amax" if name == "amin" else name
         code = f'{"-" if name == "amin" else ""}{site.helper(runtime._per_segment, kind)}("{kind}", {rows}, {segments})'
+    code = program.bind(code, f"{name}_of_each")
     if reduction.keeps_axes:
         return Batched(f"{atom(code)}.unsqueeze({packed.axis + 1})", Level.EACH)
     gone = tuple(axis + (axis < packed.axis) for axis in others)
