@@ -76,10 +76,9 @@ def zoo():
 def pages():
     """Each page with its generated tables up to date."""
     for name, makers in {"patterns.md": [patterns], "results.md": [results, zoo]}.items():
-        first, *others = re.split(
-            r"(?<=<!-- generated -->\n).*?(?=<!-- end -->)", (DOCS / name).read_text(), flags=re.S
-        )
-        yield DOCS / name, first + "".join(f"\n{make()}\n\n{after}" for make, after in zip(makers, others, strict=True))
+        first, *others = re.split(r"<!-- generated -->.*?<!-- end -->", (DOCS / name).read_text(), flags=re.S)
+        tables = (f"<!-- generated -->\n\n{make()}\n\n<!-- end -->" for make in makers)
+        yield DOCS / name, first + "".join(table + after for table, after in zip(tables, others, strict=True))
 
 
 if __name__ == "__main__":

@@ -82,7 +82,7 @@ class AllAtOnce(Pattern):
                 owners = _owners(lengths, x)
                 weights = _segment_softmax(self.linear(x), owners, lengths)
                 sum_of_each = _per_segment("sum", weights * x, owners, lengths)
-                return sum_of_each.clone(memory_format=torch.contiguous_format)
+                return sum_of_each
             else:
                 pooled = [(self.linear(clip).softmax(0) * clip).sum(0) for clip in x.split(lengths.tolist())]
                 return torch.stack(pooled)
@@ -125,7 +125,8 @@ def _joined(site: Site, call: ast.Call, items: Mapped, resolver: Resolver, takes
         code = f"{site.helper(runtime._pad_segments)}({', '.join(arguments)})"
     else:
         code = _whole(value, None if site.calls(call, pad_sequence) else axis, site.calls(call, torch.stack))
-        is_view = code.isidentifier() or axis or site.facts.always(items.element, lambda each: each.is_view)
+        is_given = code.isidentifier() and not evaluator.program.has_made(code)
+        is_view = is_given or axis or site.facts.always(items.element, lambda each: each.is_view)
         is_gathered = not axis and ".index_select(" in code
         code = f"{atom(code)}.clone(memory_format=torch.contiguous_format)" if is_view and not is_gathered else code
     _require_agreement(

@@ -260,7 +260,7 @@ class Evaluator:
         other, number = sorted((node.left, node.right), key=self._is_scalar)
         if not self.facts.is_tensor(other) or (numbers := self.value(number)).level is not Level.EACH:
             return None
-        if self.facts.is_integral(other) and not self.facts.is_integral(node):
+        if self.facts.dtype(other) != self.facts.dtype(node):
             raise _mixed(node)
         whole = self.value(other)
         tensor, behind = self.program.bind(whole.code, "operand"), self.facts.rank(other) or 0

@@ -82,6 +82,9 @@ class Program:
             self._known[code] = name
         return self._known[code]
 
+    def has_made(self, name: str) -> bool:
+        return name in self._known.values()
+
     def pack(self, lengths: str, rows: Batched | None = None) -> None:
         """Set how many rows each iteration has. `rows` has as many as all together, if they exist already."""
         lengths = self.bind(lengths, "lengths")

@@ -131,10 +131,8 @@ class _Scan:
         site, count = self._site, self._items.count()
         if site.is_added(site.function) or ".item()" in count or site.facts.follows_data(self._loop.iter):
             raise Decline("the number of iterations depends on tensor values")
-        is_plain, is_range = (
-            is_plain_count(site, self._items),
-            isinstance(getattr(self._items, "inner", self._items), Range),
-        )
+        is_plain = is_plain_count(site, self._items)
+        is_range = isinstance(getattr(self._items, "inner", self._items), Range)
         scopes = (scope for _, scope in site.scopes_on([*site.suite.observed, *site.suite.smallest(4)], self._loop))
         least = min((site.run(f"count = {count}", scope)["count"] for scope in scopes), default=0)
         self._needs_spares = least < 1 or not is_plain
