@@ -5,9 +5,11 @@ import copy
 import pytest
 import torch
 from support import exported, job_for, patterns_of
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import autofix
-from autofix.patterns.sizes.runtime import _linspace
+from autofix.patterns.sizes.runtime import _attention, _linspace
+from autofix.running.emulation import as_if_exporting
 from autofix.targets import onnx
 
 ROWS = "torch.randn(5, 4)", "({0: n},)"
@@ -376,3 +378,11 @@ def test_float64_times_a_python_float_is_not_floored_on_onnx(load):
     job = job_for(load, "def forward(self, x):\n    return (x.clamp(0, 99).double() * 0.29).floor()", *IDS)
     with pytest.raises(autofix.RepairError, match="computes Python floats in float32"):
         autofix.repair(**job, examples=12, target="onnx")
+
+
+def test_spelled_out_attention_spreads_nan_as_its_definition_does():
+    query, key = torch.ones(1, 1, 2, 4), torch.tensor([[[[1.0] * 4, [torch.nan] * 4]]])
+    with sdpa_kernel(SDPBackend.MATH):
+        want = torch.nn.functional.scaled_dot_product_attention(query, key, query, is_causal=True)
+    with as_if_exporting():
+        torch.testing.assert_close(_attention(query, key, query, is_causal=True), want, equal_nan=True)

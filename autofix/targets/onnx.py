@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy
-import numpy
 import torch
 from torch.export import ExportedProgram
 

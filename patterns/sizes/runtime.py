@@ -223,7 +223,7 @@ def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False
     if is_causal is not False:
         rows, columns = [torch.arange(size, device=query.device) for size in scores.shape[-2:]]
         is_later = (columns > rows[:, None]) & torch.scalar_tensor(is_causal, dtype=torch.bool, device=query.device)
-        scores = scores.masked_fill(is_later, float("-inf"))
+        scores = scores + torch.where(is_later, float("-inf"), 0.0)
     if attn_mask is not None:
         is_flags = attn_mask.dtype == torch.bool
         scores = scores + (torch.where(attn_mask, 0.0, float("-inf")) if is_flags else attn_mask)
