@@ -8,7 +8,7 @@ from autofix.errors import InputError, RepairError
 from autofix.reporting.model import Blocker, Fix, Mismatch, Report
 
 if TYPE_CHECKING:
-    from autofix.api import check, compile_backend, repair, report, trim, verify
+    from autofix.api import check, compile_backend, pad, repair, report, trim, verify
 
 __version__ = "0.4.0"
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "Report",
     "check",
     "compile_backend",
+    "pad",
     "repair",
     "report",
     "trim",

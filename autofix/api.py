@@ -10,6 +10,7 @@ from torch import nn
 
 from autofix.errors import InputError, RepairError, Unfinished
 from autofix.job import Job
+from autofix.padding.modules import pad as pad
 from autofix.padding.modules import trim as trim
 from autofix.reporting.model import Blocker, Report
 from autofix.search.session import run_repair

@@ -15,7 +15,7 @@ from autofix.torch_private import tree_leaves
 if TYPE_CHECKING:
     from autofix.targets.base import Target
 
-SIZES = ("exact", "padded")
+SIZES = ("exact", "padded", "static")
 STATES = ("inside", "reset")
 
 
@@ -46,6 +46,10 @@ class Job:
     as_written: bool = False
     """Whether to export the text of the patched files, in place of private clones."""
     exports_with_grad: bool = True
+    buckets: tuple[int, ...] = ()
+    """With static sizes: several maxima for one dimension, each of which gets a program of its own."""
+    bucketed: str = ""
+    """The name of that dimension. By default it is the one with the largest maximum."""
 
     def __post_init__(self) -> None:
         check_module(self.module)
@@ -57,8 +61,10 @@ class Job:
             raise InputError(f"sizes must be one of {', '.join(SIZES)}, not {self.sizes!r}")
         if self.state not in STATES:
             raise InputError(f"state must be one of {', '.join(STATES)}, not {self.state!r}")
-        if self.max_sizes and self.sizes != "padded":
-            raise InputError('max_sizes applies only with sizes="padded"')
+        if self.max_sizes and self.sizes == "exact":
+            raise InputError('max_sizes applies only with sizes="padded" or "static"')
+        if self.buckets and self.sizes != "static":
+            raise InputError("--buckets applies only with --sizes static")
         if not all(isinstance(size, int) and size > 0 for size in (self.max_sizes or {}).values()):
             raise InputError(f"each of max_sizes must be a whole number of at least 1, not {self.max_sizes!r}")
         if self.examples is not None and (not isinstance(self.examples, int) or self.examples < 1):

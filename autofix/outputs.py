@@ -56,9 +56,3 @@ def with_selection(module: nn.Module, outputs: Any) -> nn.Module:
     copied = copy_module(module)
     copied.register_forward_hook(Selection(outputs))
     return copied
-
-
-def without_selection(module: nn.Module) -> nn.Module:
-    for key in [key for key, hook in module._forward_hooks.items() if isinstance(hook, Selection)]:
-        del module._forward_hooks[key]
-    return module

@@ -31,6 +31,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import TreeSpec, keystr, tree_flatten, tree_flatten_with_path, tree_leaves, tree_map_only
 from torch.utils._pytree import tree_unflatten as tree_unflatten
 from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from autofix.deadline import check_time
 from autofix.errors import error_chain
@@ -196,6 +197,23 @@ def trace_again(function: Callable[..., Any], traced: list[torch.Tensor]) -> tor
         module = make_fx(function, pre_dispatch=True)(*traced)
     module.graph.eliminate_dead_code()
     return module.graph
+
+
+def static_stand_ins(layouts: Iterable[tuple[list[int], torch.dtype]], device: torch.device) -> list[torch.Tensor]:
+    """Return tensors of these shapes and dtypes for `trace_again`. They hold no values."""
+    with FakeTensorMode(shape_env=symbolic_shapes.ShapeEnv()):
+        return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in layouts]
+
+
+def guards_of(traced: list[Any]) -> list[sympy.Basic]:
+    """Return what export has taken for granted about the sizes of these traced inputs."""
+    sizes = getattr(detect_fake_mode(traced), "shape_env", None)
+    return [sizes.replace(guard.expr) for guard in sizes.guards] if sizes else []
+
+
+def upper_end(size: sympy.Basic, ranges: dict[sympy.Symbol, Any]) -> sympy.Expr:
+    """Return a bound on an expression by interval arithmetic, given the least and the most of each symbol."""
+    return bound_sympy(size, {symbol: ValueRanges(*ends) for symbol, ends in ranges.items()}).upper
 
 
 def compile_package(program: torch.export.ExportedProgram, path: str) -> None:

@@ -69,6 +69,12 @@ def _job(options: dict[str, Any], folder: Path, arguments: dict[str, Any]) -> Jo
         if not all(name and size.isdigit() for name, _, size in pairs):
             raise InputError("--max-size takes NAME=N, such as --max-size longest=512")
         given["max_sizes"] = {name: int(size) for name, _, size in pairs}
+    if "buckets" in given:
+        given["bucketed"], _, lengths = given["buckets"].rpartition("=")
+        if not all(length.isdecimal() and int(length) for length in lengths.split(",")):
+            raise InputError("--buckets takes lengths of at least 1, such as --buckets 64,256 or --buckets time=64,256")
+        given["buckets"] = tuple(sorted(set(map(int, lengths.split(",")))))
+        given.setdefault("sizes", "static")
     arguments = {**arguments, **given}
     module, args, kwargs = arguments.pop("mod"), arguments.pop("args", ()), arguments.pop("kwargs", None)
     return Job(module, args, kwargs or {}, **arguments)
@@ -108,8 +114,8 @@ def _check_outputs(request: Request, *others: Path | None) -> None:
     require_replaceable(dict.fromkeys(paths), request.force, [Path(split_reference(request.reference)[0])])
 
 
-def _save(folder: Path, path: Path, exports: list[ExportCall], export: Export, deployed: Deployed) -> None:
-    """Store the artifact at once, since the script may go on to change the weights."""
+def _save(folder: Path, path: Path, exports: list[ExportCall], export: Export, programs: dict[str, Deployed]) -> None:
+    """Store the artifacts at once, since the script may go on to change the weights."""
     if (suffix := find_target(export.job.target).suffix) is None:
         raise InputError(f"target {export.job.target} makes no file, so there is nothing for --save to write")
     if (call := (export.origin or export).call) not in exports:
@@ -118,7 +124,9 @@ def _save(folder: Path, path: Path, exports: list[ExportCall], export: Export, d
     export.saved = folder / str(number)
     shutil.rmtree(export.saved, ignore_errors=True)
     export.saved.mkdir()
-    deployed.save(export.saved / (path.name if number == 1 else f"{path.stem}-{number}{suffix}"))
+    for bucket, deployed in programs.items():
+        parts = [path.stem, *[str(number)] * (number > 1), *filter(None, [bucket])]
+        deployed.save(export.saved / ("-".join(parts) + (path.suffix if number == 1 else suffix)))
 
 
 def fix(request: Request, folder: Path | None, in_place: bool, save: Path | None) -> int:

@@ -22,8 +22,10 @@ _FORCE = click.option("--force", is_flag=True, help="Replace outputs that autofi
 _JOB_OPTIONS = [
     click.option("--target", help="The back end: export (default), onnx, tvm, aoti, executorch, compile or tensorrt."),
     click.option(
-        "--sizes", help="exact (default), or padded: no data-dependent sizes, and (outputs, shapes) returned."
+        "--sizes",
+        help="exact (default). padded: no data-dependent size, and (outputs, shapes) returned. static: inputs too.",
     ),
+    click.option("--buckets", metavar="[DIM=]N,N,...", help="With static sizes: one program for each of these maxima."),
     click.option("--state", help="inside (default): right over many calls. reset: only a fresh module's first call."),
     click.option("--max-size", "max_sizes", multiple=True, metavar="NAME=N", help="A bound for a size, when padding."),
     click.option("--dynamic-shapes", type=click.Choice(["infer"]), help="Make dynamic every axis that can vary."),
@@ -153,7 +155,7 @@ def verify(original: str, rewrite: str, script_args: tuple[str, ...], copy_weigh
 @click.option("--snapshots", is_flag=True, help="With --update, start a snapshot of each patch that has none.")
 @click.option("--skip-refused", is_flag=True, help="Leave out the cases that the baseline lists as not repaired.")
 @click.option("--target", help="The back end, instead of each case's own.")
-@click.option("--sizes", type=click.Choice(["exact", "padded"]), default="exact", help="As for fix.")
+@click.option("--sizes", type=click.Choice(["exact", "padded", "static"]), default="exact", help="As for fix.")
 @click.option("--give-draw", is_flag=True, help="Pass each case's draw() as inputs=.")
 @click.option("--examples", type=click.IntRange(1), help="As for fix.")
 @click.option("--seed", type=int, default=0, help="The seed for drawing inputs.")

@@ -20,7 +20,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("autofix")
     group.addoption("--autofix-corpus", action="append", default=[], metavar="DIR", help="collect the cases in DIR")
     group.addoption("--autofix-target", help="the back end, instead of each case's own")
-    group.addoption("--autofix-sizes", default="exact", choices=["exact", "padded"], help="as autofix's --sizes")
+    group.addoption(
+        "--autofix-sizes", default="exact", choices=["exact", "padded", "static"], help="as autofix's --sizes"
+    )
     group.addoption("--autofix-give-draw", action="store_true", help="pass each case's draw() as inputs=")
     group.addoption("--autofix-timeout", type=float, default=Settings.timeout, help="seconds for each case")
 

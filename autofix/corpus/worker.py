@@ -21,7 +21,6 @@ from autofix.inputs.sample import Sample
 from autofix.inputs.shapes import plain_spec, read_shapes
 from autofix.job import Job
 from autofix.loading import import_module, loaded
-from autofix.padding.modules import Trimmed
 from autofix.running.suite import Case
 from autofix.search.session import Result, contained, run_repair
 from autofix.source.render import render, unified_diff
@@ -91,7 +90,8 @@ def _test(case: CaseFile, job: Job, repair: Result, samples: list[Sample], resul
         result.verdict, result.detail = "wrong", f"the repaired module does not export: {summary(error)}"
         return
     result.cost = round(seconds / (time.perf_counter() - start), 1)
-    run = lowered.module() if job.sizes == "exact" else Trimmed(lowered.module(), suite.expected(suite.cases[0]).result)
+    assert repair.ending.finding.program is not None
+    run = repair.ending.finding.program.adapt(lowered.module())
     verifier = Verifier(suite.reference, suite.shapes.names, None, None)
     if failure := verifier.eager(run, [Case(sample, None) for sample in samples]):
         result.verdict, result.detail = "wrong", f"{failure.difference.output} {failure.difference.text}"

@@ -15,7 +15,6 @@ from autofix.loading import Loaded
 from autofix.scripts.calls import ExportCall, Place
 from autofix.scripts.changes import CallChange, CallEditor, CannotEdit
 from autofix.scripts.repairs import Export, Repairs
-from autofix.search.padded import PADDED_FILE
 from autofix.source.files import SourceFile, read_source
 from autofix.source.patchset import PatchSet
 from autofix.source.render import diff_file, display_path, new_file_diff, render, unified_diff, with_import
@@ -32,10 +31,10 @@ def _encoded(source: SourceFile) -> bytes:
 class Plan:
     def __init__(self, source: Loaded, repairs: Repairs) -> None:
         self.source, self._exports = source, [each for each in repairs.exports if not repairs.is_handed_on(each)]
-        padded = [each for each in self._exports if each.padded_code]
+        padded = [each for each in self._exports if each.padded_files]
         if len(padded) > 1:
-            raise InputError(f"--sizes padded takes one model, and {padded[1].call.place} exports a second")
-        self._padded_code = padded[0].padded_code if padded else ""
+            raise InputError(f"padding takes one model, and {padded[1].call.place} exports a second")
+        self._padded_files = padded[0].padded_files if padded else {}
         # The generated module stands in for every patch, and the script's own export stays as it is.
         self._is_generated = any(each.is_generated for each in padded)
         self.problem = ""
@@ -61,7 +60,7 @@ class Plan:
 
     @property
     def has_files(self) -> bool:
-        return bool(self.changes or self._padded_code)
+        return bool(self.changes or self._padded_files)
 
     def _diff_root(self) -> Path:
         own = [path for path in self.changes if self._is_own(path)]
@@ -69,7 +68,7 @@ class Plan:
 
     def diff(self) -> str:
         if self._is_generated:
-            return new_file_diff(PADDED_FILE, self._padded_code)
+            return "".join(new_file_diff(name, code) for name, code in self._padded_files.items())
         return unified_diff(self.changes.values(), self._diff_root())
 
     def diff_file(self) -> bytes:
@@ -81,7 +80,7 @@ class Plan:
 
     def in_place(self) -> dict[Path, bytes]:
         if self._is_generated:
-            raise InputError("--sizes padded writes a new module, so it needs -o DIR rather than --in-place")
+            raise InputError("padding writes a new module, so it needs -o DIR rather than --in-place")
         if installed := [path for path in self.changes if is_installed(str(path))]:
             raise InputError(
                 f"--in-place will not change the installed file {display_path(str(installed[0]))}; use -o DIR"
@@ -112,8 +111,7 @@ class Plan:
                     _encoded(after),
                     (copy.as_posix(), hashlib.sha256(_encoded(before)).hexdigest()),
                 )
-        if self._padded_code:
-            files[Path(PADDED_FILE)] = self._padded_code.encode()
+        files |= {Path(name): code.encode() for name, code in self._padded_files.items()}
         if table:
             files[Path(f"{HOOK}.py")] = _hook(table).encode()
             if source.entry and (entry := own[source.entry]):
@@ -123,7 +121,7 @@ class Plan:
     def notes(self, folder: Path | None) -> list[str]:
         shown = folder and Path(relative(folder))
         if shown and self._is_generated:
-            return [f"export `padded(model)` from {shown / PADDED_FILE} in place of the model"]
+            return [f"export `padded(model)` from {shown / name} in place of the model" for name in self._padded_files]
         notes = [note for export in self._exports for note in _left_to_the_user(export)]
         if shown and not all(map(self._is_own, self.changes)):
             notes.append(f"installed files are untouched; to use the patched copies, import {HOOK} from {shown} first")

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import collections
 import inspect
-import math
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
@@ -18,10 +18,13 @@ from torch.fx import Graph, Node
 from autofix import torch_private
 from autofix.inputs.space import InputSpace
 from autofix.inputs.values import Integers
+from autofix.padding import runtime
 from autofix.padding.bounds import ZERO, Affine, Bounds, Unknown, unknown
-from autofix.padding.graphs import CannotPad, expression, shape_of
+from autofix.padding.graphs import CannotPad, expression, shape_of, user_inputs
 from autofix.padding.interpreter import Interpreter
+from autofix.padding.printer import literal, statements_of
 from autofix.padding.sizes import Padded, Sizes
+from autofix.padding.static import InputRanges, solved
 from autofix.source.layout import block, lines
 from autofix.source.sizes import size_code
 from autofix.targets.base import Target
@@ -31,25 +34,24 @@ _HEADER = '''\
 
 `padded(model)` returns a module that shares the model's weights and returns `(outputs, shapes)`. The leading block of
 each output, of the size in `shapes`, is the model's result. If a maximum is exceeded or a check fails, `shapes` is -1.
-"""
+{static}"""
 
 import copy
 import importlib
+import inspect
 import operator
 
 import torch
 
 FORMAT_VERSION = 1
 aten = torch.ops.aten
-
-
-def padded(model):
-    result = copy.copy(model)
-    result.__class__ = type(type(model).__name__, (type(model),), {{"forward": forward}})
-    return result
+{tables}
 
 
 '''
+_STATIC = """
+Every shape is a constant. `pad(args, kwargs)` pads the inputs to MAXIMA and adds their true `shapes`.
+"""
 
 
 def lowered_for_padding(exported: ExportedProgram) -> ExportedProgram:
@@ -60,6 +62,17 @@ def lowered_for_padding(exported: ExportedProgram) -> ExportedProgram:
     return exported.run_decompositions(table)
 
 
+@dataclass(frozen=True)
+class Form:
+    """What a program is padded to."""
+
+    maxima: Mapping[Any, Any] = field(default_factory=dict)
+    """Replaces input sizes inside bounds, for where export cannot reason about the tighter ones."""
+    static: InputRanges | None = None
+    guards: Sequence[sympy.Basic] = ()
+    """With `static`: what the input sizes must satisfy beside their ranges."""
+
+
 class Generator:
     def __init__(self, lowered: ExportedProgram, space: InputSpace, given: Callable[[Node], int | None]) -> None:
         self._program, self._space = lowered, space
@@ -67,9 +80,10 @@ class Generator:
         specs = lowered.graph_signature
         if any(spec.kind.name != "USER_OUTPUT" for spec in specs.output_specs):
             raise CannotPad(None, "a model that writes to its inputs or buffers has no padded form")
-        self._inputs = [
-            node for node, spec in zip(self._placeholders, specs.input_specs) if spec.kind.name == "USER_INPUT"
-        ]
+        self._inputs = user_inputs(lowered)
+        self._tensors = [node for node in self._placeholders if _is_tensor(node)]
+        devices = [node.meta["val"].device for node in self._tensors]
+        self._device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
         self.bounds = Bounds(lowered.range_constraints, given)
         self.bounds.analyse(lowered.graph_module, map(self._known_range, self._placeholders))
 
@@ -113,20 +127,18 @@ class Generator:
         }
         return size_code(bound.xreplace({size: name for size, name in names.items() if size.is_Symbol}))
 
-    def _padded_run(self, maxima: Mapping[Any, Any], *tensors: torch.Tensor) -> list[torch.Tensor]:
-        given = iter(tensors)
+    def _padded_run(self, form: Form, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        given, known = dict(zip(self._tensors, tensors)), dict[sympy.Basic, Any]()
+        for node, tensor in () if form.static else given.items():
+            for size, actual in zip(shape_of(node), tensor.shape):
+                known = solved(size, actual) | known if not size.free_symbols <= known.keys() else known
+        sizes = Sizes(self.bounds, known, self._device, form.maxima, form.static)
+        if form.static:
+            self._bind_shapes(sizes, form.static, form.guards, tensors[len(given) :])
         inputs = [
-            Padded(next(given), shape_of(node)) if _is_tensor(node) else node.meta["val"] for node in self._placeholders
+            Padded(given[node], sizes.shape_of(node)) if node in given else node.meta["val"]
+            for node in self._placeholders
         ]
-        known: dict[sympy.Basic, Any] = {}
-        for value in (each for each in inputs if isinstance(each, Padded)):
-            for size, actual in zip(value.shape, value.data.shape):
-                if len(size.free_symbols) == 1:
-                    (symbol,) = size.free_symbols
-                    scale, offset = int(size.coeff(symbol)), int(size.subs(symbol, 0))
-                    known.setdefault(symbol, actual if size == symbol else (actual - offset) // scale)
-        device = next((tensor.device for tensor in tensors if tensor.device.type != "cpu"), torch.device("cpu"))
-        sizes = Sizes(self.bounds, known, device, dict(maxima))
         outputs = [each for each in Interpreter(sizes).run(self._program.graph_module, inputs) if each is not None]
         outputs = [
             each if isinstance(each, Padded) else Padded(sizes.true(sympy.sympify(each)), []) for each in outputs
@@ -140,21 +152,61 @@ class Generator:
             raise CannotPad(None, "every output is a scalar, so `shapes` has no place to show an overflow")
         return [*(each.data for each in outputs), *((shape + 1) * holds - 1 for shape in shapes)]
 
-    def module_code(self, model: nn.Module, maxima: Mapping[Any, Any], target: Target | None = None) -> str:
-        tensors = [node for node in self._placeholders if _is_tensor(node)]
-        traced = [node.meta["val"] for node in tensors]
-        graph = torch_private.trace_again(lambda *values: self._padded_run(maxima, *values), traced)
-        if target and target.respells:
+    def _bind_shapes(
+        self, sizes: Sizes, static: InputRanges, guards: Sequence[sympy.Basic], shapes: Sequence[torch.Tensor]
+    ) -> None:
+        """Read the input sizes from `shapes`, and require of them what the exported program's own guards would."""
+        names, vectors = self._space.shapes.names, dict(zip(static.maxima, shapes))
+        others = []
+        for (leaf, axis), size in sorted(static.axes.items(), key=lambda each: not each[1].is_Symbol):
+            size, actual = sizes.read(size), vectors[names[leaf]][axis]
+            others += [(size, actual)] * (sizes.knows(size) or not size.is_Symbol)
+            for symbol, value in solved(size, actual).items():
+                sizes.bind(symbol, value)
+        sizes.holds += [sizes.true(size) == actual for size, actual in others]
+        for symbol, (least, most) in static.ranges.items():
+            sizes.holds += [sizes.true(sizes.read(symbol)) >= least, sizes.true(sizes.read(symbol)) <= most]
+        sizes.holds += [sizes.true(sizes.read(guard)) for guard in guards if guard.free_symbols]
+
+    def _stand_ins(self, static: InputRanges | None) -> list[torch.Tensor]:
+        traced = [node.meta["val"] for node in self._tensors]
+        if static is None:
+            return traced
+        layouts = [([static.most(size) for size in shape_of(each)], each.dtype) for each in traced]
+        layouts += [([len(shape)], torch.long) for shape in static.maxima.values()]
+        return torch_private.static_stand_ins(layouts, self._device)
+
+    def module_code(self, model: nn.Module, form: Form, target: Target) -> str:
+        traced, static = self._stand_ins(form.static), form.static
+        graph = torch_private.trace_again(lambda *values: self._padded_run(form, *values), traced)
+        if target.respells:
             graph = torch_private.trace_again(lambda *values: _Respelling(graph, target).run(*values), traced)
-        sources = [self._source(model, node) for node in tensors]
-        first = self._space.shapes.names[next(index for index, node in enumerate(self._inputs) if _is_tensor(node))]
-        statements, results = _statements(graph, sources)
+        constants: dict[str, str] = {}
+        sources = [self._source(model, node, constants) for node in self._tensors]
+        # The model's device is that of its weights. Lengths are often kept on the host, so they decide last.
+        ranked = sorted(zip(self._tensors, sources), key=lambda each: self._device_rank(each[0]))
+        sources = [
+            f"{code}.to(_device)" if self._device_rank(node) else code for node, code in zip(self._tensors, sources)
+        ]
+        sources += [f"shapes[{name!r}].to(_device)" for name in static.maxima] if static else []
+        statements, results = statements_of(graph, sources)
         half = len(results) // 2
         returned = ", ".join(self._tree(iter(part)) for part in (results[:half], results[half:]))
-        body = lines(*self._fixed_inputs(), f"_device = {first}.device", *statements, f"return {returned}")
-        return _HEADER.format(name=type(model).__name__) + block(f"def forward({self._signature(model)})", body) + "\n"
+        body = lines(*self._fixed_inputs(), f"_device = {ranked[0][1]}.device", *statements, f"return {returned}")
+        tables = ["CONSTANTS = {" + "".join(f"\n    {name!r}: {code}," for name, code in constants.items()) + "}"]
+        tables += [f"MAXIMA = {static.maxima}"] if static else []
+        header = _HEADER.format(name=type(model).__name__, static=_STATIC if static else "", tables=lines(*tables))
+        helpers = [runtime.padded, runtime._with_own_state, *[runtime.pad] * bool(static)]
+        forward = block(f"def forward({self._signature(model, bool(static))})", body)
+        return header + "\n\n".join([*map(inspect.getsource, helpers), forward]) + "\n"
 
-    def _source(self, model: nn.Module, node: Node) -> str:
+    def _device_rank(self, node: Node) -> int:
+        if node in self._inputs:
+            return 1 if node.meta["val"].is_floating_point() else 2
+        return 3 if self._target(node) in self._program.constants else 0
+
+    def _source(self, model: nn.Module, node: Node, constants: dict[str, str]) -> str:
+        """Return the code that reads an input or a weight. A constant that the model lacks joins `constants`."""
         if node in self._inputs:
             return self._space.shapes.names[self._inputs.index(node)]
         target = self._target(node)
@@ -164,10 +216,12 @@ class Generator:
                 return f"operator.attrgetter({target!r})(self)"
         except AttributeError:
             pass
-        flat = f"torch.tensor({_literal(constant.flatten().tolist())}, dtype={constant.dtype}, device=_device)"
-        return f"{flat}.reshape({list(constant.shape)})"
+        name = f"_padded_constant{len(constants)}"
+        flat = f"torch.tensor({literal(constant.flatten().tolist())}, dtype={constant.dtype})"
+        constants[name] = f"{flat}.reshape({list(constant.shape)})"
+        return f"self.{name}"
 
-    def _signature(self, model: nn.Module) -> str:
+    def _signature(self, model: nn.Module, is_static: bool) -> str:
         example = self._space.shapes.example
         parameters = [
             each
@@ -181,6 +235,10 @@ class Generator:
         given = {*names[: len(example.args)], *example.kwargs}
         leading = next((index for index, name in enumerate(names[:leading]) if name not in given), leading)
         keywords = [name for name in example.kwargs if name not in names[:leading]]
+        if is_static and "shapes" in given:
+            raise CannotPad(None, "a static module takes `shapes`, and the model has an input of that name")
+        # State goes last, so that a back end's flat inputs have one order however the call is written.
+        keywords = sorted([*keywords, *["shapes"] * is_static], key=lambda name: name == "state")
         return ", ".join(["self", *names[:leading], *["*"] * bool(keywords), *keywords])
 
     def _fixed_inputs(self) -> Iterator[str]:
@@ -189,7 +247,7 @@ class Generator:
                 if getattr(expression(node), "free_symbols", None):
                     raise CannotPad(None, f"the dynamic number `{name}` has no padded form; pass it as a tensor")
                 yield block(
-                    f"if {name} != {_literal(leaf)}",
+                    f"if {name} != {literal(leaf)}",
                     f"raise ValueError({f'this module was generated for {name} = {leaf!r}'!r})",
                 )
 
@@ -232,49 +290,3 @@ def _is_tensor(node: Node) -> bool:
 
 def _class_code(kind: type) -> str:
     return f"importlib.import_module({kind.__module__!r}).{kind.__qualname__}"
-
-
-def _literal(value: Any) -> str:
-    if isinstance(value, Node):
-        return f"_{value.name.lstrip('_')}" + "_" * value.name.startswith("_")
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_literal, value))}]"
-    if isinstance(value, float) and not math.isfinite(value):
-        return f'float("{value}")'
-    return "_device" if isinstance(value, torch.device) else repr(value)
-
-
-def _statements(graph: Graph, sources: list[str]) -> tuple[list[str], list[str]]:
-    """One line for each node. A tensor is released after its last use, as it would be in the model's own code."""
-    statements = [
-        f"{_literal(node)} = {source}"
-        for node, source in zip(graph.find_nodes(op="placeholder"), sources)
-        if node.users
-    ]
-    last_use = {used: node for node in graph.nodes for used in node.all_input_nodes}
-    for node in graph.nodes:
-        if node.op == "get_attr":
-            raise CannotPad(None, "the padded form would need a stored constant")
-        if node.op == "call_function":
-            target: Any = node.target
-            module = {"_operator": "operator", "builtins": "", "math": "importlib.import_module('math')"}.get(
-                target.__module__, "torch"
-            )
-            name = (
-                f"torch.ops.{target}".replace("torch.ops.aten.", "aten.")
-                if hasattr(target, "overloadpacket")
-                else f"{module}.{target.__name__}".lstrip(".")
-            )
-            keywords = [
-                f"{key}={_literal(value)}"
-                for key, value in node.kwargs.items()
-                if key != "pin_memory" and value is not None
-            ]
-            statements.append(f"{_literal(node)} = {name}({', '.join([*map(_literal, node.args), *keywords])})")
-            if done := [
-                _literal(used)
-                for used in node.all_input_nodes
-                if last_use[used] is node and used.op != "placeholder" and shape_of(used)
-            ]:
-                statements.append(f"del {', '.join(done)}")
-    return statements, [_literal(each) for each in graph.output_node().args[0]]  # type: ignore[union-attr]

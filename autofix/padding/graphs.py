@@ -6,6 +6,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch.export import ExportedProgram
 
 from autofix.torch_private import is_unbacked, symbolic, tree_leaves, unreplaced
 
@@ -34,8 +35,18 @@ def shape_of(value: Any) -> list[Any]:
     return [expression(size) for size in value.shape] if isinstance(value, torch.Tensor) else []
 
 
+class InputSize(sympy.Symbol):
+    """A size of an input that arrives padded. Like a data-dependent one, it is known only in a tensor."""
+
+
 def is_dynamic(size: sympy.Basic | None) -> bool:
-    return size is not None and any(map(is_unbacked, size.free_symbols))
+    return size is not None and any(isinstance(each, InputSize) or is_unbacked(each) for each in size.free_symbols)
+
+
+def user_inputs(program: ExportedProgram) -> list[Node]:
+    specs = program.graph_signature.input_specs
+    placeholders = program.graph.find_nodes(op="placeholder")
+    return [node for node, spec in zip(placeholders, specs) if spec.kind.name == "USER_INPUT"]
 
 
 def sizes_in(node: Node) -> list[sympy.Basic]:

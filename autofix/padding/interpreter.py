@@ -19,11 +19,10 @@ from autofix.padding.graphs import (
     is_dynamic,
     new_symbols,
     operator_name,
-    shape_of,
 )
 from autofix.padding.needs import meets_padding
 from autofix.padding.sizes import Padded, Sizes
-from autofix.torch_private import named_arguments, unreplaced
+from autofix.torch_private import is_unbacked, named_arguments, unreplaced
 
 _NO_RESULT = {"_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size"}
 _INDEXING = (moves.lookup, moves.index, moves.put, moves.scatter)
@@ -62,7 +61,7 @@ class Interpreter:
         elif name == "_assert_scalar":
             # Most back ends drop checks, so a failed one shows in `shapes` instead.
             condition = unreplaced(node.args[0].meta["val"]) if isinstance(node.args[0], torch.fx.Node) else None
-            if condition is not None and is_dynamic(condition) and sizes.knows(condition):
+            if is_dynamic(condition := sizes.read(condition)) and sizes.knows(condition):
                 self._require(sizes.true(condition))
             return None
         elif name == "_assert_async":
@@ -70,7 +69,7 @@ class Interpreter:
         if name in _NO_RESULT or name == "_assert_async":
             return None
         if (number := expression(node)) is not None:
-            return number
+            return sizes.read(number)
         if node.target is operator.getitem:
             return args[0][args[1]]
         return self._labelled(
@@ -84,7 +83,7 @@ class Interpreter:
         call = table.Call(node, self._sizes, named_arguments(node.target, args, kwargs))
         rule = table.rule_for(node)
         # The side of a branch that is not taken runs too, on indices that may be out of range.
-        if not meets_padding(node) and not (self._taken and rule in (*_INDEXING, table.elementwise)):
+        if not meets_padding(node, self._sizes.read) and not (self._taken and rule in (*_INDEXING, table.elementwise)):
             return call.run()
         if rule is None:
             raise CannotPad(node, f"`{name}` is not in the table of padded operations")
@@ -94,10 +93,10 @@ class Interpreter:
         if isinstance(traced, tuple | list):
             return [self._labelled(*pair) for pair in zip(traced, data)]
         if not isinstance(traced, torch.Tensor):
-            return expression(traced)
-        shape, sizes = shape_of(traced), self._sizes
+            return self._sizes.read(expression(traced))
+        shape, sizes = self._sizes.shape_of(traced), self._sizes
         for size in shape:
-            if is_dynamic(size) and size not in self._checked:
+            if any(map(is_unbacked, size.free_symbols)) and size not in self._checked:
                 self._checked |= set() if self._taken else {size}
                 self._require(sizes.true(size) <= torch.full((), sizes.padded(size), device=sizes.device))
         return Padded(sizes.fit(data, shape), shape)
@@ -119,7 +118,7 @@ class Interpreter:
         for traced, first, second in zip(node.meta["val"], *sides):
             if not isinstance(first, Padded):
                 raise CannotPad(node, "a branch that returns a number has no padded form")
-            shape = shape_of(traced)
+            shape = sizes.shape_of(traced)
             for size, a, b in zip(shape, first.shape, second.shape):
                 sizes.bind(size, torch.where(flag, sizes.true(a), sizes.true(b)))
             results.append(torch.where(flag, sizes.fit(first.data, shape), sizes.fit(second.data, shape)))

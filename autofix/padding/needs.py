@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +31,8 @@ class _MaskRecorder:
     def __init__(self) -> None:
         self.masks: list[Mask] = []
 
+    shape_of = staticmethod(shape_of)
+
     def filled(self, value: Padded, fill: Any, among: Iterable[int] | None = None) -> None:
         self.masks += [Mask(axis, value.shape[axis], fill) for axis in value.dynamic_axes(among)]
 
@@ -40,8 +42,8 @@ class _DryCall(table.Call):
         return None
 
 
-def meets_padding(node: Node) -> bool:
-    return any(is_dynamic(size) for each in (node, *node.all_input_nodes) for size in sizes_in(each))
+def meets_padding(node: Node, read: Callable[[Any], Any] = lambda size: size) -> bool:
+    return any(is_dynamic(read(size)) for each in (node, *node.all_input_nodes) for size in sizes_in(each))
 
 
 def masks_for(node: Node) -> list[Mask]:

@@ -15,8 +15,9 @@ from typing import Any
 import sympy
 import torch
 
-from autofix.padding.graphs import CannotPad, Node, is_dynamic, operator_name, shape_of
-from autofix.padding.sizes import Padded, Sizes, safe_divisor
+from autofix.padding.graphs import CannotPad, Node, is_dynamic, operator_name
+from autofix.padding.numbers import safe_divisor
+from autofix.padding.sizes import Padded, Sizes
 from autofix.torch_private import keyword_only
 
 
@@ -38,7 +39,7 @@ class Call:
     def shape(self) -> list[Any]:
         """Of the result; of the first, if there are several."""
         value = self.node.meta["val"]
-        return shape_of(value[0] if isinstance(value, tuple | list) else value)
+        return self.sizes.shape_of(value[0] if isinstance(value, tuple | list) else value)
 
     @property
     def dtype(self) -> torch.dtype:

@@ -58,7 +58,7 @@ class Case:
 class Suite:
     def __init__(self, job: Job, reference: Reference, spec: Any, also_trace: nn.Module | None = None) -> None:
         self.reference, self._job, self.target, self.spec = reference, job, target_of(job), spec
-        self.is_filled, self.is_padded = False, job.sizes == "padded"
+        self.is_filled, self.is_padded = False, job.sizes != "exact"
         self.replay = Replay(reference.budget.scaled(2 * OBSERVED, 4))
         self._count = job.examples or reference.budget.inputs
         self._observed = reference.budget.scaled(OBSERVED, 3)

@@ -54,7 +54,7 @@ class Export:
     """The text of each function that it ran, as it was verified."""
     origin: Export | None = None
     """The export whose program this call was given."""
-    padded_code: str = ""
+    padded_files: dict[str, str] = field(default_factory=dict)
     is_generated: bool = False
     saved: Path | None = None
     """The folder that holds its artifact."""
@@ -66,8 +66,9 @@ class Repairs:
         make_job: Callable[[dict[str, Any]], Job],
         timeout: float | None,
         always_generates: bool = False,
-        save: Callable[[Export, Deployed], None] = lambda export, deployed: None,
+        save: Callable[[Export, dict[str, Deployed]], None] = lambda export, programs: None,
     ) -> None:
+        """`save` gets an export's programs by the length of their bucket, which is "" where there are none."""
         self._make_job, self._always_generates, self._save = make_job, always_generates, save
         self._deadline = None if timeout is None else time.monotonic() + timeout
         self.exports: list[Export] = []
@@ -167,8 +168,8 @@ class Repairs:
             self.fixes = Attempt(attempt.patches, None, (*earlier.steps, *new))
             export.change = change_for((origin or export).call, job, result, takes_grown)
         export.code = self._texts(result.suite.calls.executed)
-        export.padded_code, export.is_generated = result.padded_code, result.is_generated
-        self._save(export, program.deployed)
+        export.padded_files, export.is_generated = result.padded_files, result.is_generated
+        self._save(export, result.buckets or {"": program.deployed})
         # Copies, so that the program and all that it holds can go once the script has dropped it.
         given, fixed = copy.copy(program.exported), result.module
         self._programs[given] = export, result, earlier, lambda each: each
@@ -197,7 +198,7 @@ class Repairs:
             _note_switch(judged.report, call, frozen, "the script calls torch.jit.script in its place")
         export = Export(call, job, judged.report, True, change, self._texts(suite.calls.executed))
         with quiet():
-            self._save(export, judged.deployed)
+            self._save(export, {"": judged.deployed})
         return frozen, (export, result)
 
 

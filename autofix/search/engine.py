@@ -48,7 +48,7 @@ class Engine:
         self._patterns, target = chosen_patterns(job.select, job.ignore), suite.target
         self._late = [each for each in self._patterns if each.rank >= LAST_RESORT or {*each.emits} & {*target.dislikes}]
         self._lacking = {each: f"{target.title} does not take {each}" for each in target.lacks}
-        if job.sizes == "padded":
+        if job.sizes != "exact":
             self._lacking[LOOP] = f"{LOOP} has no padded form"
         self._rounds = self._dead_ends = 0
         self._start, self._patience = suite.search_work, math.inf

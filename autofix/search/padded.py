@@ -5,11 +5,11 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 
 from torch import nn
+from torch.export import ExportedProgram
 from torch.fx import Node
 
 from autofix import progress
@@ -18,13 +18,16 @@ from autofix.diagnose.export import Program, export
 from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
 from autofix.errors import InputError, is_debugging, raise_shortage
 from autofix.frames import is_model_code
+from autofix.inputs.sample import Sample
+from autofix.inputs.shapes import read_shapes
 from autofix.job import Job
-from autofix.outputs import without_selection
-from autofix.padding.generate import Generator, lowered_for_padding
+from autofix.padding.generate import Form, Generator, lowered_for_padding
 from autofix.padding.graphs import CannotPad, is_dynamic, shape_of
-from autofix.padding.modules import Trimmed, with_padded_forward
+from autofix.padding.modules import Trimmed, pad, with_padded_forward
 from autofix.padding.sizes import UNBOUNDED
+from autofix.padding.static import InputRanges
 from autofix.rebuild.written import Written
+from autofix.reporting.model import Fix, Report
 from autofix.rewrite.catalog import chosen_patterns
 from autofix.rewrite.padding_site import PaddingSite
 from autofix.rewrite.pattern import Decline
@@ -32,49 +35,62 @@ from autofix.running.suite import Case, Suite
 from autofix.search.attempt import Attempt, Examiner, Finding
 from autofix.source.locate import Frame, frame_of, function_of
 from autofix.source.patchset import PatchSet
-from autofix.targets.base import all_nodes
+from autofix.source.render import new_file_diff
+from autofix.targets.base import Deployed, all_nodes
 from autofix.torch_private import parse_stack, summary
 from autofix.verification.devices import compare_elsewhere
 
-PADDED_FILE = "padded_model.py"
+PADDED_MODULE = "padded_model"
 
 
 @dataclass
 class Padding:
     finding: Finding
     code: str = ""
-    """The generated module, if there is one."""
-    maxima: tuple[str, ...] = ()
-    assumptions: tuple[str, ...] = ()
+    """The generated module, if there is one; with buckets, that of the largest."""
     patched: Attempt | None = None
     """The fixes with the padding written into the source, where a pattern could do that."""
+    form: Form = Form()
+    excluded: int = 0
+    """How many valid inputs exceed a maximum that the user gave."""
+    example: Sample | None = None
+    """The padded inputs of a static module."""
+    files: dict[str, str] = field(default_factory=dict)
+    buckets: dict[str, Deployed] = field(default_factory=dict)
+    maxima: list[str] = field(default_factory=list)
+    assumptions: list[str] = field(default_factory=list)
+
+    def describe(self, report: Report) -> None:
+        report.maxima = self.maxima
+        report.assumptions += self.assumptions
+        if self.patched is None:
+            report.diff = "".join(new_file_diff(name, code) for name, code in self.files.items())
+            sizes = "size" if self.example else "data-dependent size"
+            report.fixes.append(Fix("padded-sizes", f"every {sizes} is padded to a maximum, with masks"))
+        if self.example:
+            report.args, report.kwargs = self.example.args, self.example.kwargs
+            report.dynamic_shapes, report.dynamic_shapes_code = None, ""
+            superseded = ("export with these shapes", "export with `report.args`")
+            report.notes = [note for note in report.notes if not note.startswith(superseded)]
+            report.notes.append("call and export it with the inputs that `pad` returns, and no dynamic_shapes")
 
 
 class PaddingStage:
     def __init__(self, job: Job, suite: Suite, examiner: Examiner, attempt: Attempt, exact: Finding) -> None:
         self._job, self._suite, self._examiner, self._attempt, self._exact = job, suite, examiner, attempt, exact
+        self._given = dict(job.max_sizes or {})
         self._used: set[str] = set()
 
     def run(self, always_generates: bool = False) -> Padding:
         assert self._exact.program is not None
-        progress.stage("padding every data-dependent size to its maximum")
+        progress.stage("padding every size to its maximum")
         try:
             lowered = lowered_for_padding(self._exact.program.exported)
             generator = Generator(lowered, self._suite.space, self._given_maximum)
-            if unused := (self._job.max_sizes or {}).keys() - self._used:
-                names = sorted({name for node in generator.bounds.origins.values() for name in self._names(node)})
-                raise InputError(
-                    f"max_sizes names {min(unused)!r}, which holds no data-dependent size; "
-                    f"these do: {', '.join(names) or 'none'}"
-                )
-            patched, maxima, finding, excluded = self._in_source(generator) or (None, {}, Finding(), 0)
-            code = ""
-            if patched is None:
-                code, maxima, finding, excluded = self._generated(generator)
-            elif always_generates:
-                with contextlib.suppress(CannotPad):
-                    code, _, generated, _ = self._generated(generator)
-                    code = code if generated.holds else ""
+            if self._job.sizes == "static":
+                padding = self._static(lowered, generator)
+            else:
+                padding = self._padded(generator, always_generates)
         except CannotPad as refusal:
             return Padding(Finding([self._obstacle(refusal)]))
         except InputError:
@@ -84,38 +100,88 @@ class PaddingStage:
             if is_debugging():
                 raise
             return Padding(Finding([Obstacle(Kind.PADDING, f"the padded form cannot be traced: {summary(error)}")]))
-        sizes = {
-            symbol
-            for node in all_nodes(lowered)
-            for size in shape_of(node)
-            if is_dynamic(size)
-            for symbol in size.free_symbols
-        }
-        limits = [
-            f"{' / '.join(self._names(node)) or 'a size'}: "
-            f"at most {generator.named(generator.bounds.most(symbol).xreplace(maxima))}"
-            for symbol, node in generator.bounds.origins.items()
-            if symbol in sizes
-        ]
-        given = ", ".join(f"`{name}` is at most {size}" for name, size in (self._job.max_sizes or {}).items())
-        assumption = f"{given}; `shapes` is -1 otherwise (excluded {excluded} of {len(self._suite.cases)} inputs)"
-        return Padding(finding, code, tuple(dict.fromkeys(limits)), (assumption,) * bool(given), patched)
+        padding.maxima += self._limits(lowered, generator, padding.form)
+        if given := ", ".join(f"`{name}` is at most {size}" for name, size in self._given.items()):
+            counted = f"excluded {padding.excluded} of {len(self._suite.cases)} inputs"
+            padding.assumptions.append(f"{given}; `shapes` is -1 otherwise ({counted})")
+        return padding
+
+    def _limits(self, lowered: ExportedProgram, generator: Generator, form: Form) -> list[str]:
+        sizes = [size for node in all_nodes(lowered) for size in shape_of(node) if is_dynamic(size)]
+        symbols, limits = set().union(*(size.free_symbols for size in sizes)), []
+        for symbol, node in generator.bounds.origins.items():
+            if symbol in symbols and (bound := generator.bounds.most(symbol)).is_finite is not False:
+                most = form.static.most(bound) if form.static else generator.named(bound.xreplace(form.maxima))
+                limits.append(f"{' / '.join(self._names(node)) or 'a size'}: at most {most}")
+        return list(dict.fromkeys(limits))
+
+    def _require_known(self, generator: Generator, given: Iterable[str], dimensions: Iterable[str] = ()) -> None:
+        if unused := set(given) - self._used - set(dimensions):
+            names = sorted({name for node in generator.bounds.origins.values() for name in self._names(node)})
+            raise InputError(
+                f"max_sizes names {min(unused)!r}, which holds no size that is padded; "
+                f"these do: {', '.join([*names, *dimensions]) or 'none'}"
+            )
+
+    def _padded(self, generator: Generator, always_generates: bool) -> Padding:
+        self._require_known(generator, self._given)
+        padding = self._in_source(generator) or self._generated(generator)
+        if padding.patched and always_generates:
+            with contextlib.suppress(CannotPad):
+                generated = self._generated(generator)
+                padding.code = generated.code if generated.finding.holds else ""
+        padding.files = {f"{PADDED_MODULE}.py": padding.code} if padding.code else {}
+        return padding
+
+    def _static(self, lowered: ExportedProgram, generator: Generator) -> Padding:
+        job, reference = self._job, self._suite.reference
+        ranges = functools.partial(
+            InputRanges, lowered, read_shapes(reference.pristine, reference.example, self._attempt.spec)
+        )
+        whole = ranges(self._given)
+        self._require_known(generator, self._given, whole.names)
+        if job.bucketed and job.bucketed not in whole.names:
+            raise InputError(f"--buckets names {job.bucketed!r}; the dynamic dimensions are {', '.join(whole.names)}")
+        name = job.bucketed or (whole.longest() if job.buckets else "")
+        files, buckets = dict[str, str](), dict[str, Deployed]()
+        for length, static in {n: ranges(self._given | {name: n}) for n in job.buckets}.items() or [(0, whole)]:
+            padding = self._at_maxima(generator, static)
+            if not padding.finding.holds or padding.finding.program is None:
+                return padding
+            files[f"{PADDED_MODULE}{f'_{length}' if length else ''}.py"] = padding.code
+            buckets |= {str(length): padding.finding.program.deployed} if length else {}
+        for symbol, (_, most) in static.ranges.items():
+            is_bucketed = static.names.get(name) == symbol
+            shown = f"{', '.join(buckets)} in turn" if is_bucketed else most
+            padding.maxima.append(f"{static.name_of(symbol)}: at most {shown}")
+        return replace(padding, files=files, buckets=buckets)
+
+    def _at_maxima(self, generator: Generator, static: InputRanges) -> Padding:
+        suite = self._suite
+        static.require_maxima()
+        for sizes in static.corners(suite.shapes):
+            suite.add_at(suite.space.following(sizes))
+        excused = self._exact.excused.samples
+        form = Form(static=static, guards=static.conditions([c.sample for c in suite.cases if c.sample not in excused]))
+        return self._from_code(generator, form)
 
     def build(self, code: str, patched: Attempt | None = None) -> nn.Module:
         if patched:
             return self._examiner.builder(patched).build()
-        return with_padded_forward(without_selection(self._suite.reference.copy()), code)
+        return with_padded_forward(self._suite.reference.copy(), code)
 
-    def _generated(self, generator: Generator) -> tuple[str, dict[Any, Any], Finding, int]:
+    def _from_code(self, generator: Generator, form: Form) -> Padding:
+        code = generator.module_code(self._suite.reference.pristine, form, self._suite.target)
+        return replace(self._verified(functools.partial(self.build, code), self._attempt.patches, form), code=code)
+
+    def _generated(self, generator: Generator) -> Padding:
+        padding = self._from_code(generator, Form())
+        if padding.finding.holds or padding.finding.failure:
+            return padding
         # Declared maxima waste more, but leave export nothing to prove.
-        for maxima in ({}, generator.maxima()):
-            code = generator.module_code(self._suite.reference.pristine, maxima, self._suite.target)
-            finding, excluded = self._verified(functools.partial(self.build, code), self._attempt.patches)
-            if finding.holds or finding.failure:
-                break
-        return code, maxima, finding, excluded
+        return self._from_code(generator, Form(generator.maxima()))
 
-    def _in_source(self, generator: Generator) -> tuple[Attempt, dict[Any, Any], Finding, int] | None:
+    def _in_source(self, generator: Generator) -> Padding | None:
         attempt, job = self._attempt, self._job
         code = getattr(self._suite.reference.pristine.forward, "__code__", None)
         key = function_of(code) if code and is_model_code(code.co_filename) else None
@@ -136,33 +202,35 @@ class PaddingStage:
                 for edit, maxima in zip(pattern.rewrite(site), ({}, generator.maxima())):
                     patched = attempt.extended(pattern, site, edit)
                     build = self._examiner.builder(patched).build
-                    finding, excluded = self._verified(build, patched.patches, self._examiner.written(patched))
-                    if finding.holds:
-                        return patched, maxima, finding, excluded
+                    padding = self._verified(build, patched.patches, Form(maxima), self._examiner.written(patched))
+                    if padding.finding.holds:
+                        return replace(padding, patched=patched)
         return None
 
     def _verified(
-        self, build: Callable[[], nn.Module], patches: PatchSet, written: Written | None = None
-    ) -> tuple[Finding, int]:
-        job, suite, attempt = self._job, self._suite, self._attempt
-        adapt = functools.partial(Trimmed, like=suite.expected(suite.cases[0]).result)
-        example, target = suite.reference.example.to(job.home), suite.target
-        program = export(build, example, attempt.spec, job, target, patches, suite, adapt, written=written)
+        self, build: Callable[[], nn.Module], patches: PatchSet, form: Form, written: Written | None = None
+    ) -> Padding:
+        job, suite, attempt, known = self._job, self._suite, self._attempt, self._exact.excused.samples
+        valid = [case for case in suite.cases if case.sample not in known]
+        fitting = [case for case in valid if not form.static or form.static.fits(case.sample)]
+        if not fitting:
+            raise CannotPad(None, "the original accepts no input that was tried within these maxima")
+        example, spec, padder = suite.reference.example, attempt.spec, None
+        if form.static:
+            padder = functools.partial(pad, build())
+            example, spec = Sample(*padder(fitting[0].sample.args, fitting[0].sample.kwargs)), None
+        adapt = functools.partial(Trimmed, like=suite.expected(suite.cases[0]).result, padder=padder)
+        program = export(build, example.to(job.home), spec, job, suite.target, patches, suite, adapt, written=written)
         if not isinstance(program, Program):
-            return Finding([replace(program, message=f"in the padded form, {program.message}")]), 0
+            return Padding(Finding([replace(program, message=f"in the padded form, {program.message}")]))
         verifier, module = self._examiner.verifier(), adapt(build())
         runner, excused = suite.reference.runner(module), self._exact.excused
-        known = excused.samples
 
         def overflows(case: Case) -> bool:
-            return (
-                bool(job.max_sizes)
-                and case is not suite.cases[0]
-                and isinstance(runner(case.sample).error, OverflowError)
-            )
+            return bool(self._used) and case is not fitting[0] and isinstance(runner(case.sample).error, OverflowError)
 
-        valid = [case for case in suite.cases if case.sample not in known]
-        cases = [case for case in valid if not overflows(case)]
+        cases = [case for case in fitting if not overflows(case)]
+        excluded = len(valid) - len(cases)
         failure = verifier.program(program, cases, excused)
         known |= excused.samples
         cases = [case for case in cases if case.sample not in known]
@@ -174,11 +242,11 @@ class PaddingStage:
             or verifier.rejections("padded module", module, checked)
         )
         if failure:
-            return Finding([], failure), 0
-        elsewhere = compare_elsewhere(job, suite, build, attempt.spec, patches, adapt=adapt, cases=cases)
+            return Padding(Finding([], failure))
+        elsewhere = compare_elsewhere(job, suite, build, spec, patches, adapt=adapt, cases=cases, example=example)
         if elsewhere.problem:
             problem = elsewhere.problem
-            return Finding([problem]) if isinstance(problem, Obstacle) else Finding([], problem), 0
+            return Padding(Finding([problem]) if isinstance(problem, Obstacle) else Finding([], problem))
         error, program.untried = (
             verifier.comparison.largest_error,
             self._exact.program.untried if self._exact.program else [],
@@ -187,7 +255,7 @@ class PaddingStage:
             self._exact, program=program, largest_error=error, errors=verifier.errors, elsewhere=elsewhere
         )
         finding.unjudged = verifier.unjudged
-        return finding, sum(map(overflows, valid))
+        return Padding(finding, form=form, excluded=excluded, example=example.to(job.home) if form.static else None)
 
     def _frames(self, node: Node | None) -> tuple[Frame, ...]:
         return model_frames(parse_stack(node.meta.get("stack_trace") or ""), self._attempt.patches) if node else ()
@@ -206,7 +274,7 @@ class PaddingStage:
         return [frame.function.qualname.rpartition(".")[2] for frame in self._frames(node)[-1:]]
 
     def _given_maximum(self, node: Node) -> int | None:
-        given = self._job.max_sizes or {}
+        given = self._given
         names = [name for name in self._names(node) if name in given] if given else []
         self._used.update(names)
         return given[names[0]] if names else None

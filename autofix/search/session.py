@@ -6,7 +6,7 @@ import contextlib
 import functools
 import gc
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
@@ -32,6 +32,7 @@ from autofix.search.padded import PaddingStage
 from autofix.search.verdict import describe_state, late_report, repair_report
 from autofix.source.patchset import PatchSet
 from autofix.targets import target_of
+from autofix.targets.base import Deployed
 from autofix.torch_private import forget_control_flow
 from autofix.verification.devices import without_tf32
 from autofix.verification.state import State, check_state
@@ -47,10 +48,11 @@ class Result:
     """None unless the report allows it to be handed out."""
     ending: Ending
     suite: Suite
-    padded_code: str = ""
-    """The generated module."""
+    padded_files: dict[str, str] = field(default_factory=dict)
+    """The generated module by its file name; one for each bucket."""
     is_generated: bool = False
     """Whether that module is the result, in place of any patch."""
+    buckets: dict[str, Deployed] = field(default_factory=dict)
 
 
 @contextlib.contextmanager
@@ -163,7 +165,7 @@ def _finished(job: Job, suite: Suite, engine: Engine, ending: Ending, always_gen
     if ending.finding.holds:
         force_unreached(job, suite, ending.attempt, ending.finding)
     build, padding = engine.examiner.builder(ending.attempt).build, None
-    if job.sizes == "padded" and ending.finding.holds:
+    if job.sizes != "exact" and ending.finding.holds:
         stage = PaddingStage(job, suite, engine.examiner, ending.attempt, ending.finding)
         padding = stage.run(always_generates)
         ending = Ending(padding.patched or ending.attempt, padding.finding)
@@ -175,5 +177,5 @@ def _finished(job: Job, suite: Suite, engine: Engine, ending: Ending, always_gen
     report = repair_report(job, suite, engine, ending, padding)
     describe_state(report, job, state)
     allowed = bool(report) or (report.verdict == "inconclusive" and job.allow_inconclusive)
-    code, is_generated = (padding.code, padding.patched is None) if padding else ("", False)
-    return Result(report, build() if allowed else None, ending, suite, code, is_generated)
+    generated = (padding.files, padding.patched is None, padding.buckets) if padding else ()
+    return Result(report, build() if allowed else None, ending, suite, *generated)

@@ -17,14 +17,14 @@ from autofix.inputs.sample import Sample
 from autofix.inputs.shapes import spec_code, spec_with
 from autofix.job import Job
 from autofix.observe.coverage import Watched, unproven
-from autofix.reporting.model import Blocker, Fix, InputResult, Report
+from autofix.reporting.model import Blocker, InputResult, Report
 from autofix.running.suggest import variable_axes
 from autofix.running.suite import Suite
 from autofix.search.engine import Ending, Engine
-from autofix.search.padded import PADDED_FILE, Padding
+from autofix.search.padded import Padding
 from autofix.source.files import read_source
 from autofix.source.patchset import PatchSet
-from autofix.source.render import display_path, new_file_diff, render, unified_diff
+from autofix.source.render import display_path, render, unified_diff
 from autofix.verification.devices import Elsewhere, home_name
 from autofix.verification.shrink import as_mismatch, shrink
 from autofix.verification.state import State
@@ -100,11 +100,7 @@ def repair_report(job: Job, suite: Suite, engine: Engine, ending: Ending, paddin
     report.functions = finding.functions
     compared = suite.target.describe()
     if padding:
-        report.maxima = list(padding.maxima)
-        if padding.patched is None:
-            report.diff = new_file_diff(PADDED_FILE, padding.code)
-            report.fixes.append(Fix("padded-sizes", "every data-dependent size is padded to a maximum, with masks"))
-        report.assumptions += padding.assumptions
+        padding.describe(report)
         compared += "; eager results"
     elif suite.is_changed_by(attempt.patches):
         compared += "; eager results and gradients"

@@ -86,6 +86,7 @@ def compare_elsewhere(
     exported: bool = True,
     adapt: Adapt = as_it_is,
     cases: list[Case] | None = None,
+    example: Sample | None = None,
 ) -> Elsewhere:
     result = Elsewhere()
     for index, (device, dtype) in enumerate(placements(job)):
@@ -104,8 +105,17 @@ def compare_elsewhere(
         verifier = Verifier(reference, suite.shapes.names, job.rtol, job.atol)
         problem: Failure | Obstacle | None = verifier.eager(adapt(_built_there(build, device, dtype)), placed)
         if problem is None and exported:
-            example, there = reference.example.to(device), functools.partial(_built_there, build, device, dtype)
-            program = export(there, example, spec, job, find_target(job.target), patches, suite, adapt)
+            there = functools.partial(_built_there, build, device, dtype)
+            program = export(
+                there,
+                (example or reference.example).to(device, dtype),
+                spec,
+                job,
+                find_target(job.target),
+                patches,
+                suite,
+                adapt,
+            )
             problem = verifier.program(program, placed, Excused()) if isinstance(program, Program) else program
         if isinstance(problem, Failure):
             result.problem = _placed(problem, where, dtype)
