@@ -18,6 +18,8 @@ from autofix.search.standalone import run_verify
 from autofix.tensor_inputs import compile_backend as compile_backend
 
 _REPORT = "_autofix_report"
+_OBJECTS = "_autofix_objects"
+"""Loading a pickle registers these classes again."""
 
 
 def repair(
@@ -74,6 +76,8 @@ def repair(
     if result.module is None:
         raise RepairError(str(result.report), result.report)
     vars(result.module)[_REPORT] = result.report
+    if result.suite.objects:
+        vars(result.module)[_OBJECTS] = result.suite.objects
     return result.module
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import enum
 import importlib
 import inspect
@@ -27,8 +28,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 from torch.export import dynamic_shapes as shapes_module
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import TreeSpec, keystr, tree_flatten, tree_flatten_with_path, tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_unflatten as tree_unflatten
 from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
@@ -83,11 +86,28 @@ def written_arguments(operator: Any, args: tuple[Any, ...]) -> list[torch.Tensor
     ]
 
 
+def is_pytree_node(cls: type) -> bool:
+    return cls in pytree.SUPPORTED_NODES
+
+
+def children_of(value: Any) -> dict[Any, Any] | None:
+    """Return the children of a pytree node by key, index or attribute; None for a leaf."""
+    if (node := pytree.SUPPORTED_NODES.get(pytree._get_node_type(value))) is None:
+        return None
+    if node.flatten_with_keys_fn is None:
+        return dict(enumerate(node.flatten_fn(value)[0]))
+    return {dataclasses.astuple(key)[0]: child for key, child in node.flatten_with_keys_fn(value)[0]}
+
+
+def bound_arguments(module: torch.nn.Module, args: Any, kwargs: Any) -> dict[str, Any]:
+    """Return the inputs by the names that `dynamic_shapes` has for them."""
+    return dict(shapes_module._combine_args(module, args, kwargs))
+
+
 def map_specs(module: torch.nn.Module, args: Any, kwargs: Any, spec: Any, visit: Callable[[int, Any], Any]) -> Any:
     """`spec` with `visit(index of the input leaf, its entry)` applied, matched to the inputs as export does it."""
     leaves, structure = tree_flatten((args, kwargs))
-    inputs: Any = shapes_module._combine_args(module, *tree_unflatten(range(len(leaves)), structure))
-    inputs = dict(inputs)
+    inputs: Any = bound_arguments(module, *tree_unflatten(range(len(leaves)), structure))
     if spec is None:
         return shapes_module._tree_map_with_path(lambda path, index: visit(index, None), inputs)
     if isinstance(spec, tuple | list):
@@ -98,7 +118,7 @@ def map_specs(module: torch.nn.Module, args: Any, kwargs: Any, spec: Any, visit:
 
 
 def check_spec(module: torch.nn.Module, args: Any, kwargs: Any, spec: Any) -> None:
-    shapes_module._check_dynamic_shapes(shapes_module._combine_args(module, args, kwargs), spec)
+    shapes_module._check_dynamic_shapes(bound_arguments(module, args, kwargs), spec)
 
 
 def is_dynamic_hint(entry: Any) -> bool:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 import enum
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from autofix.torch_private import tree_flatten, tree_leaves, tree_unflatten
+from autofix.torch_private import TreeSpec, tree_flatten, tree_unflatten
 
 
 class Trait(enum.Enum):
@@ -35,12 +36,20 @@ class Sample:
     borrowed: frozenset[int] = frozenset()
     """The leaves whose values come from the user's own examples. No report or counterexample may hold those."""
 
+    @functools.cached_property
+    def _flat(self) -> tuple[list[Any], TreeSpec]:
+        return tree_flatten((self.args, self.kwargs))
+
     @property
     def leaves(self) -> list[Any]:
-        return tree_leaves((self.args, self.kwargs))
+        return list(self._flat[0])
+
+    @property
+    def structure(self) -> TreeSpec:
+        return self._flat[1]
 
     def with_leaves(self, leaves: list[Any]) -> Sample:
-        args, kwargs = tree_unflatten(leaves, tree_flatten((self.args, self.kwargs))[1])
+        args, kwargs = tree_unflatten(leaves, self.structure)
         return replace(self, args=args, kwargs=kwargs)
 
     def all_borrowed(self) -> Sample:
@@ -51,9 +60,7 @@ class Sample:
         return self._mapped(lambda _, x: x.detach().clone() if isinstance(x, torch.Tensor) else copy.deepcopy(x))
 
     def _mapped(self, change: Callable[[int, Any], Any]) -> Sample:
-        leaves, structure = tree_flatten((self.args, self.kwargs))
-        args, kwargs = tree_unflatten([change(index, leaf) for index, leaf in enumerate(leaves)], structure)
-        return replace(self, args=args, kwargs=kwargs)
+        return self.with_leaves([change(index, leaf) for index, leaf in enumerate(self.leaves)])
 
     def to(self, device: torch.device | None = None, dtype: torch.dtype | None = None) -> Sample:
         """Floating-point tensors take `dtype`; the others keep theirs."""

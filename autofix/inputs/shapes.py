@@ -68,9 +68,8 @@ class Shapes:
 
     def admits(self, sample: Sample) -> bool:
         """Whether the sample has the example's structure, and sizes that `dynamic_shapes` allows."""
-        structure = [torch_private.tree_flatten((each.args, each.kwargs))[1] for each in (sample, self.example)]
         pairs = list(zip(sample.leaves, self.example.leaves))
-        if structure[0] != structure[1] or any(_kind(leaf) != _kind(given) for leaf, given in pairs):
+        if sample.structure != self.example.structure or any(_kind(leaf) != _kind(given) for leaf, given in pairs):
             return False
         sizes = self.sizes_of(sample)
         for index, (leaf, given) in enumerate(pairs):
@@ -159,6 +158,8 @@ class Refinement:
 
     derived: Mapping[str, Linear] = field(default_factory=dict)
     ranges: Mapping[str, tuple[int, int | None]] = field(default_factory=dict)
+    unnamed: frozenset[str] = frozenset()
+    """Those that become `Dim.DYNAMIC`, with the range that they had."""
 
     def apply(self, module: nn.Module, example: Sample, spec: Any) -> Any:
         roots = {name: Dim(name, min=low, max=high) for name, (low, high) in self.ranges.items()}
@@ -167,6 +168,9 @@ class Refinement:
             if not isinstance(dim, Dim):
                 return dim
             root, scale, offset = torch_private.linear_form(dim)
+            if root.__name__ in self.unnamed:
+                high = torch_private.upper_bound(root)
+                return Dim.DYNAMIC(min=max(scale * root.min + offset, 0), max=high and scale * high + offset)
             form = self.derived.get(root.__name__, Linear(root.__name__))
             if form.symbol not in roots:
                 return dim

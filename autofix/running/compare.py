@@ -11,6 +11,7 @@ from typing import Any
 import numpy
 import torch
 
+from autofix.objects.registry import is_object
 from autofix.torch_private import is_fake, keystr, tree_flatten_with_path
 
 MASK_FILL = 1e4
@@ -45,7 +46,7 @@ class Difference:
 
 def flatten(tree: Any, path: str = "output") -> dict[str, Any]:
     """Each tensor, number and None in a result, by its place."""
-    if isinstance(tree, torch.Tensor | int | float | str | bytes | None | torch.dtype | torch.device):
+    if isinstance(tree, torch.Tensor | int | float | str | bytes | None | torch.dtype | torch.device | type):
         return {path: tree}
     if getattr(type(tree), "__iter__", True) is None:  # it refuses to be looked into
         return {path: type(tree).__name__}
@@ -58,7 +59,8 @@ def flatten(tree: Any, path: str = "output") -> dict[str, Any]:
     elif dataclasses.is_dataclass(tree):
         children = {f".{field.name}": getattr(tree, field.name) for field in dataclasses.fields(tree)}
     else:
-        children = {keystr(keys): child for keys, child in tree_flatten_with_path(tree)[0] if keys}
+        # An object's constants count too, since the program has them as they were while it was traced.
+        children = {keystr(keys): child for keys, child in tree_flatten_with_path(tree, is_object)[0] if keys}
         if not children and path.count(".") < 8:
             children = {f".{name}": child for name, child in getattr(tree, "__dict__", {}).items()}
     return {place: leaf for step, child in children.items() for place, leaf in flatten(child, path + step).items()}

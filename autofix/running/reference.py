@@ -80,7 +80,7 @@ class Reference:
         if first.error is not None:
             raise_shortage(first.error)
             raise InputError(eager_failure(first.error))
-        self._example_seconds = time.perf_counter() - start
+        self._example_seconds, self.first_result = time.perf_counter() - start, first.result
         # Only a backstop against code that never ends; the meter decides which inputs are kept.
         self.seconds = 30 + 200 * self._example_seconds
         self.run = self.runner(self.copy())

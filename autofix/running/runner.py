@@ -6,7 +6,7 @@ import contextlib
 import dis
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,9 +16,17 @@ from autofix.deadline import OutOfTime, check_time, time_limit
 from autofix.errors import shortage
 from autofix.frames import is_model_code
 from autofix.inputs.sample import Sample
+from autofix.objects.registry import is_object, outermost, paired
 from autofix.rebuild.state import Snapshot, reachable
 from autofix.running.cost import Cost, TooCostly
-from autofix.torch_private import TorchDispatchMode, leaving_vmap, tree_map_only, written_arguments
+from autofix.torch_private import (
+    TorchDispatchMode,
+    leaving_vmap,
+    tree_leaves,
+    tree_map,
+    tree_map_only,
+    written_arguments,
+)
 
 
 class ParameterGuard(TorchDispatchMode):
@@ -50,6 +58,8 @@ class Outcome:
     error: BaseException | None = None
     cost: Cost = Cost()
     """If it was metered."""
+    consumes: bool = False
+    """Whether it changed an input object and returned it. `inputs` then has that object as it was given."""
 
     @property
     def is_unknown(self) -> bool:
@@ -95,12 +105,14 @@ class Runner:
     def __call__(self, sample: Sample, around: contextlib.AbstractContextManager[Any] | None = None) -> Outcome:
         check_time()
         inputs = sample.to(self.device).fresh()
+        given = inputs.with_leaves(inputs.leaves) if outermost((inputs.args, inputs.kwargs)) else None
         try:
             with self.fresh_state(), torch.no_grad(), leaving_vmap():
                 with time_limit(self.seconds), around or contextlib.nullcontext():
                     result = self.function(*inputs.args, **inputs.kwargs)
+                restored = given and _with_returned_restored(inputs, given, result)
                 # The result may be a buffer, which the next call would write to.
-                return Outcome(self._detached(result), inputs)
+                return Outcome(self._detached(result), restored or replace(inputs), consumes=bool(restored))
         except (Exception, TooCostly) as error:
             return Outcome(error=error)
 
@@ -121,3 +133,16 @@ class Runner:
             finally:
                 self.changed = self._snapshot.restore() if self._snapshot else []
                 self.has_written |= bool(self.changed)
+
+
+def _with_returned_restored(inputs: Sample, given: Sample, result: Any) -> Sample | None:
+    """Return the inputs with each object as it was given, if the call changed it and all that is new came back."""
+    after, before = ((each.args, each.kwargs) for each in (inputs, given))
+    returned, earlier = {*map(id, tree_leaves(result))}, dict(zip(map(id, outermost(after)), outermost(before)))
+    consumed = {}
+    for changed, _ in paired(after, result):
+        new = {*map(id, tree_leaves(changed))} - {*map(id, tree_leaves(earlier[id(changed)]))}
+        if new and new <= returned:
+            consumed[id(changed)] = earlier[id(changed)]
+    args, kwargs = tree_map(lambda each: consumed.get(id(each), each), after, is_leaf=is_object)
+    return replace(inputs, args=args, kwargs=kwargs) if consumed else None

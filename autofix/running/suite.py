@@ -24,6 +24,7 @@ from autofix.inputs.shapes import Symbol, read_shapes
 from autofix.inputs.space import InputSpace
 from autofix.job import Job
 from autofix.limits import check_sources
+from autofix.objects.registry import Registration
 from autofix.rebuild.calls import CallGraph
 from autofix.running.compare import flatten
 from autofix.running.cost import Cost, Estimator, Meter
@@ -66,6 +67,8 @@ class Suite:
         self.calls, self.constants = CallGraph(), Constants()
         self.globals: dict[str, dict[str, Any]] = {}
         """The live globals of each file whose code ran."""
+        self.objects: list[Registration] = []
+        """The classes of the objects that the model takes and returns."""
         self.cases: list[Case] = []
         self.rejected: list[Case] = []
         """Inputs that the original's own `raise` or `assert` turns away."""

@@ -16,7 +16,7 @@ from autofix.call_stack import with_room
 from autofix.deadline import OutOfTime, time_limit
 from autofix.diagnose.export import quiet
 from autofix.errors import InputError, Unfinished, naming_shortages, raise_shortage
-from autofix.inputs.shapes import plain_spec, spec_with
+from autofix.inputs.shapes import spec_with
 from autofix.job import Job
 from autofix.limits import check_sources, check_unrolling, require_source
 from autofix.outputs import with_selection
@@ -28,6 +28,7 @@ from autofix.running.suite import Suite
 from autofix.search.attempt import Attempt, Examiner, Finding
 from autofix.search.engine import Ending, Engine
 from autofix.search.forcing import force_unreached
+from autofix.search.objects import first_run, with_registrations
 from autofix.search.padded import PaddingStage
 from autofix.search.verdict import describe_state, late_report, repair_report
 from autofix.source.patchset import PatchSet
@@ -35,6 +36,7 @@ from autofix.targets import target_of
 from autofix.targets.base import Deployed
 from autofix.torch_private import forget_control_flow
 from autofix.verification.devices import without_tf32
+from autofix.verification.feedback import check_feedback
 from autofix.verification.state import State, check_state
 
 SMALL_OPERATION_SECONDS = 1e-4
@@ -102,7 +104,7 @@ def prepare(job: Job, other: nn.Module | None = None) -> Suite:
     chosen_patterns(job.select, job.ignore)
     job = replace(job, module=with_selection(job.module, job.outputs))
     progress.stage("running the original")
-    reference, spec = Reference.of(job), job.dynamic_shapes
+    reference, spec, objects = first_run(job)
     check_unrolling(reference.cost.operations)
     if reference.cost.seconds < SMALL_OPERATION_SECONDS * reference.cost.operations:
         torch.set_num_threads(1)  # waking threads costs more than such operations do
@@ -111,7 +113,6 @@ def prepare(job: Job, other: nn.Module | None = None) -> Suite:
     if isinstance(spec, str):
         example = with_batch_of_two(reference)
     else:
-        spec = plain_spec(job.module, job.args, job.kwargs, spec)
         example = fitted_to(reference, spec, target.keeps_size_one)
     if example is not reference.example:
         reference = Reference(job.module, example, job.home)
@@ -120,6 +121,7 @@ def prepare(job: Job, other: nn.Module | None = None) -> Suite:
         axes = variable_axes(reference, example)
         spec = spec_with(job.module, example, axes) if axes else None
     suite = Suite(job, reference, spec, other)
+    suite.objects = objects
     check_sources(suite.calls.executed)
     return suite
 
@@ -141,10 +143,8 @@ def run_repair(
     with running(job, lambda: engine and engine.furthest):
         suite = suite or prepare(job)
         suite.target, ending = target_of(job), None
-        examiner, starts = (
-            Examiner(job, suite),
-            [earlier.inherited_by(suite) if earlier else Attempt(PatchSet(), suite.spec)],
-        )
+        start = earlier.inherited_by(suite) if earlier else Attempt(PatchSet(), suite.spec)
+        examiner, starts = Examiner(job, suite), [with_registrations(start, suite.objects, type(job.module))]
         if held and held.finding.program:
             examiner = Examiner(job, suite, (held.attempt, held.finding.program))
             # The fixes for the other target may not suit this one, and the search then starts again without them.
@@ -170,12 +170,15 @@ def _finished(job: Job, suite: Suite, engine: Engine, ending: Ending, always_gen
         padding = stage.run(always_generates)
         ending = Ending(padding.patched or ending.attempt, padding.finding)
         build = functools.partial(stage.build, padding.code, padding.patched)
-    state = State()
+    state, notes = State(), list[str]()
     if program := ending.finding.program if ending.finding.holds else None:
         state = check_state(job, suite, ending.attempt.patches, lambda: program.adapt(build()), program)
-        ending = Ending(ending.attempt, Finding([state.problem])) if state.problem else ending
+        notes, problem = check_feedback(job, suite, program.run)
+        if problem := state.problem or problem:
+            ending = Ending(ending.attempt, Finding([problem]))
     report = repair_report(job, suite, engine, ending, padding)
     describe_state(report, job, state)
+    report.notes += notes if ending.finding.holds else []
     allowed = bool(report) or (report.verdict == "inconclusive" and job.allow_inconclusive)
     generated = (padding.files, padding.patched is None, padding.buckets) if padding else ()
     return Result(report, build() if allowed else None, ending, suite, *generated)

@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from autofix import progress
 from autofix.diagnose.export import Program
 from autofix.inputs.sample import Sample, Trait, describe
+from autofix.objects.registry import outermost
 from autofix.running.compare import Comparison, Difference, Noise, flatten, no_noise
 from autofix.running.reference import Reference
 from autofix.running.runner import Outcome, Runner
@@ -99,6 +100,9 @@ class Verifier:
             if effects and isinstance(expected, torch.Tensor) and not found:
                 place = f"input {self._names[index]}, after the call,"
                 found = self.comparison.difference(after, expected, _at(noise, f"[1][{index}]"), place)
+        if effects and not found:
+            held = (outermost((each.args, each.kwargs)) for each in (got.inputs, want.inputs))
+            found = self.comparison.difference(*held, no_noise, "after the call, the input objects")
         if not found and self.comparison.unjudged:
             self.unjudged.add(sample)
         elif not found:

@@ -1,0 +1,1 @@
+"""Objects in inputs and results, as pytree nodes."""
