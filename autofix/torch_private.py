@@ -11,7 +11,7 @@ import re
 import sys
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
@@ -272,6 +272,14 @@ def leaving_vmap() -> Iterator[None]:
         torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
 
 
+def python_source(scripted: Any, names: Mapping[str, Any]) -> Any:
+    """Return the function that `torch.jit.script` compiled, or the class among `names`, or None."""
+    if not isinstance(scripted, torch.jit.RecursiveScriptModule):
+        return getattr(scripted, "_torchdynamo_inline", None)
+    found = names.get(scripted.original_name)
+    return found if getattr(found, "__module__", "?").strip("_") in scripted._c.qualified_name + ".main" else None
+
+
 def named_backend(name: str) -> Callable[..., Any]:
     return importlib.import_module("torch._dynamo").lookup_backend(name)
 
@@ -370,6 +378,10 @@ class ExportWatch:
 
         with (
             leaving_vmap(),
+            # Dynamo switches this off for the whole process, which would hide it from later exports.
+            mock.patch.object(
+                torch.distributions.Distribution, "_validate_args", torch.distributions.Distribution._validate_args
+            ),
             mock.patch.object(symbolic_shapes.ShapeEnv, "_log_guard", record),
             mock.patch.object(symbolic_shapes.ShapeEnv, "_make_data_dependent_error", record_undecided),
             mock.patch.object(torch.SymInt, "__mod__", record_remainder),
@@ -445,6 +457,8 @@ class Cause(enum.Enum):
     """An operator fails on Dynamo's fake tensors, as `.item()` of a view may in a loop body."""
     PENDING_UNBACKED = enum.auto()
     """An operator makes an unbacked size that none of its results has."""
+    UNTRACED = enum.auto()
+    """The model makes a tensor without an operator that export sees, as `.data` and autograd do."""
     REJECTED = enum.auto()
     """The target, or the padding pass, does not take an operator."""
     DIVERGES = enum.auto()
@@ -464,6 +478,8 @@ _PHRASES = (
     ("input mutation", Cause.EFFECT),
     ("side effect", Cause.EFFECT),
     ("aliasing", Cause.ALIASING),
+    ("found a fake tensor in the exported program constant", Cause.UNTRACED),
+    ("elem.device.type must be 'meta'", Cause.UNTRACED),
     ("fake tensor", Cause.FAKE_CALL),
 )
 """torch raises these as the same few classes, so only the text tells them apart. The first match counts."""

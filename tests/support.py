@@ -18,6 +18,7 @@ from autofix.search.session import contained
 ROOT = Path(__file__).parents[1]
 HEADER = """\
 import collections
+import copy
 import functools
 import itertools
 import logging

@@ -65,7 +65,7 @@ def test_pattern_has_a_match_first_and_a_near_miss(pattern):
     assert "\n\nWhy it is right: " in pattern.explanation
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("patterns/*/runtime.py")), ids=lambda path: path.parent.name)
+@pytest.mark.parametrize("path", sorted(ROOT.glob("patterns/*/runtime*.py")), ids=lambda path: path.parent.name)
 def test_helpers_need_only_torch_and_each_other(path):
     for node in ast.parse(path.read_text()).body:
         if isinstance(node, ast.Import | ast.ImportFrom):

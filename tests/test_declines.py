@@ -223,6 +223,17 @@ ROWS = [
     """),
 
     # libraries
+    Row("inner-gradient", "where to start recording", FIXED, """
+        with torch.enable_grad():
+            return torch.autograd.grad(self.linear(x).tanh().sum(), self.linear.weight)
+    """),
+    Row("scripted-call", "does not compile from its own Python", X, "return self.pool(x.T)",
+        layers="pool=torch.jit.script(nn.MaxPool1d(1))"),
+    Row("complex-parts", "is a view of a complex tensor", FIXED, """
+        spectrum = torch.fft.fft(x)
+        spectrum[0].mul_(2)
+        return spectrum.real
+    """, target="onnx"),
     Row("numpy-to-torch", "no slice with a negative step", X, "return torch.from_numpy(x.numpy()[::-1] * 2)"),
     Row("numpy-to-torch", "has no entry in the table", X, "return torch.from_numpy(np.unwrap(x.numpy()))"),
     Row("recurrent-layers", "is a subclass with behaviour of its own", X, "return self.rnn(x)[0]",

@@ -49,6 +49,8 @@ CANARIES = [
     (Cause.STORED_CONSTANT, BRANCH.format("y * torch.tensor(0.5)")),
     (Cause.FAKE_CALL, BRANCH.format("y.view(-1, 2) @ y")),
     (Cause.PENDING_UNBACKED, WINDOW + LOOP.format("raised(y.clone(), i.clone().item())")),
+    (Cause.UNTRACED, "return x @ self.linear.weight.data"),
+    (Cause.UNTRACED, "return x + copy.copy(x)"),
     (Cause.UNKNOWN, "return x.numpy()"),
 ]
 

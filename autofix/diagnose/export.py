@@ -21,6 +21,7 @@ from autofix import progress, torch_private
 from autofix.diagnose.early_stop import EarlyStop, Stopped, turned_away
 from autofix.diagnose.guards import Guards
 from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
+from autofix.diagnose.untraced import at_its_source
 from autofix.diagnose.untried import aim_at_guards
 from autofix.errors import InputError, raise_shortage
 from autofix.frames import is_model_code
@@ -178,7 +179,8 @@ def export(
             return export(build, example, spec, job, target, patches, suite, adapt, stops_at_guards, written)
     if stops_at_guards and cause_of(failure) is Cause.SIZE_GUARD:
         aim_at_guards(guards, suite, patches)  # a fix removes the guard, so it must hold where the guard does not
-    return _blamed(failure, guards, [case.sample for case in suite.cases], patches)
+    obstacle = _blamed(failure, guards, [case.sample for case in suite.cases], patches)
+    return at_its_source(obstacle, suite, patches) if obstacle.cause is Cause.UNTRACED else obstacle
 
 
 def _traced(

@@ -55,6 +55,7 @@ class Value:
     length: int | None = None
     items: tuple[Value, ...] = ()
     is_view: bool = field(default=False, compare=False)
+    is_sparse: bool = False
 
     @property
     def is_tensor(self) -> bool:
@@ -68,7 +69,8 @@ class Value:
 def summarise(value: Any, depth: int = 0) -> Value:
     if isinstance(value, torch.Tensor | numpy.ndarray):
         shape = None if getattr(value, "is_nested", False) else tuple(value.shape)
-        return Value(type(value), value.dtype, shape, is_view=isinstance(value, torch.Tensor) and is_view(value))
+        is_shared, is_sparse = isinstance(value, torch.Tensor) and is_view(value), getattr(value, "is_sparse", False)
+        return Value(type(value), value.dtype, shape, is_view=is_shared, is_sparse=is_sparse)
     if isinstance(value, list | tuple | range):
         items = tuple(summarise(item, depth + 1) for item in value[:ITEMS_KEPT]) if depth < 2 else ()
         return Value(type(value), length=len(value), items=items)

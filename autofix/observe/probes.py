@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import FrameType
 from typing import Any
 
 from torch import nn
@@ -54,6 +55,17 @@ def probed_module(
 
     builder = Builder(suite.reference.copy, suite.calls, patches, Instrumentation(frozenset(nodes), rewrite, probe))
     return builder.build()
+
+
+def record_calls(suite: Suite, patches: PatchSet) -> None:
+    """Add to the call graph the functions that run only once these patches apply."""
+    runner = suite.reference.runner(Builder(suite.reference.copy, suite.calls, patches).build())
+
+    def note(key: FunctionId, frame: FrameType) -> None:
+        suite.globals.setdefault(key.path, frame.f_globals)
+
+    for case in suite.observed:
+        runner(case.sample, suite.calls.recording(note, runner.held))
 
 
 class _Wrap(ast.NodeTransformer):

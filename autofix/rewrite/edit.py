@@ -75,6 +75,13 @@ class Edit:
     def remove(self, statement: ast.stmt) -> Edit:
         return self.replace_statements(statement, statement, "")
 
+    def remove_line(self, node: ast.expr) -> Edit:
+        """Remove the lines of an expression that stands alone on them, as a decorator does."""
+        self._splices.append(
+            (self.source.offset(node.lineno, 0), self.source.offset((node.end_lineno or 0) + 1, 0), "")
+        )
+        return self
+
     def insert_before(self, statement: ast.stmt, code: str) -> Edit:
         if code:
             start, indent = self.source.span(statement)[0], self.source.indent_of(statement.lineno)

@@ -12,7 +12,7 @@ from autofix.inputs.shapes import Linear, Refinement, Symbol
 from autofix.observe.coverage import Watched, find_rare_outcomes
 from autofix.observe.facts import ITEMS_KEPT, Value, record
 from autofix.observe.operations import Arithmetic, Raising
-from autofix.observe.probes import forced, probed, probed_module
+from autofix.observe.probes import forced, probed, probed_module, record_calls
 from autofix.padding.graphs import CannotPad, is_dynamic, operator_name, shape_of
 from autofix.padding.needs import Mask, masks_for
 from autofix.rebuild.calls import CallGraph
@@ -30,6 +30,7 @@ from autofix.torch_private import (
     is_fake,
     is_python_test,
     is_unbacked,
+    python_source,
     symbolic,
     tree_leaves,
     with_symbolic_size,
@@ -81,8 +82,10 @@ __all__ = [
     "plainest_at",
     "probed",
     "probed_module",
+    "python_source",
     "raise_shortage",
     "record",
+    "record_calls",
     "runs_at",
     "shape_of",
     "size_code",

@@ -107,7 +107,8 @@ class Runner:
         inputs = sample.to(self.device).fresh()
         given = inputs.with_leaves(inputs.leaves) if outermost((inputs.args, inputs.kwargs)) else None
         try:
-            with self.fresh_state(), torch.no_grad(), leaving_vmap():
+            # Unchecked, a sparse tensor with a drawn index that is out of range corrupts memory.
+            with self.fresh_state(), torch.no_grad(), leaving_vmap(), torch.sparse.check_sparse_tensor_invariants():
                 with time_limit(self.seconds), around or contextlib.nullcontext():
                     result = self.function(*inputs.args, **inputs.kwargs)
                 restored = given and _with_returned_restored(inputs, given, result)

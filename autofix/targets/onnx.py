@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
+import re
+import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,8 +16,15 @@ from torch.export import ExportedProgram
 
 from autofix import scratch
 from autofix.deadline import cancelled_by, check_time
+from autofix.errors import error_chain
 from autofix.targets.base import Deployed, Rejected, Target, all_nodes, operator_of, with_signature
+from autofix.torch_private import named_arguments, schema_of, surely_equal
 
+_STACK = "pkg.torch.onnx.stack_trace"
+_HAVE_OPTIONS = (
+    "copy", "angle", "signbit", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "avg_pool2d", "avg_pool3d",
+    "cross_entropy_loss", "scatter_reduce",
+)  # fmt: skip
 _ROUNDINGS = ("trunc", "floor", "ceil", "round", "sym_int")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
@@ -44,11 +53,15 @@ class Onnx(Target):
         for node in all_nodes(exported):
             if reason := _other_meaning(node):
                 raise Rejected(node, reason)
+        stacks: dict[str, str] = {}
         try:
             converted = convert()
+            stacks = {node.name: node.metadata_props.get(_STACK, "") for node in converted.model.graph.all_nodes()}
             session = session_for(functools.partial(_save, converted))
         except Exception as error:
-            raise self.rejection(error, lowered, exported) from None
+            rejected = self.rejection(error, lowered, exported)
+            rejected.node = _node_behind(error, stacks, exported) or rejected.node
+            raise rejected from None
         inputs = [spec.arg for spec in exported.graph_signature.input_specs if spec.kind.name == "USER_INPUT"]
 
         def run(leaves: list[Any]) -> Any:
@@ -63,9 +76,42 @@ class Onnx(Target):
         return f"the ONNX model in ONNX Runtime {onnxruntime.__version__} on the CPU"
 
 
+def _node_behind(error: Exception, stacks: dict[str, str], exported: ExportedProgram) -> torch.fx.Node | None:
+    """Return the node that the converter failed on, or one from the same line as the node that the runtime names."""
+    frames = (frame for link in error_chain(error) for frame, _ in traceback.walk_tb(link.__traceback__))
+    held = [each for frame in frames if isinstance(each := frame.f_locals.get("node"), torch.fx.Node)]
+    named = [stacks[name] for name in re.findall(r"node_\w+", str(error)) if stacks.get(name)]
+    alike = (node for node in all_nodes(exported) if node.meta.get("stack_trace") in named)
+    return next((node for node in held[::-1] if node.meta.get("stack_trace")), None) or next(alike, None)
+
+
+def _ignored_option(node: torch.fx.Node) -> str | None:
+    """Return what the converter leaves out of this node without a word."""
+    name = operator_of(node).rstrip("_")
+    if name not in _HAVE_OPTIONS or not schema_of(node.target):
+        return None
+    given = {key: _value(each) for key, each in named_arguments(node.target, node.args, dict(node.kwargs)).items()}
+    if name == "copy":
+        pairs = zip(given["self"].shape[::-1], given["src"].shape[::-1])
+        is_spread = any(surely_equal(source, 1) and not surely_equal(size, 1) for size, source in pairs)
+        return "the broadcast of `copy_`" if is_spread or given["src"].dim() < given["self"].dim() else None
+    if name == "angle":
+        return "the sign of `angle` on the negative axis" if given["self"].is_complex() else None
+    if name == "signbit":
+        return "the sign of -0.0" if given["self"].is_floating_point() else None
+    if name.startswith("adaptive"):
+        pairs = zip(given["self"].shape[::-1], given["output_size"][::-1])
+        is_dynamic = any(isinstance(size, torch.SymInt) and not surely_equal(count, 1) for size, count in pairs)
+        return "the dynamic windows of adaptive pooling" if is_dynamic else None
+    options = [key for key in ("divisor_override", "label_smoothing") if given.get(key)]
+    return "the mean of `scatter_reduce`" if given.get("reduce") == "mean" else f"`{options[0]}`" if options else None
+
+
 def _other_meaning(node: torch.fx.Node) -> str | None:
     """Return how the converted node would differ from torch's, on values too rare for the fuzzer to be relied on."""
     name = operator_of(node)
+    if option := _ignored_option(node):
+        return f"the ONNX converter drops {option}"
     if name in _ROUNDINGS and (_is_inexact(node.args[0]) or _scales_doubles(node.args[0])):
         return "ONNX computes Python floats in float32, which may round to another integer"
     if name in ("atan2", "arctan2"):
@@ -121,7 +167,7 @@ def _save(converted: Any, path: Path, **options: bool) -> None:
     """torch puts the weights in a second file if one cannot hold them."""
     for graph in (converted.model.graph, *converted.model.functions.values()):
         for node in graph.all_nodes():
-            node.metadata_props.pop("pkg.torch.onnx.stack_trace", None)
+            node.metadata_props.pop(_STACK, None)
     converted.save(path, external_data=False, **options)
 
 

@@ -32,9 +32,10 @@ class PortableOperands(Pattern):
     """An operand that a back end cannot take is given in a form that it can, with the same value.
 
     A divisor and the predicate of `torch.cond` become tensors, a negative index on a dynamic axis counts from the
-    front through `narrow`, and a number assigned through a mask uses `masked_fill_`. Python floats on their way to an
-    integer or a comparison are computed as float64 tensors, where ONNX would use float32. `atan2`, and `//` and `%` by
-    a fraction, are spelled out, since ONNX gives them another meaning.
+    front through `narrow`, and a number assigned through a mask uses `masked_fill_`. The source of a `copy_` is
+    expanded to its shape. Python floats on their way to an integer or a comparison are computed as float64 tensors,
+    where ONNX would use float32. `atan2`, and `//` and `%` by a fraction, are spelled out, since ONNX gives them
+    another meaning.
 
     Why it is right: each form denotes the same value, with the same dtype.
     """
@@ -101,7 +102,7 @@ class PortableOperands(Pattern):
                 code = f"{site.atom(owner)}.masked_fill_({flags}, {site.code(value)})"
                 edit = site.edit("the assignment through a mask becomes `masked_fill_`")
                 yield edit.replace_statements(site.statement, site.statement, code)
-        for form in (_divisor, _index, _predicate, _rounded_float, _compared_float, _exact_operator):
+        for form in (_divisor, _index, _predicate, _rounded_float, _compared_float, _exact_operator, _copied):
             # All of the function's, since each iteration costs a build.
             nodes = sorted(
                 [*site.everywhere(ast.expr), *site.everywhere(ast.AugAssign)], key=lambda n: len(ast.dump(n))
@@ -226,3 +227,10 @@ def _exact_operator(site: Site, node: Any) -> tuple[ast.expr, str] | None:
     ):
         return None
     return node, f"{site.helper(function)}({', '.join(map(site.code, operands))})"
+
+
+def _copied(site: Site, node: Any) -> tuple[ast.expr, str] | None:
+    call = site.operation(node, "copy_") if site.obstacle.operator.startswith("copy") else None
+    if not call or len(call.args) < 2:
+        return None
+    return node, f"{site.helper(runtime._copy)}({', '.join(map(site.code, call.args[:2]))})"

@@ -2,30 +2,24 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
-from typing import Any
 
-from autofix.analysis.names import argument
-from autofix.patterns.backends import runtime
+from autofix.patterns.backends.table import rows_for
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Kind, Pattern
 from autofix.rewrite.site import Site
 
-_FORMS: dict[str, Any] = {
-    "searchsorted": runtime._searchsorted,
-    "bucketize": runtime._bucketize,
-    "argsort": runtime._stable_argsort,
-    "sort": runtime._stable_sort,
-    "repeat_interleave": runtime._repeat_each,
-}
-
 
 class PortableOperators(Pattern):
-    """`searchsorted`, `bucketize`, sorting and `repeat_interleave` become comparisons where the back end lacks them.
+    """An operator that the back end lacks is spelled out in plainer ones under export.
 
-    Each value is compared with each entry, so the cost grows with the product of the two sizes. NaN sorts last and
-    ties keep their order, as before. Eager mode calls torch's own.
+    Searching and sorting become comparisons. `median`, `kthvalue` and `mode` use `topk` or counts, and `cummax` and
+    `cumprod` doubling steps. `inv`, `solve`, `slogdet`, `cholesky` and the triangular solvers use elimination, in a
+    loop above 8 rows. `istft` is a transposed convolution, and a convolution with a dynamic number of groups a matrix
+    product. It also covers `cdist`, `bincount`, the mean of `scatter_reduce`, `lgamma`, `hypot` and others. Eager mode
+    calls torch's own.
 
-    Why it is right: a place in sorted order is the count of entries that come before, which the comparisons give.
+    Why it is right: each form is the operator's definition, with its rules for NaN. Where several entries tie, torch
+    leaves open whose index `kthvalue` and `mode` give; the comparison with the original decides whether that matters.
     """
 
     name = "portable-operators"
@@ -79,24 +73,15 @@ class PortableOperators(Pattern):
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
-        replacements: dict[Any, str] = {}
-        for node in sorted(site.nearby(ast.Call), key=lambda node: len(ast.dump(node))):
-            if (call := site.operation(node, *_FORMS)) and _needs_its_form(site, call):
-                operands = [site.code(each, replacements) for each in call.args]
-                operands += [f"{each.arg}={site.code(each.value, replacements)}" for each in call.keywords]
-                replacements[node] = f"{site.helper(_FORMS[ast.unparse(call.func)])}({', '.join(operands)})"
-        if replacements:
-            name = ast.unparse(next(iter(replacements)).func)
-            edit = site.edit(f"`{name}` becomes a comparison under export")
-            edit.notes.append(f"`{name}` now compares each value with each entry, which can cost more than 2x")
-            for replaced, code in replacements.items():
-                edit.replace(replaced, code)
-            yield edit
-
-
-def _needs_its_form(site: Site, call: ast.Call) -> bool:
-    name = ast.unparse(call.func)
-    if name == "repeat_interleave":
-        repeats = argument(call, 1, "repeats")
-        return repeats is not None and site.facts.is_tensor(repeats)
-    return "sort" in site.obstacle.operator or "sort" not in name or argument(call, 99, "stable") is not None
+        calls = sorted(site.everywhere(ast.Call), key=lambda node: len(ast.dump(node)))
+        found = {node: each for node in calls for each in rows_for(site, node)}
+        nearby = [found[node][1] for node in site.nearby(ast.Call) if node in found]
+        named = [callee for callee in nearby if callee.__name__.rstrip("_") in site.obstacle.operator]
+        if not (blocked := named or nearby):
+            return
+        edit, new = site.edit(f"`{blocked[0].__name__}` is spelled out under export"), dict[ast.AST, str]()
+        for node, (row, callee, call) in found.items():
+            if callee in blocked:  # with its twins, since each would cost a build
+                new[node] = row.code(site, callee, call, new)
+                edit.notes += [f"`{callee.__name__}` now {row.cost}, which can cost more than 2x"] * bool(row.cost)
+        yield edit.replace_all(new)

@@ -78,3 +78,23 @@ def _remainder(values, divisor):
         return values % divisor
     rest = values.fmod(divisor)
     return torch.where(rest.sign() * divisor < 0, rest + divisor, rest)
+
+
+def _masked_select(input, mask):
+    """Return `torch.masked_select`, by indexing."""
+    input, mask = torch.broadcast_tensors(input, mask)
+    return input[mask]
+
+
+def _pdist(input, p=2):
+    """Return `pdist`; under export, from the differences of the pairs of rows."""
+    if not torch.compiler.is_exporting():
+        return torch.pdist(input, p)
+    rows = torch.arange(input.shape[0], device=input.device)
+    first, second = (rows[:, None] < rows).nonzero().unbind(1)
+    return torch.linalg.vector_norm(input[first] - input[second], p, dim=-1)
+
+
+def _copy(target, source):
+    """Return `target.copy_(source)`, with the broadcast spelled out."""
+    return target.copy_(source.expand_as(target))

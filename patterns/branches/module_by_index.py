@@ -3,10 +3,9 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from torch import nn
-
 from autofix.patterns.branches import runtime
 from autofix.patterns.branches.untaken import doubts_about
+from autofix.patterns.ragged.resolver import Resolver
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Kind, Pattern
 from autofix.rewrite.site import Site
@@ -15,7 +14,8 @@ from autofix.rewrite.site import Site
 class ModuleByIndex(Pattern):
     """A submodule picked by a tensor value, `heads[i](x)`, becomes all of them and a gather under export.
 
-    They must return tensors of one shape. The exported program pays for every submodule; eager mode runs only the one.
+    They may stand in a list or a dict, also under names made from the value, as in `heads[f"task_{i}"]`. They must
+    return tensors of one shape. The exported program pays for every submodule; eager mode runs only the one.
 
     Why it is right: the gather keeps the result of the submodule that was picked. If one of them holds an operator that
     may raise on values, such as a lookup, the verdict is `inconclusive`.
@@ -37,6 +37,15 @@ class ModuleByIndex(Pattern):
         Example(
             """
             def forward(self, x):
+                head = self.heads[f"task{x[0, :2].argmax().item() + 9:02}"]
+                return head(x)
+            """,
+            "torch.randn(5, 4)",
+            layers="heads=nn.ModuleDict({name: nn.Linear(4, 2) for name in ('task10', 'task9', 'task09', 'other')})",
+        ),
+        Example(
+            """
+            def forward(self, x):
                 return self.heads[x.sum(0)[:3].argmax()](x)
             """,
             "torch.randn(5, 4)",
@@ -50,15 +59,66 @@ class ModuleByIndex(Pattern):
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
-        for call in site.nearby(ast.Call):
-            match call.func:
-                case ast.Subscript(table, index) if site.facts.is_a(table, nn.ModuleList | nn.Sequential):
-                    if site.facts.is_tensor(call) and not site.facts.is_static(index):
-                        edit = site.edit(f"all of `{ast.unparse(table)}` run under export, and one result is kept")
-                        edit.notes.append(f"the exported program pays for all of `{ast.unparse(table)}`")
-                        options = range(site.facts.values(table)[0].length or len(site.facts.constant(table)))
-                        edit.doubts += doubts_about(
-                            site, index, options, range(call.lineno, (call.end_lineno or 0) + 1)
-                        )
-                        helper = site.helper(runtime._picked)
-                        yield edit.replace(call.func, f"{helper}({site.code(table)}, {site.code(index)})")
+        for node in site.nearby(ast.Subscript):
+            if not site.facts.always(node, lambda value: value.plain is not None and callable(value.plain)):
+                continue
+            table, key, resolver = node.value, node.slice, Resolver(site, site.statement)
+            modules = site.run(f"table = {site.atom(table)}", site.scopes(site.statement)[0])["table"]
+            is_keyed, code = hasattr(modules, "keys"), site.code(table)
+            if site.facts.is_integral(key) and not site.facts.is_static(key):
+                options, operands = modules if is_keyed else range(len(modules)), [code, site.code(key)]
+            elif is_keyed and (found := _made_from_a_number(resolver, key)):
+                options, operands = modules, [code, resolver.code(found[0]), f'"{found[1]}"']
+            elif isinstance(key, ast.Subscript) and site.facts.is_a(key.value, list | tuple):
+                name = site.fresh("name")
+                options, operands = modules, [f"[{code}[{name}] for {name} in {site.code(key.value)}]"]
+                operands.append(site.code(key.slice))
+            else:
+                continue
+            if any(resolver.snapshots()):
+                continue
+            edit = site.edit(f"all of `{ast.unparse(table)}` run under export, and one result is kept")
+            edit.notes.append(f"the exported program pays for all of `{ast.unparse(table)}`")
+            call = site.parents[node]
+            last = call if isinstance(call, ast.Call) and call.func is node else site.function
+            edit.doubts += doubts_about(site, key, options, range(node.lineno, (last.end_lineno or 0) + 1))
+            helper = site.helper(runtime._picked, *["keys"] * is_keyed, "name is set")
+            yield edit.replace(node, f"{helper}({', '.join(operands)})")
+
+
+def _made_from_a_number(resolver: Resolver, key: ast.expr) -> tuple[ast.expr, str] | None:
+    """Return the one value from which a string is formatted, and the template that `str.format` takes for it."""
+    site, fields = resolver.site, list[ast.expr]()
+
+    def field(value: ast.expr, spec: str = "") -> str:
+        fields.append(value)
+        return f"{{:{spec}}}" if spec else "{}"
+
+    def template(node: ast.expr) -> str | None:
+        match node:
+            case ast.Constant(str(text)) if not {*text} & {*'{}"\\'}:
+                return text
+            case ast.JoinedStr(parts):
+                return None if None in (texts := [*map(template, parts)]) else "".join(map(str, texts))
+            case ast.BinOp(left, ast.Add(), right):
+                return template(ast.JoinedStr([left, right]))
+            case ast.FormattedValue(value, -1, None):
+                return field(value)
+            case ast.FormattedValue(value, -1, ast.JoinedStr([ast.Constant(str(spec))])) if _is_decimal(spec):
+                return field(value, spec)
+            case ast.Call(_, [value], []) if site.calls(node, str):
+                return field(value)
+            case ast.Call(ast.Attribute(ast.Constant(str(text)), "format"), [value], []) if "{}" in text:
+                return text.replace("{}", field(value))
+            case ast.BinOp(ast.Constant(str(text)), ast.Mod(), value) if "%d" in text:
+                return text.replace("%d", field(value))
+            case ast.Name() if isinstance(found := resolver.definition(node), ast.Assign):
+                return template(found.value)
+        return None
+
+    text = template(key)
+    return (fields[0], text) if text and len(fields) == 1 else None
+
+
+def _is_decimal(spec: str) -> bool:
+    return f"0{spec}".removesuffix("d").isdigit()

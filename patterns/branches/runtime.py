@@ -138,9 +138,30 @@ def _taken_as(outcome, test):
     return not is_known(torch.sym_not(test)) if outcome else is_known(test)
 
 
-def _picked(modules, index):
-    """`modules[index]`. Under export, a function that runs them all and keeps that one's result."""
+def _checked_as(outcome, test):
+    """Return the test; under export `outcome`, with a check that it is so."""
     if not torch.compiler.is_exporting():
-        return modules[index]
+        return test
+    torch._check(torch.as_tensor(test).long().item() == int(outcome))
+    return outcome
+
+
+def _picked(modules, index, name=None):
+    """Return `modules[index]`. Under export, a function that runs them all and keeps that one's result.
+
+    With `name`, the key is `name.format(index)`.
+    """
+    if not torch.compiler.is_exporting():
+        return modules[index if name is None else name.format(index)]
     place = index if isinstance(index, torch.Tensor) else torch.scalar_tensor(index, dtype=torch.long)
+    if NEEDS.keys and hasattr(modules, "keys"):
+        if name is None:
+            numbered = dict(modules)
+        else:
+            parts = [key[start:end] for key in modules for end in range(len(key) + 1) for start in range(end)]
+            numbers = sorted({int(part) for part in parts if part.removeprefix("-").isdigit()})
+            numbered = {each: modules[name.format(each)] for each in numbers if name.format(each) in modules}
+        is_key = torch.stack([place == number for number in numbered]).long()
+        torch._check(is_key.sum().item() > 0)
+        modules, place = numbered.values(), is_key.argmax()
     return lambda *args, **kwargs: torch.stack([module(*args, **kwargs) for module in modules])[place.reshape(1)][0]

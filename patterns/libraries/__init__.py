@@ -1,1 +1,1 @@
-"""Calls that export cannot follow with dynamic sizes: numpy and recurrent layers."""
+"""Calls that export cannot follow: numpy, recurrent layers, autograd, TorchScript and others."""

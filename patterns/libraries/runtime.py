@@ -101,3 +101,46 @@ def _pad_packed(sequence, batch_first=False, padding_value=0.0, total_length=Non
     is_padding = (time[:, None] >= lengths.to(values.device))[(..., *[None] * (values.dim() - 2))]
     padded = values.index_select(0, time.clamp(max=values.shape[0] - 1)).masked_fill(is_padding, padding_value)
     return padded.transpose(0, int(batch_first)), lengths.cpu()
+
+
+def _with_autograd(function, *inputs):
+    """Call a function that differentiates. Export does not see what autograd runs, so it is given a recording."""
+    if not torch.compiler.is_exporting():
+        return function(*inputs)
+    tracing = torch.fx.experimental.proxy_tensor
+    with tracing.disable_proxy_modes_tracing():
+        recording = tracing.make_fx(function)(*inputs)
+    return recording(*inputs)
+
+
+def _unscripted(function):
+    """Return the Python that a function was compiled from, if `torch.jit.script` has compiled it."""
+    return function._torchdynamo_inline if isinstance(function, torch.jit.ScriptFunction) else function
+
+
+def _sparse_matrix(indices, values, size, *, dtype=None, device=None, **options):
+    """Return `torch.sparse_coo_tensor`; under export, its entries."""
+    if not torch.compiler.is_exporting():
+        return torch.sparse_coo_tensor(indices, values, size, dtype=dtype, device=device, **options)
+    rows, columns = indices.to(device, torch.long)
+    return {"rows": rows, "columns": columns, "values": values.to(device, dtype), "size": size}
+
+
+def _sparse_product(matrix, dense):
+    """Return `matrix @ dense` for the result of `_sparse_matrix`."""
+    if not isinstance(matrix, dict):
+        return torch.sparse.mm(matrix, dense) if dense.dim() == 2 else matrix @ dense
+    spread = (slice(None), *[None] * (dense.dim() - 1))
+    terms = matrix["values"][spread] * dense.index_select(0, matrix["columns"])
+    total = terms.new_zeros(matrix["size"][0], *dense.shape[1:])
+    return total.scatter_add(0, matrix["rows"][spread].expand_as(terms), terms)
+
+
+def _sparse_method(matrix, name):
+    """Call `t`, `coalesce` or `to_dense` on the result of `_sparse_matrix`."""
+    if not isinstance(matrix, dict):
+        return getattr(matrix, name)()
+    rows, columns, values, (height, width) = matrix.values()
+    if name == "to_dense":
+        return values.new_zeros(height * width).scatter_add(0, rows * width + columns, values).view(height, width)
+    return {"rows": columns, "columns": rows, "values": values, "size": (width, height)} if name == "t" else matrix

@@ -27,7 +27,7 @@ class DynamicPooling(Pattern):
 
     name = "dynamic-pooling"
     rank = 156
-    kinds = (Kind.GUARD, Kind.DATA)
+    kinds = (Kind.GUARD, Kind.DATA, Kind.TARGET)
     examples = (
         Example(
             """
@@ -78,6 +78,9 @@ def _form(site: Site, call: ast.Call) -> tuple[str, str] | None:
     """The helper, and what it takes before the call's own arguments."""
     if any(_holds_pooling(value.plain) for value in site.facts.values(call.func)):
         return site.helper(runtime._pooled), f"{site.code(call.func)}, "
+    mode, size = argument(call, 3, "mode"), argument(call, 1, "size")
+    if site.calls(call, functional.interpolate) and mode and size and site.facts.constant(mode) == "area":
+        return site.helper(runtime._area), ""
     for kind, rank in _KINDS:
         if site.calls(call, getattr(functional, name := f"adaptive_{kind}_pool{rank}d")):
             return site.helper(runtime._adaptive_pool), f'"{name}", '

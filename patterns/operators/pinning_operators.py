@@ -29,10 +29,13 @@ _FORMS: dict[Any, Any] = {
     torch.fft.fftfreq: operators._fftfreq,
     torch.nn.functional.affine_grid: operators._affine_grid,
     torch.cdist: operators._cdist,
+    torch.linalg.multi_dot: operators._multi_dot,
+    torch.cov: operators._cov,
     torch.unravel_index: operators._unravel_index,
 }
-_METHODS = {
+_METHODS: dict[str, Any] = {
     "fill_diagonal_": operators._fill_diagonal_,
+    "take_along_dim": runtime._take_along_dim,
     "roll": operators._roll,
     "diff": operators._diff,
     "chunk": operators._chunk,
@@ -44,7 +47,7 @@ class PinningOperators(Pattern):
     """`linspace`, `one_hot`, `as_tensor` and others that pin their sizes are spelled out under export.
 
     That also covers the window functions, `logspace`, `fftfreq`, `triu_indices`, `combinations`, `take_along_dim`,
-    `unravel_index`, `affine_grid`, `cdist`, `fill_diagonal_`, `roll`, `diff`, `chunk` and
+    `unravel_index`, `affine_grid`, `cdist`, `cov`, `multi_dot`, `fill_diagonal_`, `roll`, `diff`, `chunk` and
     `tensor_split`. Eager mode calls torch's own.
 
     Why it is right: each form is the operator's documented formula, written with operators that keep a size symbolic.

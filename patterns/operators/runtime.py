@@ -122,6 +122,24 @@ def _cdist(x1, x2, p=2.0, compute_mode="use_mm_for_euclid_dist_if_necessary"):
     return torch.where(torch.full((), is_large, dtype=torch.bool, device=x1.device), by_product, direct())
 
 
+def _multi_dot(tensors):
+    """Return `multi_dot`; under export from left to right, since the best order depends on the sizes."""
+    if not torch.compiler.is_exporting():
+        return torch.linalg.multi_dot(tensors)
+    product = tensors[0]
+    for factor in tensors[1:]:
+        product = product @ factor
+    return product
+
+
+def _cov(input, *, correction=1):
+    """Return `torch.cov` for dynamic sizes."""
+    if not torch.compiler.is_exporting():
+        return torch.cov(input, correction=correction)
+    centred = input - input.mean(-1, keepdim=True)
+    return torch.inner(centred, centred) / torch.sym_max(input.shape[-1] - correction, 0)
+
+
 def _unravel_index(indices, shape):
     """`torch.unravel_index` for dynamic sizes."""
     if not torch.compiler.is_exporting():
@@ -240,6 +258,11 @@ def _adaptive_pool(name, input, output_size):
             else:
                 input = (torch.where(inside, values, 0).sum(-1) / inside.sum(-1)).movedim(-1, axis)
     return input
+
+
+def _area(input, size, **options):
+    """Return `interpolate` in area mode, which is adaptive pooling."""
+    return _adaptive_pool(f"adaptive_avg_pool{input.dim() - 2}d", input, size)
 
 
 def _pooled(layer, input):

@@ -1,0 +1,117 @@
+"""Order statistics and running reductions, for back ends that lack them. They may use nothing but torch."""
+
+# mypy: ignore-errors
+import torch
+
+
+def _ranked(input, ranks, dim):
+    """Return the values and places of the entries at these ranks along `dim`. NaN ranks last."""
+    is_missing = input != input
+    keys = input.masked_fill(is_missing, torch.inf) if input.is_floating_point() else input
+    places = keys.topk(input.shape[dim], dim, largest=False).indices.gather(dim, ranks)
+    values = keys.gather(dim, places)
+    if input.is_floating_point():
+        values = values.masked_fill(ranks >= (~is_missing).long().sum(dim, keepdim=True), torch.nan)
+    return values, places
+
+
+def _entry_at(kind, input, rank, dim, keepdim):
+    """Return the entry at one rank as torch's result of this kind."""
+    value, place = _ranked(input, rank, dim)
+    is_it = (input == value) | ((input != input) & (value != value))  # infinity and NaN had the same key
+    place = torch.where(is_it.gather(dim, place), place, is_it.float().argmax(dim, keepdim=True))
+    return kind((value, place) if keepdim else (value.squeeze(dim), place.squeeze(dim)))
+
+
+def _kthvalue(input, k, dim=-1, keepdim=False):
+    """Return `torch.kthvalue`, through `topk` under export."""
+    if not torch.compiler.is_exporting():
+        return torch.kthvalue(input, k, dim, keepdim)
+    rank = torch.zeros_like(input.narrow(dim, 0, 1), dtype=torch.long) + (k - 1)
+    return _entry_at(torch.return_types.kthvalue, input, rank, dim, keepdim)
+
+
+def _median(function, input, dim=None, keepdim=False):
+    """Return `torch.median` or `torch.nanmedian`, through `topk` under export."""
+    if not torch.compiler.is_exporting():
+        return function(input) if dim is None else function(input, dim, keepdim)
+    values, axis = (input.flatten(), 0) if dim is None else (input, dim)
+    count = (values == values).long().sum(axis, keepdim=True)
+    middle = (count.masked_fill(count == 0, values.shape[axis]) - 1).clamp(min=0) // 2
+    rank = middle if function is torch.nanmedian else torch.where(count < values.shape[axis], count, middle)
+    if dim is None:
+        spare = [values.new_full((1,), torch.nan)] if input.is_floating_point() else []  # the median of nothing
+        return _ranked(torch.cat([values, *spare]), rank, 0)[0][0]
+    return _entry_at(getattr(torch.return_types, function.__name__), input, rank, dim, keepdim)
+
+
+def _mode(input, dim=-1, keepdim=False):
+    """Return `torch.mode` of integers; under export, by comparing each pair of entries."""
+    if not torch.compiler.is_exporting():
+        return torch.mode(input, dim, keepdim)
+    values = input.movedim(dim, -1).long()
+    counts = (values[..., None] == values[..., None, :]).long().sum(-1)
+    value = torch.where(counts == counts.amax(-1, True), values, values.amax(-1, True)).amin(-1, True)
+    place = ((values == value) * torch.arange(values.shape[-1], device=input.device)).amax(-1, True)
+    found = [each.movedim(-1, dim) if keepdim else each[..., 0] for each in (value.to(input.dtype), place)]
+    return torch.return_types.mode(found)
+
+
+def _running(combine, input, dim):
+    """Combine each entry with all before it along `dim`, in steps that double."""
+    values, places = input.movedim(dim, -1), torch.arange(input.shape[dim], device=input.device)
+    for shift in [2**step for step in range(32)]:
+        if torch.fx.experimental.symbolic_shapes.statically_known_true(input.shape[dim] <= shift):
+            break
+        earlier = values.index_select(-1, (places - shift).clamp(min=0))
+        values = torch.where(places >= shift, combine(earlier, values), values)
+    return values.movedim(-1, dim)
+
+
+def _cumprod(input, dim, *, dtype=None):
+    """Return `torch.cumprod`, by repeated doubling under export."""
+    if not torch.compiler.is_exporting():
+        return torch.cumprod(input, dim, dtype=dtype)
+    dtype = dtype or (input.dtype if input.is_floating_point() else torch.long)
+    wide = torch.float64 if dtype.is_floating_point else dtype  # as torch's kernel, and no early part overflows
+    return _running(torch.mul, input.to(dtype).to(wide), dim).to(dtype)
+
+
+def _running_extreme(function, input, dim):
+    """Return `torch.cummax` or `torch.cummin`, by repeated doubling under export."""
+    if not torch.compiler.is_exporting():
+        return function(input, dim)
+    values = input.movedim(dim, -1)
+
+    def better(earlier, later):
+        old, new = values.gather(-1, earlier), values.gather(-1, later)
+        return torch.where((new >= old if function is torch.cummax else new <= old) | (new != new), later, earlier)
+
+    places = torch.arange(values.shape[-1], device=input.device).expand_as(values)
+    places = _running(better, places, -1).movedim(-1, dim)
+    return getattr(torch.return_types, function.__name__)((input.gather(dim, places), places))
+
+
+def _unique_consecutive(input, return_inverse=False, return_counts=False):
+    """Return `torch.unique_consecutive`; under export, from the places where the value changes."""
+    if not torch.compiler.is_exporting():
+        return torch.unique_consecutive(input, return_inverse, return_counts)
+    values, places = input.flatten(), torch.arange(input.numel(), device=input.device)
+    is_first = (values != values[(places - 1).clamp(min=0)]) | (places == 0)
+    found, runs = values[is_first], is_first.long().cumsum(0) - 1
+    extras = [runs.view(input.shape)] if return_inverse else []
+    extras += [runs.new_zeros(found.shape[0]).scatter_add(0, runs, torch.ones_like(runs))] if return_counts else []
+    return (found, *extras) if extras else found
+
+
+def _bincount(input, weights=None, minlength=0):
+    """Return `torch.bincount`, by `scatter_add` under export."""
+    if not torch.compiler.is_exporting():
+        return torch.bincount(input, weights, minlength)
+    length = torch.cat([input.long() + 1, input.new_full((1,), minlength, dtype=torch.long)]).max().item()
+    torch._check(length >= 0)
+    if weights is None:
+        weights = torch.ones_like(input, dtype=torch.long)
+    elif weights.dtype != torch.float32:
+        weights = weights.double()
+    return weights.new_zeros(length).scatter_add(0, input.long(), weights)

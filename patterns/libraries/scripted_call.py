@@ -1,0 +1,87 @@
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+import torch
+
+from autofix.patterns.libraries import runtime
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.site import Site
+from autofix.rewrite.toolkit import python_source, record_calls
+
+_SCRIPTED = torch.jit.ScriptModule | torch.jit.ScriptFunction
+
+
+class ScriptedCall(Pattern):
+    """A module or function that `torch.jit.script` compiled runs as the Python that it was compiled from.
+
+    The other patterns can then repair that code. The patch also drops the call of `torch.jit.script`, which must stand
+    in the same file. A scripted module that was loaded from a file, or traced, has no source to run.
+
+    Why it is right: TorchScript gives its subset of Python the meaning that Python does.
+    """
+
+    name = "scripted-call"
+    rank = 99
+    examples = (
+        Example(
+            """
+            def forward(self, x):
+                return self.limited(x)
+
+            @torch.jit.script
+            def limited(x):
+                return x / x.max() if x.max() > 1 else x
+            """,
+            "torch.randn(5, 4)",
+            "({0: n},)",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                return self.linear(x) if x.sum() > 0 else x
+            """,
+            "torch.randn(5, 4)",
+            matches=False,
+        ),
+    )
+    after = """
+        def forward(self, x):
+            return _unscripted(self.limited)(x)
+
+        def limited(x):
+            return _cond(x.max() > 1, lambda: x / x.max(), lambda: x)
+        """
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        for call in site.nearby(ast.Call):
+            if not site.facts.is_a(call.func, _SCRIPTED) or not site.frame.within(call) or not call.args:
+                continue
+            code = site.code(call.func)
+            source = python_source(site.run(f"callee = {code}", site.scopes(site.statement)[0])["callee"], site.globals)
+            edit = site.edit(f"`{code}` runs as Python, and not as TorchScript")
+            if source is None or not _drop_scripting(site, edit, source.__name__):
+                raise Decline(f"`{code}` is TorchScript that this file does not compile from its own Python")
+            if isinstance(source, type):
+                edit.replace(call.func, f"{source.__name__}.forward").insert_at(call.args[0], f"{code}, ")
+            else:
+                edit.replace(call.func, f"{site.helper(runtime._unscripted)}({code})")
+            record_calls(site.suite, edit.applied_to(site.patches))
+            yield edit
+
+
+def _drop_scripting(site: Site, edit: Edit, name: str) -> bool:
+    """Take out the file's uses of `torch.jit.script` on this class or function. Tell whether it had any."""
+
+    def scripting(tree: ast.Module) -> Iterator[ast.expr]:
+        for node in ast.walk(tree):
+            if isinstance(node, ast.FunctionDef) and node.name == name:
+                yield from (each for each in node.decorator_list if site.facts.resolve(each) is torch.jit.script)
+            elif isinstance(node, ast.Call) and node.args and site.facts.resolve(node.func) is torch.jit.script:
+                yield from [node] * (ast.unparse(getattr(node.args[0], "func", node.args[0])) == name)
+
+    for found in scripting(site.source.tree):
+        edit.replace(found, site.code(found.args[0])) if isinstance(found, ast.Call) else edit.remove_line(found)
+    return any(scripting(site.patches.patch(site.source.path).original.tree))
