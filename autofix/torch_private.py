@@ -209,14 +209,15 @@ def with_symbolic_size(example: int) -> Iterator[Any]:
         yield sizes.create_symintnode(symbol, hint=example)
 
 
-def trace_again(function: Callable[..., Any], traced: list[torch.Tensor]) -> torch.fx.Graph:
+def trace_again(function: Callable[..., Any], traced: list[torch.Tensor]) -> torch.fx.GraphModule:
     """The graph of a function of an exported program's own traced inputs, with their symbolic sizes."""
     mode = detect_fake_mode(traced)
     assert mode is not None and mode.shape_env is not None
     with mode, mode.shape_env.suppress_guards(), torch.no_grad():
         module = make_fx(function, pre_dispatch=True)(*traced)
-    module.graph.eliminate_dead_code()
-    return module.graph
+    for each in module.modules():
+        each.graph.eliminate_dead_code()
+    return module
 
 
 def static_stand_ins(layouts: Iterable[tuple[list[int], torch.dtype]], device: torch.device) -> list[torch.Tensor]:
@@ -234,6 +235,21 @@ def guards_of(traced: list[Any]) -> list[sympy.Basic]:
 def upper_end(size: sympy.Basic, ranges: dict[sympy.Symbol, Any]) -> sympy.Expr:
     """Return a bound on an expression by interval arithmetic, given the least and the most of each symbol."""
     return bound_sympy(size, {symbol: ValueRanges(*ends) for symbol, ends in ranges.items()}).upper
+
+
+def scan_operator(body: Callable[..., Any], state: list[Any], rows: list[Any], fixed: tuple[Any, ...]) -> Any:
+    """Call `scan` without Dynamo, on a body of flat arguments that closes over nothing."""
+    return torch.ops.higher_order.scan(body, state, rows, fixed)
+
+
+def while_operator(test: Callable[..., Any], body: Callable[..., Any], state: Any, fixed: tuple[Any, ...]) -> Any:
+    return torch.ops.higher_order.while_loop(test, body, state, fixed)
+
+
+def reference_decompositions(operators: Iterable[Any]) -> dict[Any, Callable[..., Any]]:
+    """Return torch's definitions of these operators by others, where it has one that export does not use."""
+    table = importlib.import_module("torch._decomp").decomposition_table
+    return {operator: table[operator] for operator in operators if operator in table}
 
 
 def compile_package(program: torch.export.ExportedProgram, path: str) -> None:

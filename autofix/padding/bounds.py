@@ -1,15 +1,12 @@
-"""Derives, with sympy, an upper bound for each data-dependent size from the input shapes.
-
-Each tensor's elements are an affine form over unknowns with a range and a known total. Affine forms keep the link
-between `n` and `n // 32`, which plain intervals lose, and totals give `frames // window + clips`.
-"""
+"""Derives, with sympy, an upper bound for each data-dependent size and each loop from the input shapes."""
 
 from __future__ import annotations
 
 import functools
+import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import sympy
@@ -17,82 +14,23 @@ import torch
 from sympy import oo
 from torch.fx import GraphModule
 
-from autofix.padding.graphs import Node, expression, new_symbols, operator_name, shape_of
-from autofix.torch_private import FloorDiv, is_unbacked
-
-ZERO, ONE = sympy.Integer(0), sympy.Integer(1)
-
-
-@dataclass(frozen=True, eq=False)
-class Unknown:
-    low: sympy.Expr = -oo
-    high: sympy.Expr = oo
-    total: sympy.Expr | None = None
-    """A bound on the sum of all elements, which are then not negative."""
-    steps: Unknown | None = None
-    """For a running sum: what it adds at each element."""
-    shift: int = 0
-    """For a slice of a running sum: where it starts."""
-
-
-@dataclass(frozen=True)
-class Affine:
-    constant: sympy.Expr = ZERO
-    terms: Mapping[Unknown, sympy.Expr] = field(default_factory=dict)
-    least: sympy.Expr = field(default=-oo, compare=False)
-    """A lower bound that the terms alone do not show: `n // 8` is never negative, though `n / 8 - 1` can be."""
-
-    def __add__(self, other: Affine) -> Affine:
-        terms = {key: self.terms.get(key, 0) + other.terms.get(key, 0) for key in (*self.terms, *other.terms)}
-        kept = {key: value for key, value in terms.items() if value != 0}
-        return Affine(self.constant + other.constant, kept, self.low + other.low)
-
-    def times(self, factor: sympy.Expr) -> Affine:
-        terms = {key: value * factor for key, value in self.terms.items() if factor != 0}
-        return Affine(self.constant * factor, terms, self.least * factor if factor > 0 else -oo)
-
-    @property
-    def low(self) -> sympy.Expr:
-        return -tighter(self.times(-ONE).high, -self.least)
-
-    @property
-    def high(self) -> sympy.Expr:
-        parts = [value * (key.high if value > 0 else key.low) for key, value in self.terms.items()]
-        return oo if any(part.has(oo, -oo) for part in parts) else sympy.expand(self.constant + sum(parts))
-
-    @property
-    def number(self) -> sympy.Expr | None:
-        return self.constant if not self.terms and self.constant.is_number and self.constant.is_finite else None
-
-
-def unknown(low: Any = -oo, high: Any = oo, total: Any = None, **running: Any) -> Affine:
-    return Affine(ZERO, {Unknown(sympy.sympify(low), sympy.sympify(high), total, **running): ONE})
-
-
-def _at_most(first: sympy.Expr, second: sympy.Expr) -> bool:
-    return second == oo or first == -oo or (not (first - second).has(oo, -oo) and bool((second - first).is_nonnegative))
-
-
-def _larger(first: sympy.Expr, second: sympy.Expr) -> sympy.Expr:
-    """At least both. A sum stands in for `Max`, which export could not reason about."""
-    if _at_most(first, second) or _at_most(second, first):
-        return second if _at_most(first, second) else first
-    return sum(term for each in (first, second) for term in sympy.Add.make_args(each) if not term.is_negative)
-
-
-def tighter(first: sympy.Expr, second: sympy.Expr) -> sympy.Expr:
-    """One of two upper bounds: the smaller, or else the constant."""
-    if _at_most(first, second) or _at_most(second, first):
-        return first if _at_most(first, second) else second
-    return second if second.is_number else first
-
-
-def _either(forms: Iterable[Affine], total: Any = None) -> Affine:
-    forms = list(forms)
-    low = -functools.reduce(_larger, [-form.low for form in forms])
-    return unknown(
-        low, functools.reduce(_larger, [form.high for form in forms]), total if _at_most(ZERO, low) else None
-    )
+from autofix.padding import trips
+from autofix.padding.affine import (
+    ONE,
+    ZERO,
+    Affine,
+    Unknown,
+    at_most,
+    either,
+    larger,
+    lies_within,
+    one_of,
+    rounded_down,
+    tighter,
+    unknown,
+)
+from autofix.padding.graphs import Node, expression, new_symbols, operator_name, shape_of, subgraph
+from autofix.torch_private import is_unbacked, named_arguments, upper_end
 
 
 class Bounds:
@@ -100,7 +38,15 @@ class Bounds:
         self._declared, self._given = ranges, given
         self._symbols: dict[sympy.Symbol, tuple[sympy.Expr, sympy.Expr]] = {}
         self._forms: dict[Node, Affine] = {}
+        self._parts: dict[Node, list[Affine]] = {}
+        """The forms of the results of a branch or loop."""
+        self._numbers: dict[sympy.Symbol, Affine] = {}
+        """The form of each number that was read from a tensor."""
+        self._limits: dict[sympy.Symbol, sympy.Expr] = {}
+        """The maxima that follow from later uses."""
         self.origins: dict[sympy.Symbol, Node] = {}
+        self.iterations: dict[Node, sympy.Expr] = {}
+        """The most that each `while_loop` runs."""
 
     def of(self, size: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
         """The least and the most that a traced size can be, over input sizes alone."""
@@ -116,74 +62,174 @@ class Bounds:
             low, high = self.of(-size)
             return -high, -low
         if name in ("Max", "Min"):
-            return ZERO if all(_at_most(ZERO, low) for low in lows) or (
+            return ZERO if all(at_most(ZERO, low) for low in lows) or (
                 name == "Max" and ZERO in lows
-            ) else -oo, functools.reduce(_larger if name == "Max" else tighter, highs)
+            ) else -oo, functools.reduce(larger if name == "Max" else tighter, highs)
         if name in ("Mod", "PythonMod"):
             return ZERO, highs[1] - 1
         if name in ("FloorDiv", "CleanDiv") and size.args[1].is_number:
             return tuple(end if end.is_infinite else type(size)(end, size.args[1]) for end in parts[0])
-        if (size.is_Mul or size.is_Pow) and all(_at_most(ZERO, low) for low in lows):
+        if (size.is_Mul or size.is_Pow) and all(at_most(ZERO, low) for low in lows):
             return size.func(*lows), oo if oo in highs else size.func(*highs)
         return -oo, oo
 
     def most(self, size: sympy.Expr) -> sympy.Expr:
         return self.of(size)[1]
 
-    def analyse(self, graph: GraphModule, inputs: Iterable[Affine]) -> list[Affine]:
+    def declared_most(self, bound: sympy.Expr) -> int | None:
+        """Return the most that an expression over input sizes can be within their declared ranges."""
+        ranges = {symbol: self._declared.get(symbol) for symbol in bound.free_symbols}
+        if bound.is_infinite or any(each is None or each.upper > 2**40 for each in ranges.values()):
+            return None
+        return int(upper_end(bound, {symbol: (0, each.upper) for symbol, each in ranges.items() if each}))
+
+    def derive(self, graph: GraphModule, inputs: Sequence[Affine]) -> None:
+        """Analyse the whole program, and again for as long as later uses bound sizes that had no bound."""
+        self._analyse(graph, inputs)
+        while found := {s: most for s, most in self._later_limits(graph) if self.most(s) == oo != most}:
+            self._limits |= found
+            self._symbols.clear()
+            self._analyse(graph, inputs)
+
+    def _later_limits(self, graph: GraphModule) -> Iterator[tuple[sympy.Symbol, sympy.Expr]]:
+        """Yield the maxima beyond which the model itself would raise: in a check, a broadcast or a lookup."""
+        for node in graph.graph.nodes:
+            name, pairs = operator_name(node), []
+            if name == "_assert_scalar" and isinstance(test := expression(node.args[0]), sympy.Rel):
+                sides = [(test.lhs, test.rhs), (test.rhs, test.lhs)]
+                pairs = {"==": sides, "<=": sides[:1], "<": sides[:1], "!=": []}.get(test.rel_op, sides[1:])
+            elif name == "slice":
+                pairs = list(zip(shape_of(node), shape_of(node.args[0])))
+            elif name in ("embedding", "index_select", "index"):
+                indices = enumerate(node.args[1]) if name == "index" else [(0, node.args[1])]
+                indices = [node.args[1:3]] if name == "index_select" else indices
+                ranges = [(dim, end) for dim, index in indices if (end := _end_of_range(index)) is not None]
+                pairs = [(end, shape_of(node.args[0])[dim]) for dim, end in ranges]
+            for size, limit in pairs:
+                if (most := self.most(limit)) != oo:
+                    yield from (each for each in _solved(size, most) if each[0] not in self._limits)
+
+    def _analyse(self, graph: GraphModule, inputs: Iterable[Affine]) -> list[Affine]:
         self._forms |= zip(graph.graph.find_nodes(op="placeholder"), inputs)
         for node in graph.graph.nodes:
-            if node.op == "output":
-                return [self._form(each) for each in node.args[0]]
             if node.op == "call_function":
                 self._size_results(graph, node)
                 self._forms[node] = self._result(node)
-        return []
+        outputs: Any = graph.graph.output_node().args[0]
+        return [self._form(each) for each in (outputs if isinstance(outputs, Sequence) else [outputs])]
+
+    def _on_trial(self, graph: GraphModule, inputs: Iterable[Affine], nodes: Sequence[Any] = ()) -> list[Affine]:
+        """Return the forms of the outputs or of these nodes, and forget the bounds that this gave."""
+        known = dict(self._symbols)
+        outputs = self._analyse(graph, inputs)
+        forms = list(map(self._form, nodes)) or outputs
+        self._symbols = known
+        return forms
+
+    def _most_iterations(self, graph: GraphModule, node: Node) -> sympy.Expr:
+        test, body = (subgraph(graph, each) for each in node.args[:2])
+        start, fixed = (list(map(self._form, each)) for each in node.args[2:4])
+        if (given := self._given(node)) is not None:
+            return sympy.Integer(given)
+        # With a counter as a symbol, the bounds of the sizes that depend on it are in its terms.
+        is_counter = [_is_count(each) and not shape_of(each) for each in node.args[2]]
+        most, before = oo, [Affine(sympy.Dummy(integer=True)) if each else unknown() for each in is_counter]
+        after = self._on_trial(body, before + fixed)
+        for small, large, slack in _comparisons(test.graph.output_node().args[0]):
+            sides = (self._on_trial(test, state + fixed, (large, small)) for state in (start, before, after))
+            first, gap, next_gap = (high + low.times(-ONE) for high, low in sides)
+            closing = (gap + next_gap.times(-ONE)).low
+            if closing.is_number and closing >= 1 and first.high != oo:
+                most = tighter(rounded_down((first.high + slack + closing - 1) / closing), most)
+        if most == oo:
+            state, others = ([_interval(form) for form in each] for each in (start, fixed))
+            most = oo if (count := trips.most_iterations(test, body, state, others)) is None else sympy.Integer(count)
+        return most
+
+    def _iterated(self, body: GraphModule, carried: Sequence[Node], others: list[Affine], most: Any) -> list[Affine]:
+        """Return forms that hold for the state in every iteration, and then for the rows that the body gives."""
+        start = [self._form(each) if trips.is_whole(each) else unknown() for each in carried]
+        before = [unknown() for _ in start]
+        forms, sums = [either([form]) for form in start], set()
+        for index, (old, new) in enumerate(zip(before, self._on_trial(body, before + others))):
+            step = new + old.times(-ONE)
+            if step.high != oo:
+                low = start[index].low if at_most(ZERO, step.low) else -oo
+                growth = larger(step.high, ZERO)
+                forms[index] = unknown(low, start[index].high + (sympy.expand(growth * most) if growth != 0 else 0))
+                sums.add(index)
+        for widening in range(len(forms) + 2):
+            results = self._on_trial(body, forms + others)
+            loose = [at for at, form in enumerate(forms) if at not in sums and not lies_within(results[at], form)]
+            for at in loose:
+                forms[at] = unknown() if widening else either([forms[at], results[at]])
+            if not loose:
+                break
+        return [*forms, *(either([row]) for row in self._analyse(body, forms + others)[len(forms) :])]
 
     def _size_results(self, graph: GraphModule, node: Node) -> None:
         name, ranges = operator_name(node), {}
         if name == "cond":
-            branches: list[Any] = [getattr(graph, each.target) for each in node.args[1:3]]
-            for branch in branches:
-                self.analyse(branch, map(self._form, node.args[3]))
+            branches = [subgraph(graph, each) for each in node.args[1:3]]
+            sides = [self._analyse(branch, map(self._form, node.args[3])) for branch in branches]
+            self._parts[node] = list(map(one_of, zip(*sides)))
             outputs = [branch.graph.output_node().args[0] for branch in branches]
-            for value, *sides in zip(node.meta["val"], *outputs):
-                for size, *sizes in zip(shape_of(value), *map(shape_of, sides)):
-                    ranges[size] = ZERO, _larger(*map(self.most, sizes))
+            for value, form, *results in zip(node.meta["val"], self._parts[node], *outputs):
+                for size, *sizes in zip(shape_of(value), *map(shape_of, results)):
+                    ranges[size] = ZERO, larger(*map(self.most, sizes))
+                ranges |= {expression(value): (form.low, form.high)} if isinstance(value, torch.SymInt) else {}
+        elif name == "while_loop":
+            most = self.iterations[node] = self._most_iterations(graph, node)
+            fixed = list(map(self._form, node.args[3]))
+            self._parts[node] = self._iterated(subgraph(graph, node.args[1]), node.args[2], fixed, most)
+            self._analyse(subgraph(graph, node.args[0]), self._parts[node] + fixed)
+        elif name == "scan":
+            others = [*(either([self._form(each)]) for each in node.args[2]), *map(self._form, node.args[3])]
+            most = self.most(shape_of(node.args[2][0])[0])
+            self._parts[node] = self._iterated(subgraph(graph, node.args[0]), node.args[1], others, most)
         elif name == "_local_scalar_dense":
-            ranges = dict.fromkeys(new_symbols(node), (self._form(node.args[0]).low, self._form(node.args[0]).high))
+            form = self._form(node.args[0])
+            ranges = dict.fromkeys(new_symbols(node), (form.low, form.high))
+            if not any(key.total is not None or key.steps for key in form.terms) and trips.is_whole(node):
+                self._numbers |= {symbol: form for symbol in ranges if symbol not in self._symbols}
         elif new_symbols(node) - self._symbols.keys():
             ranges = dict.fromkeys(new_symbols(node), (ZERO, self._largest_result(node)))
         for symbol, (low, high) in ranges.items():
             if symbol.is_Symbol and is_unbacked(symbol) and symbol not in self._symbols:
-                declared = self._declared.get(symbol)
-                if declared is not None and symbol.is_integer:
-                    low = sympy.Integer(declared.lower) if declared.lower >= 0 else low
-                    high = (
-                        tighter(high, sympy.Integer(declared.upper))
-                        if declared.upper < 2**40 and not high.is_finite
-                        else high
-                    )
-                given = self._given(node)
-                high = sympy.Integer(given) if given is not None and not (high.is_number and high <= given) else high
-                self._symbols[symbol], self.origins[symbol] = (low, _whole(high) if symbol.is_integer else high), node
+                self._symbols[symbol], self.origins[symbol] = self._narrowed(symbol, low, high, node), node
+
+    def _narrowed(self, symbol: sympy.Symbol, low: Any, high: Any, node: Node) -> tuple[sympy.Expr, sympy.Expr]:
+        """Return the range that is left by export's own checks, later uses and the maximum that the user gave."""
+        if (declared := self._declared.get(symbol)) is not None and symbol.is_integer:
+            low = sympy.Integer(declared.lower) if declared.lower >= 0 else low
+            high = sympy.Integer(declared.upper) if declared.upper < 2**40 and high == oo else high
+        high, given = self._limits.get(symbol, high), self._given(node)
+        high = sympy.Integer(given) if given is not None and not (high.is_number and high <= given) else high
+        return low, rounded_down(high) if symbol.is_integer else high
 
     def _largest_result(self, node: Node) -> sympy.Expr:
         name, arguments = operator_name(node), node.args
         if name == "repeat_interleave":
             return self._total(arguments[0])
+        if name == "bincount":
+            least = self._form(arguments[2] if len(arguments) > 2 else node.kwargs.get("minlength", 0))
+            return larger(self._form(arguments[0]).high + 1, least.high)
         if name == "slice":
-            _, dim, _, stop, *_ = (*arguments, None, None, None)  # type: ignore[misc]
-            whole, limit = self.most(shape_of(arguments[0])[dim or 0]), self._form(stop)  # type: ignore[has-type]
-            return (
-                tighter(limit.high, whole)
-                if stop is not None and _at_most(ZERO, limit.low) and limit.high.free_symbols  # type: ignore[has-type]
-                else tighter(whole, limit.high)
-                if stop is not None and _at_most(ZERO, limit.low)  # type: ignore[has-type]
-                else whole
-            )
+            return self._longest_slice(*arguments)
         masks = [each for each in arguments[1] if each is not None] if name == "index" else arguments[:1]
-        return self._count(masks[0]) if name in ("nonzero", "index", "masked_select") else oo
+        is_selection = name in ("nonzero", "index", "masked_select", "_unique2", "unique_consecutive")
+        most, form = self._count(masks[0]) if is_selection else oo, self._form(masks[0] if masks else None)
+        if name == "_unique2" and trips.is_whole(arguments[0]) and (span := form.high - form.low).is_Integer:
+            return tighter(most, span + 1)
+        return most
+
+    def _longest_slice(self, source: Node, dim: int = 0, start: Any = None, stop: Any = None, step: int = 1) -> Any:
+        most, first, last = self.most(shape_of(source)[dim]), self._form(start or 0), self._form(stop)
+        if stop is None or not at_most(ZERO, last.low):
+            return tighter(most, -first.low) if at_most(first.high, -ONE) else most
+        span = (last + first.times(-ONE)).high if at_most(ZERO, first.low) else last.high
+        span = span if at_most(ZERO, span) else last.high
+        return tighter(span, most) if span.free_symbols else tighter(most, span)
 
     def _count(self, node: Any) -> sympy.Expr:
         return self.most(sympy.Mul(*shape_of(node)))
@@ -195,9 +241,21 @@ class Bounds:
             return unknown()
         size = expression(value)
         if isinstance(size, sympy.Expr):
-            low, high = self.of(size)
-            return Affine(low) if low == high else unknown(low, high)
+            return self._number(size)
         return self._forms.get(value) or unknown()
+
+    def _number(self, size: sympy.Expr) -> Affine:
+        """Follow sums of numbers back to the tensors that they were read from."""
+        (low, high), (factor, rest) = self.of(size), size.as_coeff_Mul()
+        if low == high:
+            return Affine(low)
+        form = self._numbers.get(size)
+        if size.is_Add or (size.is_Mul and factor != 1):
+            parts = map(self._number, size.args) if size.is_Add else [self._number(rest).times(factor)]
+            form = functools.reduce(operator.add, parts)
+        if form is None or not (at_most(form.high, high) or at_most(form.high, high + 1)):
+            return unknown(low, high)
+        return replace(form, least=larger(form.low, low) if at_most(form.low, low) else form.least)
 
     def _total(self, node: Any) -> sympy.Expr:
         """A bound on the sum of a tensor's elements."""
@@ -216,12 +274,18 @@ class Bounds:
         is_broadcast = (
             isinstance(value, torch.fx.Node) and expression(value) is None and shape_of(value) != shape_of(node)
         )
-        return _either([form]) if is_broadcast and form.terms else form
+        return either([form]) if is_broadcast and form.terms else form
 
     def _result(self, node: Node) -> Affine:
         value, name = node.meta.get("val"), operator_name(node)
         if not isinstance(value, torch.Tensor):
-            return self._form(node.args[0]) if name in ("max", "min") else unknown()
+            return self._form(node.args[0]) if name in ("max", "min", "sort", "topk", "_unique2") else unknown()
+        if node.target is operator.getitem and node.args[0] in self._parts:
+            return self._parts[node.args[0]][node.args[1]]
+        if node.target is operator.getitem and node.args[1] and trips.is_whole(node):  # indices, or counts
+            sources = [each for each in node.args[0].all_input_nodes if shape_of(each)][:1]
+            dim = _axis_of_indices(node.args[0])
+            return unknown(0, self._count(sources[0]) if dim is None else self.most(shape_of(sources[0])[dim]) - 1)
         if value.dtype == torch.bool:
             return unknown(0, 1)
         form = self._arithmetic(name, node) or self._rearranged(name, node) or unknown()
@@ -235,9 +299,7 @@ class Bounds:
         if name in ("clone", "_to_copy"):
             is_truncated = node.args[0].meta["val"].is_floating_point() and not node.meta["val"].is_floating_point()
             is_whole = operator_name(node.args[0]) in ("ceil", "floor", "round")
-            return (
-                first + unknown(-1, 0 if _at_most(ZERO, first.low) else 1) if is_truncated and not is_whole else first
-            )
+            return first + unknown(-1, 0 if at_most(ZERO, first.low) else 1) if is_truncated and not is_whole else first
         if name in ("ceil", "floor", "round", "neg"):
             slack = {"ceil": unknown(0, 1), "floor": unknown(-1, 0), "round": unknown(-ONE / 2, ONE / 2)}
             return first.times(-ONE) if name == "neg" else first + slack[name]
@@ -245,23 +307,23 @@ class Bounds:
             floor, ceiling = (None, second) if name == "minimum" else (second, third)
             low, high, total = first.low, first.high, None
             if floor and floor.low != -oo:
-                if _at_most(floor.high, first.low):
+                if at_most(floor.high, first.low):
                     floor = None
                     if not ceiling or ceiling.high == oo:
                         return first
                 else:
-                    low, high = floor.low, _larger(high, floor.high)
+                    low, high = floor.low, larger(high, floor.high)
             if (
-                _at_most(ZERO, first.low + 1)
+                at_most(ZERO, first.low + 1)
                 and (floor is None or floor.number == 0)
                 and self._total(node.args[0]) != oo
             ):
-                total = self._total(node.args[0]) + (0 if _at_most(ZERO, first.low) else self._count(node))
+                total = self._total(node.args[0]) + (0 if at_most(ZERO, first.low) else self._count(node))
             if ceiling and ceiling.high != oo:
-                low, high = -_larger(-low, -ceiling.low), tighter(high, ceiling.high)
-            return unknown(low, high, total if _at_most(ZERO, low) else None)
+                low, high = -larger(-low, -ceiling.low), tighter(high, ceiling.high)
+            return unknown(low, high, total if at_most(ZERO, low) else None)
         if name == "where" and second and third:
-            return _either([second, third])
+            return one_of([second, third])
         return self._binary(name, node, first, second) if second and "alpha" not in node.kwargs else None
 
     def _binary(self, name: str, node: Node, first: Affine, second: Affine) -> Affine | None:
@@ -281,17 +343,17 @@ class Bounds:
             return first + second.times(-ONE)
         if name == "mul" and (second.number is not None or first.number is not None):
             return first.times(second.number) if second.number is not None else second.times(first.number)
-        if name == "remainder" and _at_most(ZERO, second.low):
+        if name == "remainder" and at_most(ZERO, second.low):
             return unknown(0, second.high - (not node.meta["val"].is_floating_point()))
         is_floored = name == "floor_divide" or node.kwargs.get("rounding_mode") == "floor"
         if name in ("div", "floor_divide") and (divisor := second.number) and divisor > 0:
             slack = (1 - divisor) / divisor if divisor.is_integer and not node.meta["val"].is_floating_point() else -1
             rounds = is_floored or node.kwargs.get("rounding_mode")
             quotient = first.times(1 / divisor) + (unknown(slack, 0 if is_floored else -slack) if rounds else Affine())
-            return replace(quotient, least=ZERO) if _at_most(ZERO, first.low) else quotient
-        if not _at_most(ZERO, second.low) or oo in (first.high, second.high):
+            return replace(quotient, least=ZERO) if at_most(ZERO, first.low) else quotient
+        if not at_most(ZERO, second.low) or oo in (first.high, second.high):
             return None
-        if name == "mul" and _at_most(ZERO, first.low):
+        if name == "mul" and at_most(ZERO, first.low):
             totals = [
                 self._total(each) * other.high
                 for each, other in zip(node.args, (second, first))
@@ -301,7 +363,7 @@ class Bounds:
         if (
             is_floored
             and second.low.is_number
-            and _at_most(ZERO, first.low)
+            and at_most(ZERO, first.low)
             and not node.meta["val"].is_floating_point()
         ):
             return replace(first.times(1 / sympy.Max(second.low, 1)) + unknown(-first.high, 0), least=ZERO)
@@ -310,27 +372,33 @@ class Bounds:
     def _rearranged(self, name: str, node: Node) -> Affine | None:
         first: Any = node.args[0] if node.args else None
         form = self._form(first)
+        if name in trips.COPIES and all(size == 1 for size in shape_of(node)) and trips.is_whole(node):
+            return form if not any(key.steps for key in form.terms) else either([form])
+        if name == "each_row":
+            return unknown(0, self._form(first).high - 1)
+        if name == "bincount" and trips.is_whole(node):
+            return unknown(0, self._count(first), self._count(first))
         if name in ("full", "full_like", "scalar_tensor"):
-            return _either([self._form(node.args[name != "scalar_tensor"])])
+            return either([self._form(node.args[name != "scalar_tensor"])])
         if name == "arange":
-            return _either([Affine(), *map(self._form, node.args[:2])])
+            return either([Affine(), *map(self._form, node.args[:2])])
         if name in ("cat", "constant_pad_nd"):
             parts = first if name == "cat" else [first]
             fill = [] if name == "cat" else [self._form(node.args[2] if len(node.args) > 2 else 0)]
             total = sum(map(self._total, parts)) if all(each.number == 0 for each in fill) else oo
-            return _either([*map(self._form, parts), *fill], None if total.has(oo) else total)  # type: ignore[union-attr]
+            return either([*map(self._form, parts), *fill], None if total.has(oo) else total)  # type: ignore[union-attr]
         if name in ("index_put", "scatter", "select_scatter", "slice_scatter", "copy") and node.args[3:] != (True,):
-            return _either([form, self._form(node.args[{"index_put": 2, "scatter": 3}.get(name, 1)])])
-        if name in ("sum", "cumsum") and _at_most(ZERO, form.low + 1):
+            return either([form, self._form(node.args[{"index_put": 2, "scatter": 3}.get(name, 1)])])
+        if name in ("sum", "cumsum") and at_most(ZERO, form.low + 1):
             total = self._total(first) + (
-                0 if _at_most(ZERO, form.low) or name == "sum" and not shape_of(node) else self._count(first)
+                0 if at_most(ZERO, form.low) or name == "sum" and not shape_of(node) else self._count(first)
             )
             steps = (
-                Unknown(form.low, form.high, self._total(first) if _at_most(ZERO, form.low) else None)
+                Unknown(form.low, form.high, self._total(first) if at_most(ZERO, form.low) else None)
                 if name == "cumsum"
                 else None
             )
-            return unknown(0 if _at_most(ZERO, form.low) else -self._count(first), total, steps=steps)
+            return unknown(0 if at_most(ZERO, form.low) else -self._count(first), total, steps=steps)
         if name == "sum" and not shape_of(node):
             return unknown(-oo, self._total(first))
         if name in ("nonzero", "repeat_interleave", "argmax", "argmin"):
@@ -340,23 +408,58 @@ class Bounds:
             or node.target is operator.getitem
             and node.args[1] == 0
         ):
-            return form if name == "expand" and shape_of(first) == shape_of(node) else _either([form])
+            return form if name == "expand" and shape_of(first) == shape_of(node) else either([form])
         if name in ("view", "permute", "unsqueeze", "squeeze", "alias", "slice", "select", "flip"):
             only = next(iter(form.terms), None)
             start = node.args[2] if name == "slice" and len(node.args) > 2 else 0
             if only and only.steps and form == Affine(ZERO, {only: ONE}) and name == "slice" and start in (0, 1, None):
                 return Affine(ZERO, {replace(only, shift=only.shift + (start or 0)): ONE})
             total = self._total(first)
-            return _either([form], None if total.has(oo) else total)
+            return either([form], None if total.has(oo) else total)
         return None
 
 
-def _whole(bound: sympy.Expr) -> sympy.Expr:
-    """The bound rounded down, with one floor division for its fractional terms."""
-    if bound.is_infinite or bound.is_number:
-        return bound if bound.is_infinite else sympy.floor(bound)
-    terms = sympy.Add.make_args(sympy.expand(bound))
-    whole = [term for term in terms if term.as_coeff_Mul()[0].is_integer]
-    rest = sympy.Add(*(term for term in terms if term not in whole))
-    divisor = sympy.ilcm(1, 1, *(term.as_coeff_Mul()[0].q for term in sympy.Add.make_args(rest)))
-    return sympy.Add(*whole) + (FloorDiv(sympy.expand(rest * divisor), divisor) if rest != 0 else 0)
+def _interval(form: Affine) -> trips.Interval:
+    return float(form.low) if form.low.is_number else -math.inf, float(form.high) if form.high.is_number else math.inf
+
+
+def _axis_of_indices(node: Node) -> int | None:
+    is_along_one = operator_name(node) in ("max", "min", "sort", "topk", "cummax", "cummin", "kthvalue", "mode")
+    return named_arguments(node.target, node.args, node.kwargs)["dim"] if is_along_one else None
+
+
+def _comparisons(test: Any) -> Iterator[tuple[Any, Any, int]]:
+    """Yield `(a, b, slack)` for each `a < b + slack` of integers that holds whenever the test does."""
+    test = test[0] if isinstance(test, Sequence) else test
+    name = operator_name(test) if isinstance(test, torch.fx.Node) and trips.is_flag(test) else ""
+    if name in (*trips.ANDS, *trips.COPIES):
+        for operand in test.all_input_nodes:
+            yield from _comparisons(operand)
+    elif name in ("lt", "le", "gt", "ge") and all(isinstance(x, int) or _is_count(x) for x in test.args):
+        yield *test.args[:: 1 if name[0] == "l" else -1], int(name[1] == "e")
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, torch.fx.Node) and trips.is_whole(value)
+
+
+def _end_of_range(index: Node) -> sympy.Expr | None:
+    """Return `n` if the index holds all of `arange(n)`."""
+    while index is not None and operator_name(index) in ("view", "unsqueeze", "clone", "_to_copy"):
+        index = index.args[0]
+    if index is None or operator_name(index) != "arange":
+        return None
+    return shape_of(index)[0] if len(index.args) == 1 or index.args[::2] in ((0,), (0, 1)) else None
+
+
+def _solved(size: sympy.Expr, most: sympy.Expr) -> Iterator[tuple[sympy.Symbol, sympy.Expr]]:
+    """Yield the maximum that `size <= most` gives a symbol, if `size` rises with just that one."""
+    (constant, rest), (factor, term) = size.as_coeff_Add(), size.as_coeff_Mul()
+    if size.is_Symbol and is_unbacked(size):
+        yield size, most
+    elif size.is_Add and constant != 0:
+        yield from _solved(rest, most - constant)
+    elif size.is_Mul and factor > 1:
+        yield from _solved(term, most / factor)
+    elif type(size).__name__ == "FloorDiv" and size.args[1].is_number and size.args[1] > 0:
+        yield from _solved(size.args[0], sympy.expand((most + 1) * size.args[1] - 1))

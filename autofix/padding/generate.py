@@ -13,21 +13,27 @@ import sympy
 import torch
 from torch import nn
 from torch.export import ExportedProgram
-from torch.fx import Graph, Node
+from torch.fx import GraphModule, Node
 
 from autofix import torch_private
+from autofix.errors import raise_shortage
 from autofix.inputs.space import InputSpace
 from autofix.inputs.values import Integers
 from autofix.padding import runtime
-from autofix.padding.bounds import ZERO, Affine, Bounds, Unknown, unknown
+from autofix.padding.affine import ZERO, Affine, Unknown, unknown
+from autofix.padding.bounds import Bounds
 from autofix.padding.graphs import CannotPad, expression, shape_of, user_inputs
-from autofix.padding.interpreter import Interpreter
+from autofix.padding.interpreter import Interpreter, Rows
+from autofix.padding.loops import Loops
+from autofix.padding.needs import meets_padding
 from autofix.padding.printer import literal, statements_of
 from autofix.padding.sizes import Padded, Sizes
 from autofix.padding.static import InputRanges, solved
+from autofix.padding.table import chosen, rule_for
+from autofix.padding.trips import is_whole
 from autofix.source.layout import block, lines
 from autofix.source.sizes import size_code
-from autofix.targets.base import Target
+from autofix.targets.base import LOOP, Target, all_nodes
 
 _HEADER = '''\
 """{name} with fixed-max padding, generated from its exported graph.
@@ -54,12 +60,29 @@ Every shape is a constant. `pad(args, kwargs)` pads the inputs to MAXIMA and add
 """
 
 
-def lowered_for_padding(exported: ExportedProgram) -> ExportedProgram:
-    """Decomposing these would merge batch and length axes, and each merge costs a compaction."""
+def lowered_for_padding(exported: ExportedProgram, is_static: bool = False) -> ExportedProgram:
+    """Decompose the program into operators that the table has."""
     table, aten = torch.export.default_decompositions(), torch.ops.aten
-    for kept in (aten.linear, aten.matmul, aten.scaled_dot_product_attention):
-        table.pop(kept.default)
-    return exported.run_decompositions(table)
+    # Decomposing these would merge batch and length axes, and each merge costs a compaction.
+    for kept in (aten.linear, aten.matmul, aten.scaled_dot_product_attention, aten.unfold):
+        table.pop(kept.default, None)
+    lowered = exported.run_decompositions(table)
+    for _ in range(3):
+        operations = (node for node in all_nodes(lowered) if hasattr(node.target, "overloadpacket"))
+        missing = {
+            node.target
+            for node in operations
+            if expression(node) is None and not rule_for(node) and (is_static or meets_padding(node))
+        }
+        if not (more := torch_private.reference_decompositions(missing)):
+            break
+        table.update(more)
+        try:
+            lowered = exported.run_decompositions(table)
+        except Exception as error:
+            raise_shortage(error)
+            break  # the operator is then declined by name
+    return lowered
 
 
 @dataclass(frozen=True)
@@ -77,21 +100,27 @@ class Generator:
     def __init__(self, lowered: ExportedProgram, space: InputSpace, given: Callable[[Node], int | None]) -> None:
         self._program, self._space = lowered, space
         self._placeholders = lowered.graph.find_nodes(op="placeholder")
-        specs = lowered.graph_signature
-        if any(spec.kind.name != "USER_OUTPUT" for spec in specs.output_specs):
-            raise CannotPad(None, "a model that writes to its inputs or buffers has no padded form")
-        self._inputs = user_inputs(lowered)
+        self._inputs, signature = user_inputs(lowered), lowered.graph_signature
+        by_target = {spec.target or node.name: node for node, spec in zip(self._placeholders, signature.input_specs)}
+        effects = [spec for spec in signature.output_specs if spec.kind.name != "USER_OUTPUT"]
+        if any(spec.target not in by_target for spec in effects):
+            raise CannotPad(
+                None, "a model that prints, or has other effects than writes to tensors, has no padded form"
+            )
+        self._written = [by_target[spec.target or ""] for spec in effects]
+        """The inputs and buffers that the model writes to. Their new values come first among the outputs."""
+        self.loops = Loops()
         self._tensors = [node for node in self._placeholders if _is_tensor(node)]
         devices = [node.meta["val"].device for node in self._tensors]
         self._device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
         self.bounds = Bounds(lowered.range_constraints, given)
-        self.bounds.analyse(lowered.graph_module, map(self._known_range, self._placeholders))
+        self.bounds.derive(lowered.graph_module, list(map(self._known_range, self._placeholders)))
 
     def _known_range(self, node: Node) -> Affine:
         """What the relations between inputs say about an input's values."""
         if node not in self._inputs:
             value = {**self._program.state_dict, **self._program.constants}.get(self._target(node))
-            is_table = isinstance(value, torch.Tensor) and value.numel() and not value.is_floating_point()
+            is_table = _is_tensor(node) and is_whole(node) and value.numel() and node not in self._written  # type: ignore[union-attr]
             return unknown(int(value.min()), int(value.max())) if is_table else unknown()  # type: ignore[union-attr]
         leaf = self._inputs.index(node)
         for packing in self._space.packings:
@@ -101,7 +130,7 @@ class Generator:
                     return unknown(0, total, total if packing.kind == "lengths" else None)
                 return unknown(0, total, steps=Unknown(ZERO, total, total))
         values = self._space.values.get(leaf)
-        if isinstance(values, Integers) and values.is_lengths and values.fits:
+        if isinstance(values, Integers) and values.is_lengths and values.fits and shape_of(node):
             return unknown(0, shape_of(self._inputs[values.fits[0]])[values.fits[1]])
         return unknown(0, 1) if type(values).__name__ == "Mask" and {values.on, values.off} == {0, 1} else unknown()  # type: ignore[union-attr]
 
@@ -139,18 +168,17 @@ class Generator:
             Padded(given[node], sizes.shape_of(node)) if node in given else node.meta["val"]
             for node in self._placeholders
         ]
-        outputs = [each for each in Interpreter(sizes).run(self._program.graph_module, inputs) if each is not None]
-        outputs = [
-            each if isinstance(each, Padded) else Padded(sizes.true(sympy.sympify(each)), []) for each in outputs
-        ]
-        holds = torch.stack(sizes.holds).long().min() if sizes.holds else sizes.true(sympy.Integer(1))
-        shapes = [
-            torch.stack([sizes.true(size) for size in each.shape]) if each.shape else holds.new_zeros(0)
-            for each in outputs
-        ]
-        if sizes.holds and not any(each.shape for each in outputs):
+        on_inputs = len(sizes.holds)
+        results = Interpreter(sizes, self.loops).run(self._program.graph_module, inputs)
+        holds, written = sizes.all_hold(), []
+        for node, new in zip(self._written, results):
+            new_data = sizes.fit(new.data, sizes.shape_of(node)).detach()
+            written.append(chosen(holds, new_data, given[node]) if sizes.holds else new_data)
+        pairs = [_with_shape(sizes, each) for each in results[len(written) :] if each is not None]
+        if len(sizes.holds) > on_inputs and not any(data.dim() for data, _ in pairs):
             raise CannotPad(None, "every output is a scalar, so `shapes` has no place to show an overflow")
-        return [*(each.data for each in outputs), *((shape + 1) * holds - 1 for shape in shapes)]
+        shapes = [(shape + 1) * holds.long() - 1 if sizes.holds else shape for _, shape in pairs]
+        return [*written, *(data for data, _ in pairs), *shapes]
 
     def _bind_shapes(
         self, sizes: Sizes, static: InputRanges, guards: Sequence[sympy.Basic], shapes: Sequence[torch.Tensor]
@@ -178,29 +206,40 @@ class Generator:
 
     def module_code(self, model: nn.Module, form: Form, target: Target) -> str:
         traced, static = self._stand_ins(form.static), form.static
+        self.loops = Loops(LOOP not in target.lacks)
         graph = torch_private.trace_again(lambda *values: self._padded_run(form, *values), traced)
         if target.respells:
             graph = torch_private.trace_again(lambda *values: _Respelling(graph, target).run(*values), traced)
         constants: dict[str, str] = {}
-        sources = [self._source(model, node, constants) for node in self._tensors]
-        # The model's device is that of its weights. Lengths are often kept on the host, so they decide last.
-        ranked = sorted(zip(self._tensors, sources), key=lambda each: self._device_rank(each[0]))
-        sources = [
-            f"{code}.to(_device)" if self._device_rank(node) else code for node, code in zip(self._tensors, sources)
-        ]
-        sources += [f"shapes[{name!r}].to(_device)" for name in static.maxima] if static else []
-        statements, results = statements_of(graph, sources)
-        half = len(results) // 2
-        returned = ", ".join(self._tree(iter(part)) for part in (results[:half], results[half:]))
-        body = lines(*self._fixed_inputs(), f"_device = {ranked[0][1]}.device", *statements, f"return {returned}")
+        sources = {node: self._source(model, node, constants) for node in self._tensors}
+        moved = [f"{code}.to(_device)" if self._device_rank(node) else code for node, code in sources.items()]
+        moved += [f"shapes[{name!r}].to(_device)" for name in static.maxima] if static else []
+        statements, results = statements_of(graph, iter(self.loops.unrolled))
+        writes, results = list(zip(self._written, results)), results[len(self._written) :]
+        halves = results[: len(results) // 2], results[len(results) // 2 :]
+        body = lines(
+            *self._fixed_inputs(),
+            f"_device = {sources[min(sources, key=self._device_rank)]}.device",
+            *(
+                f"{literal(at)} = {code}"
+                for at, code in zip(graph.graph.find_nodes(op="placeholder"), moved)
+                if at.users
+            ),
+            *statements,
+            *(f"{sources[node]}.copy_({new})" for node, new in writes),
+            f"return {', '.join(self._tree(iter(half)) for half in halves)}",
+        )
         tables = ["CONSTANTS = {" + "".join(f"\n    {name!r}: {code}," for name, code in constants.items()) + "}"]
         tables += [f"MAXIMA = {static.maxima}"] if static else []
         header = _HEADER.format(name=type(model).__name__, static=_STATIC if static else "", tables=lines(*tables))
         helpers = [runtime.padded, runtime._with_own_state, *[runtime.pad] * bool(static)]
+        helpers += [runtime.run_unrolled] * bool(self.loops.unrolled)
+        helpers += [each for each in (runtime.run_scan, runtime.run_while) if f"{each.__name__}(" in body]
         forward = block(f"def forward({self._signature(model, bool(static))})", body)
         return header + "\n\n".join([*map(inspect.getsource, helpers), forward]) + "\n"
 
     def _device_rank(self, node: Node) -> int:
+        """The weights tell the model's device best. Lengths and constants are often kept on the host."""
         if node in self._inputs:
             return 1 if node.meta["val"].is_floating_point() else 2
         return 3 if self._target(node) in self._program.constants else 0
@@ -252,7 +291,7 @@ class Generator:
                 )
 
     def _tree(self, results: Iterator[str]) -> str:
-        outputs = iter(self._program.graph.output_node().args[0])
+        outputs = iter(self._program.graph.output_node().args[0][len(self._written) :])
 
         def code(spec: Any) -> str:
             if spec.is_leaf():
@@ -274,14 +313,27 @@ class Generator:
 
 
 class _Respelling(torch.fx.Interpreter):
-    def __init__(self, graph: Graph, target: Target) -> None:
-        super().__init__(nn.Module(), graph=graph)
+    def __init__(self, graph: GraphModule, target: Target) -> None:
+        super().__init__(graph)
         self._target = target
+
+    def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return _Respelling(super().get_attr(target, args, kwargs), self._target).run
 
     def run_node(self, node: Node) -> Any:
         is_operation = hasattr(node.target, "overloadpacket")
         result = self._target.respell(node, *self.fetch_args_kwargs_from_env(node)) if is_operation else None
         return super().run_node(node) if result is None else result
+
+
+def _with_shape(sizes: Sizes, result: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    if isinstance(result, Rows):
+        return result.data, result.shapes
+    if not isinstance(result, Padded):
+        result = Padded(sizes.true(sympy.sympify(result)), [])
+    if not result.shape:
+        return result.data, torch.zeros(0, dtype=torch.long, device=sizes.device)
+    return result.data, torch.stack([sizes.true(size) for size in result.shape])
 
 
 def _is_tensor(node: Node) -> bool:

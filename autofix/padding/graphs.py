@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import sympy
@@ -43,6 +44,10 @@ def is_dynamic(size: sympy.Basic | None) -> bool:
     return size is not None and any(isinstance(each, InputSize) or is_unbacked(each) for each in size.free_symbols)
 
 
+def subgraph(graph: torch.fx.GraphModule, node: Node) -> Any:
+    return operator.attrgetter(node.target)(graph)
+
+
 def user_inputs(program: ExportedProgram) -> list[Node]:
     specs = program.graph_signature.input_specs
     placeholders = program.graph.find_nodes(op="placeholder")
@@ -60,7 +65,7 @@ def new_symbols(node: Node) -> set[sympy.Symbol]:
     sizes = sizes_in(node)
     if operator_name(node) == "_local_scalar_dense":
         sizes = [
-            *(size for size in sizes if size.is_Symbol),
+            *(size.lhs if isinstance(size, sympy.Eq) else size for size in sizes),  # a flag is `Eq(u0, 1)`
             *getattr(unreplaced(node.meta["val"]), "free_symbols", ()),
         ]
     return {size for size in sizes if size.is_Symbol and is_unbacked(size)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,8 +10,9 @@ import sympy
 import torch
 
 from autofix.padding.graphs import is_dynamic, operator_name
+from autofix.padding.numbers import floor_divided
 from autofix.padding.sizes import Padded, Sizes
-from autofix.padding.table import Call, product, rule
+from autofix.padding.table import Call, chosen, product, rule
 from autofix.torch_private import surely_equal
 
 
@@ -38,12 +40,17 @@ def needs_compaction(before: Sequence[Any], after: Sequence[Any]) -> bool:
 
 @rule("view", "_unsafe_view", "squeeze")
 def reshape(call: Call) -> torch.Tensor:
+    if call.dtype != call.first.data.dtype:
+        return call.run()
+    return reshaped(call.sizes, call.first, call.shape).data
+
+
+def reshaped(sizes: Sizes, value: Padded, shape: Sequence[Any]) -> Padded:
     """Axes are compacted as they merge, unless only the outermost one is padded."""
-    sizes, value = call.sizes, call.first
-    groups = list(axis_groups(value.shape, call.shape))
+    groups = list(axis_groups(value.shape, shape))
     data = value.data.reshape([product([sizes.padded(size) for size in before]) for before, _ in groups])
     for axis, (before, after) in enumerate(groups):
-        if not needs_compaction(before, after):
+        if not needs_compaction(before, after) or before == after:
             count = product([sizes.padded(size) for size in after])
             data = (
                 data
@@ -63,12 +70,44 @@ def reshape(call: Call) -> torch.Tensor:
                 stride * sizes.padded(size),
             )
         data = sizes.take(data, axis, source + flat * stride)
-    return data.reshape([sizes.padded(size) for size in call.shape])
+    return Padded(data.reshape([sizes.padded(size) for size in shape]), shape)
 
 
 @rule("expand")
 def expand(call: Call) -> torch.Tensor:
     return call.aligned(call.first, call.shape).expand([call.sizes.padded(size) for size in call.shape])
+
+
+@rule("repeat")
+def repeat(call: Call) -> torch.Tensor:
+    sizes, added = call.sizes, len(call.shape) - len(call.first.shape)
+    data = call.first.data[(None,) * added]
+    for axis, (before, after) in enumerate(zip([*[sympy.Integer(1)] * added, *call.first.shape], call.shape)):
+        if before != after:
+            places, period = sizes.places(after), sizes.true(before).clamp(min=1)
+            data = sizes.take(data, axis, places - period * floor_divided(places, period))
+    return data
+
+
+@rule("flip")
+def flip(call: Call) -> torch.Tensor:
+    sizes, value = call.sizes, call.first
+    padded = value.dynamic_axes(call["dims"])
+    others = [dim for dim in call["dims"] if dim % len(value.shape) not in padded]
+    data = value.data.flip(others) if others else value.data
+    for axis in padded:
+        data = sizes.take(data, axis, sizes.true(value.shape[axis] - 1) - sizes.places(value.shape[axis]))
+    return data
+
+
+@rule("split_with_sizes")
+def split(call: Call) -> list[torch.Tensor]:
+    sizes, value, dim = call.sizes, call.first, call["dim"]
+    lengths = list(map(sympy.sympify, call["split_sizes"]))
+    if not value.dynamic_axes([dim]) and not any(map(is_dynamic, lengths)):
+        return call.run()
+    starts = itertools.accumulate(lengths, initial=sympy.Integer(0))
+    return [sizes.take(value.data, dim, sizes.true(at) + sizes.places(length)) for at, length in zip(starts, lengths)]
 
 
 def _from_front(sizes: Sizes, place: torch.Tensor, size: sympy.Expr) -> torch.Tensor:
@@ -79,7 +118,8 @@ def _from_front(sizes: Sizes, place: torch.Tensor, size: sympy.Expr) -> torch.Te
 @rule("select")
 def select(call: Call) -> torch.Tensor:
     sizes, value, dim, index = call.sizes, call.first, call["dim"], sympy.sympify(call["index"])
-    if not is_dynamic(index) and not is_dynamic(value.shape[dim]):
+    is_in_front = index.is_number and isinstance(value.data.shape[dim], int) and 0 <= index < value.data.shape[dim]
+    if is_in_front or not (is_dynamic(index) or is_dynamic(value.shape[dim])):
         return call.run()
     return sizes.take(value.data, dim, _from_front(sizes, sizes.true(index), value.shape[dim])[None]).squeeze(dim)
 
@@ -99,22 +139,45 @@ def _span(call: Call, size: sympy.Expr) -> tuple[torch.Tensor, torch.Tensor]:
 @rule("slice")
 def cut(call: Call) -> torch.Tensor:
     sizes, value, dim = call.sizes, call.first, call["dim"]
+    if not any(map(is_dynamic, (value.shape[dim], call.shape[dim], *map(sympy.sympify, (call["start"], call["end"]))))):
+        return call.run()
     start, length = _span(call, value.shape[dim])
     sizes.bind(call.shape[dim], length)
     if call["start"] in (None, 0) and call["step"] == 1:
         return value.data
+    first, count = call["start"] or 0, value.data.shape[dim]
+    if isinstance(first, int) and isinstance(count, int) and 0 <= first < count:
+        return call.run(end=None)
     return sizes.take(value.data, dim, start + call["step"] * sizes.places(call.shape[dim]))
 
 
 @rule("slice_scatter")
 def paste(call: Call) -> torch.Tensor:
     sizes, dim, rank = call.sizes, call["dim"] % len(call.shape), len(call.shape)
-    if call["step"] != 1:
-        raise call.refuse("with a step")
-    start, length = _span(call, call.shape[dim])
-    places = sizes.places(call.shape[dim], dim, rank) - start
-    source = sizes.fit(sizes.take(call["src"].data, dim, places.reshape(-1)), call.shape)
-    return torch.where((places >= 0) & (places < length), source, call.first.data)
+    (start, length), step = _span(call, call.shape[dim]), call["step"]
+    offsets = sizes.places(call.shape[dim], dim, rank) - start
+    places = offsets if step == 1 else floor_divided(offsets, sizes.true(sympy.Integer(step)))
+    is_written = (places >= 0) & (places < length)
+    source = sizes.fit(sizes.take(call["src"].data, dim, places.reshape(-1)), call.shape).to(call.dtype)
+    return chosen(is_written if step == 1 else is_written & (places * step == offsets), source, call.first.data)
+
+
+@rule("select_scatter")
+def paste_one(call: Call) -> torch.Tensor:
+    sizes, dim, rank = call.sizes, call["dim"] % len(call.shape), len(call.shape)
+    place = _from_front(sizes, sizes.true(sympy.sympify(call["index"])), call.shape[dim])
+    source = sizes.fit(call["src"].data, [*call.shape[:dim], *call.shape[dim + 1 :]]).unsqueeze(dim).to(call.dtype)
+    return chosen(sizes.places(call.shape[dim], dim, rank) == place, source, call.first.data)
+
+
+@rule("masked_scatter")
+def paste_flagged(call: Call) -> torch.Tensor:
+    sizes, target = call.sizes, call.first
+    flags = sizes.filled(Padded(call.aligned(call["mask"], call.shape).expand(target.data.shape), call.shape), False)
+    source = reshaped(sizes, call["source"], [sympy.Mul(*call["source"].shape)]).data
+    return chosen(
+        flags, sizes.take(source, 0, flags.reshape(-1).long().cumsum(0) - 1).reshape(flags.shape), target.data
+    )
 
 
 @rule("cat")
@@ -139,20 +202,27 @@ def pad(call: Call) -> torch.Tensor:
     sizes, value, rank = call.sizes, call.first, len(call.shape)
     data = value.data
     for axis, before in zip(reversed(range(rank)), call["pad"][::2]):
+        if before == 0 and call.shape[axis] == value.shape[axis]:
+            continue
         places = sizes.places(call.shape[axis], axis, rank) - sizes.true(sympy.sympify(before))
         is_inside = (places >= 0) & (places < sizes.true(value.shape[axis]))
-        data = torch.where(is_inside, sizes.take(data, axis, places.reshape(-1)), data.new_full((), call["value"]))
+        data = chosen(is_inside, sizes.take(data, axis, places.reshape(-1)), data.new_full((), call["value"]))
     return data
+
+
+def compacted(data: torch.Tensor, flags: torch.Tensor, dim: int) -> torch.Tensor:
+    """Move the flagged integers along `dim` to the front, in order. Zeros follow them."""
+    count = data.shape[dim]
+    slots = torch.where(flags, flags.long().cumsum(dim) - 1, torch.full((), count, device=data.device))
+    return torch.zeros_like(_with_spare_row(data, dim)).scatter(dim, slots, data).narrow(dim, 0, count)
 
 
 def _true_places(sizes: Sizes, mask: Padded, count: sympy.Expr) -> list[torch.Tensor]:
     """`nonzero(as_tuple=True)` by a running count and a scatter, which every back end takes."""
     flags = (sizes.filled(mask, 0) != 0).reshape(-1)
-    slots, capacity = flags.long().cumsum(0) - 1, sizes.padded(count)
     sizes.bind(count, flags.long().sum())
-    slots = sizes.inside(torch.where(flags, slots, torch.full_like(slots, capacity)), capacity + 1)
-    flat = slots.new_zeros(capacity + 1).scatter(0, slots, torch.arange(flags.shape[0], device=sizes.device))
-    flat, places = flat.index_select(0, sizes.places(count)), []  # type: ignore[var-annotated]
+    flat = sizes.fit(compacted(torch.arange(flags.shape[0], device=sizes.device), flags, 0), [count])
+    places: list[torch.Tensor] = []
     for size in reversed(mask.data.shape[1:]):
         outer = torch.div(flat, torch.full((), size, device=sizes.device), rounding_mode="floor")
         flat, places = outer, [flat - outer * size, *places]
@@ -220,7 +290,14 @@ def _lone_mask(call: Call) -> tuple[int, Padded] | None:
 def index(call: Call) -> torch.Tensor:
     if found := _lone_mask(call):
         return call.run(indices=[None] * found[0] + _true_places(call.sizes, found[1], call.shape[found[0]]))
-    return call.run(indices=_positions(call)[0])
+    return call.run(self=_not_empty(call.first.data), indices=_positions(call)[0])
+
+
+def _not_empty(data: torch.Tensor) -> torch.Tensor:
+    """A branch that is not taken, or padding, may index a tensor that has no elements."""
+    if not any(surely_equal(size, 0) for size in data.shape):
+        return data
+    return data.new_zeros([1 if surely_equal(size, 0) else size for size in data.shape])
 
 
 def _with_spare_row(data: torch.Tensor, axis: int) -> torch.Tensor:
@@ -239,7 +316,7 @@ def put(call: Call) -> torch.Tensor:
             at = len(values.shape) - rest - 1
             new = sizes.take(new, at, flags.reshape(-1).long().cumsum(0) - 1).unflatten(at, flags.shape)
         new = target.data + new if call["accumulate"] else new
-        return torch.where(flags.reshape(*flags.shape, *[1] * rest), new.to(call.dtype), target.data)
+        return chosen(flags.reshape(*flags.shape, *[1] * rest), new.to(call.dtype), target.data)
     positions, shape = _positions(call)
     indexed = [axis for axis, each in enumerate(positions) if each is not None]
     if indexed != list(range(indexed[0], indexed[-1] + 1)):
@@ -254,14 +331,16 @@ def put(call: Call) -> torch.Tensor:
     return call.run(self=_with_spare_row(target.data, axis), indices=positions, values=new).narrow(axis, 0, count)
 
 
-@rule("scatter", "scatter_add")
+@rule("scatter", "scatter_add", "scatter_reduce")
 def scatter(call: Call) -> torch.Tensor:
-    sizes, target, dim, places = call.sizes, call.first, call["dim"], call["index"]
-    if places.dynamic_axes([axis for axis in range(len(places.shape)) if axis != dim % len(places.shape)]):
-        raise call.refuse("with padding off its own axis")
+    sizes, target, places = call.sizes, call.first, call["index"]
+    dim = call["dim"] % len(places.shape)
     count = target.data.shape[dim]
-    inside = Padded(sizes.inside(places.data, count), places.shape)
-    source = {"src": sizes.fit(call["src"].data, places.shape)} if "src" in call.arguments else {}
-    return call.run(self=_with_spare_row(target.data, dim), index=sizes.filled(inside, count), **source).narrow(
-        dim, 0, count
-    )
+    # Off its own axis, the index may not be longer than the target.
+    shape = [own if axis == dim or not is_dynamic(own) else target.shape[axis] for axis, own in enumerate(places.shape)]
+    index = sizes.inside(sizes.fit(places.data, shape), count)
+    for axis in places.dynamic_axes():
+        is_valid = sizes.places(shape[axis], axis, len(shape)) < sizes.true(places.shape[axis])
+        index = torch.where(is_valid, index, torch.full((), count, device=sizes.device))
+    source = {"src": sizes.fit(call["src"].data, shape)} if "src" in call.arguments else {}
+    return call.run(self=_with_spare_row(target.data, dim), index=index, **source).narrow(dim, 0, count)

@@ -69,7 +69,9 @@ def _described(node: Node) -> Any:
 def _keeps_the_leading_block(rule: table.Rule | None, call: table.Call) -> bool:
     name = operator_name(call.node)
     numbers = {key for key, value in call.arguments.items() if isinstance(value, sympy.Basic) and is_dynamic(value)}
-    if rule in (table.elementwise, table.constant, table.unaffected, moves.expand) or name == "native_layer_norm":
+    if name == "native_layer_norm":
+        return not call.first.dynamic_axes(range(-len(call["normalized_shape"]), 0))
+    if rule in (table.elementwise, table.constant, table.unaffected, moves.expand):
         return not numbers
     if rule is table.count:
         return numbers <= {"end"}

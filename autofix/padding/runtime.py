@@ -57,3 +57,27 @@ def pad(args, kwargs=None):
     kwargs = dict(zip(names[len(args) :], values[len(args) :])) | {"shapes": {name: shapes[name] for name in MAXIMA}}
     order = [name for name in signature.parameters if name in kwargs]
     return tuple(values[: len(args)]), {name: kwargs[name] for name in order}
+
+
+def run_unrolled(step, state, rows, fixed):
+    """Run `step` on each of the rows. Return the last state, and then what else it gave, stacked."""
+    outputs = []
+    for index in range(rows[0].shape[0]):
+        results = step(*state, *[each[index] for each in rows], *fixed)
+        state = results[: len(state)]
+        outputs.append(results[len(state) :])
+    return *state, *map(torch.stack, zip(*outputs))
+
+
+def run_scan(step, state, rows, fixed):
+    if torch.compiler.is_exporting():
+        return torch.ops.higher_order.scan(step, state, rows, tuple(fixed))
+    return run_unrolled(step, state, rows, fixed)
+
+
+def run_while(test, step, state, fixed):
+    if torch.compiler.is_exporting():
+        return torch.ops.higher_order.while_loop(test, step, tuple(state), tuple(fixed))
+    while test(*state, *fixed):
+        state = step(*state, *fixed)
+    return state

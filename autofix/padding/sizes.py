@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -90,6 +91,31 @@ class Sizes:
         if symbol.is_Symbol and is_dynamic(symbol) and symbol not in self._values:
             self._values[symbol] = value.reshape(()).to(torch.long if symbol.is_integer else torch.float64)
 
+    def known(self) -> dict[sympy.Basic, Any]:
+        """Return the value of each symbol so far."""
+        return self._inputs | {
+            size: value for size, value in self._values.items() if size.is_Symbol and is_dynamic(size)
+        }
+
+    def inside_loop(self, known: dict[sympy.Basic, Any]) -> Sizes:
+        """Return sizes that start from these values and share no tensor with this one's."""
+        inner = copy.copy(self)
+        inner._inputs = {size: value for size, value in known.items() if not is_dynamic(size)}
+        inner._values = {size: value for size, value in known.items() if is_dynamic(size)}
+        inner._made, inner.holds = {}, []
+        return inner
+
+    def all_hold(self) -> torch.Tensor:
+        return fold(operator.and_)(*self.holds) if self.holds else self.true(sympy.true)
+
+    def loosened(self, bound: sympy.Expr) -> sympy.Expr:
+        """Return a bound that export can take for at least 2, as it cannot `n - 1`."""
+        constant, rest = bound.xreplace(self._maxima).as_coeff_Add()
+        return rest if rest != 0 and constant < 0 and not self._static else constant + rest
+
+    def declared_most(self, size: sympy.Expr) -> int | None:
+        return self.bounds.declared_most(self.bounds.most(size))
+
     def padded(self, size: sympy.Expr) -> Any:
         return self._once(("padded", size), lambda: self._bound(size)) if is_dynamic(size) else self.number(size)
 
@@ -117,18 +143,24 @@ class Sizes:
     def filled(self, value: Padded, fill: Any, among: Iterable[int] | None = None) -> torch.Tensor:
         """The data with `fill` in the padding of these axes. No mask is made where they have none."""
         axes = value.dynamic_axes(among)
-        return (
-            torch.where(self.is_valid(value.shape, axes), value.data, value.data.new_full((), fill))
-            if axes
-            else value.data
-        )
+        if not axes:
+            return value.data
+        is_valid = self.is_valid(value.shape, axes)
+        if value.data.dtype == torch.bool:  # ONNX Runtime has no `where` for flags
+            return value.data | ~is_valid if fill else value.data & is_valid
+        return torch.where(is_valid, value.data, value.data.new_full((), fill))
 
     def take(self, data: torch.Tensor, axis: int, places: torch.Tensor) -> torch.Tensor:
+        if surely_equal(data.shape[axis], 0):
+            return data.new_zeros(
+                [places.shape[0] if at == axis % data.dim() else size for at, size in enumerate(data.shape)]
+            )
         return data.index_select(axis, self.inside(places, data.shape[axis]))
 
     def inside(self, places: torch.Tensor, count: Any) -> torch.Tensor:
-        last = torch.full((), count - 1, dtype=places.dtype, device=places.device)
-        return torch.minimum(places.clamp(min=0), last)
+        if isinstance(count, int):
+            return places.clamp(0, max(count - 1, 0))
+        return torch.minimum(places.clamp(min=0), torch.full((), count - 1, dtype=places.dtype, device=self.device))
 
     def fit(self, data: torch.Tensor, shape: Sequence[sympy.Expr | None]) -> torch.Tensor:
         """Cut or extend the padding, so that equal sizes are padded equally. None leaves an axis alone."""

@@ -18,7 +18,7 @@ import torch
 from autofix.padding.graphs import CannotPad, Node, is_dynamic, operator_name
 from autofix.padding.numbers import safe_divisor
 from autofix.padding.sizes import Padded, Sizes
-from autofix.torch_private import keyword_only
+from autofix.torch_private import keyword_only, tree_leaves
 
 
 @dataclass
@@ -130,13 +130,13 @@ def count(call: Call) -> torch.Tensor:
     return (places if (start, step) == (0, 1) and isinstance(start, int) else start + step * places).to(call.dtype)
 
 
-def _extreme(dtype: torch.dtype, largest: bool) -> Any:
+def extreme(dtype: torch.dtype, largest: bool) -> Any:
     if dtype == torch.bool or dtype.is_floating_point:
         return largest if dtype == torch.bool else math.inf if largest else -math.inf
     return torch.iinfo(dtype).max if largest else torch.iinfo(dtype).min
 
 
-def _axes(call: Call) -> list[int] | None:
+def reduced_axes(call: Call) -> list[int] | None:
     dim = call.arguments.get("dim")
     return [dim] if isinstance(dim, int) else dim or None
 
@@ -145,48 +145,51 @@ def _axes(call: Call) -> list[int] | None:
 def neutral(call: Call) -> Any:
     """The padding of the reduced axes must hold the value that changes nothing."""
     name, value = operator_name(call.node), call.first
-    fill = {"sum": 0, "any": 0, "prod": 1}.get(name, _extreme(value.data.dtype, name.endswith("min")))
-    return call.run(self=call.sizes.filled(value, fill, _axes(call)))
+    fill = int(name == "prod") if name in ("sum", "any", "prod") else extreme(value.data.dtype, name.endswith("min"))
+    return call.run(self=call.sizes.filled(value, fill, reduced_axes(call)))
 
 
-@rule("mean", "var")
-def averaged(call: Call) -> torch.Tensor:
-    """Divided by the true count."""
-    value, sizes = call.first, call.sizes
-    axes = _axes(call) or list(range(len(value.shape)))
-    if not value.dynamic_axes(axes):
-        return call.run()
-    total = sizes.true(sympy.Mul(*(value.shape[axis] for axis in axes)))
-    wide = torch.promote_types(value.data.dtype, torch.float32)
-    result = sizes.filled(value, 0, axes).sum(axes, keepdim=True, dtype=wide) / total
-    if operator_name(call.node) == "var":
-        squares = sizes.filled(Padded((value.data - result).square(), value.shape), 0, axes)
-        correction = 1 if call["correction"] is None else call["correction"]
-        result = squares.sum(axes, keepdim=True) / (total - correction).clamp(min=0)
-    return result.reshape([sizes.padded(size) for size in call.shape]).to(call.dtype)
-
-
-@rule("permute", "unsqueeze", "cumsum", "cumprod", "_native_batch_norm_legit_no_training")
+@rule(
+    "permute", "unsqueeze", "diagonal", "view_as_real", "view_as_complex", "_conj", "cumsum", "cumprod", "cummax",
+    "cummin", "logcumsumexp", "_native_batch_norm_legit_no_training",
+)  # fmt: skip
 def unaffected(call: Call) -> Any:
     """No valid value is computed from the padding."""
     return call.run()
 
 
+@rule("unfold")
+def windows(call: Call) -> torch.Tensor:
+    """The valid windows come first."""
+    if is_dynamic(sympy.sympify(call["size"])) or is_dynamic(sympy.sympify(call["step"])):
+        raise call.refuse("with a window that is not fixed")
+    return call.run()
+
+
 def _only_static(mixed: Callable[[Call], Sequence[int]]) -> Rule:
     def apply(call: Call) -> Any:
-        if call.first.dynamic_axes(mixed(call)):
-            raise call.refuse("along a data-dependent axis")
+        numbers = [each for each in tree_leaves(list(call.arguments.values())) if isinstance(each, sympy.Basic)]
+        if call.first.dynamic_axes(mixed(call)) or any(map(is_dynamic, numbers)):
+            raise call.refuse("along a padded axis")
         return call.run()
 
     return apply
 
 
 RULES |= {
-    "native_layer_norm": _only_static(lambda call: range(-len(call["normalized_shape"]), 0)),
-    "flip": _only_static(lambda call: call["dims"]),
-    **dict.fromkeys(("sort", "topk", "split_with_sizes"), _only_static(lambda call: [call["dim"]])),
-    **dict.fromkeys(("avg_pool2d", "_adaptive_avg_pool2d"), _only_static(lambda call: (-2, -1))),
+    **dict.fromkeys(("_fft_r2c", "_fft_c2r", "_fft_c2c"), _only_static(lambda call: call["dim"])),
+    **dict.fromkeys(("kthvalue", "mode"), _only_static(lambda call: [call["dim"]])),
+    "median": _only_static(lambda call: reduced_axes(call) or range(len(call.first.shape))),
+    **dict.fromkeys(("_adaptive_avg_pool2d", "adaptive_max_pool2d", "col2im"), _only_static(lambda call: (-2, -1))),
+    "_adaptive_avg_pool3d": _only_static(lambda call: (-3, -2, -1)),
 }
+
+
+@rule("_cdist_forward")
+def distances(call: Call) -> torch.Tensor:
+    if call.first.dynamic_axes([-1]):
+        raise call.refuse("with a padded number of features")
+    return call.run(**{name: call.aligned(call[name], call.shape, skip=2) for name in ("x1", "x2")})
 
 
 @rule("convolution")
@@ -200,11 +203,12 @@ def convolution(call: Call) -> torch.Tensor:
     return call.run(input=call.sizes.filled(value, 0, overhanging))
 
 
-@rule("max_pool2d_with_indices")
+@rule("max_pool2d_with_indices", "max_pool3d_with_indices")
 def max_pool(call: Call) -> Any:
     if any(user.args[1] == 1 and user.users for user in call.node.users):
         raise call.refuse("that returns indices")
-    return call.run(self=call.sizes.filled(call.first, -math.inf, (-2, -1)))
+    axes, lowest = range(-3 if "3d" in operator_name(call.node) else -2, 0), extreme(call.first.data.dtype, False)
+    return call.run(self=call.sizes.filled(call.first, lowest, axes))
 
 
 @rule("matmul", "mm", "bmm", "linear", "addmm")
@@ -262,3 +266,12 @@ def attention(call: Call) -> torch.Tensor:
 
 def product(sizes: Sequence[Any]) -> Any:
     return functools.reduce(lambda a, b: a * b, sizes, 1)
+
+
+def chosen(flag: torch.Tensor, first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    """Return `where`, which ONNX Runtime does not have for flags."""
+    return (flag & first) | (~flag & second) if first.dtype == torch.bool else torch.where(flag, first, second)
+
+
+def all_of(flags: torch.Tensor) -> torch.Tensor:
+    return (~flags).long().sum() == 0

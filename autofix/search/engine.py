@@ -46,10 +46,10 @@ class Engine:
     def __init__(self, job: Job, suite: Suite, examiner: Examiner) -> None:
         self._suite, self._has_deadline, self.examiner = suite, job.timeout is not None, examiner
         self._patterns, target = chosen_patterns(job.select, job.ignore), suite.target
-        self._late = [each for each in self._patterns if each.rank >= LAST_RESORT or {*each.emits} & {*target.dislikes}]
-        self._lacking = {each: f"{target.title} does not take {each}" for each in target.lacks}
-        if job.sizes != "exact":
-            self._lacking[LOOP] = f"{LOOP} has no padded form"
+        # The padding pass unrolls a loop for a target that takes none, but any other form is cheaper.
+        lacks, dislikes = (target.lacks, target.dislikes) if job.sizes == "exact" else ((), (LOOP, *target.dislikes))
+        self._late = [each for each in self._patterns if each.rank >= LAST_RESORT or {*each.emits} & {*dislikes}]
+        self._lacking = {each: f"{target.title} does not take {each}" for each in lacks}
         self._rounds = self._dead_ends = 0
         self._start, self._patience = suite.search_work, math.inf
         self._seen: set[Any] = set()

@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from autofix import progress
-from autofix.analysis.names import bound
+from autofix.analysis import names as variables
 from autofix.diagnose.export import Program, export
 from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
 from autofix.errors import InputError, is_debugging, raise_shortage
@@ -23,6 +23,7 @@ from autofix.inputs.shapes import read_shapes
 from autofix.job import Job
 from autofix.padding.generate import Form, Generator, lowered_for_padding
 from autofix.padding.graphs import CannotPad, is_dynamic, shape_of
+from autofix.padding.loops import ENDLESS
 from autofix.padding.modules import Trimmed, pad, with_padded_forward
 from autofix.padding.sizes import UNBOUNDED
 from autofix.padding.static import InputRanges
@@ -59,10 +60,12 @@ class Padding:
     buckets: dict[str, Deployed] = field(default_factory=dict)
     maxima: list[str] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     def describe(self, report: Report) -> None:
         report.maxima = self.maxima
         report.assumptions += self.assumptions
+        report.notes += self.notes
         if self.patched is None:
             report.diff = "".join(new_file_diff(name, code) for name, code in self.files.items())
             sizes = "size" if self.example else "data-dependent size"
@@ -85,7 +88,7 @@ class PaddingStage:
         assert self._exact.program is not None
         progress.stage("padding every size to its maximum")
         try:
-            lowered = lowered_for_padding(self._exact.program.exported)
+            lowered = lowered_for_padding(self._exact.program.exported, self._job.sizes == "static")
             generator = Generator(lowered, self._suite.space, self._given_maximum)
             if self._job.sizes == "static":
                 padding = self._static(lowered, generator)
@@ -101,6 +104,12 @@ class PaddingStage:
                 raise
             return Padding(Finding([Obstacle(Kind.PADDING, f"the padded form cannot be traced: {summary(error)}")]))
         padding.maxima += self._limits(lowered, generator, padding.form)
+        for loop in generator.loops.unbounded:
+            name = self._names(loop)[0]
+            padding.notes.append(
+                f"{ENDLESS}, so the loop that gives `{name}` stays a while_loop, which a CUDA graph cannot hold; "
+                f"to bound it, pass max_sizes={{{name!r}: N}}"
+            )
         if given := ", ".join(f"`{name}` is at most {size}" for name, size in self._given.items()):
             counted = f"excluded {padding.excluded} of {len(self._suite.cases)} inputs"
             padding.assumptions.append(f"{given}; `shapes` is -1 otherwise ({counted})")
@@ -113,6 +122,10 @@ class PaddingStage:
             if symbol in symbols and (bound := generator.bounds.most(symbol)).is_finite is not False:
                 most = form.static.most(bound) if form.static else generator.named(bound.xreplace(form.maxima))
                 limits.append(f"{' / '.join(self._names(node)) or 'a size'}: at most {most}")
+        for node, bound in generator.bounds.iterations.items():
+            if not bound.is_infinite:
+                most = form.static.most(bound) if form.static else generator.named(bound.xreplace(form.maxima))
+                limits.append(f"the loop that gives {' / '.join(self._names(node))}: at most {most} iterations")
         return list(dict.fromkeys(limits))
 
     def _require_known(self, generator: Generator, given: Iterable[str], dimensions: Iterable[str] = ()) -> None:
@@ -176,7 +189,7 @@ class PaddingStage:
 
     def _generated(self, generator: Generator) -> Padding:
         padding = self._from_code(generator, Form())
-        if padding.finding.holds or padding.finding.failure:
+        if padding.finding.holds or (padding.finding.failure and not padding.finding.failure.error):
             return padding
         # Declared maxima waste more, but leave export nothing to prove.
         return self._from_code(generator, Form(generator.maxima()))
@@ -188,6 +201,7 @@ class PaddingStage:
         origins = [self._frames(node)[-1:] for node in generator.bounds.origins.values()]
         if (
             key is None
+            or generator.bounds.iterations
             or job.outputs is not None
             or any(frame.function != key for frames in origins for frame in frames)
         ):
@@ -269,7 +283,7 @@ class PaddingStage:
                 for each in ast.walk(function)
                 if isinstance(each, ast.Assign | ast.AnnAssign) and frame.within(each)
             ]
-            if holders and (names := bound(holders[-1])):
+            if holders and (names := variables.bound(holders[-1])):
                 return names
         return [frame.function.qualname.rpartition(".")[2] for frame in self._frames(node)[-1:]]
 
@@ -281,6 +295,6 @@ class PaddingStage:
 
     def _obstacle(self, refusal: CannotPad) -> Obstacle:
         message = str(refusal)
-        if message == UNBOUNDED and refusal.node and (names := self._names(refusal.node)):
+        if message in (UNBOUNDED, ENDLESS) and refusal.node and (names := self._names(refusal.node)):
             message += f"; bound `{names[0]}` with max_sizes={{{names[0]!r}: N}} or --max-size {names[0]}=N"
         return Obstacle(Kind.PADDING, message, self._frames(refusal.node))
