@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from torch.export import ExportedProgram
 
 from autofix.errors import InputError, RepairError, Unfinished
 from autofix.job import Job
@@ -14,7 +17,7 @@ from autofix.padding.modules import pad as pad
 from autofix.padding.modules import trim as trim
 from autofix.reporting.model import Blocker, Report
 from autofix.search.session import run_repair
-from autofix.search.standalone import run_verify
+from autofix.search.standalone import run_verify, run_verify_file
 from autofix.tensor_inputs import compile_backend as compile_backend
 
 _REPORT = "_autofix_report"
@@ -101,10 +104,20 @@ def check(mod: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any] | None =
 
 
 def verify(
-    original: nn.Module, other: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None, **options: Any
+    original: nn.Module,
+    other: nn.Module | ExportedProgram | str | os.PathLike[str],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any] | None = None,
+    **options: Any,
 ) -> Report:
-    """Fuzz `other` against `original`. The report is true if they agree. Takes `repair`'s options."""
+    """Fuzz `other` against `original`. The report is true if they agree. Takes `repair`'s options.
+
+    `other` is a module, an exported program, or the path of a .onnx, .pt2 or .pte file.
+    """
+    job = Job(original, args, kwargs or {}, **options)
     try:
-        return run_verify(Job(original, args, kwargs or {}, **options), other)
+        if isinstance(other, str | os.PathLike):
+            return run_verify_file(job, Path(other))
+        return run_verify_file(job, other) if isinstance(other, ExportedProgram) else run_verify(job, other)
     except Unfinished as late:
         return late.report

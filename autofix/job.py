@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from autofix.targets.base import Target
 
 SIZES = ("exact", "padded", "static")
-STATES = ("inside", "reset")
+STATES = ("inside", "explicit", "reset")
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,8 @@ class Job:
     as_written: bool = False
     """Whether to export the text of the patched files, in place of private clones."""
     exports_with_grad: bool = True
+    takes_state: bool = False
+    """Whether the module is a twin, whose last keyword is the state of the model."""
     buckets: tuple[int, ...] = ()
     """With static sizes: several maxima for one dimension, each of which gets a program of its own."""
     bucketed: str = ""
@@ -61,8 +63,10 @@ class Job:
             raise InputError(f"sizes must be one of {', '.join(SIZES)}, not {self.sizes!r}")
         if self.state not in STATES:
             raise InputError(f"state must be one of {', '.join(STATES)}, not {self.state!r}")
-        if self.max_sizes and self.sizes == "exact":
-            raise InputError('max_sizes applies only with sizes="padded" or "static"')
+        if self.max_sizes and self.sizes == "exact" and self.state != "explicit":
+            raise InputError('max_sizes applies only with sizes="padded" or "static", or with state="explicit"')
+        if self.state == "explicit" and (self.sizes == "static" or self.strict):
+            raise InputError('state="explicit" works neither with sizes="static" nor with strict=True')
         if self.buckets and self.sizes != "static":
             raise InputError("--buckets applies only with --sizes static")
         if not all(isinstance(size, int) and size > 0 for size in (self.max_sizes or {}).values()):

@@ -38,6 +38,8 @@ class Loaded:
     root: Path
     """The folder that the user's own imports start from."""
     user_files: list[Path] = field(default_factory=list)
+    input_names: Sequence[str] = ()
+    """Those that the script gives the inputs of its ONNX file."""
 
     @property
     def sources(self) -> list[Path]:
@@ -230,7 +232,7 @@ def _from_script(location: str, handler: Handler, known: set[str]) -> Loaded:
             "torch_tensorrt.compile or a model from torch.compile; "
             f"to name a function that builds the job, write {location}:FUNCTION"
         )
-    return Loaded(hooks.last.arguments(), path, path.parent)
+    return Loaded(hooks.last.arguments(), path, path.parent, input_names=hooks.last.input_names)
 
 
 def _mentions_tensorrt(script: Path, text: str) -> bool:

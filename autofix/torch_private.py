@@ -96,7 +96,8 @@ def children_of(value: Any) -> dict[Any, Any] | None:
         return None
     if node.flatten_with_keys_fn is None:
         return dict(enumerate(node.flatten_fn(value)[0]))
-    return {dataclasses.astuple(key)[0]: child for key, child in node.flatten_with_keys_fn(value)[0]}
+    keyed: Any = node.flatten_with_keys_fn(value)[0]
+    return {dataclasses.astuple(key)[0]: child for key, child in keyed}
 
 
 def bound_arguments(module: torch.nn.Module, args: Any, kwargs: Any) -> dict[str, Any]:
@@ -118,6 +119,7 @@ def map_specs(module: torch.nn.Module, args: Any, kwargs: Any, spec: Any, visit:
 
 
 def check_spec(module: torch.nn.Module, args: Any, kwargs: Any, spec: Any) -> None:
+    args, kwargs = tree_map_only(int, shapes_module._IntWrapper, (args, kwargs))  # as export does: they may be dynamic
     shapes_module._check_dynamic_shapes(bound_arguments(module, args, kwargs), spec)
 
 

@@ -44,10 +44,11 @@ def job_of(load, code, start):
 
 
 @pytest.mark.parametrize("case", STATEFUL.values(), ids=STATEFUL)
-def test_state_that_the_program_would_lose_is_refused_by_name(load, case):
+def test_state_that_the_target_would_lose_is_refused_by_name(load, case):
     with pytest.raises(autofix.RepairError, match="state between calls in .*`kept`") as refusal:
-        autofix.repair(**job_of(load, *case), examples=12)
+        autofix.repair(**job_of(load, *case), examples=12, target="onnx")
     assert "self.kept" in refusal.value.report.blockers[-1].source
+    assert 'state="explicit"' in str(refusal.value) and 'state="reset"' in str(refusal.value)
 
 
 @pytest.mark.parametrize("case", STATELESS.values(), ids=STATELESS)
@@ -65,11 +66,6 @@ def test_buffer_is_kept_over_many_calls(load):
     job = job_of(load, *BUFFER)
     program = exported(autofix.repair(**job, examples=12), job)
     assert [program(torch.ones(1, 4))[0, 0].item() for _ in range(4)] == [1, 1, 10, 10]
-
-
-def test_buffer_is_refused_where_the_target_keeps_none(load):
-    with pytest.raises(autofix.RepairError, match="`kept`, and this target keeps none"):
-        autofix.repair(**job_of(load, *BUFFER), examples=12, target="onnx")
 
 
 def test_rewrite_that_differs_from_the_third_call_on_is_refused(load):

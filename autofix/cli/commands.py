@@ -31,11 +31,12 @@ from autofix.reporting.sharing import shareable, without_paths
 from autofix.rewrite.catalog import catalog, find_pattern
 from autofix.scripts.calls import ExportCall
 from autofix.scripts.repairs import Export, Repairs
-from autofix.search.standalone import run_verify
+from autofix.search.standalone import run_verify, run_verify_file
 from autofix.search.verdict import late_report
 from autofix.source.layout import clean
 from autofix.source.render import display_path
 from autofix.targets import find_target
+from autofix.targets.artifacts import SUFFIXES
 from autofix.targets.base import Deployed
 
 SCRIPT_SECONDS = 1
@@ -144,7 +145,7 @@ def fix(request: Request, folder: Path | None, in_place: bool, save: Path | None
                 report.diff = plan.diff()
                 combined.note(plan.notes(folder))
                 edits = plan.in_place() if in_place else {}
-                files.update(plan.in_folder(folder) if folder else {})
+                files.update(plan.in_folder(folder) if folder else plan.beside() if in_place else {})
             artifacts = (each for export in repairs.exports if export.saved for each in sorted(export.saved.iterdir()))
             named = {save.with_name(each.name): each for each in artifacts} if save and is_accepted else {}
             named |= _page(request, report)
@@ -196,15 +197,21 @@ def verify(request: Request, rewrite: str, copy_weights: bool) -> int:
     with _within(request.options["timeout"]):
         with loaded(request.reference, request.script_args) as source:
             job = _job(request.options, Path.cwd(), source.arguments)
-        with loaded(rewrite, request.script_args, module_suffices=True) as second:
-            other = second.arguments["mod"]
+        sources = source.sources
+        if Path(rewrite).suffix in SUFFIXES:
             if copy_weights:
-                try:
-                    other.load_state_dict(job.module.state_dict())
-                except RuntimeError as error:
-                    raise InputError(f"the original's weights do not fit the rewrite: {error}") from None
-            report = run_verify(job, other)
-    write_outputs(_page(replace(request, reference=rewrite), report), request.force, [*source.sources, *second.sources])
+                raise InputError(f"--copy-weights applies to a rewrite in Python, and {rewrite} holds its own weights")
+            report, sources = run_verify_file(job, Path(rewrite), source.input_names), [*sources, Path(rewrite)]
+        else:
+            with loaded(rewrite, request.script_args, module_suffices=True) as second:
+                other, sources = second.arguments["mod"], [*sources, *second.sources]
+                if copy_weights:
+                    try:
+                        other.load_state_dict(job.module.state_dict())
+                    except RuntimeError as error:
+                        raise InputError(f"the original's weights do not fit the rewrite: {error}") from None
+                report = run_verify(job, other)
+    write_outputs(_page(replace(request, reference=rewrite), report), request.force, sources)
     show_json(report.to_dict()) if request.as_json else show_text(report)
     return _status(report, request.options)
 

@@ -26,7 +26,7 @@ _JOB_OPTIONS = [
         help="exact (default). padded: no data-dependent size, and (outputs, shapes) returned. static: inputs too.",
     ),
     click.option("--buckets", metavar="[DIM=]N,N,...", help="With static sizes: one program for each of these maxima."),
-    click.option("--state", help="inside (default): right over many calls. reset: only a fresh module's first call."),
+    click.option("--state", help="inside (default), explicit: as inputs and outputs, or reset: a first call only."),
     click.option("--max-size", "max_sizes", multiple=True, metavar="NAME=N", help="A bound for a size, when padding."),
     click.option("--dynamic-shapes", type=click.Choice(["infer"]), help="Make dynamic every axis that can vary."),
     click.option("--strict/--no-strict", default=None, help="As torch.export.export's strict."),
@@ -139,7 +139,10 @@ def check(job: str, script_args: tuple[str, ...], form: str, **options: Any) -> 
 @click.option("--copy-weights", is_flag=True, help="Load the original's state_dict into the rewrite first.")
 @_job_options
 def verify(original: str, rewrite: str, script_args: tuple[str, ...], copy_weights: bool, **options: Any) -> None:
-    """Fuzz a model rewritten by hand against the ORIGINAL job. REWRITE's function may return just the module."""
+    """Fuzz a model rewritten by hand, or a .onnx, .pt2 or .pte file, against the ORIGINAL job.
+
+    REWRITE's function may return just the module.
+    """
     with _requested(original, script_args, options) as (commands, request):
         sys.exit(commands.verify(request, rewrite, copy_weights))
 

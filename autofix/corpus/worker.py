@@ -22,9 +22,11 @@ from autofix.inputs.shapes import plain_spec, read_shapes
 from autofix.job import Job
 from autofix.loading import import_module, loaded
 from autofix.running.suite import Case
-from autofix.search.session import Result, contained, run_repair
+from autofix.search.result import Result
+from autofix.search.session import contained, run_repair
 from autofix.source.render import render, unified_diff
 from autofix.torch_private import summary
+from autofix.verification.sequences import first_difference, play
 from autofix.verification.shrink import without_example_data
 from autofix.verification.verifier import Verifier
 
@@ -72,12 +74,22 @@ def _repaired(case: CaseFile, settings: Settings, module: ModuleType, arguments:
     torch.manual_seed(settings.seed)
     rng = random.Random(f"corpus {settings.seed}")
     drawn = [as_sample(draw(rng), example) for _ in range(DRAWS)] if draw else []
+    stream = getattr(module, "stream", None)
+    streams = [[as_sample(call, example) for call in stream(rng)] for _ in range(DRAWS)] if stream else []
     with contained():
-        _test(case, job, repair, [*saved, example.all_borrowed(), *drawn], result, seconds)
+        _test(case, job, repair, [*saved, example.all_borrowed(), *drawn], streams, result, seconds)
     return result
 
 
-def _test(case: CaseFile, job: Job, repair: Result, samples: list[Sample], result: CaseResult, seconds: float) -> None:
+def _test(
+    case: CaseFile,
+    job: Job,
+    repair: Result,
+    samples: list[Sample],
+    streams: list[list[Sample]],
+    result: CaseResult,
+    seconds: float,
+) -> None:
     assert repair.module is not None
     suite, example, start = repair.suite, Sample(repair.report.args, repair.report.kwargs).fresh(), time.perf_counter()
     try:
@@ -93,6 +105,12 @@ def _test(case: CaseFile, job: Job, repair: Result, samples: list[Sample], resul
     assert repair.ending.finding.program is not None
     run = repair.ending.finding.program.adapt(lowered.module())
     verifier = Verifier(suite.reference, suite.shapes.names, None, None)
+    if (state := repair.report.initial_state) is not None:
+        samples, streams = [], [*([sample] for sample in samples), *streams]
+    for calls in streams:
+        got, want = play(suite.reference.runner(run), calls, state), play(suite.reference.run, calls)
+        if found := first_difference(job, got, want):
+            result.verdict, result.detail = "wrong", found[1]
     if failure := verifier.eager(run, [Case(sample, None) for sample in samples]):
         result.verdict, result.detail = "wrong", f"{failure.difference.output} {failure.difference.text}"
         if not (sample := without_example_data(failure, failure.retry).sample).borrowed:

@@ -18,6 +18,7 @@ from autofix.scripts.repairs import Export, Repairs
 from autofix.source.files import SourceFile, read_source
 from autofix.source.patchset import PatchSet
 from autofix.source.render import diff_file, display_path, new_file_diff, render, unified_diff, with_import
+from autofix.streaming.code import STATEFUL_MODULE
 
 HOOK = "patched_packages"
 PACKAGES = "site-packages"
@@ -37,6 +38,7 @@ class Plan:
         self._padded_files = padded[0].padded_files if padded else {}
         # The generated module stands in for every patch, and the script's own export stays as it is.
         self._is_generated = any(each.is_generated for each in padded)
+        self._state_files = _state_files(self._exports)
         self.problem = ""
         """Why an export call cannot be made to export what was verified."""
         patches = self._with_calls_edited(repairs.fixes.patches)
@@ -45,7 +47,7 @@ class Plan:
     def _with_calls_edited(self, patches: PatchSet) -> PatchSet:
         runs: dict[Place, list[tuple[ExportCall, CallChange]]] = defaultdict(list)
         for export in self._exports:
-            if (call := (export.origin or export).call).place and call.parameters:
+            if (call := (export.origin or export).call).place and _has_call(export):
                 runs[call.place].append((call, export.change))
         for place, changes in runs.items():
             try:
@@ -60,7 +62,7 @@ class Plan:
 
     @property
     def has_files(self) -> bool:
-        return bool(self.changes or self._padded_files)
+        return bool(self.changes or self._padded_files or self._state_files)
 
     def _diff_root(self) -> Path:
         own = [path for path in self.changes if self._is_own(path)]
@@ -69,10 +71,15 @@ class Plan:
     def diff(self) -> str:
         if self._is_generated:
             return "".join(new_file_diff(name, code) for name, code in self._padded_files.items())
-        return unified_diff(self.changes.values(), self._diff_root())
+        return unified_diff(self.changes.values(), self._diff_root()) + self._state_diff()
+
+    def _state_diff(self) -> str:
+        return "".join(new_file_diff(name, code) for name, code in self._state_files.items())
 
     def diff_file(self) -> bytes:
-        return self.diff().encode() if self._is_generated else diff_file(self.changes.values(), self._diff_root())
+        if self._is_generated:
+            return self.diff().encode()
+        return diff_file(self.changes.values(), self._diff_root()) + self._state_diff().encode()
 
     def originals(self) -> dict[Path, bytes]:
         """What the files held when they were repaired."""
@@ -86,6 +93,10 @@ class Plan:
                 f"--in-place will not change the installed file {display_path(str(installed[0]))}; use -o DIR"
             )
         return {path.resolve(): _encoded(after) for path, (_, after) in self.changes.items()}
+
+    def beside(self) -> dict[Path, bytes]:
+        """Return the new modules that files patched in place import."""
+        return {self.source.root / name: code.encode() for name, code in self._state_files.items()}
 
     def in_folder(self, folder: Path) -> dict[Path, bytes]:
         if folder.exists() and not folder.is_dir():
@@ -111,7 +122,7 @@ class Plan:
                     _encoded(after),
                     (copy.as_posix(), hashlib.sha256(_encoded(before)).hexdigest()),
                 )
-        files |= {Path(name): code.encode() for name, code in self._padded_files.items()}
+        files |= {Path(name): code.encode() for name, code in (self._padded_files | self._state_files).items()}
         if table:
             files[Path(f"{HOOK}.py")] = _hook(table).encode()
             if source.entry and (entry := own[source.entry]):
@@ -128,11 +139,28 @@ class Plan:
         return notes
 
 
+def _state_files(exports: list[Export]) -> dict[str, str]:
+    """Return a module for each different state, and tell each export which one is its own."""
+    names: dict[str, str] = {}
+    for change in (export.change for export in exports):
+        if change.state:
+            name = STATEFUL_MODULE + f"_{len(names) + 1}" * bool(names)
+            change.state_module = names.setdefault(change.state.module(), name)
+    return {f"{name}.py": code for code, name in names.items()}
+
+
+def _has_call(export: Export) -> bool:
+    call = (export.origin or export).call
+    return bool(call.place and call.parameters)
+
+
 def _left_to_the_user(export: Export) -> list[str]:
     """Return what changes for a job that has no call to edit."""
     call, change, notes = (export.origin or export).call, export.change, []
-    if call.place and call.parameters:
+    if _has_call(export):
         return []
+    if change.state:
+        notes.append(f"export the twin that `{change.state_module}.stateful(model, args, kwargs)` returns")
     if change.outputs is not None:
         notes.append(f"only {change.outputs!r} of the result is verified; export a wrapper that returns just that")
     if change.grown and call.parameters:

@@ -23,20 +23,32 @@ MASK_FILL = -1e4
 
 
 def infer_space(
-    shapes: Shapes, constants: Constants, growth: float, accepts: Accepts, is_cheap: Accepts, is_frugal: bool
+    shapes: Shapes,
+    constants: Constants,
+    growth: float,
+    accepts: Accepts,
+    is_cheap: Accepts,
+    is_frugal: bool,
+    state: int = 0,
 ) -> InputSpace:
-    """`is_cheap` accepts only inputs that cost about as much as the example. `is_frugal` saves runs."""
+    """`is_cheap` accepts only inputs that cost about as much as the example. `is_frugal` saves runs.
+
+    The last `state` leaves are a model's state, whose integers look like lengths or masks only by chance.
+    """
     space = InputSpace(shapes, constants, growth)
     for index, leaf in enumerate(shapes.example.leaves):
         if not isinstance(leaf, torch.Tensor):
             continue
         name = shapes.names[index]
-        if mask := _as_mask(name, leaf):
+        is_state = index >= len(shapes.names) - state
+        if mask := _as_mask(name, leaf) if leaf.dtype == torch.bool or not is_state else None:
             space.values[index] = mask
         elif leaf.is_floating_point():
             space.values[index] = Floats(name, leaf)
         elif leaf.is_complex() or not leaf.numel():
             space.values[index] = Values(name, leaf)
+        elif is_state:
+            space.values[index] = Integers(name, leaf, ceiling=_as_integers(shapes, index, accepts, is_cheap).ceiling)
         elif (packing := find_packing(shapes, index)) and _is_packed(shapes, packing.axis, index, accepts):
             space.packings.append(packing)
         else:

@@ -20,7 +20,7 @@ def _register_attributes(cls, traced):
         return [value for _, value in children], context
 
     def unflatten(values, context):
-        instance = object.__new__(cls)
+        instance = cls.__new__(cls)
         vars(instance).update(copy.deepcopy(context[1]), **dict(zip(context[0], values)))
         return instance
 

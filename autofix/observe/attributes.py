@@ -20,7 +20,7 @@ _OPERATORS = (
 )
 
 
-def _tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
+def tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
     return vars(module), module._buffers, module._parameters
 
 
@@ -29,7 +29,7 @@ def contents(module: nn.Module) -> dict[str, list[Any]]:
     return {
         f"{path}.{name}".lstrip("."): leaves_of(value)
         for path, part in module.named_modules()
-        for table in _tables(part)
+        for table in tables(part)
         for name, value in table.items()
         if name not in _INTERNAL
     }
@@ -89,7 +89,7 @@ for _name in _OPERATORS.split():
 def is_read(module: nn.Module, path: str, call: Callable[[nn.Module], Any]) -> bool:
     """Tell whether the attribute's value reaches the call's result or steers the call. This ruins the module."""
     owner, _, name = path.rpartition(".")
-    table = next((each for each in _tables(module.get_submodule(owner)) if name in each), None)
+    table = next((each for each in tables(module.get_submodule(owner)) if name in each), None)
     if table is None:
         return False
     real, part = table.pop(name), vars(module.get_submodule(owner))

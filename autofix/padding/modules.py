@@ -84,6 +84,7 @@ class Trimmed(nn.Module):
 
 def with_padded_forward(module: nn.Module, code: str) -> nn.Module:
     module.__class__ = _subclass(type(module), code)  # type: ignore[arg-type]
+    vars(module).pop("forward", None)  # one on the instance is part of the generated code already
     return module.forward.__globals__["_with_own_state"](module)
 
 

@@ -59,10 +59,13 @@ class Mismatch:
     kwargs: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
     holds_example_data: bool = False
     """Whether it fails only with values from the user's examples. `inputs` then gives only their shapes."""
+    submodule: str | None = None
+    """For a rewrite in Python: the first submodule, of those that both models have, whose results differ."""
 
     def __str__(self) -> str:
         inputs = ", ".join(f"{name}: {value}" for name, value in self.inputs.items())
         cause = f"\n  caused by: {self.fix}" if self.fix else ""
+        cause += f"\n  first differs in: {self.submodule}" if self.submodule else ""
         return f"{self.stage}: {self.output} {self.problem}\n  smallest input: {inputs}{cause}"
 
 
@@ -115,6 +118,8 @@ class Report:
     args: tuple[Any, ...] = field(default=(), repr=False, compare=False)
     """With `kwargs`, the example to export with: the caller's own, unless a size of 1 had to grow."""
     kwargs: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    initial_state: dict[str, Any] | None = field(default=None, repr=False, compare=False)
+    """With state="explicit": what to pass as `state` in a stream's first call."""
 
     def __bool__(self) -> bool:
         return self.verdict in ("unchanged", "verified")
@@ -139,7 +144,7 @@ class Report:
 
 def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        live = ("exported_program", "dynamic_shapes", "args", "kwargs")
+        live = ("exported_program", "dynamic_shapes", "args", "kwargs", "initial_state")
         return {
             each.name: _plain(getattr(value, each.name)) for each in dataclasses.fields(value) if each.name not in live
         }

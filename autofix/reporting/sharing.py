@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from autofix.reporting.model import Report
 
-_KEPT_AS_IS = ("diff", "source", "args", "kwargs", "dynamic_shapes", "exported_program")
+_KEPT_AS_IS = ("diff", "source", "args", "kwargs", "dynamic_shapes", "exported_program", "initial_state")
 
 
 def import_path(path: Path) -> Path:

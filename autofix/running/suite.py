@@ -69,6 +69,8 @@ class Suite:
         """The live globals of each file whose code ran."""
         self.objects: list[Registration] = []
         """The classes of the objects that the model takes and returns."""
+        self.is_respelled = False
+        """Whether `spec` describes those in another way than the caller did."""
         self.cases: list[Case] = []
         self.rejected: list[Case] = []
         """Inputs that the original's own `raise` or `assert` turns away."""
@@ -102,6 +104,7 @@ class Suite:
             reference.accepts,
             reference.is_cheap,
             reference.budget.is_tight,
+            len(reference.example.kwargs["state"]) if self._job.takes_state else 0,
         )
 
     @functools.cached_property

@@ -53,6 +53,11 @@ class ExportCall:
     parameters: ClassVar[tuple[str, ...]] = ("mod", "args")
     """The names under which the call takes the model and the example. Empty if it takes no `dynamic_shapes`."""
 
+    @property
+    def input_names(self) -> list[str]:
+        """Return the names that the call gives the first tensors among the inputs."""
+        return []
+
     def arguments(self) -> dict[str, Any]:
         """Return the arguments of `autofix.repair` that the call settles."""
         names = ("args", "kwargs", "dynamic_shapes", "strict", "target")
@@ -69,7 +74,11 @@ class ExportCall:
         """Return the target with this call's own settings, if it has any."""
         return None
 
-    def keyword_changes(self, has_new_spec: bool) -> dict[str, str | None]:
+    def example_code(self, args: str) -> tuple[str, str | None]:
+        """Return code for the tuple of positional inputs, and for the keywords if the call's `args` holds those too."""
+        return args, None
+
+    def keyword_changes(self, has_new_spec: bool, program: Any) -> dict[str, str | None]:
         """Return the code for each keyword that the call needs besides, or None for one that it is to lose."""
         return {}
 

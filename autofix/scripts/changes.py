@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from autofix.analysis.names import COMPREHENSIONS
 from autofix.frames import is_installed
 from autofix.inputs.sample import Sample
 from autofix.inputs.shapes import spec_code, with_axis_names
@@ -22,10 +23,14 @@ from autofix.rewrite.site import atom
 from autofix.scripts.calls import ExportCall, Place
 from autofix.scripts.onnx_calls import LegacyOnnxCall, OnnxCall
 from autofix.scripts.tracers import JitTraceCall
-from autofix.search.session import Result
+from autofix.search.result import Result
 from autofix.source.files import SourceFile, read_source
+from autofix.source.layout import call_code
 from autofix.source.locate import extent
 from autofix.source.patchset import PatchSet
+from autofix.streaming.code import StateCode
+
+_OWN_SCOPES = (*COMPREHENSIONS, ast.Lambda)
 
 
 class CannotEdit(Exception):
@@ -51,6 +56,9 @@ class CallChange:
     needs_eval: bool = False
     exporter: str = ""
     """The function to call in place of `torch.jit.trace`."""
+    state: StateCode | None = None
+    state_module: str = ""
+    """The name of the new module that holds that code."""
 
     def __bool__(self) -> bool:
         return self != CallChange()
@@ -64,11 +72,13 @@ def change_for(call: ExportCall, job: Job, result: Result, takes_grown: bool) ->
         axes = ((index, axis) for index, leaf in tensors for axis in range(leaf.dim()))
         change.grown = tuple(at for at in axes if given.size(*at) != used.size(*at))
     is_refined = isinstance(job.dynamic_shapes, str) or any(s.edit.refinement for s in result.ending.attempt.steps)
+    change.state = result.state_code
+    is_refined |= result.suite.is_respelled or bool(change.state and not change.state.is_inside)
     # Growing a tensor loses what `mark_dynamic` said about it.
     if is_refined or call.needs_new_spec() or (change.grown and not call.dynamic_shapes):
         spec = result.report.dynamic_shapes
         change.spec = with_axis_names(spec) if isinstance(call, OnnxCall) else spec
-    change.keywords = call.keyword_changes(change.spec is not None)
+    change.keywords = call.keyword_changes(change.spec is not None, result.report.exported_program)
     change.exporter = "torch.export.export" if isinstance(call, JitTraceCall) else ""
     return change
 
@@ -94,7 +104,9 @@ class CallEditor:
             if any(change.keywords.get(name) for _, change in self._runs):
                 keywords[name] = self._chosen(lambda call, change, name=name: change.keywords.get(name), name)  # type: ignore[misc]
         changed = {name: code for name, code in keywords.items() if code}
-        if exporter:
+        if any(change.state for _, change in self._runs):
+            self._pass_state(changed)
+        elif exporter:
             self._trace_to_export(changed)
         else:
             self._wrap_arguments()
@@ -200,6 +212,38 @@ class CallEditor:
                 self.edit.replace(keywords, self._grown(keywords, True))
             if keywords is None or any(call.args for call, _ in self._runs):
                 self.edit.replace(self._argument(1), self._grown(self._argument(1), False))
+
+    def _pass_state(self, changed: dict[str, str]) -> None:
+        """Make the call export the model's twin, which has the state as tensors."""
+        code, module = self._runs[0][1].state, self._runs[0][1].state_module
+        is_nested = any(self._node in ast.walk(x) for x in ast.walk(self._statement) if isinstance(x, _OWN_SCOPES))
+        if isinstance(self._call, JitTraceCall):
+            raise CannotEdit("torch.jit.trace cannot take the model's state; call torch.export.export there")
+        if code is None or is_nested or len({change.state_module for _, change in self._runs}) > 1:
+            raise CannotEdit("it needs a statement of its own for each model that keeps state")
+        node = self._keywords_node()
+        given = (
+            self._grown(self._argument(1), False) if self._call.args or node is None else self._code(self._argument(1))
+        )
+        args, kwargs = self._call.example_code(given)
+        kwargs = self._grown(node, True) if node and self._call.kwargs else kwargs
+        twin, initial, state = (self._free(name) for name in ("twin", "initial_state", "example_state"))
+        head = f"{twin}, _, _ = " if code.is_inside else f"{twin}, {initial}, {state} = "
+        arguments = [self._model(), args, *filter(None, [kwargs])]
+        self._definitions[twin] = call_code(f"{head}{module}.stateful", arguments, self._statement.col_offset)
+        imports = [node for node in self._source.tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
+        if above := [node for node in imports if node.lineno < self._statement.lineno]:
+            self.edit.insert_after(above[-1], f"\nimport {module}")
+        else:
+            self._definitions = {module: f"import {module}", **self._definitions}
+        self.edit.replace(self._argument(0), twin).replace(self._argument(1), args)
+        kwargs = kwargs if code.is_inside else f'{{{f"**{atom(kwargs)}, " if kwargs else ""}"state": {state}}}'
+        if kwargs and node:
+            self.edit.replace(node, kwargs)
+        self._set_keywords({"kwargs": kwargs, **changed} if kwargs and not node else changed)
+
+    def _free(self, name: str) -> str:
+        return next(filter(self._is_free, (name + "_" * count for count in itertools.count())))
 
     def _set_keywords(self, changed: dict[str, str]) -> None:
         axes = self._keyword("dynamic_axes")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import json
 import os
 import warnings
 from collections.abc import Callable
@@ -21,8 +22,10 @@ from autofix.errors import InputError
 from autofix.inputs.sample import Sample
 from autofix.inputs.shapes import dims_by_axis, leaf_names, plain_spec, with_axis_names
 from autofix.scripts.calls import ExportCall, Lend
-from autofix.scripts.tracers import TracerCall, tensor_outputs
-from autofix.targets.base import Deployed, Exported, Target
+from autofix.scripts.tracers import TracerCall
+from autofix.source.layout import call_code
+from autofix.targets.base import Deployed, Exported, Target, tensor_outputs
+from autofix.targets.names import output_names
 from autofix.targets.onnx import Onnx, run_session, session_for
 
 _CONVERTING = ("input_names", "output_names", "opset_version", "custom_translation_table", "optimize")
@@ -37,6 +40,10 @@ class OnnxCall(ExportCall):
     derive: Callable[[ExportedProgram], ExportedProgram] = field(default=lambda program: program)
     """If the call was given a program: what the script did to it after exporting it."""
 
+    given_as: type = tuple
+    """The type of `args`, which may be a lone input."""
+    ends_in_keywords: bool = False
+
     parameters = ("model", "args")
 
     def __post_init__(self) -> None:
@@ -45,6 +52,10 @@ class OnnxCall(ExportCall):
         self._has_axes = self.dynamic_shapes is None and bool(self.options.get("dynamic_axes"))
         if isinstance(self.model, nn.Module) and (self._has_axes or isinstance(self, TracerCall)):
             self._read_axes()
+
+    @property
+    def input_names(self) -> list[str]:
+        return self._input_names
 
     def _inputs(self) -> list[int]:
         """Return the leaves that become inputs of the file, in the order of the model's signature."""
@@ -95,8 +106,17 @@ class OnnxCall(ExportCall):
             self.model, example
         )
 
-    def keyword_changes(self, has_new_spec: bool) -> dict[str, str | None]:
+    def example_code(self, args: str) -> tuple[str, str | None]:
+        args = args if self.given_as is tuple else f"tuple({args})" if self.given_as is list else f"({args},)"
+        return (f"{args}[:-1]", f"{args}[-1]") if self.ends_in_keywords else (args, None)
+
+    def _output_names(self, program: ExportedProgram) -> list[str] | None:
+        return output_names(program, self.options.get("output_names") or (), self._input_names)
+
+    def keyword_changes(self, has_new_spec: bool, program: Any) -> dict[str, str | None]:
         changes: dict[str, str | None] = {"dynamic_axes": None} if has_new_spec else {}
+        if (names := self._output_names(program)) and names != list(self.options.get("output_names") or ()):
+            changes["output_names"] = call_code("", [json.dumps(name) for name in names], 20, "[]")
         if self._input_names != list(self.options.get("input_names") or ()):
             changes["input_names"] = repr(self._input_names)
         return changes
@@ -104,8 +124,10 @@ class OnnxCall(ExportCall):
     def backend(self, takes_grown: bool) -> Target:
         return _AsCalled(self, None if takes_grown else Sample(self.args, self.kwargs).fresh())
 
-    def convert(self, model: Any, example: Sample, spec: Any) -> Any:
+    def convert(self, model: Any, example: Sample, spec: Any, program: ExportedProgram | None = None) -> Any:
+        """Make the call. With the model's `program`, the results are named as the patched call will name them."""
         options = {name: self.options[name] for name in _CONVERTING if name in self.options}
+        options |= {"output_names": self._output_names(program)} if program else {}
         args = example.args if example.kwargs else (*example.args, {})  # a last dict would pass for the keywords
         options |= {"input_names": self._input_names or None, "dynamic_shapes": with_axis_names(spec)}
         return self.real(model, args, kwargs=example.kwargs, dynamo=True, verbose=False, **options)
@@ -144,8 +166,9 @@ class _AsCalled(Onnx):
             if not isinstance(call.model, nn.Module):
                 return call.convert(call.derive(exported.program), Sample((), {}), call.dynamic_shapes)
             # Its own export has other settings than a plain one, and narrows `dynamic_shapes` where that fails.
+            own = self._example if self._example and self._example.structure == exported.example.structure else None
             with exported.for_export() as module:
-                return call.convert(module, (self._example or exported.example).fresh(), exported.spec)
+                return call.convert(module, (own or exported.example).fresh(), exported.spec, exported.program)
 
         deployed = self.converted(convert, exported.program, exported.lowered, **call.saving)
         asked, made = call.options.get("opset_version"), deployed.product.model.opset_imports[""]
@@ -160,8 +183,8 @@ class LegacyOnnxCall(OnnxCall, TracerCall):
     title = "the TorchScript ONNX exporter"
     remedy = "the export call uses dynamo=True, which freezes nothing"
 
-    def keyword_changes(self, has_new_spec: bool) -> dict[str, str | None]:
-        return super().keyword_changes(has_new_spec) | {"dynamo": "True"}
+    def keyword_changes(self, has_new_spec: bool, program: Any) -> dict[str, str | None]:
+        return super().keyword_changes(has_new_spec, program) | {"dynamo": "True"}
 
     def _export(self, model: nn.Module, file: Any, **changes: Any) -> None:
         example = Sample(self.args, self.kwargs).fresh()
@@ -196,8 +219,19 @@ def onnx_call(
         own = {name: getattr(model, name)() for name in ("input_names", "output_names", "dynamic_shapes")}
         options = own | {name: value for name, value in options.items() if value is not None}
     is_legacy = not options.get("dynamo", True) and not isinstance(model, ExportedProgram)
-    args = tuple(args) if isinstance(args, tuple) or (isinstance(args, list) and not is_legacy) else (args,)
-    if not kwargs and args and isinstance(args[-1], dict):
+    given_as = tuple if isinstance(args, tuple) else list if isinstance(args, list) and not is_legacy else object
+    args = (args,) if given_as is object else tuple(args)
+    if ends_in_keywords := bool(not kwargs and args and isinstance(args[-1], dict)):
         args, kwargs = args[:-1], args[-1]
     kind = LegacyOnnxCall if is_legacy else OnnxCall
-    return kind(model, args, dict(kwargs or {}), options.get("dynamic_shapes"), real=real, file=f, options=options)
+    return kind(
+        model,
+        args,
+        dict(kwargs or {}),
+        options.get("dynamic_shapes"),
+        real=real,
+        file=f,
+        options=options,
+        given_as=given_as,
+        ends_in_keywords=ends_in_keywords,
+    )

@@ -28,7 +28,8 @@ from autofix.scripts.changes import CallChange, change_for
 from autofix.scripts.onnx_calls import LegacyOnnxCall, OnnxCall
 from autofix.scripts.tracers import JitTraceCall, TracerCall
 from autofix.search.attempt import Attempt
-from autofix.search.session import Result, prepare, run_repair, running
+from autofix.search.result import Result
+from autofix.search.session import prepare, run_repair, running
 from autofix.search.verdict import decide, is_grown
 from autofix.source.files import FunctionId
 from autofix.source.patchset import PatchSet
@@ -128,7 +129,7 @@ class Repairs:
         if isinstance(call, OnnxCall):
             call.derive = derive
         job = replace(origin.job, target=self._make_job(origin.call.arguments() | {"target": call.target}).target)
-        if result.ending.attempt.patches is not self.fixes.patches or job.sizes != "exact":
+        if result.ending.attempt.patches is not self.fixes.patches or job.sizes != "exact" or result.state_code:
             return self._repaired(call, job, origin=origin)
         self.fixes = earlier
         return self._repaired(call, job, result, origin)
@@ -143,14 +144,16 @@ class Repairs:
         job = replace(job, backend=call.backend(takes_grown=False) if is_as_called else None)
         suite, frozen, earlier = held.suite if held else None, list[Blocker](), self.fixes
         try:
-            if isinstance(call, TracerCall) and is_as_called and job.outputs is None:
+            if isinstance(call, TracerCall) and is_as_called and job.outputs is None and job.state != "explicit":
                 with running(self._timed(job)):
                     suite = prepare(job)
                     frozen, kept = self._with_tracer(call, job, suite)
                 if kept:
                     return kept
             result = run_repair(self._timed(job), self._always_generates, earlier, suite, held.ending if held else None)
-            takes_grown = is_grown(job, result.suite) and not result.suite.target.keeps_size_one
+            takes_grown = is_grown(job, result.suite) and bool(
+                result.state_code or not result.suite.target.keeps_size_one
+            )
             if is_grown(job, result.suite) and not takes_grown and _fails_on_target(result):
                 progress.say("trying again with an example that has no dynamic size of 1")
                 job, takes_grown = replace(job, backend=call.backend(takes_grown=True)), True

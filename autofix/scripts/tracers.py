@@ -6,7 +6,7 @@ import ast
 import io
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -30,8 +30,9 @@ from autofix.search.verdict import base_report, decide, describe_evidence, error
 from autofix.source.locate import Frame
 from autofix.source.patchset import PatchSet
 from autofix.targets.base import Deployed
-from autofix.torch_private import summary, tree_flatten, tree_unflatten
+from autofix.torch_private import summary
 from autofix.verification.devices import Elsewhere
+from autofix.verification.state import State, find_state, write_of
 from autofix.verification.verifier import Excused, Failure, Verifier
 
 
@@ -89,14 +90,6 @@ def in_torchscript(module: Any) -> Deployed:
     return Deployed(run, save, module)
 
 
-def tensor_outputs(outputs: Sequence[Any], like: Any) -> Any:
-    """Return a traced graph's flat outputs in the structure of the original's result."""
-    leaves, structure = tree_flatten(like)
-    pending = list(map(torch.as_tensor, outputs))[::-1]
-    restored = [x if x is None else pending.pop() if torch.is_tensor(x) else pending.pop().item() for x in leaves]
-    return tree_unflatten(restored, structure)
-
-
 @dataclass
 class Judgement:
     frozen: list[Blocker]
@@ -118,6 +111,9 @@ def judge(job: Job, suite: Suite, title: str, make: Callable[[nn.Module, Any], D
             return Judgement([Blocker(Kind.TRACE.value, f"{title} fails: {summary(error)}")])
     suite.fill()
     patches = PatchSet()
+    if job.state != "reset" and (names := find_state(job, suite, patches).names):
+        message = f"{title} freezes the state that the model keeps in {State(names).listed}"
+        return Judgement([Obstacle(Kind.STATE, message, write_of(names[0], suite, patches)).public(patches)])
     places = [
         (each.filename, each.lineno, None, None, None) for each in warned if each.category is torch.jit.TracerWarning
     ]

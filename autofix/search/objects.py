@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from autofix.diagnose.obstacle import Kind
 from autofix.errors import InputError
@@ -27,20 +27,28 @@ REGISTER = "register-object"
 _REGISTERING = ("_register_attributes", "_register_items", "torch.export.register_dataclass")
 
 
-def first_run(job: Job) -> tuple[Reference, Any, list[Registration]]:
-    """Run the original on its example. Return it with `dynamic_shapes` as torch takes it, and the objects' classes."""
+class FirstRun(NamedTuple):
+    reference: Reference
+    spec: Any
+    """`dynamic_shapes` as torch takes it."""
+    objects: list[Registration]
+    is_respelled: bool
+
+
+def first_run(job: Job) -> FirstRun:
+    """Run the original on its example, with the classes of its objects registered."""
     given = {**{f"input {index}": each for index, each in enumerate(job.args)}, **job.kwargs}
     registrations = register_objects(given)
     reference = Reference.of(job)
     registrations += register_objects({"the result": reference.first_result})
     if counters := trace_counters(given, reference.first_result):
         reference = Reference.of(job)  # the example has more leaves now
-    spec = job.dynamic_shapes
+    spec = plain = job.dynamic_shapes
     if not isinstance(spec, str):
-        spec = plain_spec(job.module, job.args, job.kwargs, spec)
+        spec = plain = plain_spec(job.module, job.args, job.kwargs, spec)
         if registrations:
             spec = spelled_out(bound_arguments(job.module, job.args, job.kwargs), spec, counters)
-    return reference, spec, list(dict.fromkeys(registrations))
+    return FirstRun(reference, spec, list(dict.fromkeys(registrations)), spec is not plain and spec != plain)
 
 
 def with_registrations(attempt: Attempt, registrations: Sequence[Registration], model: type) -> Attempt:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -19,8 +19,8 @@ from autofix.errors import InputError, Unfinished, naming_shortages, raise_short
 from autofix.inputs.shapes import spec_with
 from autofix.job import Job
 from autofix.limits import check_sources, check_unrolling, require_source
+from autofix.objects.registry import Registration
 from autofix.outputs import with_selection
-from autofix.reporting.model import Report
 from autofix.rewrite.catalog import chosen_patterns
 from autofix.running.reference import Reference, eager_failure, is_first_run
 from autofix.running.suggest import fitted_to, variable_axes, with_batch_of_two
@@ -30,10 +30,11 @@ from autofix.search.engine import Ending, Engine
 from autofix.search.forcing import force_unreached
 from autofix.search.objects import first_run, with_registrations
 from autofix.search.padded import PaddingStage
+from autofix.search.result import Result
+from autofix.search.stateful import with_state
 from autofix.search.verdict import describe_state, late_report, repair_report
 from autofix.source.patchset import PatchSet
 from autofix.targets import target_of
-from autofix.targets.base import Deployed
 from autofix.torch_private import forget_control_flow
 from autofix.verification.devices import without_tf32
 from autofix.verification.feedback import check_feedback
@@ -41,20 +42,6 @@ from autofix.verification.state import State, check_state
 
 SMALL_OPERATION_SECONDS = 1e-4
 OBJECTS_PER_COLLECTION = 50_000
-
-
-@dataclass
-class Result:
-    report: Report
-    module: nn.Module | None
-    """None unless the report allows it to be handed out."""
-    ending: Ending
-    suite: Suite
-    padded_files: dict[str, str] = field(default_factory=dict)
-    """The generated module by its file name; one for each bucket."""
-    is_generated: bool = False
-    """Whether that module is the result, in place of any patch."""
-    buckets: dict[str, Deployed] = field(default_factory=dict)
 
 
 @contextlib.contextmanager
@@ -104,7 +91,7 @@ def prepare(job: Job, other: nn.Module | None = None) -> Suite:
     chosen_patterns(job.select, job.ignore)
     job = replace(job, module=with_selection(job.module, job.outputs))
     progress.stage("running the original")
-    reference, spec, objects = first_run(job)
+    reference, spec, objects, is_respelled = first_run(job)
     check_unrolling(reference.cost.operations)
     if reference.cost.seconds < SMALL_OPERATION_SECONDS * reference.cost.operations:
         torch.set_num_threads(1)  # waking threads costs more than such operations do
@@ -121,7 +108,7 @@ def prepare(job: Job, other: nn.Module | None = None) -> Suite:
         axes = variable_axes(reference, example)
         spec = spec_with(job.module, example, axes) if axes else None
     suite = Suite(job, reference, spec, other)
-    suite.objects = objects
+    suite.objects, suite.is_respelled = objects, is_respelled
     check_sources(suite.calls.executed)
     return suite
 
@@ -139,10 +126,9 @@ def run_repair(
     With `always_generates`, a padded result has its generated module even if it is a source patch. `earlier` are the
     fixes made for other models of the same files. `suite` and `held` come from a run of this model for another target.
     """
-    engine = None
-    with running(job, lambda: engine and engine.furthest):
-        suite = suite or prepare(job)
-        suite.target, ending = target_of(job), None
+    engines: list[Engine] = []
+
+    def search(job: Job, suite: Suite, held: Ending | None = None) -> Result:
         start = earlier.inherited_by(suite) if earlier else Attempt(PatchSet(), suite.spec)
         examiner, starts = Examiner(job, suite), [with_registrations(start, suite.objects, type(job.module))]
         if held and held.finding.program:
@@ -150,11 +136,20 @@ def run_repair(
             # The fixes for the other target may not suit this one, and the search then starts again without them.
             starts = [held.attempt, *starts] if len(held.attempt.steps) > len(starts[0].steps) else [held.attempt]
         for attempt in starts:
-            engine = Engine(job, suite, examiner)
-            if (ending := engine.search(attempt)).finding.holds:
+            engines.append(Engine(job, suite, examiner))
+            if (ending := engines[-1].search(attempt)).finding.holds:
                 break
-        assert engine is not None and ending is not None
-        return _finished(job, suite, engine, ending, always_generates)
+        return _finished(job, suite, engines[-1], ending, always_generates)
+
+    def search_twin(twin: Job, objects: Sequence[Registration]) -> Result:
+        inner = prepare(twin)
+        inner.objects = list(dict.fromkeys([*inner.objects, *objects]))
+        return search(twin, inner)
+
+    with running(job, lambda: engines[-1].furthest if engines else None):
+        suite = suite or prepare(job)
+        suite.target = target_of(job)
+        return with_state(job, suite, functools.partial(search, job, suite, held), search_twin)
 
 
 def _finished(job: Job, suite: Suite, engine: Engine, ending: Ending, always_generates: bool) -> Result:
@@ -181,4 +176,4 @@ def _finished(job: Job, suite: Suite, engine: Engine, ending: Ending, always_gen
     report.notes += notes if ending.finding.holds else []
     allowed = bool(report) or (report.verdict == "inconclusive" and job.allow_inconclusive)
     generated = (padding.files, padding.patched is None, padding.buckets) if padding else ()
-    return Result(report, build() if allowed else None, ending, suite, *generated)
+    return Result(report, build() if allowed else None, ending, suite, state, *generated)

@@ -1,16 +1,19 @@
-"""The fuzzer alone, for a model that was rewritten by hand."""
+"""The fuzzer alone, for a model that was rewritten by hand or a file that was made by any means."""
 
 from __future__ import annotations
 
 import ast
+from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from torch import nn
+from torch.export import ExportedProgram
 
 from autofix.call_stack import with_room
 from autofix.diagnose.divergence import executed_functions, tests_in
 from autofix.diagnose.export import Program, export
-from autofix.diagnose.obstacle import Obstacle
+from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.diagnose.untried import validating_tests
 from autofix.errors import InputError
 from autofix.inputs.sample import Trait
@@ -32,9 +35,14 @@ from autofix.search.verdict import (
     errors_by_size,
 )
 from autofix.source.patchset import PatchSet
-from autofix.verification.devices import compare_elsewhere
+from autofix.targets.artifacts import load_artifact
+from autofix.verification.devices import Elsewhere, compare_elsewhere
+from autofix.verification.feedback import check_feedback
+from autofix.verification.sequences import Sequences
 from autofix.verification.shrink import as_mismatch, shrink
-from autofix.verification.state import check_state
+from autofix.verification.state import check_state, find_state, write_of
+from autofix.verification.submodules import first_to_differ
+from autofix.verification.sweep import other_sizes
 from autofix.verification.verifier import Excused, Failure, Verifier
 
 
@@ -43,15 +51,11 @@ def run_verify(job: Job, other: nn.Module) -> Report:
     check_module(other)
     other = with_selection(other, job.outputs)
     with running(job):
-        if job.sizes != "exact":
-            raise InputError("verify compares exact results; wrap a padded rewrite in a module that calls autofix.trim")
-        suite = prepare(job, copy_module(other))
-        suite.fill()
+        suite = _prepared(job, copy_module(other))
         spec = suite.spec
         watched = _value_branches(suite)
         counts = exercise(suite, watched)
-        # A person's rewrite owes nothing on a negative length; autofix holds only its own to that.
-        suite.cases = [case for case in suite.cases if Trait.INVALID not in case.sample.traits]
+        _drop_invalid(suite)
         verifier, excused = Verifier(suite.reference, suite.shapes.names, job.rtol, job.atol), Excused()
         module = copy_module(other)
         failure = (
@@ -78,7 +82,9 @@ def run_verify(job: Job, other: nn.Module) -> Report:
                 return replace(report, reason="a blocker remains", blockers=[elsewhere.problem.public(PatchSet())])
             failure = elsewhere.problem
         if isinstance(failure, Failure):
-            mismatch = as_mismatch(shrink(failure, suite, job), suite)
+            smallest = shrink(failure, suite, job)
+            submodule = first_to_differ(job, suite.reference, copy_module(other), smallest.sample)
+            mismatch = replace(as_mismatch(smallest, suite), submodule=submodule)
             return replace(report, reason="the rewrite differs from the original", mismatch=mismatch)
         exported_as = program if isinstance(program, Program) else None
         state = check_state(job, suite, PatchSet(), lambda: copy_module(other), exported_as)
@@ -90,6 +96,65 @@ def run_verify(job: Job, other: nn.Module) -> Report:
         describe_state(report, job, state)
         report.errors_by_size = errors_by_size(suite, verifier.errors)
         return report
+
+
+@with_room
+def run_verify_file(job: Job, source: Path | ExportedProgram, input_names: Sequence[str] = ()) -> Report:
+    """Fuzz a program or a file, of which only the results can be seen."""
+    with running(job):
+        suite = _prepared(job)
+        example, like = suite.reference.example, suite.expected(suite.cases[0]).result
+        artifact = load_artifact(source, example, suite.shapes.names, input_names, like)
+        suite.target, watched = artifact.target, _value_branches(suite)
+        counts = exercise(suite, watched)
+        _drop_invalid(suite)
+        verifier, excused = Verifier(suite.reference, suite.shapes.names, job.rtol, job.atol), Excused()
+        report, runner = base_report(job, suite, suite.spec), suite.reference.runner(artifact.run)
+        failure, unjudged = verifier.artifact(artifact.title, runner, suite.cases, excused)
+        if failure is None:
+            sizes = (
+                verifier.check(artifact.title, runner, *pair, effects=False) for pair in other_sizes(suite, job.seed)
+            )
+            failure = next(filter(None, sizes), None)
+        if failure:
+            mismatch = as_mismatch(shrink(failure, suite, job), suite)
+            return replace(report, reason=f"{artifact.title} differs from the original", mismatch=mismatch)
+        state, (notes, problem) = find_state(job, suite, PatchSet()), check_feedback(job, suite, artifact.run)
+        if state.names and job.state != "reset" and not state.problem:
+            found = Sequences(job, suite).difference({f"in {artifact.title}": artifact.run}, True)
+            message = f"{found}; the model keeps state in {state.listed}"
+            problem = Obstacle(Kind.STATE, message, write_of(state.names[0], suite, PatchSet())) if found else problem
+        if problem := state.problem or problem:
+            return replace(report, reason="a blocker remains", blockers=[problem.public(PatchSet())])
+        describe_evidence(report, job, suite, artifact.title, verifier.comparison.largest_error, Elsewhere(), excused)
+        report.notes += notes
+        report.assumptions += [f"inputs are finite: on {unjudged} with NaN or infinity the results differ"] * bool(
+            unjudged
+        )
+        decide(
+            report,
+            True,
+            describe_coverage(report, suite, watched, counts, None),
+            describe_noise(report, suite, verifier.unjudged),
+        )
+        describe_state(report, job, state)
+        report.errors_by_size = errors_by_size(suite, verifier.errors)
+        return report
+
+
+def _prepared(job: Job, other: nn.Module | None = None) -> Suite:
+    if job.sizes != "exact":
+        raise InputError("verify compares exact results; wrap a padded rewrite in a module that calls autofix.trim")
+    if job.state == "explicit":
+        raise InputError("verify calls both models alike; wrap a rewrite that takes `state` in a module that keeps it")
+    suite = prepare(job, other)
+    suite.fill()
+    return suite
+
+
+def _drop_invalid(suite: Suite) -> None:
+    """A person's rewrite owes nothing on a negative length; autofix holds only its own to that."""
+    suite.cases = [case for case in suite.cases if Trait.INVALID not in case.sample.traits]
 
 
 def _value_branches(suite: Suite) -> list[Watched]:

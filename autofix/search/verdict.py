@@ -31,13 +31,13 @@ from autofix.verification.state import State
 from autofix.verification.verifier import Excused
 
 MOST_UNJUDGED = 1 / 3
-_ADVICE = {
+ADVICE = {
     Kind.DATA: "rewrite this line with tensor operations or torch.cond, or state the fact with torch._check",
     Kind.GUARD: "keep the size symbolic here, or narrow dynamic_shapes to what the condition allows",
     Kind.TRACE: "replace what export cannot trace here, or move it out of the model",
     Kind.MISMATCH: "run the smallest input above through the original and the program to see the difference",
     Kind.PADDING: 'use sizes="exact", which may keep data-dependent sizes',
-    Kind.STATE: 'keep the state in buffers that are written in place, or pass it in and out; with state="reset", '
+    Kind.STATE: 'with state="explicit" the state is an input and an output; with state="reset", '
     "only a fresh module's first call must agree",
     Kind.TARGET: "write this operation in a form that the back end takes",
 }
@@ -138,7 +138,7 @@ def describe_noise(report: Report, suite: Suite, unjudged: set[Sample]) -> list[
 
 def describe_state(report: Report, job: Job, state: State) -> None:
     if state.names and job.state == "reset":
-        report.assumptions.append(f"each call is a fresh module's first; later calls would depend on {state.listed}")
+        report.assumptions.append(state.assumption)
     elif state.names and not state.problem:
         report.notes.append(f"the model keeps state in {state.listed}; sequences of calls were compared too")
 
@@ -223,4 +223,4 @@ def _describe_refusal(report: Report, job: Job, suite: Suite, engine: Engine, en
     if engine.stopped_by:
         report.reason += f"; {engine.stopped_by}"
     kind = finding.obstacles[0].kind if finding.obstacles else Kind.MISMATCH
-    report.notes = [_ADVICE[kind], "then check your rewrite against the original with `autofix verify`"]
+    report.notes = [ADVICE[kind], "then check your rewrite against the original with `autofix verify`"]

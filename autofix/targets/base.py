@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 
 from autofix.errors import InputError, error_chain, raise_shortage
 from autofix.inputs.sample import Sample
-from autofix.torch_private import tree_leaves, tree_map_only, tree_unflatten
+from autofix.torch_private import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 LOOP, COND = "a loop operator", "torch.cond"
 LOOP_OPERATORS = ("while_loop", "scan", "map_impl")
@@ -182,6 +182,14 @@ def with_signature(exported: ExportedProgram, run: Callable[[list[Any]], Sequenc
         return tree_unflatten(flat, exported.call_spec.out_spec)
 
     return call
+
+
+def tensor_outputs(outputs: Sequence[Any], like: Any) -> Any:
+    """Return a file's flat outputs in the structure of the original's result."""
+    leaves, structure = tree_flatten(like)
+    pending = list(map(torch.as_tensor, outputs))[::-1]
+    restored = [x if x is None else pending.pop() if torch.is_tensor(x) else pending.pop().item() for x in leaves]
+    return tree_unflatten(restored, structure)
 
 
 def _restored(output: Any, spec: Any) -> Any:

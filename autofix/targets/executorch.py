@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from importlib import metadata
 from typing import Any
 
@@ -28,22 +29,29 @@ class ExecuTorch(Target):
 
     def load(self, exported: ExportedProgram, lowered: ExportedProgram) -> Deployed:
         from executorch.exir import to_edge
-        from executorch.runtime import Runtime
 
         if any(r.upper > 2**40 and not is_unbacked(size) for size, r in lowered.range_constraints.items()):
             raise Rejected(None, "ExecuTorch plans its memory ahead, so each dynamic dimension needs a max")
         try:
             model = to_edge(copy.deepcopy(exported)).to_executorch().buffer
-            program = Runtime.get().load_program(model)
-            method = program.load_method("forward")
+            run = method_of(model)
         except Exception as error:
             raise self.rejection(error, lowered) from None
-
-        def run(leaves: list[Any], program: Any = program) -> list[Any]:  # the method does not keep its program alive
-            results = method.execute([x.cpu().contiguous() if isinstance(x, torch.Tensor) else x for x in leaves])
-            return [each.clone() if isinstance(each, torch.Tensor) else each for each in results]
-
         return Deployed(with_signature(exported, run), lambda path: path.write_bytes(model))
 
     def describe(self) -> str:
         return f"the program in the runtime of ExecuTorch {metadata.version('executorch')}, with portable kernels"
+
+
+def method_of(model: bytes) -> Callable[[list[Any]], list[Any]]:
+    """Return `forward` of a .pte file, as a function of flat inputs."""
+    from executorch.runtime import Runtime
+
+    program = Runtime.get().load_program(model)
+    method = program.load_method("forward")
+
+    def run(leaves: list[Any], program: Any = program) -> list[Any]:  # the method does not keep its program alive
+        results = method.execute([x.cpu().contiguous() if isinstance(x, torch.Tensor) else x for x in leaves])
+        return [each.clone() if isinstance(each, torch.Tensor) else each for each in results]
+
+    return run

@@ -18,6 +18,7 @@ from autofix import scratch
 from autofix.deadline import cancelled_by, check_time
 from autofix.errors import error_chain
 from autofix.targets.base import Deployed, Rejected, Target, all_nodes, operator_of, with_signature
+from autofix.targets.names import output_names
 from autofix.torch_private import named_arguments, schema_of, surely_equal
 
 _STACK = "pkg.torch.onnx.stack_trace"
@@ -44,7 +45,9 @@ class Onnx(Target):
         return f"`{name}`" if is_unknown or node.kwargs.get("stable") or node.kwargs.get("output_size") else None
 
     def load(self, exported: ExportedProgram, lowered: ExportedProgram) -> Deployed:
-        return self.converted(lambda: torch.onnx.export(exported, verbose=False), exported, lowered)
+        return self.converted(
+            lambda: torch.onnx.export(exported, verbose=False, output_names=output_names(exported)), exported, lowered
+        )
 
     def converted(
         self, convert: Callable[[], Any], exported: ExportedProgram, lowered: ExportedProgram, **saving: Any
@@ -173,14 +176,18 @@ def _save(converted: Any, path: Path, **options: bool) -> None:
 
 def session_for(save: Callable[[Path], Any]) -> Any:
     """Return an ONNX Runtime session for the model that `save` writes."""
+    with scratch.folder() as folder:
+        save(path := folder / "model.onnx")
+        return session_of(path)
+
+
+def session_of(path: Path) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
     options.enable_cpu_mem_arena = False  # it would keep the memory of the largest input
-    with scratch.folder() as folder:
-        save(path := folder / "model.onnx")
-        return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
 def run_session(session: Any, inputs: Mapping[str, Any]) -> Any:

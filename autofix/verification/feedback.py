@@ -17,7 +17,7 @@ from autofix.running.compare import Comparison, no_noise
 from autofix.running.runner import Runner
 from autofix.running.suite import Suite
 from autofix.torch_private import summary, tree_map
-from autofix.verification.state import DRIFT
+from autofix.verification.sequences import DRIFT
 
 STEPS = 6
 
@@ -66,9 +66,8 @@ def _loop(job: Job, suite: Suite, runner: Runner, start: Sample) -> tuple[int, s
 def _fed(sample: Sample, result: Any) -> Sample:
     inputs = sample.args, sample.kwargs
     returned = {id(given): new for given, new in paired(inputs, result)}
-    return Sample(
-        *tree_map(lambda each: returned.get(id(each), each), inputs, is_leaf=is_object), on_host=sample.on_host
-    )
+    args, kwargs = tree_map(lambda each: returned.get(id(each), each), inputs, is_leaf=is_object)
+    return Sample(args, kwargs, on_host=sample.on_host)
 
 
 def _sizes_after(suite: Suite, sample: Sample, result: Any) -> dict[str, int]:

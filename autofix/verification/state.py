@@ -1,37 +1,29 @@
-"""Finds what one call leaves behind for the next, and compares programs over sequences of calls."""
+"""Finds what one call leaves behind for the next, and whether a program keeps it."""
 
 from __future__ import annotations
 
 import ast
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from torch import nn
 
 from autofix import progress
 from autofix.diagnose.divergence import executed_functions
 from autofix.diagnose.export import Program
 from autofix.diagnose.obstacle import Kind, Obstacle
-from autofix.inputs.sample import Sample, Trait
+from autofix.inputs.sample import Sample
 from autofix.job import Job
-from autofix.observe.attributes import contents, is_read, same_contents
-from autofix.running.compare import Comparison, no_noise
-from autofix.running.runner import Runner
+from autofix.observe.attributes import contents, is_read, same_contents, tables
 from autofix.running.suite import Suite
 from autofix.source.files import FunctionId
 from autofix.source.locate import Frame, frame_of
 from autofix.source.patchset import PatchSet
-from autofix.torch_private import summary, tree_map_only
 from autofix.verification.hidden_state import names_read, outside_state, unreached_uses
-
-USUAL_CALLS, MOST_CALLS = 12, 64
-RARE_INPUTS = 24
-DRIFT = 10
-"""How much wider the tolerance is over a sequence, since rounding errors add up in the state."""
+from autofix.verification.sequences import RARE_INPUTS, Sequences, call, first_difference, play
 
 
 @dataclass
@@ -39,49 +31,79 @@ class State:
     names: list[str] = field(default_factory=list)
     """The attributes through which one call can change a later result."""
     problem: Obstacle | None = None
+    flags: list[str] = field(default_factory=list)
+    """Those that the first call settles, and that tell later calls from it."""
+    is_out_of_reach: bool = False
+    """Whether it lies where no program could keep it."""
+
+    @property
+    def assumption(self) -> str:
+        return f"each call is a fresh module's first; later calls would depend on {self.listed}"
 
     @property
     def listed(self) -> str:
         return ", ".join(f"`{name}`" for name in self.names)
 
 
-def check_state(job: Job, suite: Suite, patches: PatchSet, build: Callable[[], Any], program: Program | None) -> State:
-    """Return the original's state, and why the module or the program would not equal it over many calls."""
-    reference = suite.reference
+def is_twin(model: nn.Module) -> bool:
+    """Tell whether an earlier repair has made tensors of this model's state."""
+    forward = vars(model).get("forward")
+    return any(isinstance(plan, dict) and "layouts" in plan for plan in getattr(forward, "args", ()))
+
+
+def shows_state(job: Job, suite: Suite) -> bool:
+    """Tell whether a second call on the example differs from the first, in its result or in what it leaves."""
+    reference, example = suite.reference, suite.reference.example
+    if not reference.run.has_written:
+        return False
+    first, second = (contents(_after(suite, *[example] * count)) for count in (1, 2))
+    results = play(reference.run, [example] * 2)
+    changes = any(not same_contents(first.get(name), second[name]) for name in second)
+    return changes or bool(first_difference(job, results[1:], results))
+
+
+def find_state(job: Job, suite: Suite, patches: PatchSet) -> State:
+    """Return the original's state. It has a problem if no program could keep it."""
+    reference, sequences = suite.reference, Sequences(job, suite)
     if (opaque := _iterators(suite)) and job.state != "reset":
         message = f"the model may keep state between calls in the iterator {State(opaque[:1]).listed}"
-        return State(opaque, Obstacle(Kind.STATE, message, _write_of(opaque[0], suite, patches)))
-    alike, rare = _shaped_like_example(suite), _rare_samples(suite)
-    pairs = [(alike[0], alike[-1]), *((each, each) for each in rare[: reference.budget.scaled(RARE_INPUTS, 0)])]
-    if (outside := outside_state(suite, pairs)) and job.state != "reset":
+        return State(opaque, Obstacle(Kind.STATE, message, write_of(opaque[0], suite, patches)), is_out_of_reach=True)
+    alike, rare = sequences.alike, sequences.rare[: reference.budget.scaled(RARE_INPUTS, 0)]
+    outside = outside_state(suite, [(alike[0], alike[-1]), *((each, each) for each in rare)])
+    if outside and job.state != "reset":
         message = f"the model keeps state between calls in {State(outside).listed}, outside the module"
-        return State(outside, Obstacle(Kind.STATE, message, _write_of(outside[0], suite, patches)))
+        return State(outside, Obstacle(Kind.STATE, message, write_of(outside[0], suite, patches)), is_out_of_reach=True)
     unseen_reads, unseen_writes = unreached_uses(suite, patches)
     if not reference.run.has_written and not unseen_writes:
         return State(opaque + outside)
     progress.stage("comparing sequences of calls")
-    usual = list(_sequences(suite))
-    sequences = [*usual, *([alike[0], each, each, alike[-1]] for each in rare)]
-    wanted = [_play(reference.run, calls) for calls in sequences]
-    state = State(outside + _state_names(job, suite, sequences, wanted, unseen_reads, unseen_writes))
-    if job.state == "reset":
+    names, written = _state_names(job, suite, sequences, unseen_reads, unseen_writes)
+    settled = [name for name in written if name not in names] if names else []
+    flags = settled if settled and _matter(job, suite, settled) else []
+    return State(outside + names, None, [name for name in flags if _matter(job, suite, [name])] or flags)
+
+
+def check_state(job: Job, suite: Suite, patches: PatchSet, build: Callable[[], Any], program: Program | None) -> State:
+    """Return the original's state, and why the module or the program would not equal it over many calls."""
+    state = find_state(job, suite, patches)
+    if state.problem or job.state == "reset" or not (state.names or suite.reference.run.has_written):
         return state
     kept = program.lowered.graph_signature.buffers_to_mutate.values() if program and program.target.keeps_state else ()
-    if program and (lost := [name for name in state.names if name not in kept]):
-        where = "an exported program keeps only buffers" if program.target.keeps_state else "this target keeps none"
-        message = f"the model keeps state between calls in {State(lost).listed}, and {where}"
-        return State(state.names, Obstacle(Kind.STATE, message, _write_of(lost[0], suite, patches)))
+    lost = [name for name in state.names if name not in kept and not (kept and is_twin(job.module))]
+    if program and lost:
+        return replace(state, problem=not_kept(lost, suite, patches))
     functions = {"in eager mode": build()} | ({"in the exported program": program.decomposed} if program else {})
-    for where, function in functions.items():
-        runner = reference.runner(function)
-        for index, (calls, want) in enumerate(zip(sequences, wanted)):
-            difference = _first_difference(job, _play(runner, calls), want)
-            # What an odd input does on a first call has been judged, with the allowances for NaN and ties.
-            if difference and (index < len(usual) or _agrees_alone(job, runner, reference.run, calls[1])):
-                message = f"{where}, {difference}" + f"; the model keeps state in {state.listed}" * bool(state.names)
-                frames = _write_of(state.names[0], suite, patches) if state.names else ()
-                return State(state.names, Obstacle(Kind.STATE, message, frames))
+    if message := Sequences(job, suite).difference(functions, bool(state.names)):
+        message += f"; the model keeps state in {state.listed}" * bool(state.names)
+        frames = write_of(state.names[0], suite, patches) if state.names else ()
+        return replace(state, problem=Obstacle(Kind.STATE, message, frames))
     return state
+
+
+def not_kept(names: list[str], suite: Suite, patches: PatchSet) -> Obstacle:
+    where = "an exported program keeps only buffers" if suite.target.keeps_state else "this target keeps none"
+    message = f"the model keeps state between calls in {State(names).listed}, and {where}"
+    return Obstacle(Kind.STATE, message, write_of(names[0], suite, patches))
 
 
 def _iterators(suite: Suite) -> list[str]:
@@ -90,109 +112,58 @@ def _iterators(suite: Suite) -> list[str]:
     held = (
         f"{path}.{name}" for path, part in parts for name, value in vars(part).items() if isinstance(value, Iterator)
     )
-    return [name.lstrip(".") for name in held if _write_of(name, suite, PatchSet())]
+    return [name.lstrip(".") for name in held if write_of(name, suite, PatchSet())]
 
 
-def _plain_samples(suite: Suite) -> list[Sample]:
-    return [case.sample for case in suite.cheap if not case.sample.traits]
-
-
-def _rare_samples(suite: Suite) -> list[Sample]:
-    """Return the witnesses of each branch outcome, and then inputs with ties, zeros and non-finite values."""
-    odd = [case for case in suite.cheap if case.sample.traits & {Trait.THRESHOLD, Trait.NON_FINITE}]
-    by_outcome = {(key, outcome): case for case in suite.cases[::-1] for key in case.took for outcome in case.took[key]}
-    cases = [*by_outcome.values(), *[*suite.witnesses, *odd][: suite.reference.budget.scaled(RARE_INPUTS, 1)]]
-    return [case.sample for case in dict.fromkeys(cases)]
-
-
-def _agrees_alone(job: Job, runner: Runner, original: Runner, sample: Sample) -> bool:
-    return not _first_difference(job, _play(runner, [sample]), _play(original, [sample]))
-
-
-def _shaped_like_example(suite: Suite) -> list[Sample]:
-    sizes = suite.shapes.sizes_of
-    return [each for each in _plain_samples(suite) if sizes(each) == sizes(suite.reference.example)]
-
-
-def _sequences(suite: Suite) -> Iterator[list[Sample]]:
-    """Yield calls that pass the code's small counters, that vary the sizes, and that shrink and grow them."""
-    marks = [mark + 2 for mark in suite.constants.sizes()[0] if mark < MOST_CALLS]
-    count, alike = suite.reference.budget.scaled(max([USUAL_CALLS, *marks]), 3), _shaped_like_example(suite)
-    yield [alike[index // 2 % len(alike)] for index in range(count)]
-    yield _plain_samples(suite)[:count]
-    by_size = sorted(_plain_samples(suite), key=Sample.elements)
-    steps = by_size[:: -max(len(by_size) // suite.reference.budget.scaled(USUAL_CALLS, 2), 1)]
-    yield steps
-    yield steps[::-1]
-
-
-def _play(runner: Runner, calls: Sequence[Sample]) -> list[Any]:
-    """Return each call's result, up to and with the first error."""
-    results: list[Any] = []
-    with runner.fresh_state():
+def _after(suite: Suite, *calls: Sample) -> nn.Module:
+    module = suite.reference.copy()
+    with contextlib.suppress(Exception):  # a stream may not take these sizes in this order
         for sample in calls:
-            try:
-                results.append(tree_map_only(torch.Tensor, torch.clone, _call(runner.function, sample, runner.device)))
-            except Exception as error:
-                return [*results, error]
-    return results
+            call(module, sample, suite.reference.device)
+    return module
 
 
-def _call(function: Callable[..., Any], sample: Sample, device: torch.device) -> Any:
-    inputs = sample.to(device).fresh()
-    torch.default_generator.manual_seed(0)
-    with torch.no_grad():
-        return function(*inputs.args, **inputs.kwargs)
-
-
-def _first_difference(job: Job, got: list[Any], want: list[Any]) -> str:
-    for number, (result, expected) in enumerate(zip(got, want), 1):
-        if isinstance(expected, Exception):
-            break
-        if isinstance(result, Exception):
-            return f"call {number} of a sequence raises {summary(result)}"
-        if found := Comparison(job.rtol, job.atol, DRIFT).difference(result, expected, no_noise):
-            return f"in call {number} of a sequence {found.output} {found.text}"
-    return ""
+def _matter(job: Job, suite: Suite, names: list[str]) -> bool:
+    """Tell whether a second call comes out otherwise if these attributes are put back as they were at first."""
+    reference, example = suite.reference, suite.reference.example
+    module, fresh = _after(suite, example), reference.copy()
+    for owner, _, name in (path.rpartition(".") for path in names):
+        for table, first in zip(tables(module.get_submodule(owner)), tables(fresh.get_submodule(owner))):
+            table.pop(name, None)
+            table.update({name: first[name]} if name in first else {})
+    return bool(
+        first_difference(job, play(reference.runner(module), [example]), play(reference.run, [example] * 2)[1:])
+    )
 
 
 def _state_names(
-    job: Job,
-    suite: Suite,
-    sequences: list[list[Sample]],
-    played: list[list[Any]],
-    unseen_reads: set[str],
-    unseen_writes: set[str],
-) -> list[str]:
-    """A cache holds what the sizes alone decide, and changes no result. Any other write is state if it is read."""
-    reference, alike = suite.reference, _shaped_like_example(suite)
+    job: Job, suite: Suite, sequences: Sequences, unseen_reads: set[str], unseen_writes: set[str]
+) -> tuple[list[str], list[str]]:
+    """Return the attributes that are state, and all that are written.
 
-    def after(*calls: Sample) -> nn.Module:
-        module = reference.copy()
-        with contextlib.suppress(Exception):  # a stream may not take these sizes in this order
-            for sample in calls:
-                _call(module, sample, reference.device)
-        return module
-
-    fresh, ends = contents(reference.pristine), [contents(after(*calls)) for calls in sequences]
+    A cache holds what the sizes alone decide, and changes no result. Any other write is state if it is read.
+    """
+    reference, alike, after = suite.reference, sequences.alike, functools.partial(_after, suite)
+    played = [*sequences.usual(), *sequences.around_rare()]
+    fresh, ends = contents(reference.pristine), [contents(after(*calls)) for calls in played]
     written = {name: None for end in ends for name in end if not same_contents(end[name], fresh.get(name))}
     once, twice, other = (contents(after(*calls)) for calls in (alike[:1], alike[:1] * 2, alike[-1:]))
-    rare = _rare_samples(suite) if written else []
+    rare = sequences.rare if written else []
     repeats = [(once, twice), (once, other), *((contents(after(x)), contents(after(x, x))) for x in rare)]
     lost = unseen_writes & names_read(suite)
     names = [name for name in fresh if name.rpartition(".")[2] in lost and name not in written]
     for name in written:
         if all(same_contents(first.get(name), second.get(name)) for first, second in repeats):
             continue
-        trials = [*_plain_samples(suite)[: reference.budget.scaled(4, 1)], *rare]
-        uses = (functools.partial(_call, sample=each, device=reference.device) for each in trials)
+        trials = [*sequences.plain[: reference.budget.scaled(4, 1)], *rare]
+        uses = (functools.partial(call, sample=each, device=reference.device) for each in trials)
         is_used = name.rpartition(".")[2] in unseen_reads
         if is_used or any(is_read(after(each), name, use) for each, use in zip(trials, uses)):
             names.append(name)
-    for calls, results in zip(sequences, played):
-        if not names and _first_difference(job, results, [reference.run(sample).result for sample in calls]):
-            return list(written)
-    return names
+    for calls in () if names else played:
+        if first_difference(job, sequences.wanted(calls), [reference.run(sample).result for sample in calls]):
+            return list(written), list(written)
+    return names, list(written)
 
 
 def _word(node: ast.AST) -> Any:
@@ -202,7 +173,7 @@ def _word(node: ast.AST) -> Any:
     return None
 
 
-def _write_of(name: str, suite: Suite, patches: PatchSet) -> tuple[Frame, ...]:
+def write_of(name: str, suite: Suite, patches: PatchSet) -> tuple[Frame, ...]:
     """Return the place that assigns to the attribute in the author's code, or else the first that names it."""
 
     def uses(version: PatchSet) -> Iterator[tuple[FunctionId, Any]]:

@@ -101,8 +101,8 @@ class Verifier:
                 place = f"input {self._names[index]}, after the call,"
                 found = self.comparison.difference(after, expected, _at(noise, f"[1][{index}]"), place)
         if effects and not found:
-            held = (outermost((each.args, each.kwargs)) for each in (got.inputs, want.inputs))
-            found = self.comparison.difference(*held, no_noise, "after the call, the input objects")
+            ours, theirs = (outermost((each.args, each.kwargs)) for each in (got.inputs, want.inputs))
+            found = self.comparison.difference(ours, theirs, no_noise, "after the call, the input objects")
         if not found and self.comparison.unjudged:
             self.unjudged.add(sample)
         elif not found:
@@ -141,6 +141,23 @@ class Verifier:
             runner = self.reference.runner(program.run)
             failure = self._run_by(runner, f"{program.target.name} model", program, cases, excused)
         return failure
+
+    def artifact(
+        self, stage: str, runner: Runner, cases: Sequence[Case], excused: Excused
+    ) -> tuple[Failure | None, int]:
+        """Compare a file that comes without torch's program. Also count the inputs with NaN on which it differs."""
+        non_finite = 0
+        for case in progress.counted(f"comparing {stage}", cases):
+            if (failure := self.check(stage, runner, case.sample, case.cached, effects=False)) is None:
+                continue
+            traits, raises = case.sample.traits, failure.error and not isinstance(failure.error, TimeoutError)
+            if Trait.NON_FINITE in traits:
+                non_finite += 1  # back ends treat NaN in their own way, and nothing here tells that from a fault
+            elif Trait.EMPTY in traits and (raises or self.is_undefined(case)):
+                excused.empty.append(failure)
+            elif not (Trait.STRAY in traits and (raises or self.is_undefined(case))):
+                return failure, non_finite
+        return None, non_finite
 
     def unrefused(self, program: Program, excused: Excused) -> list[str]:
         """Return a doubt if a back end that drops checks answers wrongly on an input that an assumption excludes."""

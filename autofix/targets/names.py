@@ -1,0 +1,51 @@
+"""Names for a program's results, for back ends that keep no structure."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+
+from torch.export import ExportedProgram
+
+from autofix.torch_private import TreeSpec, keystr, tree_flatten_with_path
+
+_SEQUENCES = (tuple, list)
+
+
+def identifier(path: str) -> str:
+    return re.sub(r"\W+", "_", path).strip("_").lower()
+
+
+def output_names(program: ExportedProgram, given: Sequence[str] = (), inputs: Sequence[str] = ()) -> list[str] | None:
+    """Return a name for each result, if some can be fed back: those are `next_` and the name of their input.
+
+    `given` and `inputs` are the names that the caller has chosen for the first results and inputs.
+    """
+    signature, (taken, returned) = program.graph_signature, program.call_spec
+    arguments = [each.arg for each in signature.input_specs if each.kind.name == "USER_INPUT"]
+    kept = [each.name for each in arguments if type(each).__name__ != "ConstantArgument"]
+    renamed, fed, unused = dict(zip(kept, inputs)), dict[int, str](), list(_nodes(taken))[3:]
+    for start, node in _nodes(returned):
+        found = next((each for each in unused if each[1] == node and node.type not in _SEQUENCES), None)
+        if found and start not in fed:
+            unused = [each for each in unused if not found[0] <= each[0] < found[0] + node.num_leaves]
+            fed |= {start + step: arguments[found[0] + step].name for step in range(node.num_leaves)}
+    if not fed and all(node.type in (*_SEQUENCES, dict) for _, node in list(_nodes(returned))[1:]):
+        return list(given) or None
+    results = [each.arg for each in signature.output_specs if each.kind.name == "USER_OUTPUT"]
+    names = []
+    for path, index in tree_flatten_with_path(returned.unflatten(range(returned.num_leaves)))[0]:
+        own = identifier(keystr(path))
+        own = own if own[:1].isalpha() and own not in (*kept, *inputs) else f"output_{own}".rstrip("_")
+        if getattr(results[index], "value", 0) is not None:
+            names.append(f"next_{renamed.get(fed[index], fed[index])}" if index in fed else own)
+    return [*given, *names[len(given) :]]
+
+
+def _nodes(spec: TreeSpec, start: int = 0) -> Iterator[tuple[int, TreeSpec]]:
+    """Yield each node that has leaves, outer ones first, with the index of its first leaf."""
+    if spec.num_leaves and not spec.is_leaf():
+        yield start, spec
+        for child in spec.children():
+            yield from _nodes(child, start)
+            start += child.num_leaves
