@@ -45,11 +45,11 @@ def spectrum(x, bins):
 ON_ANY_VALUES = {
     "kthvalue": lambda x: (kth(x, 2, 1), kth(x, 6, -1), kth(x, len(x), 0), kth(ids(x), 1, 0)),
     "median": lambda x: [
-        (order._median(kind, each), order._median(kind, each, 0).values, order._median(kind, each, -1, True).values)
+        (order._median(kind, each), order._median(kind, each, 0), order._median(kind, each, -1, True))
         for kind in (torch.median, torch.nanmedian)
         for each in (x, ids(x))
     ],
-    "median_index": lambda x: (order._median(torch.median, x + kernels(6), 1), order._median(torch.median, x[:0])),
+    "median_of_nothing": lambda x: order._median(torch.median, x[:0]),
     "mode": lambda x: (order._mode(ids(x)).values, order._mode(ids(x) > 0, 0, True).values),
     "cumprod": lambda x: (order._cumprod(x, -1), order._cumprod(ids(x).int(), 0)),
     "cummax": lambda x: [order._running_extreme(f, x, dim) for f in (torch.cummax, torch.cummin) for dim in (0, -1)],

@@ -4,22 +4,19 @@
 import torch
 
 
-def _ranked(input, ranks, dim):
-    """Return the values and places of the entries at these ranks along `dim`. NaN ranks last."""
-    is_missing = input != input
-    keys = input.masked_fill(is_missing, torch.inf) if input.is_floating_point() else input
-    places = keys.topk(input.shape[dim], dim, largest=False).indices.gather(dim, ranks)
-    values = keys.gather(dim, places)
-    if input.is_floating_point():
-        values = values.masked_fill(ranks >= (~is_missing).long().sum(dim, keepdim=True), torch.nan)
-    return values, places
+def _ranked(input, rank, dim):
+    """Return the value with `rank` others before it along `dim`. NaN ranks last."""
+    if not input.is_floating_point():
+        return input.topk(input.shape[dim], dim, largest=False).values.gather(dim, rank)
+    values = input.masked_fill(input.isnan(), torch.inf).topk(input.shape[dim], dim, largest=False).values
+    return values.gather(dim, rank).masked_fill(rank >= (input == input).long().sum(dim, keepdim=True), torch.nan)
 
 
 def _entry_at(kind, input, rank, dim, keepdim):
-    """Return the entry at one rank as torch's result of this kind."""
-    value, place = _ranked(input, rank, dim)
-    is_it = (input == value) | ((input != input) & (value != value))  # infinity and NaN had the same key
-    place = torch.where(is_it.gather(dim, place), place, is_it.float().argmax(dim, keepdim=True))
+    """Return the value at one rank and its place in a stable order, as torch's result of this kind."""
+    value = _ranked(input, rank, dim)
+    is_tied, is_before = (input == value) | ((input != input) & (value != value)), (input == input) & ~(input >= value)
+    place = (is_tied.long().cumsum(dim) + is_before.long().sum(dim, True) <= rank).long().sum(dim, True)
     return kind((value, place) if keepdim else (value.squeeze(dim), place.squeeze(dim)))
 
 
@@ -41,7 +38,7 @@ def _median(function, input, dim=None, keepdim=False):
     rank = middle if function is torch.nanmedian else torch.where(count < values.shape[axis], count, middle)
     if dim is None:
         spare = [values.new_full((1,), torch.nan)] if input.is_floating_point() else []  # the median of nothing
-        return _ranked(torch.cat([values, *spare]), rank, 0)[0][0]
+        return _ranked(torch.cat([values, *spare]), rank, 0)[0]
     return _entry_at(getattr(torch.return_types, function.__name__), input, rank, dim, keepdim)
 
 

@@ -14,7 +14,7 @@ from autofix.analysis.effects import Effects, effects_of
 from autofix.analysis.liveness import Liveness, always_leaves, jumps, maybe_bound_before, needed_by
 from autofix.analysis.names import COMPREHENSIONS, bound, own_nodes, parameters, read
 from autofix.patterns.branches import runtime
-from autofix.patterns.branches.predicates import Predicates, blocked_test
+from autofix.patterns.branches.predicates import Predicates, blocked_test, is_settled
 from autofix.patterns.lists.collected import accept_optional_items
 from autofix.patterns.regions.crossing import ANYTHING, needs_of, needs_of_variables, shared_tensors
 from autofix.patterns.regions.legal import Legal
@@ -42,7 +42,7 @@ class Style:
 
 def blocked_branch(site: Site) -> ast.If | ast.IfExp | None:
     branch = blocked_test(site, ast.If, ast.IfExp)
-    if not isinstance(branch, ast.If | ast.IfExp) or site.facts.is_static(branch.test):
+    if not isinstance(branch, ast.If | ast.IfExp) or is_settled(site, branch.test):
         return None
     # plain-branches first moves a `:=` out of the test.
     return None if isinstance(branch, ast.If) and bound(branch.test) else branch

@@ -13,7 +13,7 @@ from autofix.analysis.names import loads
 from autofix.patterns.branches import runtime
 from autofix.patterns.regions.crossing import ANYTHING
 from autofix.patterns.sizes import runtime as sizes
-from autofix.rewrite.pattern import Decline, Kind
+from autofix.rewrite.pattern import Cause, Decline, Kind
 from autofix.rewrite.site import Site, atom
 
 _OPERATORS: dict[type, str] = {ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="}
@@ -51,6 +51,9 @@ class Predicates:
                 return self.of(operand, not negate)
             case ast.BoolOp(op, values):
                 return self._joined(values, isinstance(op, ast.And), negate)
+            case ast.BinOp(left, ast.BitXor(), right) if facts.is_a(left, bool) and facts.is_a(right, bool):
+                sides = [all_of([self.of(left, flag), self.of(right, flag == negate)]) for flag in (False, True)]
+                return _combined(sides, needs_all=False)
             case ast.Call(_, [operand]) if site.calls(test, bool):
                 return self.of(operand, negate)
             case ast.Call(_, [operand]) if site.calls(test, any, all) and facts.is_tensor(operand):
@@ -234,13 +237,22 @@ def _fits_any_float(constant: object) -> bool:
     return packed[2:] == b"\0\0" and struct.unpack(">f", packed)[0] == constant
 
 
+def is_settled(site: Site, test: ast.expr) -> bool:
+    """Tell whether export knows the test. One that no input has changed may still be what it stumbled on."""
+    if not site.facts.is_static(test):
+        return False
+    reads_a_size = any(site.facts.is_tensor(node) for node in ast.walk(test))
+    is_blocked = site.is_innermost and site.obstacle.cause is Cause.NEEDS_BOOL and test in site.header(site.statement)
+    return not (is_blocked and reads_a_size)
+
+
 def blocked_test(site: Site, *kinds: Any) -> Any:
     """The innermost `if`, conditional expression, `while` or `assert` whose test holds the blocker."""
     if site.frame.column is not None and site.obstacle.kind is Kind.DATA and isinstance(site.node, kinds):
         return site.node
     if site.frame.column is None or isinstance(site.node, ast.stmt):
         holders = [site.statement, *site.header(site.statement)]
-        return next((node for node in holders if isinstance(node, kinds) and not site.facts.is_static(node.test)), None)
+        return next((node for node in holders if isinstance(node, kinds) and not is_settled(site, node.test)), None)
     path = list(site.ancestors(site.node))
     for inner, node in zip([None, *path], path):
         if isinstance(node, kinds) and inner in (None, node.test):

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from autofix.analysis.names import argument
 from autofix.patterns.libraries import runtime
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.pattern import Decline, Example, Kind, Pattern
 from autofix.rewrite.site import Site
 from autofix.rewrite.toolkit import LOOP
 
@@ -76,6 +76,10 @@ class RecurrentLayers(Pattern):
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         calls = site.everywhere(ast.Call)
+        for call in site.nearby(ast.Call) if site.obstacle.kind is Kind.DATA else ():
+            if ast.unparse(call.func).startswith("_recurrent") and not argument(call, 99, "as_loop"):
+                site.helper(runtime._recurrent, "as_loop")
+                yield _as_loop(site, site.edit("the length depends on data, so the scan becomes a loop"), call)
         layers = [call for call in calls if site.facts.is_a(call.func, nn.RNNBase)]
         packing = [call for call in calls if site.calls(call, pack_padded_sequence, pad_packed_sequence)]
         if not any(site.frame.within(call) or site.frame.covers(call) for call in (*layers, *packing)):
@@ -86,6 +90,11 @@ class RecurrentLayers(Pattern):
         ):
             yield _lowered(site, layers, packing, as_loop=False)
         yield _lowered(site, layers, packing, as_loop=True)
+
+
+def _as_loop(site: Site, edit: Edit, call: ast.Call) -> Edit:
+    last = max([*call.args, *(each.value for each in call.keywords)], key=site.source.span)
+    return edit.insert_behind(last, ", as_loop=True")
 
 
 def _lowered(site: Site, layers: list[ast.Call], packing: list[ast.Call], as_loop: bool) -> Edit:
@@ -102,8 +111,7 @@ def _lowered(site: Site, layers: list[ast.Call], packing: list[ast.Call], as_loo
         needs |= set() if site.facts.is_tensor(call.args[0]) else {"packed"}
         edit.replace(call.func, site.helper(runtime._recurrent, *needs))
         if as_loop:
-            last = max([*call.args, *(each.value for each in call.keywords)], key=site.source.span)
-            edit.insert_behind(last, ", as_loop=True")
+            _as_loop(site, edit, call)
         edit.insert_at(start, f"{site.code(call.func)}, ")
     for call in packing:
         is_packing = site.calls(call, pack_padded_sequence)

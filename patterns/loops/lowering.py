@@ -34,7 +34,7 @@ from autofix.patterns.regions.legal import Legal
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site
-from autofix.rewrite.toolkit import OBSERVED, block, call_code, lines
+from autofix.rewrite.toolkit import OBSERVED, block, call_code, extent, lines
 
 Loop = ast.For | ast.While
 
@@ -129,6 +129,7 @@ class LoopLowering:
         self._needs |= {name for name, used in (("fixed", fixed), ("writes", state.written)) if used}
         self._needs |= {"numbers"} if done or self._extra_state else set()
         self._needs |= {*ANYTHING} if lists or (state.unbound and not stacks) else set()
+        self._needs |= {"updated"} if self._is_updated_later() else set()
         plain = runtime._stack_loop if stacks else runtime._loop
         runner = site.helper(runtime._collect_tables if tables else runtime._collect if lists else plain, *self._needs)
         given = {name: code for name, code in options.items() if code}
@@ -145,6 +146,14 @@ class LoopLowering:
         call = call_code(f"{unpacked(targets)} = {runner}" if targets else runner, arguments, loop.col_offset)
         code = lines(*functions, *self._before, call, aftermath(site, loop, done))
         return self._resolver.finish(edit.replace_statements(loop, loop, code))
+
+    def _is_updated_later(self) -> bool:
+        """Tell whether code after the loop writes to a carried tensor in place."""
+        site, carried = self._site, {*self._state.carried} - {*self._state.written}
+        later = [use for use in loads(site.function.body) if use.id in carried and extent(use)[0] > extent(self._loop)[1]]
+        tensors = [use for use in later if use.id in self._state.variables.tensors or site.facts.is_tensor(use)]
+        first = {use.id: use for use in tensors[::-1]}.values()
+        return any(isinstance(use.ctx, ast.Store) or site.is_written_later(use) for use in first)
 
     def _index(self) -> str:
         """Return the author's name for the count of iterations, or a new one."""

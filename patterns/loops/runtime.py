@@ -96,6 +96,8 @@ def _loop(step, state, fixed=(), written=0, start=0, *, count=None, test=None, s
         return index + 1, _fresh(tuple(step(position, *(_unboxed(state) if NEEDS.numbers else state))))
 
     state = torch.while_loop(goes_on, body, (torch.scalar_tensor(start, dtype=torch.long), _fresh(tuple(state))))[1]
+    if NEEDS.updated:
+        state = _fresh(state)  # autograd lets nothing write to the operator's own results
     if NEEDS.writes:
         state = (*[target.copy_(value) for target, value in zip(targets, state)], *state[written:])
     return _unboxed(state) if NEEDS.numbers else state

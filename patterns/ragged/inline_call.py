@@ -3,7 +3,7 @@ from __future__ import annotations
 import ast
 import inspect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from autofix.analysis.effects import effects_of
 from autofix.analysis.liveness import jumps
@@ -11,15 +11,16 @@ from autofix.analysis.names import bound, own_nodes, parameters, read
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site, atom
-from autofix.rewrite.toolkit import Value, function_of, lines
+from autofix.rewrite.toolkit import Value, frame_of, function_of, lines
 
 
 class InlineCall(Pattern):
     """A helper that takes or returns a list of dynamic length is written out where it is called.
 
     The list's producer and consumer then stand in one function, where the other ragged patterns see both. The helper
-    must be in the same file and end in its only `return`. It stays in place for its other callers. A local function
-    that shares variables with the loop or branch that calls it is written out too, so that these can be carried.
+    must end in its only `return`, and one from another file may use only torch and names that mean the same in both.
+    It stays in place for its other callers. A local function that shares variables with the loop or branch that calls
+    it is written out too, so that these can be carried.
 
     Why it is right: the body runs at the same point, with its parameters bound to the same arguments under fresh names.
     """
@@ -115,7 +116,28 @@ def definition_of(site: Site, call: ast.Call) -> ast.FunctionDef | None:
     callee = site.resolve(call.func)
     code = callee if inspect.iscode(callee) else getattr(callee, "__code__", None)
     key = function_of(code) if code else None
-    return site.source.functions.get(key) if key and key != site.frame.function else None
+    if not key or key == site.frame.function or key not in site.suite.calls.executed and key.path != site.source.path:
+        return None
+    return site.patches.source(key.path).functions.get(key)
+
+
+def _home_of(site: Site, callee: ast.FunctionDef) -> Site:
+    """Return a site in the callee's own file, which can print its code."""
+    keys = (key for key in site.suite.calls.executed if key.path != site.source.path)
+    key = next((key for key in keys if site.patches.source(key.path).functions.get(key) is callee), None)
+    return Site(site.suite, site.patches, site.obstacle, frame_of(key, callee), site.spec) if key else site
+
+
+def _foreign_names(site: Site, home: Site, names: Iterable[str]) -> dict[str, str]:
+    """Return how the caller's file must spell those globals of the callee that it lacks."""
+    spelled = {}
+    for name in names if home is not site else ():
+        value = home.globals.get(name)
+        if inspect.ismodule(value) and value.__name__.partition(".")[0] == "torch":
+            spelled[name] = value.__name__
+        elif value is not site.globals.get(name) or name in site.patches.patch(home.source.path).helpers:
+            raise Decline(f"`{name}` is not known in the caller's file")
+    return spelled
 
 
 def inlined_call(site: Site, call: ast.Call, callee: ast.FunctionDef) -> Edit:
@@ -132,7 +154,7 @@ def inlined_call(site: Site, call: ast.Call, callee: ast.FunctionDef) -> Edit:
 
     positional = [each.arg for each in callee.args.posonlyargs + callee.args.args]
     operands = list(call.args)
-    if isinstance(call.func, ast.Attribute) and not decorators:
+    if isinstance(call.func, ast.Attribute) and not decorators and not inspect.ismodule(site.resolve(call.func.value)):
         operands.insert(0, call.func.value)
     given = dict(zip(reversed(positional), reversed(callee.args.defaults)))
     given |= {each.arg: default for each, default in zip(callee.args.kwonlyargs, callee.args.kw_defaults) if default}
@@ -150,21 +172,26 @@ def inlined_call(site: Site, call: ast.Call, callee: ast.FunctionDef) -> Edit:
     if shared & set(read(statement)) - set(read(call)):
         raise Decline(f"`{callee.name}` changes a variable that the same statement reads")
 
-    names, setup = {}, []
+    home = _home_of(site, callee)
+    names, setup = _foreign_names(site, home, outer), []
+
+    def code_of(operand: ast.expr) -> str:
+        return (site if operand in site.parents else home).code(operand)
+
     for name in parameters(callee):
         if isinstance(given[name], ast.Name | ast.Constant) and name not in local and not shared & {*read(given[name])}:
-            names[name] = site.code(given[name])
+            names[name] = code_of(given[name])
         else:
             names[name] = site.fresh(name)
-            setup.append(f"{names[name]} = {site.code(given[name])}")
+            setup.append(f"{names[name]} = {code_of(given[name])}")
     comprehended = {n for node in ast.walk(callee) if isinstance(node, ast.comprehension) for n in bound(node.target)}
     names |= {name: site.fresh(name) for name in sorted(local | comprehended) if name not in names}
     renamed = {node: names[node.id] for node in ast.walk(callee) if isinstance(node, ast.Name) and node.id in names}
     body = callee.body[1 if ast.get_docstring(callee) else 0 : -1 if result else None]
     body = list(itertools.dropwhile(declarations.__contains__, body))
-    edit, code = site.edit(f"`{callee.name}` is written out at its call"), lines(*setup, site.block(body, renamed))
+    edit, code = site.edit(f"`{callee.name}` is written out at its call"), lines(*setup, home.block(body, renamed))
     if is_nested and len(site.reads_of(callee.name)) == 1:
         edit.remove(callee)
     if result is None:
         return edit.replace_statements(statement, statement, code)
-    return edit.insert_before(statement, code).replace(call, atom(site.code(result, renamed)))
+    return edit.insert_before(statement, code).replace(call, atom(home.code(result, renamed)))

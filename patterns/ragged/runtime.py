@@ -154,3 +154,20 @@ def _only_joined(whole, dim, kind):
 
     pieces = type("Pieces", (kind,), dict.fromkeys(["__iter__", "__getitem__", "__len__"]))([Piece()])
     return pieces
+
+
+def _held_numbers(tensor):
+    """Return `tensor.tolist()`. Under export it is a stand-in, on which any use as a list raises."""
+    if not torch.compiler.is_exporting():
+        return tensor.tolist()
+    uses = [name for name in vars(list) if name not in ("__new__", "__init__", "__getattribute__", "__repr__")]
+    return type("Numbers", (list,), {**dict.fromkeys([*uses, "__radd__"]), "tensor": tensor.clone()})([object()])
+
+
+def _tensor_of(numbers, dtype=None, device=None):
+    """Return `torch.tensor(numbers)`, also for the stand-in of a list."""
+    if not hasattr(numbers, "tensor"):
+        return torch.tensor(numbers, dtype=dtype, device=device)
+    held = numbers.tensor.detach()
+    own = torch.get_default_dtype() if held.is_floating_point() else held.dtype if held.dtype == torch.bool else torch.long
+    return held.to(device or torch.get_default_device(), dtype or own, copy=True)

@@ -1,0 +1,80 @@
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+import torch
+
+from autofix.analysis.effects import list_growth
+from autofix.patterns.ragged import runtime
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Example, Pattern
+from autofix.rewrite.site import Site
+
+
+class PassedNumbers(Pattern):
+    """A list from `tolist()` that leaves its function stays a tensor under export, until `torch.tensor` takes it.
+
+    On the way it may be returned, passed on or put in another container. Any other use stops the export.
+
+    Why it is right: the stand-in holds the same numbers, and raises on everything that would look at them.
+    """
+
+    name = "passed-numbers"
+    rank = 580
+    examples = (
+        Example(
+            """
+            def decode(self, x):
+                if x.dim() == 2:
+                    return [x.argmax(1).tolist()]
+
+            def forward(self, x):
+                return torch.tensor(self.decode(x)[0]) + 1
+            """,
+            "torch.randn(5, 4)",
+            "({0: n},)",
+        ),
+        Example(
+            """
+            def decode(self, x):
+                return x.argmax(1).tolist()
+
+            def forward(self, x):
+                return torch.tensor(self.decode(x) * 2)
+            """,
+            "torch.randn(5, 4)",
+            "({0: n},)",
+            matches=False,
+        ),
+    )
+    after = """
+        def decode(self, x):
+            if x.dim() == 2:
+                return [_held_numbers(x.argmax(1))]
+
+        def forward(self, x):
+            return _tensor_of(self.decode(x)[0]) + 1
+        """
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        stand_in = runtime._held_numbers.__name__
+        is_started = any(stand_in in each.helpers for each in site.patches.files.values())
+        for call in site.nearby(ast.Call) if site.is_innermost else ():
+            if (listed := site.operation(call, "tolist")) and site.facts.rank(listed.args[0]) == 1:
+                if site.facts.length_varies(call) and len(site.obstacle.frames) > 1 and _leaves(site, call):
+                    edit = site.edit("the list stays a tensor under export")
+                    yield edit.replace(call, f"{site.helper(runtime._held_numbers)}({site.code(listed.args[0])})")
+            elif is_started and site.calls(call, torch.tensor, torch.as_tensor) and call.args:
+                if site.facts.is_a(call.args[0], list):
+                    edit = site.edit("the list's tensor is taken as it is")
+                    yield edit.replace(call.func, site.helper(runtime._tensor_of))
+
+
+def _leaves(site: Site, call: ast.Call) -> bool:
+    """Tell whether the list is returned or appended as it is."""
+    holder = site.parents[call]
+    while isinstance(holder, ast.List | ast.Tuple | ast.Dict):
+        holder = site.parents[holder]
+    growth = list_growth(site.parents.get(holder, holder), site.facts)
+    return isinstance(holder, ast.Return) or bool(growth and growth[2])
