@@ -6,10 +6,12 @@ import contextlib
 import errno
 import os
 import re
+import textwrap
 from collections.abc import Iterator
 
 from autofix.reporting.model import Report
 
+_MOST_CHARACTERS = 300
 _NO_MEMORY = re.compile(r"can't allocate memory|out of memory|bad_alloc|bad allocation|failed to allocate", re.I)
 _NO_DISK = re.compile(r"no space left on device|disk quota exceeded|file too large|file write failed", re.I)
 
@@ -44,6 +46,17 @@ def error_chain(error: BaseException) -> list[BaseException]:
     while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
         chain.append(cause)
     return chain
+
+
+def first_sentences(text: str) -> str:
+    """Return the whole sentences that fit a report, without requests to file a bug."""
+    first, *rest = re.split(r"(?<=[.!?])\s+(?=[A-Z])", text.strip())
+    kept = textwrap.shorten(first, _MOST_CHARACTERS, placeholder=" ...")
+    for sentence in rest:
+        if len(kept) + len(sentence) > _MOST_CHARACTERS or sentence.startswith("Please"):
+            break
+        kept += f" {sentence}"
+    return kept
 
 
 def shortage(error: BaseException) -> OutOfResources | None:

@@ -37,7 +37,7 @@ from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from autofix.deadline import check_time
-from autofix.errors import error_chain
+from autofix.errors import error_chain, first_sentences
 from autofix.frames import frame_position, is_model_code
 
 __all__ = [
@@ -342,6 +342,8 @@ class ExportWatch:
         self.guards: list[Guard] = []
         self.inner_guards: list[Guard] = []
         """Those on other symbols, such as the ones that a branch or loop body is traced with."""
+        self.assertions: dict[str, list[RawFrame]] = {}
+        """Where export left a condition on unbacked sizes for the program to check, by the condition's text."""
         self.undecided: list[list[RawFrame]] = []
         """Where export could not decide a condition. If it went on, the model caught the error."""
         self.axes: dict[sympy.Basic, tuple[int, int]] = {}
@@ -370,6 +372,8 @@ class ExportWatch:
                 (self.guards if is_own else self.inner_guards).append(
                     Guard(guard, _live_stack(sys._getframe(1), depth))
                 )
+            elif "runtime_assert" in prefix and isinstance(guard, sympy.Eq):
+                self.assertions.setdefault(str(guard), _live_stack(sys._getframe(1), depth))
             self.work += 1 + sum(1 for _ in sympy.preorder_traversal(guard)) // _TERMS_PER_NODE
             log_guard(environment, prefix, guard, forcing_spec)
             self.checkpoint()
@@ -519,17 +523,26 @@ def cause_of(error: BaseException) -> Cause:
         return Cause.NEEDS_LENGTH if re.search(r"Size-like symbols: u\d", str(error)) else Cause.NEEDS_NUMBER
     if any("data-dependent" in str(getattr(link, "gb_type", "")).lower() for link in chain):
         return Cause.NEEDS_BOOL
-    text = summary(error)
+    text = ".".join(_key_lines(error))[:400]
     return next((cause for phrase, cause in _PHRASES if phrase in text), Cause.UNKNOWN)
 
 
-def summary(error: BaseException) -> str:
-    """Return the class of an error and the lines of its text that say what happened."""
+def _key_lines(error: BaseException) -> list[str]:
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     if lines and lines[0].startswith("This higher order operator"):
         lines = lines[1:]
     explanation = [line.removeprefix("Explanation:") for line in lines if line.startswith("Explanation:")]
-    return f"{type(error).__name__}: {'.'.join(lines[:1] + explanation[:1])}"[:400]
+    return lines[:1] + explanation[:1]
+
+
+def summary(error: BaseException) -> str:
+    """Return the class of an error and the sentences of its text that say what happened."""
+    text = ".".join(_key_lines(error))
+    if inner := re.search(r"\): got \w+\(['\"](.*?)(\\n|['\"]\)$)", text):  # Dynamo quotes the operator's own error
+        text = inner[1]
+    elif text.startswith("The following operation failed"):  # TorchScript puts it last
+        text = str(error).strip().splitlines()[-1].partition("Error: ")[2] or text
+    return f"{type(error).__name__}: {first_sentences(text)}"
 
 
 def is_python_test(stack: list[RawFrame]) -> bool:

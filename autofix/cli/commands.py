@@ -146,6 +146,8 @@ def fix(request: Request, folder: Path | None, in_place: bool, save: Path | None
                 combined.note(plan.notes(folder))
                 edits = plan.in_place() if in_place else {}
                 files.update(plan.in_folder(folder) if folder else plan.beside() if in_place else {})
+            elif folder and report.verdict == "refused" and report.diff:
+                files[folder / "incomplete.diff"] = report.diff.encode(errors="surrogateescape")
             artifacts = (each for export in repairs.exports if export.saved for each in sorted(export.saved.iterdir()))
             named = {save.with_name(each.name): each for each in artifacts} if save and is_accepted else {}
             named |= _page(request, report)

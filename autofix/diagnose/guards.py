@@ -145,6 +145,15 @@ class Guards:
         )
         return any(frame.within(statement) for node in catching for statement in node.body)
 
+    def asserted(self, message: str) -> Obstacle | None:
+        """Return the operator that took two sizes for equal, if this is the message of that check."""
+        for text, stack in self._watch.assertions.items():
+            if f"expression {text} on node" in message and not is_python_test(stack):
+                frames = model_frames(stack, self._patches)
+                said = "export takes two sizes for equal here, and a valid input has them differ"
+                return Obstacle(Kind.MISMATCH, said, frames, cause=Cause.OPERATOR_GUARD, is_torchs_own=True)
+        return None
+
     def sizes_not_one(self, sample: Sample) -> sympy.Basic | None:
         ones = [sympy.Ne(self._symbols[name], 1) for name, size in self._shapes.sizes_of(sample).items() if size == 1]
         return sympy.And(*ones) if ones else None

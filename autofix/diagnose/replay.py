@@ -31,7 +31,7 @@ class _Replay(torch.fx.Interpreter):
 
 def failing_node(program: Program, sample: Sample, patches: PatchSet, error: BaseException) -> Obstacle:
     """Why a program that exported refuses an input."""
-    if guard := program.guards.violated_by([sample]):
+    if guard := program.guards.violated_by([sample]) or program.guards.asserted(str(error)):
         return guard
     inputs, replay = sample.fresh(), _Replay(program.lowered.module())
     frames: tuple[Frame, ...] = ()

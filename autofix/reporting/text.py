@@ -31,7 +31,8 @@ def blocker_text(blocker: Blocker) -> str:
             )
     if blocker.expression:
         text.append(f"  condition: {blocker.expression}")
-    text += [f"  called from {frame}" for frame in reversed(blocker.stack[-4:-1])]
+    callers = [*blocker.stack[:-4][:1], *blocker.stack[-4:-1]]  # the first is the user's own
+    text += [f"  called from {frame}" for frame in reversed(callers)]
     return "\n".join(text)
 
 

@@ -289,7 +289,7 @@ class Examiner:
         found = []
         if failure.error is not None and not isinstance(failure.error, TimeoutError):
             found.append(failing_node(program, failure.sample.to(self._job.home), attempt.patches, failure.error))
-        if not found or found[0].kind is not Kind.GUARD:
+        if not found or found[0].cause not in (Cause.OPERATOR_GUARD, Cause.SIZE_GUARD):
             suspects = divergence.suspects(self._suite, attempt.patches, failure.sample)
             found = [*itertools.islice(suspects, MAX_SUSPECTS), *found]
             # A caught error leaves the wrong side in the program, which then miscomputes far more often than it raises.

@@ -176,7 +176,7 @@ class Engine:
             raise_shortage(error)
             if is_debugging():
                 raise
-            ending.declined.setdefault(pattern.name, f"it failed on this code ({type(error).__name__}: {error})")
+            ending.declined.setdefault(pattern.name, "it does not handle this code; AUTOFIX_DEBUG=1 shows the fault")
 
 
 def _still_blocked(attempt: Attempt) -> Obstacle | None:

@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from autofix import progress
+from autofix.diagnose.advice import BY_KIND
 from autofix.diagnose.export import Adapt, Program, as_it_is, export
 from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.errors import InputError
@@ -24,7 +25,7 @@ from autofix.running.suite import Suite
 from autofix.search.attempt import Attempt, Finding
 from autofix.search.engine import Ending
 from autofix.search.result import Result
-from autofix.search.verdict import ADVICE, base_report, decide, shapes_code
+from autofix.search.verdict import base_report, decide, shapes_code
 from autofix.source.patchset import PatchSet
 from autofix.source.render import new_file_diff
 from autofix.streaming.code import STATEFUL_MODULE, StateCode, driver
@@ -256,6 +257,6 @@ def _kept_sizes(layout: Layout, shapes: Shapes) -> list[str]:
 
 
 def _refusal(report: Report, blocker: Blocker) -> Report:
-    report.verdict, report.reason, report.notes = "refused", "a blocker remains", [ADVICE[Kind.STATE]]
+    report.verdict, report.reason, report.notes = "refused", "a blocker remains", [BY_KIND[Kind.STATE]]
     report.blockers.append(blocker)
     return report

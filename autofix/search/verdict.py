@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from autofix.deadline import OutOfTime
+from autofix.diagnose.advice import BY_KIND, advice
 from autofix.diagnose.export import Program
 from autofix.diagnose.obstacle import Kind
 from autofix.inputs.sample import Sample
@@ -31,16 +32,6 @@ from autofix.verification.state import State
 from autofix.verification.verifier import Excused
 
 MOST_UNJUDGED = 1 / 3
-ADVICE = {
-    Kind.DATA: "rewrite this line with tensor operations or torch.cond, or state the fact with torch._check",
-    Kind.GUARD: "keep the size symbolic here, or narrow dynamic_shapes to what the condition allows",
-    Kind.TRACE: "replace what export cannot trace here, or move it out of the model",
-    Kind.MISMATCH: "run the smallest input above through the original and the program to see the difference",
-    Kind.PADDING: 'use sizes="exact", which may keep data-dependent sizes',
-    Kind.STATE: 'with state="explicit" the state is an input and an output; with state="reset", '
-    "only a fresh module's first call must agree",
-    Kind.TARGET: "write this operation in a form that the back end takes",
-}
 
 
 def shapes_code(spec: Any) -> str:
@@ -60,10 +51,14 @@ def is_grown(job: Job, suite: Suite) -> bool:
     return suite.reference.example.elements() != Sample(job.args, job.kwargs).elements()
 
 
+def _diff_of(patches: PatchSet) -> str:
+    return unified_diff((patch.original, render(patch)) for patch in patches.files.values())
+
+
 def late_report(late: OutOfTime, furthest: Ending | None) -> Report:
     report = Report("refused", "the time limit ran out")
     if furthest:
-        report.fixes = [step.fix for step in furthest.attempt.steps]
+        report.fixes, report.diff = [step.fix for step in furthest.attempt.steps], _diff_of(furthest.attempt.patches)
         report.blockers = [step.blocker for step in furthest.attempt.steps]
         report.blockers += [each.public(furthest.attempt.patches) for each in furthest.finding.obstacles[:1]]
     blocker = Blocker(Kind.TRACE.value, f"the time limit ran out: {late}")
@@ -81,7 +76,7 @@ def repair_report(job: Job, suite: Suite, engine: Engine, ending: Ending, paddin
     report = base_report(job, suite, attempt.spec)
     report.fixes = [step.fix for step in attempt.steps]
     report.blockers = [step.blocker for step in attempt.steps]
-    report.diff = unified_diff((patch.original, render(patch)) for patch in attempt.patches.files.values())
+    report.diff = _diff_of(attempt.patches)
     if not finding.holds:
         _describe_refusal(report, job, suite, engine, ending)
         return report
@@ -222,5 +217,8 @@ def _describe_refusal(report: Report, job: Job, suite: Suite, engine: Engine, en
             report.blockers.append(Blocker(Kind.MISMATCH.value, message, *((fix.file, fix.line) if fix else ())))
     if engine.stopped_by:
         report.reason += f"; {engine.stopped_by}"
-    kind = finding.obstacles[0].kind if finding.obstacles else Kind.MISMATCH
-    report.notes = [ADVICE[kind], "then check your rewrite against the original with `autofix verify`"]
+    if report.blockers and not report.blockers[-1].file and (key := next(iter(suite.calls.executed), None)):
+        line = PatchSet().function(key).lineno  # the model as a whole
+        report.blockers[-1] = replace(report.blockers[-1], file=display_path(key.path), line=line)
+    steps = advice(finding.obstacles[0], suite, attempt.patches) if finding.obstacles else [BY_KIND[Kind.MISMATCH]]
+    report.notes = [*steps, "then check your rewrite against the original with `autofix verify`"]

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from autofix.errors import InputError, error_chain, raise_shortage
+from autofix.errors import InputError, error_chain, first_sentences, raise_shortage
 from autofix.inputs.sample import Sample
 from autofix.torch_private import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
@@ -125,7 +125,7 @@ class Target:
         named = re.findall(r"(?:aten(?:\.|::)|\[')(\w+)", text)
         suspects = [node for name in named[:1] for node in nodes if operator_of(node) == name]
         node = next(iter([*filter(self.objection, suspects), *suspects, *filter(self.objection, nodes)]), None)
-        cause = (str(chain[-1]).strip().splitlines() or [type(chain[-1]).__name__])[0][:300]
+        cause = first_sentences((str(chain[-1]).strip().splitlines() or [type(chain[-1]).__name__])[0])
         return Rejected(node, f"{self.title} rejects the program: {cause}")
 
     def respell(self, node: torch.fx.Node, args: Any, kwargs: dict[str, Any]) -> Any:

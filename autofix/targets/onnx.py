@@ -63,8 +63,10 @@ class Onnx(Target):
             session = session_for(functools.partial(_save, converted))
         except Exception as error:
             rejected = self.rejection(error, lowered, exported)
-            rejected.node = _node_behind(error, stacks, exported) or rejected.node
-            raise rejected from None
+            reason = re.sub(r"Load model from \S+ failed:", "", str(rejected))
+            if missing := re.search(r"No ONNX function found for <OpOverload\(op='([\w.]+)'", reason):
+                reason = f"ONNX has no converter for `{missing[1]}`" + " on complex tensors" * ("complex" in reason)
+            raise Rejected(_node_behind(error, stacks, exported) or rejected.node, reason) from None
         inputs = [spec.arg for spec in exported.graph_signature.input_specs if spec.kind.name == "USER_INPUT"]
 
         def run(leaves: list[Any]) -> Any:

@@ -72,7 +72,11 @@ class Predicates:
             case ast.Compare(left, ops, rights) if all(type(op) in _OPERATORS for op in ops):
                 parts = [self._compared(a, op, b, negate) for a, op, b in zip([left, *rights], ops, rights)]
                 return _combined(parts, not negate)
-        code = self._code(test)
+        return self._truth(test, negate)
+
+    def _truth(self, test: ast.expr, negate: bool) -> Predicate:
+        """Return the test of a value that is no comparison and no logical operator."""
+        facts, code = self._facts, self._code(test)
         if facts.is_tensor(test) or (not facts.values(test) and self._looks_like_tensor(test)):
             is_flag = facts.dtype(test) == torch.bool or not facts.values(test)
             return (

@@ -7,14 +7,15 @@ import sympy
 
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Example, Kind, Pattern
+from autofix.rewrite.pattern import Cause, Example, Kind, Pattern
 from autofix.rewrite.site import Site
 
 
 class ExplicitBroadcast(Pattern):
     """Two operands whose dynamic sizes may be equal or 1 are broadcast by an index under export.
 
-    Export takes such sizes to be equal, and would refuse one vector for a whole batch.
+    Export takes such sizes to be equal, and would refuse one vector for a whole batch. It covers operators
+    such as `+`, and the mask of `masked_fill`.
 
     Why it is right: an operand of size 1 is read at place 0 for each place of the other, and one of equal size is read
     as it is. Any other pair raises, as it did.
@@ -22,7 +23,7 @@ class ExplicitBroadcast(Pattern):
 
     name = "explicit-broadcast"
     rank = 70
-    kinds = (Kind.GUARD,)
+    kinds = (Kind.GUARD, Kind.MISMATCH)
     examples = (
         Example(
             """
@@ -31,6 +32,13 @@ class ExplicitBroadcast(Pattern):
             """,
             "torch.randn(3, 4), torch.randn(3, 4)",
             "({0: n}, {0: m})",
+        ),
+        Example(
+            """
+            def forward(self, x, count):
+                return x.masked_fill(torch.arange(count.item() // 2) == 0, 0)
+            """,
+            "torch.randn(3, 2), torch.tensor(4)",
         ),
         Example(
             """
@@ -50,17 +58,27 @@ class ExplicitBroadcast(Pattern):
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         node, facts, condition = site.node, site.facts, site.obstacle.condition
+        is_asserted = condition is None and site.obstacle.cause is Cause.OPERATOR_GUARD
+        if not is_asserted and not (isinstance(condition, sympy.Eq) and len(condition.free_symbols) > 1):
+            return
+        if (call := site.operation(node, "masked_fill", "masked_fill_")) and site.runs_once(node):  # type: ignore[arg-type]
+            yield from _spread_mask(site, call)
         if not isinstance(node, ast.BinOp) or isinstance(node.op, ast.MatMult) or not site.runs_once(node):
             return
-        ranks = [facts.rank(side) or 0 for side in (node.left, node.right)]
-        axes = [
-            str(axis)
-            for axis in range(-min(ranks), 0)
-            if facts.length_varies(node.left, axis) and facts.length_varies(node.right, axis)
-        ]
-        if axes and isinstance(condition, sympy.Eq) and len(condition.free_symbols) > 1:
+        shared = range(-min(facts.rank(side) or 0 for side in (node.left, node.right)), 0)
+        if axes := [str(axis) for axis in shared if all(facts.length_varies(x, axis) for x in (node.left, node.right))]:
             left, right = site.fresh("left"), site.fresh("right")
             operands = ", ".join([site.code(node.left), site.code(node.right), *axes])
             edit = site.edit(f"the operands of `{ast.unparse(node)}` may broadcast")
             edit.insert_before(site.statement, f"{left}, {right} = {site.helper(runtime._broadcast)}({operands})")
             yield edit.replace(node.left, left).replace(node.right, right)
+
+
+def _spread_mask(site: Site, call: ast.Call) -> Iterator[Edit]:
+    if len(call.args) > 1 and not ast.unparse(call.args[1]).startswith(runtime._spread.__name__):
+        tensor, mask = call.args[:2]
+        edit, code = site.edit(f"the mask `{ast.unparse(mask)}` may broadcast"), site.code(tensor)
+        if not isinstance(tensor, ast.Name):
+            code = site.fresh("filled")
+            edit.insert_before(site.statement, f"{code} = {site.code(tensor)}").replace(tensor, code)
+        yield edit.replace(mask, f"{site.helper(runtime._spread)}({site.code(mask)}, {code})")

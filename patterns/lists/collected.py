@@ -61,12 +61,20 @@ def _uses_after(site: Site, name: str, statement: ast.stmt) -> list[ast.Name]:
         for node in own_nodes(site.function.body)
         if isinstance(node, ast.stmt) and extent(node)[0] >= extent(statement)[1]
     ]
-    rebinding = next(
-        (node for node in later if isinstance(node, ast.Assign | ast.AnnAssign) and name in bound(node)), None
-    )
+    path = list(site.ancestors(statement))
+    sides = (node.orelse for inner, node in zip(path, path[1:]) if isinstance(node, ast.If) and inner in node.body)
+    # Another branch may make a list of its own, and the readers below take either.
+    other_lists = {node for side in sides for node in own_nodes(side) if _makes_a_list(node)}
+    bindings = (node for node in later if isinstance(node, ast.Assign | ast.AnnAssign) and name in bound(node))
+    rebinding = next((node for node in bindings if node not in other_lists), None)
     start, end = extent(statement)[1], extent(rebinding)[1] if rebinding else extent(site.function)[1]
     reads = [node for node in site.reads_of(name) if node not in growing]
     return [node for node in reads if start <= extent(node)[0] < end]
+
+
+def _makes_a_list(node: ast.AST) -> bool:
+    value = node.value if isinstance(node, ast.Assign) else None
+    return isinstance(value.left if isinstance(value, ast.BinOp) else value, ast.List | ast.ListComp)
 
 
 def _reversal(site: Site, use: ast.expr) -> ast.expr | None:

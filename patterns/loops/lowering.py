@@ -150,7 +150,9 @@ class LoopLowering:
     def _is_updated_later(self) -> bool:
         """Tell whether code after the loop writes to a carried tensor in place."""
         site, carried = self._site, {*self._state.carried} - {*self._state.written}
-        later = [use for use in loads(site.function.body) if use.id in carried and extent(use)[0] > extent(self._loop)[1]]
+        later = [
+            use for use in loads(site.function.body) if use.id in carried and extent(use)[0] > extent(self._loop)[1]
+        ]
         tensors = [use for use in later if use.id in self._state.variables.tensors or site.facts.is_tensor(use)]
         first = {use.id: use for use in tensors[::-1]}.values()
         return any(isinstance(use.ctx, ast.Store) or site.is_written_later(use) for use in first)

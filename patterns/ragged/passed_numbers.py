@@ -11,6 +11,8 @@ from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
 from autofix.rewrite.site import Site
 
+_MAKERS = (torch.tensor, torch.as_tensor)
+
 
 class PassedNumbers(Pattern):
     """A list from `tolist()` that leaves its function stays a tensor under export, until `torch.tensor` takes it.
@@ -65,10 +67,10 @@ class PassedNumbers(Pattern):
                 if site.facts.length_varies(call) and len(site.obstacle.frames) > 1 and _leaves(site, call):
                     edit = site.edit("the list stays a tensor under export")
                     yield edit.replace(call, f"{site.helper(runtime._held_numbers)}({site.code(listed.args[0])})")
-            elif is_started and site.calls(call, torch.tensor, torch.as_tensor) and call.args:
-                if site.facts.is_a(call.args[0], list):
-                    edit = site.edit("the list's tensor is taken as it is")
-                    yield edit.replace(call.func, site.helper(runtime._tensor_of))
+            elif is_started and site.calls(call, *_MAKERS) and call.args and site.facts.is_a(call.args[0], list):
+                yield site.edit("the list's tensor is taken as it is").replace(
+                    call.func, site.helper(runtime._tensor_of)
+                )
 
 
 def _leaves(site: Site, call: ast.Call) -> bool:

@@ -169,5 +169,11 @@ def _tensor_of(numbers, dtype=None, device=None):
     if not hasattr(numbers, "tensor"):
         return torch.tensor(numbers, dtype=dtype, device=device)
     held = numbers.tensor.detach()
-    own = torch.get_default_dtype() if held.is_floating_point() else held.dtype if held.dtype == torch.bool else torch.long
+    own = (
+        torch.get_default_dtype()
+        if held.is_floating_point()
+        else held.dtype
+        if held.dtype == torch.bool
+        else torch.long
+    )
     return held.to(device or torch.get_default_device(), dtype or own, copy=True)

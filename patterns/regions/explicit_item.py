@@ -3,7 +3,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from autofix.patterns.regions.legal import Legal
+from autofix.patterns.regions.legal import Legal, in_callees
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Cause, Example, Kind, Pattern
 from autofix.rewrite.site import Site
@@ -73,6 +73,9 @@ class ExplicitItem(Pattern):
         new = legal.of(site.function.body, legal.item, listed)
         if any(is_view_error or site.frame.covers(node) or site.frame.within(node) for node in new):
             yield site.edit("numbers are read from tensors explicitly").replace_all(new)
+        if is_view_error:  # the error names only the operator, and its body may call other functions
+            for found in in_callees(site, Legal.item, lambda node: getattr(node, "attr", "") == "item"):
+                yield site.edit("numbers are read from tensors explicitly").replace_all(found)
 
 
 def _is_lowered_block(site: Site, key: FunctionId) -> bool:

@@ -122,6 +122,18 @@ def _broadcast(first, second, *dims):
     return first, second
 
 
+def _spread(mask, tensor):
+    """Return the mask with each dynamic size, which may be 1, brought to the tensor's."""
+    shapes = torch.fx.experimental.symbolic_shapes
+    for dim in range(-min(mask.dim(), tensor.dim()), 0) if torch.compiler.is_exporting() else ():
+        size, wanted = mask.shape[dim], tensor.shape[dim]
+        if not shapes.has_static_value(size) and not shapes.statically_known_true((size == wanted) | (wanted == 1)):
+            size = torch.scalar_tensor(size, dtype=torch.long)
+            torch._check(((size == wanted) | (size == 1)).long().item() > 0)
+            mask = mask.index_select(dim, torch.arange(wanted, device=mask.device) * (size != 1))
+    return mask
+
+
 def _equal(first, second):
     """`torch.equal` as a tensor. Unlike `==`, it does not broadcast."""
     if not torch.compiler.is_exporting() or first.dim() != second.dim():
@@ -269,4 +281,5 @@ def _take_along_dim(input, indices, dim):
     dim %= input.dim()
     shape = [b if isinstance(a, int) and a == 1 else a for a, b in zip(input.shape, indices.shape)]
     source = input.expand(*shape[:dim], -1, *shape[dim + 1 :])
+    indices = indices % torch.full((), input.shape[dim], device=indices.device)  # as torch's own wraps them
     return source.gather(dim, indices.expand(*shape[:dim], -1, *shape[dim + 1 :]))
