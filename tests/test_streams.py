@@ -34,6 +34,10 @@ KINDS = {
         "self.kept[self.at] = x[0]\nself.at = (self.at + 1) % 2\nx = x + self.kept[self.at]",
         "kept=[torch.zeros(4), torch.ones(4)], at=0",
     ),
+    "a restart when the batch changes": (
+        "if self.kept is None or self.kept.shape != x.shape:\n    self.kept = x * 0\nx = self.kept = self.kept / 2 + x",
+        "kept=None",
+    ),
     "a list that grows without end": ("self.kept.append(x)\nx = torch.cat(self.kept).mean(0)", "kept=[]"),
 }
 GROWING = "self.kept = torch.cat([self.kept, x])\nx = self.kept.mean(0)", "kept=torch.zeros(0, 4)"
@@ -91,6 +95,17 @@ def test_explicit_module_is_keyed_by_attribute_and_survives_pickle(load):
 
 def first_two(result):
     return result[:2]
+
+
+def test_buffers_that_the_first_call_registers_stay_out_of_the_state_dict(load):
+    code = "if not hasattr(self, 'total'):\n    self.register_buffer('total', torch.zeros(4))\n"
+    code += "self.register_buffer('unread', torch.ones(1))\nx = self.total.add_(x[0])"
+    job = job_of(load, code, "")
+    fixed = autofix.repair(**job, examples=12, state="explicit")
+    torch.testing.assert_close(
+        driven(program_of(fixed), autofix.report(fixed).initial_state, stream()), wanted(job, stream())
+    )
+    assert not fixed.state_dict()
 
 
 def test_first_state_serves_any_batch_and_a_changed_batch_raises(load):

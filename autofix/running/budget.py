@@ -10,12 +10,15 @@ SECONDS = 1.5
 SECONDS_PER_OPERATION = 1e-3
 """More for a model that takes long to export."""
 LARGEST_TENSOR = 1.6e7
+HELD_ELEMENTS = 1e8
+"""For all inputs together. A decoding step is cheap to run, but its cache is large."""
 
 
 class Budget:
-    def __init__(self, example: Cost) -> None:
+    def __init__(self, example: Cost, input_elements: int = 0) -> None:
         self.seconds = SECONDS + SECONDS_PER_OPERATION * example.operations
-        self._share = min(self.seconds / max(example.seconds, 1e-9) / MOST_INPUTS, 1)
+        affordable = min(self.seconds / max(example.seconds, 1e-9), HELD_ELEMENTS / max(input_elements, 1))
+        self._share = min(affordable / MOST_INPUTS, 1)
         self.is_tight = self._share < 1
         """Whether the whole model is too costly to run on the usual number of inputs."""
         self.inputs = self.scaled(MOST_INPUTS, FEWEST_INPUTS)

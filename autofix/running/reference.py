@@ -85,7 +85,7 @@ class Reference:
         self.seconds = 30 + 200 * self._example_seconds
         self.run = self.runner(self.copy())
         self.cost, self.by_operator, self._reads_values = meter.cost, meter.by_operator, meter.reads_values
-        self.budget = Budget(self.cost)
+        self.budget = Budget(self.cost, self.example.elements())
         self.is_random = self._is_random(first)
         if self.pristine.training and (self.is_random or self.run.changed):
             raise InputError(

@@ -20,6 +20,7 @@ from autofix.inputs.shapes import Shapes
 from autofix.job import Job
 from autofix.padding.modules import trim, with_padded_forward
 from autofix.rebuild.builder import Builder
+from autofix.rebuild.modules import copy_module
 from autofix.reporting.model import Blocker, Fix, Report
 from autofix.running.suite import Suite
 from autofix.search.attempt import Attempt, Finding
@@ -129,7 +130,7 @@ class StatefulRepair:
             args=example.args,
             kwargs={**example.kwargs, "state": later},
             dynamic_shapes=spec if suite.spec or layout.dims else None,
-            inputs=functools.partial(_reached, self._reached_inputs(twin, initial)),
+            inputs=functools.partial(_reached, self._reached_inputs(copy_module(twin), initial)),
             max_sizes={name: n for name, n in (job.max_sizes or {}).items() if name not in layout.paths} or None,
             outputs=None,
             state="reset",
@@ -217,7 +218,7 @@ class StatefulRepair:
         if report:
             decide(report, True)
         report.diff += "" if result.is_generated else new_file_diff(f"{STATEFUL_MODULE}.py", code.module())
-        report.assumptions += _kept_sizes(layout, self._suite.shapes)
+        report.assumptions += [] if "restarts" in layout.options else _kept_sizes(layout, self._suite.shapes)
         report.notes = [note for note in report.notes if not (self._is_inside and note.startswith("export with these"))]
         report.notes.append(f"{message}; sequences of calls were compared too")
         if not self._is_inside:

@@ -38,7 +38,7 @@ class StateCode:
         needs = {*layout.options, *["phases"] * (layout.phases > 1), *["hooks"] * self.has_hooks}
         templates = {name: inspect.getsource(each) for name, each in functions.items()}
         helpers = used_helpers(templates, ast.parse(entry), frozenset(needs))
-        imports = source[source.index("import copy") : source.index("\nfrom autofix")]
+        imports = source[source.index("import contextlib") : source.index("\nfrom autofix")]
         return "\n\n".join([f'"""A model\'s state as tensors."""\n\n{imports}', *helpers.values(), entry + "\n"])
 
 

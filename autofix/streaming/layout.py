@@ -10,7 +10,7 @@ import enum
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -85,6 +85,7 @@ class _Joins(TorchFunctionMode):
 class Survey:
     def __init__(self, job: Job, suite: Suite, sequences: Sequences, paths: Sequence[str]) -> None:
         self._suite, self._steady, self._max_sizes = suite, sequences.steady, job.max_sizes or {}
+        self._restarting = sequences.restarting()
         self.objects: list[Registration] = []
         example, usual = suite.reference.example, list(sequences.usual())
         self.paths = list(paths)
@@ -137,7 +138,7 @@ class Survey:
             yield _Moment(_without_values(attributes), number, calls[number - 1] if number else None)
 
     def layouts(self) -> Iterator[Layout]:
-        """Yield the layout with every changing number as a tensor; then one in which small counters are constants."""
+        """Yield the ways to try. In the last, counters that take a few values are constants of the phases."""
         values: dict[str, dict[int, set[Any]]] = defaultdict(lambda: defaultdict(set))
         for moment in self._all:
             for key, leaf in runtime._as_tensors(moment.attributes, {"joined": self._joined})[1][1]:
@@ -155,18 +156,22 @@ class Survey:
             if len(seen) > 1 and not (kind is bool and is_counted):
                 numbers[key] = kind.__name__
                 counted |= {key} if is_counted and kind is int and len(seen) < len(by_call) else set()
-        yield self._layout(numbers)
+        if self._restarting:
+            layout = self._layout(numbers, self._steady | self._restarting)
+            if len({at for axes in layout.options.get("follows", {}).values() for at in axes.values()}) == 1:
+                yield replace(layout, options={**layout.options, "restarts": True})
+        yield self._layout(numbers, self._steady)
         with contextlib.suppress(CannotPass):
             if counted:
-                yield self._layout({key: kind for key, kind in numbers.items() if key not in counted})
+                yield self._layout({key: kind for key, kind in numbers.items() if key not in counted}, self._steady)
 
     def _path_of(self, key: str) -> str:
         return max((path for path in self.paths if f"{key}.".startswith(f"{path}.")), key=len, default=key)
 
-    def _layout(self, numbers: dict[str, str]) -> Layout:
+    def _layout(self, numbers: dict[str, str], followed: set[str]) -> Layout:
         plan = {"numbers": numbers, "joined": self._joined}
         later = [(each, runtime._as_tensors(each.attributes, plan)[0]) for each in self._all if each.number]
-        follows, sizes = self._follows(later), _sizes(later)
+        follows, sizes = self._follows(later, followed), _sizes(later)
         start = runtime._as_tensors(self._own[0].attributes, plan)[0]
         first = {
             key: list(x.shape)
@@ -199,9 +204,11 @@ class Survey:
                 raise CannotPass(self._path_of(changed), reason)
         return found
 
-    def _follows(self, later: Sequence[tuple[_Moment, Any]]) -> dict[str, dict[int, tuple[int, int]]]:
-        """Return the axes of the state that have the size of an input's axis which a stream must keep."""
-        axes = [at for at, form in self._suite.shapes.axes.items() if form.symbol in self._steady]
+    def _follows(
+        self, later: Sequence[tuple[_Moment, Any]], followed: set[str]
+    ) -> dict[str, dict[int, tuple[int, int]]]:
+        """Return the axes of the state that have the size of an input's axis, among the `followed` ones."""
+        axes = [at for at, form in self._suite.shapes.axes.items() if form.symbol in followed]
         found: dict[str, dict[int, tuple[int, int]]] = defaultdict(dict)
         for (key, axis), trace in _sizes(later).items():
             pairs = [(moment.last, size) for (moment, _), size in zip(later, trace) if size is not None and moment.last]

@@ -4,9 +4,11 @@ Pickles name `_step` and `_step_inside`, and hold the plan that `_with_state` ma
 
 State has a *layout*: which attributes are set, how long each list is, and each constant in them. A model passes through
 a few layouts in its first calls. Each is traced with the author's own code, and the tensor `phase` picks among them.
+A model that restarts when its batch changes is traced once more in each layout, with a batch that `differs`.
 """
 
 # mypy: ignore-errors
+import contextlib
 import copy
 import functools
 import inspect
@@ -25,6 +27,38 @@ def _owner(model, path):
 
 def _attributes(model, paths):
     return {path: getattr(*_owner(model, path)) for path in paths if hasattr(*_owner(model, path))}
+
+
+def _tables(model):
+    return [table for part in model.modules() for table in (vars(part), part._buffers, part._parameters)]
+
+
+def _undoing(*tables):
+    """Return a context after which these dicts hold what they hold now."""
+    stack = contextlib.ExitStack()
+    for table in tables:
+        stack.callback(table.update, dict(table))
+        stack.callback(table.clear)
+    return stack
+
+
+def _resized(tensor, axis, size, differs):
+    """Tell export that the axis has this size, or that it `differs`. Otherwise an index is out of range."""
+    own, wanted = (torch.scalar_tensor(each, dtype=torch.long) for each in (tensor.shape[axis], size))
+    if NEEDS.restarts and differs:
+        count = own.item()
+        torch._check(count >= 0)
+        torch._check(count != size)
+        return tensor.index_select(axis, torch.arange(count, device=tensor.device) + own * (own == wanted))
+    return tensor.index_select(axis, torch.arange(size, device=tensor.device) + own * (own - wanted).abs())
+
+
+def _differs(plan, args, kwargs, state):
+    """Tell whether the state has another size than the input, along the axis that it follows."""
+    key, axes = next(iter(plan["follows"].items()))
+    ((axis, (leaf, along)),) = axes.items()
+    gap = state[key].shape[axis] - pytree.tree_leaves((args, kwargs))[leaf].shape[along]
+    return torch.scalar_tensor(gap, dtype=torch.long) != 0
 
 
 def _as_list(whole, join, dim):
@@ -95,6 +129,7 @@ def _call_with(model, plan, attributes, args, kwargs):
 
 def _advance(model, plan, phase, args, kwargs, state):
     """Make one call from a state that has the layout of this phase."""
+    differs, phase = divmod(phase, len(plan["layouts"]))
 
     def loaded(key):
         if NEEDS.numbers and key in plan.get("numbers", ()):
@@ -102,11 +137,8 @@ def _advance(model, plan, phase, args, kwargs, state):
         tensor = state[key].clone()
         if NEEDS.follows:
             for axis, (leaf, along) in plan.get("follows", {}).get(key, {}).items():
-                # The size becomes the input's. If the two differ, the index is out of range on any back end.
                 size = pytree.tree_leaves((args, kwargs))[leaf].shape[along]
-                own, wanted = (torch.scalar_tensor(each, dtype=torch.long) for each in (tensor.shape[axis], size))
-                index = torch.arange(size, device=tensor.device) + own * (own - wanted).abs()
-                tensor = tensor.index_select(axis, index)
+                tensor = _resized(tensor, axis, size, differs)
         return tensor
 
     structure, constants = plan["layouts"][phase]
@@ -146,29 +178,21 @@ def _without_constants():
     return Mode()
 
 
-def _any_phase(model, plan, args, kwargs, state):
+def _any_phase(model, plan, chosen, count, args, kwargs, state):
     """Trace every phase under `cond`. Dynamo takes no write to an attribute there, so this calls the operator."""
-    traced = []
-    tables = [table for part in model.modules() for table in (vars(part), part._buffers, part._parameters)]
-    held = [{name: x for name, x in table.items() if torch.is_tensor(x)} for table in tables]
-    given = {id(x): x for x in pytree.tree_leaves((held, args, kwargs, state)) if torch.is_tensor(x)}
+    held = [{name: x for name, x in table.items() if torch.is_tensor(x)} for table in _tables(model)]
+    given = {id(x): x for x in pytree.tree_leaves((chosen, held, args, kwargs, state)) if torch.is_tensor(x)}
+    traced, hooks = [], torch.nn.modules.module._global_buffer_registration_hooks
 
     def run(phase, operands):
         own, *call = pytree.tree_map_only(torch.Tensor, lambda x: operands[id(x)], (held, args, kwargs, state))
-        saved = [dict(table) for table in tables]
-        try:
-            for table, tensors in zip(tables, own):
+        with _undoing(*_tables(model), hooks) as stack:
+            hooks.clear()  # by these, export would take a buffer that a branch registers for one of the program's
+            for table, tensors in zip(_tables(model), own):
                 table.update(tensors)
             if NEEDS.constants and "constants" in plan:
-                with _without_constants():
-                    result = _advance(model, plan, phase, *call)
-            else:
-                result = _advance(model, plan, phase, *call)
-        finally:
-            for table, old in zip(tables, saved):
-                table.clear()
-                table.update(old)
-        leaves, structure = pytree.tree_flatten(result)
+                stack.enter_context(_without_constants())
+            leaves, structure = pytree.tree_flatten(_advance(model, plan, phase, *call))
         traced.append((structure, [... if torch.is_tensor(x) else x for x in leaves]))
         if traced[-1] != traced[0]:
             raise ValueError("the result has other parts in the first calls than later")
@@ -180,17 +204,23 @@ def _any_phase(model, plan, args, kwargs, state):
             return run(low, operands)
         branches = lambda *x: between(low, middle, *x), lambda *x: between(middle, high, *x)  # noqa: E731
         with torch.fx._symbolic_trace._maybe_revert_all_patches():  # or no `torch.cond` inside could call a module
-            return torch.ops.higher_order.cond(operands[id(state["phase"])] < middle, *branches, tensors)
+            return torch.ops.higher_order.cond(operands[id(chosen)] < middle, *branches, tensors)
 
-    results = iter(between(0, len(plan["layouts"]), *given.values()))
+    results = iter(between(0, count, *given.values()))
     return traced[0][0].unflatten([next(results) if x is ... else x for x in traced[0][1]])
 
 
 def _step(model, plan, /, *args, state, **kwargs):
-    if NEEDS.phases and "phase" in state and torch.compiler.is_exporting():
-        return _any_phase(model, plan, args, kwargs, state)
-    phase = range(len(plan["layouts"])).index(int(state.get("phase", 0))) if NEEDS.phases else 0
-    return _advance(model, plan, phase, args, kwargs, state)
+    if not (NEEDS.phases and "phase" in state):
+        return _advance(model, plan, 0, args, kwargs, state)
+    phase, count = state["phase"], len(plan["layouts"])
+    if not torch.compiler.is_exporting() and not 0 <= phase < count:
+        raise ValueError(f"the state has the phase {int(phase)}, and there are only {count}")
+    if NEEDS.restarts and "restarts" in plan:
+        phase, count = phase + count * _differs(plan, args, kwargs, state).long(), 2 * count
+    if torch.compiler.is_exporting():
+        return _any_phase(model, plan, phase, count, args, kwargs, state)
+    return _advance(model, plan, int(phase), args, kwargs, state)
 
 
 def _step_inside(model, plan, /, *args, **kwargs):
@@ -224,13 +254,13 @@ def _with_state(model, args, kwargs, paths, calls, inside=False, **options):
         return pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), tree)
 
     attributes, states = copied(_attributes(twin, paths)), []
-    for call in range(calls + 1):
-        tensors, layout = _as_tensors(copied(attributes), plan, None if call else plan.get("first"))
-        plan["layouts"] += [] if layout in plan["layouts"] else [layout]
-        states.append(tensors)
-        if call < calls:
-            with torch.no_grad():
+    with _undoing(*_tables(twin)), torch.no_grad():
+        for call in range(calls + 1):
+            if call:
                 attributes = _call_with(twin, plan, attributes, *copied((args, kwargs)))[1]
+            tensors, layout = _as_tensors(copied(attributes), plan, None if call else plan.get("first"))
+            plan["layouts"] += [] if layout in plan["layouts"] else [layout]
+            states.append(tensors)
     later = {key: x for each in states for key, x in each.items()}
     initial = {key: states[0].get(key, torch.zeros_like(x)) for key, x in later.items()}
     if NEEDS.phases and len(plan["layouts"]) > 1:

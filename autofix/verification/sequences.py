@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -35,23 +36,27 @@ class Sequences:
         self.alike = [each for each in self.plain if sizes(each) == sizes(suite.reference.example)]
         """The inputs that have the example's sizes."""
         self.rare = _rare_samples(suite)
-        self._steady: set[str] | None = None
+
+    @functools.cached_property
+    def _after_a_change(self) -> dict[str, tuple[Any, Any]]:
+        """For each size: the result of a second call in which it has changed, and of that call as a first one."""
+        space, reference, found = self._suite.space, self._suite.reference, {}
+        sizes = space.shapes.sizes_of(reference.example)
+        for name in (symbol.name for symbol in space.free_symbols()):
+            near = (sizes[name] + step * space.steps.get(name, 1) for step in (1, -1))
+            others = (generate.plainest_at(space, space.following(sizes | {name: size})) for size in near if size > 1)
+            if other := next(filter(reference.accepts, filter(None, others)), None):
+                found[name] = self.wanted([reference.example, other])[-1], self.wanted([other])[-1]
+        return found
 
     @property
     def steady(self) -> set[str]:
         """Return the sizes that the original does not let change from one call to the next, such as the batch."""
-        if self._steady is None:
-            self._steady = {symbol.name for symbol in self._suite.space.free_symbols() if self._is_steady(symbol.name)}
-        return self._steady
+        return {name for name, (second, _) in self._after_a_change.items() if isinstance(second, Exception)}
 
-    def _is_steady(self, name: str) -> bool:
-        space, example = self._suite.space, self._suite.reference.example
-        sizes, step = space.shapes.sizes_of(example), space.steps.get(name, 1)
-        for size in (size for size in (sizes[name] + step, sizes[name] - step) if size > 1):
-            other = generate.plainest_at(space, space.following(sizes | {name: size}))
-            if other and self._suite.reference.accepts(other):
-                return isinstance(self.wanted([example, other])[-1], Exception)
-        return False
+    def restarting(self) -> set[str]:
+        """Return the sizes after a change of which the original seems to have forgotten its state."""
+        return {name for name, (a, b) in self._after_a_change.items() if not first_difference(self._job, [a], [b])}
 
     def _in_line(self, calls: Calls) -> list[Sample]:
         """Return the calls, each redrawn if need be with the first one's steady sizes."""
