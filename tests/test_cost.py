@@ -8,7 +8,8 @@ import autofix
 from autofix import progress
 from autofix.patterns.branches import lowering
 from autofix.running import budget
-from autofix.running.cost import UNLIMITED, Estimator, Meter, TooCostly
+from autofix.running.budget import Budget
+from autofix.running.cost import UNLIMITED, Cost, Estimator, Meter, TooCostly
 
 GATE = "def forward(self, x):\n    return x * 2 if x.sum() > 0 else x"
 ATTENTION = """
@@ -123,3 +124,7 @@ def test_example_of_size_one_is_grown_in_the_report(load):
     report = autofix.report(fixed)
     program = torch.export.export(fixed, report.args, report.kwargs, dynamic_shapes=report.dynamic_shapes).module()
     assert (program(torch.ones(1)).tolist(), program(-torch.ones(3)).tolist()) == ([2], [-1] * 3)
+
+
+def test_large_inputs_are_few_however_cheap_the_model_is():
+    assert Budget(Cost(), 1000).inputs == 200 and Budget(Cost(), 5_000_000).inputs == 20

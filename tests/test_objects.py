@@ -98,6 +98,15 @@ def test_counter_in_a_cache_is_an_input(load):
     assert result["mean"].tolist() == [8] * 4 and result["cache"].layers[0].seen == 8
 
 
+def test_counter_that_outgrows_its_window_is_tried(load):
+    module, job = step_job(load, counts=1, seen=3)
+    window = STEP.format(1).replace("x])", "x])[-40:]").replace("+ layer.seen", "+ min(layer.seen, {})")
+    first, second = (load(SOURCE.replace("{}", window.replace("{}", most))).Model() for most in ("99", "42"))
+    report = autofix.verify(first, second, job["args"], dynamic_shapes=job["dynamic_shapes"], examples=8)
+    assert report.mismatch.inputs["held.layers[0].seen"] == "42"
+    assert report.relations == ["held.layers[0].seen equals past, or is what the model's own calls have made it"]
+
+
 def test_counter_that_export_would_freeze_is_refused(load):
     with pytest.raises(autofix.RepairError, match=r"`held.layers\[0\].seen` changes, but is a constant"):
         autofix.repair(**step_job(load, counts=1)[1], examples=8)

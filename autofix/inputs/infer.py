@@ -158,6 +158,7 @@ class _SizeProbe:
 
     def infer(self) -> None:
         self._tie_masks()
+        self._tie_counters()
         # A grid settles its own sizes, and cannot be drawn to fit given ones.
         grids = [packing for packing in self._space.packings if packing.kind == "grid"]
         forms = (self._space.shapes.axes.get(at) for grid in grids for at in (grid.axis, (grid.leaf, 0)))
@@ -190,6 +191,16 @@ class _SizeProbe:
             if is_mask[at] and equal and all(s.name != symbol.name for _, s in equal):
                 _, masked = min(equal, key=lambda pair: (abs(pair[0][0] - at[0]), from_end(pair[0]) != from_end(at)))  # noqa: B023
                 self._space.links[symbol.name] = Link(Linear(masked.name), exact=True)
+
+    def _tie_counters(self) -> None:
+        """A cache may count its own length. A model need not notice where the two disagree, and then has no meaning."""
+        shapes = self._space.shapes
+        owners = [name.rpartition(".")[0] for name in shapes.names]
+        numbers = {at: form for at, form in shapes.axes.items() if isinstance(shapes.example.leaves[at[0]], int)}
+        for at, form in numbers.items():
+            own = (other for other in shapes.axes if owners[other[0]] == owners[at[0]] != "" and other not in numbers)
+            if equal := [other for other in own if shapes.example.size(*other) == shapes.example.size(*at)]:
+                self._space.links[form.symbol] = Link(shapes.axes[equal[-1]], exact=True, counts=True)
 
     def _groups(self, stuck: list[Symbol], count: int) -> Iterable[tuple[Symbol, ...]]:
         """Sizes that are equal in the example first, since they are the likeliest to belong together."""

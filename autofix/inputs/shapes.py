@@ -83,7 +83,7 @@ class Shapes:
         )
 
     def axis_name(self, leaf: int, axis: int) -> str:
-        return f"{self.names[leaf]}.shape[{axis}]"
+        return self.names[leaf] + f".shape[{axis}]" * isinstance(self.example.leaves[leaf], torch.Tensor)
 
 
 def _kind(leaf: Any) -> Any:

@@ -27,6 +27,8 @@ class Link:
 
     form: Linear
     exact: bool
+    counts: bool = False
+    """Whether it is a number in an object that counts the other size. Only the model's own calls may part the two."""
 
 
 @dataclass
@@ -45,7 +47,9 @@ class InputSpace:
 
     def relations(self) -> list[str]:
         found = [packing.describe(self.shapes) for packing in self.packings]
-        found += [f"{name} {'equals' if link.exact else 'is near'} {link.form}" for name, link in self.links.items()]
+        for name, link in self.links.items():
+            parted = ", or is what the model's own calls have made it" * link.counts
+            found.append(f"{name} {'equals' if link.exact else 'is near'} {link.form}{parted}")
         for name, step in self.steps.items():
             rest = self.shapes.symbols[name].example % step
             found.append(f"{name} is {f'{rest} more than ' if rest else ''}a multiple of {step}")
@@ -104,7 +108,11 @@ class InputSpace:
             leaves[packing.leaf] = self._draw_packing(choices, packing, sizes, driven, traits)
         for name, link in self.links.items():
             if not fixed:
-                jitter = choices.pick(f"{name} jitter", (0, 0, 0, 1, -1) if not link.exact else (0,) * 18 + (1, -1))
+                jitter = (
+                    0
+                    if link.counts
+                    else choices.pick(f"{name} jitter", (0, 0, 0, 1, -1) if not link.exact else (0,) * 18 + (1, -1))
+                )
                 sizes[name] = link.form.at(sizes) + jitter
                 traits |= {Trait.STRAY} if jitter and link.exact else set()
         for symbol in self.shapes.symbols.values():

@@ -16,7 +16,7 @@ from torch import nn
 
 from autofix import progress
 from autofix.errors import InputError
-from autofix.inputs import generate
+from autofix.inputs import feeding, generate
 from autofix.inputs.constants import Constants
 from autofix.inputs.infer import infer_space
 from autofix.inputs.sample import Sample, Trait, describe
@@ -24,7 +24,7 @@ from autofix.inputs.shapes import Symbol, read_shapes
 from autofix.inputs.space import InputSpace
 from autofix.job import Job
 from autofix.limits import check_sources
-from autofix.objects.registry import Registration
+from autofix.objects.registry import Registration, paired
 from autofix.rebuild.calls import CallGraph
 from autofix.running.compare import flatten
 from autofix.running.cost import Cost, Estimator, Meter
@@ -36,7 +36,7 @@ from autofix.source.patchset import PatchSet
 from autofix.targets import target_of
 
 OBSERVED = 32
-SAME_SHAPE = 4
+SAME_SHAPE = FED_BACK = 4
 FAR_SIZE, FEW_OPERATIONS = 1100, 100
 """For a model of few operations, that size stands for the end of a range that has none."""
 REJECTIONS_KEPT = 24
@@ -138,6 +138,7 @@ class Suite:
         early = len(self.cases) - 1
         self.trace(case.sample for case in self.cases[1:])
         self._add_given()
+        self._add_fed_back()
         traced = len(self.cases)
         groups = [
             self._take(generate.edge_samples(space, job.seed), count // 2, is_aimed=True),
@@ -233,6 +234,19 @@ class Suite:
             kept += bool(self.add(sample, Meter() if isinstance(job.inputs, list | tuple) else None))
         if offered and not kept and not self.rejected:
             raise InputError(f"none of the {offered} inputs from inputs= fits dynamic_shapes and runs on the original")
+
+    def _add_fed_back(self) -> None:
+        """Add inputs whose objects the original itself has made, as they are in a decoding loop."""
+        example, result = self.reference.example, self.expected(self.cases[0]).result
+        for sample in feeding.starts(self.space, result) if any(paired((example.args, example.kwargs), result)) else ():
+            outcome = self.reference.outcome(sample)
+            for step in range(self.reference.budget.scaled(FED_BACK, 1)):
+                if outcome.error is not None:
+                    break
+                sample = feeding.fed(feeding.beside(self.space, sample, outcome.result, step), outcome.result).fresh()
+                if not self.shapes.admits(sample) or not (case := self.add(sample.to(torch.device("cpu")))):
+                    break
+                outcome = self.expected(case)
 
     def _take(self, samples: Iterable[Sample | None], count: int, is_aimed: bool = False) -> list[Case]:
         taken: list[Case] = []
