@@ -450,6 +450,14 @@ ROWS = [
     """),
 
     # padded
+    Row("item-per-row", "no exported program returns a list", X, "return [row[row > 0] for row in x]"),
+    Row("item-per-row", "leaves something for the next", X, """
+        rows, total = [], 0
+        for row in x:
+            total = total + row
+            rows.append(total[row > 0])
+        return rows
+        """),
     Row("fixed-window", "does not end in its only `return`", X, """
         if x.dim() == 1:
             return x

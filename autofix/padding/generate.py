@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import inspect
 import operator
+import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,10 +20,12 @@ from autofix import torch_private
 from autofix.errors import raise_shortage
 from autofix.inputs.space import InputSpace
 from autofix.inputs.values import Integers
+from autofix.objects.patch import code_of
+from autofix.objects.registry import Registration
 from autofix.padding import runtime
 from autofix.padding.affine import ZERO, Affine, Unknown, unknown
 from autofix.padding.bounds import Bounds
-from autofix.padding.graphs import CannotPad, expression, shape_of, user_inputs
+from autofix.padding.graphs import CannotPad, expression, operator_name, shape_of, user_inputs
 from autofix.padding.interpreter import Interpreter, Rows
 from autofix.padding.loops import Loops
 from autofix.padding.needs import meets_padding
@@ -46,6 +49,7 @@ import copy
 import importlib
 import inspect
 import operator
+import pickle
 
 import torch
 
@@ -137,6 +141,11 @@ class Generator:
     def _target(self, node: Node) -> str:
         return self._program.graph_signature.input_specs[self._placeholders.index(node)].target or ""
 
+    @property
+    def has_open_loop(self) -> bool:
+        """Tell whether the program has a loop that only the padding pass can give a fixed count."""
+        return any(operator_name(node) in ("while_loop", "each_row") for node in all_nodes(self._program))
+
     def maxima(self) -> dict[Any, Any]:
         """The declared maximum of each input size that has one."""
         ranges = self._program.range_constraints.items()
@@ -204,7 +213,7 @@ class Generator:
         layouts += [([len(shape)], torch.long) for shape in static.maxima.values()]
         return torch_private.static_stand_ins(layouts, self._device)
 
-    def module_code(self, model: nn.Module, form: Form, target: Target) -> str:
+    def module_code(self, model: nn.Module, form: Form, target: Target, objects: Sequence[Registration] = ()) -> str:
         traced, static = self._stand_ins(form.static), form.static
         self.loops = Loops(LOOP not in target.lacks)
         graph = torch_private.trace_again(lambda *values: self._padded_run(form, *values), traced)
@@ -236,7 +245,7 @@ class Generator:
         helpers += [runtime.run_unrolled] * bool(self.loops.unrolled)
         helpers += [each for each in (runtime.run_scan, runtime.run_while) if f"{each.__name__}(" in body]
         forward = block(f"def forward({self._signature(model, bool(static))})", body)
-        return header + "\n\n".join([*map(inspect.getsource, helpers), forward]) + "\n"
+        return header + "\n\n".join([*map(inspect.getsource, helpers), *_registering(objects), forward]) + "\n"
 
     def _device_rank(self, node: Node) -> int:
         """The weights tell the model's device best. Lengths and constants are often kept on the host."""
@@ -305,6 +314,9 @@ class Generator:
                 )
             if spec.type is collections.namedtuple:
                 return f"{_class_code(spec.context)}({', '.join(parts)})"
+            if isinstance(spec.context, tuple):  # an object with constant attributes
+                build = f"torch.utils._pytree.SUPPORTED_NODES[{_class_code(spec.type)}].unflatten_fn"
+                return f"{build}([{', '.join(parts)}], pickle.loads({pickle.dumps(spec.context)!r}))"
             keys = spec.context[0] if spec.context and isinstance(spec.context[0], list) else spec.context
             table = "{" + ", ".join(f"{key!r}: {part}" for key, part in zip(keys, parts)) + "}"
             return table if spec.type is dict else f"{_class_code(spec.type)}(**{table})"
@@ -338,6 +350,19 @@ def _with_shape(sizes: Sizes, result: Any) -> tuple[torch.Tensor, torch.Tensor]:
 
 def _is_tensor(node: Node) -> bool:
     return isinstance(node.meta["val"], torch.Tensor)
+
+
+def _registering(objects: Sequence[Registration]) -> list[str]:
+    """Return the code that registers the classes of the inputs and results, where the process has not yet."""
+    helpers, calls = dict[str, str](), []
+    for each in (each for each in objects if "<locals>" not in each.cls.__qualname__):
+        code, needed = code_of(each, "_kind")
+        helpers |= needed
+        calls += [
+            f"_kind = {_class_code(each.cls)}",
+            block("if _kind not in torch.utils._pytree.SUPPORTED_NODES", code),
+        ]
+    return [*helpers.values(), lines(*calls) + "\n"] if calls else []
 
 
 def _class_code(kind: type) -> str:

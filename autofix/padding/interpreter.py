@@ -48,6 +48,8 @@ class Interpreter:
         self._evaluate(graph, (node for node in graph.graph.nodes if node not in for_each_row), values)
         if for_each_row:
             self._rows(graph, list(for_each_row), values)
+        if lost := [node for node in graph.graph.output_node().all_input_nodes if node not in values]:
+            raise CannotPad(lost[0], "the loop over the rows changes more than its list")
         results = map_arg(graph.graph.output_node().args[0], values.__getitem__)
         return list(results) if isinstance(results, Sequence) else [results]
 

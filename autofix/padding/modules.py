@@ -13,7 +13,8 @@ from torch import nn
 
 from autofix.errors import InputError
 from autofix.inputs.sample import Sample
-from autofix.torch_private import tree_flatten, tree_leaves, tree_unflatten
+from autofix.padding.rows import rows_test
+from autofix.torch_private import tree_flatten, tree_flatten_with_path, tree_leaves, tree_unflatten
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 JUNK = 12345
@@ -33,22 +34,50 @@ def pad(fixed: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any] | None =
 
 
 def trim(outputs: Any, shapes: Any) -> Any:
-    """Cut each padded tensor of `outputs` back to its true shape. Raises OverflowError if `shapes` holds -1."""
-    leaves, structure = tree_flatten(outputs)
-    sizes = tree_leaves(shapes)
-    if len(sizes) != len(leaves):
-        raise ValueError(f"outputs has {len(leaves)} parts and shapes has {len(sizes)}; pass both halves of one result")
-    trimmed = []
-    for padded, shape in zip(leaves, sizes):
-        shape = None if shape is None else shape.tolist()
-        if shape and min(shape) < 0:
-            raise OverflowError(
-                "a size exceeded its maximum, or a check of the model failed, so the outputs are not valid"
-            )
-        if shape is not None and (len(shape) != padded.ndim or any(n > most for n, most in zip(shape, padded.shape))):
-            raise ValueError(f"the shape {shape} does not fit in an output of shape {list(padded.shape)}")
-        trimmed.append(padded if shape is None else padded[tuple(map(slice, shape))])
-    return tree_unflatten(trimmed, structure)
+    """Cut each padded tensor of `outputs` back to its true shape. Raises OverflowError if `shapes` holds -1.
+
+    A list with one item for each row, which comes back as a single item with a leading row axis, is rebuilt.
+    """
+    sizes, structure = tree_flatten(shapes, _is_rows)
+    counts = len(tree_leaves(outputs)), len(tree_leaves(shapes))
+    if counts[0] != counts[1]:
+        raise ValueError(f"outputs has {counts[0]} parts and shapes has {counts[1]}; pass both halves of one result")
+    if not any(map(_is_rows, sizes)):
+        leaves, structure = tree_flatten(outputs)
+        return tree_unflatten(list(map(_cut, leaves, sizes)), structure)
+    parts = zip(structure.flatten_up_to(outputs), sizes)
+    return tree_unflatten([(_rows if _is_rows(shape) else _cut)(part, shape) for part, shape in parts], structure)
+
+
+_is_rows = rows_test(lambda shape: getattr(shape, "ndim", 0) == 2)
+
+
+def _true_sizes(shape: Any) -> list[int]:
+    if min(sizes := shape.tolist(), default=0) < 0:
+        raise OverflowError("a size exceeded its maximum, or a check of the model failed, so the outputs are not valid")
+    return sizes
+
+
+def _cut(padded: Any, shape: Any) -> Any:
+    if shape is None:
+        return padded
+    sizes = _true_sizes(shape)
+    if len(sizes) != padded.ndim or any(size > most for size, most in zip(sizes, padded.shape)):
+        raise ValueError(f"the shape {sizes} does not fit in an output of shape {list(padded.shape)}")
+    return padded[tuple(map(slice, sizes))]
+
+
+def _rows(stacked: list[Any], shapes: list[Any]) -> list[Any]:
+    """Each row of these shapes starts with the true number of rows."""
+    leaves, structure = tree_flatten(stacked[0])
+    tables = tree_leaves(shapes[0])
+    first = next(table for table in tables if table is not None)
+    return [
+        structure.unflatten(
+            [None if table is None else _cut(x[row], table[row, 1:]) for x, table in zip(leaves, tables)]
+        )
+        for row in range(_true_sizes(first[0])[0] if len(first) else 0)
+    ]
 
 
 class Trimmed(nn.Module):
@@ -57,7 +86,7 @@ class Trimmed(nn.Module):
     def __init__(self, function: Callable[..., Any], like: Any, padder: Callable[..., Call] | None = None) -> None:
         super().__init__()
         self.function, self._padder = function, padder
-        self._numbers = [isinstance(leaf, int | float) for leaf in tree_leaves(like)]
+        self._numbers = {path for path, leaf in tree_flatten_with_path(like)[0] if isinstance(leaf, int | float)}
 
     def _on_junk(self, given: Sample) -> Any:
         """Call the static function with the worst in the padding, and copy back what it writes to its inputs."""
@@ -75,11 +104,8 @@ class Trimmed(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         result = self._on_junk(Sample(args, kwargs)) if self._padder else self.function(*args, **kwargs)
-        leaves, structure = tree_flatten(trim(*result))
-        is_alike = len(leaves) == len(self._numbers)
-        return tree_unflatten(
-            [x.item() if is_alike and self._numbers[i] else x for i, x in enumerate(leaves)], structure
-        )
+        leaves, structure = tree_flatten_with_path(trim(*result))
+        return tree_unflatten([leaf.item() if path in self._numbers else leaf for path, leaf in leaves], structure)
 
 
 def with_padded_forward(module: nn.Module, code: str) -> nn.Module:

@@ -11,7 +11,7 @@ from typing import Any
 
 from autofix.diagnose import divergence
 from autofix.diagnose.early_stop import is_merely_tiny
-from autofix.diagnose.export import Program, export
+from autofix.diagnose.export import Program, as_it_is, export
 from autofix.diagnose.frozen import formatted_sizes, frozen_tests
 from autofix.diagnose.handlers import dropped_handlers
 from autofix.diagnose.obstacle import Kind, Obstacle, StaleCode
@@ -22,6 +22,7 @@ from autofix.inputs.sample import Sample
 from autofix.inputs.shapes import read_shapes
 from autofix.job import Job
 from autofix.observe.coverage import Watched, exercise
+from autofix.padding.rows import row_by_row
 from autofix.rebuild.builder import Builder
 from autofix.rebuild.written import Written
 from autofix.reporting.model import Blocker, Fix
@@ -187,6 +188,7 @@ class Examiner:
             self._target,
             attempt.patches,
             suite,
+            as_it_is if job.sizes == "exact" else row_by_row,
             stops_at_guards=True,
             written=self.written(attempt),
             held=self._held[1] if self._held and self._held[0] is attempt else None,

@@ -184,7 +184,7 @@ class PaddingStage:
         return with_padded_forward(self._suite.reference.copy(), code)
 
     def _from_code(self, generator: Generator, form: Form) -> Padding:
-        code = generator.module_code(self._suite.reference.pristine, form, self._suite.target)
+        code = generator.module_code(self._suite.reference.pristine, form, self._suite.target, self._suite.objects)
         return replace(self._verified(functools.partial(self.build, code), self._attempt.patches, form), code=code)
 
     def _generated(self, generator: Generator) -> Padding:
@@ -201,7 +201,7 @@ class PaddingStage:
         origins = [self._frames(node)[-1:] for node in generator.bounds.origins.values()]
         if (
             key is None
-            or generator.bounds.iterations
+            or generator.has_open_loop
             or job.outputs is not None
             or any(frame.function != key for frames in origins for frame in frames)
         ):

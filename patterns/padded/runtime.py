@@ -59,3 +59,24 @@ def _true_shape(tensor, sizes, checks=()):
     for check in checks:
         shape = torch.where(check, shape, torch.full_like(shape, -1))
     return shape
+
+
+def _each_row(count):
+    """`range(count)`. Under export it is one number that stands for each, until the padding pass runs them all."""
+    if not torch.compiler.is_exporting():
+        return range(count)
+    row = torch.ops.autofix.each_row(count).item()
+    torch._check(row >= 0)
+    return [row]
+
+
+def _row_item(item):
+    """Mark the tensors of what a loop over `_each_row` appends."""
+    if not torch.compiler.is_exporting() or item is None:
+        return item
+    if isinstance(item, torch.Tensor):
+        return torch.ops.autofix.row_item(item.detach())
+    parts, structure = torch.utils._pytree.tree_flatten(item)
+    if not all([part is None or isinstance(part, torch.Tensor) for part in parts]):
+        raise TypeError("the item of a row may hold only tensors")
+    return structure.unflatten([_row_item(part) for part in parts])
