@@ -149,13 +149,26 @@ def test_saved_program_loads_with_only_the_patched_files(folder):
     assert done.stdout == "[0.5, 0.5, 0.5, 0.5] torch.float32\n", done.stderr
 
 
-def test_onnx_file_has_readable_names(folder):
+NAMES = """\
+import torch
+from models import Cache, Layer, Model
+
+static = Layer(torch.ones(2)), Layer(torch.ones(2))
+held = Cache(Layer(torch.ones(3, 4)))
+held.other = Cache(*(Layer([each.keys, each.keys + 1]) for each in static))
+shapes = {"held": {"layers": [{"keys": {0: "past"}}]}, "x": None}
+torch.onnx.export(Model(), (), "step.onnx", kwargs={"x": torch.ones(1, 4), "held": held}, dynamic_shapes=shapes)
+"""
+
+
+def test_onnx_call_gets_a_spec_that_torch_takes_and_readable_names(folder):
     (folder / "models.py").write_text(SOURCE.replace("{}", STEP.format(0)))
-    (folder / "script.py").write_text(EXPORTS)
-    assert command("fix", "script.py", "--diff", "--target", "onnx", "--save", "step.onnx").exit_code == 0
+    (folder / "script.py").write_text(NAMES)
+    result = command("fix", "script.py", "--diff", "--save", "step.onnx")
+    assert result.exit_code == 0 and '"next_held_layers_0_keys"' in result.stdout, result.output
     session = onnxruntime.InferenceSession("step.onnx")
-    assert [each.name for each in session.get_inputs()] == ["x", "held_layers_0_keys"]
-    assert [each.name for each in session.get_outputs()] == ["mean", "next_held_layers_0_keys"]
+    assert (session.get_inputs()[1].name, session.get_inputs()[1].shape) == ("held_layers_0_keys", ["past", 4])
+    assert [each.name for each in session.get_outputs()][:2] == ["mean", "next_held_layers_0_keys"]
 
 
 def test_pickle_registers_the_classes_again(load):

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
+from autofix.inputs.sample import Sample
 from autofix.source.render import display_path
 from autofix.targets.base import Deployed, Target
 from autofix.torch_private import tree_leaves
@@ -73,6 +74,10 @@ class ExportCall:
     def backend(self, takes_grown: bool) -> Target | None:
         """Return the target with this call's own settings, if it has any."""
         return None
+
+    def spelled(self, model: Any, example: Sample, spec: Any) -> Any:
+        """Return `dynamic_shapes` as this call takes it."""
+        return spec
 
     def example_code(self, args: str) -> tuple[str, str | None]:
         """Return code for the tuple of positional inputs, and for the keywords if the call's `args` holds those too."""

@@ -15,13 +15,13 @@ import torch
 from autofix.analysis.names import COMPREHENSIONS
 from autofix.frames import is_installed
 from autofix.inputs.sample import Sample
-from autofix.inputs.shapes import spec_code, with_axis_names
+from autofix.inputs.shapes import spec_code
 from autofix.job import Job
 from autofix.outputs import _keeping
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.site import atom
 from autofix.scripts.calls import ExportCall, Place
-from autofix.scripts.onnx_calls import LegacyOnnxCall, OnnxCall
+from autofix.scripts.onnx_calls import LegacyOnnxCall
 from autofix.scripts.tracers import JitTraceCall
 from autofix.search.result import Result
 from autofix.source.files import SourceFile, read_source
@@ -76,8 +76,8 @@ def change_for(call: ExportCall, job: Job, result: Result, takes_grown: bool) ->
     is_refined |= result.suite.is_respelled or bool(change.state and not change.state.is_inside)
     # Growing a tensor loses what `mark_dynamic` said about it.
     if is_refined or call.needs_new_spec() or (change.grown and not call.dynamic_shapes):
-        spec = result.report.dynamic_shapes
-        change.spec = with_axis_names(spec) if isinstance(call, OnnxCall) else spec
+        report = result.report
+        change.spec = call.spelled(result.module, Sample(report.args, report.kwargs), report.dynamic_shapes)
     change.keywords = call.keyword_changes(change.spec is not None, result.report.exported_program)
     change.exporter = "torch.export.export" if isinstance(call, JitTraceCall) else ""
     return change

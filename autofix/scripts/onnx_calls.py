@@ -21,6 +21,7 @@ from autofix import torch_private
 from autofix.errors import InputError
 from autofix.inputs.sample import Sample
 from autofix.inputs.shapes import dims_by_axis, leaf_names, plain_spec, with_axis_names
+from autofix.objects.registry import outermost
 from autofix.scripts.calls import ExportCall, Lend
 from autofix.scripts.tracers import TracerCall
 from autofix.source.layout import call_code
@@ -110,6 +111,13 @@ class OnnxCall(ExportCall):
         args = args if self.given_as is tuple else f"tuple({args})" if self.given_as is list else f"({args},)"
         return (f"{args}[:-1]", f"{args}[-1]") if self.ends_in_keywords else (args, None)
 
+    def spelled(self, model: Any, example: Sample, spec: Any) -> Any:
+        if spec and isinstance(model, nn.Module) and outermost((example.args, example.kwargs)):
+            # The exporter would take an object's `[None, None]` for the axes of one tensor.
+            static: list[Any] = [{} if torch.is_tensor(leaf) else None for leaf in example.leaves]
+            spec = torch_private.map_specs(model, example.args, example.kwargs, spec, lambda i, x: x or static[i])
+        return with_axis_names(spec)
+
     def _output_names(self, program: ExportedProgram) -> list[str] | None:
         return output_names(program, self.options.get("output_names") or (), self._input_names)
 
@@ -129,7 +137,7 @@ class OnnxCall(ExportCall):
         options = {name: self.options[name] for name in _CONVERTING if name in self.options}
         options |= {"output_names": self._output_names(program)} if program else {}
         args = example.args if example.kwargs else (*example.args, {})  # a last dict would pass for the keywords
-        options |= {"input_names": self._input_names or None, "dynamic_shapes": with_axis_names(spec)}
+        options |= {"input_names": self._input_names or None, "dynamic_shapes": self.spelled(model, example, spec)}
         return self.real(model, args, kwargs=example.kwargs, dynamo=True, verbose=False, **options)
 
     @property
