@@ -57,6 +57,11 @@ def revive(version: int, cls: type, register: Callable[..., None], traced: list[
     return Registration(cls, register, traced).apply()
 
 
+def is_registered(cls: type) -> bool:
+    """Tell whether autofix has registered the class."""
+    return cls in _OWN
+
+
 def is_object(value: Any) -> bool:
     """Tell whether the value is plain data of a class that needs registering, whether or not autofix has done so."""
     if type(value) in _OWN:

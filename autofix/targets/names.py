@@ -7,9 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from torch.export import ExportedProgram
 
+from autofix.objects.registry import is_registered
 from autofix.torch_private import TreeSpec, keystr, tree_flatten_with_path
-
-_SEQUENCES = (tuple, list)
 
 
 def identifier(path: str) -> str:
@@ -17,20 +16,26 @@ def identifier(path: str) -> str:
 
 
 def output_names(program: ExportedProgram, given: Sequence[str] = (), inputs: Sequence[str] = ()) -> list[str] | None:
-    """Return a name for each result, if some can be fed back: those are `next_` and the name of their input.
+    """Return a name for each result, if they hold objects or state. What is fed back is `next_` and its input's name.
 
     `given` and `inputs` are the names that the caller has chosen for the first results and inputs.
     """
     signature, (taken, returned) = program.graph_signature, program.call_spec
     arguments = [each.arg for each in signature.input_specs if each.kind.name == "USER_INPUT"]
     kept = [each.name for each in arguments if type(each).__name__ != "ConstantArgument"]
-    renamed, fed, unused = dict(zip(kept, inputs)), dict[int, str](), list(_nodes(taken))[3:]
+    state = dict(zip(taken.child(1).context, taken.child(1).children())).get("state")
+    unused = [
+        (start, node)
+        for start, node in _nodes(taken)
+        if is_registered(node.type) or (node is state and node.type is dict)
+    ]
+    renamed, fed = dict(zip(kept, inputs)), dict[int, str]()
     for start, node in _nodes(returned):
-        found = next((each for each in unused if each[1] == node and node.type not in _SEQUENCES), None)
+        found = next((each for each in unused if each[1] == node), None)
         if found and start not in fed:
             unused = [each for each in unused if not found[0] <= each[0] < found[0] + node.num_leaves]
             fed |= {start + step: arguments[found[0] + step].name for step in range(node.num_leaves)}
-    if not fed and all(node.type in (*_SEQUENCES, dict) for _, node in list(_nodes(returned))[1:]):
+    if not fed and not any(is_registered(node.type) for _, node in _nodes(returned)):
         return list(given) or None
     results = [each.arg for each in signature.output_specs if each.kind.name == "USER_OUTPUT"]
     names = []
