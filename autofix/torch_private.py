@@ -344,6 +344,8 @@ class ExportWatch:
         """Those on other symbols, such as the ones that a branch or loop body is traced with."""
         self.assertions: dict[str, list[RawFrame]] = {}
         """Where export left a condition on unbacked sizes for the program to check, by the condition's text."""
+        self.unbacked: dict[str, list[RawFrame]] = {}
+        """Where each unbacked size was made."""
         self.undecided: list[list[RawFrame]] = []
         """Where export could not decide a condition. If it went on, the model caught the error."""
         self.axes: dict[sympy.Basic, tuple[int, int]] = {}
@@ -391,6 +393,13 @@ class ExportWatch:
             self.undecided.append(_live_stack(sys._getframe(1), depth))
             return make_error(environment, *args, **kwargs)
 
+        create = symbolic_shapes.ShapeEnv.create_unbacked_symint
+
+        def record_unbacked(environment: Any, *args: Any, **kwargs: Any) -> Any:
+            size = create(environment, *args, **kwargs)
+            self.unbacked.setdefault(str(size), _live_stack(sys._getframe(1), depth))
+            return size
+
         def keep_helpers(tracer: Any, stack: traceback.StackSummary) -> traceback.StackSummary:
             """Export keeps only frames named `forward`; a rejected node may come from any function."""
             check_time()
@@ -406,6 +415,7 @@ class ExportWatch:
             ),
             mock.patch.object(symbolic_shapes.ShapeEnv, "_log_guard", record),
             mock.patch.object(symbolic_shapes.ShapeEnv, "_make_data_dependent_error", record_undecided),
+            mock.patch.object(symbolic_shapes.ShapeEnv, "create_unbacked_symint", record_unbacked),
             mock.patch.object(torch.SymInt, "__mod__", record_remainder),
             mock.patch.object(torch.fx.proxy.TracerBase, "_filter_traceback_frames", keep_helpers, create=True),
         ):

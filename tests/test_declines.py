@@ -525,6 +525,10 @@ ROWS = [
     Row("fixed-window", "returns something other than tensors", X, "return torch.arange((x > 0).sum().item()), None"),
 
     # ragged
+    Row("inline-call", "is not known in the caller's file", X, """
+        import other_library
+        return other_library.padded_with_own_fill(x.split(2))
+    """),
     Row("filled-mask", "the rows all have one length", LENGTHS, """
         return pad_sequence([torch.ones(3) for _ in lengths])
     """),

@@ -80,6 +80,8 @@ def _made_inside(name: ast.Name, statement: ast.stmt) -> bool:
 
 def changed_by(node: ast.AST, facts: Facts, tensors: set[str]) -> list[ast.expr]:
     match node:
+        case ast.Subscript(ast.Call(ast.Name(), operands), ctx=ast.Store()):  # a helper may hand back its argument
+            return [each for each in operands if isinstance(each, ast.Name) and each.id in tensors]
         case ast.Subscript(ctx=ast.Store() | ast.Del()) | ast.Attribute(ctx=ast.Store() | ast.Del()):
             return [node]
         case ast.AugAssign(ast.Name(name) as target) if name in tensors:

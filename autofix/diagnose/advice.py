@@ -54,7 +54,8 @@ def advice(obstacle: Obstacle, suite: Suite, patches: PatchSet) -> Iterator[str]
         return
     if obstacle.kind is Kind.TARGET and obstacle.operator:
         yield f"compute `{obstacle.operator}` outside the model and pass in its result, or write it in other operators"
-    elif obstacle.pins_a_size and (names := sorted(map(str, obstacle.condition.free_symbols))):  # type: ignore[union-attr]
+    elif obstacle.kind is Kind.GUARD and obstacle.pins_a_size and obstacle.condition is not None:
+        names = sorted(map(str, obstacle.condition.free_symbols))
         yield f"this line needs a concrete size; if one value will do, take {names[0]} out of dynamic_shapes"
     else:
         yield _BY_CAUSE.get(obstacle.cause, BY_KIND[obstacle.kind])

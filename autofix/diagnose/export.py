@@ -237,6 +237,9 @@ def _from_error(error: Exception, guards: Guards, patches: PatchSet) -> Obstacle
     sizes = _traced_sizes(error)
     symbols = {symbol for names in sizes.values() for size in names.values() for symbol in size.free_symbols}
     condition, cause = torch_private.undecided_condition(error, symbols), cause_of(error)
+    if cause is Cause.PENDING_UNBACKED and not frames:
+        message = "export makes a size from tensor values here, and then loses track of it"
+        return Obstacle(Kind.TRACE, message, guards.maker_of_pending(str(error)), cause=cause)
     if condition is None and cause is not Cause.NEEDS_BOOL:
         return Obstacle(Kind.TRACE, f"export fails: {summary(error)}", frames, cause=cause)
     needs_number = condition is not None and not isinstance(condition, sympy.Rel | sympy.logic.boolalg.BooleanFunction)

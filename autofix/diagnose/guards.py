@@ -154,6 +154,14 @@ class Guards:
                 return Obstacle(Kind.MISMATCH, said, frames, cause=Cause.OPERATOR_GUARD, is_torchs_own=True)
         return None
 
+    def maker_of_pending(self, message: str) -> tuple[Frame, ...]:
+        """Return where the first unbacked size that this message names was made."""
+        stacks = self._watch.unbacked
+        own = next((stacks[name] for name in re.findall(r"\bu\d+\b", message) if name in stacks), [])
+        # Decomposing makes each size again, and then no line of the model is running.
+        alike = (stack for stack in stacks.values() if stack[-1:] == own[-1:])
+        return next(filter(None, (model_frames(stack, self._patches) for stack in (own, *alike))), ())
+
     def sizes_not_one(self, sample: Sample) -> sympy.Basic | None:
         ones = [sympy.Ne(self._symbols[name], 1) for name, size in self._shapes.sizes_of(sample).items() if size == 1]
         return sympy.And(*ones) if ones else None
@@ -211,7 +219,10 @@ class Guards:
     def culprit(self, samples: Iterable[Sample], message: str) -> Obstacle:
         """The guard behind a constraint violation, which itself names no line."""
         samples = list(samples)
-        if found := self.pinning(samples) or self.violated_by(self.binding(samples)):
+        first, equality = self.violated_by(self.binding(samples)), self.pinning(samples)
+        # The model's own test may be all that makes two sizes equal, as where it pads one of them.
+        is_later = first and not first.is_torchs_own and equality and equality.is_torchs_own
+        if found := first if is_later and equality and not equality.pins_a_size else equality or first:
             return found
         anywhere = self._first_failing(self._anywhere_in_range())
         unproven = [

@@ -10,11 +10,11 @@ import linecache
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import CellType, CodeType, FunctionType, MethodType
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
-from autofix.rebuild.modules import stand_in
+from autofix.rebuild.modules import stand_in, with_clones
 from autofix.source.files import Function, FunctionId
 from autofix.source.locate import function_of
 from autofix.source.patchset import PatchSet
@@ -44,10 +44,13 @@ class Clones:
         self._scopes: dict[str, dict[str, Any]] = {}
         self.subclasses: dict[type, type] = {}
         self._names = {key.qualname.rpartition(".")[2] for key in self.routes} - {"forward", "__call__"}
-        clones, clone = self._clones, self.clone
+        clones, clone, subclasses = self._clones, self.clone, self.subclasses
 
         # Dynamo traces this inside torch.cond, where it can look a clone up but not make one.
         def redirect(callee: Any) -> Any:
+            if isinstance(callee, MethodType) and _is_autograd_function(owner := callee.__self__):
+                is_traced = torch.compiler.is_dynamo_compiling()  # `apply` finds `forward` through its class
+                return getattr(subclasses.get(owner, owner) if is_traced else with_clones(owner, self), callee.__name__)
             if isinstance(callee, MethodType):
                 return functools.partial(redirect(callee.__func__), callee.__self__)
             if isinstance(callee, functools.partial):
@@ -146,6 +149,10 @@ class Clones:
     def _leads_on(self, call: ast.Call, callees: set[str]) -> bool:
         # By name too, for a call in a branch that no observed run took.
         return ast.unparse(call.func) in callees or (isinstance(call.func, ast.Name) and call.func.id in self._names)
+
+
+def _is_autograd_function(owner: object) -> TypeGuard[type]:
+    return isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
 
 
 def _holds(outer: CodeType, code: CodeType) -> bool:

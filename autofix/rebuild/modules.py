@@ -38,7 +38,7 @@ def install(module: nn.Module, clones: Clones) -> nn.Module:
     for part in reachable(module):
         if not isinstance(part, nn.Module):
             continue
-        part.__class__ = _subclass(type(part), clones)
+        part.__class__ = with_clones(type(part), clones)
         tables: list[Any] = [vars(part), part._forward_hooks, part._forward_pre_hooks]
         for table in tables:
             for name, value in list(table.items()):
@@ -51,14 +51,15 @@ def install(module: nn.Module, clones: Clones) -> nn.Module:
 
 def stand_in(module: nn.Module, clones: Clones) -> nn.Module:
     """For a module that the model calls but does not hold: one with the same state that runs the clones."""
-    if (subclass := _subclass(type(module), clones)) is type(module):
+    if (subclass := with_clones(type(module), clones)) is type(module):
         return module
     twin: nn.Module = object.__new__(subclass)
     object.__setattr__(twin, "__dict__", vars(module))
     return twin
 
 
-def _subclass(base: type, clones: Clones) -> type:
+def with_clones(base: type, clones: Clones) -> type:
+    """Return a subclass whose methods are their clones, or the class itself if none has one."""
     if base not in clones.subclasses:
         methods = {}
         for name in {name for parent in base.__mro__ if parent not in nn.Module.__mro__ for name in vars(parent)}:
@@ -88,4 +89,4 @@ def _cloned_member(member: Any, clones: Clones) -> Any:
 
 def revive(base: type, clones: Clones) -> Any:
     """Pickles name this function."""
-    return object.__new__(_subclass(base, clones))
+    return object.__new__(with_clones(base, clones))

@@ -15,7 +15,6 @@ class LogicToOperators(Pattern):
     """A flag computed with `and`, `or`, `not`, `in` or `torch.allclose` from tensor values uses `&`, `|` and `~`.
 
     Python's own operators need the truth value at once. An operand that could raise stays behind its guard.
-    `1 if size > 4 else 0` becomes `torch.sym_ite`.
 
     Why it is right: on flags, `&`, `|` and `~` have the same truth tables, and evaluating an operand has no effect.
     """
@@ -35,13 +34,6 @@ class LogicToOperators(Pattern):
         Example(
             """
             def forward(self, x):
-                return x[1 if x[x[:, 0] > 0].shape[0] > 1 else 0]
-            """,
-            "torch.randn(5, 4)",
-        ),
-        Example(
-            """
-            def forward(self, x):
                 return x / (x.sum() or x.max())
             """,
             "torch.randn(5, 4)",
@@ -55,10 +47,6 @@ class LogicToOperators(Pattern):
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
-        if site.is_innermost and (choice := blocked_test(site, ast.IfExp)) and _picks_a_constant(site, choice):
-            operands = [Predicates(site).of(choice.test).as_flag(), *map(site.code, (choice.body, choice.orelse))]
-            edit = site.edit(f"`{ast.unparse(choice)}` picks its number without a branch")
-            yield edit.replace(choice, f"torch.sym_ite({', '.join(operands)})")
         if not site.is_innermost or blocked_test(site, ast.If, ast.IfExp, ast.While, ast.Assert):
             return
         found = [
@@ -75,12 +63,6 @@ class LogicToOperators(Pattern):
         code = predicate.as_flag() if site.facts.is_a(node, bool) else predicate.as_tensor()
         edit = site.edit(f"`{ast.unparse(node)}` is computed without Python's truth test")
         yield edit.replace(node, code if isinstance(site.parents[node], ast.stmt) else atom(code))
-
-
-def _picks_a_constant(site: Site, choice: ast.IfExp) -> bool:
-    """Tell whether a comparison of sizes picks one of two whole numbers."""
-    are_whole = all(ast.unparse(side).removeprefix("-").isdigit() for side in (choice.body, choice.orelse))
-    return are_whole and isinstance(choice.test, ast.Compare) and site.facts.is_a(choice.test.left, int)
 
 
 def _is_logic(site: Site, node: ast.expr) -> bool:

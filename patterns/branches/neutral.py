@@ -166,7 +166,7 @@ class Neutral:
                 return True
             match amount, self._defined(nonzero):
                 case ast.BinOp(whole, ast.Sub(), rest), ast.BinOp(_, ast.Mod(), divisor) if same(whole, divisor):
-                    if same(rest, nonzero):
+                    if same(rest, nonzero) or same(rest, self._defined(nonzero)):
                         self.replace[amount] = f"({code}) % {self._site.atom(whole)}"
                         return True
             gaps = [ast.BinOp(larger, ast.Sub(), smaller)] if larger and smaller else []
@@ -179,7 +179,11 @@ class Neutral:
         """Have the number take another value where the test is false."""
         if not self._facts.is_a(number, int) or Predicates(self._site).of(self._test).is_tensor:
             return False
-        self.replace[number] = f"torch.sym_ite({self._flag()}, {self._site.code(number)}, {otherwise})"
+        # `sym_ite` takes no traced number beside a plain one.
+        code, taken = self._site.atom(number), f"torch.sym_ite({self._flag()}, 1, 0)"
+        self.replace[number] = (
+            f"{code} * {taken}" if otherwise == "0" else f"{otherwise} + ({code} - {otherwise}) * {taken}"
+        )
         return True
 
     def _flag(self) -> str:

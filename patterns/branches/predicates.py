@@ -186,7 +186,7 @@ class Predicates:
                 if not tail.is_tensor
                 else self._guarded_tensor(head, tail, needs_all)
             )
-        if not any(map(self._facts.reached, rest)) and all(map(self._facts.is_static, rest)):
+        if not any(map(self._facts.reached, rest)) and all(map(self._is_unknown, rest)):
             raise Decline(f"no input reached `{ast.unparse(rest[0])}`")
         if all(map(self._never_raises, rest)):
             return _combined([head, tail], needs_all)
@@ -199,6 +199,9 @@ class Predicates:
         cond = site.helper(runtime._cond, "operands", *ANYTHING)
         sides = [guarded, f"lambda *_: {not needs_all}"][:: 1 if needs_all else -1]
         return Predicate(f"{cond}({', '.join([head.code, *sides, *names])})", False)
+
+    def _is_unknown(self, node: ast.expr) -> bool:
+        return self._facts.is_static(node) and not self._looks_like_tensor(node)
 
     def _guarded_tensor(self, head: Predicate, tail: Predicate, needs_all: bool) -> Predicate:
         settled = f"torch.tensor({not needs_all})"

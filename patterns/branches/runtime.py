@@ -138,6 +138,16 @@ def _taken_as(outcome, test):
     return not is_known(torch.sym_not(test)) if outcome else is_known(test)
 
 
+def _either(test, first, second):
+    """Return `first if test else second` for whole numbers, with a range that export knows."""
+    if not torch.compiler.is_exporting():
+        return first if test else second
+    number = (second + (first - second) * torch.scalar_tensor(test, dtype=torch.bool).long()).item()
+    torch._check(number >= torch.sym_min(first, second))
+    torch._check(number <= torch.sym_max(first, second))
+    return number
+
+
 def _checked_as(outcome, test):
     """Return the test; under export `outcome`, with a check that it is so."""
     if not torch.compiler.is_exporting():

@@ -93,7 +93,7 @@ def _whole_instead_of_chunks(site: Site, items: Mapped, resolver: Resolver, axis
     edit = site.edit("the micro-batches run as one under export, since their rows are independent")
     for source in chunks.values():
         assert source.call is not None
-        call, statement = site.operation(source.call, "split"), site.statement_of(source.call)
+        call, statement = site.operation(source.call, "split", "chunk"), site.statement_of(source.call)
         assert call is not None
         whole, replace = site.code(call.args[0]), {}
         if not whole.isidentifier():

@@ -135,7 +135,7 @@ class Resolver:
 
     def _tensor_method(self, node: ast.Call, known: Substitution) -> Items | None:
         facts = self.facts
-        call = self.site.operation(node, "tolist", "unbind", "split", "split_with_sizes", "tensor_split")
+        call = self.site.operation(node, "tolist", "unbind", "split", "split_with_sizes", "tensor_split", "chunk")
         if call is None or not call.args or not (rank := facts.rank(call.args[0])):
             return None
         tensor, name = self.code(call.args[0], known), ast.unparse(call.func)
@@ -150,6 +150,12 @@ class Resolver:
             return None
         if name == "unbind":
             return Rows(tensor, rank, dim % rank)
+        if name == "chunk":
+            count = argument(call, 1, "chunks")
+            if count is None or facts.is_static(count):
+                return None
+            size = f"torch.sym_max(-(-{atom(tensor)}.shape[{dim}] // {atom(self.number(count, known))}), 1)"
+            return Chunks(tensor, size, dim % rank, rank, node)
         sizes = argument(
             call, 1, "split_size", "split_sizes", "split_size_or_sections", "indices", "tensor_indices_or_sections"
         )

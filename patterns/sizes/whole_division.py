@@ -1,0 +1,110 @@
+from __future__ import annotations
+
+import ast
+import math
+from collections.abc import Iterator
+
+import numpy
+import torch
+
+from autofix.analysis.names import bound, own_nodes, parameters, read
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Example, Pattern
+from autofix.rewrite.site import Site, atom
+
+_UP, _DOWN = (math.ceil, numpy.ceil), (math.floor, numpy.floor)
+
+
+class WholeDivision(Pattern):
+    """A quotient of sizes that is rounded, or tested with `is_integer()`, is computed in integers.
+
+    Export can prove little about a size that went through a float, and `torch.cond` takes no float from outside.
+
+    Why it is right: below 2**53, the float nearest to a quotient of integers rounds to the same integer as the quotient
+    does, and is whole only if that is.
+    """
+
+    name = "whole-division"
+    rank = 52
+    examples = (
+        Example(
+            """
+            def forward(self, x):
+                blocks = x.shape[0] / 4
+                if blocks.is_integer():
+                    return x
+                return x * math.ceil(blocks)
+            """,
+            "torch.randn(9, 4)",
+            "({0: n},)",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                return x if (x.shape[0] / 0.3).is_integer() else -x
+            """,
+            "torch.randn(9, 4)",
+            "({0: n},)",
+            matches=False,
+        ),
+    )
+    after = """
+        def forward(self, x):
+            blocks = x.shape[0] / 4
+            return _cond(x.shape[0] % 4 == 0, lambda: x, lambda: x * ((x.shape[0] + 4 - 1) // 4))
+        """
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        is_in_the_way = "TrueDiv" in str(site.obstacle.condition)
+        if not is_in_the_way and "is_integer" not in ast.unparse(site.statement):
+            return
+        new: dict[ast.AST, str] = {call: code for call in site.everywhere(ast.Call) if (code := _whole(site, call))}
+        if new:
+            yield site.edit(f"`{ast.unparse(next(iter(new)))}` is computed in integers").replace_all(new)
+
+
+def _whole(site: Site, call: ast.Call) -> str | None:
+    match call:
+        case ast.Call(ast.Attribute(owner, "is_integer"), []) if parts := _quotient(site, owner):
+            is_test = getattr(site.parents[call], "test", None) is call
+            return "{} % {} == 0".format(*parts) if is_test else "({} % {} == 0)".format(*parts)
+        case ast.Call(_, [ast.Call(_, [operand]) as inner]) if site.calls(call, int) and site.calls(
+            inner, *_UP, *_DOWN
+        ):
+            call = inner
+        case ast.Call(_, [operand]) if site.calls(call, math.ceil, math.floor):
+            pass
+        case _:
+            return None
+    if not (parts := _quotient(site, operand)):
+        return None
+    if site.calls(call, *_DOWN):
+        return "({} // {})".format(*parts)
+    divisors = site.facts.values(_definition(site, operand).right)  # type: ignore[attr-defined]
+    is_positive = all(value.plain > 0 for value in divisors)
+    return ("(({0} + {1} - 1) // {1})" if is_positive else "(-(-{0} // {1}))").format(*parts)
+
+
+def _definition(site: Site, node: ast.expr) -> ast.expr:
+    """Return what a variable was given, if nothing that this reads is bound again before the use."""
+    name = node.id if isinstance(node, ast.Name) and node.id not in parameters(site.function) else ""
+    binding = [each for each in site.function.body if name in bound(each)]
+    if len(binding) != 1 or not isinstance(found := binding[0], ast.Assign) or ast.unparse(found.targets[0]) != name:
+        return node
+    start, use = site.function.body.index(found), site.statement_of(node)
+    between = [each for each in site.function.body[start:] if each.lineno <= use.lineno]
+    # What the use's own statement binds comes too late to matter, unless a loop brings it round.
+    is_in_loop = any(isinstance(each, ast.For | ast.While) for each in site.ancestors(use))
+    earlier = (
+        between if is_in_loop else [x for x in own_nodes(between) if isinstance(x, ast.Name) and x.lineno < use.lineno]
+    )
+    return node if {*bound(earlier)} & {*read(found.value)} else found.value
+
+
+def _quotient(site: Site, node: ast.expr) -> list[str] | None:
+    """Return the code of both integers, if the value is the quotient of two that are not both constant."""
+    value = _definition(site, node)
+    if not isinstance(value, ast.BinOp) or not isinstance(value.op, ast.Div) or site.facts.is_static(value):
+        return None
+    sides = [x.args[0] if site.calls(x, float, torch.sym_float) else x for x in (value.left, value.right)]
+    return [atom(site.code(side)) for side in sides] if all(site.facts.is_a(side, int) for side in sides) else None

@@ -1,0 +1,111 @@
+"""Habits of library code, each in a small model that is repaired and then run on another input."""
+
+import pytest
+import torch
+from support import job_for, patterns_of
+
+import autofix
+
+HABITS = {
+    "exclusive_or_of_tests": (
+        "branch-to-cond",
+        """
+        def forward(self, x):
+            return x * 2 if (not self.training) ^ (x.shape[0] < 6) else -x
+        """,
+    ),
+    "loop_result_updated_in_place": (
+        "loop-to-while",
+        """
+        def forward(self, x):
+            x = self.linear(x)
+            while x.abs().max() > 1:
+                x = x / 2
+            x += 1
+            return x
+        """,
+    ),
+    "list_given_to_another_file": (
+        "inline-call",
+        """
+        def forward(self, x):
+            import other_library
+            return other_library.padded(x.split(2))
+        """,
+    ),
+    "list_that_another_branch_makes_too": (
+        "loop-to-while",
+        """
+        def forward(self, x):
+            if not self.training:
+                places = []
+                for row in x:
+                    places.append(row.argmax().item())
+            else:
+                places = [0]
+            return x[0][places]
+        """,
+    ),
+    "branch_in_an_autograd_function": (
+        "branch-to-cond",
+        """
+        class Flip(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                return x * 2 if x.sum() > 0 else -x
+
+            @staticmethod
+            def backward(ctx, grad):
+                return grad
+
+        def forward(self, x):
+            return self.Flip.apply(x)
+        """,
+    ),
+    "write_through_a_helper": (
+        "branch-to-cond",
+        """
+        def forward(self, x):
+            y, same = x.clone(), lambda tensor: tensor
+            if x.sum() > 0:
+                same(y)[0] = x[-1]
+            return y
+        """,
+    ),
+    "dynamic_number_of_chunks": (
+        "micro-batches",
+        """
+        def forward(self, x):
+            return torch.cat([self.linear(part) for part in x.chunk(int(np.ceil(x.shape[0] / 2)))])
+        """,
+    ),
+    "padding_by_any_amount": (
+        "needless-branch",
+        """
+        def forward(self, x):
+            if x.shape[0] > 6:
+                x = F.pad(x, (0, 0, 0, x.shape[0] + 2))
+            return x.sum(0)
+        """,
+    ),
+    "slice_that_decomposing_loses": (
+        "slice-to-gather",
+        """
+        def forward(self, x):
+            rows, columns = x[0].argmax().item() + 1, x[:, 0].argmax().item() + 1
+            table = torch.zeros(()).repeat([rows * columns + 1])
+            table[x[:1].argmax(1) * 0] = x[0, :1]
+            return table[: rows * columns].view(rows, columns)
+        """,
+    ),
+}
+
+
+@pytest.mark.parametrize(("pattern", "source"), HABITS.values(), ids=HABITS)
+def test_habit_is_repaired(load, pattern, source):
+    job = job_for(load, source, "torch.randn(5, 4)", "({0: n},)")
+    fixed = autofix.repair(**job, examples=16)
+    assert pattern in patterns_of(autofix.report(fixed))
+    program = autofix.report(fixed).exported_program.module()
+    for x in (torch.arange(28.0).view(7, 4), -torch.ones(2, 4)):
+        torch.testing.assert_close(program(x), job["mod"](x))
