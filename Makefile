@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 DEMO := examples/export_encoder.py
 FLOORS := $(subst >,=,$(filter-out torch%,$(shell grep '^dependencies' pyproject.toml | grep -oE '[a-z]+>=[0-9.]+')))
 
-.PHONY: demo test lint corpus oldest newest docs
+.PHONY: demo test simulated gpu lint corpus oldest newest docs
 
 demo: $(VENV)/.light
 	@printf '\n== Plain export fails: python $(DEMO)\n'
@@ -21,6 +21,14 @@ demo: $(VENV)/.light
 
 test: $(VENV)/.installed
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+# Repairs, and every corpus patch, on a second device that has CUDA's rules and the CPU's kernels.
+simulated: $(VENV)/.installed
+	$(BIN)/pytest -q -n 2 tests/simulated/test_on_device.py
+
+# Needs a CUDA build of torch, so it uses the Python that you name: make gpu PYTHON=...
+gpu:
+	$(PYTHON) benchmarks/gpu.py --output gpu-results.md
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

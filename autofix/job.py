@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from autofix.errors import InputError
-from autofix.torch_private import tree_leaves
+from autofix.torch_private import private_device_type, tree_leaves
 
 if TYPE_CHECKING:
     from autofix.targets.base import Target
@@ -48,6 +48,8 @@ class Job:
     exports_with_grad: bool = True
     takes_state: bool = False
     """Whether the module is a twin, whose last keyword is the state of the model."""
+    origin: Job | None = None
+    """The job on an accelerator of which this one is the copy on the CPU."""
     buckets: tuple[int, ...] = ()
     """With static sizes: several maxima for one dimension, each of which gets a program of its own."""
     bucketed: str = ""
@@ -105,7 +107,7 @@ def _check_device(name: str | torch.device) -> None:
         device = torch.device(name)
     except (RuntimeError, TypeError):
         raise InputError(f"{name!r} is not a device; use cpu, cuda or cuda:N") from None
-    if device.type not in ("cpu", "cuda"):
+    if device.type not in ("cpu", "cuda", private_device_type()):
         raise InputError(f"device {name!r} is not supported; use cpu, cuda or cuda:N")
     if device.type == "cuda" and not torch.cuda.is_available():
         raise InputError(f"device {str(name)!r} was asked for, but torch {torch.__version__} finds no CUDA device here")

@@ -254,6 +254,12 @@ def reference_decompositions(operators: Iterable[Any]) -> dict[Any, Callable[...
     return {operator: table[operator] for operator in operators if operator in table}
 
 
+def private_device_type() -> str:
+    """Return the name of the device type that a package outside torch has registered, if any."""
+    name = torch._C._get_privateuse1_backend_name()
+    return name if hasattr(torch, name) else ""
+
+
 def compile_package(program: torch.export.ExportedProgram, path: str) -> None:
     importlib.import_module("torch._inductor").aoti_compile_and_package(program, package_path=path)
 

@@ -41,6 +41,7 @@ def in_cuda_graph(function):
 
 
 def front_end(device, repeats, channels):
+    """Print a table, and return the times of each row: the original, exact, padded, and the convolutions alone."""
     case = corpus.load(*corpus.case_paths(["chunked_encoder"]))
     model = case.WindowedFrontEnd(channels, windows_per_pass=500).eval().to(device)
     shapes = {1: torch.export.Dim("frames", min=1, max=24000)}, {0: torch.export.Dim("clips", min=1, max=8)}
@@ -50,6 +51,7 @@ def front_end(device, repeats, channels):
         fixed = autofix.repair(model, example, dynamic_shapes=shapes, sizes=sizes, examples=8)
         programs[sizes] = autofix.report(fixed).exported_program.module()
     print("| Clips x frames | Original, ms | Exact | Padded | Convolutions alone |\n" + "|---" * 5 + "|")
+    rows = []
     for clips, frames in CLIPS:
         inputs = torch.randn(BINS, clips * frames, device=device), torch.full((clips,), frames, device=device)
         windows = torch.randn(clips * -(-frames // case.WINDOW), 1, BINS, case.WINDOW, device=device)
@@ -68,6 +70,8 @@ def front_end(device, repeats, channels):
             + " |",
             flush=True,
         )
+        rows.append((original, *others))
+    return rows
 
 
 def allocated(function):

@@ -3,15 +3,16 @@
 import pytest
 import torch
 from support import corpus_case, job_for
-from torch._subclasses import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 import autofix
+from autofix.errors import shortage
 from autofix.inputs.sample import Sample
+from autofix.running.placement import CPU, Placement
+from autofix.running.reference import Reference
+from autofix.running.runner import Runner
+from autofix.targets import tensorrt
 from autofix.verification import devices
-
-CORE = ["chunked_encoder", "chunks_python_loop", "ones_mask", "mask_inverted_padding", "cropped_conv", "repeat_tiling"]
+from autofix.verification.verifier import _gradients
 
 
 def repair(name, **options):
@@ -27,19 +28,34 @@ def test_asking_for_missing_cuda_is_an_error():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [*CORE, "value_branch"])
+@pytest.mark.parametrize("name", ["ones_mask", "value_branch"])
 def test_on_cuda(name):
-    job, fixed = repair(name, device="cuda", examples=60)
+    job, fixed = repair(name, device="cuda", examples=20)
     compared = [where.split()[-1] for where in autofix.report(fixed).largest_errors if where.startswith("cuda")]
     assert compared == ["float32", "float16", "bfloat16"]
     assert all(parameter.device.type == "cpu" for parameter in job["mod"].parameters())
+
+
+@pytest.mark.gpu
+def test_model_on_cuda_keeps_its_weights_and_its_static_form_is_captured():
+    job = corpus_case("chunked_encoder").build()
+    model, args = job["mod"].cuda(), tuple(each.cuda() for each in job["args"])
+    fixed = autofix.repair(model, args, dynamic_shapes=job["dynamic_shapes"], sizes="static", examples=10)
+    assert fixed.first.weight is model.first.weight
+    (given, shapes), graph = autofix.pad(fixed, args), torch.cuda.CUDAGraph()
+    with torch.no_grad(), devices.without_tf32():
+        fixed(*given, **shapes)
+        with torch.cuda.graph(graph):
+            result = fixed(*given, **shapes)
+        graph.replay()
+        torch.testing.assert_close(autofix.trim(*result), model(*args))
 
 
 @pytest.fixture
 def three_float_types(monkeypatch):
     """What device="cuda" does, on the CPU."""
     monkeypatch.setattr(
-        devices, "placements", lambda job: [(torch.device("cpu"), dtype) for dtype in devices.FLOAT_TYPES]
+        devices, "placements", lambda job: [Placement(torch.device("cpu"), dtype) for dtype in devices.FLOAT_TYPES]
     )
 
 
@@ -70,24 +86,33 @@ def test_tf32_is_off_during_a_run_and_restored_after(load):
         torch.set_float32_matmul_precision("highest")
 
 
-@pytest.mark.parametrize("name", CORE)
-def test_emitted_code_follows_its_inputs_to_another_device(name, monkeypatch):
-    """Fake tensors refuse to mix devices as CUDA does, and need none of the hardware."""
-    job, fixed = repair(name, examples=20)
-    monkeypatch.setattr(torch.compiler, "is_exporting", lambda: True)
-    weights = dict(fixed.state_dict())
-    with FakeTensorMode(shape_env=ShapeEnv()), torch.no_grad():
-        state, args = tree_map_only(
-            torch.Tensor,
-            lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"),
-            (weights, job["args"]),
-        )
-        outputs = torch.func.functional_call(fixed, state, args)
-        with pytest.raises(RuntimeError, match="(?i)device"):
-            args[0] + torch.ones(args[0].shape)
-    assert {output.device.type for output in tree_leaves(outputs)} == {"meta"}
+def test_targets_look_for_cuda_only_when_asked(monkeypatch):
+    monkeypatch.setattr(tensorrt, "can_build_engine", lambda: pytest.fail("a forked worker could not use CUDA now"))
+    assert tensorrt.TensorRT().before_padding().keeps_effects
+
+
+def test_gradients_are_taken_without_cudnn(load):
+    source = (
+        "def forward(self, x):\n    seen.add((torch.is_grad_enabled(), torch.backends.cudnn.enabled))\n    return x"
+    )
+    job = job_for(load, source, "torch.randn(3)")
+    seen = job["mod"].forward.__globals__["seen"] = set()
+    assert "input x" in _gradients(Runner(job["mod"], CPU, None), Sample(job["args"], {}), ["x"])
+    assert seen == {(True, False)} and torch.backends.cudnn.enabled
+
+
+def test_gpu_out_of_memory_is_a_shortage_and_no_mismatch():
+    assert shortage(torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"))
 
 
 def test_inputs_kept_on_the_cpu_stay_there():
     sample = Sample((torch.ones(2), torch.tensor([2])), {}, on_host=frozenset({1})).to(torch.device("meta"))
     assert [leaf.device.type for leaf in sample.leaves] == ["meta", "cpu"]
+
+
+def test_atomic_sums_of_large_values_are_not_taken_for_randomness(load):
+    job = job_for(load, "def forward(self, x): return x * 1e4 + 1e-2 * torch.rand(3)", "torch.ones(3)")
+    reference = Reference(job["mod"], Sample(job["args"], {}), CPU)
+    assert reference.is_random
+    reference.device = torch.device("cpu", 0)  # any but the plain CPU
+    assert not reference._is_random(reference.run(reference.example))

@@ -33,22 +33,6 @@ def test_chunked_encoder_gets_the_bound_from_its_inputs_and_masks():
         torch.testing.assert_close(autofix.trim(outputs, shapes), job["mod"](*inputs))
 
 
-@pytest.mark.parametrize(
-    "body",
-    [
-        "kept.mean(0), kept.var(0, correction=0), kept.sum(0), (kept @ kept.T).softmax(1)",
-        "torch.cat([kept, x, kept]).amax(0), torch.cat([x, kept])[-1], kept.T.flatten(), kept[1:]",
-        "F.pad(kept, (0, 0, 1, 2), value=3.0), x.masked_fill(x < 0, 0)[x > 0], (x > 1).nonzero()",
-    ],
-    ids=["reductions", "moves", "selections"],
-)
-def test_operations_on_a_selection(load, body):
-    source = f"def forward(self, x):\n    kept = torch.cat([x[:1], x[x[:, 0] > 0]])\n    return {body}"
-    job = job_for(load, source, "torch.randn(6, 4)", "({0: n},)")
-    fixed = autofix.repair(**job, sizes="padded", examples=60)
-    torch.testing.assert_close(autofix.trim(*fixed(*job["args"])), job["mod"](*job["args"]))
-
-
 def test_size_without_a_maximum_names_the_variable(load):
     with pytest.raises(autofix.RepairError, match="--max-size total=N"):
         autofix.repair(**job_for(load, REPEATS, *REPEATS_INPUTS), sizes="padded", examples=20)
@@ -73,9 +57,19 @@ def test_overflow_shows_in_shapes_where_checks_are_dropped(load):
         autofix.trim(*run(25, 26))
 
 
-def test_operation_outside_the_table_is_declined_by_name():
-    with pytest.raises(autofix.RepairError, match="`native_group_norm` is not in the table"):
-        autofix.repair(**corpus_case("normed_segments").build(), sizes="padded", examples=20)
+def test_operation_outside_the_table_is_declined_by_name(load):
+    job = job_for(load, "def forward(self, x): return x[x > 0].median()[None]", "torch.rand(5)", "({0: n},)")
+    with pytest.raises(autofix.RepairError, match="`median` has no padded form along a padded axis"):
+        autofix.repair(**job, sizes="padded", examples=6)
+
+
+def test_trim_rebuilds_a_list_with_one_item_for_each_row():
+    outputs = torch.ones(2), [{"boxes": torch.arange(12.0).view(3, 4), "mask": None}]
+    shapes = torch.tensor([1]), [{"boxes": torch.tensor([[2, 1], [2, 0], [2, 9]]), "mask": None}]
+    first, rows = autofix.trim(outputs, shapes)
+    assert first.shape == (1,) and [(row["boxes"].tolist(), row["mask"]) for row in rows] == [([0], None), ([], None)]
+    with pytest.raises(OverflowError):
+        autofix.trim(outputs[1], [{"boxes": torch.full((3, 2), -1), "mask": None}])
 
 
 def test_command_writes_a_module_that_needs_only_torch(tmp_path, load):

@@ -1,6 +1,10 @@
 """The back ends, for real."""
 
+import contextlib
+import shutil
+import sys
 import types
+from collections import OrderedDict
 from pathlib import Path
 
 import pytest
@@ -12,7 +16,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import autofix
 from autofix.cli.main import main
 from autofix.scripts.calls import example_and_spec
-from autofix.targets import TARGETS
+from autofix.targets import TARGETS, tensorrt
+from autofix.targets.base import Rejected
 
 BRANCH = "def forward(self, x):\n    return self.linear(x) if x.sum().item() > 0 else -x"
 LOOP = "def forward(self, x):\n    y = x[0]\n    for row in x:\n        y = self.linear(y + row)\n    return y"
@@ -108,6 +113,58 @@ def test_tensorrt_says_that_no_engine_was_built(load):
     report = autofix.report(autofix.repair(**job_for(load, BRANCH, *ROWS), target="tensorrt", examples=20))
     assert "no engine was built" in report.verified_on
     assert patterns_of(report) == ["branch-to-select"]
+
+
+@pytest.mark.parametrize(
+    ("code", "reason"),
+    [
+        ("x.sort(0)[0]", "`sort` on a dynamic size"),
+        ("torch.fft.rfft(x).abs()", "`_fft_r2c`"),
+        ("x.cummax(1)[0]", "`cummax`"),
+        ("x.scatter_add(0, (x > 0).long(), x)", "`scatter_add` along a dynamic axis"),
+        ("x.double()", "`_to_copy` to torch.float64"),
+        ("x.sort(1)[0].index_put(((x[:, 0] > 0).long(),), x, accumulate=True) + self.linear.bias.cummax(0)[0]", None),
+    ],
+)
+def test_tensorrt_takes_only_what_it_has_converters_for(load, code, reason):
+    job = job_for(load, f"def forward(self, x): return {code}", "torch.randn(5, 4)", "({0: n},)")
+    lowered = torch.export.export(**job).run_decompositions()
+    with pytest.raises(Rejected, match=reason) if reason else contextlib.nullcontext():
+        TARGETS["tensorrt"].screen(lowered)
+
+
+@pytest.mark.parametrize("parts", [["_run_on_acc_0"], []])
+def test_tensorrt_claims_an_engine_only_if_there_is_one(load, monkeypatch, parts):
+    job = job_for(load, "def forward(self, x): return x.log1p() + 1", "torch.rand(5)", "({0: torch.export.Dim('n')},)")
+    program, engine = torch.export.export(**job), torch.nn.Sequential(OrderedDict.fromkeys(parts, job["mod"]))
+    library = types.SimpleNamespace(dynamo=types.SimpleNamespace(compile=lambda *args, **kwargs: engine))
+    monkeypatch.setitem(sys.modules, "torch_tensorrt", library)
+    monkeypatch.setattr(torch.Tensor, "cuda", lambda tensor: tensor)
+    monkeypatch.setattr(tensorrt, "move_to_device_pass", lambda program, device: program)
+    assert "4096 times" in TARGETS["tensorrt"].notes(program)[1] and "`log1p`" in TARGETS["tensorrt"].notes(program)[0]
+    with contextlib.nullcontext() if parts else pytest.raises(Rejected, match="built no engine"):
+        assert TARGETS["tensorrt"]._engine(program, program)(torch.zeros(2)).tolist() == [1, 1]
+
+
+def test_onnx_weights_that_one_file_cannot_hold_go_in_a_second(load, monkeypatch, tmp_path):
+    pytest.importorskip("onnxruntime")
+    monkeypatch.setattr("torch.onnx._internal.exporter._onnx_program._LARGE_MODEL_THRESHOLD", 0)
+    job = job_for(
+        load, "def forward(self, x): return self.wide(x)", "torch.ones(1, 64)", layers="wide=nn.Linear(64, 64)"
+    )
+    program = torch.export.export(**job)
+    deployed = TARGETS["onnx"].load(program, program)
+    deployed.save(tmp_path / "model.onnx")
+    torch.testing.assert_close(deployed(*job["args"]), job["mod"](*job["args"]))
+    assert (tmp_path / "model.onnx.data").stat().st_size >= 64 * 64 * 4
+
+
+def test_aoti_wants_the_compiler_that_inductor_looks_for(monkeypatch):
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.setattr(sys, "platform", "linux")
+    monkeypatch.setattr(shutil, "which", lambda name: name == "clang++")
+    with pytest.raises(autofix.InputError, match=r"install g\+\+"):
+        TARGETS["aoti"].require()
 
 
 def test_missing_back_end_gives_the_install_command(load, monkeypatch):

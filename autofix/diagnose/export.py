@@ -29,6 +29,7 @@ from autofix.inputs.sample import Sample
 from autofix.job import Job
 from autofix.rebuild.builder import Builder
 from autofix.rebuild.written import Written
+from autofix.running.placement import CPU, callers_default
 from autofix.running.suite import Suite
 from autofix.source.files import FunctionId
 from autofix.source.locate import function_of
@@ -192,8 +193,12 @@ def _traced(
     )
     if strict:
         hook.remove()
-    with hook, watch.watching():
+    with hook, watch.watching(), callers_default(_device_of(example)):
         return torch.export.export(module, inputs.args, inputs.kwargs, dynamic_shapes=spec, strict=strict)
+
+
+def _device_of(example: Sample) -> torch.device:
+    return next((x.device for x in example.leaves if isinstance(x, torch.Tensor) and x.device != CPU), CPU)
 
 
 def guards_at_failure(suite: Suite, patches: PatchSet, sample: Sample, spec: Any) -> Guards | None:

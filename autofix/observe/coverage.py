@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from autofix.inputs.sample import Sample, Trait
+from autofix.inputs.sample import Sample
 from autofix.observe.probes import probed
 from autofix.reporting.model import BranchCount
 from autofix.running.cost import Meter
@@ -171,8 +171,6 @@ class _Tally:
         for sample in samples:
             if not self._is_rare(self._wanted) or (budget.is_tight and suite.replay.seconds > end):
                 break
-            if reference.device.type != "cpu" and (Trait.STRAY in sample.traits or not reference.accepts(sample)):
-                continue
             with suite.replay.metering(limit) as meter:
                 found = self._outcomes(scout, sample, meter)
             if scout is not self._runner and self._is_rare(found):

@@ -314,6 +314,8 @@ class Generator:
                 )
             if spec.type is collections.namedtuple:
                 return f"{_class_code(spec.context)}({', '.join(parts)})"
+            if spec.type.__module__ == "torch.return_types":
+                return f"{_class_code(spec.type)}([{', '.join(parts)}])"
             if isinstance(spec.context, tuple):  # an object with constant attributes
                 build = f"torch.utils._pytree.SUPPORTED_NODES[{_class_code(spec.type)}].unflatten_fn"
                 return f"{build}([{', '.join(parts)}], pickle.loads({pickle.dumps(spec.context)!r}))"

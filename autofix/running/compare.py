@@ -89,6 +89,7 @@ def largest(values: torch.Tensor) -> float:
 class Comparison:
     def __init__(self, rtol: float | None = None, atol: float | None = None, slack: float = 1) -> None:
         self._rtol, self._atol, self._slack = rtol, atol, slack
+        self.compares_devices = True
         self.unjudged = 0
         """How many outputs differed by no more than the original's own noise, where that lies past the cap."""
         self.largest_error = 0.0
@@ -116,9 +117,9 @@ class Comparison:
             return None  # `torch.tensor([])` has this dtype whatever the list would have held, and a program has one
         if a.dtype != b.dtype:
             return Difference(place, f"has dtype {a.dtype}, expected {b.dtype}")
-        if a.device != b.device:
+        if a.device != b.device and self.compares_devices:
             return Difference(place, f"is on {a.device}, expected {b.device}")
-        if a.shape == b.shape and torch.equal(a, b):
+        if a.shape == b.shape and torch.equal(a.to(b.device), b):
             return None
         a, b = a.cpu(), b.cpu()  # MPS has no float64
         if a.shape != b.shape:

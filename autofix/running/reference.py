@@ -18,35 +18,21 @@ from torch import nn
 from autofix.deadline import OutOfTime
 from autofix.errors import InputError, raise_shortage
 from autofix.frames import is_model_code
-from autofix.inputs.sample import Sample, Trait
+from autofix.inputs.sample import Sample, Trait, is_float
 from autofix.job import Job
 from autofix.rebuild.modules import copy_module
-from autofix.rebuild.state import reachable
 from autofix.running.budget import Budget
 from autofix.running.compare import MASK_FILL, Noise, as_tensor, flatten, largest, noise_cap, ordinary
-from autofix.running.cost import Cost, Meter, TooCostly
+from autofix.running.cost import Cost, Meter
 from autofix.running.float64 import Float32Kernels, Float64Operands, NudgedLookups, nudged
+from autofix.running.placement import CPU, Placement
 from autofix.running.runner import Outcome, ParameterGuard, Runner
 from autofix.source.render import display_path
 
-CPU = torch.device("cpu")
 FIRST_RUN_SECONDS = 600
 LARGEST_FLOAT64_COPY = 20_000_000
 USUAL_ELEMENTS = 1e7
 UNMETERED_GROWTH = 3
-
-
-def moved(module: nn.Module, device: torch.device | None, dtype: torch.dtype | None) -> nn.Module:
-    """A copy on another device or in another float type, with the tensors that `Module.to` leaves behind."""
-    copied = copy_module(module, private=module.parameters()).to(device=device)
-    if dtype is not None:
-        # `Module.to` would cast complex tensors too, and drop their imaginary parts.
-        wide = torch.complex128 if dtype == torch.float64 else None
-        copied._apply(lambda x: x.to(dtype=dtype if x.is_floating_point() else wide if x.is_complex() else None))
-    for item in reachable(copied):
-        if isinstance(item, torch.Tensor) and device is not None and item.device != device:
-            item.data = item.data.to(device)
-    return copied
 
 
 class Reference:
@@ -96,21 +82,15 @@ class Reference:
         inputs = self.example.to(self.device).fresh()
         with self.run.fresh_state(seed=1), torch.no_grad():
             second = flatten(self.run.function(*inputs.args, **inputs.kwargs))
-            return math.inf in (gaps := _gaps(flatten(first.result), second).values()) or max(gaps, default=0) > 1e-4
+        # A GPU's atomic sums move a result by its rounding error, which grows with the values.
+        sizes = {at: largest(x.nan_to_num(0, 0, 0)) for at, x in second.items() if is_float(x) and self.device != CPU}
+        return any(gap > 1e-4 * max(sizes.get(at, 1), 1) for at, gap in _gaps(flatten(first.result), second).items())
 
     def copy(self) -> nn.Module:
         return copy_module(self.pristine, self._written)
 
     def runner(self, function: Callable[..., Any]) -> Runner:
         return Runner(function, self.device, self.seconds, bool(self._written))
-
-    @functools.cached_property
-    def _screen(self) -> Runner:
-        """Inputs meet the CPU first: one bad index on a GPU ruins its context."""
-        if self.device == CPU:
-            return self.run
-        on_cpu = Runner(moved(self.pristine, CPU, None), CPU, self.seconds, bool(self._written))
-        return on_cpu if on_cpu(self.example).error is None else self.run
 
     @property
     def growth(self) -> float:
@@ -119,21 +99,18 @@ class Reference:
 
     def outcome(self, sample: Sample, meter: Meter | None = None) -> Outcome:
         """Return the original's result, or an error if it rejects the input or the input costs too much."""
-        if self._screen is self.run and self.device != CPU and Trait.STRAY in sample.traits:
-            return Outcome(error=TooCostly())
-        if meter is None and self._screen is self.run and self.costs_like_the_example(sample):
-            return self._screened(sample, None)
+        if meter is None and self.costs_like_the_example(sample):
+            return self._metered(sample, None)
         meter = meter or Meter(self.budget.most)
-        screened = self._screened(sample, meter)
+        outcome = self._metered(sample, meter)
         self._reads_values |= meter.reads_values
-        outcome = screened if screened.error is not None or self._screen is self.run else self.run(sample)
         return replace(outcome, cost=meter.cost)
 
-    def _screened(self, sample: Sample, meter: Meter | None) -> Outcome:
-        outcome = self._screen(sample, meter)
+    def _metered(self, sample: Sample, meter: Meter | None) -> Outcome:
+        outcome = self.run(sample, meter)
         if isinstance(outcome.error, OutOfTime):
             # A model that hangs on one input is likely to hang on many.
-            self._screen.seconds = 1 + 20 * self._example_seconds
+            self.run.seconds = 1 + 20 * self._example_seconds
         return outcome
 
     def costs_like_the_example(self, sample: Sample) -> bool:
@@ -154,13 +131,13 @@ class Reference:
         return outcome.error is None or outcome.is_unknown
 
     def is_cheap(self, sample: Sample) -> bool:
-        return self._screened(sample, Meter(self.cost.times(4, Cost(400, 1e5, 1e7, 1e5)))).error is None
+        return self._metered(sample, Meter(self.cost.times(4, Cost(400, 1e5, 1e7, 1e5)))).error is None
 
     @functools.cached_property
     def _in_float64(self) -> tuple[Runner, Callable[[], contextlib.AbstractContextManager[Any]]]:
         if sum(parameter.numel() for parameter in self.pristine.parameters()) > LARGEST_FLOAT64_COPY:
             return self.run, Float64Operands
-        return self.runner(moved(self.pristine, None, torch.float64)), contextlib.nullcontext
+        return self.runner(Placement(dtype=torch.float64).module(self.pristine)), contextlib.nullcontext
 
     def _rounded_otherwise(self, sample: Sample, measure: Callable[[Runner, Sample], Any], run: int) -> Any:
         if run != 1:
@@ -193,11 +170,9 @@ class Reference:
 
         return of_output
 
-    def placed(self, device: torch.device, dtype: torch.dtype | None) -> Reference:
-        """The same model elsewhere. Its inputs must already have passed this reference."""
-        other = Reference(moved(self.pristine, device, dtype), self.example.to(dtype=dtype), device)
-        other.__dict__["_screen"] = other.run
-        return other
+    def placed(self, placement: Placement) -> Reference:
+        assert placement.device is not None
+        return Reference(placement.module(self.pristine), placement.sample(self.example), placement.device)
 
 
 @contextlib.contextmanager

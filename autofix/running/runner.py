@@ -19,6 +19,7 @@ from autofix.inputs.sample import Sample
 from autofix.objects.registry import is_object, outermost, paired
 from autofix.rebuild.state import Snapshot, reachable
 from autofix.running.cost import Cost, TooCostly
+from autofix.running.placement import on_device
 from autofix.torch_private import (
     TorchDispatchMode,
     leaving_vmap,
@@ -130,7 +131,8 @@ class Runner:
                 with torch.cuda.device(self.device):
                     torch.cuda.manual_seed(seed)
             try:
-                yield
+                with on_device(self.device):
+                    yield
             finally:
                 self.changed = self._snapshot.restore() if self._snapshot else []
                 self.has_written |= bool(self.changed)

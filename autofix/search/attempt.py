@@ -219,10 +219,10 @@ class Examiner:
         if is_patched and (failure := alone.failure or self._drop_in_failure(attempt, program, verifier)):
             return Finding([], failure)
 
-        is_final = job.sizes == "exact"
-        elsewhere = (
-            compare_elsewhere(job, suite, builder.build, attempt.spec, attempt.patches) if is_final else Elsewhere()
-        )
+        elsewhere, refused = Elsewhere(), excused.samples
+        if job.sizes == "exact":
+            cases = [case for case in suite.cases if case.sample not in refused]
+            elsewhere = compare_elsewhere(job, suite, builder.build, attempt.spec, attempt.patches, cases=cases)
         if isinstance(elsewhere.problem, Obstacle):
             return Finding([elsewhere.problem])
         if elsewhere.problem:

@@ -229,6 +229,7 @@ class PaddingStage:
         fitting = [case for case in valid if not form.static or form.static.fits(case.sample)]
         if not fitting:
             raise CannotPad(None, "the original accepts no input that was tried within these maxima")
+        is_generated = patches is attempt.patches
         example, spec, padder = suite.reference.example, attempt.spec, None
         if form.static:
             padder = functools.partial(pad, build())
@@ -238,6 +239,7 @@ class PaddingStage:
         if not isinstance(program, Program):
             return Padding(Finding([replace(program, message=f"in the padded form, {program.message}")]))
         verifier, module = self._examiner.verifier(), adapt(build())
+        verifier.compares_devices = False
         runner, excused = suite.reference.runner(module), self._exact.excused
 
         def overflows(case: Case) -> bool:
@@ -257,7 +259,7 @@ class PaddingStage:
         )
         if failure:
             return Padding(Finding([], failure))
-        elsewhere = compare_elsewhere(job, suite, build, spec, patches, adapt=adapt, cases=cases, example=example)
+        elsewhere = compare_elsewhere(job, suite, build, spec, patches, True, adapt, cases, example, is_generated)
         if elsewhere.problem:
             problem = elsewhere.problem
             return Padding(Finding([problem]) if isinstance(problem, Obstacle) else Finding([], problem))

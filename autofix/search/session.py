@@ -22,12 +22,14 @@ from autofix.limits import check_sources, check_unrolling, require_source
 from autofix.objects.registry import Registration
 from autofix.outputs import with_selection
 from autofix.rewrite.catalog import chosen_patterns
+from autofix.running.placement import cpu_by_default
 from autofix.running.reference import Reference, eager_failure, is_first_run
 from autofix.running.suggest import fitted_to, variable_axes, with_batch_of_two
 from autofix.running.suite import Suite
 from autofix.search.attempt import Attempt, Examiner, Finding
 from autofix.search.engine import Ending, Engine
 from autofix.search.forcing import force_unreached
+from autofix.search.hosting import brought_home, on_cpu
 from autofix.search.objects import first_run, with_registrations
 from autofix.search.padded import PaddingStage
 from autofix.search.result import Result
@@ -58,6 +60,7 @@ def contained() -> Iterator[None]:
         with (
             torch.random.fork_rng(devices=[]),
             without_tf32(),
+            cpu_by_default(),
             quiet(),
             torch.inference_mode(False),
             torch.enable_grad(),
@@ -147,9 +150,11 @@ def run_repair(
         return search(twin, inner)
 
     with running(job, lambda: engines[-1].furthest if engines else None):
-        suite = suite or prepare(job)
-        suite.target = target_of(job)
-        return with_state(job, suite, functools.partial(search, job, suite, held), search_twin)
+        job = on_cpu(job)
+        if suite is None or suite.reference.device != job.home:
+            suite, held = prepare(job), None
+        suite.target, held = target_of(job), None if job.origin else held
+        return brought_home(with_state(job, suite, functools.partial(search, job, suite, held), search_twin), job)
 
 
 def _finished(job: Job, suite: Suite, engine: Engine, ending: Ending, always_generates: bool) -> Result:

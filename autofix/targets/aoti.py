@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import sys
 from typing import Any
 
 import torch
@@ -21,8 +22,9 @@ class Aoti(Target):
     keeps_effects = keeps_state = False
 
     def require(self) -> None:
-        if not any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++", "cl"))):
-            raise InputError("target aoti needs a C++ compiler: install g++, or name one in CXX")
+        usual = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")  # Inductor looks for no other
+        if not shutil.which(os.environ.get("CXX", usual)):
+            raise InputError(f"target aoti needs a C++ compiler: install {usual}, or name one in CXX")
 
     def objection(self, node: Any) -> str | None:
         predicate = symbolic(node.args[0].meta.get("val")) if operator_of(node) == "cond" else None

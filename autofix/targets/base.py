@@ -84,6 +84,8 @@ class Target:
     """False if only its own decompositions must succeed, and not torch's default ones."""
     keeps_size_one = False
     """Whether its own export keeps an axis dynamic that is 1 in the example."""
+    runs_on_cpu = False
+    """Whether the back end is run on the CPU, wherever the model is."""
     respells = False
     """Whether generated code goes through `respell`."""
 

@@ -20,6 +20,7 @@ class ExecuTorch(Target):
     suffix = ".pte"
     packages = {"executorch": "executorch"}
     keeps_effects = keeps_checks = keeps_state = False
+    runs_on_cpu = True
     lacks = (LOOP,)
 
     def objection(self, node: torch.fx.Node) -> str | None:

@@ -36,6 +36,7 @@ class Onnx(Target):
     suffix = ".onnx"
     packages = {name: name for name in ("onnx", "onnxscript", "onnxruntime")}
     keeps_effects = keeps_checks = keeps_state = False
+    runs_on_cpu = True
 
     def objection(self, node: torch.fx.Node) -> str | None:
         name = operator_of(node)

@@ -18,6 +18,7 @@ class Tvm(Target):
     suffix = ".so"
     packages = {"tvm": "apache-tvm"}
     keeps_effects = keeps_checks = keeps_state = False
+    runs_on_cpu = True
     lacks = (LOOP,)
     respells = True
 

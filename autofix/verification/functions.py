@@ -26,7 +26,8 @@ from autofix.rebuild.builder import Builder
 from autofix.rebuild.calls import profiling
 from autofix.rebuild.modules import copy_module
 from autofix.running.emulation import as_if_exporting
-from autofix.running.reference import CPU, Reference
+from autofix.running.placement import CPU
+from autofix.running.reference import Reference
 from autofix.running.stand_ins import Replay, untouched
 from autofix.running.suite import Case, Suite
 from autofix.source.files import FunctionId

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -73,7 +74,7 @@ def _observable(outcome: Outcome) -> Any:
 class Verifier:
     def __init__(self, reference: Reference, names: list[str], rtol: float | None, atol: float | None) -> None:
         self.reference, self._names = reference, names
-        self.comparison = Comparison(rtol, atol)
+        self.comparison, self.compares_devices = Comparison(rtol, atol), True
         self.errors: dict[Sample, float] = {}
         """The largest error on each input that passed, relative to the size of the output."""
         self.unjudged: set[Sample] = set()
@@ -92,7 +93,8 @@ class Verifier:
         assert got.inputs is not None and want.inputs is not None
         noise = self.reference.noise(sample, _result, _observable(want), "")
         earlier, self.comparison.largest_error = self.comparison.largest_error, 0.0
-        self.comparison.unjudged = 0
+        # A back end without effects may also return its results on the host.
+        self.comparison.unjudged, self.comparison.compares_devices = 0, effects and self.compares_devices
         found = self.comparison.difference(
             got.result, want.result, lambda at, enough: noise("[0]" + at.removeprefix("output"), enough)
         )
@@ -290,6 +292,16 @@ def _discrete_difference(got: dict[str, Any], want: dict[str, Any]) -> Differenc
     return None
 
 
+@contextlib.contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """cuDNN's recurrent layers have no backward pass in eval mode."""
+    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = enabled
+
+
 def _some_parameters(module: nn.Module) -> dict[str, torch.Tensor]:
     """The smallest first, so that the gradients of a large model do not double its memory."""
     trained = sorted(
@@ -309,11 +321,11 @@ def _gradients(runner: Runner, sample: Sample, names: list[str]) -> dict[str, to
             sources[f"input {names[index]}"] = leaf.requires_grad_()
     generator = torch.Generator().manual_seed(0)
     try:
-        with runner.fresh_state(), torch.enable_grad():
+        with runner.fresh_state(), torch.enable_grad(), _without_cudnn():
             inputs = sample.with_leaves([x.clone() if isinstance(x, torch.Tensor) else x for x in leaves])
             results = flatten(runner.function(*inputs.args, **inputs.kwargs)).values()
             floats = [y for y in results if isinstance(y, torch.Tensor) and y.is_floating_point()]
-            weighted = [(y, torch.randn(y.shape, generator=generator).to(y)) for y in floats]
+            weighted = [(y, torch.randn(y.shape, generator=generator, device="cpu").to(y)) for y in floats]
             weighted = [(y, weight) for y, weight in weighted if y.requires_grad]
             found: Sequence[torch.Tensor | None] = [None] * len(sources)
             if weighted and sources:

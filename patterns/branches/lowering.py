@@ -18,6 +18,7 @@ from autofix.patterns.branches.predicates import Predicates, blocked_test, is_se
 from autofix.patterns.lists.collected import accept_optional_items
 from autofix.patterns.regions.crossing import ANYTHING, needs_of, needs_of_variables, shared_tensors
 from autofix.patterns.regions.legal import Legal
+from autofix.patterns.regions.scalars import move_scalars
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site, atom
@@ -147,6 +148,8 @@ class _Statement:
 
     def lowered(self, edit: Edit) -> Edit:
         site, branch, definitions, functions = self._site, self._branch, [], []
+        if self._style.is_traced_apart:
+            definitions.append(move_scalars(site, branch, self._code, self._results, self._legal))
         for index, hint in enumerate(("if_true", "if_false")):
             if not self._has_comments and (value := self._only_value(index)):
                 functions.append(_lambda(self._operands, value))

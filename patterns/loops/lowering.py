@@ -31,6 +31,7 @@ from autofix.patterns.ragged.representation import (
 from autofix.patterns.ragged.resolver import CATS, Resolver
 from autofix.patterns.regions.crossing import ANYTHING, needs_of_variables, shared_tensors
 from autofix.patterns.regions.legal import Legal
+from autofix.patterns.regions.scalars import move_scalars
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site
@@ -94,6 +95,7 @@ class LoopLowering:
         edit.watched += [loop, *(x.test for x in exits if isinstance(x, ast.If) and not site.facts.is_static(x.test))]
         needs_settling, resized = state.changes()
         self._replace = Legal(site, [*bound(loop), *state.carried]).of(loop.body)
+        self._before.append(move_scalars(site, loop, loop.body, state.carried, self._replace))
         index, done = self._index(), site.fresh("done") if stops_early(loop) else ""
         count, item = self._iteration(index)
         fixed = self._fixed(item)
