@@ -217,7 +217,7 @@ def trace_again(function: Callable[..., Any], traced: list[torch.Tensor]) -> tor
     assert mode is not None and mode.shape_env is not None
     with mode, mode.shape_env.suppress_guards(), torch.no_grad():
         module = make_fx(function, pre_dispatch=True)(*traced)
-    for each in module.modules():
+    for each in (each for each in module.modules() if isinstance(each, torch.fx.GraphModule)):
         each.graph.eliminate_dead_code()
     return module
 

@@ -35,7 +35,8 @@ GROUPS = {
     "layers": """
         self.conv(x); self.up(x); self.linear(x.mT); x @ x.mT; x[:, 0].T @ x[:, 1]; torch.cdist(x.mT, x.mT * 2)
         F.max_pool2d(x, (1, 3), 1, (0, 1)); F.avg_pool1d(x, 3, 1, 1); F.avg_pool1d(x, 3, 1, 1, count_include_pad=False)
-        F.scaled_dot_product_attention(x.mT, x.mT, x.mT); F.scaled_dot_product_attention(x.mT, x.mT, x.mT, is_causal=True)
+        F.scaled_dot_product_attention(x.mT, x.mT, x.mT)
+        F.scaled_dot_product_attention(x.mT, x.mT, x.mT, is_causal=True)
         F.scaled_dot_product_attention(x.mT, x.mT, x.mT, x[:, :1]); x.unfold(2, 3, 1); F.interpolate(x, scale_factor=2)
     """,
     "moves": """
@@ -46,7 +47,8 @@ GROUPS = {
     """,
     "indices": """
         x[x > 0]; (x > 1).nonzero(); n.repeat_interleave(n.clamp(0, 5)); x.index_select(2, n); F.embedding(n, x[0].T)
-        x.gather(2, n[:, None, None]); x[torch.arange(n.shape[0]), :, -1 - n]; x.index_add(2, n, x[:, :, 0].T + x[..., :1])
+        x.gather(2, n[:, None, None]); x[torch.arange(n.shape[0]), :, -1 - n]
+        x.index_add(2, n, x[:, :, 0].T + x[..., :1])
         x.scatter(2, n[:, None, None], 9.0); x[0, 0].scatter_add(0, n, x[:, 0, 0]); x.index_put((x > 0,), x[0, 0, 0])
         x[0, 0].scatter_reduce(0, n, x[:, 0, 0], "amax")
     """,

@@ -436,7 +436,8 @@ def _comparisons(test: Any) -> Iterator[tuple[Any, Any, int]]:
         for operand in test.all_input_nodes:
             yield from _comparisons(operand)
     elif name in ("lt", "le", "gt", "ge") and all(isinstance(x, int) or _is_count(x) for x in test.args):
-        yield *test.args[:: 1 if name[0] == "l" else -1], int(name[1] == "e")
+        small, large = test.args if name[0] == "l" else test.args[::-1]
+        yield small, large, int(name[1] == "e")
 
 
 def _is_count(value: Any) -> bool:

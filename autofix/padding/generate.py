@@ -241,7 +241,7 @@ class Generator:
         tables = ["CONSTANTS = {" + "".join(f"\n    {name!r}: {code}," for name, code in constants.items()) + "}"]
         tables += [f"MAXIMA = {static.maxima}"] if static else []
         header = _HEADER.format(name=type(model).__name__, static=_STATIC if static else "", tables=lines(*tables))
-        helpers = [runtime.padded, runtime._with_own_state, *[runtime.pad] * bool(static)]
+        helpers: list[Any] = [runtime.padded, runtime._with_own_state, *[runtime.pad] * bool(static)]
         helpers += [runtime.run_unrolled] * bool(self.loops.unrolled)
         helpers += [each for each in (runtime.run_scan, runtime.run_while) if f"{each.__name__}(" in body]
         forward = block(f"def forward({self._signature(model, bool(static))})", body)

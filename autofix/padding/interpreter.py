@@ -133,7 +133,7 @@ class Interpreter:
             self._taken.append(taken)
             sides.append(self.run(branch, operands))
             self._taken.pop()
-        results = []
+        results: list[Any] = []
         for traced, first, second in zip(node.meta["val"], *sides):
             if not isinstance(first, Padded):
                 a, b = (sizes.true(sympy.sympify(number)) for number in (first, second))

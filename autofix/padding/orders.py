@@ -37,14 +37,15 @@ def unique(call: Call) -> list[torch.Tensor]:
         raise call.refuse("along an axis")
     flat = reshaped(sizes, call.first, [sympy.Mul(*call.first.shape)])
     places, is_sorting = sizes.places(flat.shape[0]), operator_name(call.node) == "_unique2"
-    order = _order(sizes, flat, 0) if is_sorting else places
+    total = sizes.true(flat.shape[0])
+    order = torch.where(places < total, _order(sizes, flat, 0), places) if is_sorting else places
     values = flat.data.index_select(0, order)
     is_first = (values != sizes.take(values, 0, places - 1)) | (places == 0)
     is_first = sizes.filled(Padded(is_first, flat.shape), False)
     sizes.bind(count, is_first.long().sum())
     ranks = is_first.long().cumsum(0) - 1
     inverse = reshaped(sizes, Padded(ranks.scatter(0, order, ranks), flat.shape), call.first.shape).data
-    starts, total = compacted(places, is_first, 0), sizes.true(flat.shape[0])
+    starts = compacted(places, is_first, 0)
     counts = torch.where(places + 1 < sizes.true(count), sizes.take(starts, 0, places + 1), total) - starts
     # What is not asked for is empty.
     parts = [(inverse, call["return_inverse"]), (counts, call["return_counts"])]

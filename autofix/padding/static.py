@@ -47,8 +47,9 @@ class InputRanges:
             if size.free_symbols
         }
         self.ranges: dict[sympy.Symbol, tuple[int, float]] = {}
-        self.names: dict[str, sympy.Symbol] = {}
-        """Every name that a symbol goes by. The first for each is the one to show."""
+        self.names: dict[str, str] = {}
+        """The name of the dimension, for each name that a maximum can be given by."""
+        self._dimensions: dict[sympy.Symbol, str] = {}
         for at, size in self.axes.items():
             form = shapes.axes[at]
             dim = shapes.symbols[form.symbol]
@@ -58,7 +59,8 @@ class InputRanges:
                 if declared is not None and declared.lower > 2:  # export itself starts every range at 2
                     least = max(least, int(declared.lower))
                 self._narrow(symbol, least, most)
-                self.names |= {name: symbol for name in (dim.name, shapes.axis_name(*at)) if name not in self.names}
+                shown = self._dimensions.setdefault(symbol, dim.name)
+                self.names |= dict.fromkeys((dim.name, shapes.axis_name(*at)), shown)
         declared_ranges = dict(self.ranges)
         for at, size in self.axes.items():
             form = shapes.axes[at]
@@ -74,21 +76,21 @@ class InputRanges:
         known = self.ranges.get(symbol, (least, most))
         self.ranges[symbol] = max(least, known[0]), min(most, known[1])
 
-    def name_of(self, symbol: sympy.Symbol) -> str:
-        return next(name for name, each in self.names.items() if each == symbol)
+    @property
+    def dimensions(self) -> dict[str, float]:
+        """The maximum of each dimension. Export may give one dimension several symbols."""
+        return {name: self.ranges[symbol][1] for symbol, name in self._dimensions.items()}
 
     def longest(self) -> str:
         """Return the name of the dimension that has the largest maximum, or none."""
-        top = max((most for _, most in self.ranges.values()), default=0)
-        names = [self.name_of(symbol) for symbol, (_, most) in self.ranges.items() if most == top]
+        names = [name for name, most in self.dimensions.items() if most == max(self.dimensions.values())]
         if len(names) != 1:
             choice = f"name one, as in --buckets {names[0]}=64,256" if names else "the model has none"
             raise InputError(f"buckets are for one dynamic dimension; {choice}")
         return names[0]
 
     def require_maxima(self) -> None:
-        for symbol in (symbol for symbol, (_, most) in self.ranges.items() if most == math.inf):
-            name = self.name_of(symbol)
+        for name in (self._dimensions[symbol] for symbol, (_, most) in self.ranges.items() if most == math.inf):
             advice = f"give its Dim a max, or bound it with max_sizes={{{name!r}: N}} or --max-size {name}=N"
             raise CannotPad(None, f"the input size `{name}` has no maximum; {advice}")
 

@@ -54,7 +54,8 @@ _ARITHMETIC: dict[str, Callable[..., Interval]] = {
     "add": lambda a, b: (a[0] + b[0], a[1] + b[1]),
     "sub": lambda a, b: (a[0] - b[1], a[1] - b[0]),
     "mul": _product,
-    **dict.fromkeys(("where", "sym_ite"), _chosen),
+    "where": _chosen,
+    "sym_ite": _chosen,
 }
 _LOGIC: dict[str, Callable[..., Interval]] = {
     "lt": _less,
@@ -65,8 +66,11 @@ _LOGIC: dict[str, Callable[..., Interval]] = {
     "ne": lambda a, b: _negated(_equal(a, b)),
     **dict.fromkeys(ANDS, lambda a, b: _chosen(_truth(a), _truth(b), (0, 0))),
     **dict.fromkeys(("or_", "bitwise_or", "logical_or"), lambda a, b: _chosen(_truth(a), (1, 1), _truth(b))),
-    **dict.fromkeys(("sym_not", "bitwise_not", "logical_not"), _negated),
-    **dict.fromkeys(("where", "sym_ite"), _chosen),
+    "sym_not": _negated,
+    "bitwise_not": _negated,
+    "logical_not": _negated,
+    "where": _chosen,
+    "sym_ite": _chosen,
 }
 
 

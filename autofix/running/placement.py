@@ -22,7 +22,7 @@ _CALLERS_DEFAULT = contextvars.ContextVar("default device", default=CPU)
 
 def _tensors(module: nn.Module) -> dict[tuple[str, str, int], torch.Tensor]:
     """Return each tensor by its module, its attribute, and its place in that."""
-    found = {}
+    found: dict[tuple[str, str, int], torch.Tensor] = {}
     for path, part in module.named_modules(remove_duplicate=False):
         own = {name: value for name, value in vars(part).items() if name not in ("_modules", "_parameters", "_buffers")}
         for name, value in (own | part._parameters | part._buffers).items():

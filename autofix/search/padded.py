@@ -163,10 +163,9 @@ class PaddingStage:
                 return padding
             files[f"{PADDED_MODULE}{f'_{length}' if length else ''}.py"] = padding.code
             buckets |= {str(length): padding.finding.program.deployed} if length else {}
-        for symbol, (_, most) in static.ranges.items():
-            is_bucketed = static.names.get(name) == symbol
-            shown = f"{', '.join(buckets)} in turn" if is_bucketed else most
-            padding.maxima.append(f"{static.name_of(symbol)}: at most {shown}")
+        for dimension, most in static.dimensions.items():
+            shown = f"{', '.join(buckets)} in turn" if static.names.get(name) == dimension else most
+            padding.maxima.append(f"{dimension}: at most {shown}")
         return replace(padding, files=files, buckets=buckets)
 
     def _at_maxima(self, generator: Generator, static: InputRanges) -> Padding:
