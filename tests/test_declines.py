@@ -44,6 +44,12 @@ CONV = "conv=nn.Conv1d(4, 4, 3, 2, 1)"
 
 # fmt: off
 ROWS = [
+    Row("attributes-to-locals", "the block that sets it may return", X, """
+        if x.sum() > 0:
+            self.kept = x[0]
+            return x
+        return x + self.kept
+    """, "kept=torch.ones(4)"),
     Row("numpy-to-torch", "`flip` is a view", X, """
         values = x.numpy() * 2
         np.flip(values, 0)[0] = 0

@@ -168,6 +168,7 @@ def test_onnx_call_gets_a_spec_that_torch_takes_and_readable_names(folder):
     assert result.exit_code == 0 and '"next_held_layers_0_keys"' in result.stdout, result.output
     session = onnxruntime.InferenceSession("step.onnx")
     assert (session.get_inputs()[1].name, session.get_inputs()[1].shape) == ("held_layers_0_keys", ["past", 4])
+    assert [f"next_{each.name}" for each in session.get_inputs()[1:]] == [x.name for x in session.get_outputs()[1:]]
     assert [each.name for each in session.get_outputs()][:2] == ["mean", "next_held_layers_0_keys"]
 
 

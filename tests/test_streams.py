@@ -21,6 +21,15 @@ KINDS = {
         "x = x + self.level if self.started else -x\nself.level += x.shape[0] / 4\nself.started = True",
         "level=0.0, started=False",
     ),
+    "a feature that is renewed every third call": (
+        "if self.calls % 3 == 0:\n    self.kept = x.mean(0)\nself.calls += 1\nx = x + self.kept",
+        "calls=0, kept=None",
+    ),
+    "the last two inputs": ("self.kept = [*self.kept, x][-2:]\nx = torch.cat(self.kept).mean(0)", "kept=[]"),
+    "a long deque": (
+        "self.kept.append(x[0])\nx = torch.stack(list(self.kept)).sum(0)",
+        "kept=collections.deque(maxlen=4)",
+    ),
     "a deque": ("self.kept.append(x[0])\nx = x + sum(self.kept)", "kept=collections.deque(maxlen=2)"),
     "a dict that two attributes share": (
         "x = x + self.first['sum']\nself.second['sum'] = x.sum(0) / 9",
@@ -131,6 +140,22 @@ def test_state_inside_goes_on_from_where_the_module_is_at_export(load):
     first = [fixed(x) for x in calls[:2]]
     assert fixed.seen == 2 and job["mod"].seen == 0
     torch.testing.assert_close([*first, *map(program_of(fixed), calls[2:])], wanted(job, calls))
+
+
+@pytest.mark.parametrize(
+    "code, layers, reason",
+    [
+        (
+            "self.calls += 1\nif self.calls == 5000:\n    self.kept = x[0]\nx = x if self.kept is None else -x",
+            "calls=0, kept=None",
+            "keeps state between calls in `calls`",
+        ),
+        ("self.kept = self.kept + 1\nx = x * torch.from_numpy(self.kept)", "kept=np.ones(4)", "`kept` holds a ndarray"),
+    ],
+)
+def test_state_that_has_no_form_as_tensors_is_refused(load, code, layers, reason):
+    with pytest.raises(autofix.RepairError, match=reason):
+        autofix.repair(**job_of(load, code, layers), examples=12, state="explicit")
 
 
 def test_state_inside_needs_a_fixed_shape(load):

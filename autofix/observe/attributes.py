@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+import numpy
 import torch
 from torch import nn
 
@@ -41,6 +42,8 @@ def leaves_of(value: Any) -> list[Any]:
         members = [*item, *item.values()] if isinstance(item, dict) else item
         if isinstance(item, dict | list | tuple | set | deque):
             found += [len(item), *(x for x in members if isinstance(x, torch.Tensor | int | float | str | None))]
+        elif isinstance(item, numpy.ndarray):
+            found.append(item.tobytes().hex())
     return found
 
 

@@ -69,6 +69,10 @@ class Suite:
         """The live globals of each file whose code ran."""
         self.objects: list[Registration] = []
         """The classes of the objects that the model takes and returns."""
+        self.state_attributes: set[str] = set()
+        """For a twin: the names of the attributes that hold the state."""
+        self.has_left_layouts = False
+        """For a twin: whether an input led to a state that it has no tensors for."""
         self.is_respelled = False
         """Whether `spec` describes those in another way than the caller did."""
         self.cases: list[Case] = []
@@ -295,6 +299,7 @@ class Suite:
     def _keep(self, sample: Sample, outcome: Outcome) -> Case | None:
         self._offered += 1
         if outcome.error is not None:
+            self.has_left_layouts |= self._job.takes_state and isinstance(outcome.error, NotImplementedError)
             place = outcome.rejection()
             alike = sum(case.cached is not None and case.cached.rejection() == place for case in self.rejected)
             if place and alike < REJECTIONS_KEPT:

@@ -26,7 +26,7 @@ from autofix.scripts.calls import ExportCall, Lend
 from autofix.scripts.tracers import TracerCall
 from autofix.source.layout import call_code
 from autofix.targets.base import Deployed, Exported, Target, tensor_outputs
-from autofix.targets.names import output_names
+from autofix.targets.names import tensor_names
 from autofix.targets.onnx import Onnx, run_session, session_for
 
 _CONVERTING = ("input_names", "output_names", "opset_version", "custom_translation_table", "optimize")
@@ -118,15 +118,14 @@ class OnnxCall(ExportCall):
             spec = torch_private.map_specs(model, example.args, example.kwargs, spec, lambda i, x: x or static[i])
         return with_axis_names(spec)
 
-    def _output_names(self, program: ExportedProgram) -> list[str] | None:
-        return output_names(program, self.options.get("output_names") or (), self._input_names)
+    def _names(self, program: ExportedProgram) -> dict[str, list[str]]:
+        return tensor_names(program, self._input_names, self.options.get("output_names") or ())
 
     def keyword_changes(self, has_new_spec: bool, program: Any) -> dict[str, str | None]:
         changes: dict[str, str | None] = {"dynamic_axes": None} if has_new_spec else {}
-        if (names := self._output_names(program)) and names != list(self.options.get("output_names") or ()):
-            changes["output_names"] = call_code("", [json.dumps(name) for name in names], 20, "[]")
-        if self._input_names != list(self.options.get("input_names") or ()):
-            changes["input_names"] = repr(self._input_names)
+        for keyword, names in ({"input_names": self._input_names} | self._names(program)).items():
+            if names != list(self.options.get(keyword) or ()):
+                changes[keyword] = call_code("", [json.dumps(name) for name in names], 20, "[]")
         return changes
 
     def backend(self, takes_grown: bool) -> Target:
@@ -135,9 +134,9 @@ class OnnxCall(ExportCall):
     def convert(self, model: Any, example: Sample, spec: Any, program: ExportedProgram | None = None) -> Any:
         """Make the call. With the model's `program`, the results are named as the patched call will name them."""
         options = {name: self.options[name] for name in _CONVERTING if name in self.options}
-        options |= {"output_names": self._output_names(program)} if program else {}
         args = example.args if example.kwargs else (*example.args, {})  # a last dict would pass for the keywords
         options |= {"input_names": self._input_names or None, "dynamic_shapes": self.spelled(model, example, spec)}
+        options |= self._names(program) if program else {}
         return self.real(model, args, kwargs=example.kwargs, dynamo=True, verbose=False, **options)
 
     @property

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
@@ -19,7 +19,6 @@ from autofix.errors import InputError, Unfinished, naming_shortages, raise_short
 from autofix.inputs.shapes import spec_with
 from autofix.job import Job
 from autofix.limits import check_sources, check_unrolling, require_source
-from autofix.objects.registry import Registration
 from autofix.outputs import with_selection
 from autofix.rewrite.catalog import chosen_patterns
 from autofix.running.placement import cpu_by_default
@@ -144,17 +143,12 @@ def run_repair(
                 break
         return _finished(job, suite, engines[-1], ending, always_generates)
 
-    def search_twin(twin: Job, objects: Sequence[Registration]) -> Result:
-        inner = prepare(twin)
-        inner.objects = list(dict.fromkeys([*inner.objects, *objects]))
-        return search(twin, inner)
-
     with running(job, lambda: engines[-1].furthest if engines else None):
         job = on_cpu(job)
         if suite is None or suite.reference.device != job.home:
             suite, held = prepare(job), None
         suite.target, held = target_of(job), None if job.origin else held
-        return brought_home(with_state(job, suite, functools.partial(search, job, suite, held), search_twin), job)
+        return brought_home(with_state(job, suite, functools.partial(search, job, suite, held), prepare, search), job)
 
 
 def _finished(job: Job, suite: Suite, engine: Engine, ending: Ending, always_generates: bool) -> Result:

@@ -53,11 +53,11 @@ def _state_apart(forward):
 
 forward = _state_apart(forward)
 '''
-Search = Callable[[Job, Sequence[Any]], Result]
-"""Repairs a job, whose state holds objects of these registered classes."""
+Prepare = Callable[[Job], Suite]
+Search = Callable[[Job, Suite], Result]
 
 
-def with_state(job: Job, suite: Suite, search: Callable[[], Result], search_twin: Search) -> Result:
+def with_state(job: Job, suite: Suite, search: Callable[[], Result], prepare: Prepare, search_twin: Search) -> Result:
     """Repair the model as it is if a program can keep its state that way, and else repair its twin."""
     if is_twin(job.module):
         return search()
@@ -66,20 +66,27 @@ def with_state(job: Job, suite: Suite, search: Callable[[], Result], search_twin
     if job.state == "explicit" or (can_be_inside and shows_state(job, suite)):
         suite.fill()
         state = find_state(job, suite, PatchSet())
-    buffers = dict(suite.reference.pristine.named_buffers(remove_duplicate=False))
-    is_in_buffers = suite.target.keeps_state and {*state.names, *state.flags} <= buffers.keys()
-    if job.state == "explicit" or (state.names and not is_in_buffers):
-        return StatefulRepair(job, suite, search_twin).run(state)
+    if job.state == "explicit" or not _is_in_buffers(suite, state):
+        return StatefulRepair(job, suite, prepare, search_twin).run(state)
     result = search()
-    state = result.state if result.state.names else state
-    if result.module is None and state.names and can_be_inside and suite.target.keeps_state:
-        twin = StatefulRepair(job, suite, search_twin).run(state)
-        return result if twin.module is None else twin
-    return result
+    if result.module is not None or not can_be_inside or not suite.target.keeps_state:
+        return result
+    if result.state.names or suite.reference.run.has_written:
+        state = result.state if result.state.names else find_state(job, suite, PatchSet())
+    if not state.names or state.is_out_of_reach:
+        return result
+    twin = StatefulRepair(job, suite, prepare, search_twin).run(state)
+    return result if twin.module is None and _is_in_buffers(suite, state) else twin
+
+
+def _is_in_buffers(suite: Suite, state: State) -> bool:
+    buffers = dict(suite.reference.pristine.named_buffers(remove_duplicate=False)) if suite.target.keeps_state else {}
+    return {*state.names, *state.flags} <= buffers.keys()
 
 
 class StatefulRepair:
-    def __init__(self, job: Job, suite: Suite, search: Search) -> None:
+    def __init__(self, job: Job, suite: Suite, prepare: Prepare, search: Search) -> None:
+        self._prepare = prepare
         self._job, self._suite, self._search, self._is_inside = job, suite, search, job.state == "inside"
         self._sequences, self._example = Sequences(job, suite), suite.reference.example.to(job.home)
         model = suite.reference.pristine
@@ -101,9 +108,8 @@ class StatefulRepair:
                 if self._is_inside and layout.dims:
                     raise CannotPass(next(iter(layout.dims))[0], "changes its shape, and a buffer cannot")
                 result = self._with_layout(layout, survey)
-                causes = [each.cause for each in result.ending.finding.obstacles]
-                if result.module is None and layout.phases > 1 and Cause.STORED_CONSTANT in causes:
-                    layout.options["constants"] = True
+                while layout.phases > 1 and (option := _remedy(result)) and option not in layout.options:
+                    layout.options[option] = True
                     result = self._with_layout(layout, survey)
                 results.append(result)
                 if more := [name for name in result.state.names if name not in survey.held]:
@@ -136,7 +142,14 @@ class StatefulRepair:
             state="reset",
             takes_state=True,
         )
-        result = self._search(inner, survey.objects)
+        own = self._prepare(inner)
+        own.objects = list(dict.fromkeys([*own.objects, *survey.objects]))
+        own.state_attributes = {path.rpartition(".")[2] for path in survey.held}
+        result = self._search(inner, own)
+        if result.module is not None and own.has_left_layouts:
+            raise CannotPass(
+                layout.paths[0], "or other state takes another form on some inputs than in the first calls"
+            )
         code = StateCode(layout, self._is_inside, bool(suite.reference.pristine._forward_hooks))
         result.report.assumptions = [each for each in result.report.assumptions if each != result.state.assumption]
         self._describe(result, code, initial)
@@ -224,6 +237,14 @@ class StatefulRepair:
         if not self._is_inside:
             report.initial_state = initial
             report.notes.append(f"to run it over a stream:\n{driver(self._job.target, initial)}")
+
+
+def _remedy(result: Result) -> str:
+    """Return the option of `_with_state` that may remove the blocker, if the `cond` over the phases is its cause."""
+    finding = result.ending.finding
+    if any(each.cause is Cause.STORED_CONSTANT for each in finding.obstacles):
+        return "constants"
+    return "unbacked" if finding.failure and finding.failure.error else ""
 
 
 def _by_name(model: nn.Module, example: Sample, spec: Any) -> dict[str, Any]:

@@ -5,10 +5,11 @@ The sequences only propose. Tracing shows that each layout leads to a known one,
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import enum
 import re
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,16 +19,18 @@ from torch import nn
 from torch.export import Dim
 from torch.overrides import TorchFunctionMode
 
+from autofix.diagnose.divergence import executed_functions
 from autofix.inputs.sample import Sample
 from autofix.job import Job
 from autofix.objects.registry import Registration, register_objects, trace_counters
 from autofix.observe.attributes import contents
 from autofix.running.suite import Suite
+from autofix.source.patchset import PatchSet
 from autofix.streaming import runtime
 from autofix.torch_private import tree_map_only
 from autofix.verification.sequences import Calls, Sequences, call
 
-MOST_PHASES = 33
+MOST_PHASES, FEW_PHASES = 17, 4
 Axis = tuple[str, int]
 _PLAIN = (int, float, str, bytes, type(None), torch.dtype, torch.device, type(...), enum.Enum)
 
@@ -77,7 +80,7 @@ class _Joins(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for path, items in runtime._attributes(self._module, self._paths).items():
-            if function in (torch.cat, torch.stack) and args and args[0] is items:
+            if function in (torch.cat, torch.stack) and args and (args[0] is items or _is_copy(args[0], items)):
                 self.found[path] = function.__name__, [*args[1:], *(kwargs or {}).values(), 0][0]
         return function(*args, **(kwargs or {}))
 
@@ -85,6 +88,7 @@ class _Joins(TorchFunctionMode):
 class Survey:
     def __init__(self, job: Job, suite: Suite, sequences: Sequences, paths: Sequence[str]) -> None:
         self._suite, self._steady, self._max_sizes = suite, sequences.steady, job.max_sizes or {}
+        self._may_grow = job.state == "explicit" and job.sizes == "exact"
         self._restarting = sequences.restarting()
         self.objects: list[Registration] = []
         example, usual = suite.reference.example, list(sequences.usual())
@@ -123,15 +127,29 @@ class Survey:
         every = runtime._attributes(module, contents(module)).items()
         return {path: holders[id(value)] for path, value in every if holders.get(id(value), path) != path}
 
-    def _find_joined(self, example: Sample) -> dict[str, tuple[str, int]]:
-        """Return the lists that grow with every call, and how the model joins their items."""
+    def _find_joined(self, example: Sample) -> dict[str, tuple[Any, ...]]:
+        """Return the lists that grow with every call and the long deques, with how the model joins their items."""
         module, ends = self._suite.reference.copy(), [each.attributes for each in self._own[-2:]]
         lists = [path for path in self.paths if all(type(each.get(path)) is list for each in ends)]
         growing = [path for path in lists if len(ends[0][path]) < len(ends[-1][path])]
-        with _Joins(module, growing) as joins:
-            for _ in range(2 * bool(growing)):
+        queues = {path: each.maxlen for path, each in ends[0].items() if type(each) is deque and each.maxlen}
+        queues = {path: most for path, most in queues.items() if most >= FEW_PHASES and self._is_only_stacked(path)}
+        with _Joins(module, [*growing, *(queues if self._may_grow else ())]) as joins:
+            for _ in range(2 * bool(growing or queues)):
                 call(module, example, self._suite.reference.device)
-        return joins.found
+        return {path: (*how, queues[path]) if path in queues else how for path, how in joins.found.items()}
+
+    def _is_only_stacked(self, path: str) -> bool:
+        """Tell whether the code names the attribute only to append to it, and in `torch.stack(list(...))`."""
+        name, functions = path.rpartition(".")[2], executed_functions(self._suite, PatchSet()).values()
+        nodes, allowed = [node for function in functions for node in ast.walk(function)], set()
+        for node in nodes:
+            match node:
+                case ast.Call(ast.Attribute(use, "append")) | ast.Call(
+                    ast.Attribute(_, "stack"), [ast.Call(ast.Name("list" | "tuple"), [use]), *_]
+                ):
+                    allowed.add(use)
+        return all(node in allowed for node in nodes if name in (getattr(node, "attr", 0), getattr(node, "value", 0)))
 
     def _moments(self, calls: Calls) -> Iterator[_Moment]:
         for number, attributes in enumerate(self._walk(calls)):
@@ -173,11 +191,16 @@ class Survey:
         later = [(each, runtime._as_tensors(each.attributes, plan)[0]) for each in self._all if each.number]
         follows, sizes = self._follows(later, followed), _sizes(later)
         start = runtime._as_tensors(self._own[0].attributes, plan)[0]
-        first = {
+        first: dict[str, Any] = {
             key: list(x.shape)
             for key, x in start.items()
             if key in follows or any((x.dim(), x.dtype) != (y[key].dim(), y[key].dtype) for _, y in later if key in y)
         }
+        layouts = [runtime._as_tensors(each.attributes, plan)[1] for each in self._all if each.number]
+        if first or runtime._as_tensors(self._own[0].attributes, plan)[1] not in layouts:
+            # The first call is traced apart anyway, and its numbers may be what keeps it from what is not set yet.
+            constants = runtime._as_tensors(self._own[0].attributes, {"joined": self._joined})[1][1]
+            first |= {key: leaf for key, leaf in constants if key in numbers and key in start}
         parts = [runtime._as_tensors(each.attributes, plan, None if each.number else first) for each in self._all]
         layouts = self._distinct([layout for _, layout in parts])
         sizes = _sizes([(moment, tensors) for moment, (tensors, _) in zip(self._all, parts)])
@@ -225,6 +248,10 @@ class Survey:
             name = re.sub(r"\W", "_", f"state_{key}_{axis}")
             dims.setdefault(trace, Dim(name, max=min(filter(None, bounds), default=None)))
         return {axis: dims[trace] for axis, trace in dynamic.items()}
+
+
+def _is_copy(given: Any, items: Any) -> bool:
+    return type(items) is deque and [*map(id, given)] == [*map(id, items)]
 
 
 def _without_values(attributes: dict[str, Any]) -> dict[str, Any]:

@@ -53,6 +53,15 @@ def _resized(tensor, axis, size, differs):
     return tensor.index_select(axis, torch.arange(size, device=tensor.device) + own * (own - wanted).abs())
 
 
+def _unbacked(tensor):
+    """Hide the dynamic sizes from export. Where two branches differ in one, `cond` would take it to be at least 2."""
+    for axis in [axis for axis, size in enumerate(tensor.shape) if isinstance(size, torch.SymInt)]:
+        size = torch.scalar_tensor(tensor.shape[axis], dtype=torch.long).item()
+        torch._check(size >= 0)
+        tensor = tensor.index_select(axis, torch.arange(size, device=tensor.device))
+    return tensor
+
+
 def _differs(plan, args, kwargs, state):
     """Tell whether the state has another size than the input, along the axis that it follows."""
     key, axes = next(iter(plan["follows"].items()))
@@ -61,21 +70,33 @@ def _differs(plan, args, kwargs, state):
     return torch.scalar_tensor(gap, dtype=torch.long) != 0
 
 
-def _as_list(whole, join, dim):
-    """Stand for a list whose items `torch.cat` or `torch.stack` makes `whole` of. Any other use raises."""
+def _as_list(whole, join, dim, most=None):
+    """Stand for a list whose items `torch.cat` or `torch.stack` makes `whole` of. Any other use raises.
+
+    With `most` it stands for a deque of that length, which is iterated only to be stacked.
+    """
 
     class Item:
         @classmethod
         def __torch_function__(cls, function, types, args=(), kwargs=None):
             axis = [*args[1:], *(kwargs or {}).values(), 0][0]
-            is_joined = function is getattr(torch, join) and args[0] is items and axis == dim
+            is_joined = (
+                function is getattr(torch, join)
+                and axis == dim
+                and (args[0] is items or (most and [*args[0]] == [item]))
+            )
             return items.whole.clone() if is_joined else NotImplemented
 
-    def append(item):
-        items.whole = torch.cat([items.whole, getattr(torch, join)([item], dim)], dim)
+    def append(new):
+        items.whole = torch.cat([items.whole, getattr(torch, join)([new], dim)], dim)
+        if most:
+            count = items.whole.shape[dim]
+            kept = torch.sym_min(count, most)
+            items.whole = items.whole.index_select(dim, torch.arange(kept, device=new.device) + (count - kept))
 
     others = {name for name in vars(list) if name not in ("__new__", "__init__", "__getattribute__", "__repr__")}
-    items = type("Items", (list,), dict.fromkeys(others) | {"__bool__": lambda _: True})([Item()])
+    item, members = Item(), {"__bool__": lambda _: True, "__iter__": most and (lambda _: iter([item]))}
+    items = type("Items", (list,), dict.fromkeys(others) | members)([item])
     items.whole, items.append = whole, append
     return items
 
@@ -83,9 +104,9 @@ def _as_list(whole, join, dim):
 def _as_tensors(attributes, plan, first=None):
     """Split attributes into tensors by key, and the layout that holds them."""
     if NEEDS.joined:
-        for path, (join, dim) in plan.get("joined", {}).items():
+        for path, (join, dim, *_) in plan.get("joined", {}).items():
             if items := attributes.get(path):
-                whole = items.whole if hasattr(items, "whole") else getattr(torch, join)(items, dim)
+                whole = items.whole if hasattr(items, "whole") else getattr(torch, join)(list(items), dim)
                 attributes = attributes | {path: whole}
     leaves, structure = pytree.tree_flatten_with_path(attributes)
     tensors, constants = {}, []
@@ -97,7 +118,8 @@ def _as_tensors(attributes, plan, first=None):
             tensors[key] = leaf
         elif NEEDS.numbers and type(leaf).__name__.removeprefix("Sym").lower() == plan.get("numbers", {}).get(key):
             dtype = {"int": torch.long, "float": torch.double, "bool": torch.bool}[plan["numbers"][key]]
-            tensors[key] = torch.scalar_tensor(leaf, dtype=dtype)
+            if not (NEEDS.first and first and first.get(key) == leaf):
+                tensors[key] = torch.scalar_tensor(leaf, dtype=dtype)
         constants.append((key, ... if key in tensors else leaf))
     return tensors, (structure, constants)
 
@@ -150,7 +172,7 @@ def _advance(model, plan, phase, args, kwargs, state):
     result, attributes = _call_with(model, plan, attributes, args, kwargs)
     tensors, layout = _as_tensors(attributes, plan)
     if layout not in plan["layouts"]:
-        raise ValueError("this call leaves the state in a layout that the first calls did not have")
+        raise NotImplementedError("this call leaves the state in a layout that the first calls did not have")
     if NEEDS.phases and "phase" in state:
         tensors["phase"] = torch.full_like(state["phase"], plan["layouts"].index(layout))
     return result, {key: tensors.get(key, state[key]) for key in plan["keys"]}
@@ -196,6 +218,8 @@ def _any_phase(model, plan, chosen, count, args, kwargs, state):
         traced.append((structure, [... if torch.is_tensor(x) else x for x in leaves]))
         if traced[-1] != traced[0]:
             raise ValueError("the result has other parts in the first calls than later")
+        if NEEDS.unbacked and "unbacked" in plan:
+            leaves = pytree.tree_map_only(torch.Tensor, _unbacked, leaves)
         return tuple(x.reshape(-1).clone().view(x.shape) for x in leaves if torch.is_tensor(x))
 
     def between(low, high, *tensors):
@@ -228,6 +252,8 @@ def _step_inside(model, plan, /, *args, **kwargs):
     if not torch.compiler.is_exporting():
         return type(model).forward(model, *args, **kwargs)
     now, layout = _as_tensors(_attributes(model, plan["paths"]), plan, plan.get("first"))
+    if NEEDS.first and layout != plan["layouts"][0]:
+        now, layout = _as_tensors(_attributes(model, plan["paths"]), plan)
     if NEEDS.phases and "phase" in plan["keys"]:
         now["phase"] = torch.scalar_tensor(plan["layouts"].index(layout), dtype=torch.long)
     buffers = {key: getattr(*_owner(model, path)) for key, path in plan["buffers"].items()}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from torch.export import ExportedProgram
 
@@ -15,10 +16,10 @@ def identifier(path: str) -> str:
     return re.sub(r"\W+", "_", path).strip("_").lower()
 
 
-def output_names(program: ExportedProgram, given: Sequence[str] = (), inputs: Sequence[str] = ()) -> list[str] | None:
-    """Return a name for each result, if they hold objects or state. What is fed back is `next_` and its input's name.
+def tensor_names(program: ExportedProgram, inputs: Sequence[str] = (), outputs: Sequence[str] = ()) -> dict[str, Any]:
+    """Return `input_names` and `output_names` for ONNX, if the results hold objects or state.
 
-    `given` and `inputs` are the names that the caller has chosen for the first results and inputs.
+    A result that is fed back is `next_` and its input's name. The caller has chosen the first `inputs` and `outputs`.
     """
     signature, (taken, returned) = program.graph_signature, program.call_spec
     arguments = [each.arg for each in signature.input_specs if each.kind.name == "USER_INPUT"]
@@ -36,7 +37,7 @@ def output_names(program: ExportedProgram, given: Sequence[str] = (), inputs: Se
             unused = [each for each in unused if not found[0] <= each[0] < found[0] + node.num_leaves]
             fed |= {start + step: arguments[found[0] + step].name for step in range(node.num_leaves)}
     if not fed and not any(is_registered(node.type) for _, node in _nodes(returned)):
-        return list(given) or None
+        return {}
     results = [each.arg for each in signature.output_specs if each.kind.name == "USER_OUTPUT"]
     names = []
     for path, index in tree_flatten_with_path(returned.unflatten(range(returned.num_leaves)))[0]:
@@ -44,7 +45,10 @@ def output_names(program: ExportedProgram, given: Sequence[str] = (), inputs: Se
         own = own if own[:1].isalpha() and own not in (*kept, *inputs) else f"output_{own}".rstrip("_")
         if getattr(results[index], "value", 0) is not None:
             names.append(f"next_{renamed.get(fed[index], fed[index])}" if index in fed else own)
-    return [*given, *names[len(given) :]]
+    found_names = {"output_names": [*outputs, *names[len(outputs) :]]}
+    # The exporter adds `_orig` to an input that is also a result, unless the call names it.
+    is_passed_on = any(getattr(each, "name", "") in kept for each in results)
+    return found_names | ({"input_names": [*inputs, *kept[len(inputs) :]]} if is_passed_on else {})
 
 
 def _nodes(spec: TreeSpec, start: int = 0) -> Iterator[tuple[int, TreeSpec]]:

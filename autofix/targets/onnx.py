@@ -18,7 +18,7 @@ from autofix import scratch
 from autofix.deadline import cancelled_by, check_time
 from autofix.errors import error_chain
 from autofix.targets.base import Deployed, Rejected, Target, all_nodes, operator_of, with_signature
-from autofix.targets.names import output_names
+from autofix.targets.names import tensor_names
 from autofix.torch_private import named_arguments, schema_of, surely_equal
 
 _STACK = "pkg.torch.onnx.stack_trace"
@@ -47,7 +47,7 @@ class Onnx(Target):
 
     def load(self, exported: ExportedProgram, lowered: ExportedProgram) -> Deployed:
         return self.converted(
-            lambda: torch.onnx.export(exported, verbose=False, output_names=output_names(exported)), exported, lowered
+            lambda: torch.onnx.export(exported, verbose=False, **tensor_names(exported)), exported, lowered
         )
 
     def converted(

@@ -55,7 +55,12 @@ def ways_to_end(site: Site, branch: ast.If | ast.IfExp) -> tuple[bool, ...]:
         return (False,)
     on_one_side = set(bound(branch.body)) ^ set(bound(branch.orelse))
     values, live = Variables(site, branch).values, Liveness(site.function).after[branch]
-    is_optional = any(value is None for name in on_one_side & live for value in values.get(name, []))
+    optional = [name for name in on_one_side & live if any(value is None for value in values.get(name, []))]
+    # One that is None only when the branch sets it, as on a stream's first call, can be merged.
+    later = [use for name in optional for use in site.reads_of(name) if use.lineno > (branch.end_lineno or 0)]
+    is_optional = bool(optional) and not (
+        later and site.suite.state_attributes and all(map(site.facts.is_tensor, later))
+    )
     merged = (node for node in own_nodes(branch) if isinstance(node, ast.Assign) and live & set(bound(node)))
     holds_objects = not all(_can_be_merged(value) for node in merged for value in site.facts.values(node.value))
     return (True,) if is_optional or holds_objects else (False, True)

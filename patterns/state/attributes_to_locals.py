@@ -13,7 +13,7 @@ from autofix.patterns.loops.jumps import without_jumps
 from autofix.patterns.loops.lowering import blocked_loops
 from autofix.patterns.state import runtime
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Example, Pattern
+from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
 from autofix.rewrite.toolkit import block, lines
 
@@ -100,14 +100,17 @@ class AttributesToLocals(Pattern):
             siblings = site.siblings(branch)
             region = siblings[siblings.index(branch) :]  # type: ignore[assignment]
         stores = {node: place for node in own_nodes(region) if (place := stored_by(site, node))}
+        stores = {node: place for node, place in stores.items() if not _is_skipped(site, node)}
         if not stores:
             return
         names = {place: site.fresh(re.sub(r"\W+|^f(?=['\"])", "_", place[1]).strip("_")) for place in stores.values()}
         returns_value = any(getattr(each, "value", None) for each in jumps(region, ast.Return))
         if returns and (returns_value or not _ends_function(site, branch)):
+            if needed := [place for place in names if _is_state(site, place)]:
+                raise Decline(f"`{_read(needed[0])}` is state, and the block that sets it may return")
             yield _stored_in_eager_mode(site, region, stores, names)
             return
-        existing = [place for place in names if _exists(site, branch, place)]
+        existing = [place for place in names if _is_state(site, place) or _exists(site, branch, place)]
         replace: dict[ast.AST, str] = {}
         for node in own_nodes(region):
             if isinstance(node, ast.Attribute) and (place := (ast.unparse(node.value), repr(node.attr))) in existing:
@@ -126,6 +129,17 @@ class AttributesToLocals(Pattern):
             *(f"{store}({place[0]}, {place[1]}, {names[place]})" for place in existing),
         )
         yield _edit(site, names).replace_statements(region[0], region[-1], code)
+
+
+def _is_skipped(site: Site, store: ast.AST) -> bool:
+    """Tell whether an earlier fix has left the store to eager mode."""
+    holder = site.parents[site.statement_of(store)]
+    return site.tells_export_apart(holder) and isinstance(holder.test, ast.UnaryOp) and not holder.orelse
+
+
+def _is_state(site: Site, place: Place) -> bool:
+    """Tell whether a later call needs the store, so that the program cannot do without it."""
+    return place[1].strip("'") in site.suite.state_attributes
 
 
 def blocked_block(site: Site) -> ast.stmt | None:
