@@ -57,6 +57,8 @@ def advice(obstacle: Obstacle, suite: Suite, patches: PatchSet) -> Iterator[str]
     elif obstacle.kind is Kind.GUARD and obstacle.pins_a_size and obstacle.condition is not None:
         names = sorted(map(str, obstacle.condition.free_symbols))
         yield f"this line needs a concrete size; if one value will do, take {names[0]} out of dynamic_shapes"
+    elif obstacle.kind is Kind.STATE:
+        yield BY_KIND[Kind.STATE]
     else:
         yield _BY_CAUSE.get(obstacle.cause, BY_KIND[obstacle.kind])
     packages = [_package(frame) for frame in obstacle.frames]
