@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import random
+from collections import Counter
 from collections.abc import Iterator
 
 from autofix import progress
@@ -16,6 +17,8 @@ from autofix.running.suite import Suite
 SIZES_PER_INPUT = 5
 OPERATIONS = 20_000
 """For the whole sweep."""
+MOST_MISSES = 24
+"""After that many sizes in a row that give no valid input, an axis is left."""
 
 
 def other_sizes(suite: Suite, seed: int) -> Iterator[tuple[Sample, Outcome]]:
@@ -28,7 +31,11 @@ def other_sizes(suite: Suite, seed: int) -> Iterator[tuple[Sample, Outcome]]:
         wanted += [(symbol.name, size) for size in every if size not in had]
     random.Random(f"sweep {seed}").shuffle(wanted)
     operations = seconds = 0.0
+    misses: Counter[str] = Counter()
     for name, size in progress.counted("comparing at the other sizes", wanted):
+        misses[name] += 1
+        if misses[name] > MOST_MISSES:
+            continue
         sizes = space.following(suite.shapes.sizes_of(reference.example) | {name: size})
         draws = itertools.islice(generate.samples_at(space, sizes, seed), 4)
         if sample := next((each for each in draws if each and not each.traits), None):
@@ -37,4 +44,5 @@ def other_sizes(suite: Suite, seed: int) -> Iterator[tuple[Sample, Outcome]]:
             if operations > OPERATIONS or seconds > reference.budget.seconds / 2:
                 return
             if outcome.error is None:
+                misses[name] = 0
                 yield sample, outcome
