@@ -554,7 +554,8 @@ def _key_lines(error: BaseException) -> list[str]:
 def summary(error: BaseException) -> str:
     """Return the class of an error and the sentences of its text that say what happened."""
     text = ".".join(_key_lines(error))
-    if inner := re.search(r"\): got \w+\(['\"](.*?)(\\n|['\"]\)$)", text):  # Dynamo quotes the operator's own error
+    # Dynamo quotes the operator's own error.
+    if inner := re.search(r"\): got \w+\(['\"](.*?)(\\n|['\"]\)$)", str(error), re.MULTILINE):
         text = inner[1]
     elif text.startswith("The following operation failed"):  # TorchScript puts it last
         text = str(error).strip().splitlines()[-1].partition("Error: ")[2] or text

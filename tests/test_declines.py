@@ -531,6 +531,17 @@ ROWS = [
     Row("fixed-window", "returns something other than tensors", X, "return torch.arange((x > 0).sum().item()), None"),
 
     # ragged
+    Row("inline-call", "returns from inside a loop", FIXED, """
+        def positive(self, x):
+            for row in x[:1]:
+                if row.sum() > 0:
+                    return row
+            return None
+
+        def forward(self, x):
+            found = self.positive(x)
+            return x if found is None else -x
+    """),
     Row("inline-call", "is not known in the caller's file", X, """
         import other_library
         return other_library.padded_with_own_fill(x.split(2))

@@ -88,6 +88,20 @@ HABITS = {
             return x.sum(0)
         """,
     ),
+    "mask_that_is_none_if_it_hides_nothing": (
+        "inline-call",
+        """
+        def mask_for(self, x):
+            hidden = x[:, :1] < 0
+            if not hidden.any():
+                return None
+            return hidden
+
+        def forward(self, x):
+            mask = self.mask_for(x)
+            return x if mask is None else x.masked_fill(mask, 3)
+        """,
+    ),
     "slice_that_decomposing_loses": (
         "slice-to-gather",
         """
@@ -109,3 +123,9 @@ def test_habit_is_repaired(load, pattern, source):
     program = autofix.report(fixed).exported_program.module()
     for x in (torch.arange(28.0).view(7, 4), -torch.ones(2, 4)):
         torch.testing.assert_close(program(x), job["mod"](x))
+
+
+def test_onnx_gets_the_small_results_of_sigmoid(load):
+    job = job_for(load, "def forward(self, x):\n    return (x - 30).sigmoid()", "torch.randn(5, 4)")
+    report = autofix.report(autofix.repair(**job, target="onnx", examples=8))
+    assert [fix.summary for fix in report.fixes] == ["`sigmoid` is spelled out under export"]

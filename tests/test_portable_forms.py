@@ -14,6 +14,8 @@ from autofix.patterns.backends import runtime_pointwise as pointwise
 from autofix.patterns.backends import runtime_spectra as spectra
 
 EDGES = torch.tensor([0.0, -0.0, 1.0, -1.0, 2.0, torch.inf, -torch.inf, torch.nan, 1e30, 1e-30])
+ATTENTION = torch.nn.MultiheadAttention(6, 2).eval()
+torch.nn.init.constant_(ATTENTION.out_proj.bias, 0.5)
 
 
 def ids(x):
@@ -56,6 +58,7 @@ ON_ANY_VALUES = {
     "unique_consecutive": lambda x: (order._unique_consecutive(x, True, True), order._unique_consecutive(ids(x)[:0])),
     "bincount": lambda x: (order._bincount(ids(x[0]), x[0], 2), order._bincount(ids(x[0, :0]), minlength=3)),
     "hypot": lambda x: pointwise._hypot(x, x.flip(1)),
+    "sigmoid": lambda x: pointwise._sigmoid(x * 20),
     "signs": lambda x: [pointwise._copysign(x, each) for each in (x.flip(1).nan_to_num(), -2, torch.tensor(-0.0))],
     "fmax": lambda x: [pointwise._extreme_number(kind, x, x.flip(1)) for kind in (torch.fmax, torch.fmin)],
     "lgamma": lambda x: (pointwise._lgamma(x), pointwise._lgamma(ids(x))),
@@ -106,6 +109,10 @@ ON_PLAIN_VALUES = {
         ),
         layers._grouped_deconv(F.conv_transpose1d, x, kernels(len(x), 2, 3), groups=len(x)),
     ),
+    "attention": lambda x: [
+        layers._attend(ATTENTION, x[:, None], *[picture(x)[0, :3, :1]] * 2, key_padding_mask=mask, need_weights=False)
+        for mask in (torch.tensor([[True] * 3]), torch.tensor([[False, True, False]]), torch.full((1, 3), -torch.inf))
+    ],
     "divisor": lambda x: layers._average_pool(F.avg_pool2d, picture(x), (2, 3), 2, 1, divisor_override=2),
     "cross_entropy": lambda x: [
         layers._cross_entropy(x, ids(x[:, 0]), kernels(6) + 2, 2, reduction, 0.2)

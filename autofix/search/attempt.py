@@ -14,6 +14,7 @@ from autofix.diagnose.early_stop import is_merely_tiny
 from autofix.diagnose.export import Program, as_it_is, export
 from autofix.diagnose.frozen import formatted_sizes, frozen_tests
 from autofix.diagnose.handlers import dropped_handlers
+from autofix.diagnose.inexact import inexact_operators
 from autofix.diagnose.obstacle import Kind, Obstacle, StaleCode
 from autofix.diagnose.replay import failing_node
 from autofix.diagnose.strides import writes_by_strides
@@ -288,7 +289,9 @@ class Examiner:
         return next(filter(None, (verifier.check("eager", runner, sample) for sample in samples)), None)
 
     def _explain(self, attempt: Attempt, program: Program, failure: Failure) -> list[Obstacle]:
-        found = []
+        found, inexact = [], []
+        if failure.stage == f"{program.target.name} model":
+            inexact = list(inexact_operators(program, attempt.patches, failure.error is not None))
         if failure.error is not None and not isinstance(failure.error, TimeoutError):
             found.append(failing_node(program, failure.sample.to(self._job.home), attempt.patches, failure.error))
         if not found or found[0].cause not in (Cause.OPERATOR_GUARD, Cause.SIZE_GUARD):
@@ -297,7 +300,7 @@ class Examiner:
             # A caught error leaves the wrong side in the program, which then miscomputes far more often than it raises.
             swallowed = program.guards.swallowed()[:1]
             found = [*swallowed, *found] if failure.error is None else [*found, *swallowed]
-        return found
+        return [*inexact, *found]
 
     def blame(self, attempt: Attempt, failure: Failure) -> Fix | None:
         """The first fix after which the input fails; failing that, the last whose code it reaches."""

@@ -113,6 +113,10 @@ class Target:
         """What the back end is known not to take in this node."""
         return LOOP if LOOP in self.lacks and operator_of(node) in LOOP_OPERATORS else None
 
+    def difference(self, node: torch.fx.Node, raises: bool) -> str | None:
+        """Return how the back end is known to raise, or else to miscompute, at this node on some values."""
+        return None
+
     def screen(self, lowered: ExportedProgram) -> None:
         for node in all_nodes(lowered):
             if reason := self.objection(node):

@@ -45,6 +45,15 @@ class Onnx(Target):
         is_unknown = name in ("searchsorted", "nonzero_static", "map_impl")
         return f"`{name}`" if is_unknown or node.kwargs.get("stable") or node.kwargs.get("output_size") else None
 
+    def difference(self, node: torch.fx.Node, raises: bool) -> str | None:
+        name = operator_of(node)
+        if raises:
+            is_division = name in ("floor_divide", "remainder") and isinstance(node.args[1], torch.fx.Node)
+            return "ONNX Runtime refuses an integer divisor of zero even for an empty tensor" if is_division else None
+        if name == "scaled_dot_product_attention" and node.args[3:4] not in ((), (None,)):
+            return "in ONNX, attention gives NaN for a row that has nothing to attend to"
+        return "ONNX Runtime's `sigmoid` loses the digits of small results" if name == "sigmoid" else None
+
     def load(self, exported: ExportedProgram, lowered: ExportedProgram) -> Deployed:
         return self.converted(
             lambda: torch.onnx.export(exported, verbose=False, **tensor_names(exported)), exported, lowered

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from autofix.analysis.names import argument
-from autofix.patterns.backends import runtime
+from autofix.patterns.backends import runtime, runtime_layers
 from autofix.patterns.branches import runtime as branches
 from autofix.patterns.branches.predicates import Predicates
 from autofix.patterns.ragged.resolver import Resolver
@@ -35,7 +35,8 @@ class PortableOperands(Pattern):
     front through `narrow`, and a number assigned through a mask uses `masked_fill_`. The source of a `copy_` is
     expanded to its shape. Python floats on their way to an integer or a comparison are computed as float64 tensors,
     where ONNX would use float32. `atan2`, and `//` and `%` by a fraction, are spelled out, since ONNX gives them
-    another meaning.
+    another meaning. An integer divisor of zero becomes 1, for when there is nothing to divide. A row that is all
+    padding in `nn.MultiheadAttention` gets torch's result, and not NaN.
 
     Why it is right: each form denotes the same value, with the same dtype.
     """
@@ -102,13 +103,24 @@ class PortableOperands(Pattern):
                 code = f"{site.atom(owner)}.masked_fill_({flags}, {site.code(value)})"
                 edit = site.edit("the assignment through a mask becomes `masked_fill_`")
                 yield edit.replace_statements(site.statement, site.statement, code)
-        for form in (_divisor, _index, _predicate, _rounded_float, _compared_float, _exact_operator, _copied):
+        for form in (
+            _divisor,
+            _index,
+            _predicate,
+            _rounded_float,
+            _compared_float,
+            _exact_operator,
+            _copied,
+            _zero_divisor,
+            _padded_rows,
+        ):
             # All of the function's, since each iteration costs a build.
             nodes = sorted(
                 [*site.everywhere(ast.expr), *site.everywhere(ast.AugAssign)], key=lambda n: len(ast.dump(n))
             )
             found = {node: change for node in nodes if (change := form(site, node))}
-            if blocked := [node for node in found if node in (site.statement, *site.header(site.statement))]:
+            blocked = [node for node in found if node in (site.statement, *site.header(site.statement))]
+            if blocked := blocked or [*found] * (form is _zero_divisor):  # a node of a loop's body has the loop's line
                 edit = site.edit(f"`{ast.unparse(found[blocked[0]][0])}` is given in a form that the back end takes")
                 for operand, code in found.values():
                     edit.replace(operand, code)
@@ -234,3 +246,24 @@ def _copied(site: Site, node: Any) -> tuple[ast.expr, str] | None:
     if not call or len(call.args) < 2:
         return None
     return node, f"{site.helper(runtime._copy)}({', '.join(map(site.code, call.args[:2]))})"
+
+
+def _zero_divisor(site: Site, node: Any) -> tuple[ast.expr, str] | None:
+    """torch raises if it divides any integer by zero, so another divisor in its place changes no result."""
+    is_division = isinstance(node, ast.BinOp) and isinstance(node.op, ast.FloorDiv | ast.Mod)
+    if not is_division or site.obstacle.operator not in _DIVISIONS or not isinstance(node.right, ast.Name):
+        return None
+    is_whole = site.facts.is_tensor(node.right) and site.facts.is_integral(node)
+    return (node.right, f"({node.right.id} + ({node.right.id} == 0))") if is_whole else None
+
+
+def _padded_rows(site: Site, node: Any) -> tuple[ast.expr, str] | None:
+    if not isinstance(node, ast.Call) or not site.facts.is_a(node.func, torch.nn.MultiheadAttention) or not node.args:
+        return None
+    if "attention" not in site.obstacle.operator or not argument(node, 99, "key_padding_mask"):
+        return None
+    first = {
+        node.func: site.helper(runtime_layers._attend),
+        node.args[0]: f"{site.code(node.func)}, {site.code(node.args[0])}",
+    }
+    return node, site.code(node, first)

@@ -98,3 +98,16 @@ def _index_reduce(input, dim, index, source, reduce, *, include_self=True):
 def _in_place(function, input, *args, **kwargs):
     """Write the result of `function(input, ...)` into `input`."""
     return input.copy_(function(input.clone(), *args, **kwargs))
+
+
+def _attend(attention, query, *args, key_padding_mask, **kwargs):
+    """Call an `nn.MultiheadAttention`. Under export, a row that is all padding gets the bias alone, as in torch."""
+    if not torch.compiler.is_exporting() or key_padding_mask is None:
+        return attention(query, *args, key_padding_mask=key_padding_mask, **kwargs)
+    is_padding = key_padding_mask if key_padding_mask.dtype == torch.bool else key_padding_mask == -torch.inf
+    is_empty = is_padding.all(-1, keepdim=True)
+    mask = is_padding & ~is_empty if is_padding is key_padding_mask else key_padding_mask.masked_fill(is_empty, 0)
+    output, weights = attention(query, *args, key_padding_mask=mask, **kwargs)
+    is_empty = (is_empty[..., None] if attention.batch_first else is_empty).to(output.dtype)
+    bias = 0 if attention.out_proj.bias is None else attention.out_proj.bias
+    return output * (1 - is_empty) + bias * is_empty, weights

@@ -57,3 +57,8 @@ def _digamma(input):
     value = z.log() - 0.5 / z - series - 1 / y - sum([1 / (y + step) for step in range(1, 8)])
     mirrored = (value - pi * (turn + pi / 2).sin() / turn.sin()).masked_fill(turn == 0, torch.nan)
     return torch.where(x >= 0, value, mirrored).to(torch.result_type(input, 1.0))
+
+
+def _sigmoid(input):
+    """Return `torch.sigmoid`; under export from `exp`, which keeps small results precise."""
+    return 1 / (1 + (-input).exp()) if torch.compiler.is_exporting() else torch.sigmoid(input)

@@ -122,6 +122,7 @@ ROWS = (
     Row((functional.cross_entropy,), layers._cross_entropy, _given(99, "label_smoothing")),
     Row((torch.scatter_reduce, torch.Tensor.scatter_reduce_), layers._scatter_reduce),
     Row((torch.index_reduce, torch.Tensor.index_reduce_), layers._index_reduce),
+    Row((torch.sigmoid, special.expit), pointwise._sigmoid, lambda site, call: site.obstacle.operator == "sigmoid"),
     Row((torch.hypot,), pointwise._hypot),
     Row((torch.signbit,), pointwise._signbit),
     Row((torch.copysign,), pointwise._copysign),

@@ -81,7 +81,7 @@ class BranchToCond(Pattern):
         if (branch := blocked_branch(site)) is None:
             return
         summary = "`{test}` picks its branch through torch.cond"
-        is_size_test = not site.facts.is_tensor(branch.test) or site.operation(branch.test, "any")
+        is_size_test = not site.facts.is_tensor(branch.test) or site.operation(branch.test, "any", "all")
         for takes_rest, hides_sizes in itertools.product(ways_to_end(site, branch), (False, True)):
             if is_size_test or not hides_sizes:
                 yield lower_branch(site, branch, Style(runtime._cond, summary, takes_rest, hides_sizes))

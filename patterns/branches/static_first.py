@@ -1,18 +1,19 @@
 from __future__ import annotations
 
 import ast
+import inspect
 from collections.abc import Iterator
 
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Example, Pattern
+from autofix.rewrite.pattern import Cause, Example, Pattern
 from autofix.rewrite.site import Site
 
 
 class StaticFirst(Pattern):
     """In `a and b`, an operand that export knows moves ahead of one that it does not, and often settles the test.
 
-    Only operands that can neither raise nor have an effect move: names, attributes of `self`, and their comparisons.
-    Where the expression's value is kept, its last operand stays last, so its type does not change.
+    Only operands that can neither raise nor have an effect move: names, attributes of `self` or of a module, and their
+    comparisons. Where the expression's value is kept, its last operand stays last, so its type does not change.
 
     Why it is right: the operands that move have no effect and cannot raise, so their order does not change the outcome.
     """
@@ -52,6 +53,8 @@ class StaticFirst(Pattern):
             is_test = getattr(site.parents[chain], "test", None) is chain
             candidates = chain.values if is_test else chain.values[:-1]
             first_dynamic = next((value for value in chain.values if not site.facts.is_static(value)), None)
+            if is_test and site.is_innermost and site.obstacle.cause is Cause.NEEDS_BOOL:
+                first_dynamic = first_dynamic or chain.values[0]  # no input has changed it, yet export does not know it
             later = candidates[candidates.index(first_dynamic) + 1 :] if first_dynamic in candidates else []
             movable = [value for value in later if _is_inert(site, value) and site.facts.is_static(value)]
             if first_dynamic is None or not movable:
@@ -70,7 +73,8 @@ def _is_inert(site: Site, node: ast.expr) -> bool:
         case ast.Name() | ast.Constant():
             return True
         case ast.Attribute(owner):
-            return _is_inert(site, owner) and ast.unparse(owner).split(".")[0] == "self"
+            is_setting = inspect.ismodule(module := site.resolve(owner)) and hasattr(module, node.attr)
+            return is_setting or (_is_inert(site, owner) and ast.unparse(owner).split(".")[0] == "self")
         case ast.UnaryOp(ast.Not(), operand):
             return _is_inert(site, operand)
         case ast.Compare(left, [operator], [right]):

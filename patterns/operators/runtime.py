@@ -281,3 +281,11 @@ def _pooled(layer, input):
         if type(layer) is getattr(nn, f"Adaptive{kind}Pool{rank}d"):
             return _adaptive_pool(f"adaptive_{kind.lower()}_pool{rank}d", input, layer.output_size)
     return layer(input)
+
+
+def _at_once(compute):
+    """Return `compute()`, on real tensors even while export traces."""
+    if not torch.compiler.is_exporting() or torch.compiler.is_dynamo_compiling():
+        return compute()
+    with torch.utils._python_dispatch._disable_current_modes():
+        return compute()

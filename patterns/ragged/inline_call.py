@@ -3,15 +3,18 @@ from __future__ import annotations
 import ast
 import inspect
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
 
 from autofix.analysis.effects import effects_of
-from autofix.analysis.liveness import jumps
+from autofix.analysis.liveness import always_leaves, jumps
 from autofix.analysis.names import bound, own_nodes, parameters, read
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site, atom
-from autofix.rewrite.toolkit import Value, frame_of, function_of, lines
+from autofix.rewrite.toolkit import Value, block, frame_of, function_of, lines
 
 
 class InlineCall(Pattern):
@@ -20,7 +23,8 @@ class InlineCall(Pattern):
     The list's producer and consumer then stand in one function, where the other ragged patterns see both. The helper
     must end in its only `return`, and one from another file may use only torch and names that mean the same in both.
     It stays in place for its other callers. A local function that shares variables with the loop or branch that calls
-    it is written out too, so that these can be carried.
+    it is written out too, so that these can be carried. So is a helper that returns None for some inputs, such as
+    for a mask that hides nothing: the rest of its caller then goes into both branches.
 
     Why it is right: the body runs at the same point, with its parameters bound to the same arguments under fresh names.
     """
@@ -64,7 +68,7 @@ class InlineCall(Pattern):
         blocked = set(bound(site.statement))
         for call in (node for node in own_nodes(site.function.body) if isinstance(node, ast.Call)):
             operands = [*call.args, *(keyword.value for keyword in call.keywords)]
-            returns = _is_ragged(site, call) and site.frame.within(call)
+            returns = (_is_ragged(site, call) or _is_optional(site, call)) and site.frame.within(call)
             takes = any(
                 _is_ragged(site, each) and (site.frame.within(call) or blocked & set(read(each))) for each in operands
             )
@@ -95,6 +99,34 @@ def _shares_state(site: Site, callee: ast.FunctionDef) -> bool:
     """Whether it changes what is around it, or reads what the blocked statement changes."""
     effects = effects_of(callee.body, site.facts, set())
     return bool(_shared_names(callee) or effects.grown or effects.other or {*read(callee)} & {*bound(site.statement)})
+
+
+def _is_optional(site: Site, call: ast.Call) -> bool:
+    """Tell whether the call gives a tensor on some inputs and None on others, which no branch operator can merge."""
+    kinds = {value.type for value in site.facts.values(call)}
+    return type(None) in kinds and any(issubclass(kind, torch.Tensor) for kind in kinds)
+
+
+def _assigning(home: Site, body: Sequence[ast.stmt], name: str, renamed: Mapping[Any, str]) -> str:
+    """Return the statements with each `return` as an assignment, and with what it skipped in the other branch."""
+    place = next((place for place, each in enumerate(body) if jumps(each, ast.Return)), None)
+    if place is None:
+        return lines(home.block(body, renamed), "" if always_leaves(body) else f"{name} = None")
+    before, leaving, rest = home.block(body[:place], renamed), body[place], body[place + 1 :]
+    if isinstance(leaving, ast.Return):
+        return lines(before, f"{name} = {home.code(leaving.value, renamed) if leaving.value else None}")
+    going_on = [
+        side for side in (getattr(leaving, "body", []), getattr(leaving, "orelse", [])) if not always_leaves(side)
+    ]
+    if not isinstance(leaving, ast.If) or any(jumps(side, ast.Return) for side in going_on):
+        raise Decline("the helper returns from inside a loop or a nested test")
+    codes = [
+        lines(home.block(side, renamed), _assigning(home, rest, name, renamed))
+        if side in going_on
+        else _assigning(home, side, name, renamed)
+        for side in (leaving.body, leaving.orelse)
+    ]
+    return lines(before, block(f"if {home.code(leaving.test, renamed)}", codes[0]), block("else", codes[1]))
 
 
 def _is_ragged(site: Site, node: ast.expr) -> bool:
@@ -147,7 +179,8 @@ def inlined_call(site: Site, call: ast.Call, callee: ast.FunctionDef) -> Edit:
         raise Decline(f"`{callee.name}` has a decorator or takes any number of arguments")
     is_procedure = isinstance(statement, ast.Expr) and statement.value is call and not jumps(callee.body, ast.Return)
     result = last.value if isinstance(last, ast.Return) and not jumps(callee.body[:-1], ast.Return) else None
-    if result is None and not is_procedure:
+    is_choice = result is None and _is_optional(site, call)
+    if result is None and not is_procedure and not is_choice:
         raise Decline(f"`{callee.name}` does not end in its only return")
     if not site.runs_once(call):
         raise Decline(f"`{callee.name}` is called under a condition or in a comprehension")
@@ -189,7 +222,10 @@ def inlined_call(site: Site, call: ast.Call, callee: ast.FunctionDef) -> Edit:
     renamed = {node: names[node.id] for node in ast.walk(callee) if isinstance(node, ast.Name) and node.id in names}
     body = callee.body[1 if ast.get_docstring(callee) else 0 : -1 if result else None]
     body = list(itertools.dropwhile(declarations.__contains__, body))
-    edit, code = site.edit(f"`{callee.name}` is written out at its call"), lines(*setup, home.block(body, renamed))
+    edit, chosen = site.edit(f"`{callee.name}` is written out at its call"), site.fresh("result")
+    code = lines(*setup, _assigning(home, body, chosen, renamed) if is_choice else home.block(body, renamed))
+    if is_choice:
+        return edit.insert_before(statement, code).replace(call, chosen)
     if is_nested and len(site.reads_of(callee.name)) == 1:
         edit.remove(callee)
     if result is None:

@@ -3,7 +3,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from autofix.analysis.names import argument
+from autofix.analysis.names import argument, bound, parameters
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import LAST_RESORT, Decline, Example, Kind, Pattern
@@ -14,7 +14,7 @@ class FixedCount(Pattern):
     """`bincount(ids, minlength=n)` whose ids stay below `n` gets the fixed length `n` under export.
 
     Export otherwise takes the length for data-dependent, and cannot turn the counts into a list. That no id reaches
-    `n` is listed as an assumption, and checked at run time.
+    `n` is checked at run time, and listed as an assumption unless the ids are places along an axis of at most `n`.
 
     Why it is right: for ids below `n` the counts are the same, and the program checks that they are.
     """
@@ -60,8 +60,36 @@ class FixedCount(Pattern):
             ):
                 raise Decline(f"`{ast.unparse(call.args[0])}` can reach `{ast.unparse(least)}`")
             edit = site.edit(f"`{ast.unparse(node)}` gets a fixed length")
-            edit.assumptions.append(
-                f"`{ast.unparse(call.args[0])}` stays below `{ast.unparse(least)}`; "
-                "the program raises otherwise (excluded no input)"
-            )
+            if not _are_places(site, call.args[0], min(value.plain for value in site.facts.values(least))):
+                edit.assumptions.append(
+                    f"`{ast.unparse(call.args[0])}` stays below `{ast.unparse(least)}`; "
+                    "the program raises otherwise (excluded no input)"
+                )
             yield edit.replace(node, f"{site.helper(runtime._counts)}({site.code(call.args[0])}, {site.code(least)})")
+
+
+def _are_places(site: Site, ids: ast.expr, limit: int) -> bool:
+    """Tell whether the ids come from `argmax`, `topk` or their kin, along a fixed axis that is no longer than that."""
+    if reshaped := site.operation(ids, "flatten", "view", "reshape", "squeeze", "long"):
+        return _are_places(site, reshaped.args[0], limit)
+    if isinstance(ids, ast.Name):
+        binding = [each for each in site.everywhere(ast.stmt) if ids.id in bound(each) and each is not site.function]
+        if len(binding) != 1 or ids.id in parameters(site.function) or site.is_written_later(ids):
+            return False
+        match binding[0]:
+            case ast.Assign([ast.Tuple([_, ast.Name(name)])], value) if name == ids.id:
+                return _are_places(site, ast.Attribute(value, "indices"), limit)
+            case ast.Assign([ast.Name()], value):
+                return _are_places(site, value, limit)
+        return False
+    is_second = isinstance(ids, ast.Attribute) and ids.attr == "indices"
+    names = ("max", "min", "topk") if is_second else ("argmax", "argmin")
+    call = site.operation(ids.value if is_second else ids, *names)  # type: ignore[attr-defined]
+    if call is None:
+        return False
+    is_topk = ast.unparse(call.func) == "topk"
+    given = argument(call, 1 + is_topk, "dim")
+    axis = site.facts.constant(given) if given else -1 if is_topk else None
+    if axis is None or site.facts.length_varies(call.args[0], axis):
+        return False
+    return site.facts.always(call.args[0], lambda value: value.shape and value.shape[axis] <= limit)

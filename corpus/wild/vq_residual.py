@@ -1,0 +1,23 @@
+"""Residual vector quantisation from vector-quantize-pytorch."""
+
+import random
+
+import torch
+from torch.export import Dim
+from vector_quantize_pytorch import ResidualVQ
+
+
+def make(batch, length):
+    return (torch.randn(batch, length, 8),)
+
+
+def build():
+    torch.manual_seed(0)
+    mod = ResidualVQ(dim=8, num_quantizers=2, codebook_size=16)
+    batch = Dim("batch", min=1, max=4)
+    length = Dim("length", min=2, max=32)
+    return {"mod": mod.eval(), "args": make(3, 7), "kwargs": {}, "dynamic_shapes": ({0: batch, 1: length},)}
+
+
+def draw(rng: random.Random):
+    return make(rng.randint(1, 4), rng.randint(2, 32)), {}

@@ -1,0 +1,99 @@
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+import torch
+
+from autofix.analysis.names import assigned_values, bound, parameters
+from autofix.analysis.purity import first_effect
+from autofix.patterns.operators import runtime
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Example, Kind, Pattern
+from autofix.rewrite.site import Site
+
+
+class ConstantTensors(Pattern):
+    """Numbers that come from a tensor of constants, as in `torch.arange(x.dim()).tolist()`, are computed at once.
+
+    Export would otherwise take them for data, although no input or weight goes into them.
+
+    Why it is right: the same expression runs, on real tensors. It holds only constants, and calls without an effect.
+    """
+
+    name = "constant-tensors"
+    rank = 110
+    kinds = (Kind.DATA, Kind.TRACE)
+    examples = (
+        Example(
+            """
+            def forward(self, x):
+                axes = torch.arange(1, x.dim())
+                return x.sum(axes.tolist())
+            """,
+            "torch.randn(5, 4, 3)",
+            "({0: n},)",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                return x.sum((self.linear.bias > 9).long()[:1].tolist())
+            """,
+            "torch.randn(5, 4, 3)",
+            matches=False,
+        ),
+    )
+    after = """
+        def forward(self, x):
+            axes = torch.arange(1, x.dim())
+            return x.sum(_at_once(lambda: torch.arange(1, x.dim()).tolist()))
+        """
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        new: dict[ast.AST, str] = {}
+        for call in site.everywhere(ast.Call):
+            reads = site.operation(call, "tolist", "item") or (call if site.calls(call, int, float, bool) else None)
+            is_new = not any(isinstance(each, ast.Lambda) for each in site.ancestors(call))
+            if (
+                is_new
+                and reads
+                and reads.args
+                and site.facts.is_tensor(reads.args[0])
+                and (code := _closed(site, call))
+            ):
+                new[call] = f"{site.helper(runtime._at_once)}(lambda: {code})"
+        if new:
+            yield site.edit(f"`{ast.unparse(next(iter(new)))}` is computed while export traces").replace_all(new)
+
+
+def _closed(site: Site, node: ast.expr) -> str | None:
+    """Return the expression with its tensor variables written out, if only constants go into it."""
+    facts, written_out = site.facts, dict[ast.AST, str]()
+
+    def is_constant(part: ast.AST) -> bool:
+        if isinstance(part, ast.Name) and facts.is_tensor(part):
+            code = (value := _only_value(site, part)) and _closed(site, value)
+            written_out[part] = f"({code})" if isinstance(value, ast.BinOp | ast.Compare | ast.UnaryOp) else code or ""
+            return bool(code)
+        if isinstance(part, ast.Attribute) and facts.is_tensor(part):
+            return False
+        if facts.is_a(part, int | float | torch.Size | torch.dtype | torch.device) and part is not node:
+            return facts.is_static(part)
+        if isinstance(part, ast.Name):
+            return part.id not in site.local_names and not any(value.length for value in facts.values(part))
+        return all(map(is_constant, ast.iter_child_nodes(part)))
+
+    is_pure = first_effect(node, facts.resolve, lambda _: False) is None
+    return site.code(node, written_out) if is_pure and is_constant(node) else None
+
+
+def _only_value(site: Site, variable: ast.Name) -> ast.expr | None:
+    """Return what the variable is given, if neither it nor anything that this reads ever changes."""
+    stores = [node.id for node in site.everywhere(ast.Name) if not isinstance(node.ctx, ast.Load)]
+    stores += parameters(site.function)
+    plain = [each for each in site.function.body if isinstance(each, ast.Assign) and bound(each) == [variable.id]]
+    if len(plain) != 1 or ast.unparse(plain[0].targets[0]) != variable.id:
+        return None
+    (value,) = assigned_values(plain, variable.id)
+    names = {variable.id, *(node.id for node in ast.walk(value) if isinstance(node, ast.Name))}
+    return None if any(stores.count(name) > 1 for name in names) or site.is_written_later(value) else value
