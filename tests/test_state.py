@@ -99,6 +99,15 @@ def test_state_outside_the_module_is_refused_by_name(load, case):
         autofix.repair(**job_with_global(load, *case), examples=12)
 
 
+def test_global_that_only_later_calls_write_is_refused(load):
+    code = "if hasattr(self, 'last'):\n        kept.append(1)\n"
+    job = job_with_global(
+        load, "kept = []", code + "    self.last = x = x * (len(kept) < 10**6) + getattr(self, 'last', 0)"
+    )
+    with pytest.raises(autofix.RepairError, match="`kept` holds more of it, outside the module"):
+        autofix.repair(**job, examples=12, state="explicit")
+
+
 def test_global_cache_and_log_are_no_state(load):
     job = job_with_global(load, "table, log = {}, []", "log.append(1); x = x + table.setdefault(4, torch.arange(4))")
     assert autofix.report(autofix.repair(**job, examples=12)).verdict == "unchanged"

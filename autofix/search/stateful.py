@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -86,8 +84,8 @@ def _is_in_buffers(suite: Suite, state: State) -> bool:
 
 class StatefulRepair:
     def __init__(self, job: Job, suite: Suite, prepare: Prepare, search: Search) -> None:
-        self._prepare = prepare
-        self._job, self._suite, self._search, self._is_inside = job, suite, search, job.state == "inside"
+        self._job, self._suite, self._prepare, self._search = job, suite, prepare, search
+        self._is_inside = job.state == "inside"
         self._sequences, self._example = Sequences(job, suite), suite.reference.example.to(job.home)
         model = suite.reference.pristine
         if "forward" in vars(model):
@@ -112,6 +110,8 @@ class StatefulRepair:
                     layout.options[option] = True
                     result = self._with_layout(layout, survey)
                 results.append(result)
+                if result.state.is_out_of_reach:
+                    raise CannotPass(result.state.names[0], "holds more of it, outside the module")
                 if more := [name for name in result.state.names if name not in survey.held]:
                     return self.run(replace(state, names=[*state.names, *more]))
                 if result.module is not None:
@@ -136,7 +136,7 @@ class StatefulRepair:
             args=example.args,
             kwargs={**example.kwargs, "state": later},
             dynamic_shapes=spec if suite.spec or layout.dims else None,
-            inputs=functools.partial(_reached, self._reached_inputs(copy_module(twin), initial)),
+            inputs=iter(self._reached_inputs(copy_module(twin), initial)),
             max_sizes={name: n for name, n in (job.max_sizes or {}).items() if name not in layout.paths} or None,
             outputs=None,
             state="reset",
@@ -251,10 +251,6 @@ def _by_name(model: nn.Module, example: Sample, spec: Any) -> dict[str, Any]:
     """Return the spec as a dict, in which one more input can be named."""
     spec = spec or map_specs(model, example.args, example.kwargs, None, lambda leaf, entry: None)
     return spec if isinstance(spec, dict) else dict(zip(bound_arguments(model, example.args, example.kwargs), spec))
-
-
-def _reached(inputs: Sequence[Any], rng: random.Random) -> Any:
-    return rng.choice(inputs)
 
 
 def _trimmed(function: Any) -> Callable[..., Any]:

@@ -80,12 +80,9 @@ def _as_list(whole, join, dim, most=None):
         @classmethod
         def __torch_function__(cls, function, types, args=(), kwargs=None):
             axis = [*args[1:], *(kwargs or {}).values(), 0][0]
-            is_joined = (
-                function is getattr(torch, join)
-                and axis == dim
-                and (args[0] is items or (most and [*args[0]] == [item]))
-            )
-            return items.whole.clone() if is_joined else NotImplemented
+            if function is not getattr(torch, join) or axis != dim:
+                return NotImplemented
+            return items.whole.clone() if args[0] is items or (most and [*args[0]] == [item]) else NotImplemented
 
     def append(new):
         items.whole = torch.cat([items.whole, getattr(torch, join)([new], dim)], dim)

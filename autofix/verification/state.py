@@ -75,12 +75,13 @@ def find_state(job: Job, suite: Suite, patches: PatchSet) -> State:
         return State(outside, Obstacle(Kind.STATE, message, write_of(outside[0], suite, patches)), is_out_of_reach=True)
     unseen_reads, unseen_writes = unreached_uses(suite, patches)
     if not reference.run.has_written and not unseen_writes:
-        return State(opaque + outside)
+        return State(opaque + outside, is_out_of_reach=bool(opaque + outside))
     progress.stage("comparing sequences of calls")
     names, written = _state_names(job, suite, sequences, unseen_reads, unseen_writes)
     settled = [name for name in written if name not in names] if names else []
     flags = settled if settled and _matter(job, suite, settled) else []
-    return State(outside + names, None, [name for name in flags if _matter(job, suite, [name])] or flags)
+    flags = [name for name in flags if _matter(job, suite, [name])] or flags
+    return State(outside + names, None, flags, bool(outside))
 
 
 def check_state(job: Job, suite: Suite, patches: PatchSet, build: Callable[[], Any], program: Program | None) -> State:
