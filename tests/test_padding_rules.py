@@ -122,6 +122,12 @@ def test_bound(load, body, bound):
         assert true <= eval(derived) == eval(bound), derived
 
 
+def test_bound_that_does_not_rise_with_its_size_holds_at_every_size(load):
+    generator, lowered, _ = generator_for(model_job(load, ["return x.new_ones(-x.shape[2] % 4 + 2)"]))
+    size = lowered.graph.output_node().args[0][0].meta["val"].shape[0].node.expr
+    assert generator.bounds.at_maxima(size, generator.maxima()) == 5  # and 2 at the largest length
+
+
 def test_bounded_loops_scan_and_a_write_to_an_input(load):
     body = """
         start = torch.zeros((), dtype=torch.long), x.clone()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -81,7 +81,14 @@ class Bounds:
         ranges = {symbol: self._declared.get(symbol) for symbol in bound.free_symbols}
         if bound.is_infinite or any(each is None or each.upper > 2**40 for each in ranges.values()):
             return None
-        return int(upper_end(bound, {symbol: (0, each.upper) for symbol, each in ranges.items() if each}))
+        return int(upper_end(bound, {symbol: (0, each.upper) for symbol, each in ranges.items() if each is not None}))
+
+    def at_maxima(self, bound: sympy.Expr, maxima: Collection[sympy.Symbol]) -> sympy.Expr:
+        """Return a bound without these input sizes. It need not be largest where they are, as `-n % 8` is not."""
+        terms = sympy.Add.make_args(bound)
+        known = [term for term in terms if term.free_symbols and term.free_symbols <= {*maxima}]
+        most = self.declared_most(sympy.Add(*known)) if known else None
+        return bound if most is None else sympy.Add(most, *(term for term in terms if term not in known))
 
     def derive(self, graph: GraphModule, inputs: Sequence[Affine]) -> None:
         """Analyse the whole program, and again for as long as later uses bound sizes that had no bound."""
@@ -132,18 +139,26 @@ class Bounds:
         if (given := self._given(node)) is not None:
             return sympy.Integer(given)
         # With a counter as a symbol, the bounds of the sizes that depend on it are in its terms.
-        is_counter = [_is_count(each) and not shape_of(each) for each in node.args[2]]
-        most, before = oo, [Affine(sympy.Dummy(integer=True)) if each else unknown() for each in is_counter]
-        after = self._on_trial(body, before + fixed)
-        for small, large, slack in _comparisons(test.graph.output_node().args[0]):
-            sides = (self._on_trial(test, state + fixed, (large, small)) for state in (start, before, after))
-            first, gap, next_gap = (high + low.times(-ONE) for high, low in sides)
-            closing = (gap + next_gap.times(-ONE)).low
-            if closing.is_number and closing >= 1 and first.high != oo:
-                most = tighter(rounded_down((first.high + slack + closing - 1) / closing), most)
+        symbolic = [
+            Affine(sympy.Dummy(integer=True)) if _is_count(each) and not shape_of(each) else None
+            for each in (*node.args[2], *node.args[3])
+        ]
+        before = [form or unknown() for form in symbolic[: len(start)]]
+        others = [form or own for form, own in zip(symbolic[len(start) :], fixed)]
+        most = oo
+        for given_forms in (fixed, others):
+            after = self._on_trial(body, before + given_forms)
+            for small, large, slack in _comparisons(test.graph.output_node().args[0]):
+                states = start + fixed, before + given_forms, after + given_forms
+                sides = (self._on_trial(test, state, (large, small)) for state in states)
+                first, gap, next_gap = (high + low.times(-ONE) + Affine(sympy.Integer(slack)) for high, low in sides)
+                if (step := _least_step(gap, next_gap)) and first.high != oo:
+                    most = tighter(rounded_down((first.high + step - 1) / step), most)
+            if most != oo:
+                break
         if most == oo:
-            state, others = ([_interval(form) for form in each] for each in (start, fixed))
-            most = oo if (count := trips.most_iterations(test, body, state, others)) is None else sympy.Integer(count)
+            intervals = [[_interval(form) for form in each] for each in (start, fixed)]
+            most = oo if (count := trips.most_iterations(test, body, *intervals)) is None else sympy.Integer(count)
         return most
 
     def _iterated(self, body: GraphModule, carried: Sequence[Node], others: list[Affine], most: Any) -> list[Affine]:
@@ -249,6 +264,9 @@ class Bounds:
         (low, high), (factor, rest) = self.of(size), size.as_coeff_Mul()
         if low == high:
             return Affine(low)
+        read = {symbol: self._numbers.get(symbol) for symbol in filter(is_unbacked, size.free_symbols)}
+        if all(form and not form.terms for form in read.values()):
+            return Affine(size.xreplace({symbol: form.constant for symbol, form in read.items() if form}))
         form = self._numbers.get(size)
         if size.is_Add or (size.is_Mul and factor != 1):
             parts = map(self._number, size.args) if size.is_Add else [self._number(rest).times(factor)]
@@ -344,7 +362,7 @@ class Bounds:
         if name == "mul" and (second.number is not None or first.number is not None):
             return first.times(second.number) if second.number is not None else second.times(first.number)
         if name == "remainder" and at_most(ZERO, second.low):
-            return unknown(0, second.high - (not node.meta["val"].is_floating_point()))
+            return unknown(0, second.high - int(trips.is_whole(node)))
         is_floored = name == "floor_divide" or node.kwargs.get("rounding_mode") == "floor"
         if name in ("div", "floor_divide") and (divisor := second.number) and divisor > 0:
             slack = (1 - divisor) / divisor if divisor.is_integer and not node.meta["val"].is_floating_point() else -1
@@ -417,6 +435,14 @@ class Bounds:
             total = self._total(first)
             return either([form], None if total.has(oo) else total)
         return None
+
+
+def _least_step(gap: Affine, next_gap: Affine) -> sympy.Expr | None:
+    """Return by how much each iteration closes the gap that a loop's test keeps above 0, unless it closes all of it."""
+    closed = (gap + next_gap.times(-ONE)).low
+    if type(closed).__name__ == "Min" and not gap.terms:
+        closed = sympy.Min(*(each for each in closed.args if sympy.expand(each - gap.constant) != 0))
+    return closed if closed.is_number and 1 <= closed < oo else None
 
 
 def _interval(form: Affine) -> trips.Interval:

@@ -6,8 +6,8 @@ import collections
 import inspect
 import operator
 import pickle
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import sympy
@@ -93,8 +93,8 @@ def lowered_for_padding(exported: ExportedProgram, is_static: bool = False) -> E
 class Form:
     """What a program is padded to."""
 
-    maxima: Mapping[Any, Any] = field(default_factory=dict)
-    """Replaces input sizes inside bounds, for where export cannot reason about the tighter ones."""
+    maxima: Sequence[sympy.Symbol] = ()
+    """The input sizes whose declared maxima stand in bounds, for where export cannot reason about tighter ones."""
     static: InputRanges | None = None
     guards: Sequence[sympy.Basic] = ()
     """With `static`: what the input sizes must satisfy beside their ranges."""
@@ -146,14 +146,10 @@ class Generator:
         """Tell whether the program has a loop that only the padding pass can give a fixed count."""
         return any(operator_name(node) in ("while_loop", "each_row") for node in all_nodes(self._program))
 
-    def maxima(self) -> dict[Any, Any]:
-        """The declared maximum of each input size that has one."""
+    def maxima(self) -> list[sympy.Symbol]:
+        """Return the input sizes that have a declared maximum."""
         ranges = self._program.range_constraints.items()
-        return {
-            s: sympy.Integer(r.upper)
-            for s, r in ranges
-            if s.is_Symbol and not torch_private.is_unbacked(s) and r.upper < 2**40
-        }
+        return [s for s, r in ranges if s.is_Symbol and not torch_private.is_unbacked(s) and r.upper < 2**40]
 
     def named(self, bound: sympy.Expr, as_code: bool = False) -> str:
         """A bound in the names of the dimensions, or as code that reads the inputs' shapes."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,10 +38,10 @@ class Sizes:
         bounds: Bounds,
         inputs: dict[sympy.Basic, Any],
         device: torch.device,
-        maxima: Mapping[Any, Any],
+        maxima: Collection[sympy.Symbol],
         static: InputRanges | None = None,
     ) -> None:
-        """`maxima` replaces input sizes inside bounds, for where export cannot reason about the tighter ones.
+        """In bounds, the input sizes in `maxima` give way to their declared maxima.
 
         With `static` the inputs are padded too, and their sizes are to be bound like any other.
         """
@@ -110,7 +110,7 @@ class Sizes:
 
     def loosened(self, bound: sympy.Expr) -> sympy.Expr:
         """Return a bound that export can take for at least 2, as it cannot `n - 1`."""
-        constant, rest = bound.xreplace(self._maxima).as_coeff_Add()
+        constant, rest = self.bounds.at_maxima(bound, self._maxima).as_coeff_Add()
         return rest if rest != 0 and constant < 0 and not self._static else constant + rest
 
     def declared_most(self, size: sympy.Expr) -> int | None:
@@ -124,7 +124,7 @@ class Sizes:
         if bound.has(sympy.oo):
             unbounded = [s for s in size.free_symbols if s in self.bounds.origins and self.bounds.most(s).has(sympy.oo)]
             raise CannotPad(self.bounds.origins[min(unbounded, key=str)] if unbounded else None, UNBOUNDED)
-        bound = sympy.Integer(self._static.most(bound)) if self._static else bound.xreplace(self._maxima)
+        bound = sympy.Integer(self._static.most(bound)) if self._static else self.bounds.at_maxima(bound, self._maxima)
         return max(int(bound), 1) if bound.is_number else self.number(bound)
 
     def places(self, size: sympy.Expr, axis: int = 0, rank: int = 1) -> torch.Tensor:

@@ -7,6 +7,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from torch import nn
 from torch.export import ExportedProgram
@@ -120,11 +121,11 @@ class PaddingStage:
         symbols, limits = set().union(*(size.free_symbols for size in sizes)), []
         for symbol, node in generator.bounds.origins.items():
             if symbol in symbols and (bound := generator.bounds.most(symbol)).is_finite is not False:
-                most = form.static.most(bound) if form.static else generator.named(bound.xreplace(form.maxima))
+                most = _shown(generator, form, bound)
                 limits.append(f"{' / '.join(self._names(node)) or 'a size'}: at most {most}")
         for node, bound in generator.bounds.iterations.items():
             if not bound.is_infinite:
-                most = form.static.most(bound) if form.static else generator.named(bound.xreplace(form.maxima))
+                most = _shown(generator, form, bound)
                 limits.append(f"the loop that gives {' / '.join(self._names(node))}: at most {most} iterations")
         return list(dict.fromkeys(limits))
 
@@ -212,7 +213,7 @@ class PaddingStage:
         for pattern in (each for each in chosen_patterns(job.select, job.ignore) if Kind.PADDING in each.kinds):
             # The generated module is the fallback for whatever stops a patch.
             with contextlib.suppress(Exception if not is_debugging() else Decline, SyntaxError):
-                for edit, maxima in zip(pattern.rewrite(site), ({}, generator.maxima())):
+                for edit, maxima in zip(pattern.rewrite(site), ([], generator.maxima())):
                     patched = attempt.extended(pattern, site, edit)
                     build = self._examiner.builder(patched).build
                     padding = self._verified(build, patched.patches, Form(maxima), self._examiner.written(patched))
@@ -299,3 +300,7 @@ class PaddingStage:
         if message in (UNBOUNDED, ENDLESS) and refusal.node and (names := self._names(refusal.node)):
             message += f"; bound `{names[0]}` with max_sizes={{{names[0]!r}: N}} or --max-size {names[0]}=N"
         return Obstacle(Kind.PADDING, message, self._frames(refusal.node))
+
+
+def _shown(generator: Generator, form: Form, bound: Any) -> Any:
+    return form.static.most(bound) if form.static else generator.named(generator.bounds.at_maxima(bound, form.maxima))

@@ -240,9 +240,11 @@ class Cuts:
         if cut is None and value.level is Level.EACH and is_full:
             axis = indexed_axis(self._site, subscript.parts, subscript.index) % rank
             return f"{buffer}[{':, ' * axis}{index}] = {moved(rows, 0, axis)}"
-        if cut is None or subscript.parts[:2] != [subscript.index, cut]:
+        if cut is None or subscript.parts[0] is not subscript.index:
             return None
-        if value.level is Level.PACKED and is_full and not value.axis:
+        place = indexed_axis(self._site, subscript.parts, cut) % rank
+        rows, buffer = moved(rows, place - 1, 0), moved(buffer, place, 1)
+        if value.level is Level.PACKED and is_full and value.axis == place - 1:
             is_own_length = not cut.lower and cut.upper and self._evaluator.number(cut.upper) == program.lengths
             places = program.places if is_own_length else self._ragged(cut, f"{buffer}.shape[1]")
         elif value.level is Level.SAME and not self._facts.rank(given):

@@ -11,7 +11,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from autofix.analysis.liveness import JUMPS, jumps
-from autofix.analysis.names import bound, loads, own_nodes, read, same
+from autofix.analysis.names import bound, loads, own_nodes, read
 from autofix.patterns.branches.predicates import Predicate, Predicates, all_of, blocked_test
 from autofix.patterns.lists.collected import Collected, growths_of, plan, rewrite_readers, stacked_code, sure_joins
 from autofix.patterns.loops import runtime
@@ -62,7 +62,7 @@ def _indexes_blocked_list(site: Site, loop: ast.For) -> bool:
     for node in own_nodes(loop.body):
         if (
             isinstance(node, ast.Subscript)
-            and same(node.slice, loop.target)
+            and ast.unparse(node.slice) in bound(loop.target)
             and site.facts.is_a(node.value, list | tuple)
         ):
             resolver.resolve(node.value)

@@ -75,7 +75,7 @@ class FixedWindow(Pattern):
             if is_check or isinstance(node, ast.FunctionDef | ast.Lambda):
                 raise Decline("`forward` holds a check, a branch or a loop on tensor values")
         try:
-            yield Rewriter(site, {}).edit()
+            yield Rewriter(site, []).edit()
             site.forget_names()
             yield Rewriter(site, site.traced[1].maxima()).edit()
         except CannotPad as refusal:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection
 from typing import Any
 
 import sympy
@@ -23,8 +23,8 @@ from autofix.rewrite.toolkit import Mask, call_code, is_dynamic, lines, masks_fo
 
 
 class Rewriter:
-    def __init__(self, site: PaddingSite, declared: Mapping[Any, Any]) -> None:
-        """`declared` replaces input sizes inside bounds, for where export cannot reason about the tighter ones."""
+    def __init__(self, site: PaddingSite, declared: Collection[sympy.Symbol]) -> None:
+        """In bounds, the `declared` input sizes give way to their maxima, which leave export less to prove."""
         self._declared = declared
         self._site = site
         self._evaluations, self._generator = site.traced
@@ -118,7 +118,8 @@ class Rewriter:
         return name
 
     def _maximum(self, size: sympy.Expr, true_size: str) -> str:
-        most = self._generator.bounds.most(size).xreplace(self._declared)
+        bounds = self._generator.bounds
+        most = bounds.at_maxima(bounds.most(size), self._declared)
         if most.has(sympy.oo) or not size.is_integer:
             raise Decline(f"no maximum for `{true_size}` follows from the input shapes")
         name = self._site.fresh(f"max_{true_size}")

@@ -3,16 +3,18 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from autofix.analysis.names import own_nodes
+from autofix.analysis.names import argument, own_nodes, read
+from autofix.patterns.padded import runtime as padded
 from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.pieces import inlined, require_independent_rows
 from autofix.patterns.ragged.representation import Chunks, Items, Mapped, Packed
-from autofix.patterns.ragged.resolver import Resolver, consumers
+from autofix.patterns.ragged.resolver import Resolver, axis_of, consumers
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
-from autofix.rewrite.site import Site
+from autofix.rewrite.site import Site, atom
 
 
 class PadSegments(Pattern):
@@ -20,7 +22,8 @@ class PadSegments(Pattern):
 
     The result is as wide as the longest segment, exactly as before, so nothing downstream sees more padding than it
     did. Work done on each segment in between, such as a transpose, moves to the packed tensor if it treats every
-    frame alone. Only torch's own `pad_sequence` matches, under any name.
+    frame alone. It matches torch's own `pad_sequence` under any name, and a `stack` of segments that `F.pad` brings to
+    one length.
 
     Why it is right: the gather reads the same entries that the two calls copy. Work that moves is traced with a
     symbolic length, and each of its operators is known to treat every frame alone. Training mode keeps the segments
@@ -83,6 +86,39 @@ class PadSegments(Pattern):
                 edit = site.edit("split and pad_sequence become one gather")
                 code = f"{site.helper(runtime._pad_segments)}({', '.join(arguments)})"
                 yield in_place_of(site, edit, call, code, items, resolver)
+        for call, items, resolver in consumers(site, torch.stack):
+            if (
+                isinstance(items, Mapped)
+                and axis_of(site, call) == 0
+                and (code := _padded_alike(site, items, resolver))
+            ):
+                edit = site.edit("split, pad and stack become one gather")
+                yield in_place_of(site, edit, call, code, items, resolver)
+
+
+def _padded_alike(site: Site, items: Mapped, resolver: Resolver) -> str:
+    """Return the code for the stack of pieces that are each padded at the end to one length."""
+    call, piece = items.element, ast.unparse(items.target)
+    if items.body or not site.calls(call, torch.nn.functional.pad) or not (rank := site.facts.rank(call)):
+        return ""
+    operand, amounts = argument(call, 0, "input"), getattr(argument(call, 1, "pad"), "elts", [])
+    mode, fill = argument(call, 2, "mode"), argument(call, 3, "value")
+    if not operand or ast.unparse(operand) != piece or not amounts or (mode and ast.unparse(mode) != "'constant'"):
+        return ""
+    axis, last = rank - len(amounts) // 2, amounts[-1]
+    sizes = [form.format(piece, at) for form in ("{}.shape[{}]", "{}.size({})") for at in (axis, axis - rank)]
+    sizes += [f"len({piece})"] * (axis == 0)
+    if not (isinstance(last, ast.BinOp) and isinstance(last.op, ast.Sub) and ast.unparse(last.right) in sizes):
+        return ""
+    if any(ast.unparse(each) != "0" for each in amounts[:-1]) or piece in read([last.left, *filter(None, [fill])]):
+        return ""
+    if not site.facts.is_number(last.left) or not (packed := as_packed(site, items.source, resolver, axis)):
+        return ""
+    values = f"{atom(packed.values)}.movedim({axis}, 0)" if axis else packed.values
+    arguments = [values, packed.lengths, site.code(last.left, items.renamed), "batch_first=True"]
+    arguments += [f"padding_value={site.code(fill, items.renamed)} or 0"] if fill else []
+    stacked = f"{site.helper(padded._fixed_segments)}({', '.join(arguments)})"
+    return f"{stacked}.movedim(1, {axis + 1}).contiguous()" if axis else stacked
 
 
 def in_place_of(site: Site, edit: Edit, call: ast.Call, code: str, items: Items, resolver: Resolver) -> Edit:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from autofix.analysis.names import argument, parameters
+from autofix.analysis.names import argument, parameters, same
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Decline, Example, Kind, Pattern
@@ -95,8 +95,9 @@ class FullAttentionMask(Pattern):
                     name = site.fresh("is_padding")
                     edit.insert_before(site.statement, f"{name} = {site.code(padding)}")
                 full = site.fresh("full_mask")
-                spelled_out = (
-                    f"{site.helper(runtime._full_mask)}({site.code(call.func)}{path}, {site.code(queries)}, {name})"
-                )
+                given = [f"{site.code(call.func)}{path}", site.code(queries), name]
+                keys = None if path else argument(call, 1, "key")
+                given += [site.code(keys)] if keys and not same(keys, queries) else []
+                spelled_out = f"{site.helper(runtime._full_mask)}({', '.join(given)})"
                 edit.insert_before(site.statement, f"{full} = {spelled_out} if {EXPORTING} else None")
                 yield edit.replace(padding, f"None if {EXPORTING} else {name}, {full_name}={full}")

@@ -207,12 +207,13 @@ def _counts(ids, length):
     return (ids[:, None] == torch.arange(length, device=ids.device)).sum(0)
 
 
-def _full_mask(attention, queries, key_padding_mask):
+def _full_mask(attention, queries, key_padding_mask, attended=None):
     """A key padding mask of `nn.MultiheadAttention`, spelled out for every head and query."""
     if key_padding_mask is None:
         return None
     rows, keys = key_padding_mask.shape
     length = queries.shape[1 if attention.batch_first else 0]
+    torch._check(keys == (queries if attended is None else attended).shape[1 if attention.batch_first else 0])
     full = key_padding_mask[:, None, None, :].expand(rows, attention.num_heads, length, keys)
     return full.reshape(rows * attention.num_heads, length, keys)
 
