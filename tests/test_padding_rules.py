@@ -36,7 +36,7 @@ GROUPS = {
         self.conv(x); self.up(x); self.linear(x.mT); x @ x.mT; x[:, 0].T @ x[:, 1]; torch.cdist(x.mT, x.mT * 2)
         F.max_pool2d(x, (1, 3), 1, (0, 1)); F.avg_pool1d(x, 3, 1, 1); F.avg_pool1d(x, 3, 1, 1, count_include_pad=False)
         F.scaled_dot_product_attention(x.mT, x.mT, x.mT)
-        F.scaled_dot_product_attention(x.mT, x.mT, x.mT, is_causal=True)
+        F.scaled_dot_product_attention(x.mT, x.mT, x.mT, is_causal=True); F.scaled_dot_product_attention(x, x, x)
         F.scaled_dot_product_attention(x.mT, x.mT, x.mT, x[:, :1]); x.unfold(2, 3, 1); F.interpolate(x, scale_factor=2)
     """,
     "moves": """

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 import operator
@@ -29,7 +30,8 @@ from autofix.padding.affine import (
     tighter,
     unknown,
 )
-from autofix.padding.graphs import Node, expression, new_symbols, operator_name, shape_of, subgraph
+from autofix.padding.graphs import CannotPad, Node, expression, new_symbols, operator_name, shape_of, subgraph
+from autofix.padding.numbers import evaluate
 from autofix.torch_private import is_unbacked, named_arguments, upper_end
 
 
@@ -69,9 +71,28 @@ class Bounds:
             return ZERO, highs[1] - 1
         if name in ("FloorDiv", "CleanDiv") and size.args[1].is_number:
             return tuple(end if end.is_infinite else type(size)(end, size.args[1]) for end in parts[0])
+        if name in ("FloorDiv", "CleanDiv") and at_most(ZERO, lows[0]):  # such as the `-1` of a reshape
+            constant = _constant_value(exact) if (exact := self._exactly(size)) is not None else None
+            return ZERO, highs[0] if constant is None else constant
         if (size.is_Mul or size.is_Pow) and all(at_most(ZERO, low) for low in lows):
             return size.func(*lows), oo if oo in highs else size.func(*highs)
         return -oo, oo
+
+    def _exactly(self, size: sympy.Expr) -> sympy.Expr | None:
+        """Return the size over input sizes, if its numbers only passed through tensors."""
+        read = {symbol: self._numbers.get(symbol) for symbol in filter(is_unbacked, size.free_symbols)}
+        values = {symbol: form.constant for symbol, form in read.items() if form and not form.terms}
+        return size.xreplace(values) if len(values) == len(read) else None
+
+    def with_slack(self) -> Bounds:
+        """Return bounds that export can take for at least 2. It would guard against one such as `n // 8` being 1."""
+        loose = copy.copy(self)
+        loose._symbols = dict(self._symbols)
+        for symbol, (low, high) in self._symbols.items():
+            least = high.xreplace(dict.fromkeys(high.free_symbols, sympy.Integer(2)))
+            if symbol.is_integer and high.free_symbols and least.is_Integer and least < 2:
+                loose._symbols[symbol] = low, high + 2 - least
+        return loose if loose._symbols != self._symbols else self
 
     def most(self, size: sympy.Expr) -> sympy.Expr:
         return self.of(size)[1]
@@ -264,9 +285,8 @@ class Bounds:
         (low, high), (factor, rest) = self.of(size), size.as_coeff_Mul()
         if low == high:
             return Affine(low)
-        read = {symbol: self._numbers.get(symbol) for symbol in filter(is_unbacked, size.free_symbols)}
-        if all(form and not form.terms for form in read.values()):
-            return Affine(size.xreplace({symbol: form.constant for symbol, form in read.items() if form}))
+        if (exact := self._exactly(size)) is not None:
+            return Affine(exact)
         form = self._numbers.get(size)
         if size.is_Add or (size.is_Mul and factor != 1):
             parts = map(self._number, size.args) if size.is_Add else [self._number(rest).times(factor)]
@@ -435,6 +455,18 @@ class Bounds:
             total = self._total(first)
             return either([form], None if total.has(oo) else total)
         return None
+
+
+@functools.lru_cache(maxsize=256)
+def _constant_value(size: sympy.Expr) -> sympy.Expr | None:
+    """Return the one value that a size has at many input sizes, where sympy cannot cancel it. The program checks it."""
+    symbols = sorted(size.free_symbols, key=str)
+    points = ({each: 2 + at * (2 * index + 1) % 1009 for index, each in enumerate(symbols)} for at in range(1009))
+    try:
+        first, *others = {evaluate(size, point) for point in points}
+    except (ZeroDivisionError, CannotPad):
+        return None
+    return None if others else sympy.Integer(first)
 
 
 def _least_step(gap: Affine, next_gap: Affine) -> sympy.Expr | None:

@@ -98,6 +98,7 @@ class Form:
     static: InputRanges | None = None
     guards: Sequence[sympy.Basic] = ()
     """With `static`: what the input sizes must satisfy beside their ranges."""
+    has_slack: bool = False
 
 
 class Generator:
@@ -166,7 +167,9 @@ class Generator:
         for node, tensor in () if form.static else given.items():
             for size, actual in zip(shape_of(node), tensor.shape):
                 known = solved(size, actual) | known if not size.free_symbols <= known.keys() else known
-        sizes = Sizes(self.bounds, known, self._device, form.maxima, form.static)
+        sizes = Sizes(
+            self.bounds.with_slack() if form.has_slack else self.bounds, known, self._device, form.maxima, form.static
+        )
         if form.static:
             self._bind_shapes(sizes, form.static, form.guards, tensors[len(given) :])
         inputs = [

@@ -139,7 +139,8 @@ def _span(call: Call, size: sympy.Expr) -> tuple[torch.Tensor, torch.Tensor]:
 @rule("slice")
 def cut(call: Call) -> torch.Tensor:
     sizes, value, dim = call.sizes, call.first, call["dim"]
-    if not any(map(is_dynamic, (value.shape[dim], call.shape[dim], *map(sympy.sympify, (call["start"], call["end"]))))):
+    # With a size that is no constant, export would guard on whether the view is the whole.
+    if value.shape[dim].is_number and not any(isinstance(call[end], sympy.Basic) for end in ("start", "end")):
         return call.run()
     start, length = _span(call, value.shape[dim])
     sizes.bind(call.shape[dim], length)

@@ -245,6 +245,12 @@ def attention(call: Call) -> torch.Tensor:
             else data
         )
         changed[name] = zeroed
+    if is_dynamic(features := query.shape[-1]):
+        for name in ("query", "key"):
+            data = sizes.fit(changed[name], [*[None] * (changed[name].dim() - 1), features])
+            changed[name] = torch.where(sizes.is_valid([features], [0]), data, data.new_zeros(()))
+        if call["scale"] is None:
+            changed["query"], changed["scale"] = changed["query"] / sizes.true(features).sqrt(), 1.0
     mask = call["attn_mask"] and call.aligned(call["attn_mask"], [*call.shape[:-2], query.shape[-2], keys])
     if is_dynamic(keys):
         allowed = sizes.is_valid([sympy.Integer(1), keys], [1])

@@ -119,8 +119,9 @@ class PaddingStage:
     def _limits(self, lowered: ExportedProgram, generator: Generator, form: Form) -> list[str]:
         sizes = [size for node in all_nodes(lowered) for size in shape_of(node) if is_dynamic(size)]
         symbols, limits = set().union(*(size.free_symbols for size in sizes)), []
-        for symbol, node in generator.bounds.origins.items():
-            if symbol in symbols and (bound := generator.bounds.most(symbol)).is_finite is not False:
+        bounds = generator.bounds.with_slack() if form.has_slack else generator.bounds
+        for symbol, node in bounds.origins.items():
+            if symbol in symbols and (bound := bounds.most(symbol)).is_finite is not False:
                 most = _shown(generator, form, bound)
                 limits.append(f"{' / '.join(self._names(node)) or 'a size'}: at most {most}")
         for node, bound in generator.bounds.iterations.items():
@@ -188,11 +189,14 @@ class PaddingStage:
         return replace(self._verified(functools.partial(self.build, code), self._attempt.patches, form), code=code)
 
     def _generated(self, generator: Generator) -> Padding:
-        padding = self._from_code(generator, Form())
-        if padding.finding.holds or (padding.finding.failure and not padding.finding.failure.error):
-            return padding
-        # Declared maxima waste more, but leave export nothing to prove.
-        return self._from_code(generator, Form(generator.maxima()))
+        # Each form wastes more than the one before, and leaves export less to prove.
+        has_small_bound = generator.bounds.with_slack() is not generator.bounds
+        forms = [Form(), *[Form(has_slack=True)] * has_small_bound]
+        for form in [*forms, *[Form(generator.maxima())] * bool(generator.maxima())]:
+            padding = self._from_code(generator, form)
+            if padding.finding.holds or (padding.finding.failure and not padding.finding.failure.error):
+                break
+        return padding
 
     def _in_source(self, generator: Generator) -> Padding | None:
         attempt, job = self._attempt, self._job

@@ -66,7 +66,7 @@ def _indexes_blocked_list(site: Site, loop: ast.For) -> bool:
             and site.facts.is_a(node.value, list | tuple)
         ):
             resolver.resolve(node.value)
-    return site.facts.varies(loop.iter) and resolver.touches_blocker()
+    return any(map(site.facts.varies, ast.walk(loop.iter))) and resolver.touches_blocker()
 
 
 def tuple_of(names: list[str]) -> str:

@@ -34,10 +34,10 @@ class NestedWindows(Pattern):
     examples = (
         Example(
             """
-            def forward(self, x, lengths):
+            def forward(self, x, sizes):
                 windows = []
-                for clip, length in zip(x, lengths.tolist()):
-                    windows.extend(clip[:length].split(4))
+                for clip, size in zip(x, sizes.tolist()):
+                    windows.extend(clip[:size].split(4))
                 return pad_sequence(windows)
             """,
             "torch.randn(3, 6), torch.tensor([6, 2, 5])",
@@ -71,15 +71,15 @@ class NestedWindows(Pattern):
         ),
     )
     after = """
-        def forward(self, x, lengths):
-            count = torch.sym_min(x.shape[0], lengths.shape[0])
-            length = lengths[:count]
+        def forward(self, x, sizes):
+            count = torch.sym_min(x.shape[0], sizes.shape[0])
+            size = sizes[:count]
             rows = x[:count]
-            lengths_2 = _slice_end(length, rows.shape[1])
-            owners = torch.repeat_interleave(lengths_2).to(x.device)
-            places = torch.arange(owners.shape[0], device=x.device) - (lengths_2.cumsum(0) - lengths_2).to(x.device)[owners]
+            lengths = _slice_end(size, rows.shape[1])
+            owners = torch.repeat_interleave(lengths).to(x.device)
+            places = torch.arange(owners.shape[0], device=x.device) - (lengths.cumsum(0) - lengths).to(x.device)[owners]
             rows_2 = rows[owners, places]
-            return _pad_segments(rows_2, _chunk_lengths(lengths_2, 4))
+            return _pad_segments(rows_2, _chunk_lengths(lengths, 4))
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
