@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import copy
 import functools
-import math
 import operator
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -31,6 +30,7 @@ from autofix.padding.affine import (
     unknown,
 )
 from autofix.padding.graphs import CannotPad, Node, expression, new_symbols, operator_name, shape_of, subgraph
+from autofix.padding.later_uses import later_limits
 from autofix.padding.numbers import evaluate
 from autofix.torch_private import is_unbacked, named_arguments, upper_end
 
@@ -114,28 +114,12 @@ class Bounds:
     def derive(self, graph: GraphModule, inputs: Sequence[Affine]) -> None:
         """Analyse the whole program, and again for as long as later uses bound sizes that had no bound."""
         self._analyse(graph, inputs)
-        while found := {s: most for s, most in self._later_limits(graph) if self.most(s) == oo != most}:
+        while found := {
+            s: most for s, most in later_limits(graph, self.most) if self.most(s) == oo and s not in self._limits
+        }:
             self._limits |= found
-            self._symbols.clear()
+            self._symbols, self._numbers = {}, {}
             self._analyse(graph, inputs)
-
-    def _later_limits(self, graph: GraphModule) -> Iterator[tuple[sympy.Symbol, sympy.Expr]]:
-        """Yield the maxima beyond which the model itself would raise: in a check, a broadcast or a lookup."""
-        for node in graph.graph.nodes:
-            name, pairs = operator_name(node), []
-            if name == "_assert_scalar" and isinstance(test := expression(node.args[0]), sympy.Rel):
-                sides = [(test.lhs, test.rhs), (test.rhs, test.lhs)]
-                pairs = {"==": sides, "<=": sides[:1], "<": sides[:1], "!=": []}.get(test.rel_op, sides[1:])
-            elif name == "slice":
-                pairs = list(zip(shape_of(node), shape_of(node.args[0])))
-            elif name in ("embedding", "index_select", "index"):
-                indices = enumerate(node.args[1]) if name == "index" else [(0, node.args[1])]
-                indices = [node.args[1:3]] if name == "index_select" else indices
-                ranges = [(dim, end) for dim, index in indices if (end := _end_of_range(index)) is not None]
-                pairs = [(end, shape_of(node.args[0])[dim]) for dim, end in ranges]
-            for size, limit in pairs:
-                if (most := self.most(limit)) != oo:
-                    yield from (each for each in _solved(size, most) if each[0] not in self._limits)
 
     def _analyse(self, graph: GraphModule, inputs: Iterable[Affine]) -> list[Affine]:
         self._forms |= zip(graph.graph.find_nodes(op="placeholder"), inputs)
@@ -148,10 +132,10 @@ class Bounds:
 
     def _on_trial(self, graph: GraphModule, inputs: Iterable[Affine], nodes: Sequence[Any] = ()) -> list[Affine]:
         """Return the forms of the outputs or of these nodes, and forget the bounds that this gave."""
-        known = dict(self._symbols)
+        known = dict(self._symbols), dict(self._numbers)
         outputs = self._analyse(graph, inputs)
         forms = list(map(self._form, nodes)) or outputs
-        self._symbols = known
+        self._symbols, self._numbers = known
         return forms
 
     def _most_iterations(self, graph: GraphModule, node: Node) -> sympy.Expr:
@@ -161,7 +145,7 @@ class Bounds:
             return sympy.Integer(given)
         # With a counter as a symbol, the bounds of the sizes that depend on it are in its terms.
         symbolic = [
-            Affine(sympy.Dummy(integer=True)) if _is_count(each) and not shape_of(each) else None
+            Affine(sympy.Dummy(integer=True)) if trips.is_count(each) and not shape_of(each) else None
             for each in (*node.args[2], *node.args[3])
         ]
         before = [form or unknown() for form in symbolic[: len(start)]]
@@ -169,16 +153,16 @@ class Bounds:
         most = oo
         for given_forms in (fixed, others):
             after = self._on_trial(body, before + given_forms)
-            for small, large, slack in _comparisons(test.graph.output_node().args[0]):
+            for small, large, slack in trips.comparisons(test.graph.output_node().args[0]):
                 states = start + fixed, before + given_forms, after + given_forms
                 sides = (self._on_trial(test, state, (large, small)) for state in states)
                 first, gap, next_gap = (high + low.times(-ONE) + Affine(sympy.Integer(slack)) for high, low in sides)
-                if (step := _least_step(gap, next_gap)) and first.high != oo:
+                if (step := trips.least_step(gap, next_gap)) and first.high != oo:
                     most = tighter(rounded_down((first.high + step - 1) / step), most)
             if most != oo:
                 break
         if most == oo:
-            intervals = [[_interval(form) for form in each] for each in (start, fixed)]
+            intervals = [[trips.interval_of(form) for form in each] for each in (start, fixed)]
             most = oo if (count := trips.most_iterations(test, body, *intervals)) is None else sympy.Integer(count)
         return most
 
@@ -469,56 +453,6 @@ def _constant_value(size: sympy.Expr) -> sympy.Expr | None:
     return None if others else sympy.Integer(first)
 
 
-def _least_step(gap: Affine, next_gap: Affine) -> sympy.Expr | None:
-    """Return by how much each iteration closes the gap that a loop's test keeps above 0, unless it closes all of it."""
-    closed = (gap + next_gap.times(-ONE)).low
-    if type(closed).__name__ == "Min" and not gap.terms:
-        closed = sympy.Min(*(each for each in closed.args if sympy.expand(each - gap.constant) != 0))
-    return closed if closed.is_number and 1 <= closed < oo else None
-
-
-def _interval(form: Affine) -> trips.Interval:
-    return float(form.low) if form.low.is_number else -math.inf, float(form.high) if form.high.is_number else math.inf
-
-
 def _axis_of_indices(node: Node) -> int | None:
     is_along_one = operator_name(node) in ("max", "min", "sort", "topk", "cummax", "cummin", "kthvalue", "mode")
     return named_arguments(node.target, node.args, node.kwargs)["dim"] if is_along_one else None
-
-
-def _comparisons(test: Any) -> Iterator[tuple[Any, Any, int]]:
-    """Yield `(a, b, slack)` for each `a < b + slack` of integers that holds whenever the test does."""
-    test = test[0] if isinstance(test, Sequence) else test
-    name = operator_name(test) if isinstance(test, torch.fx.Node) and trips.is_flag(test) else ""
-    if name in (*trips.ANDS, *trips.COPIES):
-        for operand in test.all_input_nodes:
-            yield from _comparisons(operand)
-    elif name in ("lt", "le", "gt", "ge") and all(isinstance(x, int) or _is_count(x) for x in test.args):
-        small, large = test.args if name[0] == "l" else test.args[::-1]
-        yield small, large, int(name[1] == "e")
-
-
-def _is_count(value: Any) -> bool:
-    return isinstance(value, torch.fx.Node) and trips.is_whole(value)
-
-
-def _end_of_range(index: Node) -> sympy.Expr | None:
-    """Return `n` if the index holds all of `arange(n)`."""
-    while index is not None and operator_name(index) in ("view", "unsqueeze", "clone", "_to_copy"):
-        index = index.args[0]
-    if index is None or operator_name(index) != "arange":
-        return None
-    return shape_of(index)[0] if len(index.args) == 1 or index.args[::2] in ((0,), (0, 1)) else None
-
-
-def _solved(size: sympy.Expr, most: sympy.Expr) -> Iterator[tuple[sympy.Symbol, sympy.Expr]]:
-    """Yield the maximum that `size <= most` gives a symbol, if `size` rises with just that one."""
-    (constant, rest), (factor, term) = size.as_coeff_Add(), size.as_coeff_Mul()
-    if size.is_Symbol and is_unbacked(size):
-        yield size, most
-    elif size.is_Add and constant != 0:
-        yield from _solved(rest, most - constant)
-    elif size.is_Mul and factor > 1:
-        yield from _solved(term, most / factor)
-    elif type(size).__name__ == "FloorDiv" and size.args[1].is_number and size.args[1] > 0:
-        yield from _solved(size.args[0], sympy.expand((most + 1) * size.args[1] - 1))

@@ -13,6 +13,7 @@ def padded(model):
     """Return a module that shares the model's weights and runs `forward` below."""
     result = copy.copy(model)
     result.__class__ = type(type(model).__name__, (type(model),), {"forward": forward})
+    vars(result).pop("forward", None)
     return _with_own_state(result)
 
 

@@ -1,17 +1,20 @@
-"""Finds after how many iterations a loop's test is sure to fail, by running its integers and flags as intervals."""
+"""Finds after how many iterations a loop's test is sure to fail: from a comparison in it, or by running intervals."""
 
 from __future__ import annotations
 
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import sympy
 import torch
+from sympy import oo
 from torch.fx import GraphModule
 from torch.fx.node import map_arg
 
+from autofix.padding.affine import ONE, Affine
 from autofix.padding.graphs import Node, operator_name, subgraph
 
 MOST_TRIED = 2048
@@ -125,3 +128,31 @@ def most_iterations(test: GraphModule, body: GraphModule, state: list[Interval],
         if state == before:
             break
     return None
+
+
+def interval_of(form: Affine) -> Interval:
+    return float(form.low) if form.low.is_number else -math.inf, float(form.high) if form.high.is_number else math.inf
+
+
+def is_count(value: Any) -> bool:
+    return isinstance(value, torch.fx.Node) and is_whole(value)
+
+
+def comparisons(test: Any) -> Iterator[tuple[Any, Any, int]]:
+    """Yield `(a, b, slack)` for each `a < b + slack` of integers that holds whenever the test does."""
+    test = test[0] if isinstance(test, Sequence) else test
+    name = operator_name(test) if isinstance(test, torch.fx.Node) and is_flag(test) else ""
+    if name in (*ANDS, *COPIES):
+        for operand in test.all_input_nodes:
+            yield from comparisons(operand)
+    elif name in ("lt", "le", "gt", "ge") and all(isinstance(x, int) or is_count(x) for x in test.args):
+        small, large = test.args if name[0] == "l" else test.args[::-1]
+        yield small, large, int(name[1] == "e")
+
+
+def least_step(gap: Affine, next_gap: Affine) -> sympy.Expr | None:
+    """Return by how much each iteration closes the gap that a loop's test keeps above 0, unless it closes all of it."""
+    closed = (gap + next_gap.times(-ONE)).low
+    if type(closed).__name__ == "Min" and not gap.terms:
+        closed = sympy.Min(*(each for each in closed.args if sympy.expand(each - gap.constant) != 0))
+    return closed if closed.is_number and 1 <= closed < oo else None

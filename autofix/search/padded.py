@@ -106,7 +106,7 @@ class PaddingStage:
             return Padding(Finding([Obstacle(Kind.PADDING, f"the padded form cannot be traced: {summary(error)}")]))
         padding.maxima += self._limits(lowered, generator, padding.form)
         for loop in generator.loops.unbounded:
-            name = self._names(loop)[0]
+            name = "".join(self._names(loop)[:1])
             padding.notes.append(
                 f"{ENDLESS}, so the loop that gives `{name}` stays a while_loop, which a CUDA graph cannot hold; "
                 f"to bound it, pass max_sizes={{{name!r}: N}}"
