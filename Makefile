@@ -37,7 +37,7 @@ lint: $(VENV)/.installed
 	$(BIN)/lint-imports --no-cache
 
 corpus: $(VENV)/.installed
-	$(BIN)/autofix corpus corpus core field traps chunks streams objects speed fine qwen3_omni_audio mixtral_eager_experts mamba dinov2 \
+	$(BIN)/autofix corpus corpus core field traps chunks streams objects rows speed fine cut_from_a_batch qwen3_omni_audio mixtral_eager_experts mamba dinov2 \
 		--skip-refused --jobs 2
 	$(BIN)/autofix corpus corpus packed_lstm_tagger streaming_gru_detector --target onnx --jobs 2
 

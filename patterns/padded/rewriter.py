@@ -223,7 +223,7 @@ class Rewriter:
         self._hoist(call, f"{total} = {lengths}.sum() == {atom(values)}.shape[0]")
         self._checks.append(total)
         arguments = ", ".join([values, lengths, self._maximum(size, longest), *self._arguments(call, 2)])
-        self._replace[call] = f"{self._site.helper(runtime._fixed_segments)}({arguments})"
+        self._replace[call] = f"{self._site.helper(ragged._fixed_segments)}({arguments})"
 
     def _prefixes(self, call: ast.Call, evaluation: Evaluation) -> None:
         arguments = ", ".join([self._code(call.args[0]), self._lengths(call.args[1]), *self._arguments(call, 2)])

@@ -33,16 +33,6 @@ def _fixed_repeated(most, rows, *runs):
     return values.index_select(0, runs_before.clamp(max=values.shape[0] - 1)), counts.sum()
 
 
-def _fixed_segments(values, lengths, window, batch_first=False, padding_value=0.0):
-    """`pad_sequence(values.split(lengths.tolist()), ...)`, padded on to a fixed window."""
-    lengths = lengths.to(values.device)[:, None]
-    place = torch.arange(window, device=values.device)
-    index = torch.where(place < lengths, lengths.cumsum(0) - lengths + place, values.shape[0])
-    index = index.clamp(min=0).clamp(max=values.shape[0])
-    padding = values.new_full((1, *values.shape[1:]), padding_value)
-    return torch.cat([values, padding])[index if batch_first else index.T].contiguous()
-
-
 def _fixed_prefixes(row, lengths, batch_first=False, padding_value=0.0):
     """`pad_sequence([row[:n] for n in lengths], ...)`, padded on to the whole row."""
     is_padding = torch.arange(row.shape[0], device=row.device) >= lengths.to(row.device)[:, None]

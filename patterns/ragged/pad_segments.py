@@ -7,7 +7,6 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from autofix.analysis.names import argument, own_nodes, read
-from autofix.patterns.padded import runtime as padded
 from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.pieces import inlined, require_independent_rows
 from autofix.patterns.ragged.representation import Chunks, Items, Mapped, Packed
@@ -117,7 +116,7 @@ def _padded_alike(site: Site, items: Mapped, resolver: Resolver) -> str:
     values = f"{atom(packed.values)}.movedim({axis}, 0)" if axis else packed.values
     arguments = [values, packed.lengths, site.code(last.left, items.renamed), "batch_first=True"]
     arguments += [f"padding_value={site.code(fill, items.renamed)} or 0"] if fill else []
-    stacked = f"{site.helper(padded._fixed_segments)}({', '.join(arguments)})"
+    stacked = f"{site.helper(runtime._fixed_segments)}({', '.join(arguments)})"
     return f"{stacked}.movedim(1, {axis + 1}).contiguous()" if axis else stacked
 
 

@@ -54,6 +54,16 @@ def _pad_segments(values, lengths, batch_first=False, padding_value=0.0, padding
     return torch.cat([values, padding])[index if batch_first else index.T].contiguous()
 
 
+def _fixed_segments(values, lengths, window, batch_first=False, padding_value=0.0):
+    """`pad_sequence(values.split(lengths.tolist()), ...)`, padded on to a fixed window."""
+    lengths = lengths.to(values.device)[:, None]
+    place = torch.arange(window, device=values.device)
+    index = torch.where(place < lengths, lengths.cumsum(0) - lengths + place, values.shape[0])
+    index = index.clamp(min=0).clamp(max=values.shape[0])
+    padding = values.new_full((1, *values.shape[1:]), padding_value)
+    return torch.cat([values, padding])[index if batch_first else index.T].contiguous()
+
+
 def _pad_prefixes(row, lengths, batch_first=False, padding_value=0.0, padding_side="right"):
     """`pad_sequence([row[:n] for n in lengths], ...)` for any number of lengths."""
     torch._check((lengths.min() >= 0).long().item() > 0)
