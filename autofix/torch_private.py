@@ -134,8 +134,8 @@ def is_auto(entry: Any) -> bool:
 class NamedAxis(shapes_module._DimHint):
     """`Dim.DYNAMIC` with a name, which is what `torch.onnx.export` makes of a string."""
 
-    def __init__(self, name: str) -> None:
-        super().__init__(shapes_module._DimHintType.DYNAMIC)
+    def __init__(self, name: str, least: int | None = None, most: int | None = None) -> None:
+        super().__init__(shapes_module._DimHintType.DYNAMIC, least, most)
         self.name = name
 
 
@@ -302,6 +302,12 @@ def python_source(scripted: Any, names: Mapping[str, Any]) -> Any:
         return getattr(scripted, "_torchdynamo_inline", None)
     found = names.get(scripted.original_name)
     return found if getattr(found, "__module__", "?").strip("_") in scripted._c.qualified_name + ".main" else None
+
+
+def keeping_validation() -> Any:
+    """Return a context after which distributions validate as before. Dynamo turns that off when it first runs."""
+    base = torch.distributions.Distribution
+    return mock.patch.object(base, "_validate_args", base._validate_args)
 
 
 def named_backend(name: str) -> Callable[..., Any]:

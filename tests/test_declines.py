@@ -235,6 +235,14 @@ ROWS = [
     """),
     Row("scripted-call", "does not compile from its own Python", X, "return self.pool(x.T)",
         layers="pool=torch.jit.script(nn.MaxPool1d(1))"),
+    Row("scripted-call", "asks whether it is scripted", X, """
+        @staticmethod
+        @torch.jit.script
+        def gate(x):
+            return x * 2 if bool(x.sum() > 0) and torch.jit.is_scripting() else x
+        def forward(self, x):
+            return self.gate(x)
+    """),
     Row("complex-parts", "is a view of a complex tensor", FIXED, """
         spectrum = torch.fft.fft(x)
         spectrum[0].mul_(2)

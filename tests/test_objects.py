@@ -44,7 +44,9 @@ class Doubling:
 
 
 class Record(dict):
-    __getattr__ = dict.__getitem__
+    def __init__(self, scale=1, **items):
+        super().__init__(**items)
+        self.scale = scale
 
 
 class Model(torch.nn.Module):
@@ -70,7 +72,7 @@ def step_job(load, counts=0, seen=0):
     [
         ("Scaled(torch.ones(2))", "held.x * held.by", 2),
         ("Doubling(torch.ones(2))", "held.x", 2),
-        ("Record(a=torch.ones(2), b=3)", "held.a * held.b", 3),
+        ("Record(5, a=torch.ones(2), b=3)", "held['a'] * held['b'] * held.scale", 15),
         ("types.SimpleNamespace(x=torch.ones(2), flag=True)", "held.x * held.flag", 1),
     ],
 )

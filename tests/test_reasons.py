@@ -8,6 +8,8 @@ from support import exported, job_for, patterns_of
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import autofix
+from autofix.patterns.backends.runtime_order import _cumprod
+from autofix.patterns.libraries.runtime import _sparse_matrix, _sparse_method, _sparse_product
 from autofix.patterns.sizes.runtime import _attention, _linspace
 from autofix.running.emulation import as_if_exporting
 from autofix.targets import onnx
@@ -386,3 +388,28 @@ def test_spelled_out_attention_spreads_nan_as_its_definition_does():
         want = torch.nn.functional.scaled_dot_product_attention(query, key, query, is_causal=True)
     with as_if_exporting():
         torch.testing.assert_close(_attention(query, key, query, is_causal=True), want, equal_nan=True)
+
+
+def test_handler_of_a_distributions_validation_is_inconclusive(load):
+    source = """
+        def forward(self, x):
+            try:
+                return torch.distributions.Normal(x, x.abs() + 1, validate_args=False).entropy()
+            except ValueError:
+                return x
+        """
+    found, notes = verdict_of(job_for(load, source, *ROWS))
+    assert found == "inconclusive" and "export drops this handler" in notes
+
+
+def test_running_product_stays_zero_where_the_later_entries_overflow():
+    values = torch.tensor([2.0, 0] + [1e30] * 30)
+    with as_if_exporting():
+        assert _cumprod(values, 0).tolist() == [2] + [0] * 31
+
+
+def test_coalesced_entries_are_a_copy():
+    with as_if_exporting():
+        matrix = _sparse_method(_sparse_matrix(torch.tensor([[0], [0]]), values := torch.ones(1), (1, 1)), "coalesce")
+    values.zero_()
+    assert _sparse_product(matrix, torch.ones(1, 1)).tolist() == [[1]]

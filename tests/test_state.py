@@ -18,6 +18,11 @@ STATEFUL = {
     ),
     "iterator": ("x = x * (next(self.kept) < 10**6)", "itertools.count()"),
     "state behind a weight of zero": ("x = x + 0 * self.kept\n    self.kept = x[0]", "torch.zeros(4)"),
+    "tensor that every sample leaves as it is": (
+        "x = x + self.kept\n    self.kept = (x.sum() == 7.7) * 1.0",
+        "torch.zeros(())",
+    ),
+    "flag that every sample leaves as it is": ("x = x + self.kept\n    self.kept = (x.sum() == 7.7).item()", "False"),
     "read on a rare branch": (
         "if not x.any():\n        x = x + self.kept\n    self.kept = x[0]",
         "torch.zeros(4)",

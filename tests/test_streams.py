@@ -117,6 +117,15 @@ def test_buffers_that_the_first_call_registers_stay_out_of_the_state_dict(load):
     assert not fixed.state_dict()
 
 
+def test_sizes_that_part_only_late_in_a_stream_are_not_tied(load):
+    code = "self.last = torch.cat([self.last, x])[-4096:]\nself.all = torch.cat([self.all, x])\n"
+    code += "x = self.last[0] + self.all[0]"
+    job = job_of(load, code, "last=torch.zeros(2, 4), all=torch.zeros(2, 4)")
+    program = autofix.report(autofix.repair(**job, examples=12, state="explicit")).exported_program.module()
+    result, state = program(torch.zeros(1, 4), state={"last": torch.ones(4096, 4), "all": torch.ones(5000, 4)})
+    assert result.tolist() == [2] * 4 and [len(each) for each in state.values()] == [4096, 5001]
+
+
 def test_first_state_serves_any_batch_and_a_changed_batch_raises(load):
     job = job_of(load, "x = self.kept = self.cell(x, self.kept)", "cell=nn.GRUCell(4, 4), kept=None")
     fixed = autofix.repair(**job, examples=12, state="explicit")

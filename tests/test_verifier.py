@@ -279,3 +279,9 @@ def test_model_of_ids_gets_an_allowance_for_its_own_rounding(load):
     want = reference.run(reference.example).result
     noise = reference.noise(reference.example, lambda run, sample: run(sample).result, want, "output")
     assert 1e-6 < noise("output", 1) < 1e-3
+
+
+def test_difference_where_two_inputs_share_a_row_is_found(load):
+    code = "def forward(self, x, y):\n    return (x - y) + {} * ((x == y).all(1) & (x[:, 0] != x[:, 1]))[:, None]"
+    job, other = (job_for(load, code.format(n), "torch.randn(5, 4), torch.randn(5, 4)") for n in (0, 1))
+    assert autofix.verify(job["mod"], other["mod"], job["args"], examples=60).verdict == "refused"

@@ -98,7 +98,7 @@ def _raising_arithmetic(
         # A handler of every error is seldom meant for a size.
         is_aimed = not block.catches((Exception,))
         is_traced = (facts.follows_data(each) or (is_aimed and not facts.is_static(each)) for each in operands)
-        if block.catches(errors) and any(is_traced):
+        if block.catches(errors) and (any(is_traced) or _validates(node, facts)):
             return ast.unparse(node)
     called = {(key, ast.unparse(node.func)) for node in nodes if isinstance(node, ast.Call)}
     for callee, function in executed_functions(suite, PatchSet()).items():
@@ -107,6 +107,17 @@ def _raising_arithmetic(
             if found := _raising_arithmetic(suite, block, callee, function.body, seen):
                 return found
     return ""
+
+
+def _validates(node: ast.AST, facts: Facts) -> bool:
+    """Tell whether it makes or uses a distribution, which checks values in eager mode and not in a program."""
+    base = torch.distributions.Distribution
+    match node:
+        case ast.Call(ast.Attribute(owner, "log_prob")):
+            return facts.is_a(owner, base)
+        case ast.Call(callee):
+            return isinstance(made := facts.resolve(callee), type) and issubclass(made, base)
+    return False
 
 
 def _risk(node: ast.AST, facts: Facts, function: Any) -> tuple[Errors, list[ast.expr]]:
@@ -120,6 +131,8 @@ def _risk(node: ast.AST, facts: Facts, function: Any) -> tuple[Errors, list[ast.
             return (ZeroDivisionError, OverflowError), [left, right]
         case ast.Call(callee, operands):
             found = facts.resolve(callee)
+            if _validates(node, facts):
+                return (ValueError,), []
             if any(found is each for each in (int, round)):
                 return (ValueError, OverflowError), [each for each in operands if not facts.is_integral(each)]
             is_math = getattr(found, "__module__", "") == "math" and found not in _NEVER_RAISE

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
@@ -143,11 +144,24 @@ class InputSpace:
                 borrowed.add(index)
         if Trait.STRAY in traits and not has_floats:
             traits.add(Trait.INVALID)
+        self._repeat_rows(leaves, draw, borrowed)
         for (index, _), form in self.shapes.axes.items():
             if index not in shapes:
                 leaves[index] = form.at(sizes)
         sample = self.shapes.example.with_leaves(leaves)
         return replace(sample, traits=frozenset(traits), choices=choices.made, borrowed=frozenset(borrowed))
+
+    def _repeat_rows(self, leaves: list[Any], draw: Draw, borrowed: set[int]) -> None:
+        """Now and then give one input some rows of another, or all of them, as a frame that repeats would."""
+        floats = [
+            index for index, values in self.values.items() if isinstance(values, Floats) and index not in borrowed
+        ]
+        for first, second in itertools.pairwise(floats):
+            a, b = leaves[first], leaves[second]
+            if a.dim() and (a.shape, a.dtype) == (b.shape, b.dtype) and draw.choices.one_in(f"{second} repeats", 12):
+                share = draw.choices.pick(f"{second} repeated share", (1, 0.3))
+                leaves[second] = torch.where(draw.uniform((*a.shape[:-1], 1)) <= share, a, b)
+                draw.traits.add(Trait.THRESHOLD)
 
     def _draw_sizes(self, choices: Choices, traits: set[Trait]) -> dict[str, int]:
         sizes = {name: symbol.example for name, symbol in self.shapes.symbols.items()}

@@ -166,6 +166,7 @@ def _require_rebuilt(place: str, instance: Any) -> None:
         rebuilt = structure.unflatten(leaves)
         names = [getattr(each, "__dict__", {}).keys() for each in (instance, rebuilt)]
         is_whole = tree_flatten(rebuilt)[1] == structure and names[0] == names[1]
+        is_whole &= not any(map(torch.is_tensor, tree_leaves(structure.context)))
         cause = "" if is_whole else "an attribute is lost or does not equal its copy"
     except Exception as error:
         raise_shortage(error)

@@ -37,22 +37,26 @@ def _register_attributes(cls, traced):
 
 
 def _register_items(cls):
-    """Let export take and return this subclass of `dict`, as it does a plain one."""
+    """Let export take and return this subclass of `dict`. Its attributes, unlike its items, are constants."""
     pytree = torch.utils._pytree
 
-    def unflatten(values, keys):
+    def context(instance):
+        return [list(instance), {k: x for k, x in getattr(instance, "__dict__", {}).items() if k not in instance}]
+
+    def unflatten(values, context):
         instance = cls()
-        instance.update(dict(zip(keys, values)))
+        instance.update(dict(zip(context[0], values)))
+        getattr(instance, "__dict__", {}).update(context[1])
         return instance
 
     pytree.register_pytree_node(
         cls,
-        lambda instance: (list(instance.values()), list(instance)),
+        lambda instance: (list(instance.values()), context(instance)),
         unflatten,
         serialized_type_name=f"{cls.__module__}.{cls.__qualname__}",
         flatten_with_keys_fn=lambda instance: (
-            [(pytree.MappingKey(k), x) for k, x in instance.items()],
-            list(instance),
+            [(pytree.MappingKey(k), instance[k]) for k in instance],
+            context(instance),
         ),
     )
-    torch.fx._pytree.register_pytree_flatten_spec(cls, lambda instance, spec: [instance[key] for key in spec.context])
+    torch.fx._pytree.register_pytree_flatten_spec(cls, lambda instance, spec: [instance[k] for k in spec.context[0]])

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from autofix.rebuild.state import reachable
-from autofix.torch_private import tree_leaves
+from autofix.torch_private import TorchDispatchMode, tree_leaves
 
 _INTERNAL = set(vars(nn.Module()))
 _OVERWRITING = {"copy_", "zero_", "fill_", "clear"}
@@ -57,6 +57,32 @@ def _same(first: Any, second: Any) -> bool:
     if first is second or not (isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor)):
         return first is second or (type(first) is type(second) and first == second)
     return first.shape == second.shape and bool(((first == second) | (first.isnan() & second.isnan())).all())
+
+
+class FromValues(TorchDispatchMode):
+    """Follows which memory holds something computed from the values of the `inputs`, and not just from their sizes."""
+
+    def __init__(self, inputs: Any) -> None:
+        super().__init__()
+        self._storages: dict[int, Any] = {}
+        self._mark(inputs)
+
+    def _mark(self, tree: Any) -> None:
+        self._storages |= {id(storage): storage for storage in _storages(tree)}
+
+    def reach(self, tree: Any) -> bool:
+        return any(id(storage) in self._storages for storage in _storages(tree))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "").partition(".")[0]
+        if not name.startswith("new_") and not name.endswith("_like") and self.reach((args, kwargs)):
+            self._mark(result)
+        return result
+
+
+def _storages(tree: Any) -> list[Any]:
+    tensors = (each for each in tree_leaves(tree) if isinstance(each, torch.Tensor))
+    return [each.untyped_storage() for each in tensors if each.layout == torch.strided]
 
 
 class _Read(BaseException):

@@ -23,7 +23,7 @@ from autofix.source.helpers import NEEDS
 from autofix.source.layout import block, branch_comments, call_code, compound_end, lines
 from autofix.source.locate import Frame, extent, frame_of, function_of
 from autofix.source.sizes import size_code
-from autofix.targets.base import COND, LOOP
+from autofix.targets.base import COND, LOOP, REPEATS
 from autofix.targets.tensorrt import MAX_RANK
 from autofix.torch_private import (
     ExportWatch,
@@ -48,6 +48,7 @@ __all__ = [
     "FunctionId",
     "ITEMS_KEPT",
     "LOOP",
+    "REPEATS",
     "Linear",
     "MAX_RANK",
     "Mask",

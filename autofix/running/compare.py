@@ -11,7 +11,7 @@ from typing import Any
 import numpy
 import torch
 
-from autofix.objects.registry import is_object
+from autofix.objects.registry import is_object, is_registered
 from autofix.torch_private import is_fake, keystr, tree_flatten_with_path
 
 MASK_FILL = 1e4
@@ -63,6 +63,8 @@ def flatten(tree: Any, path: str = "output") -> dict[str, Any]:
         children = {keystr(keys): child for keys, child in tree_flatten_with_path(tree, is_object)[0] if keys}
         if not children and path.count(".") < 8:
             children = {f".{name}": child for name, child in getattr(tree, "__dict__", {}).items()}
+    if is_registered(type(tree)):
+        children |= {f".{name}": child for name, child in getattr(tree, "__dict__", {}).items()}
     return {place: leaf for step, child in children.items() for place, leaf in flatten(child, path + step).items()}
 
 

@@ -232,6 +232,8 @@ class StatefulRepair:
             decide(report, True)
         report.diff += "" if result.is_generated else new_file_diff(f"{STATEFUL_MODULE}.py", code.module())
         report.assumptions += [] if "restarts" in layout.options else _kept_sizes(layout, self._suite.shapes)
+        counters = [key for key, kind in layout.options.get("numbers", {}).items() if kind == "int"]
+        report.assumptions += [f"{State(counters).listed} must stay within int64"] * bool(counters)
         report.notes = [note for note in report.notes if not (self._is_inside and note.startswith("export with these"))]
         report.notes.append(f"{message}; sequences of calls were compared too")
         if not self._is_inside:

@@ -16,7 +16,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.export import Dim
 from torch.overrides import TorchFunctionMode
 
 from autofix.diagnose.divergence import executed_functions
@@ -27,7 +26,7 @@ from autofix.observe.attributes import contents
 from autofix.running.suite import Suite
 from autofix.source.patchset import PatchSet
 from autofix.streaming import runtime
-from autofix.torch_private import tree_map_only
+from autofix.torch_private import NamedAxis, tree_map_only
 from autofix.verification.sequences import Calls, Sequences, call
 
 MOST_PHASES, FEW_PHASES = 17, 4
@@ -241,12 +240,15 @@ class Survey:
         return dict(found)
 
     def _dims(self, dynamic: Mapping[Axis, tuple[int | None, ...]]) -> dict[Axis, Any]:
-        """Axes that were always equal share a `Dim`. `max_sizes` may bound one by its attribute's path."""
+        """Return a dimension for each axis, which `max_sizes` may bound by its attribute's path.
+
+        Axes that were always equal share a name, and are drawn alike. Export ties them only where the model does.
+        """
         dims: dict[Any, Any] = {}
         for (key, axis), trace in dynamic.items():
             bounds = (self._max_sizes.get(self._path_of(at)) for (at, _), each in dynamic.items() if each == trace)
             name = re.sub(r"\W", "_", f"state_{key}_{axis}")
-            dims.setdefault(trace, Dim(name, max=min(filter(None, bounds), default=None)))
+            dims.setdefault(trace, NamedAxis(name, 0 if 0 in trace else None, min(filter(None, bounds), default=None)))
         return {axis: dims[trace] for axis, trace in dynamic.items()}
 
 

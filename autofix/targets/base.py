@@ -20,6 +20,7 @@ from autofix.inputs.sample import Sample
 from autofix.torch_private import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 LOOP, COND = "a loop operator", "torch.cond"
+REPEATS = "`repeat_interleave` by a tensor"
 LOOP_OPERATORS = ("while_loop", "scan", "map_impl")
 
 

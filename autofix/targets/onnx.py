@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 from autofix import scratch
 from autofix.deadline import cancelled_by, check_time
 from autofix.errors import error_chain
-from autofix.targets.base import Deployed, Rejected, Target, all_nodes, operator_of, with_signature
+from autofix.targets.base import REPEATS, Deployed, Rejected, Target, all_nodes, operator_of, with_signature
 from autofix.targets.names import tensor_names
 from autofix.torch_private import named_arguments, schema_of, surely_equal
 
@@ -36,6 +36,7 @@ class Onnx(Target):
     suffix = ".onnx"
     packages = {name: name for name in ("onnx", "onnxscript", "onnxruntime")}
     keeps_effects = keeps_checks = keeps_state = False
+    dislikes = (REPEATS,)  # its form compares each result with each count
     runs_on_cpu = True
 
     def objection(self, node: torch.fx.Node) -> str | None:

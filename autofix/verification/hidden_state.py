@@ -24,7 +24,10 @@ _GROWTH = ("append", "extend", "add", "update")
 
 
 def unreached_uses(suite: Suite, patches: PatchSet) -> tuple[set[str], set[str]]:
-    """Return the names of the attributes that are read, and of those written, only where no input's values led."""
+    """Return the names of the attributes that are read, and of those written, only where no input's values led.
+
+    A number read from a tensor counts as such a write too, since the inputs may all have given the same one.
+    """
     read, written = set[str](), set[str]()
     for key, function in executed_functions(suite, PatchSet()).items():
         # Export stops at a test on values, so each function that holds one was edited.
@@ -34,7 +37,20 @@ def unreached_uses(suite: Suite, patches: PatchSet) -> tuple[set[str], set[str]]
             for name, owner, is_write in uses:
                 if not facts.reached(owner) and not _is_switched_off(function, owner, facts):
                     (written if is_write else read).add(name)
+        for name, value in _stores_beside_reads(function):
+            facts = facts_of(suite, PatchSet(), key)
+            written |= {name} if not facts.is_tensor(value) and facts.follows_data(value) else set()
     return read, written
+
+
+def _stores_beside_reads(function: ast.FunctionDef) -> Iterator[tuple[str, ast.expr]]:
+    """Yield the attributes that a function assigns, with their values, if it may read a number from a tensor."""
+    nodes = list(ast.walk(function))
+    callees = {getattr(n.func, "attr", getattr(n.func, "id", "")) for n in nodes if isinstance(n, ast.Call)}
+    for node in nodes if callees & {"item", "bool", "int", "float"} else ():
+        match node:
+            case ast.Assign([ast.Attribute(_, name)], value) | ast.AugAssign(ast.Attribute(_, name), _, value):
+                yield name, value
 
 
 def _attribute_uses(function: ast.FunctionDef) -> Iterator[tuple[str, ast.expr, bool]]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from autofix import progress
@@ -17,7 +18,7 @@ from autofix.diagnose.export import Program
 from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.inputs.sample import Sample
 from autofix.job import Job
-from autofix.observe.attributes import contents, is_read, same_contents, tables
+from autofix.observe.attributes import FromValues, contents, is_read, same_contents, tables
 from autofix.running.suite import Suite
 from autofix.source.files import FunctionId
 from autofix.source.locate import Frame, frame_of
@@ -124,6 +125,15 @@ def _after(suite: Suite, *calls: Sample) -> nn.Module:
     return module
 
 
+def _from_values(suite: Suite) -> list[str]:
+    """Return the attributes that a call computes from its inputs' values, though every sample may give the same."""
+    reference, module = suite.reference, suite.reference.copy()
+    inputs = reference.example.to(reference.device).fresh()
+    with torch.no_grad(), FromValues(inputs.leaves) as flow:
+        module(*inputs.args, **inputs.kwargs)
+    return [name for name, leaves in contents(module).items() if flow.reach(leaves)]
+
+
 def _matter(job: Job, suite: Suite, names: list[str]) -> bool:
     """Tell whether a second call comes out otherwise if these attributes are put back as they were at first."""
     reference, example = suite.reference, suite.reference.example
@@ -148,13 +158,15 @@ def _state_names(
     played = [*sequences.usual(), *sequences.around_rare()]
     fresh, ends = contents(reference.pristine), [contents(after(*calls)) for calls in played]
     written = {name: None for end in ends for name in end if not same_contents(end[name], fresh.get(name))}
+    from_values = _from_values(suite)
+    written |= dict.fromkeys(from_values)
     once, twice, other = (contents(after(*calls)) for calls in (alike[:1], alike[:1] * 2, alike[-1:]))
     rare = sequences.rare if written else []
     repeats = [(once, twice), (once, other), *((contents(after(x)), contents(after(x, x))) for x in rare)]
     lost = unseen_writes & names_read(suite)
     names = [name for name in fresh if name.rpartition(".")[2] in lost and name not in written]
     for name in written:
-        if all(same_contents(first.get(name), second.get(name)) for first, second in repeats):
+        if name not in from_values and all(same_contents(a.get(name), b.get(name)) for a, b in repeats):
             continue
         trials = [*sequences.plain[: reference.budget.scaled(4, 1)], *rare]
         uses = (functools.partial(call, sample=each, device=reference.device) for each in trials)

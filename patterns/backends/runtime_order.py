@@ -71,7 +71,12 @@ def _cumprod(input, dim, *, dtype=None):
         return torch.cumprod(input, dim, dtype=dtype)
     dtype = dtype or (input.dtype if input.is_floating_point() else torch.long)
     wide = torch.float64 if dtype.is_floating_point else dtype  # as torch's kernel, and no early part overflows
-    return _running(torch.mul, input.to(dtype).to(wide), dim).to(dtype)
+    values = input.to(dtype).to(wide)
+    products, zeros = _running(torch.mul, values, dim), (values == 0).long()
+    # After a zero the product stays what it is there, even if the later entries alone would overflow.
+    is_after = zeros.cumsum(dim) > zeros
+    rest = torch.where(is_after, values * 0, torch.where(values == 0, products, 0)).cumsum(dim)
+    return torch.where(is_after, rest, products).to(dtype)
 
 
 def _running_extreme(function, input, dim):

@@ -11,7 +11,7 @@ from autofix.analysis.names import bound, read
 from autofix.patterns.batched import runtime
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Scope, Site, atom
-from autofix.rewrite.toolkit import lines, raise_shortage
+from autofix.rewrite.toolkit import REPEATS, lines, raise_shortage
 
 
 class Level(enum.IntEnum):
@@ -97,7 +97,9 @@ class Program:
         """Return the number of each row's iteration."""
         if self._packed:
             return self.bind(f"{self.site.helper(runtime._owners)}({self.lengths}, {self._packed.rows})", "owners")
-        return self.bind(f"torch.repeat_interleave({self.lengths}).to({self.device})", "owners")
+        is_slow = REPEATS in self.site.suite.target.dislikes
+        repeat = self.site.helper(runtime._repeat_places) if is_slow else "torch.repeat_interleave"
+        return self.bind(f"{repeat}({self.lengths}).to({self.device})", "owners")
 
     @property
     def places(self) -> str:

@@ -13,6 +13,13 @@ def _owners(lengths, rows):
     return ends.new_zeros(rows.shape[0] + 1).scatter_add(0, ends, torch.ones_like(ends)).cumsum(0)[:-1]
 
 
+def _repeat_places(counts):
+    """Return `torch.repeat_interleave(counts)`, in time that grows only with its length."""
+    ends, total = counts.cumsum(0), counts.sum().item()
+    torch._check(total >= 0)
+    return ends.new_zeros(total + 1).scatter_add(0, ends, torch.ones_like(ends)).cumsum(0)[:total]
+
+
 def _slice_end(ends, size):
     """Return where Python puts each of these ends of a slice."""
     return torch.where(ends < 0, ends + size, ends).clamp(min=0).clamp(max=size)

@@ -143,4 +143,6 @@ def _sparse_method(matrix, name):
     rows, columns, values, (height, width) = matrix.values()
     if name == "to_dense":
         return values.new_zeros(height * width).scatter_add(0, rows * width + columns, values).view(height, width)
-    return {"rows": columns, "columns": rows, "values": values, "size": (width, height)} if name == "t" else matrix
+    if name == "t":
+        rows, columns, height, width = columns, rows, width, height
+    return {"rows": rows.clone(), "columns": columns.clone(), "values": values.clone(), "size": (height, width)}

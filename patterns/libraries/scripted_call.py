@@ -20,7 +20,7 @@ class ScriptedCall(Pattern):
     The other patterns can then repair that code. The patch also drops the call of `torch.jit.script`, which must stand
     in the same file. A scripted module that was loaded from a file, or traced, has no source to run.
 
-    Why it is right: TorchScript gives its subset of Python the meaning that Python does.
+    Why it is right: TorchScript gives its subset of Python the meaning that Python does, apart from `is_scripting()`.
     """
 
     name = "scripted-call"
@@ -69,6 +69,9 @@ class ScriptedCall(Pattern):
             else:
                 edit.replace(call.func, f"{site.helper(runtime._unscripted)}({code})")
             record_calls(site.suite, edit.applied_to(site.patches))
+            ran = (site.patches.source(key.path).function_text(key) for key in site.suite.calls.executed)
+            if any("is_scripting" in text for text in ran):
+                raise Decline("the code asks whether it is scripted, and would get another answer as Python")
             yield edit
 
 

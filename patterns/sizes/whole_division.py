@@ -80,8 +80,8 @@ def _whole(site: Site, call: ast.Call) -> str | None:
         return None
     if site.calls(call, *_DOWN):
         return "({} // {})".format(*parts)
-    divisors = site.facts.values(_definition(site, operand).right)  # type: ignore[attr-defined]
-    is_positive = all(value.plain > 0 for value in divisors)
+    divisors = site.facts.values(divisor := _definition(site, operand).right)  # type: ignore[attr-defined]
+    is_positive = all(value.plain > 0 for value in divisors) and not site.facts.follows_data(divisor)
     return ("(({0} + {1} - 1) // {1})" if is_positive else "(-(-{0} // {1}))").format(*parts)
 
 
