@@ -40,6 +40,13 @@ def test_size_without_a_maximum_names_the_variable(load):
         autofix.repair(**job_for(load, REPEATS, *REPEATS_INPUTS), sizes="padded", max_sizes={"sum": 9}, examples=20)
 
 
+def test_maximum_is_for_the_variable_and_not_for_a_size_on_the_way_to_it(load):
+    source = "def forward(self, ids):\n    classes = ids[ids > 0].unique()\n    return classes * 2"
+    job = job_for(load, source, "torch.tensor([1, 0, 2, 2])", "({0: n},)")
+    fixed = autofix.repair(**job, sizes="padded", max_sizes={"classes": 8}, examples=12)
+    assert autofix.trim(*fixed(torch.arange(30) % 3)).tolist() == [2, 4]
+
+
 def test_overflow_shows_in_shapes_where_checks_are_dropped(load):
     onnxruntime = pytest.importorskip("onnxruntime")
     job = job_for(load, REPEATS, *REPEATS_INPUTS)

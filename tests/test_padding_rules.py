@@ -30,7 +30,7 @@ GROUPS = {
         x.sum(); x.sum(2); (x > 2).any(2); x.prod(0); x.amax((0, 2)); x.amin(2); x.max(2)[1]; x.min(0)[0]; n.argmax()
         x.argmin(2); x.softmax(2); x.log_softmax(0); x.mean(2); x.var((0, 2)); x.norm(dim=2); x.median(1)[0]
         F.layer_norm(x, x.shape[1:]); F.group_norm(x, 2, self.linear.bias, self.norm.weight); F.instance_norm(x)
-        F.group_norm(x[..., :3], 2); x.kthvalue(2, 1)[0]
+        F.group_norm(x[..., :3], 2); x.kthvalue(2, 1)[0]; x.argmax(); x.argmin(keepdim=True)
     """,
     "layers": """
         self.conv(x); self.up(x); self.linear(x.mT); x @ x.mT; x[:, 0].T @ x[:, 1]; torch.cdist(x.mT, x.mT * 2)
@@ -109,8 +109,9 @@ def test_rules(load, group):
         (["k = n.max().item()", "return torch.arange(k) * x[..., :k]"], "t"),
         (["k = n.max().item()", "return F.embedding(torch.arange(k), x[0].T).T"], "t"),
         (["k = n.max().item()", "torch._check(2 * k <= x.shape[2] + 4)", "return torch.ones(k)"], "t // 2 + 2"),
+        (["return torch.ones((n.clamp(0, 5) * 9)[:, None].expand(-1, 2).split(1, 1)[1].max().item())"], "45"),
     ],
-    ids=["mask", "range of values", "sum", "later broadcast", "later lookup", "later check"],
+    ids=["mask", "range of values", "sum", "later broadcast", "later lookup", "later check", "part of a split"],
 )
 def test_bound(load, body, bound):
     job = model_job(load, body)

@@ -29,10 +29,23 @@ from autofix.padding.affine import (
     tighter,
     unknown,
 )
-from autofix.padding.graphs import CannotPad, Node, expression, new_symbols, operator_name, shape_of, subgraph
+from autofix.padding.graphs import (
+    CannotPad,
+    Node,
+    expression,
+    new_symbols,
+    operator_name,
+    outlasts_its_line,
+    shape_of,
+    subgraph,
+)
 from autofix.padding.later_uses import later_limits
 from autofix.padding.numbers import evaluate
 from autofix.torch_private import is_unbacked, named_arguments, upper_end
+
+_ALONG_AN_AXIS = ("max", "min", "sort", "topk", "cummax", "cummin", "kthvalue", "mode")
+_GIVE_INDICES = (*_ALONG_AN_AXIS, "median", "nanmedian", "_unique2", "unique_consecutive")
+"""Their later results are indices into their input, or counts of its elements."""
 
 
 class Bounds:
@@ -223,7 +236,8 @@ class Bounds:
         if (declared := self._declared.get(symbol)) is not None and symbol.is_integer:
             low = sympy.Integer(declared.lower) if declared.lower >= 0 else low
             high = sympy.Integer(declared.upper) if declared.upper < 2**40 and high == oo else high
-        high, given = self._limits.get(symbol, high), self._given(node)
+        high = self._limits.get(symbol, high)
+        given = self._given(node) if high == oo or outlasts_its_line(symbol, node) else None
         high = sympy.Integer(given) if given is not None and not (high.is_number and high <= given) else high
         return low, rounded_down(high) if symbol.is_integer else high
 
@@ -304,7 +318,9 @@ class Bounds:
             return self._form(node.args[0]) if name in ("max", "min", "sort", "topk", "_unique2") else unknown()
         if node.target is operator.getitem and node.args[0] in self._parts:
             return self._parts[node.args[0]][node.args[1]]
-        if node.target is operator.getitem and node.args[1] and trips.is_whole(node):  # indices, or counts
+        if node.target is operator.getitem and operator_name(node.args[0]).startswith(("split", "unbind")):
+            return either([self._form(node.args[0].args[0])])
+        if node.target is operator.getitem and node.args[1] and operator_name(node.args[0]) in _GIVE_INDICES:
             sources = [each for each in node.args[0].all_input_nodes if shape_of(each)][:1]
             dim = _axis_of_indices(node.args[0])
             return unknown(0, self._count(sources[0]) if dim is None else self.most(shape_of(sources[0])[dim]) - 1)
@@ -454,5 +470,5 @@ def _constant_value(size: sympy.Expr) -> sympy.Expr | None:
 
 
 def _axis_of_indices(node: Node) -> int | None:
-    is_along_one = operator_name(node) in ("max", "min", "sort", "topk", "cummax", "cummin", "kthvalue", "mode")
+    is_along_one = operator_name(node) in _ALONG_AN_AXIS
     return named_arguments(node.target, node.args, node.kwargs)["dim"] if is_along_one else None

@@ -69,3 +69,16 @@ def new_symbols(node: Node) -> set[sympy.Symbol]:
             *getattr(unreplaced(node.meta["val"]), "free_symbols", ()),
         ]
     return {size for size in sizes if size.is_Symbol and is_unbacked(size)}
+
+
+def outlasts_its_line(symbol: sympy.Symbol, origin: Node) -> bool:
+    """Tell whether a later line uses a value that has this size. None does the count in `x[mask].unique()`."""
+    line = origin.meta.get("stack_trace")
+
+    def is_check(node: Node) -> bool:
+        return node.op != "output" and all(map(is_check, node.users))
+
+    own = (node for node in origin.graph.nodes if node.meta.get("stack_trace") == line and node.op != "output")
+    holders = (node for node in own if any(symbol in size.free_symbols for size in sizes_in(node)))
+    users = (user for node in holders for user in node.users if not is_check(user))
+    return any(user.op == "output" or user.meta.get("stack_trace") != line for user in users)

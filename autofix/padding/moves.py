@@ -12,7 +12,7 @@ import torch
 from autofix.padding.graphs import is_dynamic, operator_name
 from autofix.padding.numbers import floor_divided
 from autofix.padding.sizes import Padded, Sizes
-from autofix.padding.table import Call, chosen, product, rule
+from autofix.padding.table import Call, chosen, neutral, product, rule
 from autofix.torch_private import surely_equal
 
 
@@ -345,3 +345,13 @@ def scatter(call: Call) -> torch.Tensor:
         index = torch.where(is_valid, index, torch.full((), count, device=sizes.device))
     source = {"src": sizes.fit(call["src"].data, shape)} if "src" in call.arguments else {}
     return call.run(self=_with_spare_row(target.data, dim), index=index, **source).narrow(dim, 0, count)
+
+
+@rule("argmax", "argmin")
+def place_of_extreme(call: Call) -> Any:
+    """Without an axis the result counts the true elements, so those move to the front first."""
+    if call["dim"] is None and len(call.first.shape) > 1:
+        flat = reshaped(call.sizes, call.first, [sympy.Mul(*call.first.shape)])
+        place = neutral(Call(call.node, call.sizes, {**call.arguments, "self": flat}))
+        return place.reshape([1] * len(call.first.shape)) if call["keepdim"] else place
+    return neutral(call)

@@ -141,7 +141,7 @@ def reduced_axes(call: Call) -> list[int] | None:
     return [dim] if isinstance(dim, int) else dim or None
 
 
-@rule("sum", "any", "prod", "amax", "max", "argmax", "amin", "min", "argmin", "_softmax", "_log_softmax")
+@rule("sum", "any", "prod", "amax", "max", "amin", "min", "_softmax", "_log_softmax")
 def neutral(call: Call) -> Any:
     """The padding of the reduced axes must hold the value that changes nothing."""
     name, value = operator_name(call.node), call.first
