@@ -25,7 +25,7 @@ def _tensors(module: nn.Module) -> dict[tuple[str, str, int], torch.Tensor]:
     found: dict[tuple[str, str, int], torch.Tensor] = {}
     for path, part in module.named_modules(remove_duplicate=False):
         own = {name: value for name, value in vars(part).items() if name not in ("_modules", "_parameters", "_buffers")}
-        for name, value in (own | part._parameters | part._buffers).items():
+        for name, value in [*own.items(), *part._parameters.items(), *part._buffers.items()]:
             held = (each for each in reachable([value]) if isinstance(each, torch.Tensor))
             found |= {(path, name, index): each for index, each in enumerate(held)}
     return found
