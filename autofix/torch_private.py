@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import enum
+import functools
 import importlib
 import inspect
 import re
@@ -308,6 +309,15 @@ def keeping_validation() -> Any:
     """Return a context after which distributions validate as before. Dynamo turns that off when it first runs."""
     base = torch.distributions.Distribution
     return mock.patch.object(base, "_validate_args", base._validate_args)
+
+
+def listing_operators_once() -> Any:
+    """Return a context in which decomposing does not look up every operator again for each namespace.
+
+    That is a tenth of a small repair. An operator that is registered meanwhile is looked up by whoever calls it.
+    """
+    utils, name = importlib.import_module("torch._export.utils"), "_materialize_cpp_cia_ops"
+    return mock.patch.object(utils, name, functools.cache(getattr(utils, name, print)), create=True)
 
 
 def named_backend(name: str) -> Callable[..., Any]:

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from autofix.call_stack import with_room
+from autofix.torch_private import listing_operators_once
 
 # A pattern that crashes must fail its test, not pass for one that declined.
 os.environ["AUTOFIX_DEBUG"] = "1"
@@ -36,6 +37,13 @@ def fewer_collections():
     yield
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def quick_decompositions():
+    """Speed up the tests' own exports, as a repair does its."""
+    with listing_operators_once():
+        yield
 
 
 @pytest.fixture

@@ -36,7 +36,7 @@ from autofix.search.stateful import with_state
 from autofix.search.verdict import describe_state, late_report, repair_report
 from autofix.source.patchset import PatchSet
 from autofix.targets import target_of
-from autofix.torch_private import forget_control_flow, keeping_validation
+from autofix.torch_private import forget_control_flow, keeping_validation, listing_operators_once
 from autofix.verification.devices import without_tf32
 from autofix.verification.feedback import check_feedback
 from autofix.verification.state import State, check_state
@@ -61,6 +61,7 @@ def contained() -> Iterator[None]:
             without_tf32(),
             cpu_by_default(),
             keeping_validation(),
+            listing_operators_once(),
             quiet(),
             torch.inference_mode(False),
             torch.enable_grad(),
