@@ -55,8 +55,16 @@ ON_ANY_VALUES = {
     "mode": lambda x: (order._mode(ids(x)).values, order._mode(ids(x) > 0, 0, True).values),
     "cumprod": lambda x: (order._cumprod(x, -1), order._cumprod(ids(x).int(), 0)),
     "cummax": lambda x: [order._running_extreme(f, x, dim) for f in (torch.cummax, torch.cummin) for dim in (0, -1)],
-    "unique_consecutive": lambda x: (order._unique_consecutive(x, True, True), order._unique_consecutive(ids(x)[:0])),
+    "unique_consecutive": lambda x: (
+        order._unique_consecutive(x, True, True),
+        order._unique_consecutive(ids(x)[:0], return_counts=True),
+    ),
     "bincount": lambda x: (order._bincount(ids(x[0]), x[0], 2), order._bincount(ids(x[0, :0]), minlength=3)),
+    "fftshift": lambda x: (
+        spectra._fftshift(x),
+        spectra._ifftshift(x, 0),
+        spectra._fftshift(torch.complex(x, -x), [-2]),
+    ),
     "hypot": lambda x: pointwise._hypot(x, x.flip(1)),
     "sigmoid": lambda x: pointwise._sigmoid(x * 20),
     "signs": lambda x: [pointwise._copysign(x, each) for each in (x.flip(1).nan_to_num(), -2, torch.tensor(-0.0))],

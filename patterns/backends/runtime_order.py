@@ -97,7 +97,7 @@ def _running_extreme(function, input, dim):
 def _unique_consecutive(input, return_inverse=False, return_counts=False):
     """Return `torch.unique_consecutive`; under export, from the places where the value changes."""
     if not torch.compiler.is_exporting():
-        return torch.unique_consecutive(input, return_inverse, return_counts)
+        return torch.unique_consecutive(input, return_inverse=return_inverse, return_counts=return_counts)
     values, places = input.flatten(), torch.arange(input.numel(), device=input.device)
     is_first = (values != values[(places - 1).clamp(min=0)]) | (places == 0)
     found, runs = values[is_first], is_first.long().cumsum(0) - 1

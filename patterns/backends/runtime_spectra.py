@@ -4,6 +4,7 @@
 import torch
 
 from autofix.patterns.backends.runtime import _atan2
+from autofix.patterns.operators.runtime import _roll
 
 
 def _parts(value):
@@ -62,6 +63,22 @@ def _complex_sign(input):
         return input.sgn()
     size = input.abs()
     return torch.complex(*[part / size.masked_fill(size == 0, 1) for part in _parts(input)])
+
+
+def _fftshift(input, dim=None, inverse=False):
+    """Return `fftshift`, or its inverse; under export by an index, since the shift depends on the size."""
+    if not torch.compiler.is_exporting():
+        return (torch.fft.ifftshift if inverse else torch.fft.fftshift)(input, dim)
+    dims = [*range(input.dim())] if dim is None else [dim] if isinstance(dim, int) else dim
+    shifts = [(input.shape[axis] + int(inverse)) // 2 for axis in dims]
+    return (
+        _by_parts(lambda part: _roll(part, shifts, dims), input) if input.is_complex() else _roll(input, shifts, dims)
+    )
+
+
+def _ifftshift(input, dim=None):
+    """Return `ifftshift`."""
+    return _fftshift(input, dim, True)
 
 
 def _istft(

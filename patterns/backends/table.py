@@ -98,6 +98,9 @@ ROWS = (
     Row((linalg.solve_triangular,), systems._solve_triangular, _is_real),
     Row((torch.cholesky_solve,), systems._cholesky_solve, _is_real),
     Row((torch.cholesky_inverse,), systems._cholesky_inverse, _is_real),
+    Row((torch.roll,), operators._roll, lambda site, call: site.obstacle.operator == "roll" and _is_real(site, call)),
+    Row((torch.fft.fftshift,), spectra._fftshift, lambda site, call: site.obstacle.operator == "roll"),
+    Row((torch.fft.ifftshift,), spectra._ifftshift, lambda site, call: site.obstacle.operator == "roll"),
     Row((torch.istft,), spectra._istft),
     Row(
         (torch.conv1d, torch.conv2d, torch.conv3d),

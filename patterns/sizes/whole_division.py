@@ -59,6 +59,8 @@ class WholeDivision(Pattern):
         if not is_in_the_way and "is_integer" not in ast.unparse(site.statement):
             return
         new: dict[ast.AST, str] = {call: code for call in site.everywhere(ast.Call) if (code := _whole(site, call))}
+        alone = (call for call in new if isinstance(site.parents[call], ast.stmt) and new[call].startswith("("))
+        new |= {call: ast.unparse(ast.parse(new[call])) for call in alone}  # without the outer parentheses
         if new:
             yield site.edit(f"`{ast.unparse(next(iter(new)))}` is computed in integers").replace_all(new)
 
