@@ -44,7 +44,7 @@ def _median(function, input, dim=None, keepdim=False):
 
 def _mode(input, dim=-1, keepdim=False):
     """Return `torch.mode` of integers; under export, by comparing each pair of entries."""
-    if not torch.compiler.is_exporting():
+    if not torch.compiler.is_exporting() or input.is_floating_point():
         return torch.mode(input, dim, keepdim)
     values = input.movedim(dim, -1).long()
     counts = (values[..., None] == values[..., None, :]).long().sum(-1)

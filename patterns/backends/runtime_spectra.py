@@ -14,9 +14,15 @@ def _parts(value):
     return (value.real, value.imag) if isinstance(value, complex) else (value, 0)
 
 
+def _needs_parts(*values):
+    """Tell whether export is tracing, and one of the values is complex."""
+    is_complex = [each.is_complex() if isinstance(each, torch.Tensor) else isinstance(each, complex) for each in values]
+    return torch.compiler.is_exporting() and any(is_complex)
+
+
 def _by_parts(function, *values):
     """Return `function(*values)`. Under export it moves or adds the real and the imaginary parts apart."""
-    if not torch.compiler.is_exporting():
+    if not _needs_parts(*values):
         return function(*values)
     real, imag = [function(*parts) for parts in zip(*[_parts(value) for value in values])]
     return torch.complex(real, imag) if isinstance(real, torch.Tensor) else tuple(map(torch.complex, real, imag))
@@ -24,7 +30,7 @@ def _by_parts(function, *values):
 
 def _complex_product(function, first, second):
     """Return `function(first, second)`, a sum of products. Under export it is four real ones."""
-    if not torch.compiler.is_exporting():
+    if not _needs_parts(first, second):
         return function(first, second)
     (a, b), (c, d) = _parts(first), _parts(second)
     return torch.complex(function(a, c) - function(b, d), function(a, d) + function(b, c))
@@ -71,9 +77,7 @@ def _fftshift(input, dim=None, inverse=False):
         return (torch.fft.ifftshift if inverse else torch.fft.fftshift)(input, dim)
     dims = [*range(input.dim())] if dim is None else [dim] if isinstance(dim, int) else dim
     shifts = [(input.shape[axis] + int(inverse)) // 2 for axis in dims]
-    return (
-        _by_parts(lambda part: _roll(part, shifts, dims), input) if input.is_complex() else _roll(input, shifts, dims)
-    )
+    return _by_parts(lambda part: _roll(part, shifts, dims), input)
 
 
 def _ifftshift(input, dim=None):

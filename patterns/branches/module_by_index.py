@@ -60,12 +60,12 @@ class ModuleByIndex(Pattern):
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         for node in site.nearby(ast.Subscript):
-            if not site.facts.always(node, lambda value: value.plain is not None and callable(value.plain)):
+            if not site.facts.always(node, lambda value: callable(value.plain)) or site.facts.is_static(node.slice):
                 continue
             table, key, resolver = node.value, node.slice, Resolver(site, site.statement)
             modules = site.run(f"table = {site.atom(table)}", site.scopes(site.statement)[0])["table"]
             is_keyed, code = hasattr(modules, "keys"), site.code(table)
-            if site.facts.is_integral(key) and not site.facts.is_static(key):
+            if site.facts.is_integral(key):
                 options, operands = modules if is_keyed else range(len(modules)), [code, site.code(key)]
             elif is_keyed and (found := _made_from_a_number(resolver, key)):
                 options, operands = modules, [code, resolver.code(found[0]), f'"{found[1]}"']

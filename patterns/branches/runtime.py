@@ -152,7 +152,8 @@ def _checked_as(outcome, test):
     """Return the test; under export `outcome`, with a check that it is so."""
     if not torch.compiler.is_exporting():
         return test
-    torch._check(torch.as_tensor(test).long().item() == int(outcome))
+    flag = test if isinstance(test, torch.Tensor) else torch.scalar_tensor(test, dtype=torch.bool)
+    torch._check(flag.long().item() == int(outcome))
     return outcome
 
 

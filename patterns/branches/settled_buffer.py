@@ -60,7 +60,7 @@ class SettledBuffer(Pattern):
         test, outcomes = branch.test, set()
         names = (node for node in ast.walk(test) if isinstance(node, ast.Name) and node.id in site.local_names)
         own = parameters(site.function)[:1]
-        if own[0] not in read(test) or any(node.id not in own or site.facts.is_tensor(node) for node in names):
+        if not {*own} & {*read(test)} or any(node.id not in own or site.facts.is_tensor(node) for node in names):
             return
         runner = probed(site.suite, site.patches, {site.outer_key: [test]}, lambda _, value: outcomes.add(bool(value)))
         for case in site.suite.observed:

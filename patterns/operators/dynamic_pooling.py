@@ -79,7 +79,7 @@ def _form(site: Site, call: ast.Call) -> tuple[str, str] | None:
     if any(_holds_pooling(value.plain) for value in site.facts.values(call.func)):
         return site.helper(runtime._pooled), f"{site.code(call.func)}, "
     mode, size = argument(call, 3, "mode"), argument(call, 1, "size")
-    if site.calls(call, functional.interpolate) and mode and size and site.facts.constant(mode) == "area":
+    if site.calls(call, functional.interpolate) and size and getattr(mode, "value", None) == "area":
         return site.helper(runtime._area), ""
     for kind, rank in _KINDS:
         if site.calls(call, getattr(functional, name := f"adaptive_{kind}_pool{rank}d")):
