@@ -127,7 +127,8 @@ def constant(call: Call) -> torch.Tensor:
 def count(call: Call) -> torch.Tensor:
     start, step = (call.plain(call.arguments.get(name, default)) for name, default in (("start", 0), ("step", 1)))
     places = call.sizes.places(call.shape[0])
-    return (places if (start, step) == (0, 1) and isinstance(start, int) else start + step * places).to(call.dtype)
+    is_plain = isinstance(start, int) and isinstance(step, int) and (start, step) == (0, 1)
+    return (places if is_plain else start + step * places).to(call.dtype)
 
 
 def extreme(dtype: torch.dtype, largest: bool) -> Any:
