@@ -43,7 +43,7 @@ GROUPS = {
         x.flatten(); x.mT.reshape(-1, 2); x[:, :, -1]; x[1]; x[..., 1::2]; x[..., -3:]; torch.cat([x, x[..., :2], x], 2)
         F.pad(x, (1, 2), value=3.0); F.pad(x > 0, (0, 2)); F.pad(x, (2, 2), "reflect"); x.flip(1, 2); x.roll(2, 2)
         x.repeat(2, 1, 2); x.split([2, x.shape[2] - 2], 2)[1]; x.slice_scatter(x[..., ::2] * 2, 2, step=2)
-        torch.select_scatter(x, x[..., 0], 2, -1); x.masked_scatter(x > 0, x * 2); x[0].tril()
+        torch.select_scatter(x, x[..., 0], 2, -1); x.masked_scatter(x > 0, x * 2); x[0].tril(); x[..., :: x.shape[0]]
     """,
     "indices": """
         x[x > 0]; (x > 1).nonzero(); n.repeat_interleave(n.clamp(0, 5)); x.index_select(2, n); F.embedding(n, x[0].T)

@@ -131,36 +131,36 @@ def _span(call: Call, size: sympy.Expr) -> tuple[torch.Tensor, torch.Tensor]:
         for name, default in (("start", whole * 0), ("end", whole))
     ]
     start, end = (torch.minimum(_from_front(sizes, each, size).clamp(min=0), whole) for each in ends)
-    return start, torch.div(
-        end - start + (call["step"] - 1), sizes.true(sympy.Integer(call["step"])), rounding_mode="floor"
-    ).clamp(min=0)
+    step = sizes.true(sympy.sympify(call["step"])).clamp(min=1)
+    return start, floor_divided(end - start + step - 1, step).clamp(min=0)
 
 
 @rule("slice")
 def cut(call: Call) -> torch.Tensor:
     sizes, value, dim = call.sizes, call.first, call["dim"]
     # With a size that is no constant, export would guard on whether the view is the whole.
-    if value.shape[dim].is_number and not any(isinstance(call[end], sympy.Basic) for end in ("start", "end")):
+    if value.shape[dim].is_number and not any(isinstance(call[key], sympy.Basic) for key in ("start", "end", "step")):
         return call.run()
     start, length = _span(call, value.shape[dim])
     sizes.bind(call.shape[dim], length)
     if call["start"] in (None, 0) and call["step"] == 1:
         return value.data
     first, count = call["start"] or 0, value.data.shape[dim]
-    if isinstance(first, int) and isinstance(count, int) and 0 <= first < count:
+    if all(isinstance(each, int) for each in (first, count, call["step"])) and 0 <= first < count:
         return call.run(end=None)
-    return sizes.take(value.data, dim, start + call["step"] * sizes.places(call.shape[dim]))
+    return sizes.take(value.data, dim, start + call.plain(call["step"]) * sizes.places(call.shape[dim]))
 
 
 @rule("slice_scatter")
 def paste(call: Call) -> torch.Tensor:
     sizes, dim, rank = call.sizes, call["dim"] % len(call.shape), len(call.shape)
-    (start, length), step = _span(call, call.shape[dim]), call["step"]
+    (start, length), step = _span(call, call.shape[dim]), sympy.sympify(call["step"])
     offsets = sizes.places(call.shape[dim], dim, rank) - start
-    places = offsets if step == 1 else floor_divided(offsets, sizes.true(sympy.Integer(step)))
+    places = offsets if step == 1 else floor_divided(offsets, sizes.true(step).clamp(min=1))
     is_written = (places >= 0) & (places < length)
     source = sizes.fit(sizes.take(call["src"].data, dim, places.reshape(-1)), call.shape).to(call.dtype)
-    return chosen(is_written if step == 1 else is_written & (places * step == offsets), source, call.first.data)
+    is_written = is_written if step == 1 else is_written & (places * sizes.true(step) == offsets)
+    return chosen(is_written, source, call.first.data)
 
 
 @rule("select_scatter")
