@@ -25,7 +25,7 @@ EXAMPLES = [
 
 def repaired(load, example, **options):
     job = job_for(load, example.forward, example.inputs, example.shapes, example.layers)
-    options = {"dynamic_shapes": job["dynamic_shapes"], "examples": 60, **options}
+    options = {"dynamic_shapes": job["dynamic_shapes"], "examples": 32, **options}
     options |= {"target": example.target, "sizes": example.sizes}
     return job, run_repair(Job(job["mod"], job["args"], **options))
 

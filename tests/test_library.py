@@ -174,7 +174,7 @@ def test_refusal_names_the_place_the_fixes_so_far_and_who_declined(load):
     """
     job = job_for(load, source, *ROWS, layers="last=torch.ones(2)")
     with pytest.raises(autofix.RepairError) as caught:
-        autofix.repair(**job, examples=40, select=["python-numbers", "branch-to-cond"])
+        autofix.repair(**job, examples=40, select=["python-numbers", "branch-to-cond"], state="reset")
     report = caught.value.report
     assert (report.verdict, patterns_of(report)) == ("refused", ["python-numbers"])
     assert (report.blockers[-1].source.strip(), report.blockers[-1].column) == ("if x.sum() > 0:", 12)

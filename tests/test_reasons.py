@@ -343,7 +343,8 @@ def test_back_ends_own_integers_are_no_noise(load, monkeypatch):
         autofix.repair(**job, examples=60, target="onnx")
 
 
-def test_unreached_branch_is_forced_on_the_back_end(load):
+def test_unreached_branch_is_forced_on_the_back_end(load, monkeypatch):
+    monkeypatch.setattr(onnx, "_other_meaning", lambda node: None)  # as for a difference that nobody knows of yet
     source = """
         def forward(self, x):
             return F.avg_pool2d(x, 2, divisor_override=1) if (x.sum() - 33.3).abs() < 1e-9 else F.avg_pool2d(x, 2)

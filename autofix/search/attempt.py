@@ -256,7 +256,7 @@ class Examiner:
         """Add to the suite the first input of another size on which the program differs."""
         suite, verifier = self._suite, self.verifier()
         runner = suite.reference.runner(program.decomposed if program.target.keeps_effects else program.run)
-        for sample, outcome in other_sizes(suite, self._job.seed):
+        for sample, outcome in other_sizes(self._job, suite):
             is_excused = not is_patched and is_merely_tiny(program.guards, suite, sample)
             if not is_excused and verifier.check("sweep", runner, sample, outcome, effects=False):
                 suite.add(sample)

@@ -112,9 +112,7 @@ def run_verify_file(job: Job, source: Path | ExportedProgram, input_names: Seque
         report, runner = base_report(job, suite, suite.spec), suite.reference.runner(artifact.run)
         failure, unjudged = verifier.artifact(artifact.title, runner, suite.cases, excused)
         if failure is None:
-            sizes = (
-                verifier.check(artifact.title, runner, *pair, effects=False) for pair in other_sizes(suite, job.seed)
-            )
+            sizes = (verifier.check(artifact.title, runner, *pair, effects=False) for pair in other_sizes(job, suite))
             failure = next(filter(None, sizes), None)
         if failure:
             mismatch = as_mismatch(shrink(failure, suite, job), suite)

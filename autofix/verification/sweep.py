@@ -10,18 +10,20 @@ from collections.abc import Iterator
 from autofix import progress
 from autofix.inputs import generate
 from autofix.inputs.sample import Sample
+from autofix.job import Job
+from autofix.running.budget import MOST_INPUTS
 from autofix.running.cost import Meter
 from autofix.running.runner import Outcome
 from autofix.running.suite import Suite
 
 SIZES_PER_INPUT = 5
 OPERATIONS = 20_000
-"""For the whole sweep."""
+"""For the whole sweep, beside the usual number of inputs."""
 MOST_MISSES = 24
 """After that many sizes in a row that give no valid input, an axis is left."""
 
 
-def other_sizes(suite: Suite, seed: int) -> Iterator[tuple[Sample, Outcome]]:
+def other_sizes(job: Job, suite: Suite) -> Iterator[tuple[Sample, Outcome]]:
     """Yield an input and the original's outcome at each size that no input has had, in random order."""
     reference, space, tried = suite.reference, suite.space, [suite.shapes.sizes_of(x.sample) for x in suite.cases]
     wanted = []
@@ -29,19 +31,19 @@ def other_sizes(suite: Suite, seed: int) -> Iterator[tuple[Sample, Outcome]]:
         had, step = {sizes[symbol.name] for sizes in tried}, space.steps.get(symbol.name, 1)
         every = itertools.islice(range(space.aligned(symbol, symbol.low), max(had), step), SIZES_PER_INPUT * len(tried))
         wanted += [(symbol.name, size) for size in every if size not in had]
-    random.Random(f"sweep {seed}").shuffle(wanted)
-    operations = seconds = 0.0
+    random.Random(f"sweep {job.seed}").shuffle(wanted)
+    operations, seconds, most = 0.0, 0.0, OPERATIONS * (job.examples or MOST_INPUTS) / MOST_INPUTS
     misses: Counter[str] = Counter()
     for name, size in progress.counted("comparing at the other sizes", wanted):
         misses[name] += 1
         if misses[name] > MOST_MISSES:
             continue
         sizes = space.following(suite.shapes.sizes_of(reference.example) | {name: size})
-        draws = itertools.islice(generate.samples_at(space, sizes, seed), 4)
+        draws = itertools.islice(generate.samples_at(space, sizes, job.seed), 4)
         if sample := next((each for each in draws if each and not each.traits), None):
             outcome = reference.outcome(sample, meter := Meter(reference.budget.usual))
             operations, seconds = operations + meter.cost.operations, seconds + meter.cost.seconds
-            if operations > OPERATIONS or seconds > reference.budget.seconds / 2:
+            if operations > most or seconds > reference.budget.seconds / 2:
                 return
             if outcome.error is None:
                 misses[name] = 0
