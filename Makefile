@@ -20,7 +20,7 @@ demo: $(VENV)/.light
 		'$(BIN)/pip install -e ".[onnx]"' 'for scripts that export to ONNX'
 
 test: $(VENV)/.installed
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not breadth"
 
 # Repairs, and every corpus patch, on a second device that has CUDA's rules and the CPU's kernels.
 simulated: $(VENV)/.installed
@@ -37,6 +37,7 @@ lint: $(VENV)/.installed
 	$(BIN)/lint-imports --no-cache
 
 corpus: $(VENV)/.installed
+	$(BIN)/pytest -q -n 2 --dist worksteal -m breadth
 	$(BIN)/autofix corpus corpus core field traps chunks streams objects rows speed fine cut_from_a_batch qwen3_omni_audio mixtral_eager_experts mamba dinov2 \
 		--skip-refused --jobs 2
 	$(BIN)/autofix corpus corpus packed_lstm_tagger streaming_gru_detector --target onnx --jobs 2

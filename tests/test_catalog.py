@@ -17,7 +17,7 @@ from autofix.search.session import run_repair
 from autofix.source.layout import clean
 
 EXAMPLES = [
-    pytest.param(pattern, example, id=f"{name}-{index}")
+    pytest.param(pattern, example, id=f"{name}-{index}", marks=[pytest.mark.breadth] * (index > 0 and example.matches))
     for name, pattern in catalog().items()
     for index, example in enumerate(pattern.examples)
 ]

@@ -8,6 +8,8 @@ from support import job_for
 
 import autofix
 
+pytestmark = pytest.mark.breadth
+
 BODIES = {
     "guard inside a branch": "if x.sum() > 0:\n    for _ in range(len(x) // 4):\n        x = self.linear(x)\nreturn x",
     "guard inside an elif": "if x.sum() > 0:\n    x = -x\nelif x[0, 1] >= x[0, 2]:\n"

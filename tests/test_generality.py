@@ -3,6 +3,8 @@
 import pytest
 from generality import corpus, generated, outcome, respelled
 
+pytestmark = pytest.mark.breadth
+
 
 @pytest.mark.parametrize(
     "name", ["chunked_encoder", "chunks_python_loop", "ones_mask", "hit_expert_mixer", "settling_depth"]

@@ -238,7 +238,7 @@ def test_lookup_on_a_side_that_is_not_taken_is_inconclusive(load):
 
 
 def test_assumption_is_inconclusive_where_the_target_drops_its_check(load):
-    source = "def forward(self, x):\n    return x * sum(torch.bincount(x.argmax(1), minlength=4).tolist())"
+    source = "def forward(self, x):\n    return x * sum(torch.bincount((x > 0).sum(1), minlength=5).tolist())"
     job = job_for(load, source, *ROWS)
     assert verdict_of(job, select=["fixed-count"])[0] == "verified"
     verdict, notes = verdict_of(job, select=["fixed-count"], target="onnx")
