@@ -6,10 +6,12 @@ from support import job_for
 
 import autofix
 from autofix import progress
+from autofix.inputs.sample import Sample
 from autofix.patterns.branches import lowering
 from autofix.running import budget
 from autofix.running.budget import Budget
 from autofix.running.cost import UNLIMITED, Cost, Estimator, Meter, TooCostly
+from autofix.running.forecast import RUNS_TO_TRUST, Forecast
 
 GATE = "def forward(self, x):\n    return x * 2 if x.sum() > 0 else x"
 ATTENTION = """
@@ -84,6 +86,25 @@ def test_cost_is_estimated_from_the_sizes():
     assert estimator.cost({"n": 100}) == pytest.approx(metered(100).cost)
     with pytest.raises(TooCostly):
         metered(1_000_000, metered(100).cost)
+
+
+@pytest.mark.parametrize(
+    "function, count, is_foretold",
+    [
+        (lambda n: n + 1 if n > 0 else n, 5, True),
+        (lambda n: n + 1, 6, False),  # larger than any that was metered
+        (lambda n: torch.ones(n.item()), 5, False),
+        (lambda n: torch.ones(100_000 * n.tolist()[0]), 5, False),
+    ],
+)
+def test_meter_is_left_off_only_where_shapes_foretell_the_cost(function, count, is_foretold):
+    forecast, estimate, metered = Forecast(), Cost(3, 3, 0, 1), Sample((torch.tensor([5]),), {})
+    for _ in range(RUNS_TO_TRUST):
+        assert not forecast.stays_within(UNLIMITED, metered, estimate)
+        with Meter() as meter:
+            function(*metered.args)
+        forecast.learn(metered, estimate, meter)
+    assert forecast.stays_within(UNLIMITED, Sample((torch.tensor([count]),), {}), estimate) == is_foretold
 
 
 def test_tensor_made_from_a_list_counts():

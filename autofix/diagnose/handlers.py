@@ -6,7 +6,7 @@ import ast
 import builtins
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +16,8 @@ from autofix.analysis.liveness import carries_on
 from autofix.analysis.purity import resolver
 from autofix.diagnose.divergence import executed_functions
 from autofix.diagnose.obstacle import Kind, Obstacle
-from autofix.observe.facts import Facts, facts_of
-from autofix.observe.operations import Raising
+from autofix.observe.facts import Facts, facts_of_each
+from autofix.observe.operations import BusyLines, Raising
 from autofix.rebuild.builder import Builder
 from autofix.running.suite import Suite
 from autofix.source.files import FunctionId
@@ -45,12 +45,13 @@ class _Guarded:
 def dropped_handlers(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:
     """Yield each block that carries on after an operator, or Python's arithmetic, has raised on some values."""
     blocks = list(_guarded(suite, patches))
-    for block in (each for each in blocks if each.catches(_OF_OPERATORS)):
-        if found := _raising_operator(suite, patches, block):
-            yield _obstacle(found, block)
+    if catching := [each for each in blocks if each.catches(_OF_OPERATORS)]:
+        yield from _raising_operators(suite, patches, catching)
     # A fix turns arithmetic that raises into operators that do not, so this looks at the author's code.
-    for block in (each for each in _guarded(suite, PatchSet()) if each.catches(_OF_NUMBERS)):
-        if found := _raising_arithmetic(suite, block, block.key, block.body, {block.key}):
+    reached = [(each, _reached(suite, each)) for each in _guarded(suite, PatchSet()) if each.catches(_OF_NUMBERS)]
+    facts = facts_of_each(suite, PatchSet(), {key: None for _, code in reached for key in code})
+    for block, code in reached:
+        if found := _raising_arithmetic(block, code, facts):
             patch, line = patches.patch(block.key.path), block.body[0].lineno
             alike = [each for each in blocks if each.key.path == block.key.path]
             shown = min(alike, key=lambda each: abs(patch.original_line(each.body[0].lineno) - line), default=None)
@@ -77,35 +78,43 @@ def _guarded(suite: Suite, patches: PatchSet) -> Iterator[_Guarded]:
             yield _Guarded(key, node.body, tuple(each if isinstance(each, type) else Exception for each in kinds))
 
 
-def _raising_operator(suite: Suite, patches: PatchSet, block: _Guarded) -> str:
+def _raising_operators(suite: Suite, patches: PatchSet, blocks: list[_Guarded]) -> Iterator[Obstacle]:
     runner = suite.reference.runner(Builder(suite.reference.copy, suite.calls, patches).build())
-    lines = range(block.body[0].lineno, (block.body[-1].end_lineno or 0) + 1)
     for case in [*suite.observed[:1], *suite.witnesses]:
-        runner(case.sample, watch := Raising(runner.held, block.key.path, lines))
-        if watch.found:
-            return watch.found
-    return ""
+        runner(case.sample, busy := BusyLines())
+        for block in blocks:
+            lines = range(block.body[0].lineno, (block.body[-1].end_lineno or 0) + 1)
+            if not busy.lines.isdisjoint((block.key.path, line) for line in lines):
+                runner(case.sample, watch := Raising(runner.held, block.key.path, lines))
+                if watch.found:
+                    yield _obstacle(watch.found, block)
+
+
+def _reached(suite: Suite, block: _Guarded) -> dict[FunctionId, list[ast.AST]]:
+    """Return the nodes of the block, and of each function that it leads to."""
+    functions, found, pending = executed_functions(suite, PatchSet()), {}, [(block.key, block.body)]
+    for key, body in pending:
+        if key not in found:
+            found[key] = [node for statement in body for node in ast.walk(statement)]
+            called = {(key, ast.unparse(node.func)) for node in found[key] if isinstance(node, ast.Call)}
+            pending += [
+                (at, each.body) for at, each in functions.items() if called & suite.calls.callers.get(at, set())
+            ]
+    return found
 
 
 def _raising_arithmetic(
-    suite: Suite, block: _Guarded, key: FunctionId, body: Sequence[ast.stmt], seen: set[FunctionId]
+    block: _Guarded, code: Mapping[FunctionId, list[ast.AST]], observed: Mapping[FunctionId, Facts]
 ) -> str:
-    """Return the code in the body, or in a function that it calls, that may raise one of the block's errors."""
-    nodes = [node for statement in body for node in ast.walk(statement)]
-    for node in (each for each in nodes if isinstance(each, ast.BinOp | ast.AugAssign | ast.Call | ast.Subscript)):
-        facts = facts_of(suite, PatchSet(), key)
-        errors, operands = _risk(node, facts, PatchSet().function(key))
-        # A handler of every error is seldom meant for a size.
-        is_aimed = not block.catches((Exception,))
-        is_traced = (facts.follows_data(each) or (is_aimed and not facts.is_static(each)) for each in operands)
-        if block.catches(errors) and (any(is_traced) or _validates(node, facts)):
-            return ast.unparse(node)
-    called = {(key, ast.unparse(node.func)) for node in nodes if isinstance(node, ast.Call)}
-    for callee, function in executed_functions(suite, PatchSet()).items():
-        if callee not in seen and called & suite.calls.callers.get(callee, set()):
-            seen.add(callee)
-            if found := _raising_arithmetic(suite, block, callee, function.body, seen):
-                return found
+    """Return the part of the code that may raise one of the block's errors."""
+    is_aimed = not block.catches((Exception,))  # a handler of every error is seldom meant for a size
+    for key, nodes in code.items():
+        facts = observed[key]
+        for node in nodes:
+            errors, operands = _risk(node, facts, PatchSet().function(key))
+            is_traced = (facts.follows_data(each) or (is_aimed and not facts.is_static(each)) for each in operands)
+            if block.catches(errors) and (any(is_traced) or _validates(node, facts)):
+                return ast.unparse(node)
     return ""
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import random
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -10,6 +11,12 @@ from hypothesis import strategies
 
 T = TypeVar("T")
 FAVOURITE_SHARE = 0.5
+
+
+@functools.lru_cache(maxsize=8)
+def _within(numbers: tuple[int, ...], low: int, high: int) -> list[int]:
+    """Cached, since each row of a large batch asks for the same."""
+    return [n for n in numbers if low <= n <= high]
 
 
 class Choices:
@@ -26,7 +33,7 @@ class Choices:
             value = min(max(self._pinned[name], low), high)
         else:
             usual = high if usual is None else min(max(usual, low), high)
-            value = self._draw(low, usual, high, [n for n in favourites if low <= n <= high])
+            value = self._draw(low, usual, high, _within(tuple(favourites), low, high))
         self.made[name] = value
         return value
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import random
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -41,6 +42,9 @@ def _contained() -> Iterator[None]:
             none = type(providers._local_constants)()
             stack.enter_context(mock.patch.object(providers, "_get_local_constants", lambda: none))
             stack.enter_context(mock.patch.object(providers, "CONSTANTS_CACHE", LRUCache(1024)))
+        if not gc.get_freeze_count():
+            gc.freeze()  # its first run asks for a full collection, which takes a second with torch loaded
+            stack.callback(gc.unfreeze)
         yield
 
 

@@ -102,7 +102,8 @@ def draw_lengths(
     cap = choices.integer(f"{name} cap", 1, longest, [*favourites, *[usual] * (len(favourites) // 2)], usual)
     if choices.one_in(f"{name} equal", 6):
         return [cap] * count
-    lengths = [choices.integer(f"{name}[{row}]", 1, cap, [*favourites, cap]) for row in range(count)]
+    fitting = (*(n for n in favourites if n <= cap), cap)
+    lengths = [choices.integer(f"{name}[{row}]", 1, cap, fitting) for row in range(count)]
     if count > 1 and choices.one_in(f"{name} empty", 8):
         lengths[choices.integer(f"{name} empty row", 0, count - 1)] = 0
         traits.add(Trait.EMPTY)

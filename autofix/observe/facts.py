@@ -112,13 +112,22 @@ def facts_of(suite: Suite, patches: PatchSet, key: FunctionId) -> Facts:
     return suite.recorded[asked]
 
 
+def facts_of_each(suite: Suite, patches: PatchSet, keys: Iterable[FunctionId]) -> dict[FunctionId, Facts]:
+    """Observe several functions in the same runs."""
+    nodes = {key: list(observable(patches.function(key))) for key in keys}
+    seen = record(suite, patches, nodes) if nodes else {}
+    return {key: Facts(suite, patches, key, {n: seen[n] for n in own if n in seen}) for key, own in nodes.items()}
+
+
 class Facts:
     """That a value is static is a hypothesis: it means that no observed input changed the value."""
 
-    def __init__(self, suite: Suite, patches: PatchSet, key: FunctionId) -> None:
+    def __init__(
+        self, suite: Suite, patches: PatchSet, key: FunctionId, seen: dict[Any, list[list[Value]]] | None = None
+    ) -> None:
         self._function: Function = patches.function(key)
         self._path = key.path
-        self._seen = record(suite, patches, {key: list(observable(self._function))})
+        self._seen = record(suite, patches, {key: list(observable(self._function))}) if seen is None else seen
         self._input_sizes = [tuple(suite.shapes.sizes_of(case.sample).values()) for case in suite.observed]
 
     def runs(self, node: ast.AST) -> list[list[Value]]:

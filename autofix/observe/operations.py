@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import traceback
 from collections import Counter
+from types import CodeType
 from typing import Any
 
 import torch
@@ -91,6 +93,23 @@ class Raising(Arithmetic):
                 return count
             count += is_model_code(frame.f_code.co_filename) or frame.f_code.co_name == "forward"
         return None
+
+
+class BusyLines(TorchDispatchMode):
+    """Collects the file and number of each line that runs an operator, itself or through what it calls."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._places: set[tuple[CodeType, int]] = set()
+
+    @functools.cached_property
+    def lines(self) -> set[tuple[str, int]]:
+        return {(key.path, line) for code, line in self._places if (key := function_of(code))}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        frames = traceback.walk_stack(sys._getframe())
+        self._places.update((frame.f_code, line) for frame, line in frames if is_model_code(frame.f_code.co_filename))
+        return func(*args, **(kwargs or {}))
 
 
 def _memory(tensor: torch.Tensor) -> int:

@@ -21,6 +21,7 @@ _SIZED_BY_ARGUMENT = {
     "upsample_nearest1d", "upsample_linear1d",
 }  # fmt: skip
 _SIZED_BY_NUMBER = {"arange", "linspace", "eye", "constant_pad_nd", "randperm"}
+_READING = {"_local_scalar_dense", "repeat_interleave", "bincount"}
 _FIRST_FACTOR = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
 
 
@@ -64,6 +65,8 @@ class Meter(TorchDispatchMode):
         self._calls: list[tuple[str, int, float, float]] = []
         self.reads_values = False
         """Whether tensor values may have decided how much work there was."""
+        self.reads_numbers = False
+        """Whether they may have done so as sizes or counts, and not only by choosing a branch."""
         self._limit = limit
 
     @property
@@ -80,7 +83,9 @@ class Meter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, is_view, is_pointwise = _kind(func)
-        self.reads_values |= name == "_local_scalar_dense"
+        if name in _READING:
+            self.reads_values |= name == "_local_scalar_dense"
+            self.reads_numbers |= args[0].dtype != torch.bool
         elements, flops = (0, 0) if is_view else (_broadcast(args), 0) if is_pointwise else _foreseen(name, args)
         if self._would_exceed(1, elements, flops):
             raise TooCostly

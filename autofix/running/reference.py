@@ -100,11 +100,14 @@ class Reference:
     def outcome(self, sample: Sample, meter: Meter | None = None) -> Outcome:
         """Return the original's result, or an error if it rejects the input or the input costs too much."""
         if meter is None and self.costs_like_the_example(sample):
-            return self._metered(sample, None)
+            return self.unmetered(sample)
         meter = meter or Meter(self.budget.most)
         outcome = self._metered(sample, meter)
         self._reads_values |= meter.reads_values
         return replace(outcome, cost=meter.cost)
+
+    def unmetered(self, sample: Sample) -> Outcome:
+        return self._metered(sample, None)
 
     def _metered(self, sample: Sample, meter: Meter | None) -> Outcome:
         outcome = self.run(sample, meter)

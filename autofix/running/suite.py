@@ -27,7 +27,8 @@ from autofix.limits import check_sources
 from autofix.objects.registry import Registration, paired
 from autofix.rebuild.calls import CallGraph
 from autofix.running.compare import flatten
-from autofix.running.cost import Cost, Estimator, Meter
+from autofix.running.cost import UNLIMITED, Cost, Estimator, Meter
+from autofix.running.forecast import Forecast
 from autofix.running.reference import Reference, eager_failure
 from autofix.running.runner import Outcome, Runner
 from autofix.running.stand_ins import Replay
@@ -63,7 +64,7 @@ class Suite:
         self.replay = Replay(reference.budget.scaled(2 * OBSERVED, 4))
         self._count = job.examples or reference.budget.inputs
         self._observed = reference.budget.scaled(OBSERVED, 3)
-        self._spent_on_large = 0.0
+        self._spent_on_large, self._forecast = 0.0, Forecast()
         self.calls, self.constants = CallGraph(), Constants()
         self.globals: dict[str, dict[str, Any]] = {}
         """The live globals of each file whose code ran."""
@@ -235,7 +236,7 @@ class Suite:
             floats = [leaf for leaf in sample.leaves if isinstance(leaf, torch.Tensor)]
             finite = all(leaf.isfinite().all() for leaf in floats)
             sample = sample if finite else replace(sample, traits=frozenset({Trait.NON_FINITE}))
-            kept += bool(self.add(sample, Meter() if isinstance(job.inputs, list | tuple) else None))
+            kept += bool(self.add(sample, UNLIMITED if isinstance(job.inputs, list | tuple) else None))
         if offered and not kept and not self.rejected:
             raise InputError(f"none of the {offered} inputs from inputs= fits dynamic_shapes and runs on the original")
 
@@ -259,14 +260,16 @@ class Suite:
         for sample in itertools.islice(samples, attempts * ATTEMPTS_PER_INPUT):
             has_room = self._spent_on_large <= (budget.seconds * is_aimed if budget.is_tight else LARGE_INPUT_SECONDS)
             limit = budget.most if has_room and (is_aimed or not budget.is_tight) else budget.usual
-            meter = None if sample is None or reference.costs_like_the_example(sample) else Meter(limit)
-            # Counts of operations follow the values too often for an estimate to rule an input out.
-            if meter and sample and self._estimate(sample)._replace(operations=0).exceeds(limit):
-                continue
-            if sample is not None and (case := self.add(sample, meter)):
-                taken.append(case)
-                progress.advance()
-            self._spent_on_large += max(meter.cost.seconds - budget.usual.seconds, 0) if meter else 0
+            if sample is not None:
+                is_usual = reference.costs_like_the_example(sample)
+                # Counts of operations follow the values too often for an estimate to rule an input out.
+                if not is_usual and self._estimate(sample)._replace(operations=0).exceeds(limit):
+                    continue
+                outcome = self.outcome(sample, None if is_usual else limit)
+                if case := self._keep(sample, outcome):
+                    taken.append(case)
+                    progress.advance()
+                self._spent_on_large += max(outcome.cost.seconds - budget.usual.seconds, 0)
             attempts -= 1
             if len(taken) == count or not attempts:
                 break
@@ -289,12 +292,25 @@ class Suite:
         self.globals.setdefault(key.path, frame.f_globals)
         self.constants.read_frame(key, frame)
 
-    def add(self, sample: Sample, meter: Meter | None = None) -> Case | None:
+    def add(self, sample: Sample, limit: Cost | None = None) -> Case | None:
         """Keep the input if the original accepts it."""
+        return self._keep(sample, self.outcome(sample, limit))
+
+    def outcome(self, sample: Sample, limit: Cost | None = None) -> Outcome:
+        """Run the original, and give up at the limit. The default is that for the end of a range."""
         reference = self.reference
-        with self._recording(reference.run) if reference.budget.is_tight else contextlib.nullcontext():
-            outcome = reference.outcome(sample, meter)
-        return self._keep(sample, outcome)
+        if reference.budget.is_tight:
+            with self._recording(reference.run):
+                return reference.outcome(sample, limit and Meter(limit))
+        if limit is None and reference.costs_like_the_example(sample):
+            return reference.outcome(sample)
+        limit, estimate = limit or reference.budget.most, self._estimate(sample)
+        if self._forecast.stays_within(limit, sample, estimate):
+            return replace(reference.unmetered(sample), cost=estimate)
+        outcome = reference.outcome(sample, meter := Meter(limit))
+        if outcome.error is None or outcome.is_unknown:
+            self._forecast.learn(sample, estimate, meter)
+        return outcome
 
     def _keep(self, sample: Sample, outcome: Outcome) -> Case | None:
         self._offered += 1

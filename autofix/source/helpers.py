@@ -15,7 +15,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import libcst as cst
-import libcst.matchers as m
 
 _UNKNOWN = object()
 _CONSTANT_NODES = (ast.Expression, ast.Constant, ast.Compare, ast.UnaryOp, ast.Tuple, ast.cmpop, ast.unaryop, ast.Load)
@@ -120,7 +119,14 @@ def _value(node: cst.CSTNode) -> Any:
 
 
 def _is_empty_spread(item: Any) -> bool:
-    return m.matches(item, m.Arg(m.Tuple([]), star="*") | m.StarredElement(m.Tuple([])))
+    match item:
+        case cst.Arg(value=cst.Tuple(elements=[]), star="*") | cst.StarredElement(value=cst.Tuple(elements=[])):
+            return True
+    return False
+
+
+def _is_name(node: cst.CSTNode, name: str) -> bool:
+    return isinstance(node, cst.Name) and node.value == name
 
 
 def _closed_up(items: list[Any], before: Any) -> list[Any]:
@@ -136,7 +142,7 @@ class _Folder(cst.CSTTransformer):
         return cst.parse_expression(self._defaults[new.value]) if new.value in self._defaults else new
 
     def leave_Attribute(self, old: cst.Attribute, new: cst.Attribute) -> Any:
-        is_feature = m.matches(old.value, m.Name("NEEDS"))
+        is_feature = _is_name(old.value, "NEEDS")
         return cst.Name(str(old.attr.value in self._needs)) if is_feature else new.with_changes(attr=old.attr)
 
     def leave_Comparison(self, old: cst.Comparison, new: cst.Comparison) -> Any:
@@ -160,7 +166,8 @@ class _Folder(cst.CSTTransformer):
                 if each.name.value not in self._defaults
             )
 
-        if not any(name.value in self._defaults for name in m.findall(old, m.Name())):  # type: ignore[attr-defined]
+        given = (each for each in (*old.params, old.star_arg, *old.kwonly_params) if isinstance(each, cst.Param))
+        if not any(each.name.value in self._defaults for each in given):
             return old
         star = next(kept([old.star_arg]), cst.MaybeSentinel.DEFAULT)
         return old.with_changes(params=[*kept(old.params)], star_arg=star, kwonly_params=[*kept(old.kwonly_params)])
@@ -176,7 +183,7 @@ class _Folder(cst.CSTTransformer):
             """`start=start` for another helper, which has the same default."""
             name = argument.keyword.value if argument.keyword else ""
             is_helper = isinstance(old.func, cst.Name) and old.func.value.startswith("_")
-            return is_helper and name in self._defaults and m.matches(argument.value, m.Name(name))
+            return is_helper and name in self._defaults and _is_name(argument.value, name)
 
         kept = [b for a, b in zip(old.args, new.args) if not is_handed_on(a) and not _is_empty_spread(b)]
         return new.with_changes(args=_closed_up(kept, new.args))
@@ -213,13 +220,14 @@ class _Folder(cst.CSTTransformer):
         for statement in new.body:
             first, *rest = statement.body.body if _is_settled(statement) else [statement]
             body += [first.with_changes(leading_lines=statement.leading_lines or first.leading_lines), *rest]
-            if m.matches(body[-1], m.SimpleStatementLine([m.Return()])):
-                break
+            match body[-1]:
+                case cst.SimpleStatementLine(body=[cst.Return()]):
+                    break
         return new.with_changes(body=body)
 
 
 def _is_settled(statement: Any) -> bool:
-    return statement is not None and m.matches(statement, m.If(m.Name("True")))
+    return isinstance(statement, cst.If) and _is_name(statement.test, "True")
 
 
 def _in_place_of(old: cst.BaseExpression, new: cst.BaseExpression) -> cst.BaseExpression:

@@ -12,7 +12,6 @@ from autofix.inputs import generate
 from autofix.inputs.sample import Sample
 from autofix.job import Job
 from autofix.running.budget import MOST_INPUTS
-from autofix.running.cost import Meter
 from autofix.running.runner import Outcome
 from autofix.running.suite import Suite
 
@@ -41,8 +40,8 @@ def other_sizes(job: Job, suite: Suite) -> Iterator[tuple[Sample, Outcome]]:
         sizes = space.following(suite.shapes.sizes_of(reference.example) | {name: size})
         draws = itertools.islice(generate.samples_at(space, sizes, job.seed), 4)
         if sample := next((each for each in draws if each and not each.traits), None):
-            outcome = reference.outcome(sample, meter := Meter(reference.budget.usual))
-            operations, seconds = operations + meter.cost.operations, seconds + meter.cost.seconds
+            outcome = suite.outcome(sample, reference.budget.usual)
+            operations, seconds = operations + outcome.cost.operations, seconds + outcome.cost.seconds
             if operations > most or seconds > reference.budget.seconds / 2:
                 return
             if outcome.error is None:
