@@ -102,6 +102,13 @@ HABITS = {
             return x if mask is None else x.masked_fill(mask, 3)
         """,
     ),
+    "distribution_that_builds_another": (
+        "torchs-own-checks",
+        """
+        def forward(self, x):
+            return torch.distributions.StudentT(x.abs() + 2, x).log_prob(x * 2)
+        """,
+    ),
     "slice_that_decomposing_loses": (
         "slice-to-gather",
         """

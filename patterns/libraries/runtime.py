@@ -113,6 +113,22 @@ def _with_autograd(function, *inputs):
     return recording(*inputs)
 
 
+def _unvalidated(function):
+    """Return the function; under export, one in which distributions do not validate by default."""
+    if not torch.compiler.is_exporting():
+        return function
+
+    def call(*args, **kwargs):
+        default = torch.distributions.Distribution._validate_args
+        torch.distributions.Distribution.set_default_validate_args(False)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            torch.distributions.Distribution.set_default_validate_args(default)
+
+    return call
+
+
 def _unscripted(function):
     """Return the Python that a function was compiled from, if `torch.jit.script` has compiled it."""
     return function._torchdynamo_inline if isinstance(function, torch.jit.ScriptFunction) else function

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from torch import distributions, nn
 
 from autofix.analysis.names import argument
+from autofix.patterns.libraries import runtime
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import EXPORTING, Example, Kind, Pattern
+from autofix.rewrite.pattern import EXPORTING, Cause, Example, Kind, Pattern
 from autofix.rewrite.site import Site
 
 # Each layer's hints that a mask is causal. Where one is None, the layer compares the mask with a causal one.
@@ -23,6 +24,8 @@ class TorchsOwnChecks(Pattern):
     """`torch.distributions` and torch's transformers are told not to look at values under export.
 
     A distribution then does not validate its arguments, and a transformer does not test whether its mask is causal.
+    Where `validate_args` does not reach the check, as in the `Chi2` that a `StudentT` builds, the default is switched
+    off for the length of the call.
 
     Why it is right: validation only raises, on inputs that are not valid. A mask that is found to be causal only lets
     attention pick a kernel, and the mask itself gives the same result.
@@ -63,9 +66,8 @@ class TorchsOwnChecks(Pattern):
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         blocked = [call for call in site.nearby(ast.Call) if site.frame.within(call) or site.frame.covers(call)]
-        if not site.is_innermost or not blocked:
-            return
-        for summary, options_of in (("is not validated", _validation), ("does not look at its mask", _hints)):
+        forms = ("is not validated", _validation), ("does not look at its mask", _hints)
+        for summary, options_of in forms if site.is_innermost else ():
             options = {call: found for call in site.everywhere(ast.Call) if (found := options_of(site, call))}
             is_method = any(site.facts.is_a(getattr(c.func, "value", c), distributions.Distribution) for c in blocked)
             if options and (options.keys() & blocked or (is_method and options_of is _validation)):
@@ -73,6 +75,18 @@ class TorchsOwnChecks(Pattern):
                 for call, found in options.items():
                     _switch_off(site, edit, call, found)
                 yield edit
+        # A call that was told not to validate, to no avail, is left for the search to take that fix back.
+        call = next((each for each in blocked if _is_distributions(site, each)), None)
+        if call and EXPORTING not in ast.unparse(call) and site.obstacle.cause is Cause.NEEDS_BOOL:
+            edit = site.edit(f"under export, `{ast.unparse(call.func)}` is not validated")
+            yield edit.replace(call.func, f"{site.helper(runtime._unvalidated)}({site.code(call.func)})")
+
+
+def _is_distributions(site: Site, call: ast.Call) -> bool:
+    callee = site.resolve(call.func)
+    if isinstance(callee, type):
+        return issubclass(callee, distributions.Distribution)
+    return str(getattr(callee, "__module__", "")).startswith("torch.distributions.")
 
 
 def _validation(site: Site, call: ast.Call) -> dict[str, ast.expr | None]:
