@@ -5,6 +5,7 @@ import torch
 from support import exported, job_for, model_source
 
 import autofix
+from autofix.patterns.state.runtime import _stateless
 
 ROWS = "torch.randn(5, 4)", "({0: n},)"
 STATEFUL = {
@@ -39,6 +40,10 @@ STATEFUL = {
 STATELESS = {
     "statistic": ("self.kept = 0.9 * self.kept + 0.1 * x.mean()", "torch.zeros(())"),
     "written before it is read": ("self.kept = x.sum(0)\n    x = x + self.kept", "None"),
+    "cleared before it is read": (
+        "self.kept = torch.zeros_like(self.kept, device=self.kept.device) + x.sum(0)\n    x = x + self.kept",
+        "torch.zeros(4)",
+    ),
     "cache": ("self.kept = torch.arange(4) if self.kept is None else self.kept\n    x = x + self.kept", "None"),
 }
 BUFFER = "self.kept += 1\n    x = x * 10 if self.kept > 2 else x", "nn.Buffer(torch.zeros(()))"
@@ -116,3 +121,17 @@ def test_global_that_only_later_calls_write_is_refused(load):
 def test_global_cache_and_log_are_no_state(load):
     job = job_with_global(load, "table, log = {}, []", "log.append(1); x = x + table.setdefault(4, torch.arange(4))")
     assert autofix.report(autofix.repair(**job, examples=12)).verdict == "unchanged"
+
+
+def test_stateless_call_fails_export_if_it_changes_another_attribute():
+    class Cell(torch.nn.Module):
+        def step(self, x):
+            self.level, self.seen = x, [*self.seen, 1]
+
+        def forward(self, x):
+            call, held = _stateless(self, "level")
+            return call("step", held, x)[1]
+
+    (cell := Cell()).seen = []
+    with pytest.raises(AssertionError, match="step changes more than"):
+        torch.export.export(cell, (torch.ones(2),))

@@ -53,6 +53,11 @@ def same_contents(first: list[Any] | None, second: list[Any] | None) -> bool:
     return len(first) == len(second) and all(map(_same, first, second))
 
 
+def same_forms(first: list[Any] | None, second: list[Any] | None) -> bool:
+    forms = [[(x.shape, x.dtype) if torch.is_tensor(x) else x for x in each or ()] for each in (first, second)]
+    return forms[0] == forms[1]
+
+
 def _same(first: Any, second: Any) -> bool:
     if first is second or not (isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor)):
         return first is second or (type(first) is type(second) and first == second)
@@ -96,15 +101,20 @@ def _raise_read(*_: Any) -> Any:
 class _Taint:
     """Stands for an earlier call's value. What is computed from it is tainted, and any other use raises."""
 
-    def __init__(self, restore: Callable[[], Any] | None = None) -> None:
-        self._restore = restore
+    def __init__(self, restore: Callable[[], Any] | None = None, like: torch.Tensor | None = None) -> None:
+        """`like` stands in where a new tensor takes just its form."""
+        self._restore, self._like = restore, like
 
     def __getattr__(self, name: str) -> Any:
+        if self._like is not None and name in ("device", "dtype", "new_zeros", "new_ones", "new_full"):
+            return getattr(self._like, name)
         return getattr(self._restore(), name) if name in _OVERWRITING and self._restore else _Taint()
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
+        if name.endswith("_like") and args and isinstance(args[0], _Taint) and args[0]._like is not None:
+            return function(args[0]._like, *args[1:], **(kwargs or {}))
         is_write = name.startswith(("__i", "__setitem")) or (name.endswith("_") and not name.endswith("__"))
         return _raise_read() if is_write and not isinstance(args[0], _Taint) else _Taint()
 
@@ -115,8 +125,11 @@ for _name in _OPERATORS.split():
     setattr(_Taint, f"__{_name}__", lambda *_, **__: _Taint())
 
 
-def is_read(module: nn.Module, path: str, call: Callable[[nn.Module], Any]) -> bool:
-    """Tell whether the attribute's value reaches the call's result or steers the call. This ruins the module."""
+def is_read(module: nn.Module, path: str, call: Callable[[nn.Module], Any], has_settled_form: bool = False) -> bool:
+    """Tell whether the attribute's value reaches the call's result or steers the call. This ruins the module.
+
+    If the input's sizes alone settle its form, as they do a cache's, then `zeros_like` and its kin do not read it.
+    """
     owner, _, name = path.rpartition(".")
     table = next((each for each in tables(module.get_submodule(owner)) if name in each), None)
     if table is None:
@@ -127,7 +140,7 @@ def is_read(module: nn.Module, path: str, call: Callable[[nn.Module], Any]) -> b
         part[name] = real
         return real
 
-    part[name] = _Taint(restore)
+    part[name] = _Taint(restore, real if has_settled_form and isinstance(real, torch.Tensor) else None)
     try:
         return any(isinstance(leaf, _Taint) for leaf in tree_leaves(call(module)))
     except (Exception, _Read):

@@ -18,7 +18,7 @@ from autofix.diagnose.export import Program
 from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.inputs.sample import Sample
 from autofix.job import Job
-from autofix.observe.attributes import FromValues, contents, is_read, same_contents, tables
+from autofix.observe.attributes import FromValues, contents, is_read, same_contents, same_forms, tables
 from autofix.running.suite import Suite
 from autofix.source.files import FunctionId
 from autofix.source.locate import Frame, frame_of
@@ -171,7 +171,8 @@ def _state_names(
         trials = [*sequences.plain[: reference.budget.scaled(4, 1)], *rare]
         uses = (functools.partial(call, sample=each, device=reference.device) for each in trials)
         is_used = name.rpartition(".")[2] in unseen_reads
-        if is_used or any(is_read(after(each), name, use) for each, use in zip(trials, uses)):
+        is_settled = all(same_forms(a.get(name), b.get(name)) for a, b in repeats)
+        if is_used or any(is_read(after(each), name, use, is_settled) for each, use in zip(trials, uses)):
             names.append(name)
     for calls in () if names else played:
         if first_difference(job, sequences.wanted(calls), [reference.run(sample).result for sample in calls]):
