@@ -31,7 +31,7 @@ from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import TreeSpec, keystr, tree_flatten, tree_flatten_with_path, tree_leaves, tree_map_only
+from torch.utils._pytree import TreeSpec, keystr, tree_flatten, tree_leaves, tree_map_only
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_unflatten as tree_unflatten
 from torch.utils._sympy.functions import FloorDiv
@@ -48,7 +48,6 @@ __all__ = [
     "is_fake",
     "keystr",
     "tree_flatten",
-    "tree_flatten_with_path",
     "tree_leaves",
     "tree_map_only",
     "tree_unflatten",
@@ -99,6 +98,23 @@ def children_of(value: Any) -> dict[Any, Any] | None:
         return dict(enumerate(node.flatten_fn(value)[0]))
     keyed: Any = node.flatten_with_keys_fn(value)[0]
     return {dataclasses.astuple(key)[0]: child for key, child in keyed}
+
+
+def tree_flatten_with_path(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], TreeSpec]:
+    """Return each leaf with its path, and the structure. Unlike torch's, this takes a node registered without keys."""
+
+    def walk(path: tuple[Any, ...], value: Any) -> Iterator[tuple[Any, Any]]:
+        node = None if is_leaf and is_leaf(value) else pytree.SUPPORTED_NODES.get(pytree._get_node_type(value))
+        if node is None:
+            yield path, value
+        elif node.flatten_with_keys_fn:
+            for key, child in node.flatten_with_keys_fn(value)[0]:
+                yield from walk((*path, key), child)
+        else:
+            for index, child in enumerate(node.flatten_fn(value)[0]):
+                yield from walk((*path, pytree.SequenceKey(index)), child)
+
+    return list(walk((), tree)), tree_flatten(tree, is_leaf)[1]
 
 
 def bound_arguments(module: torch.nn.Module, args: Any, kwargs: Any) -> dict[str, Any]:
@@ -165,6 +181,11 @@ def converted_axes(model: Any, args: Any, kwargs: Any, axes: Any, inputs: Any, o
 def with_scan(function: Callable[..., Any]) -> Any:
     """Return a context in which patched code calls this function in place of torch's `scan`."""
     return mock.patch("torch._higher_order_ops.scan", function)
+
+
+def saying_exporting() -> Any:
+    """Return a context in which torch answers as it does under export, however its functions were imported."""
+    return mock.patch.multiple(torch.compiler, _is_exporting_flag=True, _is_compiling_flag=True)
 
 
 def linear_form(dim: Any) -> tuple[Any, int, int]:
@@ -517,6 +538,8 @@ class Cause(enum.Enum):
     """The target, or the padding pass, does not take an operator."""
     DIVERGES = enum.auto()
     """The program exports, and differs from the original on a valid input."""
+    EXPORT_BRANCH = enum.auto()
+    """It differs because the model asks whether it is being exported, and then computes something else."""
     UNKNOWN = enum.auto()
 
     @property

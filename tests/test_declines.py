@@ -50,6 +50,50 @@ ROWS = [
             return x
         return x + self.kept
     """, "kept=torch.ones(4)"),
+    Row("stateless-calls", "to something that is no tensor", X, """
+        def count(self, row):
+            self.steps += 1
+            return row * self.steps
+
+        def forward(self, x):
+            self.steps, total = 0, 0
+            for row in x:
+                total = total + self.count(row)
+            return total
+    """),
+    Row("stateless-calls", "cannot move ahead of its statement", X, """
+        def keep(self, row):
+            self.last = row.tanh()
+            return row
+
+        def forward(self, x):
+            self.last = total = x[0]
+            for row in x:
+                total = self.last + self.keep(row * total)
+            return total
+    """),
+    Row("eager-branch", "may depend on more than whether", FIXED, """
+        def is_traced(self):
+            return torch.compiler.is_exporting()
+
+        def forward(self, x):
+            return -x if self.is_traced() else x
+    """),
+    Row("empty-shortcut", "does more than compute one tensor", X, """
+        if x.shape[0] // 3 == 0:
+            return x.new_zeros(0)
+        x[0] = 1
+        return torch.arange(x.shape[0] // 3) * x.sum()
+    """),
+    Row("needless-branch", "`x = self.padded(x)` may change", X, """
+        def padded(self, x):
+            return F.pad(x, (0, 0, 0, 8 - x.shape[0] % 8))
+
+        def forward(self, x):
+            if x.shape[0] % 8:
+                x = self.padded(x)
+            return x
+    """),
     Row("numpy-to-torch", "`flip` is a view", X, """
         values = x.numpy() * 2
         np.flip(values, 0)[0] = 0

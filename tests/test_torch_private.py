@@ -61,7 +61,7 @@ def test_cause_of_a_real_error(load, cause, body):
 
 
 def test_every_cause_that_torch_raises_has_a_canary():
-    assert {cause for cause, _ in CANARIES} == set(Cause) - {Cause.REJECTED, Cause.DIVERGES}
+    assert {cause for cause, _ in CANARIES} == set(Cause) - {Cause.REJECTED, Cause.DIVERGES, Cause.EXPORT_BRANCH}
 
 
 def first_obstacle(load, body, **options):
@@ -106,3 +106,12 @@ def test_dimensions():
     assert (torch_private.upper_bound(root), torch_private.upper_bound(torch.export.Dim("free"))) == (9, None)
     hints = torch.export.Dim.DYNAMIC, torch.export.Dim.STATIC, root
     assert [torch_private.is_dynamic_hint(each) for each in hints] == [True, False, False]
+
+
+def test_paths_lead_through_a_node_without_keys():
+    class Pair(list):
+        pass
+
+    torch.utils._pytree.register_pytree_node(Pair, lambda pair: (list(pair), None), lambda items, _: Pair(items))
+    leaves, _ = torch_private.tree_flatten_with_path({"a": Pair([3, 4])})
+    assert [(torch_private.keystr(path), leaf) for path, leaf in leaves] == [("['a'][0]", 3), ("['a'][1]", 4)]

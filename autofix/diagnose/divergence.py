@@ -20,6 +20,7 @@ from autofix.running.suite import Suite
 from autofix.source.files import FunctionId
 from autofix.source.locate import Frame, frame_of
 from autofix.source.patchset import PatchSet
+from autofix.torch_private import Cause, saying_exporting
 
 Outcomes = dict[ast.expr, set[bool | None]]
 
@@ -34,6 +35,7 @@ def executed_functions(suite: Suite, patches: PatchSet) -> dict[FunctionId, ast.
 
 def suspects(suite: Suite, patches: PatchSet, failing: Sample) -> Iterator[Obstacle]:
     functions = executed_functions(suite, patches)
+    yield from _export_tests(suite, patches, functions, failing)
     yield from _type_tests(suite, patches, functions)
     yield from _diverging_tests(suite, patches, functions, failing)
     yield from _extremes(suite, patches, functions)
@@ -96,6 +98,30 @@ def _is_harmless(
     """Whether the side that export keeps gives the same result, as it does where the other is only a shortcut."""
     got, want = forced(suite, patches, key, test, True in kept)(failing), suite.reference.outcome(failing)
     return got.error is None and not Comparison().difference(got.result, want.result, no_noise)
+
+
+def _export_tests(
+    suite: Suite, patches: PatchSet, functions: dict[FunctionId, ast.FunctionDef], failing: Sample
+) -> Iterator[Obstacle]:
+    """Yield each question of the author's, such as `is_exporting()`, whose answer under export changes the result."""
+    own = {key: found for key, each in executed_functions(suite, PatchSet()).items() if (found := _questions(each))}
+    eager, exported = answers = [dict[ast.Call, Any](), dict[ast.Call, Any]()]
+    for seen, around in zip(answers, (None, saying_exporting())) if own else ():
+        probed(suite, PatchSet(), own, seen.setdefault)(failing, around)
+    for key, call in ((key, call) for key, calls in own.items() for call in calls):
+        if {id(eager.get(call)), id(exported.get(call))} == {id(True), id(False)}:
+            line_of = patches.patch(key.path).original_line
+            for now in _questions(functions[key]) if key in functions else ():
+                is_same = line_of(now.lineno) == call.lineno and ast.unparse(now) == ast.unparse(call)
+                if is_same and not _is_harmless(suite, PatchSet(), key, call, {exported[call]}, failing):
+                    message = "the model takes another branch under export, which gives another result"
+                    inner = patches.source(key.path).function_at(now.lineno) or key
+                    yield Obstacle(Kind.MISMATCH, message, (frame_of(inner, now),), cause=Cause.EXPORT_BRANCH)
+
+
+def _questions(function: ast.AST) -> list[ast.Call]:
+    calls = (node for test in tests_in(function) for node in ast.walk(test) if isinstance(node, ast.Call))
+    return [call for call in calls if not call.args and not call.keywords]
 
 
 def _type_tests(suite: Suite, patches: PatchSet, functions: dict[FunctionId, ast.FunctionDef]) -> Iterator[Obstacle]:

@@ -19,8 +19,8 @@ from autofix.rewrite.toolkit import block
 class NeedlessBranch(Pattern):
     """A branch that only skips work which would change nothing is always taken under export.
 
-    That covers padding by zero, trimming what is short enough, and running a layer on an empty selection. Only tests of
-    sizes and of emptiness qualify.
+    That covers padding by zero, also in a helper of the same file, trimming what is short enough, and running a layer
+    on an empty selection. Only tests of sizes and of emptiness qualify.
 
     Why it is right: each statement pads by an amount, slices, or writes through a selection. Where the test is false,
     the amount is 0, the slice is whole and the selection is empty: by the test itself, or because the patch says so.
@@ -61,6 +61,21 @@ class NeedlessBranch(Pattern):
             """,
             "torch.randn(5, 4), torch.ones(3)",
             "({0: n}, {0: m})",
+        ),
+        Example(
+            """
+            def padded(self, x, multiple, dim):
+                amounts = [(0, 0)] * x.dim()
+                amounts[dim] = (0, -x.shape[dim] % multiple)
+                return F.pad(x, sum(amounts[::-1], ()))
+
+            def forward(self, x):
+                if x.shape[0] % 8 != 0:
+                    x = self.padded(x, 8, dim=0)
+                return x.sum(1)
+            """,
+            "torch.randn(11, 4)",
+            "({0: n},)",
         ),
         Example(
             """

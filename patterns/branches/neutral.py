@@ -9,6 +9,7 @@ import torch
 from autofix.analysis.liveness import Liveness
 from autofix.analysis.names import argument, bound, own_nodes, read, same
 from autofix.analysis.purity import first_effect
+from autofix.patterns.branches.padding_helper import pads_by_nothing
 from autofix.patterns.branches.predicates import Predicates
 from autofix.patterns.ragged.resolver import CATS, Resolver
 from autofix.rewrite.site import Site
@@ -40,6 +41,8 @@ class Neutral:
                 is_neutral = self._is_zero(value)
             case ast.Assign([target], value) if self._live.isdisjoint(bound(target)) and bound(target):
                 is_neutral = self._is_pure(value)
+            case ast.Assign([ast.Name(name)], ast.Call() as value) if self._is_padding_helper(value, name):
+                is_neutral = not self._is_copied_too_early(value)
             case ast.Assign([ast.Name(name)], value):
                 is_neutral = self._keeps(value, name) and self._is_pure(value) and not self._is_copied_too_early(value)
             case ast.Expr(ast.Call(ast.Attribute(ast.Name(name)), operands) as call):
@@ -54,6 +57,11 @@ class Neutral:
                 return False
         self._locals |= dict.fromkeys(bound(node), node.value)
         return is_neutral
+
+    def _is_padding_helper(self, call: ast.Call, name: str) -> bool:
+        remainder, operands = self._defined(self._nonzero()), [*call.args, *(each.value for each in call.keywords)]
+        is_known = remainder is not None and self._is_unchanged(remainder) and self._is_unchanged(call)
+        return is_known and self._is_pure(operands) and pads_by_nothing(self._site, call, name, remainder)
 
     def _is_copied_too_early(self, value: ast.expr) -> bool:
         return not isinstance(value, ast.Subscript) and self._site.is_written_later(value)

@@ -176,3 +176,28 @@ def _picked(modules, index, name=None):
         torch._check(is_key.sum().item() > 0)
         modules, place = numbered.values(), is_key.argmax()
     return lambda *args, **kwargs: torch.stack([module(*args, **kwargs) for module in modules])[place.reshape(1)][0]
+
+
+def _covering(shortcut, *counts):
+    """Return a function that hands on a result, which export must see to be the empty `shortcut()` if a count is 0."""
+    is_known = torch.fx.experimental.symbolic_shapes.statically_known_true
+    counts = [count for count in counts if not is_known(count > 0)] if torch.compiler.is_exporting() else []
+    empty = shortcut() if counts else None
+
+    def checked(result):
+        for count in counts:
+            vanish = [[is_known(n == 0) or is_known(n == count) for n in x.shape] for x in (result, empty)]
+            agree = [is_known(a == b) or (p and q) for a, b, p, q in zip(result.shape, empty.shape, *vanish)]
+            is_alike = (result.dtype, result.device, result.dim()) == (empty.dtype, empty.device, empty.dim())
+            assert is_alike and all(agree) and any(vanish[1]) and is_known(count >= 0), "the empty results may differ"
+        return result
+
+    return checked
+
+
+def _maybe_zero(count):
+    """Return the count, hidden from export, which would otherwise take it to exceed 1."""
+    if not torch.compiler.is_exporting():
+        return count
+    assert torch.fx.experimental.symbolic_shapes.statically_known_true(count >= 0), "the count may be negative"
+    return _unbacked(count)
