@@ -76,10 +76,10 @@ class TorchsOwnChecks(Pattern):
                     _switch_off(site, edit, call, found)
                 yield edit
         # A call that was told not to validate, to no avail, is left for the search to take that fix back.
-        call = next((each for each in blocked if _is_distributions(site, each)), None)
-        if call and EXPORTING not in ast.unparse(call) and site.obstacle.cause is Cause.NEEDS_BOOL:
-            edit = site.edit(f"under export, `{ast.unparse(call.func)}` is not validated")
-            yield edit.replace(call.func, f"{site.helper(runtime._unvalidated)}({site.code(call.func)})")
+        for call in blocked if site.obstacle.cause is Cause.NEEDS_BOOL else ():
+            if _is_distributions(site, call) and EXPORTING not in ast.unparse(call):
+                edit = site.edit(f"under export, `{ast.unparse(call.func)}` is not validated")
+                yield edit.replace(call.func, f"{site.helper(runtime._unvalidated)}({site.code(call.func)})")
 
 
 def _is_distributions(site: Site, call: ast.Call) -> bool:
