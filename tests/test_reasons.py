@@ -158,6 +158,23 @@ CASES = {
         IDS,
         torch.tensor([77, 1]),
     ),
+    "lookup that a test skips": (
+        "def forward(self, ids):\n    table = torch.arange(99.0)\n"
+        "    return torch.tensor([table[i].item() if i >= 0 else 0.0 for i in ids.tolist()])",
+        IDS,
+        torch.tensor([-100, 7]),
+    ),
+    "sum of flags": (
+        "def forward(self, ids):\n    return torch.tensor([(i % 50 == 27) + (i % 59 == 18) for i in ids.tolist()])",
+        IDS,
+        torch.tensor([77, 1]),
+    ),
+    "numpy's float64 for integers beside floats": (
+        "def forward(self, ids):\n    times = np.where(ids.numpy() > 0, ids.numpy(), np.nan)\n"
+        "    return torch.from_numpy(times - times[:1]).float()",
+        IDS,
+        torch.tensor([1700000001, 1700000077]),
+    ),
     "branch for a size of 0": (
         "def forward(self, x):\n    return torch.ones(4) if x.shape[0] == 0 else x.mean(0)",
         (ROWS[0], "({0: torch.export.Dim('n', min=0, max=64)},)"),
@@ -180,8 +197,50 @@ def test_size_of_one_still_broadcasts(load):
     assert program(torch.zeros(2, 4), torch.ones(1, 4)).tolist() == [[1] * 4] * 2
 
 
-def test_lookup_by_a_formatted_size_is_inconclusive(load):
-    source = "def forward(self, x):\n    return x * self.gains.get(f'{x.shape[0]}x{x.shape[1]}', 1.0)"
+@pytest.mark.breadth
+def test_write_reaches_what_a_branch_handed_on(load):
+    source = """
+        def forward(self, ids):
+            y = ids * 2
+            if y.sum() % 4 == 0:
+                z = y
+            else:
+                z = -y
+            y[ids * 3 == 23331] = 0
+            return z + y
+    """
+    job = job_for(load, source, *IDS)
+    assert exported(autofix.repair(**job, examples=12), job)(torch.tensor([7777, 1])).tolist() == [0, 4]
+
+
+@pytest.mark.parametrize(
+    "write", ["z[rare] = 0", pytest.param("if rare.any(): y.masked_fill_(rare, 0)", marks=pytest.mark.breadth)]
+)
+def test_write_that_misses_a_branchs_copy_is_inconclusive(load, write):
+    source = f"""
+        def forward(self, ids):
+            y, rare = ids * 2, ids * 3 == 23331
+            z = y if y.sum() % 4 == 0 else -y
+            {write}
+            return z + y
+    """
+    verdict, notes = verdict_of(job_for(load, source, *IDS), select=["branch-to-cond", "needless-branch"])
+    assert verdict == "inconclusive" and "misses a later write" in notes
+
+
+@pytest.mark.breadth
+def test_onnx_floors_the_logarithm_of_a_power(load):
+    job = job_for(load, "def forward(self, ids):\n    return ids.log2().floor(), ids.log10().ceil()", *IDS)
+    report = autofix.report(autofix.repair(**job, examples=12, target="onnx"))
+    ids = torch.cat([2 ** torch.arange(31), 10 ** torch.arange(10)])
+    torch.testing.assert_close(tuple(torch.onnx.export(report.exported_program, verbose=False)(ids)), job["mod"](ids))
+
+
+@pytest.mark.parametrize(
+    "lookup", ["self.gains.get(f'{x.shape[0]}x{x.shape[1]}', 1.0)", "getattr(self, 'gain_%sx%s' % (*x.shape,), 1.0)"]
+)
+def test_lookup_by_a_formatted_size_is_inconclusive(load, lookup):
+    source = f"def forward(self, x):\n    return x * {lookup}"
     verdict, notes = verdict_of(job_for(load, source, ROWS[0], "({0: n, 1: m},)", "gains={'43x29': 2.0}"))
     assert verdict == "inconclusive" and "holds no number to look up" in notes
 

@@ -77,11 +77,11 @@ class Raising(Arithmetic):
         integers = [x for x in data if not x.is_floating_point() and x.dtype != torch.bool]
         if (integers and takes_integers) or (data and name.startswith(_FAILING)):
             self.found = name
-        if any(_memory(x) not in self._made for x in written_arguments(func, args) if x.numel()):
+        if any(memory_of(x) not in self._made for x in written_arguments(func, args) if x.numel()):
             self.write, self.hidden_write = name, name if callees else self.hidden_write
         result = super().__torch_dispatch__(func, types, args, kwargs)
-        given = {_memory(x) for x in tree_leaves(args) if torch.is_tensor(x)}
-        self._made |= {_memory(x): x for x in tree_leaves(result) if torch.is_tensor(x) and _memory(x) not in given}
+        given = {memory_of(x) for x in tree_leaves(args) if torch.is_tensor(x)}
+        self._made |= {memory_of(x): x for x in tree_leaves(result) if torch.is_tensor(x) and memory_of(x) not in given}
         return result
 
     def _callees(self) -> int | None:
@@ -112,5 +112,5 @@ class BusyLines(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def _memory(tensor: torch.Tensor) -> int:
+def memory_of(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)

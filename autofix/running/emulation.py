@@ -40,3 +40,7 @@ def as_if_exporting() -> Iterator[None]:
         with_scan(_scan),
     ):
         yield
+
+
+def as_in_eager_mode() -> contextlib.AbstractContextManager[Any]:
+    return mock.patch.multiple(torch.compiler, is_exporting=lambda: False, is_compiling=lambda: False)

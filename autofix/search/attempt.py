@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from autofix.diagnose import divergence
+from autofix.diagnose.copies import writes_past_copies
 from autofix.diagnose.early_stop import is_merely_tiny
 from autofix.diagnose.export import Program, as_it_is, export
 from autofix.diagnose.frozen import formatted_sizes, frozen_tests
@@ -235,6 +236,7 @@ class Examiner:
             dropped_handlers(suite, attempt.patches),
             formatted_sizes(suite, attempt.patches),
             writes_by_strides(suite, attempt.patches, program.exported),
+            writes_past_copies(suite, attempt.patches, program.exported),
         )
         frozen = list(itertools.islice(unseen, 1))
         doubts = [*attempt.doubts(self._target), *(str(each.public(attempt.patches)) for each in frozen)]

@@ -27,6 +27,13 @@ _HAVE_OPTIONS = (
     "cross_entropy_loss", "scatter_reduce",
 )  # fmt: skip
 _ROUNDINGS = ("trunc", "floor", "ceil", "round", "sym_int")
+_CUTS = ("trunc", "floor", "ceil", "sym_int", "floor_divide", "floordiv")
+_CASTS = ("to", "_to_copy", "type_as")
+_PASSING = (
+    "add", "sub", "rsub", "mul", "div", "truediv", "neg", "abs", "clamp", "clamp_min", "clamp_max", "clip", "where",
+    "min", "max", "amin", "amax", "minimum", "maximum", "sym_min", "sym_max", "item", "scalar_tensor", "clone",
+    "getitem", "select", "slice", "view", "reshape", "squeeze", "unsqueeze", "detach", "nan_to_num", "masked_fill",
+)  # fmt: skip
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 
@@ -130,6 +137,8 @@ def _other_meaning(node: torch.fx.Node) -> str | None:
         return f"the ONNX converter drops {option}"
     if name in _ROUNDINGS and (_is_inexact(node.args[0]) or _scales_doubles(node.args[0])):
         return "ONNX computes Python floats in float32, which may round to another integer"
+    if name in ("log2", "log10") and _is_cut_to_an_integer(node):
+        return f"in ONNX, `{name}` of a power of its base may fall just beside the whole number"
     if name in ("atan2", "arctan2"):
         return "in ONNX, `atan2` of zero and a negative number has the wrong sign"
     if name in (*_COMPARISONS, "floordiv", "mod") and _decides_in_float32(node):
@@ -142,6 +151,19 @@ def _other_meaning(node: torch.fx.Node) -> str | None:
 
 def _value(operand: Any) -> Any:
     return operand.meta.get("val") if isinstance(operand, torch.fx.Node) else operand
+
+
+def _is_cut_to_an_integer(node: torch.fx.Node) -> bool:
+    """Tell whether the result is rounded up or down, directly or after plain arithmetic."""
+    found = {node}
+    for each in (pending := [node]):
+        for user in each.users.keys() - found:
+            name, dtype = operator_of(user).rstrip("_"), getattr(_value(user), "dtype", torch.float32)
+            if name in _CUTS or (name in _CASTS and not dtype.is_floating_point):
+                return True
+            found.add(user)
+            pending += [user] * (name in _PASSING or name in _CASTS)
+    return False
 
 
 def _scales_doubles(operand: Any) -> bool:

@@ -59,6 +59,17 @@ def _digamma(input):
     return torch.where(x >= 0, value, mirrored).to(torch.result_type(input, 1.0))
 
 
+def _logarithm(function, input):
+    """Return `torch.log2` or `torch.log10`; under export in float64, and whole at each power of the base."""
+    if not torch.compiler.is_exporting():
+        return function(input)
+    dtype = torch.result_type(input, 1.0)
+    x = input.to(dtype).double()
+    base = torch.full_like(x, 2 if function is torch.log2 else 10)
+    value = x.log() / base.log()
+    return torch.where(base ** value.round() == x, value.round(), value).to(dtype)
+
+
 def _sigmoid(input):
     """Return `torch.sigmoid`; under export from `exp`, which keeps small results precise."""
     return 1 / (1 + (-input).exp()) if torch.compiler.is_exporting() else torch.sigmoid(input)

@@ -126,6 +126,7 @@ ROWS = (
     Row((torch.scatter_reduce, torch.Tensor.scatter_reduce_), layers._scatter_reduce),
     Row((torch.index_reduce, torch.Tensor.index_reduce_), layers._index_reduce),
     Row((torch.sigmoid, special.expit), pointwise._sigmoid, lambda site, call: site.obstacle.operator == "sigmoid"),
+    Row((torch.log2, torch.log10), pointwise._logarithm, lambda site, call: "log" in site.obstacle.operator, True),
     Row((torch.hypot,), pointwise._hypot),
     Row((torch.signbit,), pointwise._signbit),
     Row((torch.copysign,), pointwise._copysign),

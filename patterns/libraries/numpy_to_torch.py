@@ -41,6 +41,7 @@ _KEYWORDS = {
     "k": "diagonal",
 }
 _WINDOWS = {"hanning": 0.5, "hamming": 0.54}
+_JOINING = {"where", "stack", "cat", "hstack", "vstack", "outer", "matmul", "einsum", "diff"}
 _FLATTENING = {"cumsum", "cumprod"}
 _MOST_STEPS = 2048
 """The roundings of that many float32 additions stay under 1e-4 of the sum."""
@@ -218,15 +219,34 @@ class _Translator:
                     raise Decline("torch has no slice with a negative step")
                 code = None if self._is_array(node) else f"{self._code(node)}.item()"
             case ast.BinOp(left, _, right) if self._is_array(node) and self._dtype(node) == "torch.float64":
-                for side in (left, right):
-                    if self._is_array(side) and self._dtype(side) != "torch.float64":
-                        self.replace[side] = f"{atom(self._code(side))}.double()"
+                self._widen(left, right)
             case ast.BinOp(left, _, right) if self._facts.is_a(node, numpy.float32 | numpy.float16):
                 operands = {side: self._tensor(side, self._dtype(node)) for side in (left, right)}
                 code = f"({self._site.code(node, {**self.replace, **operands})}).item()"
             case ast.Compare(left, _, [right]) if self.is_numpy(node):
                 self._compare_as_numpy(left, right)
         return code
+
+    def _widen(self, *operands: ast.expr) -> None:
+        """Bring arrays to float64. numpy takes it for integers beside floats, where torch takes float32."""
+        for each in (part for operand in operands for part in getattr(operand, "elts", [operand])):
+            if self._is_array(each) and self._dtype(each) != "torch.float64":
+                self.replace[each] = f"{atom(self._code(each))}.double()"
+            elif any(len({item.dtype for item in value.items}) > 1 for value in self._facts.values(each)):
+                self.replace[each] = f"[array.double() for array in {self._code(each)}]"
+
+    def _promote(self, node: ast.Call, name: str, operands: list[ast.expr]) -> None:
+        """Give the operands of a function that joins or compares several the dtype that numpy works in."""
+        if name in ("searchsorted", "isin"):
+            values = [value for each in operands[:2] for value in self._facts.values(each)[:1]]
+            kinds = [value.dtype or value.type for value in values if value.is_number or value.type is numpy.ndarray]
+            if kinds and numpy.result_type(*kinds) == numpy.float64:
+                self._widen(*operands[:2])
+        elif name in _JOINING and self.is_numpy(node) and self._dtype(node) == "torch.float64":
+            joined = operands[name == "where" :]
+            self._widen(*joined, *(each.value for each in node.keywords))
+            if name == "where" and all(map(self._facts.is_number, joined)):
+                self.replace[joined[0]] = self._tensor(joined[0], "torch.float64")
 
     def _compare_as_numpy(self, *sides: ast.expr) -> None:
         """Bring both sides to the dtype in which numpy compares them, where torch or Python would choose another."""
@@ -258,6 +278,7 @@ class _Translator:
         )
 
     def _call(self, node: ast.Call, name: str, operands: list[ast.expr]) -> str:
+        self._promote(node, _RENAMED.get(name, name), operands)
         options = {_KEYWORDS.get(each.arg or "", each.arg): self._code(each.value) for each in node.keywords}
         dtype = self._dtype(node) if self.is_numpy(node) else None
         call = _Call(node, _RENAMED.get(name, name), operands, [self._code(each) for each in operands], options, dtype)

@@ -12,7 +12,7 @@ from autofix.analysis.liveness import Liveness, always_leaves, jumps, needed_by
 from autofix.analysis.names import argument, bound, loads, own_nodes
 from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.resolver import Resolver, starts_empty
-from autofix.patterns.ragged.vectorise import Vectoriser, numbers_of, some_device
+from autofix.patterns.ragged.vectorise import Vectoriser, both, numbers_of, some_device
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site, atom
@@ -144,18 +144,18 @@ class Builder:
                     for run in (
                         self._runs(value.value, vectoriser, mask)
                         if isinstance(value, ast.Starred)
-                        else [(vectoriser.code(value), mask or "1")]
+                        else [(vectoriser.masked(value, mask), mask or "1")]
                     )
                 ]
             case ast.BinOp(ast.List([value]) | ast.Tuple([value]), ast.Mult(), count) | ast.BinOp(
                 count, ast.Mult(), ast.List([value]) | ast.Tuple([value])
             ):
-                times = vectoriser.code(count)
-                return [(vectoriser.code(value), f"{atom(times)} * {atom(mask)}" if mask else times)]
+                times = vectoriser.masked(count, mask)
+                return [(vectoriser.masked(value, mask), f"{atom(times)} * {atom(mask)}" if mask else times)]
             case ast.BinOp(left, ast.Add(), right):
                 return self._runs(left, vectoriser, mask) + self._runs(right, vectoriser, mask)
             case ast.IfExp(test, body, orelse):
-                sides = [(body, _both(mask, vectoriser.test(test))), (orelse, _both(mask, vectoriser.test(test, True)))]
+                sides = [(side, both(mask, vectoriser.test(test, side is orelse, mask))) for side in (body, orelse)]
                 return [run for side, where in sides for run in self._runs(side, vectoriser, where)]
             case ast.ListComp(value, [generator]) | ast.GeneratorExp(value, [generator]) if not generator.ifs:
                 return self._constant_loop(generator.target, generator.iter, [value], vectoriser, mask)
@@ -211,8 +211,9 @@ class Builder:
                 raise Decline("the comprehension filters between its loops")
             self._enter(vectoriser, generator.target, generator.iter)
             for test in generator.ifs:
-                mask = _both(mask, vectoriser.test(test))
-        return self._each_round(vectoriser, [(vectoriser.code(node.elt), mask or "1")], vectoriser.is_vector(node.elt))
+                mask = both(mask, vectoriser.test(test, mask=mask))
+        runs = [(vectoriser.masked(node.elt, mask), mask or "1")]
+        return self._each_round(vectoriser, runs, vectoriser.is_vector(node.elt))
 
     def _each_round(self, vectoriser: Vectoriser, runs: list[Run], is_vector: bool) -> str:
         return runs[0][0] if len(runs) == 1 and runs[0][1] == "1" and is_vector else self._call(vectoriser.rounds, runs)
@@ -256,7 +257,7 @@ class Builder:
             elif isinstance(statement, ast.If) and (
                 self.grows(statement) or bound(statement) or always_leaves(statement.body)
             ):
-                tests = [_both(mask, vectoriser.test(statement.test, negate)) for negate in (False, True)]
+                tests = [both(mask, vectoriser.test(statement.test, negate, mask)) for negate in (False, True)]
                 if isinstance(statement.body[-1], ast.Raise):
                     raise Decline("the loop checks its items")
                 runs += self._block(statement.body, vectoriser, tests[0]) + self._block(
@@ -275,10 +276,6 @@ class Builder:
             else:
                 vectoriser.vectors |= dict.fromkeys(bound(statement))
         return runs
-
-
-def _both(first: str | None, second: str) -> str:
-    return f"{atom(first)} & {atom(second)}" if first else second
 
 
 def convert_variable(site: Site, start: ast.Assign | ast.AnnAssign, name: str, edit: Edit) -> Builder | None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -55,6 +56,10 @@ def some_device(site: Site, near: ast.AST) -> str:
     return usable[0] if usable else "torch.empty(0)"
 
 
+def both(first: str | None, second: str) -> str:
+    return f"{atom(first)} & {atom(second)}" if first else second
+
+
 class Vectoriser:
     def __init__(self, site: Site, renamed: Mapping[ast.AST, str] | None = None) -> None:
         self._site, self._facts, self._renamed = site, site.facts, renamed or {}
@@ -64,6 +69,8 @@ class Vectoriser:
         self._rows: dict[str, Rows] = {}
         self._uniform: set[str] = set()
         """The variables that hold one Python number for all iterations so far."""
+        self._guard: str | None = None
+        """The iterations in which Python evaluates the code at hand, unless it does in all."""
         self.rounds = ""
         """Some 1-D tensor with one entry for each iteration."""
 
@@ -89,7 +96,7 @@ class Vectoriser:
             raise Decline(f"`{ast.unparse(name)}` unpacks items that are not rows of numbers")
         vector = None
         if isinstance(source, Rows) and source.rank == 1:
-            vector = self._as_python_would(source, name, near)
+            vector = self._as_python_would(source, name)
         elif isinstance(source, Rows):
             self._rows[name.id] = source
         elif isinstance(source, Packed):
@@ -104,17 +111,20 @@ class Vectoriser:
         self._uniform.discard(name.id)
         self.rounds = self.rounds or vector or ""
 
-    def _as_python_would(self, source: Rows, name: ast.Name, near: ast.AST) -> str:
-        """Python's numbers are 64 bits wide."""
+    def _as_python_would(self, source: Rows, name: ast.Name) -> str:
         reads = [each for each in self._site.everywhere(ast.Name) if each.id == name.id and self._facts.values(each)]
-        if not source.as_numbers or not reads:
-            return source.tensor
-        if self._facts.is_a(reads[0], float):
-            return f"{atom(source.tensor)}.double()"
+        return self._widened(source, reads[0], source.tensor) if reads else source.tensor
+
+    def _widened(self, source: Rows, number: ast.expr, code: str) -> str:
+        """Return the code for entries of the source, 64 bits wide if they are Python's numbers."""
+        if not source.as_numbers:
+            return code
         dtypes = {
             self._facts.dtype(node) for node in self._site.everywhere(ast.expr) if ast.unparse(node) == source.tensor
-        }
-        return source.tensor if dtypes == {torch.long} else f"{atom(source.tensor)}.long()"
+        } - {None}
+        if self._facts.is_a(number, float) or any(each.is_floating_point for each in dtypes):
+            return f"{atom(code)}.double()"
+        return code if dtypes == {torch.long} else f"{atom(code)}.long()"
 
     def is_vector(self, node: ast.AST) -> bool:
         return any(name.id in self.vectors for name in loads(node))
@@ -138,7 +148,7 @@ class Vectoriser:
 
     def _assigned(self, name: str, value: ast.expr, mask: str | None) -> str | None:
         """Outside the mask the variable keeps its old value, which must then be known too."""
-        code = self.attempt(value)
+        code = self.attempt(value, mask)
         if code is None or not mask or name not in self.vectors:
             return code
         return self.vectors[name] and self._chosen(mask, value, ast.Name(name, ast.Load(), lineno=0))
@@ -161,13 +171,13 @@ class Vectoriser:
                 return self._kinds(operand)
         return {kind for kind in (torch.Tensor, float, int) for value in values if issubclass(value.type, kind)}
 
-    def _promoted(self, *nodes: ast.expr, divides: bool = False) -> list[str]:
+    def _promoted(self, *nodes: ast.expr, divides: bool = False, masks: Sequence[str] = ()) -> list[str]:
         """Return the operands in the dtype that the original computes in, where torch would choose another.
 
         That is float64 among Python's numbers if one is a float, and a float tensor's own dtype beside one.
         """
         kinds = [self._kinds(node) for node in nodes]
-        codes = [self.code(node) for node in nodes]
+        codes = [self.masked(node, mask) for node, mask in itertools.zip_longest(nodes, masks)]
         if any(torch.Tensor in each for each in kinds):
             dtype = next((d for node in nodes if getattr(d := self._facts.dtype(node), "is_floating_point", 0)), None)
             cast, narrow = f".to({dtype})", [bool(dtype) and float in each for each in kinds]
@@ -180,7 +190,7 @@ class Vectoriser:
         ]
 
     def _chosen(self, test: str, first: ast.expr, second: ast.expr) -> str:
-        codes = self._promoted(first, second)
+        codes = self._promoted(first, second, masks=(test, f"~{atom(test)}"))
         if self._is_uniform(first) and self._is_uniform(second) and float in self._kinds(first) | self._kinds(second):
             codes[0] = f"torch.scalar_tensor({codes[0]}, dtype=torch.float64)"  # two numbers would give float32
         return f"torch.where({test}, {', '.join(codes)})"
@@ -196,21 +206,24 @@ class Vectoriser:
         vector, *others = (codes[each] for each in sorted(operands, key=lambda each: not self.is_vector(each)))
         return atom(vector) + "".join(f".clamp({'max' if is_min else 'min'}={other})" for other in others)
 
-    def attempt(self, node: ast.expr) -> str | None:
+    def attempt(self, node: ast.expr, mask: str | None = None) -> str | None:
         try:
-            return self.code(node)
+            return self.masked(node, mask)
         except Decline:
             return None
 
-    def test(self, node: ast.expr, negate: bool = False) -> str:
+    def test(self, node: ast.expr, negate: bool = False, mask: str | None = None) -> str:
         """A boolean tensor."""
         match node:
             case ast.UnaryOp(ast.Not(), operand):
-                return self.test(operand, not negate)
+                return self.test(operand, not negate, mask)
             case ast.BoolOp(op, values):
-                joiner = " & " if isinstance(op, ast.And) != negate else " | "
-                return joiner.join(atom(self.test(value, negate)) for value in values)
-        code = self.code(node)
+                needs_all, parts = isinstance(op, ast.And) != negate, []
+                for value in values:
+                    parts.append(atom(self.test(value, negate, mask)))
+                    mask = both(mask, parts[-1] if needs_all else f"~{parts[-1]}")
+                return (" & " if needs_all else " | ").join(parts)
+        code = self.masked(node, mask)
         code = code if isinstance(node, ast.Compare) else f"{atom(code)} != 0"
         if not self._is_tensor(node):
             code = f"torch.scalar_tensor({code}, dtype=torch.bool)"
@@ -219,6 +232,22 @@ class Vectoriser:
     def _is_tensor(self, node: ast.expr) -> bool:
         reads_tensor = any(self._facts.is_tensor(part) and self._facts.rank(part) == 0 for part in ast.walk(node))
         return self.is_vector(node) or (reads_tensor and any(v.is_tensor for v in self._facts.values(node)))
+
+    def masked(self, node: ast.expr, mask: str | None) -> str:
+        """Return the value in each iteration. Python computes it only within the `mask`, so nothing else may raise."""
+        outer, self._guard = self._guard, both(self._guard, mask) if mask else self._guard
+        try:
+            return self.code(node)
+        finally:
+            self._guard = outer
+
+    def _guarded(self, node: ast.expr, harmless: int) -> str:
+        """Return an index or a whole divisor, with a harmless one in the iterations where Python does not use it."""
+        is_at_risk = self._guard and self.is_vector(node) and not self._is_uniform(node)
+        return f"torch.where({self._guard}, {self.code(node)}, {harmless})" if is_at_risk else self.code(node)
+
+    def _is_flag(self, node: ast.expr) -> bool:
+        return self._facts.is_a(node, bool) or (isinstance(node, ast.Compare) and not self._facts.values(node))
 
     def code(self, node: ast.expr) -> str:
         if not self.is_vector(node) and hasattr(node, "lineno"):
@@ -230,6 +259,10 @@ class Vectoriser:
                 return self._modulo(left, atom(self.code(right)))
             case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
                 a, b = map(atom, self._promoted(left, right, divides=isinstance(op, ast.Div)))
+                if isinstance(op, ast.FloorDiv | ast.Mod) and float not in self._kinds(left) | self._kinds(right):
+                    b = atom(self._guarded(right, 1))
+                elif isinstance(op, ast.Add) and self._is_flag(left) and self._is_flag(right):  # torch's sum is `or`
+                    a = f"({a} * 1)"
                 return f"{a} {_OPERATORS[type(op)]} {b}"
             case ast.UnaryOp(ast.USub(), operand):
                 return f"-{atom(self.code(operand))}"
@@ -282,12 +315,12 @@ class Vectoriser:
             case ast.Subscript(ast.Name(name), ast.Constant(int(column))) if (
                 name in self._rows and self._rows[name].rank == 2
             ):
-                return f"{atom(self._rows[name].tensor)}[:, {column}]"
+                return self._widened(self._rows[name], node, f"{atom(self._rows[name].tensor)}[:, {column}]")
             case ast.Call(ast.Attribute(ast.Name(name), "sum" | "prod" as method), []) if name in self._rows:
                 return f"{atom(self._rows[name].tensor)}.movedim({self._rows[name].dim}, 0).flatten(1).{method}(1)"
             case ast.Subscript(owner, index) if self._facts.rank(node) == 0 and not self.is_vector(owner):
                 parts = index.elts if isinstance(index, ast.Tuple) else [index]
-                return f"{atom(self.code(owner))}[{', '.join(map(self.code, parts))}]"
+                return f"{atom(self.code(owner))}[{', '.join(self._guarded(part, 0) for part in parts)}]"
         return None
 
     def _call(self, call: ast.Call) -> str:
@@ -297,7 +330,8 @@ class Vectoriser:
         if isinstance(call.func, ast.Attribute) and self.is_vector(call.func):
             owner, method = call.func.value, call.func.attr
             if method == "item":
-                return self.code(owner) if facts.is_integral(owner) else f"{atom(self.code(owner))}.double()"
+                cast = "long" if facts.is_integral(owner) else "double"
+                return self.code(owner) if facts.dtype(owner) == torch.long else f"{atom(self.code(owner))}.{cast}()"
             if method in _ELEMENTWISE:
                 return f"{atom(self.code(owner))}.{method}({', '.join(operands + keywords)})"
         function = site.resolve(call.func)

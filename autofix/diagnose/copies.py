@@ -1,0 +1,126 @@
+"""Finds a write in place that reaches another variable in eager mode, and not through the copy that export makes."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from autofix.analysis.names import loads
+from autofix.diagnose.divergence import executed_functions
+from autofix.diagnose.obstacle import Kind, Obstacle
+from autofix.observe.operations import memory_of
+from autofix.observe.probes import probed_module
+from autofix.running.emulation import as_if_exporting, as_in_eager_mode
+from autofix.running.suite import Suite
+from autofix.source.locate import Frame, frame_of
+from autofix.source.patchset import PatchSet
+from autofix.targets.base import all_nodes, operator_of
+from autofix.torch_private import TorchDispatchMode, schema_of, tree_leaves, tree_map_only, written_arguments
+
+_COPYING = ("cond", "while_loop", "scan", "clone", "index_select", "where")
+
+
+def writes_past_copies(suite: Suite, patches: PatchSet, program: ExportedProgram) -> Iterator[Obstacle]:
+    """Yield a call of a helper whose result may be an older tensor, if one of the two is written and the other read.
+
+    Only the memory is followed, so a write counts even where it changes no value on the inputs at hand.
+    """
+    if not suite.is_changed_by(patches) or not any(map(_writes_near_a_copy, all_nodes(program))):
+        return
+    callees = {
+        key: [node for node in loads(function.body) if node.id in helpers]
+        for key, function in executed_functions(suite, patches).items()
+        if (helpers := patches.patch(key.path).helpers)
+    }
+    frames = {node: frame_of(key, node) for key, found in callees.items() for node in found}
+    if not frames:
+        return
+    module = probed_module(suite, patches, callees, lambda node, helper: copies.of_results(helper, frames[node]))
+    runner = suite.reference.runner(module)
+    # Export also runs the writes that eager mode skips, or that stand in a branch which is not taken.
+    for case, is_exporting in itertools.product([*suite.observed, *suite.witnesses], (False, True)):
+        with as_if_exporting() if is_exporting else contextlib.nullcontext():
+            outcome = runner(case.sample, copies := _Copies())
+        copies.read([outcome.result, outcome.inputs and outcome.inputs.leaves, *module.buffers()])
+        if copies.found and outcome.error is None:
+            message = "under export this gives a copy, which misses a later write in place; write first, or clone"
+            yield Obstacle(Kind.MISMATCH, message, (copies.found,))
+            return
+
+
+def _writes_near_a_copy(node: Any) -> bool:
+    """Tell whether the node writes to what an operator of a helper may have made, or taken. Few models do."""
+    schema = schema_of(node.target)
+    if not schema or not schema.is_mutable:
+        return False
+    target = node.kwargs.get("out", node.args[0])
+    while isinstance(target, torch.fx.Node):
+        users = [*target.users, *(user for view in target.users if _may_be_view(view) for user in view.users)]
+        if any(operator_of(each) in _COPYING for each in (target, *users)):
+            return True
+        target = target.args[0] if _may_be_view(target) else None
+    return False
+
+
+def _may_be_view(node: Any) -> bool:
+    schema = schema_of(node.target)
+    return any(each.alias_info for each in schema.returns) if schema else operator_of(node) == "getitem"
+
+
+class _Copies(TorchDispatchMode):
+    """Copies what helpers return, and follows which side of each copy has missed a write to the other."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._twins: dict[int, dict[int, Frame]] = defaultdict(dict)
+        self._copies_at: dict[int, list[int]] = defaultdict(list)
+        self._stale: dict[int, Frame] = {}
+        self._written: list[torch.Tensor] = []
+        self._kept: list[torch.Tensor] = []
+        """No address may be used twice."""
+        self.found: Frame | None = None
+
+    def of_results(self, helper: Callable[..., Any], frame: Frame) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            start = len(self._written)
+            # Eager mode shows what shares memory. What a helper writes to, it hands back under export too.
+            with contextlib.nullcontext() if kwargs.get("written") else as_in_eager_mode():
+                result = helper(*args, **kwargs)
+            own = set(map(memory_of, self._written[start:]))
+            if all(memory_of(each) in own for each in _tensors(result)):
+                return result
+            return tree_map_only(torch.Tensor, lambda x: x if memory_of(x) in own else self._copy(x, frame), result)
+
+        return call
+
+    def _copy(self, tensor: torch.Tensor, frame: Frame) -> torch.Tensor:
+        if not _tensors(tensor):
+            return tensor
+        self._kept += [tensor, copy := tensor.clone()]
+        # The pieces of a split share their source, and not each other's entries.
+        for twin in (memory_of(tensor), *self._copies_at[tensor.data_ptr()]):
+            self._twins[twin][memory_of(copy)] = self._twins[memory_of(copy)][twin] = frame
+        self._copies_at[tensor.data_ptr()].append(memory_of(copy))
+        return copy
+
+    def read(self, values: Any) -> None:
+        self.found = self.found or next(filter(None, map(self._stale.get, map(memory_of, _tensors(values)))), None)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = str(func).split(".")[1]
+        if not (getattr(func, "is_view", False) or name.startswith("new_") or name.endswith("_like")):
+            self.read((args, kwargs))
+        for tensor in _tensors([written_arguments(func, args), (kwargs or {}).get("out")]):
+            self._written.append(tensor)
+            self._stale |= self._twins[memory_of(tensor)]
+        return func(*args, **(kwargs or {}))
+
+
+def _tensors(values: Any) -> list[torch.Tensor]:
+    return [x for x in tree_leaves(values) if isinstance(x, torch.Tensor) and x.layout == torch.strided and x.numel()]
