@@ -109,6 +109,17 @@ HABITS = {
             return torch.distributions.StudentT(x.abs() + 2, x).log_prob(x * 2)
         """,
     ),
+    "axes_in_a_tensor": (
+        "constant-tensors",
+        """
+        def forward(self, x):
+            if x.dim() > 1:
+                order = torch.cat([torch.tensor([1, 0]), torch.arange(2, x.dim())])
+                back = order
+            x = x.permute(*order).cumsum(0)
+            return x.permute(*back)
+        """,
+    ),
     "slice_that_decomposing_loses": (
         "slice-to-gather",
         """

@@ -228,7 +228,10 @@ class Guards:
         unproven = [
             (guard, condition) for guard, condition in self._known
             if "generated guard" in message and not condition.lhs.is_Symbol
-        ] if all(isinstance(condition, sympy.Rel) for _, condition in self._known) else self._known  # fmt: skip
+        ] if all(isinstance(condition, sympy.Rel) for _, condition in self._known) else [*self._known]  # fmt: skip
+        # The message quotes no guard of a dimension that is not named, as one may be after an earlier fix.
+        blamed = {*re.findall(r"\w+", message.partition("!")[0])}
+        unproven.sort(key=lambda each: blamed.isdisjoint(map(str, each[1].free_symbols)))
         if chosen := anywhere or next(iter(unproven or self._known), None):
             obstacle = replace(self._obstacle(*chosen), excludes_valid_input=False)
             return obstacle if anywhere else replace(obstacle, message="export cannot prove a condition on a size")

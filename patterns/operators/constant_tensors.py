@@ -10,13 +10,16 @@ from autofix.analysis.purity import first_effect
 from autofix.patterns.operators import runtime
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Kind, Pattern
-from autofix.rewrite.site import Site
+from autofix.rewrite.site import Site, atom
+
+_TAKE_AXES = ("permute", "transpose", "view", "reshape", "expand", "repeat")
 
 
 class ConstantTensors(Pattern):
     """Numbers that come from a tensor of constants, as in `torch.arange(x.dim()).tolist()`, are computed at once.
 
-    Export would otherwise take them for data, although no input or weight goes into them.
+    Export would otherwise take them for data, although no input or weight goes into them. A tensor that is only
+    unpacked into axes or sizes, as in `x.permute(*order)`, becomes a list.
 
     Why it is right: the same expression runs, on real tensors. It holds only constants, and calls without an effect.
     """
@@ -62,8 +65,28 @@ class ConstantTensors(Pattern):
                 and (code := _closed(site, call))
             ):
                 new[call] = f"{site.helper(runtime._at_once)}(lambda: {code})"
+        for each in site.everywhere(ast.Assign):
+            is_vector = site.facts.rank(each.value) == 1 and site.facts.is_tensor(each.value)
+            is_axes = is_vector and site.facts.is_integral(each.value) and _only_lists_axes(site, each)
+            if is_axes and not isinstance(each.value, ast.Name) and (code := _closed(site, each.value)):
+                new[each.value] = f"{site.helper(runtime._at_once)}(lambda: {atom(code)}.tolist())"
         if new:
             yield site.edit(f"`{ast.unparse(next(iter(new)))}` is computed while export traces").replace_all(new)
+
+
+def _only_lists_axes(site: Site, assignment: ast.Assign) -> bool:
+    """Tell whether the variable and its aliases are only unpacked into operators that take whole numbers."""
+    if not all(isinstance(target, ast.Name) for target in assignment.targets):
+        return False
+
+    def is_unpacked(use: ast.Name) -> bool:
+        parent = site.parents[use]
+        if isinstance(parent, ast.Assign):
+            return parent.lineno > assignment.lineno and _only_lists_axes(site, parent)
+        return isinstance(parent, ast.Starred) and bool(site.operation(site.parents[parent], *_TAKE_AXES))
+
+    uses = [use for name in bound(assignment) for use in site.reads_of(name)]
+    return bool(uses) and all(map(is_unpacked, uses))
 
 
 def _closed(site: Site, node: ast.expr) -> str | None:
