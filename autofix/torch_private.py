@@ -415,7 +415,7 @@ class ExportWatch:
             is_own = self._environment in (None, environment)
             if "suppressed" not in prefix and not any(map(is_unbacked, guard.free_symbols)):
                 (self.guards if is_own else self.inner_guards).append(
-                    Guard(guard, _live_stack(sys._getframe(1), depth))
+                    Guard(guard, _live_stack(sys._getframe(1), depth, below_replayed=True))
                 )
             elif "runtime_assert" in prefix and isinstance(guard, sympy.Eq):
                 self.assertions.setdefault(str(guard), _live_stack(sys._getframe(1), depth))
@@ -470,13 +470,16 @@ def _raw_frame(frame: FrameType) -> RawFrame:
     return frame.f_code.co_filename, line or frame.f_lineno, end_line, column, end_column
 
 
-def _live_stack(frame: FrameType | None, skip: int) -> list[RawFrame]:
+def _live_stack(frame: FrameType | None, skip: int, below_replayed: bool = False) -> list[RawFrame]:
+    """With `below_replayed`, an operator that is being decomposed counts as called from the line that it came from."""
     stack: list[RawFrame] = []
     while frame is not None:
         stack.append(_raw_frame(frame))
         frame = frame.f_back
     replayed = parse_stack(torch.fx.traceback.get_current_meta().get("stack_trace") or "")
-    return [*stack[::-1][skip:], *replayed, *raw_frames(TracingContext.extract_stack())]
+    live, traced = stack[::-1][skip:], raw_frames(TracingContext.extract_stack())
+    is_decomposing = below_replayed and not any(is_model_code(each[0]) for each in live)
+    return [*replayed, *traced, *live] if is_decomposing and replayed else [*live, *replayed, *traced]
 
 
 def raw_frames(summaries: Any) -> list[RawFrame]:

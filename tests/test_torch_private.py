@@ -115,3 +115,17 @@ def test_paths_lead_through_a_node_without_keys():
     torch.utils._pytree.register_pytree_node(Pair, lambda pair: (list(pair), None), lambda items, _: Pair(items))
     leaves, _ = torch_private.tree_flatten_with_path({"a": Pair([3, 4])})
     assert [(torch_private.keystr(path), leaf) for path, leaf in leaves] == [("['a'][0]", 3), ("['a'][1]", 4)]
+
+
+def test_guard_from_decomposing_is_the_operators_own():
+    class Masked(torch.nn.Module):
+        def forward(self, x):
+            scores = torch.where(x[:, None, ::2] > 0, x[:, ::2, :2].transpose(1, 2)[..., None], 0)
+            return scores.permute(1, 0, 2, 3).contiguous().transpose(0, 1).mul_(x[0, ::2])
+
+    free = dict.fromkeys(range(3), torch.export.Dim.DYNAMIC)
+    with (watch := torch_private.ExportWatch()).watching():
+        program = torch.export.export(Masked(), (torch.randn(3, 9, 5),), dynamic_shapes=(free,))
+        watch.guards.clear()
+        program.run_decompositions()
+    assert watch.guards and not any(torch_private.is_python_test(guard.stack) for guard in watch.guards)

@@ -3,6 +3,8 @@
 # mypy: ignore-errors
 import torch
 
+from autofix.rewrite.toolkit import NEEDS
+
 
 def _runs(rows, runs):
     """For each of `rows` in turn, each `(value, count)` of `runs`: a tensor of the values, and one of the counts."""
@@ -167,11 +169,40 @@ def _only_joined(whole, dim, kind):
 
 
 def _held_numbers(tensor):
-    """Return `tensor.tolist()`. Under export it is a stand-in, on which any use as a list raises."""
+    """Return `tensor.tolist()`. Under export it is a stand-in, on which any use that it lacks raises."""
     if not torch.compiler.is_exporting():
         return tensor.tolist()
     uses = [name for name in vars(list) if name not in ("__new__", "__init__", "__getattribute__", "__repr__")]
-    return type("Numbers", (list,), {**dict.fromkeys([*uses, "__radd__"]), "tensor": tensor.clone()})([object()])
+    members = {**dict.fromkeys([*uses, "__radd__"]), "tensor": (held := tensor.clone())}
+    if NEEDS.parts:
+
+        def joined(*parts):
+            parts = [_tensor_of(part, device=held.device) for part in parts if hasattr(part, "tensor") or part]
+            assert all([part.dtype == torch.long and part.dim() == 1 for part in parts]), "only integers are joined"
+            return _held_numbers(torch.cat(parts))
+
+        def part(_, at):
+            if isinstance(at, slice):
+                return _held_numbers(held[at])
+            place = torch.full((1,), at, device=held.device)
+            return held.index_select(0, torch.where(place < 0, place + held.shape[0], place)).item()
+
+        members |= {"__add__": joined, "__radd__": lambda self, other: joined(other, self), "__getitem__": part}
+    return type("Numbers", (list,), members)([object()])
+
+
+def _held_range(start, stop, step=1):
+    """Return `list(range(start, stop, step))`, or under export its stand-in."""
+    if not torch.compiler.is_exporting():
+        return list(range(start, stop, step))
+    count = (-((torch.zeros((), dtype=torch.long) + start - stop) // step)).clamp(min=0).item()
+    torch._check(count >= 0)
+    return _held_numbers(start + step * torch.arange(count))
+
+
+def _length_of(numbers):
+    """Return `len(numbers)`, also for the stand-in of a list."""
+    return numbers.tensor.shape[0] if hasattr(numbers, "tensor") else len(numbers)
 
 
 def _tensor_of(numbers, dtype=None, device=None):

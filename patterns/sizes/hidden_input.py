@@ -4,6 +4,8 @@ import ast
 from collections import defaultdict
 from collections.abc import Iterator
 
+import sympy
+
 from autofix.analysis.names import parameters
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
@@ -67,11 +69,13 @@ class HiddenInput(Pattern):
         text = ast.unparse(site.function)
         involved = {str(symbol) for symbol in condition.free_symbols} | site.obstacle.twins
         involved |= {link.form.symbol for name, link in site.suite.space.links.items() if name in involved}
-        groups = [
-            group for key, group in axes.items() if key.partition("|")[0] in involved and _pairs(group) not in text
-        ]
+        new = {key: group for key, group in axes.items() if _pairs(group) not in text}
+        groups = [group for key, group in new.items() if key.partition("|")[0] in involved]
         groups.sort(key=lambda group: max(axis for _, axis in group), reverse=True)
-        for chosen in [groups] * (len(groups) > 1) + [[group] for group in groups]:
+        # Hiding a size that is not at fault costs what export knew about it.
+        at_fault = [[group] for key, group in new.items() if _rules_out_one(site, condition, key.partition("|")[0])]
+        first_tries = at_fault if len(at_fault) == 1 else []
+        for chosen in first_tries + [groups] * (len(groups) > 1) + [[group] for group in groups]:
             helper = site.helper(runtime._hidden_together)
             code = [
                 f"{', '.join(name for name, _ in group)}{',' * (len(group) == 1)} = {helper}({_pairs(group)})"
@@ -80,6 +84,17 @@ class HiddenInput(Pattern):
             name, axis = chosen[0][0]
             first = site.function.body[1 if ast.get_docstring(site.function) else 0]
             yield site.edit(f"export no longer sees `{name}.shape[{axis}]`").insert_before(first, lines(*code))
+
+
+def _rules_out_one(site: Site, condition: sympy.Basic, name: str) -> bool:
+    """Tell whether this dimension may be 1, and the condition is false for the example with it cut to that."""
+    shapes = site.suite.shapes
+    sizes = site.suite.space.following(shapes.sizes_of(shapes.example) | {name: 1})
+    try:
+        at_one = condition.xreplace({each: sympy.Integer(sizes[str(each)]) for each in condition.free_symbols})
+    except (ArithmeticError, AssertionError, KeyError):
+        return False
+    return bool(at_one == sympy.false) and any(shapes.sizes_of(case.sample)[name] == 1 for case in site.suite.cases)
 
 
 def _pairs(group: list[tuple[str, int]]) -> str:

@@ -174,9 +174,9 @@ def _is_enforced(site: Site, fact: sympy.Basic, variables: list[sympy.Symbol], s
         code = block(f"def attempt({shared})", site.block(rest)) + "\nattempt()"
         try:
             site.run(code, scope)
+            actual = eval(variable.name, dict(scope))
         except Exception:
             return False
-        actual = eval(variable.name, dict(scope))
         for size in (
             {*SMALL[:12], *range(max(actual - 3, 0), actual + 4), 2 * actual, -1} if isinstance(actual, int) else ()
         ):
