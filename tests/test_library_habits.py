@@ -120,6 +120,25 @@ HABITS = {
             return x.permute(*back)
         """,
     ),
+    "same_padding_in_a_helper": (
+        "whole-division",
+        """
+        def forward(self, x):
+            return self.linear(F.pad(x, (0, 0, 0, self.spare(x.shape[0], 5, 2))).unfold(0, 5, 2).sum(2)).T.flatten()
+
+        def spare(self, size, kernel, stride):
+            windows = math.ceil(size / stride)
+            return max(0, kernel - size + (windows - 1) * stride)
+        """,
+    ),
+    "test_of_the_larger_of_two_sizes": (
+        "python-numbers",
+        """
+        def forward(self, x):
+            spare = (x.shape[0] + 3) // 4 * 4 - x.shape[0]
+            return x * spare if x.shape[0] + 3 > max(1, spare) else x.numpy()
+        """,
+    ),
     "slice_that_decomposing_loses": (
         "slice-to-gather",
         """

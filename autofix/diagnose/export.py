@@ -21,6 +21,7 @@ from autofix import progress, torch_private
 from autofix.diagnose.early_stop import EarlyStop, Stopped, turned_away
 from autofix.diagnose.guards import Guards
 from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
+from autofix.diagnose.roundings import with_roundings
 from autofix.diagnose.untraced import at_its_source
 from autofix.diagnose.untried import aim_at_guards
 from autofix.errors import InputError, raise_shortage
@@ -142,7 +143,7 @@ def export(
             suite.fill()
             untried = aim_at_guards(guards, suite, patches)
             if guard := _guard_in_the_way(exported, guards, suite, not suite.is_changed_by(patches)):
-                return guard
+                return with_roundings(guard, suite, patches)
         progress.stage("decomposing")
         weight = VERIFYING_WEIGHT
         guards, watch.checkpoint = Guards(watch, suite.shapes, patches), lambda: None
@@ -157,7 +158,11 @@ def export(
                         exported, exported, deployed(exported, exported), guards, target, adapt, untried, bool(written)
                     )
             raise
-        return Program(exported, lowered, deployed(exported, lowered), guards, target, adapt, untried, bool(written))
+        is_narrowed = stops_at_guards and guards.has_restated()
+        guard = _guard_in_the_way(lowered, guards, suite, not suite.is_changed_by(patches)) if is_narrowed else None
+        return guard or Program(
+            exported, lowered, deployed(exported, lowered), guards, target, adapt, untried, bool(written)
+        )
     except Rejected as rejected:
         stack = torch_private.parse_stack(rejected.node.meta.get("stack_trace") or "" if rejected.node else "")
         operator = operator_of(rejected.node) if rejected.node else ""
@@ -181,7 +186,7 @@ def export(
     if stops_at_guards and cause_of(failure) is Cause.SIZE_GUARD:
         aim_at_guards(guards, suite, patches)  # a fix removes the guard, so it must hold where the guard does not
     obstacle = _blamed(failure, guards, [case.sample for case in suite.cases], patches)
-    return at_its_source(obstacle, suite, patches) if obstacle.cause is Cause.UNTRACED else obstacle
+    return (at_its_source if obstacle.cause is Cause.UNTRACED else with_roundings)(obstacle, suite, patches)
 
 
 def _traced(

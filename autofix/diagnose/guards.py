@@ -9,6 +9,7 @@ import random
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 
 import sympy
 
@@ -25,6 +26,7 @@ from autofix.torch_private import Cause, ExportWatch, Guard, is_python_test
 class Guards:
     def __init__(self, watch: ExportWatch, shapes: Shapes, patches: PatchSet) -> None:
         self._watch, self._shapes, self._patches = watch, shapes, patches
+        self._restated: set[sympy.Basic] = set()
 
     @functools.cached_property
     def _symbols(self) -> dict[str, sympy.Symbol]:
@@ -68,8 +70,12 @@ class Guards:
             if any(
                 sympy.expand(a - b - gap) == 0 for each in extremes for a, b in itertools.permutations(each.args, 2)
             ):
+                self._restated.add(guard.expression)
                 return replace(guard, stack=earlier.stack)
         return guard
+
+    def has_restated(self) -> bool:
+        return any(guard.expression in self._restated for guard, _ in self._known)
 
     def numbers(self) -> set[int]:
         return {int(number) for _, condition in self._known for number in condition.atoms(sympy.Integer)}
@@ -102,6 +108,8 @@ class Guards:
             condition,
             cause=Cause.OPERATOR_GUARD if is_torchs_own else Cause.SIZE_GUARD,
             is_torchs_own=is_torchs_own,
+            is_restated=guard.expression in self._restated,
+            is_from_cache=any(Path(frame[0]).match("_dynamo/guards.py") for frame in guard.stack),
             twins=frozenset(
                 str(symbol)
                 for other, each in self._known

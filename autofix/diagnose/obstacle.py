@@ -55,7 +55,10 @@ class Obstacle:
     """True if an operator asked for the condition, and not a test in the model's code."""
     excludes_valid_input: bool = True
     """False for a guard that no fuzzed input violates."""
-
+    is_restated: bool = False
+    """True for a guard that decomposing added, by keeping one side of a `max` or `min` in an earlier guard."""
+    is_from_cache: bool = False
+    """True for a guard that Dynamo added, by comparing a call of a control-flow operator with an earlier one."""
     twins: frozenset[str] = frozenset()
     """The dimensions that the same operation also narrows."""
     sources: tuple[Frame, ...] = ()

@@ -51,7 +51,8 @@ class Pattern:
     slower_than: ClassVar[tuple[str, ...]] = ()
     """The patterns whose result would be faster. The report says why they declined."""
     works_at_source: ClassVar[bool] = False
-    """Whether its sites are the obstacle's `sources`, which come first, and not the frames of the stack."""
+    works_on_stack: ClassVar[bool] = True
+    """Whether its sites are the obstacle's `sources`, which come first, and the frames of the stack."""
     examples: ClassVar[tuple[Example, ...]]
     after: ClassVar[str]
     """What the first example becomes."""

@@ -133,7 +133,7 @@ class Engine:
             for is_last_resort in (False, True):
                 for site in sites:
                     for pattern in patterns:
-                        if (pattern in self._late) == is_last_resort and not pattern.works_at_source:
+                        if (pattern in self._late) == is_last_resort and pattern.works_on_stack:
                             yield from self._rewrites(ending, pattern, site)
 
     def _rewrites(self, ending: Ending, pattern: Pattern, site: Site) -> Iterator[Attempt]:

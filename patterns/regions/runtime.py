@@ -36,3 +36,12 @@ def _unbacked(size, least=0):
     size = torch.scalar_tensor(size, dtype=torch.long).item()
     torch._check(size >= least)
     return size
+
+
+def _forget_traces():
+    """Drop Dynamo's traces of control-flow operators. Export keeps each comparison with one as a guard."""
+    if torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
+        for operator in (torch.cond, torch.while_loop, torch._higher_order_ops.scan):
+            for inner in getattr(operator, "__wrapped__", operator).__code__.co_consts:
+                if hasattr(inner, "co_name"):
+                    torch._dynamo.reset_code(inner)

@@ -21,7 +21,7 @@ class DenseResult(Pattern):
     name = "dense-result"
     rank = 745
     kinds = (Kind.MISMATCH,)
-    works_at_source = True
+    works_at_source, works_on_stack = True, False
     examples = (
         Example(
             """

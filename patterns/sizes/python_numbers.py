@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from autofix.patterns.ranks import runtime as ranks
-from autofix.patterns.sizes import runtime
+from autofix.patterns.sizes import runtime, runtime_arithmetic
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Example, Pattern
+from autofix.rewrite.pattern import Cause, Example, Pattern
 from autofix.rewrite.site import Site, atom
 
 _SYMBOLIC_TYPES = {int: "torch.SymInt", float: "torch.SymFloat"}
@@ -21,7 +21,8 @@ class PythonNumbers(Pattern):
     """`int`, `float`, `len`, `min`, `max`, `divmod` and `math` on sizes and tensor values get their symbolic forms.
 
     Python's own versions need a concrete number, which pins a size to the example's or stops export.
-    `isinstance(size, int)` learns to accept a traced size.
+    `isinstance(size, int)` learns to accept a traced size. A `max` or `min` of sizes that a test reads is computed from
+    their distance, if decomposing would otherwise keep only the example's side of it.
 
     Why it is right: each form has Python's meaning. `int` truncates towards zero, division stays in float64, and `min`
     and `max` pass over a NaN that does not come first.
@@ -67,6 +68,8 @@ class PythonNumbers(Pattern):
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
+        if site.obstacle.is_restated and site.is_innermost:
+            yield from _without_extremes(site)
         replacements: dict[ast.expr, str] = {}
         for call in sorted(site.everywhere(ast.Call), key=lambda node: len(ast.dump(node))):
             if code := _symbolic_form(site, call, replacements):
@@ -89,6 +92,23 @@ class PythonNumbers(Pattern):
         edit = site.edit(f"`{ast.unparse(blocked[-1])}` no longer needs a concrete number")
         for node, code in replacements.items():
             edit.replace(node, code)
+        yield edit
+
+
+def _without_extremes(site: Site) -> Iterator[Edit]:
+    """Respell `max` and `min` of two sizes ahead of a test, whose guard would keep only the example's side of them."""
+    earlier = (call for call in site.everywhere(ast.Call) if call.lineno <= (site.statement.end_lineno or 0))
+    calls = [
+        call
+        for call in earlier
+        if site.calls(call, max, min) and len(call.args) == 2 and not call.keywords
+        if site.facts.is_a(call, int) and not site.facts.is_static(call)
+    ]
+    if calls and site.obstacle.cause is Cause.SIZE_GUARD:
+        edit = site.edit(f"`{ast.unparse(calls[0])}` is computed from the distance of its operands")
+        for call in calls:
+            edit.replace(call.func, site.helper(runtime_arithmetic._by_distance))
+            edit.insert_at(call.args[0], f"{site.code(call.func)}, ")
         yield edit
 
 

@@ -24,7 +24,7 @@ class WholeBlocks(Pattern):
     name = "whole-blocks"
     rank = 740
     kinds = (Kind.GUARD, Kind.DATA)
-    works_at_source = True
+    works_at_source, works_on_stack = True, False
     examples = (
         Example(
             """

@@ -2,30 +2,37 @@ from __future__ import annotations
 
 import ast
 import math
+import operator
 from collections.abc import Iterator
 
 import numpy
+import sympy
 import torch
 
 from autofix.analysis.names import bound, own_nodes, parameters, read
+from autofix.patterns.sizes.runtime_arithmetic import _same_padding
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
 from autofix.rewrite.site import Site, atom
 
 _UP, _DOWN = (math.ceil, numpy.ceil), (math.floor, numpy.floor)
+_ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
 
 
 class WholeDivision(Pattern):
     """A quotient of sizes that is rounded, or tested with `is_integer()`, is computed in integers.
 
-    Export can prove little about a size that went through a float, and `torch.cond` takes no float from outside.
+    Export can prove little about a size that went through a float, and `torch.cond` takes no float from outside. The
+    amount of "same" padding, `max((ceil(n / stride) - 1) * stride + kernel - n, 0)`, also loses its `max` where the
+    kernel covers the stride, so that the sizes of stacked layers stay simple.
 
     Why it is right: below 2**53, the float nearest to a quotient of integers rounds to the same integer as the quotient
-    does, and is whole only if that is.
+    does, and is whole only if that is. `ceil(n / stride) * stride - n` is never negative.
     """
 
     name = "whole-division"
     rank = 52
+    works_at_source = True
     examples = (
         Example(
             """
@@ -59,6 +66,8 @@ class WholeDivision(Pattern):
         if not is_in_the_way and "is_integer" not in ast.unparse(site.statement):
             return
         new: dict[ast.AST, str] = {call: code for call in site.everywhere(ast.Call) if (code := _whole(site, call))}
+        paddings = {call: code for call in site.everywhere(ast.Call) if (code := _padding(site, call))}
+        new = {call: code for call, code in new.items() if paddings.keys().isdisjoint(site.ancestors(call))} | paddings
         alone = (call for call in new if isinstance(site.parents[call], ast.stmt) and new[call].startswith("("))
         new |= {call: ast.unparse(ast.parse(new[call])) for call in alone}  # without the outer parentheses
         if new:
@@ -78,13 +87,53 @@ def _whole(site: Site, call: ast.Call) -> str | None:
             pass
         case _:
             return None
+    added = ""
+    match _definition(site, operand):
+        case ast.BinOp(ast.BinOp(_, ast.Div()) as operand, ast.Add() | ast.Sub() as sign, whole):
+            if not site.facts.is_a(whole, int):
+                return None
+            added = f" {'+' if isinstance(sign, ast.Add) else '-'} {site.atom(whole)}"
     if not (parts := _quotient(site, operand)):
         return None
     if site.calls(call, *_DOWN):
-        return "({} // {})".format(*parts)
-    divisors = site.facts.values(divisor := _definition(site, operand).right)  # type: ignore[attr-defined]
-    is_positive = all(value.plain > 0 for value in divisors) and not site.facts.follows_data(divisor)
-    return ("(({0} + {1} - 1) // {1})" if is_positive else "(-(-{0} // {1}))").format(*parts)
+        return "({} // {}{})".format(*parts, added)
+    is_positive = _is_positive(site, _definition(site, operand).right)  # type: ignore[attr-defined]
+    return ("(({0} + {1} - 1) // {1}{2})" if is_positive else "(-(-{0} // {1}){2})").format(*parts, added)
+
+
+def _is_positive(site: Site, divisor: ast.expr) -> bool:
+    return site.facts.always(divisor, lambda value: value.plain > 0) and not site.facts.follows_data(divisor)
+
+
+def _padding(site: Site, call: ast.Call) -> str | None:
+    """Return the helper's call for any spelling of `max(ceil(n / stride) * stride - n + overlap, 0)`."""
+    amounts = [each for each in call.args if ast.unparse(each) != "0"]
+    if not site.calls(call, max, torch.sym_max) or (len(call.args), len(amounts)) != (2, 1):
+        return None
+    gaps: list[sympy.Expr] = []
+    leaves: dict[str, ast.expr] = {}
+
+    def polynomial(node: ast.expr) -> sympy.Expr:
+        value = _definition(site, node)
+        if isinstance(node, ast.BinOp) and type(node.op) in _ARITHMETIC:
+            return _ARITHMETIC[type(node.op)](polynomial(node.left), polynomial(node.right))
+        if isinstance(node, ast.Constant) and type(node.value) is int:
+            return sympy.Integer(node.value)
+        if site.calls(value, math.ceil) and (parts := _quotient(site, value.args[0])):
+            quotient = value.args[0]
+            if isinstance(quotient, ast.BinOp) and _is_positive(site, quotient.right):
+                gaps.append(sympy.Dummy() * polynomial(quotient.right) - polynomial(quotient.left))
+                operands.extend(parts)
+                return gaps[-1].atoms(sympy.Dummy).pop()
+        leaves[site.atom(node)] = node
+        return sympy.Symbol(site.atom(node))
+
+    operands: list[str] = []
+    overlap = sympy.expand(polynomial(amounts[0]) - sum(gaps))
+    used = [leaves.get(str(symbol)) for symbol in overlap.free_symbols]
+    if len(gaps) != 1 or not all(each and site.facts.is_a(each, int) and site.facts.is_static(each) for each in used):
+        return None
+    return f"{site.helper(_same_padding)}({', '.join(operands)}, {ast.unparse(ast.parse(str(overlap)))})"
 
 
 def _definition(site: Site, node: ast.expr) -> ast.expr:

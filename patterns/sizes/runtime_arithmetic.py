@@ -1,0 +1,17 @@
+"""Arithmetic on sizes that the patterns copy into the patched file. It may use nothing but torch."""
+
+# mypy: ignore-errors
+import torch
+
+
+def _same_padding(size, stride, overlap):
+    """Return the padding that gives `ceil(size / stride)` windows, each `overlap` longer than the stride."""
+    amount = (size + stride - 1) // stride * stride - size + overlap
+    return amount if overlap >= 0 else torch.sym_max(amount, 0)
+
+
+def _by_distance(pick, first, second):
+    """`max` or `min`. Of traced sizes, in a form of which decomposing does not keep just the example's side."""
+    if not torch.compiler.is_exporting() or not all([isinstance(x, (int, torch.SymInt)) for x in (first, second)]):
+        return pick(first, second)
+    return (first + second + pick(-1, 1) * abs(first - second)) // 2
