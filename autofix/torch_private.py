@@ -537,6 +537,8 @@ class Cause(enum.Enum):
     """An operator makes an unbacked size that none of its results has."""
     UNTRACED = enum.auto()
     """The model makes a tensor without an operator that export sees, as `.data` and autograd do."""
+    CAUGHT_CALL = enum.auto()
+    """The model catches an error that a submodule's call raised, and export loses track of which module runs."""
     REJECTED = enum.auto()
     """The target, or the padding pass, does not take an operator."""
     DIVERGES = enum.auto()
@@ -560,6 +562,7 @@ _PHRASES = (
     ("aliasing", Cause.ALIASING),
     ("found a fake tensor in the exported program constant", Cause.UNTRACED),
     ("elem.device.type must be 'meta'", Cause.UNTRACED),
+    ("Unexpected key _export_root", Cause.CAUGHT_CALL),
     ("fake tensor", Cause.FAKE_CALL),
 )
 """torch raises these as the same few classes, so only the text tells them apart. The first match counts."""

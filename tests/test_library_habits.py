@@ -139,6 +139,17 @@ HABITS = {
             return x * spare if x.shape[0] + 3 > max(1, spare) else x.numpy()
         """,
     ),
+    "branch_in_a_constructor": (
+        "branch-to-cond",
+        """
+        class Upright:
+            def __init__(self, values):
+                self.values = values if values.sum() > 0 else -values
+
+        def forward(self, x):
+            return self.Upright(x).values
+        """,
+    ),
     "slice_that_decomposing_loses": (
         "slice-to-gather",
         """

@@ -51,6 +51,7 @@ CANARIES = [
     (Cause.PENDING_UNBACKED, WINDOW + LOOP.format("raised(y.clone(), i.clone().item())")),
     (Cause.UNTRACED, "return x @ self.linear.weight.data"),
     (Cause.UNTRACED, "return x + copy.copy(x)"),
+    (Cause.CAUGHT_CALL, "try: self.linear()\n    except TypeError: return x"),
     (Cause.UNKNOWN, "return x.numpy()"),
 ]
 

@@ -20,6 +20,7 @@ from torch.export import ExportedProgram
 from autofix import progress, torch_private
 from autofix.diagnose.early_stop import EarlyStop, Stopped, turned_away
 from autofix.diagnose.guards import Guards
+from autofix.diagnose.handlers import at_caught_call
 from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
 from autofix.diagnose.roundings import with_roundings
 from autofix.diagnose.untraced import at_its_source
@@ -44,6 +45,8 @@ VERIFYING_WEIGHT = 4
 """How much more a node costs if its program goes on to be decomposed and verified."""
 Adapt = Callable[[Any], Any]
 """Wraps a module or program so that it returns what the original does."""
+_TRACED_BACK = {Cause.UNTRACED: at_its_source, Cause.CAUGHT_CALL: at_caught_call}
+"""Export notices these causes far from the line that is to blame."""
 
 
 def as_it_is(function: Any) -> Any:
@@ -186,7 +189,7 @@ def export(
     if stops_at_guards and cause_of(failure) is Cause.SIZE_GUARD:
         aim_at_guards(guards, suite, patches)  # a fix removes the guard, so it must hold where the guard does not
     obstacle = _blamed(failure, guards, [case.sample for case in suite.cases], patches)
-    return (at_its_source if obstacle.cause is Cause.UNTRACED else with_roundings)(obstacle, suite, patches)
+    return _TRACED_BACK.get(obstacle.cause, with_roundings)(obstacle, suite, patches)
 
 
 def _traced(

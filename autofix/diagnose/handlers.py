@@ -7,16 +7,17 @@ import builtins
 import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from autofix.analysis.liveness import carries_on
+from autofix.analysis.names import own_nodes
 from autofix.analysis.purity import resolver
 from autofix.diagnose.divergence import executed_functions
 from autofix.diagnose.obstacle import Kind, Obstacle
-from autofix.observe.facts import Facts, facts_of_each
+from autofix.observe.facts import Facts, facts_of_each, record
 from autofix.observe.operations import BusyLines, Raising
 from autofix.rebuild.builder import Builder
 from autofix.running.suite import Suite
@@ -56,6 +57,18 @@ def dropped_handlers(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:
             alike = [each for each in blocks if each.key.path == block.key.path]
             shown = min(alike, key=lambda each: abs(patch.original_line(each.body[0].lineno) - line), default=None)
             yield _obstacle(found, shown)
+
+
+def at_caught_call(obstacle: Obstacle, suite: Suite, patches: PatchSet) -> Obstacle:
+    """Return the blocker at the first call of a module that raised into a handler. Export notices only later."""
+    nodes = ((each.key, node) for each in _guarded(suite, patches) for node in own_nodes(each.body))
+    for key, call in ((key, node) for key, node in nodes if isinstance(node, ast.Call)):
+        seen = record(suite, patches, {key: [call, call.func]})
+        callees, results = ([value for run in seen.get(node, []) for value in run] for node in (call.func, call))
+        if len(results) < len(callees) and any(isinstance(value.plain, torch.nn.Module) for value in callees):
+            message = "export loses track of the running module when this call raises and the model carries on"
+            return replace(obstacle, message=message, frames=(frame_of(key, call),))
+    return obstacle
 
 
 def _obstacle(code: str, block: _Guarded | None) -> Obstacle:

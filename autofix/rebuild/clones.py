@@ -61,6 +61,8 @@ class Clones:
                 return callee if torch.compiler.is_dynamo_compiling() else stand_in(callee, self)
             if isinstance(type(callee).__call__, FunctionType):
                 return functools.partial(redirect(type(callee).__call__), callee)
+            if isinstance(callee, type) and isinstance(own := callee.__init__, FunctionType):  # type: ignore[misc]
+                return callee if (cloned := redirect(own)) is own else functools.partial(_construct, callee, cloned)
             return callee
 
         self._redirect = redirect
@@ -149,6 +151,14 @@ class Clones:
     def _leads_on(self, call: ast.Call, callees: set[str]) -> bool:
         # By name too, for a call in a branch that no observed run took.
         return ast.unparse(call.func) in callees or (isinstance(call.func, ast.Name) and call.func.id in self._names)
+
+
+def _construct(cls: Any, initialise: Callable[..., None], /, *args: Any, **kwargs: Any) -> Any:
+    """Do what calling a class does, with a clone for its `__init__`."""
+    instance = object.__new__(cls) if cls.__new__ is object.__new__ else cls.__new__(cls, *args, **kwargs)
+    if isinstance(instance, cls):
+        (initialise if type(instance) is cls else type(instance).__init__)(instance, *args, **kwargs)
+    return instance
 
 
 def _is_autograd_function(owner: object) -> TypeGuard[type]:

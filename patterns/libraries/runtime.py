@@ -129,6 +129,11 @@ def _unvalidated(function):
     return call
 
 
+def _unstacked(module):
+    """Return the module; under export, a call of it that may raise without upsetting the tracer's stack of modules."""
+    return getattr(module, "_call_impl", module) if torch.compiler.is_exporting() else module
+
+
 def _unscripted(function):
     """Return the Python that a function was compiled from, if `torch.jit.script` has compiled it."""
     return function._torchdynamo_inline if isinstance(function, torch.jit.ScriptFunction) else function
