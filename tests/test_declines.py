@@ -296,6 +296,10 @@ ROWS = [
     Row("numpy-to-torch", "has no entry in the table", X, "return torch.from_numpy(np.unwrap(x.numpy()))"),
     Row("recurrent-layers", "is a subclass with behaviour of its own", X, "return self.rnn(x)[0]",
         layers="rnn=type('Own', (nn.RNN,), {})(4, 3)"),
+    Row("recurrent-layers", "has a hook, which its steps", X, "return self.rnn(x)[0]",
+        layers="rnn=nn.utils.weight_norm(nn.RNN(4, 3), 'weight_hh_l0')"),
+    Row("dynamic-pooling", "has a hook, which the pooling", X, "return self.pool(x.T)",
+        layers="pool=(pool := nn.MaxPool1d(2)), hook=pool.register_forward_hook(lambda *_: None).id"),
     Row("recurrent-layers", "is passed by keyword", X, "return self.rnn(input=x)[0]", layers="rnn=nn.RNN(4, 3)"),
 
     # loops
@@ -471,6 +475,16 @@ ROWS = [
                 return
             for row in x:
                 yield row.tanh()
+
+        def forward(self, x):
+            return sum(self.rows(x))
+    """),
+    Row("plain-loops", "it matters when each item is made", X, """
+        def rows(self, x):
+            for row in x:
+                state = row.tanh()
+                yield state
+                state.clamp_(max=9)
 
         def forward(self, x):
             return sum(self.rows(x))

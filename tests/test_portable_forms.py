@@ -67,6 +67,7 @@ ON_ANY_VALUES = {
     ),
     "hypot": lambda x: pointwise._hypot(x, x.flip(1)),
     "logarithm": lambda x: [pointwise._logarithm(f, each) for f in (torch.log2, torch.log10) for each in (x, ids(x))],
+    "float64": lambda x: [pointwise._through_float64(*each) for each in ((torch.log, ids(x)), (torch.cumsum, x, 1))],
     "sigmoid": lambda x: pointwise._sigmoid(x * 20),
     "signs": lambda x: [pointwise._copysign(x, each) for each in (x.flip(1).nan_to_num(), -2, torch.tensor(-0.0))],
     "fmax": lambda x: [pointwise._extreme_number(kind, x, x.flip(1)) for kind in (torch.fmax, torch.fmin)],

@@ -164,6 +164,18 @@ CASES = {
         IDS,
         torch.tensor([-100, 7]),
     ),
+    "lookup past the item at which `any` stops": (
+        "def forward(self, ids):\n    is_stop = torch.arange(9999) == 7777\n"
+        "    return torch.tensor(any(is_stop[i] for i in ids.tolist()))",
+        IDS,
+        torch.tensor([7777, -100000]),
+    ),
+    "type of a tensor's value": (
+        "def forward(self, ids):\n    first = ids[0].item()\n"
+        "    return ids * (first * 3 != 23331 if isinstance(first, int) else 1)",
+        IDS,
+        torch.tensor([7777, 1]),
+    ),
     "sum of flags": (
         "def forward(self, ids):\n    return torch.tensor([(i % 50 == 27) + (i % 59 == 18) for i in ids.tolist()])",
         IDS,
@@ -229,8 +241,12 @@ def test_write_that_misses_a_branchs_copy_is_inconclusive(load, write):
 
 
 @pytest.mark.breadth
-def test_onnx_floors_the_logarithm_of_a_power(load):
-    job = job_for(load, "def forward(self, ids):\n    return ids.log2().floor(), ids.log10().ceil()", *IDS)
+@pytest.mark.parametrize(
+    "result",
+    ["ids.log2().floor(), ids.log10().ceil()", "(ids.log() / math.log(2)).floor(), (ids * 0 + 0.1).cumsum(0).floor()"],
+)
+def test_onnx_cuts_to_the_same_integers(load, result):
+    job = job_for(load, f"def forward(self, ids):\n    return {result}", *IDS)
     report = autofix.report(autofix.repair(**job, examples=12, target="onnx"))
     ids = torch.cat([2 ** torch.arange(31), 10 ** torch.arange(10)])
     torch.testing.assert_close(tuple(torch.onnx.export(report.exported_program, verbose=False)(ids)), job["mod"](ids))
@@ -243,6 +259,27 @@ def test_lookup_by_a_formatted_size_is_inconclusive(load, lookup):
     source = f"def forward(self, x):\n    return x * {lookup}"
     verdict, notes = verdict_of(job_for(load, source, ROWS[0], "({0: n, 1: m},)", "gains={'43x29': 2.0}"))
     assert verdict == "inconclusive" and "holds no number to look up" in notes
+
+
+def test_list_is_not_read_from_a_tensor_that_a_view_has_changed(load):
+    source = """
+        def forward(self, ids):
+            ids = ids.clone()
+            listed = ids.tolist()
+            rest = ids[1:]
+            rest[rest * 3 == 23331] = 0
+            return ids + sum(listed)
+    """
+    with pytest.raises(autofix.RepairError, match="a blocker remains"):
+        autofix.repair(**job_for(load, source, *IDS), examples=12, select=["list-summary"])
+
+
+@pytest.mark.breadth
+def test_squeeze_that_no_input_shows_is_inconclusive_with_padding(load):
+    source = "def forward(self, ids):\n    return ids[(ids * 3 != 23331).nonzero().squeeze()][None]"
+    job = job_for(load, source, IDS[0], "({0: torch.export.Dim('n', min=4, max=64)},)")
+    verdict, notes = verdict_of(job, sizes="padded")
+    assert verdict == "inconclusive" and "padding keeps it" in notes
 
 
 def test_submodule_picked_by_a_formatted_index_is_verified(load):
@@ -397,8 +434,8 @@ def test_onnx_compares_and_floors_as_python_and_torch_do(load):
 
 def test_back_ends_own_integers_are_no_noise(load, monkeypatch):
     monkeypatch.setattr(onnx, "_other_meaning", lambda node: None)
-    job = job_for(load, "def forward(self, x):\n    return (x // 0.1).long()", "torch.randn(50, 4)")
-    with pytest.raises(autofix.RepairError, match="onnx model: output differs"):
+    job = job_for(load, "def forward(self, x):\n    return (x // 0.1).long(), x.tanh()", "torch.randn(50, 4)")
+    with pytest.raises(autofix.RepairError, match=r"onnx model: output\[0\] differs"):
         autofix.repair(**job, examples=60, target="onnx")
 
 

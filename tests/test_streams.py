@@ -160,6 +160,11 @@ def test_state_inside_goes_on_from_where_the_module_is_at_export(load):
             "keeps state between calls in `calls`",
         ),
         ("self.kept = self.kept + 1\nx = x * torch.from_numpy(self.kept)", "kept=np.ones(4)", "`kept` holds a ndarray"),
+        (
+            "self.a.masked_fill_(x[0] == 77.7, 0)\nx = x + self.a + self.b\nself.a = self.b = x[0] * 1",
+            "a=torch.ones(4), b=torch.ones(4)",
+            "shares memory with",
+        ),
     ],
 )
 def test_state_that_has_no_form_as_tensors_is_refused(load, code, layers, reason):

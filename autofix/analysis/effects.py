@@ -102,6 +102,13 @@ def _may_be_view(node: ast.expr, facts: Facts) -> bool:
     return any(value.is_view for value in facts.values(node))
 
 
+def sharing_memory(names: set[str], body: Sequence[ast.stmt], facts: Facts) -> set[str]:
+    """Return these variables, with those that the block makes views of them, or of which it makes them views."""
+    views = _views(body, facts)
+    roots = {views.get(name, name) for name in names}
+    return names | roots | {name for name, root in views.items() if root in roots}
+
+
 def _views(body: Sequence[ast.stmt], facts: Facts) -> dict[str, str]:
     """Variables that the block binds to a view of another, so that writing to one writes to the other."""
     found: dict[str, str] = {}

@@ -92,6 +92,7 @@ class _Copies(TorchDispatchMode):
             # Eager mode shows what shares memory. What a helper writes to, it hands back under export too.
             with contextlib.nullcontext() if kwargs.get("written") else as_in_eager_mode():
                 result = helper(*args, **kwargs)
+            self.read(args if kwargs.get("written") else ())  # a branch that writes gets each operand apart
             own = set(map(memory_of, self._written[start:]))
             if all(memory_of(each) in own for each in _tensors(result)):
                 return result

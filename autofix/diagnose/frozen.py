@@ -1,8 +1,9 @@
-"""Finds control flow that export drops without a guard: tests such as `n > 1`, and lookups by text."""
+"""Finds control flow that export drops without a guard: tests such as `n > 1` or of a type, and lookups by text."""
 
 from __future__ import annotations
 
 import ast
+import re
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from autofix.diagnose.divergence import Branches, executed_functions
 from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.inputs.sample import Sample
-from autofix.observe.facts import record
+from autofix.observe.facts import Facts, record
 from autofix.observe.operations import Arithmetic
 from autofix.observe.probes import forced
 from autofix.running.emulation import as_if_exporting
@@ -48,6 +49,33 @@ def _arithmetic(runner: Runner, sample: Sample) -> Any:
     with as_if_exporting():
         runner(sample, counted := Arithmetic(runner.held))
     return counted.seen
+
+
+def typed_values(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:
+    """Yield each test of the type of a number that was read from a tensor. Under export that is no `int` or `float`."""
+    functions = executed_functions(suite, patches)
+    nodes = (node for each in functions.values() for node in ast.walk(each))
+    if not any(isinstance(node, ast.Attribute) and node.attr in ("item", "tolist") for node in nodes):
+        return
+    tests = {key: found for key, each in functions.items() if (found := dict(_tests_for_numbers(each)))}
+    seen = record(suite, patches, {key: found.values() for key, found in tests.items()}) if tests else {}
+    for key, found in tests.items():
+        facts = Facts(suite, patches, key, seen)
+        for test, subject in found.items():
+            if any(value.is_number for value in facts.values(subject)) and facts.follows_data(subject):
+                yield Obstacle(Kind.MISMATCH, "under export this value is no Python number", (frame_of(key, test),))
+
+
+def _tests_for_numbers(function: ast.FunctionDef) -> Iterator[tuple[ast.expr, ast.expr]]:
+    """Yield each test that a traced number fails although a plain one may pass, with what it tests."""
+    for node in ast.walk(function):
+        match node:
+            case ast.Call(ast.Name("isinstance"), [subject, kinds]) | ast.Compare(
+                ast.Call(ast.Name("type"), [subject]), _, [kinds]
+            ):
+                words = set(re.findall(r"\w+", ast.unparse(kinds)))
+                if words & {"int", "float", "Number", "Integral", "Real"} and not words & {"SymInt", "SymFloat"}:
+                    yield node, subject
 
 
 def formatted_sizes(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:

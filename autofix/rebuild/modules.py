@@ -49,6 +49,11 @@ def install(module: nn.Module, clones: Clones) -> nn.Module:
     return module
 
 
+def has_own_call(layer: nn.Module) -> bool:
+    """Tell whether a call of the layer runs more than its class's `forward`."""
+    return bool(layer._forward_hooks or layer._forward_pre_hooks) or "forward" in vars(layer)
+
+
 def stand_in(module: nn.Module, clones: Clones) -> nn.Module:
     """For a module that the model calls but does not hold: one with the same state that runs the clones."""
     if (subclass := with_clones(type(module), clones)) is type(module):

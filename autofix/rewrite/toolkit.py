@@ -16,6 +16,7 @@ from autofix.observe.probes import forced, probed, probed_module, record_calls
 from autofix.padding.graphs import CannotPad, is_dynamic, operator_name, shape_of
 from autofix.padding.needs import Mask, masks_for
 from autofix.rebuild.calls import CallGraph
+from autofix.rebuild.modules import has_own_call
 from autofix.running.compare import Comparison, no_noise
 from autofix.running.suite import OBSERVED, Case
 from autofix.source.files import FunctionId
@@ -70,6 +71,7 @@ __all__ = [
     "frame_of",
     "function_of",
     "guards_at_failure",
+    "has_own_call",
     "is_dynamic",
     "is_fake",
     "is_installed",

@@ -13,11 +13,12 @@ from autofix.diagnose import divergence
 from autofix.diagnose.copies import writes_past_copies
 from autofix.diagnose.early_stop import is_merely_tiny
 from autofix.diagnose.export import Program, as_it_is, export
-from autofix.diagnose.frozen import formatted_sizes, frozen_tests
+from autofix.diagnose.frozen import formatted_sizes, frozen_tests, typed_values
 from autofix.diagnose.handlers import dropped_handlers
 from autofix.diagnose.inexact import inexact_operators
 from autofix.diagnose.obstacle import Kind, Obstacle, StaleCode
 from autofix.diagnose.replay import failing_node
+from autofix.diagnose.squeezes import untried_squeezes
 from autofix.diagnose.strides import writes_by_strides
 from autofix.errors import RepairError, is_debugging, raise_shortage
 from autofix.inputs.sample import Sample
@@ -222,8 +223,8 @@ class Examiner:
             return Finding([], failure)
 
         elsewhere, refused = Elsewhere(), excused.samples
+        cases = [case for case in suite.cases if case.sample not in refused]
         if job.sizes == "exact":
-            cases = [case for case in suite.cases if case.sample not in refused]
             elsewhere = compare_elsewhere(job, suite, builder.build, attempt.spec, attempt.patches, cases=cases)
         if isinstance(elsewhere.problem, Obstacle):
             return Finding([elsewhere.problem])
@@ -235,6 +236,8 @@ class Examiner:
             frozen_tests(suite, attempt.patches, excused.samples),
             dropped_handlers(suite, attempt.patches),
             formatted_sizes(suite, attempt.patches),
+            typed_values(suite, attempt.patches),
+            () if job.sizes == "exact" else untried_squeezes(suite, attempt.patches, program.exported, cases),
             writes_by_strides(suite, attempt.patches, program.exported),
             writes_past_copies(suite, attempt.patches, program.exported),
         )

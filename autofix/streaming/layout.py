@@ -26,6 +26,7 @@ from autofix.observe.attributes import contents
 from autofix.running.suite import Suite
 from autofix.source.patchset import PatchSet
 from autofix.streaming import runtime
+from autofix.streaming.sharing import written_while_shared
 from autofix.torch_private import NamedAxis, tree_map_only
 from autofix.verification.sequences import Calls, Sequences, call
 
@@ -97,6 +98,9 @@ class Survey:
         self.held = {*self.paths, *self._shared}
         self.paths = [path for path in self.paths if path not in self._shared]
         repeated = [example] * max(suite.reference.budget.scaled(MOST_PHASES + 1, 6), len(usual[0]))
+        if paths_of_one := written_while_shared(self._walk(usual[0][:4])):
+            reason = "shares memory with `{}` that a call writes to; keep a `clone()` in one of them"
+            raise CannotPass(paths_of_one[0], reason.format(paths_of_one[1]))
         self._own = list(self._moments(repeated))
         self._all = [*self._own, *(each for calls in usual for each in self._moments(calls))]
         self._joined = self._find_joined(example)

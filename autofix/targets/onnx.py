@@ -139,6 +139,8 @@ def _other_meaning(node: torch.fx.Node) -> str | None:
         return "ONNX computes Python floats in float32, which may round to another integer"
     if name in ("log2", "log10") and _is_cut_to_an_integer(node):
         return f"in ONNX, `{name}` of a power of its base may fall just beside the whole number"
+    if name in ("log", "cumsum") and _value(node).dtype == torch.float32 and _is_cut_to_an_integer(node):
+        return f"ONNX Runtime rounds `{name}` more coarsely than torch, which may give another integer"
     if name in ("atan2", "arctan2"):
         return "in ONNX, `atan2` of zero and a negative number has the wrong sign"
     if name in (*_COMPARISONS, "floordiv", "mod") and _decides_in_float32(node):

@@ -22,8 +22,8 @@ from autofix.running.reference import Reference
 from autofix.running.runner import Outcome, Runner
 from autofix.running.suite import Case
 from autofix.source.files import FunctionId
-from autofix.targets.base import all_nodes, operator_of
-from autofix.torch_private import summary
+from autofix.targets.base import LOOP_OPERATORS, all_nodes, operator_of
+from autofix.torch_private import summary, tree_leaves
 
 GRADIENT_INPUTS = 12
 _UNSPECIFIED = ("topk", "sort", "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "sin", "cos", "erf")
@@ -216,9 +216,8 @@ class Verifier:
 
     def _back_ends_own(self, stage: str, runner: Runner, program: Program, sample: Sample) -> Failure | None:
         """Return a difference in integers or shapes that torch's program does not have, which is then no noise."""
-        is_open = any(operator_of(node) in _UNSPECIFIED for node in all_nodes(program.lowered))
         # The integer that NaN becomes is not specified either.
-        if is_open or sample.traits & {Trait.NON_FINITE, Trait.EMPTY}:
+        if _leaves_integers_open(program) or sample.traits & {Trait.NON_FINITE, Trait.EMPTY}:
             return None
         runs = self.reference.outcome(sample), self.reference.runner(program.decomposed)(sample), runner(sample)
         if any(each.error is not None for each in runs):
@@ -280,6 +279,20 @@ class Verifier:
             chosen = sorted(chosen, key=Sample.elements)[: self.reference.budget.scaled(2 * GRADIENT_INPUTS, 1)]
         chosen = chosen[:GRADIENT_INPUTS] + chosen[GRADIENT_INPUTS:][-GRADIENT_INPUTS:]
         return next(filter(None, map(check, progress.counted("comparing gradients", chosen))), None)
+
+
+def _leaves_integers_open(program: Program) -> bool:
+    """Tell whether an operator whose ties or last bit are open leads to an integer, a flag or a size."""
+    reached: set[torch.fx.Node] = set()
+    for node in all_nodes(program.lowered):
+        if operator_of(node) in _UNSPECIFIED or not reached.isdisjoint(node.all_input_nodes):
+            reached.add(node)
+            is_inner = node.graph is not program.lowered.graph  # what it leads to outside is not followed
+            values = tree_leaves(node.meta.get("val")) if node.op != "output" else []
+            is_float = all(each is None or (torch.is_tensor(each) and each.is_floating_point()) for each in values)
+            if is_inner or not is_float or operator_of(node) in ("cond", *LOOP_OPERATORS):
+                return True
+    return False
 
 
 def _discrete_difference(got: dict[str, Any], want: dict[str, Any]) -> Difference | None:

@@ -15,8 +15,8 @@ class PortableOperators(Pattern):
     Searching and sorting become comparisons. `median`, `kthvalue` and `mode` use `topk` or counts, and `cummax` and
     `cumprod` doubling steps. `inv`, `solve`, `slogdet`, `cholesky` and the triangular solvers use elimination, in a
     loop above 8 rows. `istft` is a transposed convolution, and a convolution with a dynamic number of groups a matrix
-    product. It also covers `cdist`, `bincount`, the mean of `scatter_reduce`, `lgamma`, `hypot`, a `log2` or `log10`
-    that is cut to an integer, and others. Eager mode calls torch's own.
+    product. It also covers `cdist`, `bincount`, the mean of `scatter_reduce`, `lgamma`, `hypot`, a logarithm or
+    `cumsum` that is cut to an integer, and others. Eager mode calls torch's own.
 
     Why it is right: each form is the operator's definition, with its rules for NaN. Where several entries tie, torch
     leaves open whose index `kthvalue` and `mode` give; the comparison with the original decides whether that matters.

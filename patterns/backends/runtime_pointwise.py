@@ -70,6 +70,14 @@ def _logarithm(function, input):
     return torch.where(base ** value.round() == x, value.round(), value).to(dtype)
 
 
+def _through_float64(function, input, *args, **kwargs):
+    """Return the function's result in floats; under export rounded only once, as torch's kernel rounds it."""
+    if not torch.compiler.is_exporting():
+        return function(input, *args, **kwargs)
+    dtype = torch.result_type(input, 1.0)
+    return function(input.to(dtype).double(), *args, **kwargs).to(dtype)
+
+
 def _sigmoid(input):
     """Return `torch.sigmoid`; under export from `exp`, which keeps small results precise."""
     return 1 / (1 + (-input).exp()) if torch.compiler.is_exporting() else torch.sigmoid(input)

@@ -64,6 +64,15 @@ def _is_real(site: Site, call: ast.Call) -> bool:
     )
 
 
+def _is_blocked(site: Site, call: ast.Call) -> bool:
+    return site.obstacle.operator == ast.unparse(call.func)
+
+
+def _has_float32_result(site: Site, call: ast.Call) -> bool:
+    is_counting = ast.unparse(call.func) == "cumsum" and site.facts.is_integral(call.args[0])
+    return not is_counting and not argument(call, 99, "dtype") and site.facts.dtype(call.args[0]) != torch.float64
+
+
 def _is_rejected_sort(site: Site, call: ast.Call) -> bool:
     return "sort" in site.obstacle.operator or argument(call, 99, "stable") is not None
 
@@ -126,7 +135,13 @@ ROWS = (
     Row((torch.scatter_reduce, torch.Tensor.scatter_reduce_), layers._scatter_reduce),
     Row((torch.index_reduce, torch.Tensor.index_reduce_), layers._index_reduce),
     Row((torch.sigmoid, special.expit), pointwise._sigmoid, lambda site, call: site.obstacle.operator == "sigmoid"),
-    Row((torch.log2, torch.log10), pointwise._logarithm, lambda site, call: "log" in site.obstacle.operator, True),
+    Row((torch.log2, torch.log10), pointwise._logarithm, _is_blocked, takes_callee=True),
+    Row(
+        (torch.log, torch.cumsum),
+        pointwise._through_float64,
+        lambda site, call: _is_blocked(site, call) and _has_float32_result(site, call),
+        takes_callee=True,
+    ),
     Row((torch.hypot,), pointwise._hypot),
     Row((torch.signbit,), pointwise._signbit),
     Row((torch.copysign,), pointwise._copysign),

@@ -11,7 +11,7 @@ from autofix.patterns.libraries import runtime
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Kind, Pattern
 from autofix.rewrite.site import Site
-from autofix.rewrite.toolkit import LOOP
+from autofix.rewrite.toolkit import LOOP, has_own_call
 
 
 class RecurrentLayers(Pattern):
@@ -103,6 +103,8 @@ def _lowered(site: Site, layers: list[ast.Call], packing: list[ast.Call], as_loo
     for call in layers:
         if not site.facts.always(call.func, lambda value: value.type in (nn.LSTM, nn.GRU, nn.RNN)):
             raise Decline(f"`{ast.unparse(call.func)}` is a subclass with behaviour of its own")
+        if any(has_own_call(value.plain) for value in site.facts.values(call.func)):
+            raise Decline(f"`{ast.unparse(call.func)}` has a hook, which its steps would not run")
         if not call.args:
             raise Decline("the layer's input is passed by keyword")
         start = min([*call.args, *(each.value for each in call.keywords)], key=site.source.span)

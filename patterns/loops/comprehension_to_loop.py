@@ -7,6 +7,7 @@ from autofix.analysis.effects import list_growth
 from autofix.analysis.liveness import Liveness
 from autofix.analysis.names import COMPREHENSIONS, bound, own_nodes, read
 from autofix.patterns.ragged.resolver import Resolver
+from autofix.patterns.ragged.vectorise import is_cut_short
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
@@ -90,6 +91,14 @@ def _is_blocked(site: Site, node: ast.ListComp | ast.GeneratorExp) -> bool:
     return in_filter or any(resolver.touches_blocker() or site.node is node for resolver in resolved)
 
 
+def _may_raise_on(node: ast.expr) -> Iterator[ast.expr]:
+    """Yield the indices and whole divisors."""
+    for part in ast.walk(node):
+        match part:
+            case ast.Subscript(_, operand) | ast.BinOp(_, ast.FloorDiv() | ast.Mod(), operand):
+                yield operand
+
+
 def _as_loop(site: Site, node: ast.ListComp | ast.GeneratorExp) -> Edit:
     statement = site.statement_of(node)
     if not site.runs_once(node):
@@ -110,13 +119,20 @@ def _as_loop(site: Site, node: ast.ListComp | ast.GeneratorExp) -> Edit:
         growth[0].id if growth and extends else ast.unparse(target) if target and is_assigned else site.fresh("items")
     )
     code = f"{name}.append({site.code(node.elt, replace)})"
+    if is_lazy := any(is_cut_short(site, each) for each in _may_raise_on(node)):
+        stops_at = site.calls(site.parents[node], any)
+        code = block(f"if {'not ' * (not stops_at)}{site.atom(node.elt, replace)}", f"{name} = {stops_at}", "break")
     for generator in reversed(node.generators):
         for test in reversed(generator.ifs):
             code = block(f"if {site.code(test, replace)}", code)
         code = block(f"for {site.code(generator.target, replace)} in {site.code(generator.iter, replace)}", code)
+        if is_lazy and generator is not node.generators[0]:
+            code = lines(code, block(f"if {'not ' * (not stops_at)}{name}", "break"))
     edit = site.edit("the comprehension becomes a loop")
     if len(node.generators) == 1 and not any(site.frame.within(test) for test in node.generators[0].ifs):
         edit.still_blocked = site.code(node.generators[0].iter)
+    if is_lazy:
+        return edit.insert_before(statement, lines(f"{name} = {not stops_at}", code)).replace(site.parents[node], name)
     if extends or is_assigned:
         return edit.replace_statements(statement, statement, lines("" if extends else f"{name} = []", code))
     parent = site.parents[node]

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 
 from autofix.analysis.liveness import jumps
-from autofix.analysis.names import bound, own_nodes
+from autofix.analysis.names import bound, loads, own_nodes, parameters
 from autofix.patterns.loops.lowering import blocked_loops
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
@@ -104,6 +104,10 @@ def _listed(site: Site) -> Edit:
     is_endless = any(isinstance(node, ast.While) and isinstance(node.test, ast.Constant) for node in own_nodes(body))
     if site.function.decorator_list or jumps(body, ast.Return) or is_endless:
         raise Decline("the generator has a decorator, returns early or may not end")
+    given = [each for each in loads(body) if each.id in parameters(site.function)]
+    shared = [*given, *(part for node in yields for part in getattr(node.value, "elts", [node.value]))]
+    if written := next((x for x in shared if x and site.facts.is_tensor(x) and site.is_written_later(x)), None):
+        raise Decline(f"`{ast.unparse(written)}` is written in place, so it matters when each item is made")
     edit = site.edit(f"`{site.function.name}` collects what it yielded")
     for node in yields:
         if node.value is None or not isinstance(site.parents[node], ast.Expr):

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
 from torch.nn import functional
@@ -9,8 +10,9 @@ from torch.nn import functional
 from autofix.analysis.names import argument
 from autofix.patterns.operators import runtime
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Example, Kind, Pattern
+from autofix.rewrite.pattern import Decline, Example, Kind, Pattern
 from autofix.rewrite.site import Site
+from autofix.rewrite.toolkit import has_own_call
 
 _KINDS = [(kind, rank) for kind in ("avg", "max") for rank in (1, 2, 3)]
 _LAYERS = (nn.MaxPool1d, *(getattr(nn, f"Adaptive{kind.title()}Pool{rank}d") for kind, rank in _KINDS))
@@ -69,6 +71,8 @@ class DynamicPooling(Pattern):
         if blocked and site.is_innermost:
             edit = site.edit(f"`{ast.unparse(blocked[0].func)}` is spelled out under export")
             for call in (each for each in forms if each in blocked or forms[each][0] == forms[blocked[0]][0]):
+                if any(_skips_hooks(value.plain) for value in site.facts.values(call.func)):
+                    raise Decline(f"`{ast.unparse(call.func)}` has a hook, which the pooling would not run")
                 helper, first_argument = forms[call]
                 edit.replace(call.func, helper).insert_at(call.args[0], first_argument)
             yield edit
@@ -92,3 +96,9 @@ def _form(site: Site, call: ast.Call) -> tuple[str, str] | None:
 
 def _holds_pooling(layer: object) -> bool:
     return any(map(_holds_pooling, layer)) if type(layer) is nn.Sequential else type(layer) in _LAYERS
+
+
+def _skips_hooks(layer: Any) -> bool:
+    if type(layer) is nn.Sequential:
+        return has_own_call(layer) or any(map(_skips_hooks, layer))
+    return type(layer) in _LAYERS and has_own_call(layer)

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import torch
 
-from autofix.analysis.effects import effects_of, list_growth
+from autofix.analysis.effects import effects_of, list_growth, sharing_memory
 from autofix.analysis.liveness import Liveness, jumps, needed_by
 from autofix.analysis.names import argument, bound, loads, own_nodes, read
 from autofix.patterns.ragged import runtime
@@ -262,8 +262,14 @@ class Resolver:
 
     def _is_overwritten(self, code: Sequence[ast.AST], statement: ast.stmt) -> bool:
         """Tell whether a tensor that the code reads is written in place before the consumer is done."""
-        tensors = {name.id for name in loads(code) if self.facts.is_tensor(name)}
-        return any(effects_of([each], self.facts, tensors).written for each in self._between(statement))
+        reads = [name for name in loads(code) if self.facts.is_tensor(name)]
+        tensors = {name.id for name in reads}
+        aliases = sharing_memory(tensors, self.site.function.body, self.facts)
+        written = {
+            name for each in self._between(statement) for name in effects_of([each], self.facts, aliases).written
+        }
+        # Another variable may have been bound anew since it was a view.
+        return bool(written & tensors) or (bool(written) and any(map(self.site.is_written_later, reads)))
 
     def _follow(self, name: ast.Name, definition: ast.stmt, parts: list[ast.stmt]) -> None:
         self.definitions[definition] = parts

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from autofix.analysis.names import bound, loads
+from autofix.analysis.names import bound, loads, read
 from autofix.analysis.purity import definition
 from autofix.patterns.ragged.representation import Chunks, Counting, Items, Mapped, Packed, Range, Rows, bindings
 from autofix.rewrite.pattern import Decline
@@ -54,6 +54,16 @@ def some_device(site: Site, near: ast.AST) -> str:
     scopes = site.scopes(site.statement_of(near)) if len(names) > 1 else []
     usable = [name.id for name in names if all(isinstance(scope.get(name.id), torch.Tensor) for scope in scopes)]
     return usable[0] if usable else "torch.empty(0)"
+
+
+def is_cut_short(site: Site, operand: ast.expr) -> bool:
+    """Tell whether it comes from the data in a generator that `any` or `all` may leave before its end."""
+    for items in (each for each in site.ancestors(operand) if isinstance(each, ast.GeneratorExp)):
+        values = bound(each.target for each in items.generators if not site.calls(each.iter, range))
+        is_read = {*values} & {*read(operand)} or any(isinstance(each, ast.Subscript) for each in ast.walk(operand))
+        if is_read and site.calls(site.parents[items], any, all):
+            return True
+    return False
 
 
 def both(first: str | None, second: str) -> str:
@@ -241,10 +251,14 @@ class Vectoriser:
         finally:
             self._guard = outer
 
-    def _guarded(self, node: ast.expr, harmless: int) -> str:
-        """Return an index or a whole divisor, with a harmless one in the iterations where Python does not use it."""
-        is_at_risk = self._guard and self.is_vector(node) and not self._is_uniform(node)
-        return f"torch.where({self._guard}, {self.code(node)}, {harmless})" if is_at_risk else self.code(node)
+    def _guarded(self, node: ast.expr, size: str = "") -> str:
+        """Return an index into `size` or a whole divisor, with a harmless one where Python does not use it."""
+        if not self.is_vector(node) or self._is_uniform(node):
+            return self.code(node)
+        if is_cut_short(self._site, node):
+            code = atom(self.code(node))  # the original raises on any other that comes before it stops
+            return f"{code}.clamp(-{size}, {size} - 1)" if size else f"{code} + ({code} == 0)"
+        return f"torch.where({self._guard}, {self.code(node)}, {int(not size)})" if self._guard else self.code(node)
 
     def _is_flag(self, node: ast.expr) -> bool:
         return self._facts.is_a(node, bool) or (isinstance(node, ast.Compare) and not self._facts.values(node))
@@ -260,7 +274,7 @@ class Vectoriser:
             case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
                 a, b = map(atom, self._promoted(left, right, divides=isinstance(op, ast.Div)))
                 if isinstance(op, ast.FloorDiv | ast.Mod) and float not in self._kinds(left) | self._kinds(right):
-                    b = atom(self._guarded(right, 1))
+                    b = atom(self._guarded(right))
                 elif isinstance(op, ast.Add) and self._is_flag(left) and self._is_flag(right):  # torch's sum is `or`
                     a = f"({a} * 1)"
                 return f"{a} {_OPERATORS[type(op)]} {b}"
@@ -320,7 +334,9 @@ class Vectoriser:
                 return f"{atom(self._rows[name].tensor)}.movedim({self._rows[name].dim}, 0).flatten(1).{method}(1)"
             case ast.Subscript(owner, index) if self._facts.rank(node) == 0 and not self.is_vector(owner):
                 parts = index.elts if isinstance(index, ast.Tuple) else [index]
-                return f"{atom(self.code(owner))}[{', '.join(self._guarded(part, 0) for part in parts)}]"
+                table, axes = atom(self.code(owner)), itertools.count()
+                sizes = ["" if ast.unparse(part) == "..." else f"{table}.shape[{next(axes)}]" for part in parts]
+                return f"{table}[{', '.join(map(self._guarded, parts, sizes))}]"
         return None
 
     def _call(self, call: ast.Call) -> str:

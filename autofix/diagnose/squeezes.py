@@ -1,0 +1,51 @@
+"""Finds a `squeeze` of an axis whose size depends on data. It drops the axis at 1, which a padded program cannot."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
+from autofix.running.suite import Case, Suite
+from autofix.source.patchset import PatchSet
+from autofix.targets.base import all_nodes, operator_of
+from autofix.torch_private import TorchDispatchMode, is_unbacked, parse_stack, symbolic, tree_leaves
+
+
+def untried_squeezes(
+    suite: Suite, patches: PatchSet, program: ExportedProgram, cases: Sequence[Case]
+) -> Iterator[Obstacle]:
+    """Yield each one that dropped its axis on none of the inputs, so that no comparison shows whether that matters."""
+    pending = {
+        (value.dim(), axis): node
+        for node in all_nodes(program)
+        if operator_of(node).rstrip("_") == "squeeze" and (value := node.args[0].meta.get("val")) is not None  # type: ignore[union-attr]
+        for axis in _axes(value, node.args[1:])
+        if any(map(is_unbacked, getattr(symbolic(value.shape[axis]), "free_symbols", ())))
+    }
+    watch = _Dropped()
+    for case in cases:
+        if pending.keys() - watch.axes:
+            suite.reference.run(case.sample, watch)
+    for node in (pending[key] for key in pending if key not in watch.axes):
+        message = "`squeeze` drops this axis where its size is 1, and padding keeps it; name the axis to drop"
+        yield Obstacle(Kind.MISMATCH, message, model_frames(parse_stack(node.meta.get("stack_trace") or ""), patches))
+
+
+def _axes(tensor: torch.Tensor, given: Any) -> list[int]:
+    return [axis % tensor.dim() for axis in tree_leaves(given) or range(tensor.dim()) if tensor.dim()]
+
+
+class _Dropped(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.axes: set[tuple[int, int]] = set()
+        """Each with the rank of its tensor."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if str(func).startswith("aten.squeeze"):
+            self.axes |= {(args[0].dim(), axis) for axis in _axes(args[0], args[1:]) if args[0].shape[axis] == 1}
+        return func(*args, **(kwargs or {}))
