@@ -72,6 +72,13 @@ ROWS = [
                 total = self.last + self.keep(row * total)
             return total
     """),
+    Row("shared-flag", "rebinds it, or changes something", FIXED, """
+        is_large, scale = (x.sum() > 0).item(), None
+        for _ in range(2):
+            if is_large:
+                scale, is_large = x.max(), False
+        return x if scale is None else x / scale
+    """),
     Row("eager-branch", "may depend on more than whether", FIXED, """
         def is_traced(self):
             return torch.compiler.is_exporting()

@@ -20,7 +20,7 @@ class NeedlessBranch(Pattern):
     """A branch that only skips work which would change nothing is always taken under export.
 
     That covers padding by zero, also in a helper of the same file, trimming what is short enough, and running a layer
-    on an empty selection. Only tests of sizes and of emptiness qualify.
+    on an empty selection. Only tests of sizes and of emptiness qualify, unless the branch just calls `contiguous()`.
 
     Why it is right: each statement pads by an amount, slices, or writes through a selection. Where the test is false,
     the amount is 0, the slice is whole and the selection is empty: by the test itself, or because the patch says so.
@@ -103,13 +103,14 @@ class NeedlessBranch(Pattern):
         is_joined = isinstance(branch.test, ast.BoolOp) and isinstance(branch.test.op, ast.And)
         *known, last = branch.test.values if is_joined else [branch.test]  # type: ignore[attr-defined]
         known, last = (known, last) if all(map(site.facts.is_static, known)) else ([], branch.test)
-        if always_leaves(branch.body) or not _tests_a_size(site, last):
+        if always_leaves(branch.body) or not (_tests_a_size(site, last) or _only_copies(site, branch)):
             return
         neutral = Neutral(site, branch, last)
         if changing := next((each for each in branch.body if not neutral.statement(each)), None):
             raise Decline(f"`{ast.unparse(changing).splitlines()[0]}` may change something where the test is false")
         edit = site.edit(f"under export, the body of `if {ast.unparse(branch.test)}` always runs")
-        edit.watched.append(branch.test)
+        # A copy changes no value whatever the test says, and such tests are often for sizes too large to try.
+        edit.watched += [] if _only_copies(site, branch) else [branch.test]
         test = site.atom(last) if isinstance(last, ast.IfExp | ast.NamedExpr) else site.code(last)
         if neutral.flag:
             edit.insert_before(branch, f"{neutral.flag} = {Predicates(site).of(branch.test).code}")
@@ -119,6 +120,10 @@ class NeedlessBranch(Pattern):
             f"if {' and '.join([*settled, f'({test})']) if known else test}", site.block(branch.body, neutral.replace)
         )
         yield edit.replace_statements(branch, branch, code)
+
+
+def _only_copies(site: Site, branch: ast.If) -> bool:
+    return all(isinstance(each, ast.Assign) and site.operation(each.value, "contiguous") for each in branch.body)
 
 
 def _tests_a_size(site: Site, test: ast.expr) -> bool:

@@ -81,6 +81,8 @@ class Neutral:
             return value.id == name
         if isinstance(value, ast.Subscript) and self._facts.is_tensor(value.value):
             return self._keeps(value.value, name) and self._takes_all(value)
+        if call := site.operation(value, "contiguous"):
+            return self._keeps(call.args[0], name) and len(call.args) == 1 and not call.keywords
         if site.calls(value, torch.nn.functional.pad) and value.args:
             amounts = self._defined(argument(value, 1, "pad"))
             return self._keeps(value.args[0], name) and all(map(self._is_zero, getattr(amounts, "elts", [value])))

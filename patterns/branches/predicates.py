@@ -188,7 +188,7 @@ class Predicates:
             )
         if not any(map(self._facts.reached, rest)) and all(map(self._is_unknown, rest)):
             raise Decline(f"no input reached `{ast.unparse(rest[0])}`")
-        if all(map(self._never_raises, rest)):
+        if all(map(self.never_raises, rest)):
             return _combined([head, tail], needs_all)
         site, facts = self._site, self._facts
         reads = [name for name in loads(rest) if name.id in site.local_names]
@@ -208,7 +208,7 @@ class Predicates:
         sides = (tail.code, settled) if needs_all else (settled, tail.code)
         return Predicate(f"{sides[0]} if {head.code} else {sides[1]}", True)
 
-    def _never_raises(self, node: ast.expr) -> bool:
+    def never_raises(self, node: ast.expr) -> bool:
         facts = self._facts
         for inner in ast.walk(node):
             if isinstance(inner, ast.Subscript) and facts.is_tensor(inner):

@@ -47,9 +47,15 @@ def _with_unknown_sizes(branch, written=0):
     """Hide the example's sizes from a branch, so that tracing it puts no guard on the other branch's inputs."""
 
     def hide(tensor):
+        if NEEDS.held and type(tensor) in (tuple, list):
+            return type(tensor)([hide(item) for item in tensor])
+        if NEEDS.held and not isinstance(tensor, torch.Tensor):
+            return tensor
         for axis, size in enumerate(tensor.shape):
             if not torch.fx.experimental.symbolic_shapes.has_static_value(size):
                 tensor = tensor.index_select(axis, torch.arange(_unbacked(size), device=tensor.device))
+                if NEEDS.held and torch.fx.experimental.symbolic_shapes.statically_known_true(size >= 1):
+                    torch._check(tensor.shape[axis] >= 1)
         return tensor
 
     def flattened(value):
@@ -59,7 +65,7 @@ def _with_unknown_sizes(branch, written=0):
         return tuple([flattened(item) for item in value]) if type(value) is tuple else value
 
     def run(*inputs):
-        hidden = [hide(x) if isinstance(x, torch.Tensor) else x for x in inputs]
+        hidden = hide(inputs) if NEEDS.held else [hide(x) if isinstance(x, torch.Tensor) else x for x in inputs]
         result = flattened(branch(*hidden))
         if written:
             for tensor, copy in zip(inputs[:written], hidden):

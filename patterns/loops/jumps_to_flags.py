@@ -5,18 +5,21 @@ from collections.abc import Iterator
 
 from autofix.analysis.liveness import JUMPS, Liveness, jumps, maybe_bound_before
 from autofix.analysis.names import bound
-from autofix.patterns.branches.predicates import blocked_test
+from autofix.patterns.branches import runtime
+from autofix.patterns.branches.predicates import Predicates, blocked_test
 from autofix.patterns.loops.jumps import aftermath, stops_early, without_jumps
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
 from autofix.rewrite.toolkit import block, lines
+from autofix.rewrite.variables import Variables
 
 
 class JumpsToFlags(Pattern):
     """In a loop of fixed length, a `continue`, `break` or `return` on a tensor value becomes a flag and a plain `if`.
 
     The loop then unrolls, so each iteration may use another submodule, and the branch patterns lower the `if`.
+    One that only sets a flag, by a test that cannot raise, becomes `any`.
 
     Why it is right: the flag is set where the jump was taken, and everything that the jump skipped stands under it.
     """
@@ -79,6 +82,8 @@ class JumpsToFlags(Pattern):
             or site.facts.is_static(branch.test)
         ):
             return
+        if search := _as_any(site, loop, branch):
+            yield search
         edit = site.edit("the loop's jumps become a flag" if stops_early(loop) else "`continue` becomes an `if`")
         if not stops_early(loop):
             yield edit.replace_statements(loop.body[0], loop.body[-1], without_jumps(site, loop.body, "", {}))
@@ -105,3 +110,19 @@ class JumpsToFlags(Pattern):
             aftermath(site, loop, done),
         )
         yield edit.replace_statements(loop, loop, code)
+
+
+def _as_any(site: Site, loop: ast.For | ast.While, branch: ast.If) -> Edit | None:
+    """Rewrite a loop that only sets a flag at the first item that passes a test."""
+    match loop, branch:
+        case ast.For(target, items, [only], []), ast.If(
+            test, [ast.Assign([ast.Name(flag)], ast.Constant(True)), ast.Break()], []
+        ) if only is branch:
+            predicates, is_read = Predicates(site), Liveness(site.function).after[loop] & {*bound(target)}
+            are_flags = all(type(value) is bool for value in Variables(site, loop).values.get(flag, [None]))
+            if are_flags and not is_read and not bound(test) and predicates.never_raises(test):
+                tests = f"[{predicates.of(test).code} for {site.code(target)} in {site.code(items)}]"
+                edit = site.edit(f"`{flag}` is computed from all items at once")
+                edit.watched.append(test)
+                return edit.replace_statements(loop, loop, f"{flag} |= {site.helper(runtime._any)}({tests})")
+    return None
