@@ -26,6 +26,7 @@ OTHER = {
     IMAGES: lambda: (torch.randn(11, 4, 6),),
 }
 LAYERS = "linear=nn.Linear(4, 4), norm=nn.LayerNorm(4), conv=nn.Conv1d(4, 2, 3), cell=nn.LSTMCell(4, 4)"
+LAYERS += ", same=nn.Conv1d(4, 4, 3, padding=2, dilation=2), attention=nn.MultiheadAttention(4, 2, batch_first=True)"
 
 AT_ONCE = {
     "standardised segments": (PACKED, """
@@ -153,13 +154,14 @@ SCANS = {
 }  # fmt: skip
 
 
-def loop_operators(load, given, source, pattern):
+def loop_operators(load, given, source, pattern, assumed=""):
     if "def forward" not in source:
         source = f"def forward(self, {given[0]}):" + (source if "\n" in source else f"\n    {source}")
     job = job_for(load, source, *given[1:], LAYERS)
     fixed = autofix.repair(**job, examples=20)
     report, inputs = autofix.report(fixed), OTHER[given]()
-    assert pattern in patterns_of(report) and not report.assumptions, str(report)
+    assert pattern in patterns_of(report), str(report)
+    assert [assumed in each for each in report.assumptions] == [True] * bool(assumed), str(report)
     torch.testing.assert_close(exported(fixed, job)(*inputs), job["mod"](*inputs))
     return [name for node in all_nodes(report.exported_program) if (name := operator_of(node)) in LOOP_OPERATORS]
 
@@ -167,6 +169,104 @@ def loop_operators(load, given, source, pattern):
 @pytest.mark.parametrize(("given", "source"), AT_ONCE.values(), ids=AT_ONCE)
 def test_independent_iterations_need_no_loop_operator(load, given, source):
     assert loop_operators(load, given, source, "all-at-once") == []
+
+
+WITHIN = {
+    "first, last and middle row": (
+        PACKED,
+        """
+        return torch.stack([torch.cat([g[0], g[-1], g[len(g) // 2]]) for g in x.split(lengths.tolist())])
+    """,
+    ),
+    "differences and a slice": (
+        COLUMNS,
+        """
+        parts = x.split(lengths.tolist(), 1)
+        return torch.stack([(g[:, 1:] - g[:, :-1]).abs().sum(1) + g[:, -3:].logsumexp(1) for g in parts])
+    """,
+    ),
+    "flipped running totals": (
+        PACKED,
+        """
+        return torch.cat([g.flip(0).cumsum(0).log_softmax(0) for g in x.split(lengths.tolist())])
+    """,
+    ),
+    "several queries": (
+        PACKED,
+        """
+        return torch.stack([(self.linear.weight @ g.T).softmax(-1) @ g for g in x.split(lengths.tolist())])
+    """,
+    ),
+    "running offset": (
+        PACKED,
+        """
+        outputs, start = [], 0
+        for n in lengths.tolist():
+            end = start + n
+            outputs.append(x[start:end] * n + start)
+            start = end
+        return torch.cat(outputs)
+    """,
+    ),
+    "convolutions over prefixes": (
+        PADDED,
+        """
+        out = torch.zeros_like(x)
+        for i, n in enumerate(lengths):
+            out[i, :n] = self.same(self.same(x[i, :n].T).relu()).T
+        return out
+    """,
+    ),
+    "attention in chunks with a short last one": (
+        TIME,
+        """
+        pooled = []
+        for start in range(0, x.shape[1], 3):
+            end = min(start + 3, x.shape[1])
+            chunk = x[:, start:end]
+            attended, _ = self.attention(chunk, chunk, chunk, need_weights=False)
+            pooled.append(attended.mean(1) + start)
+        return torch.stack(pooled, 1)
+    """,
+    ),
+    "split into chunks": (ROWS, "return torch.cat([chunk.sort(0).values for chunk in x.split(3)])"),
+}
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize(("given", "source"), WITHIN.values(), ids=WITHIN)
+def test_rows_that_meet_within_an_iteration_need_no_loop_operator(load, given, source):
+    assert loop_operators(load, given, source, "all-at-once") == []
+
+
+@pytest.mark.breadth
+def test_lengths_that_must_agree_are_checked_and_listed(load):
+    source = "return torch.cat([row[:n] * torch.arange(n)[:, None] for row, n in zip(x, lengths.tolist())])"
+    assert loop_operators(load, PADDED, source, "all-at-once", "is broadcast") == []
+
+
+@pytest.mark.breadth
+def test_attention_on_batches_of_one_segment_runs_in_groups(load):
+    source = """
+        outputs = []
+        for g in x.split(lengths.tolist()):
+            batch = g.unsqueeze(0)
+            outputs.append(self.attention(batch, batch, batch)[0].squeeze(0))
+        return torch.cat(outputs)
+    """
+    assert loop_operators(load, PACKED, source, "segment-attention") == ["while_loop"]
+
+
+@pytest.mark.breadth
+def test_attention_on_chunks_that_carry_a_memory(load):
+    source = """
+        outputs, memory = [], x.new_zeros(2, 1, 4)
+        for start in range(0, x.size(1), 3):
+            outputs.append(self.attention(*[x[:, start : start + 3] + memory] * 3, need_weights=False)[0])
+            memory = memory + 1
+        return torch.cat(outputs, dim=1)
+    """
+    assert "while_loop" in loop_operators(load, TIME, source, "slice-to-gather", "is not empty")
 
 
 @pytest.mark.parametrize(("given", "source"), SCANS.values(), ids=SCANS)

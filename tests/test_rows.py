@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from autofix.analysis.rows import Rows, RowTracker
+from autofix.analysis.rows import ConvolutionTracker, Rows, RowTracker
 from autofix.torch_private import with_symbolic_size
 
 CONV, POINTWISE, LINEAR = nn.Conv1d(4, 4, 3), nn.Conv1d(4, 4, 1), nn.Linear(6, 6)
@@ -60,3 +60,22 @@ def test_rows_that_stay_apart_are_shown_to(function):
 @pytest.mark.parametrize("function", MIXED.values(), ids=MIXED)
 def test_anything_else_mixes_them(function):
     assert why_mixed(function)
+
+
+@pytest.mark.parametrize(
+    ("function", "is_kept_apart"),
+    [
+        (lambda x: F.conv1d(F.conv1d(x, torch.ones(4, 4, 3), padding=1).relu(), torch.ones(4, 4, 1)), True),
+        (lambda x: F.conv1d(x, torch.ones(4, 4, 3), padding="same", dilation=2), True),
+        (lambda x: F.conv1d(x, torch.ones(4, 4, 3)), False),
+        (lambda x: F.conv1d(F.pad(x, (1, 1), mode="reflect"), torch.ones(4, 4, 3)), False),
+        (lambda x: F.conv_transpose1d(x, torch.ones(4, 4, 3), padding=1), False),
+        (lambda x: x * F.conv1d(torch.ones(1, 4, 3), torch.ones(4, 4, 3)), False),
+    ],
+)
+def test_only_convolutions_that_keep_the_length_run_with_gaps(function, is_kept_apart):
+    with with_symbolic_size(13) as count, torch.no_grad():
+        (tracker := ConvolutionTracker()).mark(x := torch.empty(1, 4, count), Rows())
+        with tracker:
+            result = function(x)
+    assert (tracker.why_mixed(result, 2, count) is None) == is_kept_apart

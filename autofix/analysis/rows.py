@@ -215,3 +215,21 @@ class RowTracker(TorchDispatchMode):
             return f"`{operator}` is not known to treat each row alone"
         is_in_order = isinstance(kind, Rows) and symbolic(result.shape[axis]) == symbolic(count * kind.width)
         return None if is_in_order else "the result's rows do not follow the input's"
+
+
+class ConvolutionTracker(RowTracker):
+    """Takes a convolution along the rows for row-wise if it keeps their count, and lets no other convolution pass."""
+
+    def _result_kind(
+        self, func: Any, name: str, given: Arguments, operands: list[tuple[str, torch.Tensor]], result: torch.Tensor
+    ) -> Any:
+        if name != "convolution":
+            return super()._result_kind(func, name, given, operands, result)
+        is_along_rows = [(key, symbolic_axes(x), self.kind_of(x)) for key, x in operands] == [("input", [2], Rows())]
+        if is_along_rows and result.dim() == 3 and not given["transposed"]:
+            reach = given["dilation"][0] * (given["weight"].shape[2] - 1)
+            if given["stride"][0] == 1 and reach == 2 * given["padding"][0]:
+                return Rows()
+        mixed = (kind.operator for _, x in operands if isinstance(kind := self.kind_of(x), Mixed))
+        self.overwritten_by = self.overwritten_by or next(mixed, name)
+        return Mixed(name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import copy
 import functools
 import logging
 import sys
@@ -137,6 +138,12 @@ class Facts:
 
     def values(self, node: ast.AST) -> list[Value]:
         return [value for run in self.runs(node) for value in run]
+
+    def with_item(self, node: ast.expr, place: int) -> ast.expr:
+        """Return a copy of an expression that gave tuples. The facts of the copy are those of one of their items."""
+        twin = copy.copy(node)
+        self._seen[twin] = [[value.items[place] for value in run] for run in self.runs(node)]
+        return twin
 
     def reached(self, node: ast.AST) -> bool:
         return any(self.runs(inner) for inner in ast.walk(node) if not isinstance(inner, ast.Constant))

@@ -1,4 +1,4 @@
-"""A running total within each segment of a packed batch. Only `while_loop` can express it."""
+"""A running total within each segment of a packed batch."""
 
 import random
 

@@ -10,7 +10,9 @@ from torch.nn.utils.rnn import pad_sequence
 from autofix.analysis.effects import effects_of, list_growth
 from autofix.analysis.liveness import JUMPS, Liveness, jumps, needed_by
 from autofix.analysis.names import bound, loads, own_nodes
+from autofix.patterns.batched.chunks import full_and_last
 from autofix.patterns.batched.evaluator import Evaluator
+from autofix.patterns.batched.offsets import offset_of
 from autofix.patterns.batched.outputs import appended, evaluator_for, is_private, uses_of_values
 from autofix.patterns.batched.program import Batched, Level, moved
 from autofix.patterns.branches.untaken import watched
@@ -34,12 +36,15 @@ class AllAtOnce(Pattern):
 
     Items of one shape, such as rows or windows, get a batch axis through `torch.vmap`. Items of different lengths stay
     packed in one tensor: pieces of a `split`, slices, masked rows, or a row that is repeated `n` times. A sum, mean,
-    maximum, variance or softmax over each becomes a `scatter`. The results may be stacked, concatenated, padded,
-    copied into rows of a new tensor, or added to overlapping slices of one. Eager mode keeps the loop.
+    maximum, variance, softmax or product of matrices over each becomes a `scatter`. Its first or last row, a slice or
+    a `flip` of it becomes a gather, a running `start += n` a `cumsum`, and a `conv1d` that keeps the length runs once,
+    with zeros between the items. The results may be stacked, concatenated, padded, copied into rows of a new tensor,
+    or added to overlapping slices of one. Chunks of a fixed size run as one batch, and a shorter last one alone.
+    Eager mode keeps the loop.
 
     Why it is right: `vmap` is defined as that loop. Work on packed rows is traced with a symbolic length, and each of
-    its operators is known to treat every row alone. Sums are taken in another order. A window is taken to have its full
-    width if the original raises otherwise; if it does not, that is listed as an assumption.
+    its operators is known to treat every row alone, or is such a `conv1d`. Sums are taken in another order. A window is
+    taken to have its full width if the original raises otherwise; if it does not, that is listed as an assumption.
     """
 
     name = "all-at-once"
@@ -69,7 +74,7 @@ class AllAtOnce(Pattern):
         Example(
             """
             def forward(self, x, lengths):
-                return torch.cat([clip.cumsum(0) for clip in x.split(lengths.tolist())])
+                return torch.cat([clip.sort(0).values for clip in x.split(lengths.tolist())])
             """,
             "torch.randn(9, 4), torch.tensor([4, 2, 3])",
             "({0: n}, {0: m})",
@@ -91,29 +96,32 @@ class AllAtOnce(Pattern):
     def rewrite(self, site: Site) -> Iterator[Edit]:
         for call, items, resolver in consumers(site, torch.stack, pad_sequence, *CATS):
             if isinstance(items, Mapped) and site.runs_once(call):
-                yield from _best_form(functools.partial(_joined, site, call, items, resolver))
+                chunked = functools.partial(_chunked, site, call, items, resolver)
+                yield _best_form(functools.partial(_joined, site, call, items, resolver), chunked)
                 return
         if (node := _blocked_comprehension(site)) and (edit := _as_split(site, node)):
             yield edit
         for loop, source, resolver in blocked_loops(site):
             if isinstance(loop, ast.For) and source and not jumps(loop.body, *JUMPS) and not loop.orelse:
-                yield from _best_form(functools.partial(_looped, site, loop, source, resolver))
+                yield _best_form(functools.partial(_looped, site, loop, source, resolver))
 
 
-def _best_form(form: Callable[[bool], Edit]) -> Iterator[Edit]:
-    """Prefer windows of a fixed width, unless they take an assumption and packed slices need none."""
-    try:
-        first = form(True)
-    except Decline:
-        yield form(False)
-        return
-    if first.assumptions:
+def _best_form(form: Callable[[bool], Edit], *others: Callable[[], Edit | None]) -> Edit:
+    """Return the first that takes no assumption: windows of a fixed width, packed slices, and then the others."""
+    edits, why = [], None
+    forms: list[Callable[[], Edit | None]] = [lambda: form(True), lambda: form(False), *others]
+    for make in forms:
         try:
-            yield form(False)
-        except Decline:
-            yield first
-    else:
-        yield first
+            edit = make()
+        except Decline as reason:
+            why = reason
+            continue
+        if edit and not edit.assumptions:
+            return edit
+        edits += [edit] if edit else []
+    if why and not edits:
+        raise why
+    return min(edits, key=lambda edit: len(edit.assumptions))
 
 
 def _joined(site: Site, call: ast.Call, items: Mapped, resolver: Resolver, takes_windows: bool) -> Edit:
@@ -121,7 +129,7 @@ def _joined(site: Site, call: ast.Call, items: Mapped, resolver: Resolver, takes
     evaluator = evaluator_for(site, resolver, items.element, takes_windows)
     value, axis = evaluator.mapped(items), axis_of(site, call)
     if site.calls(call, pad_sequence) and value.level is Level.PACKED and not value.axis:
-        arguments = [value.code, evaluator.program.lengths, *padding_options(site, call)]
+        arguments = [value.code, value.segments.lengths, *padding_options(site, call)]
         code = f"{site.helper(runtime._pad_segments)}({', '.join(arguments)})"
     else:
         code = _whole(value, None if site.calls(call, pad_sequence) else axis, site.calls(call, torch.stack))
@@ -129,11 +137,25 @@ def _joined(site: Site, call: ast.Call, items: Mapped, resolver: Resolver, takes
         is_view = is_given or axis or site.facts.always(items.element, lambda each: each.is_view)
         is_gathered = not axis and ".index_select(" in code
         code = f"{atom(code)}.clone(memory_format=torch.contiguous_format)" if is_view and not is_gathered else code
-    _require_agreement(
-        site, resolver, f"result = {site.code(call)}", evaluator.program.code(f"result = {code}"), ["result"]
+    return _in_place_of(site, call, code, evaluator, resolver)
+
+
+def _chunked(site: Site, call: ast.Call, items: Mapped, resolver: Resolver) -> Edit | None:
+    _require_no_effects(site, [*items.body, ast.Expr(items.element)], resolver.consumer, set())
+    evaluator, axis = evaluator_for(site, resolver, items.element, takes_windows=False), axis_of(site, call)
+    if axis is None or site.calls(call, pad_sequence) or not (parts := full_and_last(evaluator, items)):
+        return None
+    is_stack = site.calls(call, torch.stack)
+    last = atom(parts[1]) + f".unsqueeze({axis})" if is_stack else parts[1]
+    return _in_place_of(
+        site, call, f"torch.cat([{_whole(parts[0], axis, is_stack)}, {last}], {axis})", evaluator, resolver
     )
-    new = evaluator.program.code(site.block([resolver.consumer], {call: code}))
-    return resolver.under_export(_edit(site, evaluator), new)
+
+
+def _in_place_of(site: Site, call: ast.Call, code: str, evaluator: Evaluator, resolver: Resolver) -> Edit:
+    program = evaluator.program
+    _require_agreement(site, resolver, f"result = {site.code(call)}", program.code(f"result = {code}"), ["result"])
+    return resolver.under_export(_edit(site, evaluator), program.code(site.block([resolver.consumer], {call: code})))
 
 
 def _blocked_comprehension(site: Site) -> ast.ListComp | None:
@@ -153,7 +175,7 @@ def _as_split(site: Site, node: ast.ListComp) -> Edit | None:
     evaluator = evaluator_for(site, resolver, node, takes_windows=False)
     if (value := evaluator.mapped(items)).level is not Level.PACKED:
         return None
-    rows, sizes = evaluator.program.bind(value.code, "rows"), f"{evaluator.program.lengths}.tolist()"
+    rows, sizes = evaluator.program.bind(value.code, "rows"), f"{value.segments.lengths}.tolist()"
     code = f"list({rows}.split({sizes}, {value.axis}))"
     edit = site.edit("the list of cuts becomes a split of one tensor")
     edit.replace_statements(
@@ -176,10 +198,11 @@ def _whole(value: Batched, axis: int | None, is_stack: bool) -> str:
 
 def _looped(site: Site, loop: ast.For, items: Items, resolver: Resolver, takes_windows: bool) -> Edit:
     local = set(bound(loop)) - {growth[0].id for each in loop.body if (growth := list_growth(each, site.facts))}
-    if carried := local & (
-        (needed_by(loop.body, set()) - set(bound(loop.target))) | Liveness(site.function).after[loop]
-    ):
-        raise Decline(f"`{min(carried)}` passes from one iteration to the next, or to the code after the loop")
+    needed = (needed_by(loop.body, set()) - set(bound(loop.target))) | Liveness(site.function).after[loop]
+    found = {name: offset_of(site, loop, name) for name in sorted(local & needed)}
+    if carried := [name for name, offset in found.items() if offset is None]:
+        raise Decline(f"`{carried[0]}` passes from one iteration to the next, or to the code after the loop")
+    offsets = {offset.update: offset for offset in found.values() if offset}
     stores = {each: target for each in loop.body if (target := _stored(each))}
     buffers = [ast.unparse(target.value) for target in stores.values()]
     growths = {each: growth for each in loop.body if (growth := list_growth(each, site.facts)) and growth[2]}
@@ -188,12 +211,17 @@ def _looped(site: Site, loop: ast.For, items: Items, resolver: Resolver, takes_w
         raise Decline("the loop reads what it fills, or fills it in two places")
     if shared := [name for name in buffers if not is_private(site, name, loop)]:
         raise Decline(f"`{shared[0]}` may share its memory with what the loop reads")
-    _require_no_effects(site, loop.body, loop, {*outputs})
+    steps: list[ast.stmt] = [ast.Expr(offset.step) for offset in offsets.values()]
+    _require_no_effects(site, [each for each in loop.body if each not in offsets] + steps, loop, {*outputs})
 
     evaluator, endings, lists = evaluator_for(site, resolver, loop, takes_windows), [], {}
     evaluator.enter(loop.target, items)
+    ends: dict[ast.stmt, Batched] = {}
     for statement in loop.body:
-        if statement in stores:
+        ends |= {at: evaluator.advance(x.name, x.step) for at, x in offsets.items() if x.first_use is statement}
+        if statement in offsets:
+            evaluator.rebind(offsets[statement].name, ends[statement])
+        elif statement in stores:
             given: ast.expr = statement.value  # type: ignore[attr-defined]
             adds = isinstance(statement, ast.AugAssign)
             endings.append(evaluator.cuts.store(stores[statement], evaluator.value(given), given, adds))
@@ -256,6 +284,8 @@ def _require_agreement(site: Site, resolver: Resolver, old: str, new: str, names
 
 def _edit(site: Site, evaluator: Evaluator) -> Edit:
     edit, windows = site.edit(SUMMARY), evaluator.cuts.windows
+    edit.assumptions += dict.fromkeys(evaluator.program.assumptions)
+    edit.notes += evaluator.program.notes
     full = {windows[node] for node in evaluator.full_windows}
     for node, places in windows.items():
         is_full = node in evaluator.full_windows or (isinstance(node.ctx, ast.Store) and places in full)

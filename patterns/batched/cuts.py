@@ -11,7 +11,7 @@ import torch
 
 from autofix.analysis.names import argument
 from autofix.patterns.batched import runtime
-from autofix.patterns.batched.program import Batched, Level, moved
+from autofix.patterns.batched.program import Batched, Level, Segments, moved
 from autofix.patterns.regions.legal import indexed_axis
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import atom
@@ -35,6 +35,7 @@ class Cuts:
         self._evaluator, self._program, self._takes_windows = evaluator, evaluator.program, takes_windows
         self._site, self._facts = evaluator.site, evaluator.facts
         self._sums: dict[str, sympy.Expr] = {}
+        self._sizes: dict[object, str] = {}
         self._terms: dict[sympy.Expr, str] = {}
         self.windows: dict[ast.Subscript, str] = {}
         """Each slice that was taken to have its full width, with its places."""
@@ -44,6 +45,9 @@ class Cuts:
     def note(self, target: ast.expr, value: ast.expr) -> None:
         if isinstance(target, ast.Name):
             self._sums[target.id] = self._sum(value)
+
+    def forget(self, name: str) -> None:
+        self._sums[name] = sympy.Dummy()
 
     def _sum(self, node: ast.expr) -> sympy.Expr:
         """Return the number as a polynomial, in which anything else is a symbol."""
@@ -124,9 +128,19 @@ class Cuts:
             return Batched(program.bind(moved(code, axis, 0), "windows"), Level.EACH, axis, window=subscript.node)
         front = int(whole.level is Level.EACH)
         tensor = program.bind(moved(whole.code, axis + front, front), "rows")
-        places = self._ragged(cut, f"{tensor}.shape[{front}]")
-        rows = f"{tensor}[{program.owners}, {places}]" if front else f"{tensor}[{places}]"
-        return Batched(moved(rows, 0, axis), Level.PACKED, axis)
+        segments, places = self.ragged(cut, self._shared_size(subscript, f"{tensor}.shape[{front}]"))
+        return segments.holding(f"{tensor}[{segments.owners}, {places}]" if front else f"{tensor}[{places}]", axis)
+
+    def _shared_size(self, subscript: _Subscript, size: str) -> str:
+        """Return the size that an equal slice was cut from, if export can confirm that this one is the same."""
+        assert subscript.cut is not None
+        if self._facts.follows_data(subscript.node.value):
+            return size
+        axis = indexed_axis(self._site, subscript.parts, subscript.cut)
+        seen = tuple(frozenset(x.shape[axis] for x in run if x.shape) for run in self._facts.runs(subscript.node.value))
+        if (first := self._sizes.setdefault((ast.unparse(subscript.cut), seen), size)) != size:
+            self._program.add(f"torch._check({size} == {first})")
+        return first
 
     def _window(self, subscript: _Subscript) -> str | None:
         """Return the places of a slice of fixed width, with a row for each iteration."""
@@ -144,8 +158,8 @@ class Cuts:
             self.from_the_front.add(subscript.node)
         return places
 
-    def _ragged(self, cut: ast.Slice, size: str) -> str:
-        """Set the lengths of these slices, and return the place of each row."""
+    def ragged(self, cut: ast.Slice, size: str) -> tuple[Segments, str]:
+        """Return the lengths of these slices of an axis, and the place of each of their rows on it."""
         program, helper = self._program, self._site.helper(runtime._slice_end)
 
         def end(node: ast.expr | None, default: str) -> str:
@@ -155,25 +169,20 @@ class Cuts:
             return value.code if value.level is Level.SAME else f"{helper}({value.code}, {size})"
 
         if cut.lower is None:
-            program.pack(end(cut.upper, size))
-            return program.places
+            return (segments := program.pack(end(cut.upper, size))), segments.places
         starts = program.bind(end(cut.lower, "0"), "starts")
-        program.pack(f"({end(cut.upper, size)} - {starts}).clamp(min=0)")
-        is_one = not self._evaluator.depends(cut.lower)
-        return (
-            f"{starts} + {program.places}"
-            if is_one
-            else f"{starts}.to({program.device})[{program.owners}] + {program.places}"
-        )
+        segments = program.pack(f"({end(cut.upper, size)} - {starts}).clamp(min=0)")
+        if program.rank(starts):
+            starts = f"{starts}.to({program.device})[{segments.owners}]"
+        return segments, f"{starts} + {segments.places}"
 
     def _masked(self, node: ast.Subscript) -> Batched | None:
         whole, mask = self._evaluator.value(node.value), self._evaluator.value(node.slice)
         if whole.level is not Level.EACH or mask.level is not Level.EACH:
             return None
         flags = self._program.bind(mask.code, "mask")
-        rows = Batched(self._program.bind(f"{atom(whole.code)}[{flags}]", "rows"), Level.PACKED)
-        self._program.pack(f"{flags}.sum(1)", rows)
-        return rows
+        rows = self._program.bind(f"{atom(whole.code)}[{flags}]", "rows")
+        return self._program.pack(f"{flags}.sum(1)", rows).holding(rows)
 
     def _repeated(self, node: ast.Call) -> Batched | None:
         """Evaluate `expand` and `repeat` with a count of rows that differs between iterations."""
@@ -190,9 +199,8 @@ class Cuts:
         others, kept = [ast.unparse(each) for each in counts[1:]], "-1" if call.func.id == "expand" else "1"  # type: ignore[attr-defined]
         if axis or len(counts) > rank + 1 or any(each != kept for each in others):
             return None
-        self._program.pack(self._evaluator.number(moving[0]))
-        rows = f"{atom(whole.code)}{'.squeeze(1)' if own == 0 else ''}.index_select(0, {self._program.owners})"
-        return Batched(rows, Level.PACKED)
+        segments = self._program.pack(self._evaluator.number(moving[0]))
+        return segments.holding(f"{atom(whole.code)}{'.squeeze(1)' * (own == 0)}.index_select(0, {segments.owners})")
 
     def _interleaved(self, node: ast.Call) -> Batched | None:
         """Evaluate `repeat_interleave` of an iteration's rows, with a count for each."""
@@ -204,9 +212,8 @@ class Cuts:
         if whole.level is not Level.EACH or repeats.level is not Level.EACH:
             return None
         code = f"{atom(whole.code)}.flatten(0, 1).repeat_interleave({atom(repeats.code)}.flatten(), dim=0)"
-        rows = Batched(self._program.bind(code, "rows"), Level.PACKED)
-        self._program.pack(f"{atom(repeats.code)}.sum(1)", rows)
-        return rows
+        rows = self._program.bind(code, "rows")
+        return self._program.pack(f"{atom(repeats.code)}.sum(1)", rows).holding(rows)
 
     def store(self, target: ast.Subscript, value: Batched, given: ast.expr, adds: bool = False) -> str:
         """Return the statement that makes every iteration's `target = value`, or `target += value`."""
@@ -245,11 +252,15 @@ class Cuts:
         place = indexed_axis(self._site, subscript.parts, cut) % rank
         rows, buffer = moved(rows, place - 1, 0), moved(buffer, place, 1)
         if value.level is Level.PACKED and is_full and value.axis == place - 1:
-            is_own_length = not cut.lower and cut.upper and self._evaluator.number(cut.upper) == program.lengths
-            places = program.places if is_own_length else self._ragged(cut, f"{buffer}.shape[1]")
+            segments = value.segments
+            if not cut.lower and cut.upper and self._evaluator.number(cut.upper) == segments.lengths:
+                places = segments.places
+            else:
+                own, places = self.ragged(cut, self._shared_size(subscript, f"{buffer}.shape[1]"))
+                segments = program.common(subscript.node, [own, segments])
         elif value.level is Level.SAME and not self._facts.rank(given):
-            places, rows = self._ragged(cut, f"{buffer}.shape[1]"), value.code
+            (segments, places), rows = self.ragged(cut, f"{buffer}.shape[1]"), value.code
         else:
             return None
         is_plain = ast.unparse(subscript.index) == self._evaluator.index
-        return f"{buffer}[{program.owners if is_plain else f'{index}[{program.owners}]'}, {places}] = {rows}"
+        return f"{buffer}[{segments.owners if is_plain else f'{index}[{segments.owners}]'}, {places}] = {rows}"

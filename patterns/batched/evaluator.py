@@ -8,11 +8,13 @@ from dataclasses import replace
 
 import torch
 
-from autofix.analysis.names import COMPREHENSIONS, bound, loads
+from autofix.analysis.names import COMPREHENSIONS, bound, loads, read
+from autofix.analysis.rows import ConvolutionTracker, RowTracker
+from autofix.patterns.batched import runtime
 from autofix.patterns.batched.cuts import Cuts
 from autofix.patterns.batched.program import Batched, Level, Program, moved
-from autofix.patterns.batched.reductions import Reduction, reduced, reduction_of
 from autofix.patterns.batched.tracing import needs_full_width, takes_any_count, takes_any_rank
+from autofix.patterns.batched.within import Within
 from autofix.patterns.ragged.pieces import require_independent_rows
 from autofix.patterns.ragged.representation import (
     Chunks,
@@ -61,6 +63,8 @@ class Evaluator:
         """With `takes_windows`, a slice whose ends are a fixed distance apart is taken to have that width."""
         self.program, self.site, self.facts, self._resolver = program, program.site, program.site.facts, resolver
         self.names: dict[str, Batched] = {}
+        self.given: dict[ast.expr, Batched] = {}
+        """Expressions that the caller has evaluated."""
         self.renamed: dict[ast.AST, str] = {}
         self.count = self.index = ""
         """The number of iterations, and the loop's variable that counts them from 0."""
@@ -69,6 +73,9 @@ class Evaluator:
         self._counters: set[str] = set()
         self.rising: set[str] = set()
         """The counters that are never negative."""
+        self._items: dict[ast.expr, int] = {}
+        """The calls that stand for one item of their result."""
+        self._traced: dict[tuple[ast.expr, str], Batched] = {}
         self._counted, self.cuts = "", Cuts(self, takes_windows)
 
     # The loop
@@ -122,10 +129,10 @@ class Evaluator:
                 lengths = f"({atom(values)}.shape[{dim}] - {numbers} * {atom(size)}).clamp(max={size})"
                 return self._item(Packed(values, lengths, dim, source.rank))
             case Packed(values, lengths, dim):
-                packed = Batched(program.bind(values, "packed"), Level.PACKED, dim)
-                program.pack(atom(lengths) + limit, packed)
-                program.checks += [program.owners] if limit else []  # `zip` may stop before the last piece
-                return packed
+                values = program.bind(values, "packed")
+                segments = program.pack(atom(lengths) + limit, moved(values, dim, 0))
+                program.checks += [segments.owners] if limit else []  # `zip` may stop before the last piece
+                return Batched(values, Level.PACKED, dim, cut=segments)
             case Mapped():
                 outer, self.names = (self.names, self.index), {}
                 found = self.mapped(source)
@@ -142,6 +149,9 @@ class Evaluator:
 
     def assign(self, statement: ast.stmt) -> None:
         match statement:
+            case ast.Assign([ast.Tuple(parts)], ast.Call() as call) if (place := self._only_item(parts, call)) >= 0:
+                self._items[item := self.facts.with_item(call, place)] = place
+                self._name(parts[place], self._closed(item, self._leaves(call)), is_kept=True)
             case ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value) if bound(target):
                 is_parallel = isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple)
                 pairs = list(zip(target.elts, value.elts, strict=True)) if is_parallel else [(target, value)]  # type: ignore[attr-defined]
@@ -153,6 +163,29 @@ class Evaluator:
                     self._name(part, found, is_kept=True)
             case _:
                 raise Decline(f"`{ast.unparse(statement).splitlines()[0]}` does more than bind a variable")
+
+    def _only_item(self, targets: list[ast.expr], call: ast.Call) -> int:
+        """Return the place of the one result that is used, as in `attended, _ = attention(...)`; or else -1."""
+        used = [at for at, each in enumerate(targets) if {*bound(each)} & {*read(self.site.function.body)}]
+        is_tuple = self.facts.always(call, lambda x: issubclass(x.type, tuple) and len(x.items) == len(targets))
+        is_new = len(used) == 1 and not {*bound(targets[used[0]])} & {self.index, *self._counters}
+        return used[0] if is_tuple and is_new and not any(isinstance(x, ast.Starred) for x in targets) else -1
+
+    def advance(self, name: str, step: ast.expr) -> Batched:
+        """Give a variable that grows by `step` in each iteration its value at their starts. Return that at the ends."""
+        steps = self.value(step)
+        if steps.level is Level.SAME:
+            sums = f"{atom(steps.code)} * torch.arange(1, {self.count} + 1, device={self.program.device})"
+        else:
+            steps = replace(steps, code=self.program.bind(steps.code, "steps"))
+            sums = f"{steps.code}.cumsum(0)"
+        ends = Batched(self.program.bind(f"{name} + {sums}", "ends"), Level.EACH, is_number=True)
+        self._name(ast.Name(name), replace(ends, code=f"{ends.code} - {atom(steps.code)}"), is_kept=True)
+        return ends
+
+    def rebind(self, name: str, value: Batched) -> None:
+        self.cuts.forget(name)
+        self.names[name] = value
 
     def _name(self, target: ast.expr, value: Batched, is_kept: bool) -> None:
         if isinstance(target, ast.Tuple | ast.List) and value.level is Level.EACH:
@@ -180,6 +213,11 @@ class Evaluator:
     def number(self, node: ast.expr) -> str:
         return self.value(node).code
 
+    def packed(self, node: ast.expr) -> Batched | None:
+        """Return the value if it is packed. No other is evaluated further than its leaves."""
+        leaves = self._leaves(node)
+        return self._closed(node, leaves) if _level(leaves) is Level.PACKED else None
+
     def _leaves(self, node: ast.AST) -> Leaves:
         if not self.depends(node):
             return {}
@@ -192,7 +230,7 @@ class Evaluator:
             self.cuts.value,
             self._number,
             self._with_number,
-            self._reduction,
+            Within(self).value,
             self._cat,
         )
         if isinstance(node, ast.expr) and (found := next(filter(None, (rule(node) for rule in rules)), None)):
@@ -204,7 +242,7 @@ class Evaluator:
         return {leaf: value for leaves in parts.values() for leaf, value in leaves.items()}
 
     def _variable(self, node: ast.expr) -> Batched | None:
-        return self.names[node.id] if isinstance(node, ast.Name) else None
+        return self.names[node.id] if isinstance(node, ast.Name) else self.given.get(node)
 
     def size_asked(self, node: ast.expr) -> tuple[ast.expr, ast.expr] | None:
         match node:
@@ -225,7 +263,7 @@ class Evaluator:
         if not isinstance(axis, int) or not rank or whole.window:
             raise Decline(f"`{ast.unparse(node)}` may differ between iterations")
         if whole.level is Level.PACKED and axis % rank == whole.axis:
-            return Batched(self.program.lengths, Level.EACH, is_number=True)
+            return Batched(whole.segments.lengths, Level.EACH, is_number=True)
         return Batched(f"{atom(whole.code)}.shape[{axis % rank + (whole.level is Level.EACH)}]", Level.SAME)
 
     def _listed(self, node: ast.expr) -> Batched | None:
@@ -266,21 +304,10 @@ class Evaluator:
         tensor, behind = self.program.bind(whole.code, "operand"), self.facts.rank(other) or 0
         wide = f"torch.promote_types({tensor}.dtype, torch.float32)"
         dtype = f"{tensor}.dtype" if self.facts.is_integral(other) else wide
-        index, behind = (self.program.owners, behind - whole.axis - 1) if whole.level is Level.PACKED else (":", behind)
+        index, behind = (whole.segments.owners, behind - whole.axis - 1) if whole.cut else (":", behind)
         column = f"{atom(numbers.code)}.to({tensor}.device, {dtype})[{index}{', None' * behind}]".removesuffix("[:]")
         code = f"({self._code(node, {number: column, other: tensor})}).to({tensor}.dtype)"
-        return Batched(code, max(whole.level, Level.EACH), whole.axis if whole.level is Level.PACKED else 0)
-
-    def _reduction(self, node: ast.expr) -> Batched | None:
-        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult) and self.facts.rank(node.left) == 1:
-            weights, rows = self.value(node.left), self.value(node.right)
-            if weights.level is rows.level is Level.PACKED and self.facts.rank(node.right) == 2 and not rows.axis:
-                product = replace(rows, code=f"{atom(weights.code)}[:, None] * {atom(rows.code)}")
-                return reduced(self.program, Reduction("sum", node.right, (0,)), product)
-        if (reduction := reduction_of(self.site, node)) and _level(self._leaves(reduction.operand)) is Level.PACKED:
-            packed = self.value(reduction.operand)
-            return reduced(self.program, reduction, packed) if packed.axis in reduction.axes else None
-        return None
+        return replace(whole, code=code) if whole.cut else Batched(code, Level.EACH)
 
     def _cat(self, node: ast.expr) -> Batched | None:
         match node:
@@ -307,9 +334,9 @@ class Evaluator:
                 raise _mixed(node)
             packed = replace(packed, code=self.program.bind(packed.code, "rows"))
             code = f"{atom(code)}.to({packed.code})"
-        code = f"{atom(code)}[{self.program.owners}{', None' * max(-axis - 1, 0)}]"
+        code = f"{atom(code)}[{packed.segments.owners}{', None' * max(-axis - 1, 0)}]"
         code += ".squeeze(1)" if axis == 0 else f".transpose(0, {axis + 1}).squeeze(0)" if axis > 0 else ""
-        return {other: packed, each: Batched(code, Level.PACKED, max(axis, 0))}  # type: ignore[dict-item]
+        return {other: packed, each: replace(packed, code=code, axis=max(axis, 0))}  # type: ignore[dict-item]
 
     def _closed(self, node: ast.expr, leaves: Leaves) -> Batched:
         if node in leaves:
@@ -319,10 +346,12 @@ class Evaluator:
         code = self._code(node, {leaf: atom(value.code) for leaf, value in leaves.items()})
         if _level(leaves) is Level.SAME:
             return Batched(code, Level.SAME)
-        return Batched(code, Level.PACKED, self._axis_of_rows(node, leaves))
+        if (node, code) not in self._traced:
+            self._traced[node, code] = self._on_packed_rows(node, leaves, code)
+        return self._traced[node, code]
 
     def _code(self, node: ast.expr, new: Mapping[ast.expr, str]) -> str:
-        return self.site.code(node, {**self.renamed, **new})
+        return self.site.code(node, {**self.renamed, **new}) + (f"[{self._items[node]}]" if node in self._items else "")
 
     def _apart(self, node: ast.expr, leaves: Leaves) -> tuple[str, dict[str, Batched]]:
         """Return the expression as a function of variables, and the value of each variable."""
@@ -338,18 +367,29 @@ class Evaluator:
         code = self._code(node, {leaf: names.get(value) or atom(value.code) for leaf, value in leaves.items()})
         return code, {name: value for value, name in names.items()}
 
-    def _axis_of_rows(self, node: ast.expr, leaves: Leaves) -> int:
+    def _on_packed_rows(self, node: ast.expr, leaves: Leaves, whole: str) -> Batched:
+        """Evaluate code that keeps the rows. `whole` is that code on the packed tensors."""
         code, given = self._apart(node, leaves)
         pieces, why = {name: (value.code, value.axis) for name, value in given.items()}, None
+        cuts = [value.cut for value in given.values() if value.cut]
         sizes = [[each.shape for each in self.facts.values(part)] for part in (node, *leaves)]
         for axis in range(self.facts.rank(node) or 0):
             pairs = ((leaves[leaf].axis, shapes) for leaf, shapes in zip(leaves, sizes[1:]) if all(shapes))
-            if any([x and x[axis] for x in sizes[0]] == [x and x[at] for x in shapes] for at, shapes in pairs):
+            if not any([x and x[axis] for x in sizes[0]] == [x and x[at] for x in shapes] for at, shapes in pairs):
+                continue
+            for tracker in (RowTracker, ConvolutionTracker)[: 1 + bool(cuts)]:
                 try:
-                    require_independent_rows(self.site, self.program.scopes, f"result = {code}", pieces, axis)
-                    return axis
+                    require_independent_rows(self.site, self.program.scopes, f"result = {code}", pieces, axis, tracker)
                 except Decline as reason:
                     why = why or reason
+                    continue
+                cut = self.program.common(node, cuts) if cuts else None
+                if cut and tracker is ConvolutionTracker:
+                    arguments = [f"lambda {', '.join(given)}: {code}", cut.owners, f"{cut.lengths}.shape[0]"]
+                    arguments += [value.code for value in given.values()]
+                    call = f"{self.site.helper(runtime._convolving_apart)}({', '.join(arguments)})"
+                    whole = self.program.bind(call, "convolved")
+                return Batched(whole, Level.PACKED, axis, cut=cut)
         raise why or Decline(f"`{ast.unparse(node)}` does not keep the rows")
 
     def _for_each(self, node: ast.expr, leaves: Leaves, may_divide: bool = True) -> Batched:
@@ -371,11 +411,22 @@ class Evaluator:
         if isinstance(node, ast.Call) and takes_any_rank(self.facts.constant(node.func)) and len(given) == 1:
             direct = self._code(node, {leaf: value.code for leaf, value in leaves.items()})
             return Batched(direct, Level.EACH)
-        if not all(self.facts.always(each, lambda x: x.shape and x.shape[0] == 1) for each in (node, *leaves)):
-            raise Decline(f"`{ast.unparse(node)}` does not take a batch of iterations")
-        # Each iteration is a batch of one.
-        rows = {leaf: Batched(f"{atom(value.code)}.squeeze(1)", Level.PACKED) for leaf, value in leaves.items()}
-        return Batched(f"{atom(self._closed(node, rows).code)}.unsqueeze(1)", Level.EACH)
+        return self._in_the_batch_axis(node, leaves)
+
+    def _in_the_batch_axis(self, node: ast.expr, leaves: Leaves) -> Batched:
+        """Evaluate code that treats each entry of its first axis alone, with the iterations merged into that axis."""
+        batches = {leaf: value for leaf, value in leaves.items() if value.level is Level.EACH}
+        mixes = Decline(f"`{ast.unparse(node)}` does not take a batch of iterations")
+        if len({tuple(x.shape and x.shape[0] for x in self.facts.values(each)) for each in (node, *batches)}) > 1:
+            raise mixes
+        is_single = self.facts.always(node, lambda x: x.shape and x.shape[0] == 1)
+        codes = {leaf: x.code if is_single else self.program.bind(x.code, "batches") for leaf, x in batches.items()}
+        merge = "squeeze(1)" if is_single else "flatten(0, 1)"
+        rows = self._closed(node, leaves | {x: Batched(f"{atom(codes[x])}.{merge}", Level.PACKED) for x in codes})
+        if rows.axis:
+            raise mixes
+        split = "unsqueeze(1)" if is_single else f"unflatten(0, {next(iter(codes.values()))}.shape[:2])"
+        return Batched(f"{atom(rows.code)}.{split}", Level.EACH)
 
     def _direct(self, node: ast.expr, leaves: Leaves) -> str | None:
         """Return the code as it stands, if it is elementwise and so means the same with one more axis in front."""

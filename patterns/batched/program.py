@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import enum
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from autofix.analysis.names import bound, read
@@ -32,6 +32,13 @@ class Batched:
     is_number: bool = False
     window: ast.Subscript | None = None
     """The slice that it is, if that was taken to have its full width."""
+    cut: Segments | None = None
+    """Which rows of a packed value are whose."""
+
+    @property
+    def segments(self) -> Segments:
+        assert self.cut is not None
+        return self.cut
 
     @property
     def rows(self) -> str:
@@ -58,10 +65,11 @@ class Program:
             raise _failure("no input reaches them")
         self._statements: list[str] = []
         self._taken, self._known = {*reserved}, dict[str, str]()
-        self.lengths = ""
+        self.assumptions: list[str] = []
+        self.notes: list[str] = []
         self.checks: list[str] = []
         """Variables to compute even if nothing reads them, for the checks in their code."""
-        self._packed: Batched | None = None
+        self._segments: dict[str, Segments] = {}
 
     def add(self, statement: str) -> None:
         try:
@@ -82,30 +90,24 @@ class Program:
             self._known[code] = name
         return self._known[code]
 
+    def rank(self, name: str) -> int:
+        return int(self.scopes[0][name].dim())
+
     def has_made(self, name: str) -> bool:
         return name in self._known.values()
 
-    def pack(self, lengths: str, rows: Batched | None = None) -> None:
-        """Set how many rows each iteration has. `rows` has as many as all together, if they exist already."""
+    def pack(self, lengths: str, rows: str = "") -> Segments:
+        """Return the segments that have these lengths. `rows` are as many as all together, if they exist already."""
         lengths = self.bind(lengths, "lengths")
-        if self.lengths not in ("", lengths):
-            raise Decline("the loop cuts its tensors to different lengths")
-        self.lengths, self._packed = lengths, self._packed or rows
+        return self._segments.setdefault(lengths, Segments(self, lengths, rows))
 
-    @property
-    def owners(self) -> str:
-        """Return the number of each row's iteration."""
-        if self._packed:
-            return self.bind(f"{self.site.helper(runtime._owners)}({self.lengths}, {self._packed.rows})", "owners")
-        is_slow = REPEATS in self.site.suite.target.dislikes
-        repeat = self.site.helper(runtime._repeat_places) if is_slow else "torch.repeat_interleave"
-        return self.bind(f"{repeat}({self.lengths}).to({self.device})", "owners")
-
-    @property
-    def places(self) -> str:
-        """Return each row's place within its iteration."""
-        starts = f"({self.lengths}.cumsum(0) - {self.lengths}).to({self.device})[{self.owners}]"
-        return self.bind(f"torch.arange({self.owners}.shape[0], device={self.device}) - {starts}", "places")
+    def common(self, node: ast.expr, segments: Iterable[Segments]) -> Segments:
+        """Return the segments of operands that the node pairs row by row."""
+        first, *others = dict.fromkeys(segments)
+        for other in others:
+            self.add(f"torch._check(({first.lengths} == {other.lengths}).all().long().item() > 0)")
+            self.assumptions.append(f"no length in `{ast.unparse(node)}` is broadcast; the program raises otherwise")
+        return first
 
     def code(self, *ending: str) -> str:
         """Return the statements that the ending needs, and the ending."""
@@ -116,3 +118,37 @@ class Program:
                 needed |= set(read(tree))
                 kept.insert(0, statement)
         return lines(*kept)
+
+
+@dataclass(frozen=True)
+class Segments:
+    """The number of rows that each iteration has. Each property binds a variable."""
+
+    program: Program
+    lengths: str
+    rows: str = ""
+
+    @property
+    def owners(self) -> str:
+        """Return the number of each row's iteration."""
+        program, site = self.program, self.program.site
+        if self.rows:
+            return program.bind(f"{site.helper(runtime._owners)}({self.lengths}, {self.rows})", "owners")
+        is_slow = REPEATS in site.suite.target.dislikes
+        repeat = site.helper(runtime._repeat_places) if is_slow else "torch.repeat_interleave"
+        return program.bind(f"{repeat}({self.lengths}).to({program.device})", "owners")
+
+    @property
+    def starts(self) -> str:
+        """Return the code of where each iteration's rows start."""
+        return f"({self.lengths}.cumsum(0) - {self.lengths}).to({self.program.device})"
+
+    @property
+    def places(self) -> str:
+        """Return each row's place within its iteration."""
+        numbers = f"torch.arange({self.owners}.shape[0], device={self.program.device})"
+        return self.program.bind(f"{numbers} - {self.starts}[{self.owners}]", "places")
+
+    def holding(self, rows: str, axis: int = 0) -> Batched:
+        """Return the value whose rows, which this code has on its first axis, lie along `axis`."""
+        return Batched(moved(rows, 0, axis), Level.PACKED, axis, cut=self)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from autofix.analysis.names import argument
 from autofix.patterns.batched import runtime
@@ -11,7 +11,8 @@ from autofix.patterns.batched.program import Batched, Level, Program, moved
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site, atom
 
-_NAMES = ("sum", "mean", "amax", "amin", "max", "min", "softmax", "var", "std")
+_NAMES = ("sum", "mean", "amax", "amin", "max", "min", "softmax", "log_softmax", "logsumexp", "var", "std")
+_SOFT = ("softmax", "log_softmax")
 _OPTIONS = {"input", "dim", "axis", "keepdim", "keepdims", "unbiased", "correction"}
 
 
@@ -28,23 +29,23 @@ def reduction_of(site: Site, node: ast.expr) -> Reduction | None:
     match node:
         case ast.Attribute(inner, "values") | ast.Subscript(inner, ast.Constant(0)):
             call = site.operation(inner, "max", "min")
-        case ast.Call(_, arguments, keywords) if getattr(site.resolve(node.func), "__name__", "") == "softmax":
+        case ast.Call(_, arguments, keywords) if (name := getattr(site.resolve(node.func), "__name__", "")) in _SOFT:
             is_torchs = getattr(site.resolve(node.func), "__module__", "").startswith("torch")
-            call = ast.Call(ast.Name("softmax"), arguments, keywords) if is_torchs else None
+            call = ast.Call(ast.Name(name), arguments, keywords) if is_torchs else None
         case _:
             call = site.operation(node, *_NAMES) if site.facts.is_tensor(node) else None
     if call is None or not call.args or not (rank := site.facts.rank(call.args[0])):
         return None
     name, dim = ast.unparse(call.func), argument(call, 1, "dim", "axis")
     is_spread, keep = name in ("var", "std"), argument(call, 2, "keepdim", "keepdims")
-    if {each.arg for each in call.keywords} - _OPTIONS or len(call.args) > (2 if is_spread or name == "softmax" else 3):
+    if {each.arg for each in call.keywords} - _OPTIONS or len(call.args) > (2 if is_spread or name in _SOFT else 3):
         return None
     try:
         axes = range(rank) if dim is None else ast.literal_eval(dim)
         keeps_axes = keep is not None and ast.literal_eval(keep)
     except ValueError:
         return None
-    if isinstance(axes, bool) or (name == "softmax" and dim is None):
+    if isinstance(axes, bool) or (name in _SOFT and dim is None):
         return None
     given = argument(call, 9, "unbiased", "correction")
     axes = tuple(axis % rank for axis in ([axes] if isinstance(axes, int) else axes))
@@ -57,15 +58,20 @@ def reduced(program: Program, reduction: Reduction, packed: Batched) -> Batched:
     if not site.facts.always(reduction.operand, lambda value: value.dtype.is_floating_point):
         raise Decline(f"`{name}` over the rows takes something other than floats")
     others, rows = [axis for axis in reduction.axes if axis != packed.axis], packed.code
-    if others and name in ("softmax", "var", "std"):
+    if others and name in (*_SOFT, "var", "std"):
         raise Decline(f"`{name}` runs over the rows and another axis")
     rows = f"{atom(rows)}.{name}({tuple(others)}, keepdim=True)" if others else rows
     rows = moved(f"-{atom(rows)}" if name == "amin" else rows, packed.axis, 0)
-    segments = f"{program.owners}, {program.lengths}"
+    segments = f"{packed.segments.owners}, {packed.segments.lengths}"
     if name == "softmax":
         code = f"{site.helper(runtime._segment_softmax, 'amax')}({rows}, {segments})"
-        return Batched(program.bind(moved(code, 0, packed.axis), "weights"), Level.PACKED, packed.axis)
-    if name in ("var", "std"):
+        return replace(packed, code=program.bind(moved(code, 0, packed.axis), "weights"))
+    if name == "log_softmax":
+        code = f"{site.helper(runtime._segment_log_softmax, 'amax')}({rows}, {segments})"
+        return packed.segments.holding(program.bind(code, "log_weights"), packed.axis)
+    if name == "logsumexp":
+        code = f"{site.helper(runtime._segment_logsumexp, 'amax')}({rows}, {segments})"
+    elif name in ("var", "std"):
         code = f"{site.helper(runtime._segment_variance, 'mean', 'amax')}({rows}, {segments}, {reduction.correction})"
         code += ".sqrt()" if name == "std" else ""
     else:

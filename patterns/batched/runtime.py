@@ -49,3 +49,49 @@ def _segment_variance(rows, owners, lengths, correction):
     wide = wide - _per_segment("amax", wide.detach(), owners, lengths)[owners]  # so that equal rows give exactly 0
     squares = _per_segment("sum", (wide - _per_segment("mean", wide, owners, lengths)[owners]) ** 2, owners, lengths)
     return (squares / (lengths.to(wide) - correction).clamp(min=0).view(-1, *[1] * (rows.dim() - 1))).to(rows.dtype)
+
+
+def _segment_logsumexp(rows, owners, lengths):
+    top = _per_segment("amax", rows.detach(), owners, lengths)
+    top = top.masked_fill(top.isinf(), 0)
+    return top + _per_segment("sum", (rows - top.index_select(0, owners)).exp(), owners, lengths).log()
+
+
+def _segment_log_softmax(rows, owners, lengths):
+    rows = rows - _per_segment("amax", rows.detach(), owners, lengths).index_select(0, owners)
+    return rows - _per_segment("sum", rows.exp(), owners, lengths).log().index_select(0, owners)
+
+
+def _row_of_each(rows, lengths, place):
+    """Return `segment[place]` for each segment."""
+    torch._check(((lengths > place) & (lengths >= -place)).all().long().item() > 0)
+    return rows.index_select(0, (lengths.cumsum(0) - lengths * (place >= 0) + place).to(rows.device))
+
+
+def _convolving_apart(function, owners, count, *packed):
+    """Return `function(*packed)`, in which each `conv1d` sees zeros between one of `count` segments and the next."""
+
+    def convolve(input, weight, bias=None, stride=1, padding=0, dilation=1, groups=1):
+        gap = ((weight.shape[2] - 1) * (dilation if isinstance(dilation, int) else dilation[0]) + 1) // 2
+        places = torch.arange(input.shape[-1], device=input.device) + gap * owners
+        spread = input.new_zeros(*input.shape[:-1], input.shape[-1] + gap * count + 2).index_copy(-1, places, input)
+        result = torch.conv1d(spread, weight, bias, stride, padding, dilation, groups)
+        torch._check(result.shape[-1] == spread.shape[-1])
+        return result.index_select(-1, places)
+
+    class Apart(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, operator, types, args=(), kwargs=None):
+            return (convolve if operator is torch.conv1d else operator)(*args, **(kwargs or {}))
+
+    with Apart():
+        return function(*packed)
+
+
+def _chunk_places(total, size, device):
+    """Return the places of each chunk, with the last one filled up so that there is one; and its own places."""
+    count = torch.scalar_tensor((total + size - 1) // size, dtype=torch.long).item()
+    rest = torch.scalar_tensor((total - 1) % size + 1, dtype=torch.long).item()
+    torch._check(count >= 1)
+    torch._check(rest >= 1)
+    places = torch.arange(count, device=device)[:, None] * size + torch.arange(size, device=device)
+    return places.clamp(max=total - 1), total - rest + torch.arange(rest, device=device)

@@ -50,7 +50,12 @@ def inlined(site: Site, items: Mapped, variables: Mapping[str, str]) -> str:
 
 
 def require_independent_rows(
-    site: Site, scopes: list[Scope], code: str, pieces: Mapping[str, tuple[str, int]], result_axis: int
+    site: Site,
+    scopes: list[Scope],
+    code: str,
+    pieces: Mapping[str, tuple[str, int]],
+    result_axis: int,
+    tracker: type[RowTracker] = RowTracker,
 ) -> None:
     """`code` binds `result` from the variables in `pieces`, each given as a whole tensor and its axis of rows."""
     # A function that several layers share is traced for each.
@@ -60,7 +65,7 @@ def require_independent_rows(
     why: str | None = "no input reaches the loop"
     for scope in by_modules.values():
         wholes = {name: (site.run(f"whole = {whole}", scope)["whole"], axis) for name, (whole, axis) in pieces.items()}
-        if why := why_mixed(site, scope, code, wholes, result_axis, RowTracker()):
+        if why := why_mixed(site, scope, code, wholes, result_axis, tracker()):
             break
     if why:
         raise Decline(f"the rows are not independent: {why}")
@@ -76,7 +81,8 @@ def why_mixed(
     kinds: Mapping[str, Any] | None = None,
 ) -> str | None:
     """Trace the code with a symbolic count of rows. Return None if each row of `result` comes from that row alone."""
-    called, watch = CallGraph(), ExportWatch()
+    called, watch, is_fused = CallGraph(), ExportWatch(), torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)  # export does not take it either
     try:
         with with_symbolic_size(TRACED_ROWS) as count, watch.watching(), mock.patch("builtins.len", _length):
             given = {
@@ -90,6 +96,8 @@ def why_mixed(
     except Exception as error:
         raise_shortage(error)
         return f"it cannot be traced for any count of rows ({type(error).__name__})"
+    finally:
+        torch.backends.mha.set_fastpath_enabled(is_fused)
     tests = [guard.expression for guard in watch.guards if is_python_test(guard.stack)]
     if not all(test.subs(symbolic(count), rows) == sympy.true for test in tests for rows in (2, 3, 2**20)):
         return "it tests the count of rows"

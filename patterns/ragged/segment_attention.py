@@ -4,6 +4,7 @@ import ast
 import inspect
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
@@ -105,6 +106,13 @@ class _Batching:
         self._site, self._call, self._items, self._resolver, self._axis = site, call, items, resolver, axis
         self._hoisted = Hoisted(site)
         self._packed = {name: each.hoisted(self._hoisted.bind) for name, each in packed.items()}
+        self._lifted = _as_batches_of_one(site, items, packed) if axis == 0 else {}
+        if self._lifted:
+            # The body then works on segments of `x[None]`, whose leading axis the segments can take over.
+            for name, each in self._packed.items():
+                self._packed[name] = replace(each, values=f"{each.values}[None]", dim=1, rank=each.rank + 1)
+            self._items, self._axis = replace(items, element=_only_entry(site, items.element)), 1  # type: ignore[arg-type]
+        self._suffix = "[0]" * bool(self._lifted)
         self._first = next(iter(self._packed.values()))
         self._mask, self._result, self._longest = map(site.fresh, ("key_mask", "attended", "longest"))
         live = Liveness(site.function).before[resolver.consumer] | Liveness(site.function).after[resolver.consumer]
@@ -149,6 +157,7 @@ class _Batching:
         function = block(f"def {attend}({', '.join([own, *names])})", squeezed, *masks, body, result)
         tensors, dims = [each.values for each in self._packed.values()], [each.dim for each in self._packed.values()]
         call = f"{site.helper(runtime._by_length)}({attend}, {lengths}, [{', '.join(tensors)}], {dims}, {self._axis})"
+        call += self._suffix
         code = lines(
             *self._hoisted.statements(), f"\n{function}\n", site.block([self._resolver.consumer], {self._call: call})
         )
@@ -210,9 +219,9 @@ class _Batching:
             for name, each in self._packed.items()
         ]
         parts = [*items.body, items.element]
-        replace: dict[ast.AST, str] = dict(items.renamed)
+        new: dict[ast.AST, str] = dict(items.renamed)
         names = (node for part in parts for node in ast.walk(part) if isinstance(node, ast.Name))
-        replace |= {node: self._names[node.id] for node in names if node.id in self._names}
+        new |= {self._lifted.get(node, node): self._names[node.id] for node in names if node.id in self._names}
         if slot:
             keys, dim = self._names[next(iter(self._packed))], first.dim + (not merge)
             setup.append(
@@ -223,13 +232,33 @@ class _Batching:
                 last = max(
                     [*call.args, *(each.value for each in call.keywords)], key=lambda node: site.source.span(node)
                 )
-                replace[last] = f"{site.code(last, replace)}, {where}={self._mask}"
+                new[last] = f"{site.code(last, new)}, {where}={self._mask}"
             else:
-                replace[where] = self._mask
-        body = lines(site.block(items.body, replace), f"{self._result} = {site.code(items.element, replace)}")
+                new[where] = self._mask
+        body = lines(site.block(items.body, new), f"{self._result} = {site.code(items.element, new)}")
         arguments = f"{self._result}{'.unsqueeze(1)' * merge}, {lengths}, dim={self._axis}"
         total = f"{atom(first.values)}.shape[{first.dim}]"
-        return lines(*setup), body, f"{site.helper(runtime._unbatch_segments)}({arguments}, total={total})"
+        joined = f"{site.helper(runtime._unbatch_segments)}({arguments}, total={total})"
+        return lines(*setup), body, joined + self._suffix
+
+
+def _as_batches_of_one(site: Site, items: Mapped, packed: dict[str, Packed]) -> dict[ast.AST, ast.AST]:
+    """Map each use of a segment to the `segment[None]` around it, if all are such and the item is `result[0]`."""
+    lifted: dict[ast.AST, ast.AST] = {}
+    for name in (each for each in loads([*items.body, items.element]) if each.id in packed):
+        around = site.parents[name]
+        around = site.parents[around] if isinstance(around, ast.Attribute) else around
+        if ast.unparse(around) not in (f"{name.id}[None]", f"{name.id}.unsqueeze(0)") or packed[name.id].dim:
+            return {}
+        lifted[name] = around
+    return lifted if _only_entry(site, items.element) and not packed.keys() & bound(items.body) else {}
+
+
+def _only_entry(site: Site, node: ast.expr) -> ast.expr | None:
+    match node:
+        case ast.Subscript(batch, ast.Constant(0)) | ast.Call(ast.Attribute(batch, "squeeze"), [ast.Constant(0)]):
+            return batch if site.facts.always(batch, lambda value: value.shape and value.shape[0] == 1) else None
+    return None
 
 
 def _left_at_none(callee: object, given: int) -> list[str]:

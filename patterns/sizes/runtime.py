@@ -6,7 +6,7 @@ import torch
 from autofix.rewrite.toolkit import NEEDS
 
 
-def _span(tensor, dim, start, stop, step=1):
+def _span(tensor, dim, start, stop, step=1, least=0):
     """Return `start:stop:step`; under export, the positions that it picks along `dim`, with no guard on any size."""
     if not torch.compiler.is_exporting():
         return slice(start, stop, step)
@@ -16,7 +16,7 @@ def _span(tensor, dim, start, stop, step=1):
     ends = [torch.scalar_tensor(end if x is None else x, dtype=torch.long) for x, end in ((start, 0), (stop, size))]
     first, last = [torch.where(x < 0, x + size, x).clamp(min=0).clamp(max=size) for x in ends]
     count = ((last - first + step - 1) // step).clamp(min=0).item()
-    torch._check(count >= 0)
+    torch._check(count >= least)
     return first.to(tensor.device) + step * torch.arange(count, device=tensor.device)
 
 

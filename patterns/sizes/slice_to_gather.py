@@ -3,6 +3,8 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+import sympy
+
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Cause, Decline, Example, Pattern
@@ -56,6 +58,8 @@ class SliceToGather(Pattern):
             if (site.suite.target.keeps_checks or site.suite.is_padded) and _is_window(site, found):
                 yield _gathered(site, found, as_window=True)
             yield _gathered(site, found)
+            if _is_asked_if_empty(site, found):
+                yield _gathered(site, found, has_rows=True)
         elif site.obstacle.cause is Cause.PENDING_UNBACKED:
             # This error names only the branch or loop operator. Assignments are its likeliest cause.
             inside = [node for node in site.everywhere(ast.Subscript) if _is_nested(site, node)]
@@ -66,6 +70,14 @@ class SliceToGather(Pattern):
 
 def _is_nested(site: Site, node: ast.AST) -> bool:
     return next(each for each in site.ancestors(node) if isinstance(each, ast.FunctionDef)) is not site.function
+
+
+def _is_asked_if_empty(site: Site, found: Cuts) -> bool:
+    """Tell whether an operator asks if a slice is empty, which none of them ever was."""
+    condition, facts = site.obstacle.condition, site.facts
+    is_read = all(isinstance(node.ctx, ast.Load) and not site.is_written_later(node) for node in found)
+    is_full = all(facts.always(node, lambda value: 0 not in value.shape) for node in found)  # type: ignore[operator]
+    return isinstance(condition, sympy.Eq) and condition.rhs == 0 and is_read and is_full
 
 
 def _is_window(site: Site, found: Cuts) -> bool:
@@ -84,7 +96,7 @@ def _is_window(site: Site, found: Cuts) -> bool:
     return all(site.run(test, scope)["fits"] for _, scope in site.scopes_by_case(site.statement_of(node), True))
 
 
-def _gathered(site: Site, found: Cuts, as_window: bool = False) -> Edit:
+def _gathered(site: Site, found: Cuts, as_window: bool = False, has_rows: bool = False) -> Edit:
     edit = site.edit(f"the slice in `{ast.unparse(next(iter(found)))}` becomes an index tensor")
     for node, cuts in found.items():
         if not isinstance(node.value, ast.Name | ast.Attribute):
@@ -95,6 +107,9 @@ def _gathered(site: Site, found: Cuts, as_window: bool = False) -> Edit:
         for place, (cut, dim) in enumerate(cuts):
             bounds = [site.code(bound) if bound else "None" for bound in (cut.lower, cut.upper)]
             bounds += [site.code(cut.step)] if cut.step else []
+            if has_rows:
+                bounds.append("least=1")
+                edit.assumptions.append(f"`{ast.unparse(node)}` is not empty; the program raises otherwise")
             spread = ", None" * (len(cuts) - 1 - place)
             ends = (value for bound in (cut.lower, cut.upper) if bound for value in site.facts.values(bound))
             needs = ["tensor_ends"] if any(value.is_tensor for value in ends) else []
