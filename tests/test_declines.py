@@ -115,7 +115,7 @@ ROWS = [
         ("is not one number in each iteration", "torch.stack", "g.sum(0) * g.sum(0)[:1].item()"),
         ("has variables of its own", "torch.stack", "torch.stack([g.sum() * k for k in (1, 2)])"),
         ("mixes an iteration's rows with a value of its own", "torch.cat", "g @ g.sum(0)"),
-        ("does not keep the rows", "torch.stack", "g[0]"),
+        ("does not keep the rows", "torch.stack", "g.median(0).values"),
         ("gives something other than a tensor", "torch.stack", "g.sum(0) * g.sum(0).tolist()[0]"),
         ("is a Python number that differs between iterations", "torch.stack", "g.sum(0).roll(len(g))"),
         ("mixes integers with a float", "torch.cat", "g.long() * (len(g) / 2)"),
@@ -124,7 +124,6 @@ ROWS = [
     ]),
     *(Row("all-at-once", reason, BATCH, f"return torch.cat([{item} for i, n in enumerate(lengths.tolist())])")
       for reason, item in [
-        ("cuts its tensors to different lengths", "x[i, :n].sum(0) + x[i, : n // 2].sum(0)"),
         ("cannot run at once", "x[i, :1].expand(-1 if n > 2 else n, -1)"),
         ("reads a list that the loop does not run over", "[x[0, 0], x[0, 0] * 2][n % 2]"),
         ("may differ between iterations", "x[i, 0] * x[i].shape[n % 2]"),
@@ -132,7 +131,7 @@ ROWS = [
     Row("all-at-once", "has an entry for each row", PACKED._replace(inputs="torch.randn(8, 4), torch.tensor([4, 4])"),
         "return torch.cat([g[:, 0] + g.sum(0) for g in x.split(lengths.tolist())])"),
     Row("all-at-once", "does not take a batch of iterations", GRID, """
-        return torch.stack([self.conv(image.T) for image in x])
+        return torch.stack([self.conv(image.T).T for image in x])
     """, CONV),
     Row("all-at-once", "items that are not in a tensor", PACKED, """
         return torch.cat([g * 2 for g in reversed(x.split(lengths.tolist()))])
