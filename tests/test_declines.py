@@ -132,7 +132,7 @@ ROWS = [
         "return torch.cat([g[:, 0] + g.sum(0) for g in x.split(lengths.tolist())])"),
     Row("all-at-once", "does not take a batch of iterations", GRID, """
         return torch.stack([self.conv(image.T).T for image in x])
-    """, CONV),
+    """, "conv=nn.Conv1d(4, 2, 3, 2, 1)"),
     Row("all-at-once", "items that are not in a tensor", PACKED, """
         return torch.cat([g * 2 for g in reversed(x.split(lengths.tolist()))])
     """),

@@ -29,7 +29,7 @@ class ComprehensionToLoop(Pattern):
         Example(
             """
             def forward(self, x, lengths):
-                return torch.stack([row[:n].cumsum(0).mean(0) for row, n in zip(x, lengths.tolist())])
+                return torch.stack([row[:n].logcumsumexp(0).mean(0) for row, n in zip(x, lengths.tolist())])
             """,
             "torch.randn(3, 6, 4), torch.tensor([6, 2, 4])",
             "({0: n, 1: m}, {0: n})",
@@ -51,7 +51,7 @@ class ComprehensionToLoop(Pattern):
             def step(index, x, lengths, items):
                 row = x[index]
                 n = lengths[index].clone().item()
-                items.append(row[:n].cumsum(0).mean(0))
+                items.append(row[:n].logcumsumexp(0).mean(0))
                 return ()
 
             _collect(
