@@ -107,6 +107,12 @@ def test_meter_is_left_off_only_where_shapes_foretell_the_cost(function, count, 
     assert forecast.stays_within(UNLIMITED, Sample((torch.tensor([count]),), {}), estimate) == is_foretold
 
 
+@pytest.mark.parametrize("copy", [lambda x: torch.cat([x, x]), torch.Tensor.contiguous, torch.Tensor.double, torch.exp])
+def test_expanded_view_is_stopped_before_it_is_copied(copy):
+    with pytest.raises(TooCostly), Meter(Cost(10, 1e6, 1e6, 1e6)):
+        copy(torch.ones(4).expand(2**50, 4))
+
+
 def test_tensor_made_from_a_list_counts():
     with Meter() as meter:
         torch.tensor([1] * 500)

@@ -21,6 +21,7 @@ _SIZED_BY_ARGUMENT = {
     "upsample_nearest1d", "upsample_linear1d",
 }  # fmt: skip
 _SIZED_BY_NUMBER = {"arange", "linspace", "eye", "constant_pad_nd", "randperm"}
+_COPYING = {"cat", "stack", "clone", "_to_copy"}
 _READING = {"_local_scalar_dense", "repeat_interleave", "bincount"}
 _FIRST_FACTOR = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
 
@@ -129,9 +130,9 @@ def _kind(operator: Any) -> tuple[str, bool, bool]:
 
 def _broadcast(args: Sequence[Any]) -> float:
     shapes = [each.shape[::-1] for each in args if isinstance(each, torch.Tensor) and not each.is_nested]
-    if len(shapes) == 2 and shapes[0] == shapes[1]:
+    if len(shapes) == 1 or (len(shapes) == 2 and shapes[0] == shapes[1]):
         return shapes[0].numel()
-    if len(shapes) < 2 or any(a != b and 1 not in (a, b) for a, b in zip(shapes[0], shapes[1])):
+    if not shapes or any(a != b and 1 not in (a, b) for a, b in zip(shapes[0], shapes[1])):
         return 0
     return math.prod(max(sizes) for sizes in itertools.zip_longest(*shapes, fillvalue=1))
 
@@ -158,6 +159,8 @@ def _foreseen(name: str, args: Sequence[Any]) -> tuple[float, float]:
         return 0, 2 * math.prod(args[0].shape[:-1]) * (args[1].numel() + args[2].numel())
     if name in ("_cdist_forward", "_euclidean_dist"):
         return math.prod(args[0].shape[:-1]) * args[1].shape[-2], 2 * args[0].numel() * args[1].shape[-2]
+    if name in _COPYING:  # a view from `expand` costs nothing until it is copied
+        return sum(x.numel() for x in tree_leaves(args[0]) if not x.is_nested), 0
     if name in _SIZED_BY_ARGUMENT:
         return max((math.prod(size) for size in args if isinstance(size, list)), default=0), 0
     if name in _SIZED_BY_NUMBER:
