@@ -185,10 +185,10 @@ WITHIN = {
         return torch.stack([(g[:, 1:] - g[:, :-1]).abs().sum(1) + g[:, -3:].logsumexp(1) for g in parts])
     """,
     ),
-    "flipped running totals": (
+    "flipped rows": (
         PACKED,
         """
-        return torch.cat([g.flip(0).cumsum(0).log_softmax(0) for g in x.split(lengths.tolist())])
+        return torch.cat([g.flip(0).log_softmax(0) for g in x.split(lengths.tolist())])
     """,
     ),
     "several queries": (
@@ -243,6 +243,22 @@ def test_rows_that_meet_within_an_iteration_need_no_loop_operator(load, given, s
 def test_lengths_that_must_agree_are_checked_and_listed(load):
     source = "return torch.cat([row[:n] * torch.arange(n)[:, None] for row, n in zip(x, lengths.tolist())])"
     assert loop_operators(load, PADDED, source, "all-at-once", "is broadcast") == []
+
+
+@pytest.mark.breadth
+def test_running_totals_take_memory_in_proportion_to_the_rows(load):
+    source = (
+        "def forward(self, x, lengths):\n    return torch.cat([g[1:].cumsum(0) for g in x.split(lengths.tolist())])"
+    )
+    job = job_for(load, source, *PACKED[1:])
+    program = exported(autofix.repair(**job, examples=20), job)
+    for lengths in ([33, *[1] * 31], [1, 1]):
+        inputs = torch.randn(sum(lengths), 4), torch.tensor(lengths)
+        torch.testing.assert_close(program(*inputs), job["mod"](*inputs))
+    inputs = torch.randn(64, 4), torch.tensor([33, *[1] * 31])
+    with torch.profiler.profile(profile_memory=True) as profile:
+        program(*inputs)
+    assert max(event.self_cpu_memory_usage for event in profile.events()) <= 4 * inputs[0].nbytes
 
 
 @pytest.mark.breadth

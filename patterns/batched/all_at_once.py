@@ -40,7 +40,7 @@ class AllAtOnce(Pattern):
     a `flip` of it becomes a gather, a running `start += n` a `cumsum`, and a `conv1d` that keeps the length runs once,
     with zeros between the items. The results may be stacked, concatenated, padded, copied into rows of a new tensor,
     or added to overlapping slices of one. Chunks of a fixed size run as one batch, and a shorter last one alone.
-    Eager mode keeps the loop.
+    A `cumsum` within each runs once for each group of like lengths. Eager mode keeps the loop.
 
     Why it is right: `vmap` is defined as that loop. Work on packed rows is traced with a symbolic length, and each of
     its operators is known to treat every row alone, or is such a `conv1d`. Sums are taken in another order. A window is

@@ -3,6 +3,7 @@
 # mypy: ignore-errors
 import torch
 
+from autofix.patterns.ragged.runtime import _by_length
 from autofix.rewrite.toolkit import NEEDS
 
 
@@ -36,6 +37,12 @@ def _per_segment(reduce, rows, owners, lengths):
     sums = wide.new_zeros(count, *shape[1:]).scatter_add(0, blocks.view(column).expand_as(rows), wide).double()
     total = sums.new_zeros(shape).index_add(0, owners.new_zeros(count).scatter(0, blocks, owners), sums)
     return (total / lengths.to(total).view(column) if NEEDS.mean and reduce == "mean" else total).to(rows.dtype)
+
+
+def _running(accumulate, rows, lengths):
+    """Return `accumulate(segment, 0)` for each segment. One more is added, since all the others may be empty."""
+    lengths, rows = torch.cat([lengths, lengths.new_ones(1)]), torch.cat([rows, rows.new_zeros(1, *rows.shape[1:])])
+    return _by_length(lambda _, batch: accumulate(batch, 1), lengths, [rows], [0], 0)[:-1]
 
 
 def _segment_softmax(rows, owners, lengths):

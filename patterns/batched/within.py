@@ -14,6 +14,7 @@ from autofix.patterns.batched.reductions import Reduction, reduced, reduction_of
 from autofix.patterns.ragged import runtime as ragged
 from autofix.patterns.regions.legal import indexed_axis
 from autofix.rewrite.site import atom
+from autofix.rewrite.toolkit import LOOP
 
 if TYPE_CHECKING:
     from autofix.patterns.batched.evaluator import Evaluator
@@ -89,7 +90,10 @@ class Within:
         if name == "flip":
             lasts = f"({own.lengths}.cumsum(0) - 1).to({self._program.device})[{own.owners}]"
             return own.holding(f"{atom(whole.rows)}.index_select(0, {lasts} - {own.places})", whole.axis)
-        # Zeros behind a segment's rows never reach them.
+        # Padding behind a segment's rows never reaches them.
+        if LOOP not in self._site.suite.target.lacks and not self._site.suite.is_padded:
+            running = f"{self._site.helper(runtime._running)}(torch.{name}, {whole.rows}, {own.lengths})"
+            return own.holding(self._program.bind(running, "running"), whole.axis)
         padded = f"{self._site.helper(ragged._pad_segments)}({whole.rows}, {own.lengths}, batch_first=True)"
         self._program.notes.append(f"`{name}` pads every segment to the longest, which is slow if they differ widely")
         return own.holding(self._program.bind(f"{padded}.{name}(1)[{own.owners}, {own.places}]", "running"), whole.axis)
