@@ -82,6 +82,7 @@ def test_installed_package_is_patched_through_a_hook(folder, tmp_path, monkeypat
         python("out/script.py")
 
 
+@pytest.mark.breadth
 def test_transformers_encoder_exports_from_the_written_files(folder):
     transformers = pytest.importorskip("transformers")
     installed = Path(transformers.__file__).parent / "models/videomae/modeling_videomae.py"

@@ -925,6 +925,7 @@ def test_refusal_says_why_the_pattern_declined(load, row):
     assert row.reason in refusal.value.report.declined.get(row.pattern, ""), str(refusal.value)
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("row", cases(row for row in ROWS if row.pattern == FixedWindow.name))
 def test_fixed_window_declines(load, monkeypatch, row):
     """No report holds these reasons, as the generated module takes over. The run is ended at the Decline instead."""

@@ -57,6 +57,7 @@ def patched(tmp_path):
     return patch
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("style", STYLES.values(), ids=STYLES)
 def test_repair_is_the_same_in_the_files_own_style(patched, style):
     plain = patched("plain", SOURCE.encode()).decode()

@@ -163,6 +163,7 @@ HABITS = {
 }
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize(("pattern", "source"), HABITS.values(), ids=HABITS)
 def test_habit_is_repaired(load, pattern, source):
     job = job_for(load, source, "torch.randn(5, 4)", "({0: n},)")

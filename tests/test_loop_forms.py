@@ -166,6 +166,7 @@ def loop_operators(load, given, source, pattern, assumed=""):
     return [name for node in all_nodes(report.exported_program) if (name := operator_of(node)) in LOOP_OPERATORS]
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize(("given", "source"), AT_ONCE.values(), ids=AT_ONCE)
 def test_independent_iterations_need_no_loop_operator(load, given, source):
     assert loop_operators(load, given, source, "all-at-once") == []
@@ -285,6 +286,7 @@ def test_attention_on_chunks_that_carry_a_memory(load):
     assert "while_loop" in loop_operators(load, TIME, source, "slice-to-gather", "is not empty")
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize(("given", "source"), SCANS.values(), ids=SCANS)
 def test_loop_along_an_input_is_one_scan(load, given, source):
     assert loop_operators(load, given, source, "loop-to-scan") == ["scan"]
@@ -350,6 +352,7 @@ RARE = {
 }  # fmt: skip
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize(("example", "shapes", "rare", "source"), RARE.values(), ids=RARE)
 def test_loop_or_branch_is_right_on_an_input_that_no_sample_is_like(load, example, shapes, rare, source):
     job = job_for(load, source if "def forward" in source else f"def forward(self, x):{source}", example, shapes)

@@ -195,6 +195,7 @@ CASES = {
 }
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize(("source", "example", "rare"), CASES.values(), ids=CASES)
 def test_repair_is_right_where_few_inputs_go(load, source, example, rare):
     job = job_for(load, source, *example)

@@ -53,6 +53,7 @@ def job_of(load, code, start):
     return job_for(load, f"def forward(self, x):\n    {code}\n    return x * 1", *ROWS, layers=f"kept={start}")
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("case", STATEFUL.values(), ids=STATEFUL)
 def test_state_that_the_target_would_lose_is_refused_by_name(load, case):
     with pytest.raises(autofix.RepairError, match="state between calls in .*`kept`") as refusal:

@@ -80,6 +80,7 @@ def wanted(job, calls):
     return list(map(copy.deepcopy(job["mod"]), calls))
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("case", [*KINDS.values(), GROWING], ids=[*KINDS, "a tensor that grows"])
 def test_explicit_state_equals_the_original_over_a_stream(load, case):
     job = job_of(load, *case)

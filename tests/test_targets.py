@@ -65,6 +65,7 @@ def build():
 """
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("target", RUNNERS)
 def test_saved_artifact_takes_both_sides_of_a_branch(target, tmp_path):
     for package in TARGETS[target].packages:

@@ -48,6 +48,7 @@ class FixedWindow(torch.nn.Module):
         return hidden[..., : widths.max()], torch.arange(widths.max()) < widths[:, None]
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("seed", range(20))
 def test_fixed_max_padding_without_masks_shrinks_to_one_short_clip(seed):
     job = corpus_case("chunked_encoder").build()
