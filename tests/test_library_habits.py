@@ -178,3 +178,29 @@ def test_onnx_gets_the_small_results_of_sigmoid(load):
     job = job_for(load, "def forward(self, x):\n    return (x - 30).sigmoid()", "torch.randn(5, 4)")
     report = autofix.report(autofix.repair(**job, target="onnx", examples=8))
     assert [fix.summary for fix in report.fixes] == ["`sigmoid` is spelled out under export"]
+
+
+def test_wrapper_that_calls_cached_and_plain_functions(load):
+    module = load("""
+        import functools
+
+        import torch
+
+        def forwarding(function):
+            def wrapper(size):
+                return function(size)
+            return wrapper
+
+        plain = forwarding(torch.arange)
+        cached = forwarding(functools.cache(lambda size: plain(size) * 2))
+        for size in range(1, 10):
+            cached(size)
+
+        class Model(torch.nn.Module):
+            def forward(self, x):
+                return x + cached(x.shape[0])
+    """)
+    shapes = ({0: torch.export.Dim("n", max=9)},)
+    report = autofix.report(autofix.repair(module.Model(), (torch.ones(5),), dynamic_shapes=shapes, examples=16))
+    assert patterns_of(report) == ["fresh-cache"]
+    assert report.exported_program.module()(torch.ones(3)).tolist() == [1, 3, 5]

@@ -64,10 +64,15 @@ class FreshCache(Pattern):
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         for call in site.nearby(ast.Call):
-            if site.facts.is_a(call.func, type(functools.cache(len))):
+            if site.facts.is_a(call.func, type(functools.cache(len))) and not isinstance(call.func, ast.IfExp):
                 function = site.atom(call.func)
                 edit = site.edit(f"export bypasses the cache of `{function}`")
-                yield edit.replace(call.func, f"({function}.__wrapped__ if {EXPORTING} else {function})")
+                # A decorator's wrapper also calls functions without a cache, which a hit hides from every run.
+                is_shared = (
+                    isinstance(call.func, ast.Name) and call.func.id not in site.globals.keys() - site.local_names
+                )
+                test = EXPORTING + f' and hasattr({function}, "cache_info")' * is_shared
+                yield edit.replace(call.func, f"({function}.__wrapped__ if {test} else {function})")
         for cache in site.nearby(ast.expr):
             if site.facts.is_a(cache, dict) and isinstance(cache, ast.Attribute | ast.Name) and _key_of(site, cache):
                 yield _bypassed(site, cache)
