@@ -14,6 +14,15 @@ HABITS = {
             return x * 2 if (not self.training) ^ (x.shape[0] < 6) else -x
         """,
     ),
+    "size_divided_by_torch": (
+        "python-numbers",
+        """
+        def forward(self, x):
+            pairs = torch.div(x.numel(), 2, rounding_mode="trunc") - 1
+            both = x.view(torch.div(x.size(0) * 4, 2, rounding_mode="floor"), 2) + x.new_ones((pairs + 1, 2))
+            return both.unfold(0, 2, 2).flip(0) * torch.div(x.size(0), 2, rounding_mode="trunc").neg()
+        """,
+    ),
     "loop_result_updated_in_place": (
         "loop-to-while",
         """

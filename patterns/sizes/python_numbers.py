@@ -10,6 +10,7 @@ import torch
 
 from autofix.patterns.ranks import runtime as ranks
 from autofix.patterns.sizes import runtime, runtime_arithmetic
+from autofix.patterns.sizes.tensor_quotients import integer_quotient
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Cause, Example, Pattern
 from autofix.rewrite.site import Site, atom
@@ -22,7 +23,8 @@ class PythonNumbers(Pattern):
 
     Python's own versions need a concrete number, which pins a size to the example's or stops export.
     `isinstance(size, int)` learns to accept a traced size. A `max` or `min` of sizes that a test reads is computed from
-    their distance, if decomposing would otherwise keep only the example's side of it.
+    their distance, if decomposing would otherwise keep only the example's side of it. A `torch.div` of integers
+    that is only used as a size stays an integer.
 
     Why it is right: each form has Python's meaning. `int` truncates towards zero, division stays in float64, and `min`
     and `max` pass over a NaN that does not come first.
@@ -71,8 +73,11 @@ class PythonNumbers(Pattern):
         if site.obstacle.is_restated and site.is_innermost:
             yield from _without_extremes(site)
         replacements: dict[ast.expr, str] = {}
+        quotients: list[ast.Call] = []
         for call in sorted(site.everywhere(ast.Call), key=lambda node: len(ast.dump(node))):
-            if code := _symbolic_form(site, call, replacements):
+            if code := integer_quotient(site, call, replacements):
+                quotients.append(call)
+            if code := code or _symbolic_form(site, call, replacements):
                 replacements[call] = code
         for test in site.everywhere(ast.Compare):
             replacements |= _widened_type_comparison(site, test)
@@ -82,8 +87,9 @@ class PythonNumbers(Pattern):
                 first, second = site.code(base, replacements), site.code(exponent, replacements)
                 power = f"{site.helper(runtime._power)}({first if isinstance(op, ast.Pow) else 2}, {second})"
                 replacements[site.node] = power if isinstance(op, ast.Pow) else f"({atom(first)} * {power})"
-        # A type test that went the wrong way may be the cause of any blocker after it.
+        # A type test that went the wrong way, or a size in a tensor, may be the cause of any blocker after it.
         blocked = [node for node in replacements if replacements[node].startswith(("isinstance", "not isinstance"))]
+        blocked += [node for node in quotients if site.facts.varies(node.args[0])]
         blocked += [
             node for node in replacements if site.is_innermost and (node is site.node or site.frame.covers(node))
         ]

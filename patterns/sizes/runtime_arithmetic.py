@@ -15,3 +15,8 @@ def _by_distance(pick, first, second):
     if not torch.compiler.is_exporting() or not all([isinstance(x, (int, torch.SymInt)) for x in (first, second)]):
         return pick(first, second)
     return (first + second + pick(-1, 1) * abs(first - second)) // 2
+
+
+def _truncated(size, divisor):
+    """`torch.div(size, divisor, rounding_mode="trunc")` as an integer. Export knows the signs of sizes."""
+    return size // divisor if (size >= 0) == (divisor > 0) else -(-size // divisor)
