@@ -166,6 +166,12 @@ def test_state_inside_goes_on_from_where_the_module_is_at_export(load):
             "a=torch.ones(4), b=torch.ones(4)",
             "shares memory with",
         ),
+        (
+            "if not hasattr(self, 'cell'):\n    self.cell = nn.Identity()\n    self.cell.total = torch.zeros(4)\n"
+            "x = self.cell.total = self.cell.total + x[0]",
+            "",
+            "`cell` is a submodule that a call makes",
+        ),
     ],
 )
 def test_state_that_has_no_form_as_tensors_is_refused(load, code, layers, reason):

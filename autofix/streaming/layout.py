@@ -107,13 +107,22 @@ class Survey:
 
     def _walk(self, calls: Calls) -> Iterator[dict[str, Any]]:
         module = self._suite.reference.copy()
-        yield runtime._attributes(module, self.paths)
+        first = dict(module.named_modules(remove_duplicate=False))
+
+        def attributes() -> dict[str, Any]:
+            now = dict(module.named_modules(remove_duplicate=False))
+            for owner in (path.rpartition(".")[0] for path in self.paths):
+                if owner not in now or now[owner] is not first.get(owner):
+                    raise CannotPass(owner, "is a submodule that a call makes or replaces; build it in `__init__`")
+            return runtime._attributes(module, self.paths)
+
+        yield attributes()
         for sample in calls:
             try:
                 call(module, sample, self._suite.reference.device)
             except Exception:
                 return  # the stream is full, or does not take these sizes in this order
-            yield runtime._attributes(module, self.paths)
+            yield attributes()
 
     def _find_objects(self, calls: Calls) -> None:
         before = None

@@ -137,9 +137,12 @@ def _from_values(suite: Suite) -> list[str]:
 def _matter(job: Job, suite: Suite, names: list[str]) -> bool:
     """Tell whether a second call comes out otherwise if these attributes are put back as they were at first."""
     reference, example = suite.reference, suite.reference.example
-    module, fresh = _after(suite, example), reference.copy()
+    module = _after(suite, example)
+    used, fresh = dict(module.named_modules()), dict(reference.copy().named_modules())
     for owner, _, name in (path.rpartition(".") for path in names):
-        for table, first in zip(tables(module.get_submodule(owner)), tables(fresh.get_submodule(owner))):
+        if owner not in used or owner not in fresh:
+            continue  # a call makes this submodule
+        for table, first in zip(tables(used[owner]), tables(fresh[owner])):
             table.pop(name, None)
             table.update({name: first[name]} if name in first else {})
     return bool(
