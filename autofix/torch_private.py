@@ -214,6 +214,13 @@ def surely_equal(first: Any, second: Any) -> bool:
     return symbolic_shapes.statically_known_true(first == second)
 
 
+def forget_pending_symbols(program: torch.export.ExportedProgram) -> None:
+    """Converting to ONNX leaves unbound symbols in the program's shapes, on which the next conversion would fail."""
+    mode = detect_fake_mode([node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")])
+    if mode and mode.shape_env:
+        mode.shape_env.pending_fresh_unbacked_symbols.clear()
+
+
 def named_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     parameters = operator._schema.arguments
     given = dict(zip((parameter.name for parameter in parameters), args)) | kwargs

@@ -213,3 +213,11 @@ def test_wrapper_that_calls_cached_and_plain_functions(load):
     report = autofix.report(autofix.repair(module.Model(), (torch.ones(5),), dynamic_shapes=shapes, examples=16))
     assert patterns_of(report) == ["fresh-cache"]
     assert report.exported_program.module()(torch.ones(3)).tolist() == [1, 3, 5]
+
+
+def test_program_of_the_report_converts_to_onnx(load):
+    source = "def forward(self, x, lengths):\n    return torch.stack([g.sum(0) for g in x.split(lengths.tolist())])"
+    job = job_for(load, source, "torch.randn(9, 4), torch.tensor([4, 2, 3])", "({0: n}, {0: m})")
+    report = autofix.report(autofix.repair(**job, target="onnx", examples=8))
+    (sums,) = torch.onnx.export(report.exported_program, verbose=False)(torch.ones(3, 4), torch.tensor([1, 2]))
+    assert sums.tolist() == [[1] * 4, [2] * 4]

@@ -19,7 +19,7 @@ from autofix.deadline import cancelled_by, check_time
 from autofix.errors import error_chain
 from autofix.targets.base import REPEATS, Deployed, Rejected, Target, all_nodes, operator_of, with_signature
 from autofix.targets.names import tensor_names
-from autofix.torch_private import named_arguments, schema_of, surely_equal
+from autofix.torch_private import forget_pending_symbols, named_arguments, schema_of, surely_equal
 
 _STACK = "pkg.torch.onnx.stack_trace"
 _HAVE_OPTIONS = (
@@ -85,6 +85,8 @@ class Onnx(Target):
             if missing := re.search(r"No ONNX function found for <OpOverload\(op='([\w.]+)'", reason):
                 reason = f"ONNX has no converter for `{missing[1]}`" + " on complex tensors" * ("complex" in reason)
             raise Rejected(_node_behind(error, stacks, exported) or rejected.node, reason) from None
+        finally:
+            forget_pending_symbols(exported)
         inputs = [spec.arg for spec in exported.graph_signature.input_specs if spec.kind.name == "USER_INPUT"]
 
         def run(leaves: list[Any]) -> Any:
