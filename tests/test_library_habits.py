@@ -221,3 +221,11 @@ def test_program_of_the_report_converts_to_onnx(load):
     report = autofix.report(autofix.repair(**job, target="onnx", examples=8))
     (sums,) = torch.onnx.export(report.exported_program, verbose=False)(torch.ones(3, 4), torch.tensor([1, 2]))
     assert sums.tolist() == [[1] * 4, [2] * 4]
+
+
+def test_mask_is_drawn_for_a_batch_that_may_be_empty(load):
+    source = "def forward(self, x, mask):\n    return x * mask if x.sum() > 0 else x"
+    inputs = "torch.randn(2, 3), torch.tensor([[1, 1, 1], [1, 0, 0]])"
+    job = job_for(load, source, inputs, "({0: (b := torch.export.Dim('b', max=8))}, {0: b})")
+    program = autofix.report(autofix.repair(**job, examples=12)).exported_program.module()
+    assert program(torch.ones(1, 3), torch.tensor([[1, 1, 0]])).tolist() == [[1, 1, 0]]

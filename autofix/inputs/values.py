@@ -82,6 +82,8 @@ class Values:
         self.styles = [self.like_example]
 
     def draw(self, draw: Draw, shape: Shape) -> torch.Tensor:
+        if 0 in shape:
+            return self.example.new_empty(shape)
         if draw.mimics and self.example.numel() and not isinstance(self, Floats):
             return draw.resized(self.example, shape).clone()
         return draw.choices.pick(f"{self.name} style", self.styles)(draw, shape).to(self.example.dtype)
