@@ -65,6 +65,14 @@ def test_right_repair_holds_in_half_precision(three_float_types):
     assert job["mod"].project.weight.dtype == fixed.project.weight.dtype == torch.float32
 
 
+def test_tiny_sizes_stay_excused_in_each_float_type(load, three_float_types):
+    source = "def forward(self, x):\n    return self.linear(x[::3]).T.contiguous()"
+    job = job_for(load, source, "torch.randn(40, 4)", "({0: torch.export.Dim.DYNAMIC},)")
+    report = autofix.report(autofix.repair(**job, examples=40))
+    assert report.verdict == "unchanged" and "falls to 1" in report.assumptions[0]
+    assert len(report.largest_errors) == 3
+
+
 def test_rewrite_that_breaks_only_in_half_precision_is_caught(load, three_float_types):
     bodies = ("x.masked_fill(x < 0, -1e4).exp()", "(x - (x < 0) * x.new_full((), 1e4).square() * 1).exp()")
     job, other = (job_for(load, f"def forward(self, x): return {body}", "torch.randn(3, 4)") for body in bodies)
