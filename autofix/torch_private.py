@@ -86,6 +86,11 @@ def written_arguments(operator: Any, args: tuple[Any, ...]) -> list[torch.Tensor
     ]
 
 
+def is_fx_wrapper(function: Any) -> bool:
+    """Tell whether it stands, during an export, for a function that was named to `torch.fx.wrap`."""
+    return function.__globals__ is vars(torch.fx._symbolic_trace) and hasattr(function, "__wrapped__")
+
+
 def is_pytree_node(cls: type) -> bool:
     return cls in pytree.SUPPORTED_NODES
 
@@ -398,6 +403,8 @@ class ExportWatch:
         """Where each unbacked size was made."""
         self.undecided: list[list[RawFrame]] = []
         """Where export could not decide a condition. If it went on, the model caught the error."""
+        self.undecided_symbols: set[sympy.Basic] = set()
+        """The symbols of the last such condition. The error itself has the example's sizes in their place."""
         self.axes: dict[sympy.Basic, tuple[int, int]] = {}
         """Symbol to input leaf and axis."""
         self.work = 0
@@ -439,9 +446,10 @@ class ExportWatch:
 
         make_error = symbolic_shapes.ShapeEnv._make_data_dependent_error
 
-        def record_undecided(environment: Any, *args: Any, **kwargs: Any) -> Any:
+        def record_undecided(environment: Any, hinted: Any, condition: Any, **kwargs: Any) -> Any:
             self.undecided.append(_live_stack(sys._getframe(1), depth))
-            return make_error(environment, *args, **kwargs)
+            self.undecided_symbols = condition.free_symbols if environment is self._environment else set()
+            return make_error(environment, hinted, condition, **kwargs)
 
         create = symbolic_shapes.ShapeEnv.create_unbacked_symint
 
@@ -586,7 +594,7 @@ def cause_of(error: BaseException) -> Cause:
         # `bool(tensor)` and `int(tensor)` pass through export's modes too, but reach no operator.
         if any(frame[0].endswith(("_ops.py", "fake_tensor.py")) for frame in _below_model(stack)):
             return Cause.OPERATOR_GUARD
-        if isinstance(condition, sympy.Rel | sympy.logic.boolalg.BooleanFunction):
+        if isinstance(condition, sympy.Rel | sympy.logic.boolalg.BooleanFunction | sympy.logic.boolalg.BooleanAtom):
             return Cause.NEEDS_BOOL
         return Cause.NEEDS_LENGTH if re.search(r"Size-like symbols: u\d", str(error)) else Cause.NEEDS_NUMBER
     if any("data-dependent" in str(getattr(link, "gb_type", "")).lower() for link in chain):

@@ -825,6 +825,12 @@ ROWS = [
             x = x.clamp(-1e30, 1e30)
         return x
     """),
+    Row("needless-branch", "an operator may raise on", X, """
+        chosen, y, place = x[:, 0] > 0, x.clone(), x[0].argmax()[None]
+        if chosen.any():
+            y[chosen] = x[chosen] + self.linear.weight[place]
+        return y
+    """),
     Row("one-sided-test", "are not shown to give the same result", X, "return x.abs() if x.shape[0] > 8 else x"),
     Row("raise-to-check", "a handler catches its error", FIXED, """
         try:

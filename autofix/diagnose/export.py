@@ -188,7 +188,15 @@ def export(
             return export(build, example, spec, job, target, patches, suite, adapt, stops_at_guards, written)
     if stops_at_guards and cause_of(failure) is Cause.SIZE_GUARD:
         aim_at_guards(guards, suite, patches)  # a fix removes the guard, so it must hold where the guard does not
-    obstacle = _blamed(failure, guards, [case.sample for case in suite.cases], patches)
+    return _traced_back(failure, guards, suite, patches)
+
+
+def _traced_back(failure: Exception | Stopped, guards: Guards, suite: Suite, patches: PatchSet) -> Obstacle:
+    """Return the blocker with its sources."""
+    samples = [case.sample for case in suite.cases]
+    obstacle = guards.tested_remainder(samples) or _blamed(failure, guards, samples, patches)
+    if obstacle.kind is Kind.DATA and suite.space.equal_pairs(obstacle.twins):
+        obstacle = replace(obstacle, sources=(*obstacle.frames, *obstacle.sources))  # mended best on entry
     return _TRACED_BACK.get(obstacle.cause, with_roundings)(obstacle, suite, patches)
 
 
@@ -255,11 +263,14 @@ def _from_error(error: Exception, guards: Guards, patches: PatchSet) -> Obstacle
         return Obstacle(Kind.TRACE, message, guards.maker_of_pending(str(error)), cause=cause)
     if condition is None and cause is not Cause.NEEDS_BOOL:
         return Obstacle(Kind.TRACE, f"export fails: {summary(error)}", frames, cause=cause)
+    if condition in (sympy.true, sympy.false):  # only the example's sizes have settled it
+        condition = None
     needs_number = condition is not None and not isinstance(condition, sympy.Rel | sympy.logic.boolalg.BooleanFunction)
     need = "Python needs a number" if needs_number else "export must decide a condition"
     sources = () if condition is None or is_python_test(stack) else guards.remainders(condition)
     message = f"{need} that depends on tensor values"
-    obstacle = Obstacle(Kind.DATA, message, frames, condition, sources=sources, cause=cause)
+    twins = guards.undecided_dimensions()
+    obstacle = Obstacle(Kind.DATA, message, frames, condition, twins=twins, sources=sources, cause=cause)
     traced_by_dynamo = any(getattr(link, "real_stack", None) for link in torch_private.error_chain(error))
     return obstacle if traced_by_dynamo else replace(obstacle, sizes=sizes)
 
@@ -271,10 +282,9 @@ def _traced_sizes(error: Exception) -> dict[FunctionId, dict[str, sympy.Basic]]:
         code = entry.tb_frame.f_code
         if is_model_code(code.co_filename) and code.co_flags & inspect.CO_OPTIMIZED and (key := function_of(code)):
             for name, value in entry.tb_frame.f_locals.items():
-                is_tensor = isinstance(value, torch.Tensor)
-                parts = (
-                    {f"{name}.shape[{n}]": size for n, size in enumerate(value.shape)} if is_tensor else {name: value}
-                )
+                whole, items = (f"{name}.shape", value.shape) if isinstance(value, torch.Tensor) else (name, value)
+                is_listed = type(items) in (list, tuple) or whole != name
+                parts = {f"{whole}[{n}]": size for n, size in enumerate(items)} if is_listed else {name: value}
                 traced = {text: torch_private.symbolic(part) for text, part in parts.items()}
                 sizes.setdefault(key, {}).update({k: v for k, v in traced.items() if v is not None and v.free_symbols})
         entry = entry.tb_next

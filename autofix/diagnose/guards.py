@@ -116,7 +116,7 @@ class Guards:
                 if other.stack == guard.stack and type(each) is type(condition)
                 for symbol in each.free_symbols
             ),
-            sources=self.remainders(guard.expression) if is_torchs_own else (),
+            sources=self.remainders(guard.expression) if is_torchs_own or _tests_padded_size(condition) else (),
         )
 
     def remainders(self, condition: sympy.Basic | None = None) -> tuple[Frame, ...]:
@@ -126,6 +126,11 @@ class Guards:
         taken = self._watch.remainders
         places = (place for place in taken if condition is None or taken[place] & condition.free_symbols)
         return model_frames(places, self._patches)
+
+    def undecided_dimensions(self) -> frozenset[str]:
+        """Return the dimensions in the last condition that export could not decide."""
+        axes = (self._watch.axes.get(symbol) for symbol in self._watch.undecided_symbols)
+        return frozenset(self._shapes.axes[at].symbol for at in axes if at in self._shapes.axes)
 
     def violated_by(self, samples: Iterable[Sample]) -> Obstacle | None:
         found = self._first_failing(map(self._shapes.sizes_of, samples))
@@ -153,10 +158,11 @@ class Guards:
         )
         return any(frame.within(statement) for node in catching for statement in node.body)
 
-    def asserted(self, message: str) -> Obstacle | None:
-        """Return the operator that took two sizes for equal, if this is the message of that check."""
+    def asserted(self, message: str | None = None) -> Obstacle | None:
+        """Return the operator that took two sizes for equal: this message's, or else the first with an input's."""
         for text, stack in self._watch.assertions.items():
-            if f"expression {text} on node" in message and not is_python_test(stack):
+            is_meant = f"expression {text} on node" in message if message else re.search(r"\bs\d+\b", text)
+            if is_meant and not is_python_test(stack):
                 frames = model_frames(stack, self._patches)
                 said = "export takes two sizes for equal here, and a valid input has them differ"
                 return Obstacle(Kind.MISMATCH, said, frames, cause=Cause.OPERATOR_GUARD, is_torchs_own=True)
@@ -207,6 +213,11 @@ class Guards:
     def pinning(self, samples: Iterable[Sample]) -> Obstacle | None:
         found = self._first_failing(map(self._shapes.sizes_of, self.binding(samples)), sympy.Eq)
         return self._obstacle(*found) if found else None
+
+    def tested_remainder(self, samples: Iterable[Sample]) -> Obstacle | None:
+        """Return the model's test of a remainder, if that guard is the first to fail. Its fix changes later sizes."""
+        found = self.violated_by(self.binding(samples))
+        return found if found and not found.is_torchs_own and "Mod(" in str(found.condition) else None
 
     def pinned(self) -> Obstacle | None:
         """Return the first guard that pins a size which must be dynamic. This needs no inputs."""
@@ -265,6 +276,12 @@ def _is_false(condition: sympy.Basic, sizes: tuple[tuple[sympy.Symbol, int], ...
         return condition.xreplace({symbol: sympy.Integer(size) for symbol, size in sizes}) == sympy.false
     except (ArithmeticError, AssertionError, TypeError, ValueError):
         return False
+
+
+def _tests_padded_size(condition: sympy.Basic) -> bool:
+    """Tell whether a remainder of a remainder is added to something in the condition."""
+    terms = (term for each in condition.atoms(sympy.Add) for term in each.args)
+    return any(str(term).count("Mod(") > 1 for term in terms)
 
 
 def _is_extreme(expression: sympy.Basic) -> bool:

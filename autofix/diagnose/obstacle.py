@@ -60,7 +60,7 @@ class Obstacle:
     is_from_cache: bool = False
     """True for a guard that Dynamo added, by comparing a call of a control-flow operator with an earlier one."""
     twins: frozenset[str] = frozenset()
-    """The dimensions that the same operation also narrows."""
+    """The dimensions that the same operation also narrows, or that are in the condition which export cannot decide."""
     sources: tuple[Frame, ...] = ()
     """Where the model made what fails later: a remainder in the condition, or a tensor with other strides."""
     cause: Cause = Cause.UNKNOWN

@@ -12,7 +12,7 @@ from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
 from autofix.inputs.sample import Sample
 from autofix.source.locate import Frame
 from autofix.source.patchset import PatchSet
-from autofix.torch_private import summary
+from autofix.torch_private import Cause, summary
 
 
 class _Replay(torch.fx.Interpreter):
@@ -33,6 +33,11 @@ def failing_node(program: Program, sample: Sample, patches: PatchSet, error: Bas
     """Why a program that exported refuses an input."""
     if guard := program.guards.violated_by([sample]) or program.guards.asserted(str(error)):
         return guard
+    # A data-dependent size that equals an input's inherits export's belief that the input's is at least 2.
+    is_inherited = ">= 2 on node" in str(error)
+    condition = program.guards.sizes_not_one(sample) if is_inherited else None
+    if is_inherited and condition is None and (guard := program.guards.asserted()):
+        return guard
     inputs, replay = sample.fresh(), _Replay(program.lowered.module())
     frames: tuple[Frame, ...] = ()
     try:
@@ -42,13 +47,12 @@ def failing_node(program: Program, sample: Sample, patches: PatchSet, error: Bas
         frames = model_frames(torch_private.parse_stack(str(replayed)), patches)
     is_view = getattr(replay.last, "target", None) is torch.ops.aten.view.default
     strided = torch_private.parse_stack(replay.strided.meta.get("stack_trace") or "") if replay.strided else []
-    # A data-dependent size that equals an input's inherits export's belief that the input's is at least 2.
-    condition = program.guards.sizes_not_one(sample) if ">= 2 on node" in str(error) else None
     return Obstacle(
         Kind.MISMATCH,
         f"the exported program refuses a valid input: {summary(error)}",
         frames,
         condition,
         is_torchs_own=True,
+        cause=Cause.DIVERGES if condition is None else Cause.OPERATOR_GUARD,
         sources=model_frames(strided, patches)[-1:] if is_view else (),
     )

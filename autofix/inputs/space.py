@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Container, Iterator, Mapping
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -30,6 +31,10 @@ class Link:
     exact: bool
     counts: bool = False
     """Whether it is a number in an object that counts the other size. Only the model's own calls may part the two."""
+
+    @property
+    def is_equality(self) -> bool:
+        return self.exact and (self.form.scale, self.form.offset) == (1, 0)
 
 
 @dataclass
@@ -80,6 +85,12 @@ class InputSpace:
 
     def free_symbols(self) -> list[Symbol]:
         return [symbol for symbol in self.shapes.symbols.values() if symbol.name not in self.links]
+
+    def equal_pairs(self, names: Iterable[str]) -> list[tuple[str, str]]:
+        """Return each size with the one that it equals, for the groups of which two are among these names."""
+        roots = {name: link.form.symbol for name, link in self.links.items() if link.is_equality}
+        counts = Counter(roots.get(name, name) for name in names)
+        return [(name, root) for name, root in roots.items() if counts[root] > 1]
 
     def following(self, sizes: Mapping[str, int], keep: Container[str] = ()) -> dict[str, int]:
         """The sizes, with the linked ones brought into line."""

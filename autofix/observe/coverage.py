@@ -44,6 +44,8 @@ class Watched:
     """The name of the function that the operator takes next, unless that is a lambda."""
     is_inherited: bool = False
     """Whether it was rewritten for another model, so that this one need not reach it."""
+    may_be_one_sided: bool = False
+    """Whether the rewrite holds as well if the test has one outcome for all sizes."""
 
     @property
     def needed(self) -> tuple[str, ...]:
@@ -190,6 +192,8 @@ def unproven(
     gaps = []
     for each, outcomes in zip(watched, counts):
         if each.is_inherited and not outcomes.keys() - {"skipped"}:
+            continue
+        if each.may_be_one_sided and outcomes.keys() & each.needed:
             continue
         branch = each.count(outcomes)
         for outcome in each.needed:

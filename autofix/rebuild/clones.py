@@ -18,6 +18,7 @@ from autofix.rebuild.modules import stand_in, with_clones
 from autofix.source.files import Function, FunctionId
 from autofix.source.locate import function_of
 from autofix.source.patchset import PatchSet
+from autofix.torch_private import is_fx_wrapper
 
 REDIRECT = "_autofix_redirect"
 PROBE = "_autofix_probe"
@@ -56,6 +57,8 @@ class Clones:
             if isinstance(callee, functools.partial):
                 return functools.partial(redirect(callee.func), *callee.args, **callee.keywords)
             if isinstance(callee, FunctionType):
+                if not torch.compiler.is_dynamo_compiling() and is_fx_wrapper(callee):
+                    return redirect(callee.__wrapped__)  # type: ignore[attr-defined]
                 return clones.get(callee, callee) if torch.compiler.is_dynamo_compiling() else clone(callee)
             if isinstance(callee, torch.nn.Module):
                 return callee if torch.compiler.is_dynamo_compiling() else stand_in(callee, self)

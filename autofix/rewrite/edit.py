@@ -26,6 +26,8 @@ class Edit:
     """The optional features of the helpers that the new code relies on."""
     watched: list[ast.expr | ast.stmt] = field(default_factory=list)
     """The tests and loops that it rewrites. The repair is unproven until inputs have exercised them."""
+    may_be_one_sided: bool = False
+    """Whether one outcome of each watched test is enough, as sizes may allow no other."""
     predicates: dict[ast.AST, str] = field(default_factory=dict)
     """For a watched test, the code that a branch operator takes in its place."""
     enforced: list[ast.stmt] = field(default_factory=list)

@@ -96,7 +96,15 @@ class Attempt:
         enforced = [line for each in edit.enforced for line in range(each.lineno, (each.end_lineno or 0) + 1)]
         counted: dict[Any, Any] = {n: n if isinstance(n, ast.expr) else n.body[0] for n in edit.watched}  # type: ignore[attr-defined]
         watched = [
-            Watched(before, site.outer_key, node, shown, edit.predicates.get(shown, ""), edit.sides.get(shown, ""))
+            Watched(
+                before,
+                site.outer_key,
+                node,
+                shown,
+                edit.predicates.get(shown, ""),
+                edit.sides.get(shown, ""),
+                may_be_one_sided=edit.may_be_one_sided,
+            )
             for shown, node in counted.items()
         ]
         step = Step(

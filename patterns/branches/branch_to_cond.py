@@ -3,12 +3,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
+from autofix.analysis.names import read
 from autofix.patterns.branches import runtime
 from autofix.patterns.branches.lowering import Style, blocked_branch, lower_branch, ways_to_end
+from autofix.patterns.regions.crossing import symbols_in_strides
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
 from autofix.rewrite.site import Site
-from autofix.rewrite.toolkit import COND
+from autofix.rewrite.toolkit import COND, is_unbacked
 
 
 class BranchToCond(Pattern):
@@ -82,6 +84,10 @@ class BranchToCond(Pattern):
             return
         summary = "`{test}` picks its branch through torch.cond"
         is_size_test = not site.facts.is_tensor(branch.test) or site.operation(branch.test, "any", "all")
+        has_unbacked_strides = any(map(is_unbacked, symbols_in_strides(site)))
+        reads_a_size = not site.obstacle.sizes.get(site.frame.function, {}).keys().isdisjoint(read(branch))
         for takes_rest, hides_sizes in itertools.product(ways_to_end(site, branch), (False, True)):
             if is_size_test or not hides_sizes:
                 yield lower_branch(site, branch, Style(runtime._cond, summary, takes_rest, hides_sizes))
+            if not hides_sizes and (has_unbacked_strides or (reads_a_size and not is_size_test)):
+                yield lower_branch(site, branch, Style(runtime._cond, summary, takes_rest, expects_unbacked=True))

@@ -35,6 +35,8 @@ class Style:
     """Whether both branches run on to the end of the function, for where they leave variables of different kinds."""
     hides_sizes: bool = False
     """Whether the functions get every tensor and dynamic number as an operand, with unbacked sizes."""
+    expects_unbacked: bool = False
+    """Whether every dynamic number is an operand and the results leave flat, as they must once a size is unbacked."""
 
     @property
     def is_traced_apart(self) -> bool:
@@ -219,7 +221,7 @@ def _operands_of(site: Site, variables: Variables, code: Sequence[ast.AST], styl
     if not style.is_traced_apart:
         return set()
     tensors = variables.tensors if style.hides_sizes else shared_tensors(site, variables, code)
-    return tensors | set(variables.numbers(code, from_data_only=not style.hides_sizes))
+    return tensors | set(variables.numbers(code, from_data_only=not (style.hides_sizes or style.expects_unbacked)))
 
 
 def _recurses(site: Site, node: ast.AST) -> bool:
@@ -264,6 +266,8 @@ def _call(
     if style.hides_sizes:
         wrapper = site.helper(runtime._with_unknown_sizes, *ANYTHING)
         functions = [f"{wrapper}({', '.join([function, *options])})" for function in functions]
+    elif style.expects_unbacked:
+        functions = [f"{site.helper(runtime._with_flat_results, *ANYTHING)}({function})" for function in functions]
     operator = site.helper(style.operator, *needs, *(["operands"] if operands and style.is_traced_apart else []))
     arguments = [Predicates(site).of(branch.test).code, *functions, *operands, *options]
     return call_code(target + operator, arguments, branch.col_offset)

@@ -5,22 +5,23 @@ from collections.abc import Iterator
 
 import torch
 
-from autofix.analysis.liveness import always_leaves, jumps
 from autofix.analysis.names import own_nodes, same
 from autofix.patterns.branches.lowering import blocked_branch
 from autofix.patterns.branches.neutral import Neutral
 from autofix.patterns.branches.predicates import Predicates
+from autofix.patterns.branches.skipping import Skipping, operand_code, skipping_forms
+from autofix.patterns.branches.untaken import watched
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Decline, Example, Pattern
 from autofix.rewrite.site import Site
-from autofix.rewrite.toolkit import block
 
 
 class NeedlessBranch(Pattern):
     """A branch that only skips work which would change nothing is always taken under export.
 
     That covers padding by zero, also in a helper of the same file, trimming what is short enough, and running a layer
-    on an empty selection. Only tests of sizes and of emptiness qualify, unless the branch just calls `contiguous()`.
+    on an empty selection. The other branch may return or assign the value as it is. Only tests of sizes and of
+    emptiness qualify, unless the branch just calls `contiguous()`.
 
     Why it is right: each statement pads by an amount, slices, or writes through a selection. Where the test is false,
     the amount is 0, the slice is whole and the selection is empty: by the test itself, or because the patch says so.
@@ -98,32 +99,37 @@ class NeedlessBranch(Pattern):
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         branch = blocked_branch(site)
-        if not isinstance(branch, ast.If) or branch.orelse or jumps(branch, ast.Break, ast.Continue, ast.Return):
-            return
-        is_joined = isinstance(branch.test, ast.BoolOp) and isinstance(branch.test.op, ast.And)
-        *known, last = branch.test.values if is_joined else [branch.test]  # type: ignore[attr-defined]
-        known, last = (known, last) if all(map(site.facts.is_static, known)) else ([], branch.test)
-        if always_leaves(branch.body) or not (_tests_a_size(site, last) or _only_copies(site, branch)):
-            return
-        neutral = Neutral(site, branch, last)
-        if changing := next((each for each in branch.body if not neutral.statement(each)), None):
-            raise Decline(f"`{ast.unparse(changing).splitlines()[0]}` may change something where the test is false")
-        edit = site.edit(f"under export, the body of `if {ast.unparse(branch.test)}` always runs")
-        # A copy changes no value whatever the test says, and such tests are often for sizes too large to try.
-        edit.watched += [] if _only_copies(site, branch) else [branch.test]
-        test = site.atom(last) if isinstance(last, ast.IfExp | ast.NamedExpr) else site.code(last)
-        if neutral.flag:
-            edit.insert_before(branch, f"{neutral.flag} = {Predicates(site).of(branch.test).code}")
-        test = f"{EXPORTING} or {neutral.flag or test}"
-        settled = [site.atom(each) if isinstance(each, ast.BoolOp | ast.IfExp) else site.code(each) for each in known]
-        code = block(
-            f"if {' and '.join([*settled, f'({test})']) if known else test}", site.block(branch.body, neutral.replace)
-        )
-        yield edit.replace_statements(branch, branch, code)
+        forms = skipping_forms(site, branch) if isinstance(branch, ast.If) else ()
+        if form := next((each for each in forms if _tests_a_size(site, each.test) or _only_copies(site, each)), None):
+            yield _always_taken(site, form)
 
 
-def _only_copies(site: Site, branch: ast.If) -> bool:
-    return all(isinstance(each, ast.Assign) and site.operation(each.value, "contiguous") for each in branch.body)
+def _always_taken(site: Site, form: Skipping) -> Edit:
+    branch, neutral = form.branch, Neutral(site, form)
+    if changing := neutral.first_change():
+        raise Decline(f"`{ast.unparse(changing).splitlines()[0]}` may change something where the test is false")
+    operand = neutral.unselected_operand()
+    if operand and any(each.found for statement in form.work for each in watched(site, statement)):
+        raise Decline(f"an operator may raise on `{ast.unparse(operand)}` where the test is false")
+    edit = site.edit(
+        f"under export, the body of `if {ast.unparse(branch.test)}` {'never' if form.is_inverted else 'always'} runs"
+    )
+    # A copy changes no value whatever the test says, and such tests are often for sizes too large to try.
+    edit.watched += [] if _only_copies(site, form) else [branch.test]
+    edit.may_be_one_sided = not site.facts.follows_data(branch.test) and not site.facts.is_tensor(branch.test)
+    if neutral.flag:
+        edit.insert_before(branch, f"{neutral.flag} = {Predicates(site).of(branch.test, form.is_inverted).code}")
+    if form.is_inverted:
+        test = f"not {EXPORTING} and {operand_code(site, branch.test)}"
+    else:
+        own = site.atom(form.test) if isinstance(form.test, ast.IfExp | ast.NamedExpr) else site.code(form.test)
+        test = f"{EXPORTING} or {neutral.flag or own}"
+        test = " and ".join([*(operand_code(site, x) for x in form.settled), f"({test})"]) if form.settled else test
+    return edit.replace(branch.test, test).replace_all(neutral.replace)
+
+
+def _only_copies(site: Site, form: Skipping) -> bool:
+    return all(isinstance(each, ast.Assign) and site.operation(each.value, "contiguous") for each in form.work)
 
 
 def _tests_a_size(site: Site, test: ast.expr) -> bool:

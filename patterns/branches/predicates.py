@@ -69,6 +69,9 @@ class Predicates:
                 return self._tensor(self._likeness(test), negate)
             case ast.Compare(left, [ast.In() | ast.NotIn() as op], [right]):
                 return self._membership(left, right, negate != isinstance(op, ast.NotIn))
+            case ast.Compare(left, ops, rights) if not all(map(self.never_raises, rights[1:])):
+                links = [ast.Compare(a, [op], [b]) for a, op, b in zip([left, *rights], ops, rights)]
+                return self._joined([*links], True, negate)
             case ast.Compare(left, ops, rights) if all(type(op) in _OPERATORS for op in ops):
                 parts = [self._compared(a, op, b, negate) for a, op, b in zip([left, *rights], ops, rights)]
                 return _combined(parts, not negate)
@@ -219,6 +222,8 @@ class Predicates:
             elif isinstance(inner, ast.Call):
                 name = ast.unparse(inner.func).rpartition(".")[2]
                 owner = inner.args[0] if inner.args else getattr(inner.func, "value", inner)
+                if getattr(self._site.resolve(inner.func), "__module__", "") == "math" and not facts.is_static(inner):
+                    return False
                 if name not in _NEVER_RAISE and (name not in _NEED_ELEMENTS or facts.follows_data(owner)):
                     return False
         return True

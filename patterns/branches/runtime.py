@@ -43,6 +43,17 @@ def _cond(test, if_true, if_false, *operands, written=0):
     return _unboxed(result) if NEEDS.numbers else result
 
 
+def _flattened(value):
+    """Flatten a branch's results, since torch.cond cannot merge strides that hold an unbacked size."""
+    if isinstance(value, torch.Tensor) and value.dim() > 1:
+        return {"<flat>": value.reshape(-1), "axes": [value.new_zeros(size) for size in value.shape]}
+    return tuple([_flattened(item) for item in value]) if type(value) is tuple else value
+
+
+def _with_flat_results(branch):
+    return (lambda *inputs: _flattened(branch(*inputs))) if torch.compiler.is_exporting() else branch
+
+
 def _with_unknown_sizes(branch, written=0):
     """Hide the example's sizes from a branch, so that tracing it puts no guard on the other branch's inputs."""
 
@@ -58,15 +69,9 @@ def _with_unknown_sizes(branch, written=0):
                     torch._check(tensor.shape[axis] >= 1)
         return tensor
 
-    def flattened(value):
-        """torch.cond cannot merge the strides of results that differ in an inner size."""
-        if isinstance(value, torch.Tensor) and value.dim() > 1:
-            return {"<flat>": value.reshape(-1), "axes": [value.new_zeros(size) for size in value.shape]}
-        return tuple([flattened(item) for item in value]) if type(value) is tuple else value
-
     def run(*inputs):
         hidden = hide(inputs) if NEEDS.held else [hide(x) if isinstance(x, torch.Tensor) else x for x in inputs]
-        result = flattened(branch(*hidden))
+        result = _flattened(branch(*hidden))
         if written:
             for tensor, copy in zip(inputs[:written], hidden):
                 for axis, size in enumerate(tensor.shape):
@@ -125,7 +130,10 @@ def _any(items):
 
 def _all(items):
     """`all`, without asking export for each item's truth."""
-    return torch.sym_not(_any([torch.sym_not(_any([item])) for item in items]))
+    result = True
+    for item in items:
+        result = result & _any([item])
+    return result
 
 
 def _same_sizes(first, second):
@@ -133,6 +141,7 @@ def _same_sizes(first, second):
     are_alike = any([isinstance(first, kind) and isinstance(second, kind) for kind in (tuple, list)])
     if not are_alike or len(first) != len(second):
         return False if are_alike else first == second
+    first, second = [[x.item() if isinstance(x, torch.Tensor) else x for x in sizes] for sizes in (first, second)]
     return _all([a == b for a, b in zip(first, second)])
 
 

@@ -11,10 +11,10 @@ from autofix.analysis.liveness import Liveness, jumps, needed_by
 from autofix.analysis.names import bound, loads, read
 from autofix.patterns.branches import runtime
 from autofix.patterns.branches.lowering import blocked_branch, tuple_code
-from autofix.patterns.regions.crossing import ANYTHING
+from autofix.patterns.regions.crossing import ANYTHING, symbols_in_strides
 from autofix.patterns.regions.legal import Legal
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.pattern import Decline, Example, Kind, Pattern
 from autofix.rewrite.site import Site
 from autofix.rewrite.toolkit import COND, block, call_code, extent, lines
 from autofix.rewrite.variables import Variables
@@ -120,8 +120,11 @@ class SharedFlag(Pattern):
         header = f"def {name}({', '.join([flag.id, *passed, *kept])})"
         ending = "" if returns else f"return {tuple_code(results)}"
         sides = [f"lambda *values: {name}({outcome}, *values)" for outcome in (True, False)]
-        if not site.facts.follows_data(flag):  # each side may take only the sizes that set the flag its way
+        if not site.facts.follows_data(flag) and site.obstacle.kind is not Kind.DATA:
+            # Each side may take only the sizes that set the flag its way.
             sides = [f"{site.helper(runtime._with_unknown_sizes, 'held')}({side})" for side in sides]
+        elif symbols_in_strides(site):
+            sides = [f"{site.helper(runtime._with_flat_results)}({side})" for side in sides]
         target = "return " if returns else f"{tuple_code(results)} = " * bool(results)
         cond = target + site.helper(runtime._cond, "operands", *ANYTHING)
         code = lines(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 
@@ -33,6 +34,13 @@ def needs_of_variables(site: Site, names: Iterable[str]) -> set[str]:
     reads = [node for node in site.everywhere(ast.Name) if isinstance(node.ctx, ast.Load)]
     values = ([value for node in reads if node.id == name for value in site.facts.values(node)] for name in names)
     return set().union(*map(needs_of, values))
+
+
+def symbols_in_strides(site: Site) -> set[Any]:
+    """Return the symbols that the function's tensors have in other axes than their first."""
+    traced = site.obstacle.sizes.get(site.frame.function, {})
+    inner = (size for name, size in traced.items() if ".shape[" in name and not name.endswith("[0]"))
+    return {symbol for size in inner for symbol in size.free_symbols}
 
 
 def shared_tensors(site: Site, variables: Variables, code: Sequence[ast.AST]) -> set[str]:

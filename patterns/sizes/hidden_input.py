@@ -62,9 +62,8 @@ class HiddenInput(Pattern):
         axes: dict[str, list[tuple[str, int]]] = defaultdict(list)
         for (leaf, axis), form in shapes.axes.items():
             link = site.suite.space.links.get(form.symbol)
-            is_same = link is not None and link.exact and (link.form.scale, link.form.offset) == (1, 0)
             if shapes.names[leaf] in parameters(site.function):
-                root = link.form.symbol if link and is_same else form.symbol
+                root = link.form.symbol if link and link.is_equality else form.symbol
                 axes[f"{root}|{form.scale}|{form.offset}"].append((shapes.names[leaf], axis))
         text = ast.unparse(site.function)
         involved = {str(symbol) for symbol in condition.free_symbols} | site.obstacle.twins

@@ -10,6 +10,7 @@ import torch
 
 from autofix.patterns.ranks import runtime as ranks
 from autofix.patterns.sizes import runtime, runtime_arithmetic
+from autofix.patterns.sizes.signs import definition, is_never_negative
 from autofix.patterns.sizes.tensor_quotients import integer_quotient
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Cause, Example, Pattern
@@ -81,12 +82,15 @@ class PythonNumbers(Pattern):
                 replacements[call] = code
         for test in site.everywhere(ast.Compare):
             replacements |= _widened_type_comparison(site, test)
+        assumptions = []
         match site.node:
             # Python's result is a float if the exponent is negative, so export asks.
             case ast.BinOp(base, ast.Pow() | ast.LShift() as op, exponent) if site.facts.is_a(site.node, int):
                 first, second = site.code(base, replacements), site.code(exponent, replacements)
                 power = f"{site.helper(runtime._power)}({first if isinstance(op, ast.Pow) else 2}, {second})"
                 replacements[site.node] = power if isinstance(op, ast.Pow) else f"({atom(first)} * {power})"
+                if isinstance(op, ast.Pow) and not is_never_negative(site, exponent, lambda x: definition(site, x)):
+                    assumptions.append(f"`{ast.unparse(exponent)}` is not negative; the program raises otherwise")
         # A type test that went the wrong way, or a size in a tensor, may be the cause of any blocker after it.
         blocked = [node for node in replacements if replacements[node].startswith(("isinstance", "not isinstance"))]
         blocked += [node for node in quotients if site.facts.varies(node.args[0])]
@@ -96,6 +100,7 @@ class PythonNumbers(Pattern):
         if not blocked:
             return
         edit = site.edit(f"`{ast.unparse(blocked[-1])}` no longer needs a concrete number")
+        edit.assumptions += assumptions
         for node, code in replacements.items():
             edit.replace(node, code)
         yield edit

@@ -19,4 +19,4 @@ def _by_distance(pick, first, second):
 
 def _truncated(size, divisor):
     """`torch.div(size, divisor, rounding_mode="trunc")` as an integer. Export knows the signs of sizes."""
-    return size // divisor if (size >= 0) == (divisor > 0) else -(-size // divisor)
+    return size // divisor if size * divisor >= 0 else -(-size // divisor)

@@ -9,8 +9,8 @@ import numpy
 import sympy
 import torch
 
-from autofix.analysis.names import bound, own_nodes, parameters, read
 from autofix.patterns.sizes.runtime_arithmetic import _same_padding
+from autofix.patterns.sizes.signs import definition
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
 from autofix.rewrite.site import Site, atom
@@ -88,7 +88,7 @@ def _whole(site: Site, call: ast.Call) -> str | None:
         case _:
             return None
     added = ""
-    match _definition(site, operand):
+    match definition(site, operand):
         case ast.BinOp(ast.BinOp(_, ast.Div()) as operand, ast.Add() | ast.Sub() as sign, whole):
             if not site.facts.is_a(whole, int):
                 return None
@@ -97,7 +97,7 @@ def _whole(site: Site, call: ast.Call) -> str | None:
         return None
     if site.calls(call, *_DOWN):
         return "({} // {}{})".format(*parts, added)
-    is_positive = _is_positive(site, _definition(site, operand).right)  # type: ignore[attr-defined]
+    is_positive = _is_positive(site, definition(site, operand).right)  # type: ignore[attr-defined]
     return ("(({0} + {1} - 1) // {1}{2})" if is_positive else "(-(-{0} // {1}){2})").format(*parts, added)
 
 
@@ -114,7 +114,7 @@ def _padding(site: Site, call: ast.Call) -> str | None:
     leaves: dict[str, ast.expr] = {}
 
     def polynomial(node: ast.expr) -> sympy.Expr:
-        value = _definition(site, node)
+        value = definition(site, node)
         if isinstance(node, ast.BinOp) and type(node.op) in _ARITHMETIC:
             return _ARITHMETIC[type(node.op)](polynomial(node.left), polynomial(node.right))
         if isinstance(node, ast.Constant) and type(node.value) is int:
@@ -136,25 +136,9 @@ def _padding(site: Site, call: ast.Call) -> str | None:
     return f"{site.helper(_same_padding)}({', '.join(operands)}, {ast.unparse(ast.parse(str(overlap)))})"
 
 
-def _definition(site: Site, node: ast.expr) -> ast.expr:
-    """Return what a variable was given, if nothing that this reads is bound again before the use."""
-    name = node.id if isinstance(node, ast.Name) and node.id not in parameters(site.function) else ""
-    binding = [each for each in site.function.body if name in bound(each)]
-    if len(binding) != 1 or not isinstance(found := binding[0], ast.Assign) or ast.unparse(found.targets[0]) != name:
-        return node
-    start, use = site.function.body.index(found), site.statement_of(node)
-    between = [each for each in site.function.body[start:] if each.lineno <= use.lineno]
-    # What the use's own statement binds comes too late to matter, unless a loop brings it round.
-    is_in_loop = any(isinstance(each, ast.For | ast.While) for each in site.ancestors(use))
-    earlier = (
-        between if is_in_loop else [x for x in own_nodes(between) if isinstance(x, ast.Name) and x.lineno < use.lineno]
-    )
-    return node if {*bound(earlier)} & {*read(found.value)} else found.value
-
-
 def _quotient(site: Site, node: ast.expr) -> list[str] | None:
     """Return the code of both integers, if the value is the quotient of two that are not both constant."""
-    value = _definition(site, node)
+    value = definition(site, node)
     if not isinstance(value, ast.BinOp) or not isinstance(value.op, ast.Div) or site.facts.is_static(value):
         return None
     sides = [x.args[0] if site.calls(x, float, torch.sym_float) else x for x in (value.left, value.right)]

@@ -1,0 +1,188 @@
+"""Work that a model skips unless it is needed, and branches on padded sizes."""
+
+import pytest
+import torch
+from support import HEADER, exported, job_for, patterns_of
+
+import autofix
+
+ROWS = "torch.randn(11, 4)", "({0: n},)"
+PADDINGS = {
+    "early return": """
+        def forward(self, x):
+            if x.shape[0] % 4 == 0:
+                return x
+            padded = F.pad(x, (0, 0, 0, 4 - x.shape[0] % 4))
+            return padded
+        """,
+    "either of two amounts": """
+        def forward(self, x):
+            rows, columns = -x.shape[0] % 4, -x.shape[0] % 3
+            if rows or columns > 0:
+                return F.pad(x, (0, columns, 0, rows))
+            return x
+        """,
+    "size set in both branches": """
+        def forward(self, x):
+            if x.shape[0] % 4 != 0:
+                spare = 4 - x.shape[0] % 4
+                size = x.shape[0] + spare
+                x = F.pad(x, (0, 0, 0, spare))
+            else:
+                size = x.shape[0]
+            return x + size
+        """,
+    "logged, with an input that is left out": """
+        def forward(self, x, places=None):
+            spare = -x.shape[0] % 4
+            if spare > 0:
+                logging.getLogger(__name__).debug("padding")
+                if places is not None:
+                    places = torch.cat([places, places.max() + 1 + torch.arange(spare)])
+                x = F.pad(x, (0, 0, 0, spare))
+            return x if places is None else x + places[:, None]
+        """,
+}
+
+
+def assert_same(job, fixed, *inputs):
+    program = exported(fixed, job)
+    for x in inputs:
+        torch.testing.assert_close(program(x), job["mod"](x))
+        torch.testing.assert_close(fixed(x), job["mod"](x))
+
+
+@pytest.mark.parametrize("source", PADDINGS.values(), ids=PADDINGS)
+def test_padding_by_zero_needs_no_branch(load, source):
+    job = job_for(load, source, *ROWS)
+    fixed = autofix.repair(**job, examples=12)
+    assert patterns_of(autofix.report(fixed))[0] == "needless-branch"
+    assert_same(job, fixed, torch.randn(12, 4), torch.randn(5, 4))
+
+
+def test_input_that_was_left_out_is_still_padded_only_if_needed(load):
+    job = job_for(load, PADDINGS["logged, with an input that is left out"], *ROWS)
+    fixed = autofix.repair(**job, examples=12)
+    assert fixed(torch.zeros(3, 4), torch.arange(3))[:, 0].tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("other", ["x.shape[0] + 1", "4"])
+def test_other_branch_that_gives_something_else_stays(load, other):
+    job = job_for(load, PADDINGS["size set in both branches"].replace("= x.shape[0]\n", f"= {other}\n"), *ROWS)
+    with pytest.raises(autofix.RepairError, match="may change something where the test is false"):
+        autofix.repair(**job, examples=12, select=["needless-branch"])
+
+
+def test_test_that_no_size_makes_false_is_verified(load):
+    source = """
+        def forward(self, x):
+            spare = 4 - x.shape[0] % 4
+            x = torch.cat([x.T, torch.zeros(4, spare)], 1).cumsum(1).T
+            if spare > 0:
+                x = x[:-spare]
+            return x
+        """
+    job = job_for(load, source, *ROWS)
+    fixed = autofix.repair(**job, examples=12)
+    assert "needless-branch" in patterns_of(autofix.report(fixed))
+    assert_same(job, fixed, torch.randn(12, 4), torch.randn(7, 4))
+
+
+def test_lookup_beside_an_empty_selection_is_still_skipped(load):
+    source = """
+        def forward(self, x, slot):
+            chosen, y = x[:, 0] > 0, x.clone()
+            if chosen.any():
+                y[chosen] = x[chosen] + self.table(slot)
+            return y
+        """
+    job = job_for(load, source, "torch.randn(5, 4), torch.tensor([3])", "({0: n}, None)", "table=nn.Embedding(8, 4)")
+    program = exported(autofix.repair(**job, examples=12), job)
+    assert program(-torch.ones(2, 4), torch.tensor([-1])).tolist() == [[-1] * 4] * 2
+
+
+def test_chained_comparison_stops_before_it_divides_by_zero(load):
+    source = """
+        def forward(self, x):
+            period = (x[0, 0] != 7.25).long().item() * 3
+            return x + 1 if 0 < period <= x.shape[0] // period else x
+        """
+    job = job_for(load, source, *ROWS)
+    assert_same(job, autofix.repair(**job, examples=12), torch.full((9, 4), 7.25), torch.ones(9, 4))
+
+
+def test_exponent_that_may_be_negative_is_a_listed_assumption(load):
+    source = "def forward(self, x):\n    return x * 10 ** (2 - (x[0, 0] > 0).long().item())"
+    report = autofix.report(autofix.repair(**job_for(load, source, *ROWS), examples=12))
+    assert ["is not negative" in each for each in report.assumptions] == [True]
+
+
+def test_branch_on_a_tensor_with_an_unbacked_inner_size(load):
+    source = """
+        def forward(self, x):
+            x = x.T[:, x[:, 0] > 0]
+            if x.sum() > 0:
+                x = x * 2
+            return x
+        """
+    job = job_for(load, source, *ROWS)
+    fixed = autofix.repair(**job, examples=12, select=["branch-to-cond"])
+    assert_same(job, fixed, torch.ones(3, 4), -torch.ones(3, 4))
+
+
+def test_branch_reads_an_amount_that_an_earlier_fix_hid(load):
+    source = """
+        def forward(self, x):
+            spare = -x.shape[0] % 4
+            y = F.pad(x, (0, 0, 0, spare)).view(-1, 4, 4).transpose(0, 1).flatten(1).sum(1)
+            if x.sum() > 0:
+                y = y + spare
+            return y
+        """
+    job = job_for(load, source, *ROWS)
+    fixed = autofix.repair(**job, examples=12, select=["branch-to-cond", "whole-blocks"])
+    assert_same(job, fixed, torch.ones(3, 4), -torch.ones(9, 4))
+
+
+def test_function_that_is_named_to_fx_wrap_is_patched(load):
+    module = load(f"""{HEADER}
+def gated(x):
+    return x * 2 if x.sum() > 0 else x
+
+torch.fx.wrap("gated")
+
+class Model(nn.Module):
+    def forward(self, x):
+        return gated(x)
+""")
+    job = {"mod": module.Model(), "args": (torch.ones(3),)}
+    assert_same(job, autofix.repair(**job, examples=12), torch.ones(3), -torch.ones(3))
+
+
+@pytest.mark.breadth
+def test_flag_passed_to_a_layer_whose_checks_compare_with_a_tensor(load):
+    source = """
+        def attend(self, x, marked, has_marked):
+            if has_marked:
+                count = marked.long().sum()
+                picked = x.new_zeros(count, 4) + x.mean(0)
+                assert list(picked.size()) == [count, 4]
+            x = self.linear(x)
+            return (x + picked.sum(0) if has_marked else x).T
+
+        def forward(self, x):
+            marked = x[:, 0] > 1
+            return self.attend(x, marked, marked.any().item())
+        """
+    job = job_for(load, source, *ROWS)
+    assert_same(job, autofix.repair(**job, examples=12), torch.full((3, 4), 2.0), torch.ones(5, 4))
+
+
+def test_truncated_quotient_of_an_unbacked_size(load):
+    source = """
+        def forward(self, x):
+            kept = x[x[:, 0] > 0]
+            return kept.new_ones((torch.div(kept.shape[0] * 4, 2, rounding_mode="trunc") + 1, 2)).unfold(1, 2, 2)
+        """
+    job = job_for(load, source, *ROWS)
+    assert_same(job, autofix.repair(**job, examples=12), torch.ones(3, 4), -torch.ones(5, 4))
