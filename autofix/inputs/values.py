@@ -164,18 +164,16 @@ class Floats(Values):
     def outlier(self, draw: Draw, shape: Shape) -> torch.Tensor:
         """One value far from the rest, which survives a normalisation."""
         values = self.ordinary(draw, shape).contiguous()
-        if values.numel():
-            size = draw.choices.pick(f"{self.name} outlier", (30, 1000) if self._positive else (30, -30, 1000, -1000))
-            values.view(-1)[torch.randint(values.numel(), (), generator=draw.generator)] = size * self._scale
+        size = draw.choices.pick(f"{self.name} outlier", (30, 1000) if self._positive else (30, -30, 1000, -1000))
+        values.view(-1)[torch.randint(values.numel(), (), generator=draw.generator)] = size * self._scale
         return values
 
     def non_finite(self, draw: Draw, shape: Shape) -> torch.Tensor:
         values = self.ordinary(draw, shape).contiguous()
-        if values.numel():
-            draw.traits.add(Trait.NON_FINITE)
-            count = 1 if draw.uniform(()) < 0.5 else 2 + values.numel() // 4
-            places = torch.randint(values.numel(), (count,), generator=draw.generator)
-            values.view(-1)[places] = draw.choices.pick(f"{self.name} fill", NON_FINITE)
+        draw.traits.add(Trait.NON_FINITE)
+        count = 1 if draw.uniform(()) < 0.5 else 2 + values.numel() // 4
+        places = torch.randint(values.numel(), (count,), generator=draw.generator)
+        values.view(-1)[places] = draw.choices.pick(f"{self.name} fill", NON_FINITE)
         return values
 
     def _threshold(self, draw: Draw) -> float:
@@ -241,8 +239,7 @@ class Integers(Values):
         favourites = [self._high, self.ceiling, *around(draw.marks)]
         high = draw.choices.integer(f"{self.name} high", low, self.ceiling, favourites, 4 * self._high + 4)
         values = torch.randint(low, high + 1, shape, generator=draw.generator)
-        if values.numel():
-            values.view(-1)[torch.randint(values.numel(), (), generator=draw.generator)] = high
+        values.view(-1)[torch.randint(values.numel(), (), generator=draw.generator)] = high
         return values
 
     def at_constants(self, draw: Draw, shape: Shape) -> torch.Tensor:
@@ -267,7 +264,7 @@ class Integers(Values):
         """Mostly to meet the model's own checks."""
         stray = draw.choices.pick(f"{self.name} stray", (-1, self.ceiling + 1))
         values = draw.tiled(self.example, shape).long()
-        if values.numel() and (stray > 0 or self.example.dtype != torch.uint8):
+        if stray > 0 or self.example.dtype != torch.uint8:
             values.view(-1)[-1] = stray
         return values
 

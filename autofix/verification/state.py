@@ -138,7 +138,7 @@ def _matter(job: Job, suite: Suite, names: list[str]) -> bool:
     """Tell whether a second call comes out otherwise if these attributes are put back as they were at first."""
     reference, example = suite.reference, suite.reference.example
     module = _after(suite, example)
-    used, fresh = dict(module.named_modules()), dict(reference.copy().named_modules())
+    used, fresh = (dict(each.named_modules(remove_duplicate=False)) for each in (module, reference.copy()))
     for owner, _, name in (path.rpartition(".") for path in names):
         if owner not in used or owner not in fresh:
             continue  # a call makes this submodule
