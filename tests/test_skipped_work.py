@@ -186,3 +186,9 @@ def test_truncated_quotient_of_an_unbacked_size(load):
         """
     job = job_for(load, source, *ROWS)
     assert_same(job, autofix.repair(**job, examples=12), torch.ones(3, 4), -torch.ones(5, 4))
+
+
+def test_input_that_holds_mask_fills_is_fuzzed(load):
+    source = "def forward(self, x):\n    return x.softmax(1) if x[0, 0] > 0 else x.softmax(0)"
+    job = job_for(load, source, "torch.randn(5, 4).index_fill(1, torch.tensor([3]), torch.finfo().min)", ROWS[1])
+    assert_same(job, autofix.repair(**job, examples=60), torch.ones(3, 4), -torch.ones(3, 4))

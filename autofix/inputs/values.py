@@ -14,6 +14,8 @@ from autofix.inputs.sample import Trait
 
 Shape = tuple[int, ...]
 NON_FINITE = (math.nan, math.inf, -math.inf)
+MASK_FILL = 1e30
+"""Larger values say nothing of the others, and would overflow when scaled."""
 
 
 @dataclass
@@ -98,7 +100,7 @@ class Values:
 @dataclass
 class Floats(Values):
     def __post_init__(self) -> None:
-        finite = self.example[self.example.isfinite()].double()
+        finite = self.example[self.example.double().abs() < MASK_FILL].double()
         self._positive = bool(finite.numel() and finite.min() >= 0 and finite.max() > 0)
         self._scale = float(finite.abs().max() if self._positive else finite.square().mean().sqrt().nan_to_num()) or 1.0
         self.styles = [
