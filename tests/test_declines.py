@@ -301,7 +301,7 @@ ROWS = [
     Row("numpy-to-torch", "no slice with a negative step", X, "return torch.from_numpy(x.numpy()[::-1] * 2)"),
     Row("numpy-to-torch", "has no entry in the table", X, "return torch.from_numpy(np.unwrap(x.numpy()))"),
     Row("recurrent-layers", "is a subclass with behaviour of its own", X, "return self.rnn(x)[0]",
-        layers="rnn=type('Own', (nn.RNN,), {})(4, 3)"),
+        layers="rnn=type('Own', (nn.RNN,), {'forward': lambda rnn, x: nn.RNN.forward(rnn, x)})(4, 3)"),
     Row("recurrent-layers", "has a hook, which its steps", X, "return self.rnn(x)[0]",
         layers="rnn=nn.utils.weight_norm(nn.RNN(4, 3), 'weight_hh_l0')"),
     Row("dynamic-pooling", "has a hook, which the pooling", X, "return self.pool(x.T)",

@@ -192,3 +192,36 @@ def test_input_that_holds_mask_fills_is_fuzzed(load):
     source = "def forward(self, x):\n    return x.softmax(1) if x[0, 0] > 0 else x.softmax(0)"
     job = job_for(load, source, "torch.randn(5, 4).index_fill(1, torch.tensor([3]), torch.finfo().min)", ROWS[1])
     assert_same(job, autofix.repair(**job, examples=60), torch.ones(3, 4), -torch.ones(3, 4))
+
+
+def test_helper_is_not_written_out_over_its_lambdas_parameter(load):
+    source = """
+        def clips(self, x, lengths):
+            scaled = lambda x: x * 2
+            return scaled(x + 1).split(lengths.tolist())
+
+        def forward(self, frames, lengths):
+            return pad_sequence(self.clips(frames, lengths))
+        """
+    job = job_for(load, source, "torch.randn(9, 4), torch.tensor([4, 2, 3])", "({0: n}, {0: m})")
+    with pytest.raises(autofix.RepairError, match="`x` means something else at the call"):
+        autofix.repair(**job, examples=12, select=["inline-call"])
+
+
+def test_branch_calls_the_parent_of_a_recurrent_layer(load):
+    module = load(f"""{HEADER}
+class Plain(nn.GRU):
+    pass
+
+class Model(nn.LSTM):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.plain = Plain(4, 4)
+
+    def forward(self, x):
+        if x.sum() > 0:
+            x = x * super().get_expected_hidden_size(x, None)[2]
+        return self.plain(super().forward(x)[0])[0]
+""")
+    job = {"mod": module.Model().eval(), "args": (torch.ones(5, 2, 4),), "dynamic_shapes": ({0: module.n},)}
+    assert_same(job, autofix.repair(**job, examples=12), torch.ones(3, 2, 4), -torch.ones(7, 2, 4))

@@ -115,7 +115,8 @@ class _Statement:
             raise Decline(f"`{min(unbound)}` is bound in one branch only")
         self._operands = self._passed()
         self._has_comments = site.source.comments(site.source.span(branch)[0], compound_end(site.source, self._last()))
-        self._legal = Legal(site).of(self._code) if style.is_traced_apart else {}
+        legal = Legal(site)
+        self._legal = legal.of(self._code) if style.is_traced_apart else legal.of(self._code, legal.parent)
 
     def _effects(self, body: list[ast.stmt]) -> Effects:
         found = effects_of(body, self._site.facts, self._variables.tensors)

@@ -1,17 +1,20 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator
 
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from autofix.analysis.names import argument
+from autofix.analysis.names import argument, parameters
 from autofix.patterns.libraries import runtime
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Kind, Pattern
 from autofix.rewrite.site import Site
 from autofix.rewrite.toolkit import LOOP, has_own_call
+
+_KINDS = (nn.LSTM, nn.GRU, nn.RNN)
 
 
 class RecurrentLayers(Pattern):
@@ -80,7 +83,7 @@ class RecurrentLayers(Pattern):
             if ast.unparse(call.func).startswith("_recurrent") and not argument(call, 99, "as_loop"):
                 site.helper(runtime._recurrent, "as_loop")
                 yield _as_loop(site, site.edit("the length depends on data, so the scan becomes a loop"), call)
-        layers = [call for call in calls if site.facts.is_a(call.func, nn.RNNBase)]
+        layers = [call for call in calls if site.facts.is_a(call.func, nn.RNNBase) or _inherited_kind(site, call)]
         packing = [call for call in calls if site.calls(call, pack_padded_sequence, pad_packed_sequence)]
         if not any(site.frame.within(call) or site.frame.covers(call) for call in (*layers, *packing)):
             return
@@ -92,29 +95,48 @@ class RecurrentLayers(Pattern):
         yield _lowered(site, layers, packing, as_loop=True)
 
 
+def _inherited_kind(site: Site, call: ast.Call) -> type | None:
+    """Return the class whose `forward` a subclass calls through `super()`."""
+    is_inherited = re.fullmatch(r"super\(.*\)\.forward", ast.unparse(call.func))
+    return next((kind for kind in _KINDS if is_inherited and site.calls(call, kind.forward)), None)
+
+
+def _kind(call: ast.Call, layer: nn.Module) -> type:
+    kind = next((kind for kind in _KINDS if type(layer).forward is kind.forward), None)
+    if kind is None or type(layer).__call__ is not kind.__call__:
+        raise Decline(f"`{ast.unparse(call.func)}` is a subclass with behaviour of its own")
+    if has_own_call(layer):
+        raise Decline(f"`{ast.unparse(call.func)}` has a hook, which its steps would not run")
+    return kind
+
+
+def _last_operand(site: Site, call: ast.Call) -> ast.expr:
+    return max([*call.args, *(each.value for each in call.keywords)], key=site.source.span)
+
+
 def _as_loop(site: Site, edit: Edit, call: ast.Call) -> Edit:
-    last = max([*call.args, *(each.value for each in call.keywords)], key=site.source.span)
-    return edit.insert_behind(last, ", as_loop=True")
+    return edit.insert_behind(_last_operand(site, call), ", as_loop=True")
 
 
 def _lowered(site: Site, layers: list[ast.Call], packing: list[ast.Call], as_loop: bool) -> Edit:
     edit = site.edit(f"the recurrent layer runs as a {'loop' if as_loop else 'scan'} under export")
     edit.notes.append("the exported layer takes one step at a time: a small layer, or one on a GPU, costs over 2x")
     for call in layers:
-        if not site.facts.always(call.func, lambda value: value.type in (nn.LSTM, nn.GRU, nn.RNN)):
-            raise Decline(f"`{ast.unparse(call.func)}` is a subclass with behaviour of its own")
-        if any(has_own_call(value.plain) for value in site.facts.values(call.func)):
-            raise Decline(f"`{ast.unparse(call.func)}` has a hook, which its steps would not run")
+        inherited = _inherited_kind(site, call)
+        kinds = [inherited] if inherited else [_kind(call, value.plain) for value in site.facts.values(call.func)]
         if not call.args:
             raise Decline("the layer's input is passed by keyword")
         start = min([*call.args, *(each.value for each in call.keywords)], key=site.source.span)
-        needs = {value.type.__name__.lower() for value in site.facts.values(call.func)}
+        needs = {kind.__name__.lower() for kind in kinds}
         needs |= {"as_loop"} if as_loop else set()
         needs |= set() if site.facts.is_tensor(call.args[0]) else {"packed"}
         edit.replace(call.func, site.helper(runtime._recurrent, *needs))
         if as_loop:
             _as_loop(site, edit, call)
-        edit.insert_at(start, f"{site.code(call.func)}, ")
+        if inherited:
+            edit.insert_behind(_last_operand(site, call), f", forward={site.code(call.func)}")
+        owner = parameters(site.source.functions[site.outer_key])[0] if inherited else site.code(call.func)
+        edit.insert_at(start, f"{owner}, ")
     for call in packing:
         is_packing = site.calls(call, pack_padded_sequence)
         edit.replace(call.func, site.helper(runtime._pack_padded if is_packing else runtime._pad_packed))

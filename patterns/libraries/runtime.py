@@ -52,10 +52,10 @@ def _recurrent_direction(rnn, suffix, x, state, active=None, as_loop=False):
     return torch._higher_order_ops.scan(step, state, rows, reverse=suffix.endswith("reverse"))
 
 
-def _recurrent(rnn, x, hx=None, as_loop=False):
+def _recurrent(rnn, x, hx=None, as_loop=False, forward=None):
     """Return `rnn(x, hx)` for a length that export need not know."""
     if not torch.compiler.is_exporting():
-        return rnn(x, hx)
+        return (rnn if forward is None else forward)(x, hx)
     if NEEDS.packed and isinstance(x, tuple):
         y, active = x[0], torch.arange(x[0].shape[0], device=x[0].device)[:, None, None] < x[1].to(x[0].device)[:, None]
     elif NEEDS.packed:

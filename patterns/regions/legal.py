@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 import torch
 
-from autofix.analysis.names import read
+from autofix.analysis.names import parameters, read
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.site import Site, atom
 from autofix.rewrite.toolkit import frame_of
@@ -34,7 +34,7 @@ class Legal:
 
     def of(self, code: Iterable[ast.AST], *rules: Callable[[ast.AST], str | None]) -> Replace:
         """Apply these rules, or else all, from the inside out."""
-        rules = rules or (self.view, self.constant, self.select, self.item)
+        rules = rules or (self.parent, self.view, self.constant, self.select, self.item)
         for node in code:
             if node not in self.replace:
                 self.of(ast.iter_child_nodes(node), *rules)
@@ -45,6 +45,11 @@ class Legal:
 
     def _code(self, node: ast.expr) -> str:
         return self._site.code(node, self.replace)
+
+    def parent(self, node: ast.AST) -> str | None:
+        """In a nested function, a bare `super()` would take that function's first argument for the object."""
+        is_bare = isinstance(node, ast.Call) and ast.unparse(node) == "super()"
+        return f"super(__class__, {parameters(self._site.function)[0]})" if is_bare else None
 
     def view(self, node: ast.AST) -> str | None:
         if not is_view_attribute(node) or not (rank := self._facts.rank(node)) or not self._facts.is_tensor(node):
