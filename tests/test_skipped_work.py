@@ -225,3 +225,18 @@ class Model(nn.LSTM):
 """)
     job = {"mod": module.Model().eval(), "args": (torch.ones(5, 2, 4),), "dynamic_shapes": ({0: module.n},)}
     assert_same(job, autofix.repair(**job, examples=12), torch.ones(3, 2, 4), -torch.ones(7, 2, 4))
+
+
+def test_early_return_before_settings_that_have_no_else(load):
+    source = """
+        def forward(self, x):
+            if x.sum() > 0:
+                return x
+            if self.training:
+                y = x + 1
+            elif not self.training:
+                y = x * 2
+            return y
+        """
+    job = job_for(load, source, *ROWS)
+    assert_same(job, autofix.repair(**job, examples=12), torch.ones(3, 4), -torch.ones(7, 4))

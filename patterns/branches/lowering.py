@@ -110,8 +110,10 @@ class _Statement:
         self._results = [name for name in dict.fromkeys(first.rebound + second.rebound) if name in live]
         self._written = list(dict.fromkeys(first.written + second.written))
         self._grown = list(dict.fromkeys(first.grown + second.grown))
-        self._needed = [needed_by(body, set(self._results)) for body in self._bodies]
-        if unbound := set().union(*self._needed) & set(bound(self._code)) - maybe_bound_before(site.function, branch):
+        # Any other variable that no path has bound raises at the same read as before.
+        new = set(bound(self._code)) - maybe_bound_before(site.function, branch)
+        self._needed = [needed_by(body, set(self._results)) - (new - {*self._results}) for body in self._bodies]
+        if unbound := set().union(*self._needed) & new:
             raise Decline(f"`{min(unbound)}` is bound in one branch only")
         self._operands = self._passed()
         self._has_comments = site.source.comments(site.source.span(branch)[0], compound_end(site.source, self._last()))
