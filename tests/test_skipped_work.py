@@ -32,6 +32,16 @@ PADDINGS = {
                 size = x.shape[0]
             return x + size
         """,
+    "size rounded up": """
+        def forward(self, x):
+            if x.shape[0] % 4 != 0:
+                size = (x.shape[0] // 4 + 1) * 4
+                y = torch.cat([x, torch.zeros([size - x.shape[0], 4]).to(x.device)], dim=0)
+            else:
+                size = x.shape[0]
+                y = x
+            return y + size
+        """,
     "logged, with an input that is left out": """
         def forward(self, x, places=None):
             spare = -x.shape[0] % 4

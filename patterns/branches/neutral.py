@@ -56,6 +56,12 @@ class Neutral:
         for node in nodes:
             if isinstance(node, ast.Assign) and is_selected(node.value):
                 through.update(bound(node))
+        divisors = [
+            each.right
+            for each in self._zeros(self._test)
+            if isinstance(each, ast.BinOp) and isinstance(each.op, ast.Mod)
+        ]
+        nodes = [x for x in nodes if not any(same(getattr(x, "right", None), each) for each in divisors)]
         operands = [each for node in nodes for each in _lookup_operands(self._site, node)]
         return next((each for each in operands if self._facts.is_tensor(each) and not is_selected(each)), None)
 
@@ -130,10 +136,12 @@ class Neutral:
         if same(value, base):
             return True
         if isinstance(value, ast.Name):
+            if value.id in self._form.otherwise.keys() - self._unassigned.keys():
+                return same(self._form.otherwise[value.id], base)
             held = self._locals.get(value.id) if value.id not in self._live else None
             return held is not None and value.id not in read(held) and self._keeps(held, base)
-        if isinstance(value, ast.BinOp) and isinstance(value.op, ast.Add) and self._facts.is_a(value, int):
-            return same(value.left, base) and self._is_zero(value.right)
+        if isinstance(value, ast.BinOp):
+            return self._is_number(value) and self._rounds_up(value, base)
         if isinstance(value, ast.Subscript) and self._facts.is_tensor(value.value):
             return self._keeps(value.value, base) and self._takes_all(value)
         if call := site.operation(value, "contiguous"):
@@ -151,8 +159,26 @@ class Neutral:
             return self._keeps(call.args[0], base) and selection is not None and self._selects_nothing(selection)
         return False
 
+    def _is_number(self, node: ast.expr) -> bool:
+        return self._facts.always(node, lambda value: value.shape in (None, ())) and self._facts.is_integral(node)
+
+    def _rounds_up(self, value: ast.BinOp, size: ast.expr) -> bool:
+        """Tell whether it adds nothing to the size, or is `(size // k + 1) * k` under a test of `size % k`."""
+        if isinstance(value.op, ast.Add):
+            return same(value.left, size) and self._is_zero(value.right)
+        for zero in map(self._defined, self._zeros(self._test)):
+            if isinstance(zero, ast.BinOp) and isinstance(zero.op, ast.Mod) and same(zero.left, size):
+                n, k = self._site.atom(size), self._site.atom(zero.right)
+                forms = (f"({n} // {k} + 1) * {k}", f"{k} * ({n} // {k} + 1)")
+                if self._is_unchanged(zero) and any(same(value, ast.parse(form)) for form in forms):
+                    self.replace[value] = f"({n} + -{n} % {k})"
+                    return True
+        return False
+
     def _has_no_entries(self, filler: ast.expr, axis: int | None) -> bool:
-        call = self._site.operation(self._defined(filler) or filler, *_SHAPED)
+        made = self._defined(filler) or filler
+        moved = self._site.operation(made, "to", "type_as")
+        call = self._site.operation(moved.args[0] if moved else made, *_SHAPED)
         if call is None or axis is None:
             return False
         sizes = call.args[self._facts.is_tensor(call.args[0]) :]
@@ -228,6 +254,9 @@ class Neutral:
             return amount.value == 0
         if isinstance(amount, ast.Name) and amount.id in self._locals and amount.id not in self._live:
             return self._is_zero(self._locals[amount.id])
+        if isinstance(amount, ast.BinOp) and isinstance(amount.op, ast.Sub) and self._is_number(amount):
+            if self._is_unchanged(amount.right) and self._keeps(amount.left, amount.right):
+                return True
         if not self._facts.is_a(amount, int):
             return False
         code, (larger, smaller) = self._site.code(amount), self._ordered()

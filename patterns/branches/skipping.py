@@ -52,8 +52,8 @@ def _plain_values(site: Site, idle: list[ast.stmt], work: list[ast.stmt]) -> dic
         return None
     if always_leaves(work):
         match idle:
-            case [ast.Return(ast.Name() as value)]:
-                return {RESULT: value}
+            case [ast.Return(ast.Name() as result)]:
+                return {RESULT: result}
         return None
     values = {}
     for statement in idle:
