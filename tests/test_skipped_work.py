@@ -42,6 +42,14 @@ PADDINGS = {
                 y = x
             return y + size
         """,
+    "too short to reflect": """
+        def forward(self, x):
+            extra = 0
+            if x.shape[0] <= 6:
+                extra = 6 - x.shape[0] + 1
+                x = F.pad(x, (0, 0, 0, extra))
+            return x + extra
+        """,
     "logged, with an input that is left out": """
         def forward(self, x, places=None):
             spare = -x.shape[0] % 4

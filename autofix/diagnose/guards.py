@@ -129,10 +129,7 @@ class Guards:
 
     def undecided_dimensions(self) -> frozenset[str]:
         """Return the dimensions in the last condition that export could not decide."""
-        return self._dimensions(self._watch.undecided_symbols)
-
-    def _dimensions(self, symbols: Iterable[sympy.Basic]) -> frozenset[str]:
-        axes = map(self._watch.axes.get, symbols)
+        axes = map(self._watch.axes.get, self._watch.undecided_symbols)
         return frozenset(self._shapes.axes[at].symbol for at in axes if at in self._shapes.axes)
 
     def violated_by(self, samples: Iterable[Sample]) -> Obstacle | None:
@@ -179,11 +176,9 @@ class Guards:
         alike = (stack for stack in stacks.values() if stack[-1:] == own[-1:])
         return next(filter(None, (model_frames(stack, self._patches) for stack in (own, *alike))), ())
 
-    def sizes_not_one(self, sample: Sample, suspects: Iterable[sympy.Basic]) -> sympy.Basic | None:
-        """Return the condition that rules out the input's sizes of 1: those among the suspects, if any are."""
-        ones = {name for name, size in self._shapes.sizes_of(sample).items() if size == 1}
-        blamed = sorted(ones & self._dimensions(suspects) or ones)
-        return sympy.And(*(sympy.Ne(self._symbols[name], 1) for name in blamed)) if blamed else None
+    def sizes_not_one(self, sample: Sample) -> sympy.Basic | None:
+        ones = [sympy.Ne(self._symbols[name], 1) for name, size in self._shapes.sizes_of(sample).items() if size == 1]
+        return sympy.And(*ones) if ones else None
 
     def sizes_against(
         self, space: InputSpace, samples: Iterable[Sample]

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Iterator
 from typing import Any
 
-import sympy
 import torch
 
 from autofix import torch_private
@@ -15,7 +12,6 @@ from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
 from autofix.inputs.sample import Sample
 from autofix.source.locate import Frame
 from autofix.source.patchset import PatchSet
-from autofix.targets.base import all_nodes
 from autofix.torch_private import Cause, summary
 
 
@@ -33,20 +29,13 @@ class _Replay(torch.fx.Interpreter):
         return result
 
 
-def _held_above_one(program: Program) -> Iterator[sympy.Basic]:
-    """Yield the symbols that the program asserts to be at least 2."""
-    for node in all_nodes(program.lowered):
-        if node.target is operator.ge and node.args[1] == 2 and isinstance(size := node.args[0], torch.fx.Node):
-            yield from getattr(torch_private.symbolic(size.meta.get("val")), "free_symbols", ())
-
-
 def failing_node(program: Program, sample: Sample, patches: PatchSet, error: BaseException) -> Obstacle:
     """Why a program that exported refuses an input."""
     if guard := program.guards.violated_by([sample]) or program.guards.asserted(str(error)):
         return guard
     # A data-dependent size that equals an input's inherits export's belief that the input's is at least 2.
     is_inherited = ">= 2 on node" in str(error)
-    condition = program.guards.sizes_not_one(sample, _held_above_one(program)) if is_inherited else None
+    condition = program.guards.sizes_not_one(sample) if is_inherited else None
     if is_inherited and condition is None and (guard := program.guards.asserted()):
         return guard
     inputs, replay = sample.fresh(), _Replay(program.lowered.module())

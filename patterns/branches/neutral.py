@@ -33,6 +33,7 @@ class Neutral:
         """What the body has assigned so far."""
         self._selections: list[ast.expr] = []
         """The masks and indices that select nothing where the test is false."""
+        self._still_zero: set[str] = set()
         self._unassigned = dict(form.otherwise)
         self.replace: dict[ast.AST, str] = {}
         self.flag = ""
@@ -82,6 +83,9 @@ class Neutral:
                 self._locals |= dict.fromkeys(stale, ast.Constant(None))
             case ast.Assign([ast.Name(name)], ast.Call() as value) if self._is_padding_helper(value, name):
                 is_neutral = not self._is_copied_too_early(value)
+            case ast.Assign([ast.Name(name) as target], value) if same(self._defined(target), ast.Constant(0)):
+                is_neutral = self._is_pure(value) and self._is_zero(value)
+                self._still_zero.add(name)
             case ast.Assign([ast.Name() as target], value):
                 is_neutral = self._gives(value, ast.Name(target.id, ast.Load()))
             case ast.Expr(ast.Call() as call) if is_output(call, self._facts.resolve):
@@ -252,11 +256,14 @@ class Neutral:
     def _is_zero(self, amount: ast.expr) -> bool:
         if isinstance(amount, ast.Constant):
             return amount.value == 0
+        if isinstance(amount, ast.Name) and amount.id in self._still_zero:
+            return True
         if isinstance(amount, ast.Name) and amount.id in self._locals and amount.id not in self._live:
             return self._is_zero(self._locals[amount.id])
-        if isinstance(amount, ast.BinOp) and isinstance(amount.op, ast.Sub) and self._is_number(amount):
-            if self._is_unchanged(amount.right) and self._keeps(amount.left, amount.right):
-                return True
+        match amount:
+            case ast.BinOp(whole, ast.Sub(), part) if self._is_number(amount) and self._is_unchanged(part):
+                if self._keeps(whole, part):
+                    return True
         if not self._facts.is_a(amount, int):
             return False
         code, (larger, smaller) = self._site.code(amount), self._ordered()
@@ -270,6 +277,9 @@ class Neutral:
                             self.replace[amount] = f"({code}) % {self._site.atom(whole)}"
                             return True
             gaps = [ast.BinOp(larger, ast.Sub(), smaller)] if larger and smaller else []
+            match self._test:
+                case ast.Compare(a, [ast.GtE()], [b]) | ast.Compare(b, [ast.LtE()], [a]):
+                    gaps.append(ast.BinOp(ast.BinOp(a, ast.Sub(), b), ast.Add(), ast.Constant(1)))
             if any(same(amount, gap) for gap in gaps) or (same(amount, larger) and same(smaller, ast.Constant(0))):
                 self.replace[amount] = f"torch.sym_max({code}, 0)"
                 return True
