@@ -50,6 +50,20 @@ PADDINGS = {
                 x = F.pad(x, (0, 0, 0, extra))
             return x + extra
         """,
+    "padded in the else": """
+        def forward(self, x):
+            if x.shape[0] % 4 == 0:
+                y = x
+            else:
+                y = F.pad(x, (0, 0, 0, 4 - x.shape[0] % 4))
+            return y + 1
+        """,
+    "whole block where only the other test holds": """
+        def forward(self, x):
+            if x.shape[0] % 4 or x.shape[0] // 60:
+                x = F.pad(x, (0, 0, 0, 4 - x.shape[0] % 4))
+            return x + 1
+        """,
     "logged, with an input that is left out": """
         def forward(self, x, places=None):
             spare = -x.shape[0] % 4
@@ -75,7 +89,7 @@ def test_padding_by_zero_needs_no_branch(load, source):
     job = job_for(load, source, *ROWS)
     fixed = autofix.repair(**job, examples=12)
     assert patterns_of(autofix.report(fixed))[0] == "needless-branch"
-    assert_same(job, fixed, torch.randn(12, 4), torch.randn(5, 4))
+    assert_same(job, fixed, torch.randn(12, 4), torch.randn(5, 4), torch.randn(60, 4))
 
 
 def test_input_that_was_left_out_is_still_padded_only_if_needed(load):
@@ -258,3 +272,18 @@ def test_early_return_before_settings_that_have_no_else(load):
         """
     job = job_for(load, source, *ROWS)
     assert_same(job, autofix.repair(**job, examples=12), torch.ones(3, 4), -torch.ones(7, 4))
+
+
+def test_alias_from_the_other_branch_still_sees_a_later_write(load):
+    source = """
+        def forward(self, x):
+            x = x + 1
+            if x.shape[0] % 4:
+                y = F.pad(x, (0, 0, 0, 4 - x.shape[0] % 4))
+            else:
+                y = x
+            x.clamp_(max=1e30)
+            return y
+        """
+    with pytest.raises(autofix.RepairError, match="may change something where the test is false"):
+        autofix.repair(**job_for(load, source, *ROWS), examples=24, select=["needless-branch"])

@@ -100,8 +100,15 @@ class NeedlessBranch(Pattern):
     def rewrite(self, site: Site) -> Iterator[Edit]:
         branch = blocked_branch(site)
         forms = skipping_forms(site, branch) if isinstance(branch, ast.If) else ()
-        if form := next((each for each in forms if _tests_a_size(site, each.test) or _only_copies(site, each)), None):
-            yield _always_taken(site, form)
+        reasons = []
+        for form in (each for each in forms if _tests_a_size(site, each.test) or _only_copies(site, each)):
+            try:
+                yield _always_taken(site, form)
+                return
+            except Decline as reason:
+                reasons.append(reason)
+        if reasons:
+            raise reasons[0]
 
 
 def _always_taken(site: Site, form: Skipping) -> Edit:

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
 
 import torch
 
-from autofix.analysis.liveness import Liveness
 from autofix.analysis.names import argument, bound, loads, own_nodes, read, same
 from autofix.analysis.purity import first_effect, is_output
+from autofix.patterns.branches.amounts import Amounts
 from autofix.patterns.branches.padding_helper import pads_by_nothing
-from autofix.patterns.branches.predicates import Predicates
 from autofix.patterns.branches.skipping import RESULT, Skipping, operand_code
-from autofix.patterns.ragged.resolver import CATS, Resolver
-from autofix.patterns.sizes.signs import is_never_negative
+from autofix.patterns.ragged.resolver import CATS
 from autofix.rewrite.site import Site
 
 _BY_INDEX = ("index_add", "index_copy", "index_fill", "index_add_", "index_copy_", "index_fill_")
@@ -22,22 +19,13 @@ _BY_MASK = ("masked_fill", "masked_scatter", "masked_fill_", "masked_scatter_")
 _SHAPED = ("expand", "new_zeros", "new_ones", "new_full", "zeros", "ones", "full", "repeat")
 
 
-class Neutral:
+class Neutral(Amounts):
     """Each method tells whether a piece of code is of a neutral form, and notes in `replace` what makes it so."""
 
     def __init__(self, site: Site, form: Skipping) -> None:
-        self._site, self._facts, self._form, self._test = site, site.facts, form, form.test
-        returned = form.otherwise.get(RESULT)
-        self._live = set(read(returned)) if returned else Liveness(site.function).after[form.branch]
-        self._locals: dict[str, ast.expr] = {}
-        """What the body has assigned so far."""
+        super().__init__(site, form)
         self._selections: list[ast.expr] = []
         """The masks and indices that select nothing where the test is false."""
-        self._still_zero: set[str] = set()
-        self._unassigned = dict(form.otherwise)
-        self.replace: dict[ast.AST, str] = {}
-        self.flag = ""
-        """The variable that must hold the test's value, if the new code reads one."""
 
     def first_change(self) -> ast.stmt | None:
         """Return the first statement that may change something where the test is false."""
@@ -57,22 +45,18 @@ class Neutral:
         for node in nodes:
             if isinstance(node, ast.Assign) and is_selected(node.value):
                 through.update(bound(node))
-        divisors = [
-            each.right
-            for each in self._zeros(self._test)
-            if isinstance(each, ast.BinOp) and isinstance(each.op, ast.Mod)
-        ]
-        nodes = [x for x in nodes if not any(same(getattr(x, "right", None), each) for each in divisors)]
+        match self._nonzero():
+            case ast.BinOp(_, ast.Mod(), divisor):  # the test has divided by it already
+                nodes = [node for node in nodes if not same(getattr(node, "right", None), divisor)]
         operands = [each for node in nodes for each in _lookup_operands(self._site, node)]
         return next((each for each in operands if self._facts.is_tensor(each) and not is_selected(each)), None)
 
     def _statement(self, node: ast.stmt) -> bool:
         match node:
             case ast.Return(ast.expr() as value):
-                return RESULT in self._unassigned and self._gives(value, self._unassigned.pop(RESULT))
+                return RESULT in self._unassigned and self._stands_for(value, RESULT)
             case ast.Assign([ast.Name(name)], value) if name in self._unassigned and node in self._form.work:
-                other = self._unassigned.pop(name)
-                is_neutral = self._is_unchanged(other) and self._gives(value, other)
+                is_neutral = self._is_unchanged(self._unassigned[name]) and self._stands_for(value, name)
             case ast.Assign([ast.Subscript(_, index)], value) | ast.AugAssign(ast.Subscript(_, index), _, value):
                 is_neutral = self._is_pure(value) and any(map(self._selects_nothing, getattr(index, "elts", [index])))
             case ast.AugAssign(ast.Name(), ast.Add() | ast.Sub(), value):
@@ -131,6 +115,13 @@ class Neutral:
 
         return first_effect(code, self._facts.resolve, is_layer) is None
 
+    def _stands_for(self, value: ast.expr, name: str) -> bool:
+        """Tell whether the value can take the place of what the other branch gives."""
+        other = self._unassigned[name]
+        is_neutral = self._gives(value, other) and not self._is_copied_too_early(other)
+        del self._unassigned[name]
+        return is_neutral
+
     def _gives(self, value: ast.expr, base: ast.expr) -> bool:
         return self._keeps(value, base) and self._is_pure(value) and not self._is_copied_too_early(value)
 
@@ -140,12 +131,9 @@ class Neutral:
         if same(value, base):
             return True
         if isinstance(value, ast.Name):
-            if value.id in self._form.otherwise.keys() - self._unassigned.keys():
-                return same(self._form.otherwise[value.id], base)
-            held = self._locals.get(value.id) if value.id not in self._live else None
-            return held is not None and value.id not in read(held) and self._keeps(held, base)
+            return (held := self._held(value)) is not None and self._keeps(held, base)
         if isinstance(value, ast.BinOp):
-            return self._is_number(value) and self._rounds_up(value, base)
+            return self._rounds_up(value, base)
         if isinstance(value, ast.Subscript) and self._facts.is_tensor(value.value):
             return self._keeps(value.value, base) and self._takes_all(value)
         if call := site.operation(value, "contiguous"):
@@ -161,22 +149,6 @@ class Neutral:
             place = 1 if ast.unparse(call.func) in _BY_MASK else 2
             selection = argument(call, place, "mask", "index")
             return self._keeps(call.args[0], base) and selection is not None and self._selects_nothing(selection)
-        return False
-
-    def _is_number(self, node: ast.expr) -> bool:
-        return self._facts.always(node, lambda value: value.shape in (None, ())) and self._facts.is_integral(node)
-
-    def _rounds_up(self, value: ast.BinOp, size: ast.expr) -> bool:
-        """Tell whether it adds nothing to the size, or is `(size // k + 1) * k` under a test of `size % k`."""
-        if isinstance(value.op, ast.Add):
-            return same(value.left, size) and self._is_zero(value.right)
-        for zero in map(self._defined, self._zeros(self._test)):
-            if isinstance(zero, ast.BinOp) and isinstance(zero.op, ast.Mod) and same(zero.left, size):
-                n, k = self._site.atom(size), self._site.atom(zero.right)
-                forms = (f"({n} // {k} + 1) * {k}", f"{k} * ({n} // {k} + 1)")
-                if self._is_unchanged(zero) and any(same(value, ast.parse(form)) for form in forms):
-                    self.replace[value] = f"({n} + -{n} % {k})"
-                    return True
         return False
 
     def _has_no_entries(self, filler: ast.expr, axis: int | None) -> bool:
@@ -252,96 +224,6 @@ class Neutral:
             if isinstance(getattr(node, "ctx", ast.Load()), ast.Load):
                 self.replace[node] = masked if is_enclosed and not is_owner else f"({masked})"
         return True
-
-    def _is_zero(self, amount: ast.expr) -> bool:
-        if isinstance(amount, ast.Constant):
-            return amount.value == 0
-        if isinstance(amount, ast.Name) and amount.id in self._still_zero:
-            return True
-        if isinstance(amount, ast.Name) and amount.id in self._locals and amount.id not in self._live:
-            return self._is_zero(self._locals[amount.id])
-        match amount:
-            case ast.BinOp(whole, ast.Sub(), part) if self._is_number(amount) and self._is_unchanged(part):
-                if self._keeps(whole, part):
-                    return True
-        if not self._facts.is_a(amount, int):
-            return False
-        code, (larger, smaller) = self._site.code(amount), self._ordered()
-        if self._is_unchanged(amount):
-            for zero in self._zeros(self._test):
-                if same(amount, zero):
-                    return True
-                match amount, self._defined(zero):
-                    case ast.BinOp(whole, ast.Sub(), rest), ast.BinOp(_, ast.Mod(), divisor) if same(whole, divisor):
-                        if same(rest, zero) or same(rest, self._defined(zero)):
-                            self.replace[amount] = f"({code}) % {self._site.atom(whole)}"
-                            return True
-            gaps = [ast.BinOp(larger, ast.Sub(), smaller)] if larger and smaller else []
-            match self._test:
-                case ast.Compare(a, [ast.GtE()], [b]) | ast.Compare(b, [ast.LtE()], [a]):
-                    gaps.append(ast.BinOp(ast.BinOp(a, ast.Sub(), b), ast.Add(), ast.Constant(1)))
-            if any(same(amount, gap) for gap in gaps) or (same(amount, larger) and same(smaller, ast.Constant(0))):
-                self.replace[amount] = f"torch.sym_max({code}, 0)"
-                return True
-        return self._or(amount, "0")
-
-    def _or(self, number: ast.expr, otherwise: str) -> bool:
-        """Have the number take another value where the test is false."""
-        if not self._facts.is_a(number, int) or Predicates(self._site).of(self._test).is_tensor:
-            return False
-        # `sym_ite` takes no traced number beside a plain one.
-        code, taken = self._site.atom(number), f"torch.sym_ite({self._flag()}, 1, 0)"
-        self.replace[number] = (
-            f"{code} * {taken}" if otherwise == "0" else f"{otherwise} + ({code} - {otherwise}) * {taken}"
-        )
-        return True
-
-    def _flag(self) -> str:
-        self.flag = self.flag or self._site.fresh("taken")
-        return self.flag
-
-    def _is_unchanged(self, node: ast.expr) -> bool:
-        return self._locals.keys().isdisjoint(read(node))
-
-    def _ordered(self) -> tuple[ast.expr | None, ast.expr | None]:
-        """Return `a` and `b` if the test is `a > b`."""
-        match self._test:
-            case ast.Compare(a, [ast.Gt()], [b]) | ast.Compare(b, [ast.Lt()], [a]) if self._is_unchanged(self._test):
-                return a, b
-        return None, None
-
-    def _nonzero(self) -> ast.expr | None:
-        """Return the number that is 0 just where the test is false."""
-        return None if isinstance(self._test, ast.BoolOp) else next(self._zeros(self._test), None)
-
-    def _zeros(self, test: ast.expr, outcome: bool = False) -> Iterator[ast.expr]:
-        """Yield the numbers that are 0 where the test has this outcome."""
-        match test:
-            case ast.UnaryOp(ast.Not(), operand):
-                yield from self._zeros(operand, not outcome)
-            case ast.BoolOp(op, parts) if isinstance(op, ast.And) == outcome:
-                yield from (zero for part in parts for zero in self._zeros(part, outcome))
-            case ast.Compare(a, [op], [ast.Constant(0)]) if isinstance(op, ast.Eq if outcome else ast.NotEq):
-                yield a
-            case ast.Compare(a, [op], [ast.Constant(0)]) if isinstance(op, ast.LtE if outcome else ast.Gt):
-                yield from [a] * is_never_negative(self._site, a, self._defined)
-            case ast.Compare() | ast.BoolOp() | ast.UnaryOp():
-                pass
-            case _ if not outcome:
-                yield test
-
-    def _defined(self, node: ast.expr | None) -> ast.expr | None:
-        """Return the expression that a variable was last given, if nothing that it reads has changed since."""
-        if not isinstance(node, ast.Name):
-            return node
-        if node.id in self._locals:
-            return self._locals[node.id] if node.id not in self._live else None
-        resolver = Resolver(self._site, self._form.branch)
-        match resolver.definition(node, self._form.branch):
-            case ast.Assign([ast.Name()], value) as found:
-                later = (resolver.definition(ast.Name(name), self._form.branch) for name in read(value))
-                return value if all(each is None or each.lineno < found.lineno for each in later) else None
-        return None
 
 
 def _lookup_operands(site: Site, node: ast.AST) -> list[ast.expr]:

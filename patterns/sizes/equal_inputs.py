@@ -30,7 +30,8 @@ class EqualInputs(Pattern):
                 spare = -x.shape[0] % 4
                 blocks = F.pad(x, (0, 0, 0, spare)).view(-1, 4, 4).transpose(0, 1).flatten(1)
                 weights = F.pad(weights, (0, spare))
-                assert weights.shape[0] % 4 == 0
+                if weights.shape[0] % 4:
+                    weights = weights.tolist()
                 return blocks.softmax(0), x[:, 0] * weights[: x.shape[0]]
             """,
             "torch.randn(11, 4), torch.randn(11)",
@@ -53,7 +54,8 @@ class EqualInputs(Pattern):
             spare = _padding_to(4, x.shape[0])
             blocks = F.pad(x, (0, 0, 0, spare)).view(-1, 4, 4).transpose(0, 1).flatten(1)
             weights = F.pad(weights, (0, spare))
-            assert weights.shape[0] % 4 == 0
+            if weights.shape[0] % 4:
+                weights = weights.tolist()
             return blocks.softmax(0), x[:, 0] * weights[: x.shape[0]]
         """
 
