@@ -21,7 +21,9 @@ class LoopToWhile(Pattern):
     program. In eager mode the patch is a plain loop.
 
     Why it is right: the operator runs the same body under the same test, and carries every variable that is read later.
-    The program checks the size of each buffer. Python integers are carried as int64.
+    The program checks the size of each buffer. Python integers are carried as int64. A variable that starts as None, or
+    that the first iteration broadcasts, has its later form from the start. Where the code after the loop could tell,
+    the program checks that there is an iteration, and the report lists that as an assumption.
     """
 
     name = "loop-to-while"
@@ -106,7 +108,10 @@ class LoopToWhile(Pattern):
                 yield edit.insert_after(loop, ast.unparse(returns[0]))
                 continue
             header = ast.unparse(loop).splitlines()[0].rstrip(":")
-            yield LoopLowering(site, loop, items, resolver).edit(f"`{header}` becomes torch.while_loop")
+            summary, lowering = f"`{header}` becomes torch.while_loop", LoopLowering(site, loop, items, resolver)
+            yield lowering.edit(summary)
+            if lowering.may_skip_check:
+                yield LoopLowering(site, loop, items, resolver, checks=False).edit(summary)
 
 
 def _returned_list(site: Site, loop: ast.For | ast.While) -> str | None:

@@ -16,6 +16,7 @@ from autofix.patterns.branches.predicates import Predicate, Predicates, all_of, 
 from autofix.patterns.lists.collected import Collected, growths_of, plan, rewrite_readers, stacked_code, sure_joins
 from autofix.patterns.loops import runtime
 from autofix.patterns.loops.jumps import aftermath, stops_early, without_jumps
+from autofix.patterns.loops.no_iterations import fails_on, is_broadcast_anyway
 from autofix.patterns.loops.state import LoopState
 from autofix.patterns.loops.tables import needs_a_round, plan_table
 from autofix.patterns.ragged.representation import (
@@ -33,8 +34,8 @@ from autofix.patterns.regions.crossing import ANYTHING, needs_of_variables, shar
 from autofix.patterns.regions.legal import Legal
 from autofix.patterns.regions.scalars import move_scalars
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Decline
-from autofix.rewrite.site import Site
+from autofix.rewrite.pattern import EXPORTING, Decline, Kind
+from autofix.rewrite.site import Site, atom
 from autofix.rewrite.toolkit import OBSERVED, block, call_code, extent, lines
 
 Loop = ast.For | ast.While
@@ -78,7 +79,9 @@ def unpacked(names: list[str]) -> str:
 
 
 class LoopLowering:
-    def __init__(self, site: Site, loop: Loop, items: Items | None, resolver: Resolver) -> None:
+    def __init__(self, site: Site, loop: Loop, items: Items | None, resolver: Resolver, checks: bool = True) -> None:
+        """Without `checks`, a loop that needs an iteration gets a doubt in place of the check that it has one."""
+        self._checks, self.may_skip_check = checks, False
         self._site, self._loop, self._items, self._resolver = site, loop, items, resolver
         self._state = LoopState(site, loop)
         self._before: list[str] = []
@@ -113,12 +116,14 @@ class LoopLowering:
         step, results = site.fresh("step"), carried + [self._row] * bool(stacks)
         header, body = f"def {step}({', '.join([index, *carried, *fixed, *lists])})", self._body(done)
         functions = [block(header, item, body, f"return {unpacked(results)}") + "\n"]
+        count, needed = self._require_iteration(edit, count) if not stacks else (count, False)
         options = {"fixed": fixed and tuple_of(fixed), "count": count, "test": self._test(done, [*carried, *fixed])}
         options["written"] = str(len(state.written) or "")
         if state.starts_as_none and not stacks:
             if not count:
                 raise Decline(f"`{state.starts_as_none[0]}` starts as None in a loop that may not run")
-            self._before.append(f"{unpacked(carried)} = {step}({', '.join(['0', *carried, *fixed, *lists])})")
+            peeled = f"{unpacked(carried)} = {step}({', '.join(['0', *carried, *fixed, *lists])})"
+            self._before.append(block(f"if {EXPORTING} or {atom(count)} >= 1", peeled) if needed else peeled)
             options["start"] = "1"
         if lists:
             options |= self._list_options(index, count, item, tables)
@@ -148,6 +153,50 @@ class LoopLowering:
         call = call_code(f"{unpacked(targets)} = {runner}" if targets else runner, arguments, loop.col_offset)
         code = lines(*functions, *self._before, call, aftermath(site, loop, done))
         return self._resolver.finish(edit.replace_statements(loop, loop, code))
+
+    def _require_iteration(self, edit: Edit, count: str) -> tuple[str, bool]:
+        """Check that the loop runs, if the program would otherwise differ. Return the count, and whether it does."""
+        site, loop, items = self._site, self._loop, self._items
+        is_endless = isinstance(loop, ast.While) and isinstance(loop.test, ast.Constant)
+        if is_endless or (count.isdigit() and int(count)) or not (name := self._shaped_by_first_iteration()):
+            return count, False
+        if isinstance(loop, ast.While):
+            test = Predicates(site).of(loop.test)
+            check = f"{atom(test.code)}.long().item() > 0" if test.is_tensor else test.code
+            follows_data = test.is_tensor or site.facts.follows_data(loop.test)
+        else:
+            is_range = isinstance(getattr(items, "inner", items), Range)
+            follows_data = site.facts.follows_data(loop.iter) if is_range else self._resolver.has_unbacked_source()
+            follows_data |= ".item()" in count or (site.obstacle.kind is Kind.DATA and not stops_early(loop))
+            if not follows_data and items and is_plain_count(site, items):
+                return count, False  # the size of an input, and 0 is tried for each of those
+            if not count.isidentifier():
+                self._before.append(f"{(variable := site.fresh('count'))} = {count}")
+                count = variable
+            check = f"{count} >= 1"
+        if not self._checks:
+            edit.doubts.append(f"if the loop has no iterations, `{name}` still gets the shape that one would give it")
+            return count, False
+        self.may_skip_check = not self._state.starts_as_none
+        self._before.append(block(f"if {EXPORTING}", f"torch._check({check})"))
+        if follows_data:  # on sizes the check is a guard, which may turn no valid input away
+            edit.assumptions.append(f"the loop that sets `{name}` runs at least once; the program raises otherwise")
+        return count, True
+
+    def _shaped_by_first_iteration(self) -> str | None:
+        """Return a variable that would be wrong after no iterations, unless the original then raises."""
+        site, loop, state = self._site, self._loop, self._state
+        changed = [name for name in state.carried if name in state.reshaped and name not in state.unbound]
+        initial = state.variables.values
+        # A variable that starts as None need not be seen to change, since few runs may have a second iteration.
+        changed += [name for name in state.carried if any(value is None for value in initial.get(name, []))]
+        if any(fails_on(site, loop, name, initial.get(name, [])) for name in changed):
+            return None
+        if any(sure_joins(site, name, loop, torch.stack, pad_sequence, *CATS) for name in state.grown):
+            return None
+        return next(
+            iter([*state.starts_as_none, *(x for x in changed if not is_broadcast_anyway(site, loop, x))]), None
+        )
 
     def _is_updated_later(self) -> bool:
         """Tell whether code after the loop writes to a carried tensor in place."""

@@ -58,6 +58,8 @@ class LoopState:
             for name in self.carried
             if name in reads_first and any(value is None for value in self.variables.values.get(name, []))
         ]
+        self.reshaped: set[str] = set()
+        """After `changes`: the variables whose first iteration changes more than the type of a single number."""
         self._local = {*targets, *bound(loop.body), *self.carried, *self.grown}
 
     def fixed(self, code: list[ast.AST], skipping: set[str]) -> list[str]:
@@ -84,12 +86,15 @@ class LoopState:
                 for name in self.carried:
                     a, b = first.get(name), second.get(name)
                     needs_settling |= _form(a) != _form(b)
+                    if _form(a) != _form(b) and not (_is_scalar(a) and _is_scalar(b)):
+                        self.reshaped.add(name)
                     if isinstance(a, int | float) and isinstance(b, torch.Tensor) and not _holds(b.dtype, a):
                         raise Decline(f"`{name}` starts as {a}, which its later dtype cannot hold")
                     if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor) and a.dim() == b.dim():
                         for axis, (old, new) in enumerate(zip(a.shape, b.shape)):
                             is_broadcast = index == 0 and old == 1 != new
                             needs_settling |= is_broadcast
+                            self.reshaped.update([name] * is_broadcast)
                             steps.setdefault((name, axis), set()).update([] if is_broadcast else [new - old])
         resized: dict[str, tuple[int, int]] = {}
         for (name, axis), differences in steps.items():
@@ -135,6 +140,10 @@ def _holds(dtype: torch.dtype, number: float) -> bool:
         return not math.isfinite(number) or abs(number) <= torch.finfo(dtype).max
     low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
     return low <= number <= high and number == int(number)
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.dim() == 0)
 
 
 def _form(value: Any) -> Any:
