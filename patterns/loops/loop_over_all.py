@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 import torch
 
+from autofix.analysis.effects import effects_of
+from autofix.analysis.liveness import Liveness
 from autofix.analysis.names import bound, loads, own_nodes
 from autofix.patterns.ragged.representation import Rows
 from autofix.patterns.ragged.resolver import Resolver
@@ -22,8 +24,9 @@ class LoopOverAll(Pattern):
 
     A loop operator cannot pick a submodule by a traced index, but a loop over all of them unrolls.
 
-    Why it is right: `unique` and `nonzero` give each index once, in rising order. Unless they also show that it is a
-    place in the table, the program checks that, and the report lists it as an assumption.
+    Why it is right: `unique` and `nonzero` give each index once, in rising order. A lookup at the index, give or
+    take a constant, makes the original raise past the end of the table. Unless that shows that no index is left out,
+    the program checks it, and the report lists it as an assumption.
     """
 
     name = "loop-over-all"
@@ -77,12 +80,12 @@ class LoopOverAll(Pattern):
             items = resolver.resolve(loop.iter)
             if not isinstance(items, Rows) or not (resolver.touches_blocker() or site.node is loop):
                 continue
-            if table := _indexed_table(site, loop):
-                yield _over_all(site, loop, items, resolver, table, _are_places(site, loop, table))
+            if lookup := _table_lookup(site, loop):
+                yield _over_all(site, loop, items, resolver, lookup)
 
 
-def _indexed_table(site: Site, loop: ast.For) -> ast.expr | None:
-    """A container of modules, or a stack of their weights, that the body indexes with the loop's variable."""
+def _table_lookup(site: Site, loop: ast.For) -> ast.Subscript | None:
+    """Return where the body indexes a container of modules, or a stack of their weights, with the loop's variable."""
     name = ast.unparse(loop.target)
     for node in own_nodes(loop.body):
         if (
@@ -92,8 +95,45 @@ def _indexed_table(site: Site, loop: ast.For) -> ast.expr | None:
         ):
             is_table = site.facts.is_a(node.value, torch.nn.Module | torch.nn.Parameter)
             if is_table or (site.facts.is_a(node.value, list | tuple) and site.facts.is_a(node, torch.nn.Module)):
-                return node.value
+                return node
     return None
+
+
+def _offset(site: Site, node: ast.expr, name: str) -> int | None:
+    """Return `k` if the expression is the loop's variable plus `k`."""
+    match node:
+        case ast.Name():
+            return 0 if node.id == name else None
+        case ast.Call(ast.Attribute(inner, "item" | "squeeze"), []) | ast.Subscript(inner, ast.Constant(0)):
+            return _offset(site, inner, name)
+        case ast.Call(_, [inner]) if site.calls(node, int):
+            return _offset(site, inner, name)
+        case ast.BinOp(inner, ast.Add() | ast.Sub() as op, ast.Constant(int(step))):
+            offset = _offset(site, inner, name)
+            return None if offset is None else offset + (step if isinstance(op, ast.Add) else -step)
+    return None
+
+
+def _place_offset(site: Site, loop: ast.For, lookup: ast.Subscript) -> int | None:
+    """Return `k` if the lookup takes the place `variable + k`, and so raises past the end of the table."""
+    name, key = ast.unparse(loop.target), lookup.slice
+    for each in (each for each in own_nodes(loop.body) if isinstance(each, ast.Name) and each.id == name):
+        holder = site.parents[each]
+        if isinstance(each.ctx, ast.Store) and not (
+            type(holder) is ast.Assign and _offset(site, holder.value, name) == 0
+        ):
+            return None
+    if not site.facts.is_a(lookup.value, torch.nn.ModuleDict):
+        return _offset(site, key.elts[0] if isinstance(key, ast.Tuple) else key, name)
+    match key:
+        case ast.JoinedStr([ast.Constant(str(prefix)), ast.FormattedValue(number, -1, None)]):
+            pass
+        case ast.JoinedStr([ast.FormattedValue(number, -1, None)]) | ast.Call(ast.Name("str"), [number]):
+            prefix = ""
+        case _:
+            return None
+    keys = site.run(f"keys = set({site.code(lookup.value)})", site.scopes(loop)[0])["keys"]
+    return _offset(site, number, name) if keys == {f"{prefix}{place}" for place in range(len(keys))} else None
 
 
 def _uses(node: ast.expr, name: str) -> bool:
@@ -123,8 +163,8 @@ def _origin(site: Site, node: ast.expr) -> ast.expr:
     return node
 
 
-def _are_places(site: Site, loop: ast.For, table: ast.expr) -> bool:
-    """Tell whether each index is a place in the table, or makes the original raise. Decline unless they rise."""
+def _are_places(site: Site, loop: ast.For, lookup: ast.Subscript) -> bool:
+    """Tell whether no index is negative, and each reaches the lookup or does nothing. Decline unless they rise."""
     source = _origin(site, loop.iter)
     found, unique = site.operation(source, "nonzero", "where", "argwhere"), site.operation(source, "unique")
     if found and len(found.args) == 1 and site.facts.rank(found.args[0]) == 1:
@@ -135,13 +175,23 @@ def _are_places(site: Site, loop: ast.For, table: ast.expr) -> bool:
         is_counted &= not site.facts.is_integral(getattr(site.operation(ranked, *_RANKING), "args", [loop])[0])
     else:
         raise Decline("the indices do not come from `unique` or `nonzero`, which give each once and in rising order")
-    lookup = site.statement_of(table)
-    before = loop.body[: loop.body.index(lookup)] if lookup in loop.body else [loop]
-    skips = (each for each in before if not isinstance(each, ast.Assign))
-    return is_counted and all(isinstance(each, ast.If) and ast.unparse(each.body[0]) == "continue" for each in skips)
+    statement = site.statement_of(lookup)
+    if not is_counted or statement not in loop.body or not site.runs_once(lookup):
+        return False
+    before = loop.body[: loop.body.index(statement)]
+    skips = [each for each in before if not isinstance(each, ast.Assign)]
+    if not all(isinstance(each, ast.If) and isinstance(each.body[0], ast.Continue) for each in skips):
+        return False
+    # What an iteration does before it is skipped must not outlast it.
+    skipped = before[: before.index(skips[-1]) + 1] if skips else []
+    liveness, effects = Liveness(site.function), effects_of(skipped, site.facts, set())
+    kept = liveness.after[loop] | liveness.before[loop.body[0]] - set(bound(loop.target))
+    return not (effects.other or effects.grown or kept & set(bound(skipped)))
 
 
-def _over_all(site: Site, loop: ast.For, items: Rows, resolver: Resolver, table: ast.expr, are_places: bool) -> Edit:
+def _over_all(site: Site, loop: ast.For, items: Rows, resolver: Resolver, lookup: ast.Subscript) -> Edit:
+    table, offset = lookup.value, _place_offset(site, loop, lookup)
+    are_places = _are_places(site, loop, lookup) and offset is not None
     name, chosen = ast.unparse(loop.target), site.fresh("chosen")
     replace: dict[ast.AST, str] = {}
     for use in loads(loop.body):
@@ -165,8 +215,10 @@ def _over_all(site: Site, loop: ast.For, items: Rows, resolver: Resolver, table:
     body = [statement for statement in loop.body if replace.get(statement) != ""]
     guarded = block(f"if ({chosen} == {name}).any()", site.block(body, replace))
     edit, count = site.edit(f"the loop visits all of `{ast.unparse(table)}`"), f"len({site.code(table)})"
+    count += f" {'-' if offset > 0 else '+'} {abs(offset)}" if offset else ""
     check = "" if are_places else f"torch._check((({chosen} >= 0) & ({chosen} < {count})).all().long().item() > 0)"
     if check:
-        edit.assumptions.append(f"`{name}` is a place in `{ast.unparse(table)}`; the program raises otherwise")
+        shift = f" once {offset} is added" if offset else ""
+        edit.assumptions.append(f"`{name}` is a place in `{ast.unparse(table)}`{shift}; the program raises otherwise")
     code = lines(f"{chosen} = {items.tensor}", check, block(f"for {name} in range({count})", guarded))
     return resolver.finish(edit.replace_statements(loop, loop, code))
