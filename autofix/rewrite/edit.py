@@ -42,12 +42,19 @@ class Edit:
     """What the target has in place of `torch.compiler.is_exporting()`."""
     sides: dict[ast.AST, str] = field(default_factory=dict)
     """For a watched test, the name of the function that its true branch became."""
+    checked_by: Mapping[str, str] = field(default_factory=dict)
+    """Facts that become assumptions once the new code calls the helper that checks them, each with that helper."""
     _splices: list[tuple[int, int, str]] = field(default_factory=list)
+
+    def _add(self, splice: tuple[int, int, str]) -> None:
+        self._splices.append(splice)
+        checked = (fact for fact, helper in self.checked_by.items() if f"{helper}(" in splice[2])
+        self.assumptions += [fact for fact in checked if fact not in self.assumptions]
 
     def replace(self, node: ast.expr, code: str) -> Edit:
         indent = self.source.newline + self.source.indent_of(node.lineno)
         text = code if '"""' in code or "'''" in code else indent.join(code.splitlines())
-        self._splices.append((*self.source.span(node), text))
+        self._add((*self.source.span(node), text))
         return self
 
     def replace_all(self, new: Mapping[ast.AST, str]) -> Edit:
@@ -65,11 +72,11 @@ class Edit:
         return self.insert_text(self.source.span(node)[1], code)
 
     def insert_text(self, index: int, code: str) -> Edit:
-        self._splices.append((index, index, code))
+        self._add((index, index, code))
         return self
 
     def replace_statements(self, first: ast.stmt, last: ast.stmt, code: str) -> Edit:
-        self._splices.append(layout.statement_replacement(self.source, first, last, code))
+        self._add(layout.statement_replacement(self.source, first, last, code))
         return self
 
     def remove(self, statement: ast.stmt) -> Edit:
@@ -77,9 +84,7 @@ class Edit:
 
     def remove_line(self, node: ast.expr) -> Edit:
         """Remove the lines of an expression that stands alone on them, as a decorator does."""
-        self._splices.append(
-            (self.source.offset(node.lineno, 0), self.source.offset((node.end_lineno or 0) + 1, 0), "")
-        )
+        self._add((self.source.offset(node.lineno, 0), self.source.offset((node.end_lineno or 0) + 1, 0), ""))
         return self
 
     def insert_before(self, statement: ast.stmt, code: str) -> Edit:
@@ -89,7 +94,7 @@ class Edit:
                 raise SyntaxError("the statement shares its line with another")
             text = layout.restyle(code, indent, layout.indent_step(self.source), self.source.newline)
             line_start = self.source.offset(statement.lineno, 0) - self._comment_length(statement)
-            self._splices.append((line_start, line_start, text + self.source.newline))
+            self._add((line_start, line_start, text + self.source.newline))
         return self
 
     def _is_elif(self, statement: ast.stmt) -> bool:
@@ -105,7 +110,7 @@ class Edit:
     def insert_after(self, statement: ast.stmt, code: str) -> Edit:
         end, indent = layout.statement_span(self.source, statement)[1], self.source.indent_of(statement.lineno)
         text = layout.restyle(code, indent, layout.indent_step(self.source), self.source.newline)
-        self._splices.append((end, end, self.source.newline + text))
+        self._add((end, end, self.source.newline + text))
         return self
 
     def _rescued_comments(self) -> Iterator[tuple[int, int, str]]:

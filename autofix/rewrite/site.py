@@ -56,6 +56,7 @@ class Site:
         }
         self._taken = {word for word in re.findall(r"(?<![\w.])\w+", self.source.function_text(self.outer_key))}
         self._helpers: dict[str, str] = {}
+        self._assumed: dict[str, str] = {}
         self._needs: set[str] = set()
         self._inherited_needs: set[str] = set()
         self._given: set[str] = set()
@@ -249,10 +250,11 @@ class Site:
         self._given.clear()
         self._needs = set(self._inherited_needs)
 
-    def helper(self, function: Callable[..., Any], *needs: str) -> str:
+    def helper(self, function: Callable[..., Any], *needs: str, assumes: str = "") -> str:
         """Copy a plain torch function, and those that it calls, into the user's file. Return its name there.
 
         Code under `if NEEDS.feature` is copied only if some fix in the file names that feature in `needs`.
+        `assumes` is a fact that the function checks. Each edit whose code calls it lists that as an assumption.
         """
         assert isinstance(function, FunctionType)
         self._needs.update(needs)
@@ -271,10 +273,13 @@ class Site:
         self._inherited_needs.update(features or ())
         self._needs.update(features or ())
         self._helpers[candidate] = template
+        if assumes:
+            self._assumed[f"{assumes}; the program raises otherwise"] = candidate
         return candidate
 
     def edit(self, summary: str) -> Edit:
-        return Edit(self.source, summary, self._helpers, self._needs, tracing_test=self.suite.target.tracing_test)
+        test = self.suite.target.tracing_test
+        return Edit(self.source, summary, self._helpers, self._needs, tracing_test=test, checked_by=self._assumed)
 
 
 def atom(code: str) -> str:

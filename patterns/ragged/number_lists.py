@@ -60,6 +60,8 @@ def rewrite_use(site: Site, edit: Edit, use: ast.expr, tensor: str, shared: bool
         if site.calls(parent, len, sum, max, min) and len(parent.args) == 1 and not parent.keywords:
             name, ending = site.resolve(parent.func).__name__, "" if facts.is_tensor(parent) else ".item()"
             owner += ".double()" * (name == "sum" and facts.is_a(parent, float))  # as Python adds
+            if name in ("max", "min") and not facts.is_integral(parent):
+                owner = f"{site.helper(runtime._nan_as_first)}({tensor})"
             edit.replace(parent, f"{owner}.shape[0]" if name == "len" else f"{owner}.{name}(){ending}")
             return
         if site.calls(parent, any, all):

@@ -22,8 +22,8 @@ class OnePiece(Pattern):
 
     The list may travel through return values, attributes and dicts. Eager mode keeps the pieces.
 
-    Why it is right: `torch.cat` of the pieces is the whole. Under export the list is an object that allows no other
-    use, so any other raises.
+    Why it is right: `torch.cat` of the pieces is a copy of the whole. Under export the list is an object that allows
+    no other use, so any other raises.
     """
 
     name = "one-piece"

@@ -33,6 +33,18 @@ def _places(counts):
     return rows, torch.arange(rows.shape[0], device=counts.device) - (counts.cumsum(0) - counts)[rows]
 
 
+def _nan_as_first(numbers):
+    """Put the first number in place of each NaN. Python's `max` and `min` pass over a NaN unless it comes first."""
+    return torch.where(numbers.isnan(), numbers.index_select(0, numbers.new_zeros(1, dtype=torch.long)), numbers)
+
+
+def _whole_power(base, exponent, factor=1):
+    """`factor * base**exponent` for tensors of Python's integers, with a check that each result is an int64."""
+    size = abs(factor) * (torch.ones((), dtype=torch.float64) * base).abs() ** exponent
+    torch._check(((size < 2.0**63) & (exponent >= 0)).all().long().item() > 0)
+    return factor * base**exponent
+
+
 def _chunk_lengths(lengths, size):
     """Return the lengths of the chunks that `split(size)` makes of each segment in turn."""
     counts = ((lengths + size - 1) // size).clamp(min=1)
@@ -162,7 +174,7 @@ def _only_joined(whole, dim, kind):
         def __torch_function__(cls, function, types, args=(), kwargs=None):
             axis = [*args[1:], *(kwargs or {}).values(), 0][0]
             is_joined = function in (torch.cat, torch.concat, torch.concatenate) and axis % whole.dim() == dim
-            return whole if is_joined and args[0] is pieces else NotImplemented
+            return whole.clone() if is_joined and args[0] is pieces and "out" not in (kwargs or {}) else NotImplemented
 
     pieces = type("Pieces", (kind,), dict.fromkeys(["__iter__", "__getitem__", "__len__"]))([Piece()])
     return pieces

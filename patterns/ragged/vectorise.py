@@ -12,6 +12,7 @@ import torch
 
 from autofix.analysis.names import bound, loads, read
 from autofix.analysis.purity import definition
+from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.representation import Chunks, Counting, Items, Mapped, Packed, Range, Rows, bindings
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site, atom
@@ -271,6 +272,8 @@ class Vectoriser:
                 return vector
             case ast.BinOp(left, ast.Mod(), right) if self._is_modular(left, right):
                 return self._modulo(left, atom(self.code(right)))
+            case ast.BinOp(left, ast.Pow() | ast.LShift(), right) if self._may_outgrow(left, right):
+                return self._power(node)
             case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
                 a, b = map(atom, self._promoted(left, right, divides=isinstance(op, ast.Div)))
                 if isinstance(op, ast.FloorDiv | ast.Mod) and float not in self._kinds(left) | self._kinds(right):
@@ -293,6 +296,37 @@ class Vectoriser:
             case ast.Call():
                 return self._call(node)
         raise Decline(f"`{ast.unparse(node)}` is not arithmetic on one number in each iteration")
+
+    def _may_outgrow(self, base: ast.expr, exponent: ast.expr) -> bool:
+        """Tell whether this power or shift of Python's integers may leave int64 for small operands."""
+        is_square = isinstance(exponent, ast.Constant) and exponent.value in (0, 1, 2)
+        return not is_square and not (self._kinds(base) | self._kinds(exponent)) & {float, torch.Tensor}
+
+    def _power(self, node: ast.BinOp) -> str:
+        site, is_shift = self._site, isinstance(node.op, ast.LShift)
+        left, exponent = self.code(node.left), self.code(node.right)
+        if most := self._most_useful_exponent(node):
+            exponent = f"{atom(exponent)}.clamp(max={most})"
+        if self._guard:
+            exponent = f"torch.where({self._guard}, {exponent}, 0)"
+        if most and is_shift:  # Python raises on a negative shift
+            return f"{atom(left)} << {atom(exponent)}"
+        needed = "has no negative exponent" if most else "is a whole number within int64"
+        helper = site.helper(runtime._whole_power, assumes=f"`{ast.unparse(node)}` {needed}")
+        return f"{helper}(2, {exponent}, {left})" if is_shift else f"{helper}({left}, {exponent})"
+
+    def _most_useful_exponent(self, node: ast.BinOp) -> int | None:
+        """For `min(2**count, cap)`, return the largest exponent that int64 holds. Larger ones give the cap too."""
+        site, start = self._site, getattr(node.left, "value", None)
+        base, factor = (2, start) if isinstance(node.op, ast.LShift) else (start, 1)
+        call = site.parents.get(node)
+        if type(start) is not int or base < 2 or factor < 1 or call is None or not site.calls(call, min):
+            return None
+        if call.keywords or not self.is_vector(node.right) or self._is_uniform(node.right):
+            return None
+        most = max((each for each in range(63) if factor * base**each < 2**63), default=0)
+        caps = (self._facts.constant(each) for each in call.args if self._facts.is_static(each))
+        return most if any(isinstance(cap, int | float) and cap <= factor * base**most for cap in caps) else None
 
     def _is_modular(self, value: ast.expr, divisor: ast.expr) -> bool:
         """Tell whether this is a product of Python integers, and the product of two remainders fits in int64."""
