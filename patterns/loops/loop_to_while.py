@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from autofix.analysis.liveness import jumps
 from autofix.patterns.lists.collected import growths_of
 from autofix.patterns.loops.lowering import LoopLowering, blocked_loops
+from autofix.patterns.loops.no_iterations import with_early_return
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
@@ -23,7 +24,8 @@ class LoopToWhile(Pattern):
     Why it is right: the operator runs the same body under the same test, and carries every variable that is read later.
     The program checks the size of each buffer. Python integers are carried as int64. A variable that starts as None, or
     that the first iteration broadcasts, has its later form from the start. Where the code after the loop could tell,
-    the program checks that there is an iteration, and the report lists that as an assumption.
+    a count of 0 gets a branch of its own. Failing that, the program checks that there is an iteration, and the report
+    lists that as an assumption.
     """
 
     name = "loop-to-while"
@@ -109,7 +111,10 @@ class LoopToWhile(Pattern):
                 continue
             header = ast.unparse(loop).splitlines()[0].rstrip(":")
             summary, lowering = f"`{header}` becomes torch.while_loop", LoopLowering(site, loop, items, resolver)
-            yield lowering.edit(summary)
+            edit = lowering.edit(summary)
+            if lowering.assumes_iteration and (exact := with_early_return(site, loop)):
+                yield exact
+            yield edit
             if lowering.may_skip_check:
                 yield LoopLowering(site, loop, items, resolver, checks=False).edit(summary)
 

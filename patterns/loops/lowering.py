@@ -16,7 +16,7 @@ from autofix.patterns.branches.predicates import Predicate, Predicates, all_of, 
 from autofix.patterns.lists.collected import Collected, growths_of, plan, rewrite_readers, stacked_code, sure_joins
 from autofix.patterns.loops import runtime
 from autofix.patterns.loops.jumps import aftermath, stops_early, without_jumps
-from autofix.patterns.loops.no_iterations import fails_on, is_broadcast_anyway
+from autofix.patterns.loops.no_iterations import always_runs, fails_on, is_broadcast_anyway
 from autofix.patterns.loops.state import LoopState
 from autofix.patterns.loops.tables import needs_a_round, plan_table
 from autofix.patterns.ragged.representation import (
@@ -81,7 +81,7 @@ def unpacked(names: list[str]) -> str:
 class LoopLowering:
     def __init__(self, site: Site, loop: Loop, items: Items | None, resolver: Resolver, checks: bool = True) -> None:
         """Without `checks`, a loop that needs an iteration gets a doubt in place of the check that it has one."""
-        self._checks, self.may_skip_check = checks, False
+        self._checks, self.may_skip_check, self.assumes_iteration = checks, False, False
         self._site, self._loop, self._items, self._resolver = site, loop, items, resolver
         self._state = LoopState(site, loop)
         self._before: list[str] = []
@@ -157,8 +157,11 @@ class LoopLowering:
     def _require_iteration(self, edit: Edit, count: str) -> tuple[str, bool]:
         """Check that the loop runs, if the program would otherwise differ. Return the count, and whether it does."""
         site, loop, items = self._site, self._loop, self._items
-        is_endless = isinstance(loop, ast.While) and isinstance(loop.test, ast.Constant)
-        if is_endless or (count.isdigit() and int(count)) or not (name := self._shaped_by_first_iteration()):
+        if (
+            always_runs(site, loop)
+            or (count.isdigit() and int(count))
+            or not (name := self._shaped_by_first_iteration())
+        ):
             return count, False
         if isinstance(loop, ast.While):
             test = Predicates(site).of(loop.test)
@@ -177,7 +180,7 @@ class LoopLowering:
         if not self._checks:
             edit.doubts.append(f"if the loop has no iterations, `{name}` still gets the shape that one would give it")
             return count, False
-        self.may_skip_check = not self._state.starts_as_none
+        self.may_skip_check, self.assumes_iteration = not self._state.starts_as_none, follows_data
         self._before.append(block(f"if {EXPORTING}", f"torch._check({check})"))
         if follows_data:  # on sizes the check is a guard, which may turn no valid input away
             edit.assumptions.append(f"the loop that sets `{name}` runs at least once; the program raises otherwise")

@@ -1,4 +1,4 @@
-"""Whether the code after a loop could tell a variable's initial value from the form that an iteration gives it."""
+"""A loop that has no iterations, whose variables keep their initial form and not the one that the operator carries."""
 
 from __future__ import annotations
 
@@ -9,10 +9,46 @@ import torch
 
 from autofix.analysis.liveness import JUMPS, Liveness, jumps
 from autofix.analysis.names import bound, loads, read
+from autofix.rewrite.edit import Edit
 from autofix.rewrite.site import Site
-from autofix.rewrite.toolkit import extent
+from autofix.rewrite.toolkit import block, extent, lines, probed_module, tree_leaves
 
+MOST_COPIED_LINES = 8
 _ELEMENTWISE = (ast.Add, ast.Sub, ast.Mult, ast.Div)
+
+
+def with_early_return(site: Site, loop: ast.stmt) -> Edit | None:
+    """Give a count of 0 its own copy of the few lines after the loop, if they return tensors of the usual shapes."""
+    body, suite = site.function.body, site.suite
+    if not isinstance(loop, ast.For) or loop not in body or loop.orelse or not isinstance(body[-1], ast.Return):
+        return None
+    rest, items = body[body.index(loop) + 1 :], loop.iter
+    if not site.calls(items, range) or len(items.args) != 1 or len(site.block(rest).splitlines()) > MOST_COPIED_LINES:
+        return None
+    skipping = probed_module(suite, site.patches, {site.outer_key: [items]}, lambda *_: ())
+    outcomes = suite.reference.runner(skipping)(suite.cases[0].sample), suite.expected(suite.cases[0])
+    first, second = ([getattr(x, "shape", type(x)) for x in tree_leaves(each.result)] for each in outcomes)
+    if outcomes[0].error is not None or first != second:
+        return None
+    site.forget_names()
+    count, given = site.fresh("count"), items.args[0]
+    code = lines(
+        f"{count} = {site.atom(given)}.item()" if site.facts.is_tensor(given) else f"{count} = {site.code(given)}",
+        block(f"if {count} < 1", site.block(rest)),
+        site.block([loop], {given: f"torch.sym_max({count}, 1)"}),
+    )
+    return site.edit("a loop with no iterations returns early").replace_statements(loop, loop, code)
+
+
+def always_runs(site: Site, loop: ast.stmt) -> bool:
+    """Tell whether the loop's header shows that it has an iteration."""
+    match loop:
+        case ast.While(ast.Constant(test)):
+            return bool(test)
+        case ast.For(_, ast.Call(_, [ast.Call(_, operands) as count]) as items) if site.calls(items, range):
+            is_bounded = any(isinstance(each, ast.Constant) and each.value == 1 for each in operands)
+            return is_bounded and site.calls(count, max, torch.sym_max)
+    return False
 
 
 def fails_on(site: Site, loop: ast.stmt, name: str, initial: list[Any]) -> bool:

@@ -317,10 +317,12 @@ class Vectoriser:
 
     def _most_useful_exponent(self, node: ast.BinOp) -> int | None:
         """For `min(2**count, cap)`, return the largest exponent that int64 holds. Larger ones give the cap too."""
-        site, start = self._site, getattr(node.left, "value", None)
+        site, start = self._site, node.left.value if isinstance(node.left, ast.Constant) else None
+        if not isinstance(start, int):
+            return None
         base, factor = (2, start) if isinstance(node.op, ast.LShift) else (start, 1)
         call = site.parents.get(node)
-        if type(start) is not int or base < 2 or factor < 1 or call is None or not site.calls(call, min):
+        if base < 2 or factor < 1 or call is None or not site.calls(call, min):
             return None
         if call.keywords or not self.is_vector(node.right) or self._is_uniform(node.right):
             return None
