@@ -1,21 +1,24 @@
 from __future__ import annotations
 
 import ast
+import inspect
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
 from autofix.analysis.liveness import jumps
-from autofix.analysis.names import own_nodes
+from autofix.analysis.names import own_nodes, parameters
 from autofix.patterns.branches.lowering import blocked_branch
 from autofix.patterns.loops.jumps import without_jumps
 from autofix.patterns.loops.lowering import blocked_loops
+from autofix.patterns.ragged.inline_call import inlined_call
 from autofix.patterns.state import runtime
+from autofix.patterns.state.readers import Callee, Reach, mentions
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
-from autofix.rewrite.toolkit import block, lines
+from autofix.rewrite.toolkit import block, function_of, lines
 
 Place = tuple[str, str]
 """The code of a module, and of the attribute's name."""
@@ -26,8 +29,8 @@ class AttributesToLocals(Pattern):
 
     Other patterns can then lower it. Eager mode keeps its cache or state, and the exported program keeps neither.
 
-    Why it is right: within one call the variables hold what the attributes would. An attribute that changes a later
-    result is refused as state.
+    Why it is right: within one call the variables hold what the attributes would. A method that uses one of them
+    after the block has set it is inlined first. An attribute that changes a later result is refused as state.
     """
 
     name = "attributes-to-locals"
@@ -103,6 +106,13 @@ class AttributesToLocals(Pattern):
         stores = {node: place for node, place in stores.items() if not _is_skipped(site, node)}
         if not stores:
             return
+        if found := _other_user(site, region, stores):
+            user, place = found
+            call = site.parents[user]
+            if isinstance(call, ast.Call) and call.func is user and (callee := _method(site, call)):
+                yield inlined_call(site, call, callee)
+                return
+            raise Decline(f"`{ast.unparse(user)}` may use `{_read(place)}` after the block has set it")
         names = {place: site.fresh(re.sub(r"\W+|^f(?=['\"])", "_", place[1]).strip("_")) for place in stores.values()}
         returns_value = any(getattr(each, "value", None) for each in jumps(region, ast.Return))
         if returns and (returns_value or not _ends_function(site, branch)):
@@ -129,6 +139,51 @@ class AttributesToLocals(Pattern):
             *(f"{store}({place[0]}, {place[1]}, {names[place]})" for place in existing),
         )
         yield _edit(site, names).replace_statements(region[0], region[-1], code)
+
+
+def _other_user(site: Site, region: Sequence[ast.stmt], stores: dict[ast.AST, Place]) -> tuple[ast.expr, Place] | None:
+    """Return code that runs in the region after a store, and may use the attribute where no variable can stand in."""
+    local = {each.name: each for each in site.everywhere(ast.FunctionDef) if each is not site.function}
+    for store, place in stores.items():
+        name, reach = place[1].strip("'"), Reach(site)
+        owners = (each for each in site.everywhere(ast.Name) if each.id == place[0])
+        kinds = {value.type for each in owners for value in site.facts.values(each)}
+        later = [node for each in _after(site, store, region) for node in ast.walk(each) if isinstance(node, ast.expr)]
+        for node in later:
+            if site.calls(node, getattr, hasattr) and tuple(map(ast.unparse, node.args[:2])) == place:
+                return node, place
+            nested = [local[node.id]] if isinstance(node, ast.Name) and node.id in local else []
+            callees = [*reach.of_node(node, site.globals, isinstance(site.parents[node], ast.Attribute))]
+            callees += [*(Callee(each, None) for each in nested), *reach.of(nested, site.globals)]
+            if any(_uses(each, name, kinds) for each in callees):
+                return node, place
+    return None
+
+
+def _method(site: Site, call: ast.Call) -> ast.FunctionDef | None:
+    """Return the called function of this file, also on a line that did not run."""
+    function = site.facts.resolve(call.func)
+    key = function_of(function.__code__) if inspect.isroutine(function) and hasattr(function, "__code__") else None
+    return site.source.functions.get(key) if key and key != site.frame.function else None
+
+
+def _after(site: Site, store: ast.AST, region: Sequence[ast.stmt]) -> Iterator[ast.AST]:
+    """Yield the parts of the region that may run after the store."""
+    for statement in (each for each in site.ancestors(store) if isinstance(each, ast.stmt)):
+        if isinstance(statement, ast.For | ast.While | ast.Try):
+            yield statement
+        siblings = list(region) if statement in region else site.siblings(statement)
+        yield from siblings[siblings.index(statement) + 1 :]
+        if statement in region:
+            return
+
+
+def _uses(callee: Callee, name: str, kinds: set[type]) -> bool:
+    """Tell whether the function may use this attribute of an object of these classes."""
+    owner = callee.owner
+    is_foreign = owner and kinds and not any(issubclass(kind, owner) for kind in kinds)
+    own = {f"{first}.{name}" for first in parameters(callee.node)[:1] if is_foreign}
+    return any(ast.unparse(node) not in own for node in mentions(callee.node, name))
 
 
 def _is_skipped(site: Site, store: ast.AST) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from autofix.analysis.liveness import Liveness
 from autofix.analysis.names import Code, bound, loads, own_nodes
 from autofix.analysis.purity import definition, first_effect, is_output
+from autofix.patterns.state.readers import functions_in_use, mentions
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
 from autofix.rewrite.site import Site
@@ -16,7 +17,7 @@ class EagerOnlyOutput(Pattern):
     """`print`, logging, warnings and statistics that read tensor values are skipped under export.
 
     The tests, loops and variables that serve only them are skipped too. A statistic is an attribute that the model
-    counts up or appends to and never otherwise reads. Eager mode keeps all of it.
+    counts up or appends to and never otherwise reads, even in code that no input ran. Eager mode keeps all of it.
 
     Why it is right: every call in the skipped code, and in the helpers that it calls, is known to change nothing but
     those statistics, and no other code reads the variables that it binds.
@@ -116,25 +117,15 @@ def _is_pure(site: Site, code: Code) -> bool:
 
 
 def _is_never_read(site: Site, attribute: ast.Attribute) -> bool:
-    """By the code that runs in `forward`, in any file."""
-    for key in site.suite.calls.executed:
-        function = site.patches.source(key.path).functions.get(key)
-        appended = {
-            node.value
-            for node in ast.walk(function or attribute)
-            if isinstance(node, ast.Attribute) and node.attr == "append"
-        }
-        for node in ast.walk(function) if function else ():
-            if isinstance(node, ast.Constant) and node.value == attribute.attr:  # as `getattr` takes it
+    """By the code that runs in `forward`, or that it may call, in any file."""
+    if ast.unparse(attribute.value) != "self":
+        return False
+    for function in functions_in_use(site):
+        appended = {node.value for node in mentions(function, "append") if isinstance(node, ast.Attribute)}
+        for node in mentions(function, attribute.attr):
+            if isinstance(getattr(node, "ctx", ast.Load()), ast.Load) and node not in appended:
                 return False
-            if (
-                isinstance(node, ast.Attribute)
-                and node.attr == attribute.attr
-                and isinstance(node.ctx, ast.Load)
-                and node not in appended
-            ):
-                return False
-    return ast.unparse(attribute.value) == "self"
+    return True
 
 
 def _serves_only(site: Site, statement: ast.stmt, skipped: set[ast.stmt], liveness: Liveness) -> bool:

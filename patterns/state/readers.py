@@ -1,0 +1,104 @@
+"""The functions that some code may call, whether or not any input led there."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from autofix.analysis.purity import definition
+from autofix.rewrite.site import Site
+from autofix.rewrite.toolkit import function_of
+
+_IN_USE = weakref.WeakKeyDictionary[Site, list[ast.FunctionDef]]()
+
+
+class Callee(NamedTuple):
+    node: ast.FunctionDef
+    owner: type | None
+    """The class that it is a method of."""
+
+
+class Reach:
+    """Follows names, so `x.run` may be any `run` that the model's modules and their objects have."""
+
+    def __init__(self, site: Site) -> None:
+        self._site, self._parts = site, list(site.suite.reference.pristine.modules())
+        held = (value for part in self._parts for value in vars(part).values())
+        self._classes = {base: None for each in (*self._parts, *held) for base in type(each).__mro__}
+        self._members: dict[str, list[Any]] = {}
+        for part in self._parts:
+            for name, value in (*part.named_children(), *vars(part).items()):
+                self._members.setdefault(name, []).append(value)
+        self._seen: set[ast.AST] = set()
+
+    def of(self, code: Iterable[ast.AST], names: Mapping[str, Any]) -> Iterator[Callee]:
+        """Yield each function that the code may lead to, unless it came before. `names` are the code's globals."""
+        nodes = [node for each in code for node in ast.walk(each)]
+        passed = {node.value for node in nodes if isinstance(node, ast.Attribute)}
+        for node in nodes:
+            yield from self.of_node(node, names, node in passed)
+
+    def of_node(self, node: ast.AST, names: Mapping[str, Any], is_passed: bool) -> Iterator[Callee]:
+        """The same for one node without its parts. A module `is_passed` if the code only takes an attribute of it."""
+        for owner, value in self._meanings(node, names, is_passed):
+            yield from self._of_value(value, owner)
+
+    def _meanings(self, node: ast.AST, names: Mapping[str, Any], is_passed: bool) -> Iterator[tuple[Any, Any]]:
+        values: list[Any] = []
+        match node:
+            case ast.Attribute(_, name) | ast.Constant(str(name)):  # the second as `getattr` takes it
+                yield from ((each, vars(each)[name]) for each in self._classes if name in vars(each))
+                holder = names.get(ast.unparse(node.value)) if isinstance(node, ast.Attribute) else None
+                values = [*self._members.get(name, ()), *([vars(holder).get(name)] if inspect.ismodule(holder) else [])]
+            case ast.Name(name):
+                values = [names.get(name)]
+            case ast.Call(ast.Name() as function):  # a variable that holds a module or a method
+                values = [value.plain for value in self._site.facts.values(function)]
+        for value in values:
+            is_container = isinstance(value, torch.nn.ModuleList | torch.nn.ModuleDict)
+            if is_container or not (is_passed and isinstance(value, torch.nn.Module)):
+                yield None, value
+
+    def _of_value(self, value: Any, owner: type | None) -> Iterator[Callee]:
+        if isinstance(value, torch.nn.Module):
+            for part in value.modules():
+                hooks = (*part._forward_pre_hooks.values(), *part._forward_hooks.values())
+                for each, kind in ((part.forward, type(part)), *((hook, None) for hook in hooks)):
+                    yield from self._of_value(each, kind)
+            return
+        value = value.fget if isinstance(value, property) else value
+        value = value.__func__ if isinstance(value, staticmethod | classmethod) or inspect.ismethod(value) else value
+        if not (inspect.isfunction(value) or inspect.iscode(value)) or definition(value) is None:
+            return
+        function = value if inspect.iscode(value) else inspect.unwrap(value)
+        key = function_of(getattr(function, "__code__", function))
+        node = self._site.patches.source(key.path).functions.get(key) if key else None
+        if node is not None and node not in self._seen:
+            self._seen.add(node)
+            yield Callee(node, owner)
+            yield from self.of(node.body, getattr(function, "__globals__", self._site.globals))
+
+
+def functions_in_use(site: Site) -> list[ast.FunctionDef]:
+    """Return the functions that ran, and all that they may call."""
+    if site not in _IN_USE:
+        reach, found = Reach(site), []
+        for key in site.suite.calls.executed:
+            if function := site.patches.source(key.path).functions.get(key):
+                callees = reach.of(function.body, site.suite.globals.get(key.path, {}))
+                found += [function, *(each.node for each in callees)]
+        _IN_USE[site] = list(dict.fromkeys(found))
+    return _IN_USE[site]
+
+
+def mentions(code: ast.AST, attribute: str) -> Iterator[ast.Attribute | ast.Constant]:
+    """Yield each use of an attribute of that name, and each string by which `getattr` could take it."""
+    for node in ast.walk(code):
+        match node:
+            case ast.Attribute(_, name) | ast.Constant(str(name)) if name == attribute:
+                yield node
