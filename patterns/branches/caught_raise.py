@@ -1,16 +1,19 @@
 from __future__ import annotations
 
 import ast
+import builtins
 from collections.abc import Iterator
 from typing import Any
 
 from autofix.analysis.liveness import carries_on
+from autofix.analysis.managers import handles, is_manager, may_swallow
 from autofix.analysis.names import own_nodes, read
+from autofix.analysis.purity import Resolve, resolver
 from autofix.patterns.ragged.inline_call import definition_of, inlined_call
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
-from autofix.rewrite.toolkit import block, lines
+from autofix.rewrite.toolkit import FunctionId, block, lines, probed
 
 
 class CaughtRaise(Pattern):
@@ -86,7 +89,7 @@ class CaughtRaise(Pattern):
             return
         if (failure := _failure(site, check)) is None:
             return
-        handler = next((each for each in attempt.handlers if _catches(site, each.type, failure[1])), None)
+        handler = next((each for each in attempt.handlers if handles(each, site.facts.resolve, failure[1])), None)
         if handler is None:
             return
         raises = any(isinstance(node, ast.Raise) for node in own_nodes(handler.body))
@@ -116,34 +119,35 @@ def _failure(site: Site, check: ast.stmt) -> tuple[str, Any] | None:
     return None
 
 
-def _catches(site: Site, kinds: ast.expr | None, error: Any) -> bool:
-    """A class that cannot be resolved counts as caught."""
-    classes = [site.facts.resolve(each) for each in getattr(kinds, "elts", [kinds]) if each]
-    return not classes or any(
-        not (isinstance(each, type) and isinstance(error, type)) or issubclass(error, each) for each in classes
-    )
-
-
 def is_caught(site: Site, guard: ast.If | ast.Assert) -> bool:
-    """Tell whether a handler, here or in any caller, may take the guard's error and carry on."""
+    """Tell whether a handler or context manager, here or in any caller, may take the guard's error and carry on."""
     raised = (node.exc for node in own_nodes(guard) if isinstance(node, ast.Raise) and node.exc)
     error = next((site.facts.resolve(getattr(each, "func", each)) for each in raised), AssertionError)
     routes = site.suite.calls.routes_to({frame.function for frame in site.obstacle.frames})
     for key, callees in routes.items():
+        frames = [each for each in site.obstacle.frames if each.function == key]
         for node in ast.walk(site.patches.source(key.path).functions.get(key, ast.Pass())):
-            if not _swallows(site, node, error):
+            if not isinstance(node, ast.Try | ast.With | ast.FunctionDef):
                 continue
-            inside = list(own_nodes(node.body))  # type: ignore[attr-defined]
-            frames = (each for each in site.obstacle.frames if each.function == key)
-            if any(frame.within(each) for frame in frames for each in node.body) or any(  # type: ignore[attr-defined]
-                isinstance(each, ast.Call) and ast.unparse(each.func) in callees for each in inside
-            ):
+            calls = (ast.unparse(each.func) for each in own_nodes(node.body) if isinstance(each, ast.Call))
+            is_around = any(frame.within(each) for frame in frames for each in node.body) or callees & {*calls}
+            if is_around and _swallows(site, key, node, error):
                 return True
     return False
 
 
-def _swallows(site: Site, node: ast.AST, error: Any) -> bool:
-    if isinstance(node, ast.With):
-        return any("suppress" in ast.unparse(item) for item in node.items)
-    handlers = node.handlers if isinstance(node, ast.Try) else ()
-    return any(_catches(site, each.type, error) and carries_on(each) for each in handlers)
+def _swallows(site: Site, key: FunctionId, node: ast.Try | ast.With | ast.FunctionDef, error: Any) -> bool:
+    resolve: Resolve = site.facts.resolve
+    if key != site.outer_key:
+        resolve = resolver(vars(builtins) | site.suite.globals.get(key.path, {}))
+    if isinstance(node, ast.Try):
+        return any(handles(each, resolve, error) and carries_on(each) for each in node.handlers)
+    if isinstance(node, ast.FunctionDef):
+        made = (each for each in node.decorator_list if isinstance(each, ast.Call) and is_manager(resolve(each.func)))
+        return any(may_swallow(each, resolve, error) for each in made)
+    managers: dict[ast.expr, Any] = dict.fromkeys(each.context_expr for each in node.items)
+    runner = probed(site.suite, site.patches, {key: list(managers)}, managers.__setitem__)
+    for case in [site.suite.cases[0], *site.suite.witnesses[-2:]]:
+        if any(each is None for each in managers.values()):
+            runner(case.sample)
+    return any(may_swallow(each, resolve, error, manager) for each, manager in managers.items())
