@@ -8,7 +8,8 @@ from typing import Any
 import numpy
 import torch
 
-from autofix.analysis.names import argument, bound, loads
+from autofix.analysis.names import argument, bound, loads, read
+from autofix.patterns.libraries import runtime_numbers as numbers
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
@@ -43,6 +44,7 @@ _KEYWORDS = {
 _WINDOWS = {"hanning": 0.5, "hamming": 0.54}
 _JOINING = {"where", "stack", "cat", "hstack", "vstack", "outer", "matmul", "einsum", "diff"}
 _FLATTENING = {"cumsum", "cumprod"}
+_DIVISIONS = (ast.Div, ast.FloorDiv, ast.Mod)
 _MOST_STEPS = 2048
 """The roundings of that many float32 additions stay under 1e-4 of the sum."""
 
@@ -51,8 +53,8 @@ class NumpyToTorch(Pattern):
     """numpy code on tensor values or dynamic sizes becomes the same torch operations.
 
     Each result keeps the dtype that numpy gave it, float64 included, and `std` and `var` keep numpy's divisor. Values
-    that went through numpy stay detached from the gradient, and what numpy copies is copied. A function that has no
-    entry in the table is named.
+    that went through numpy stay detached from the gradient, and what numpy copies is copied. A division by 0 gives what
+    numpy gives, also between scalars. A function that has no entry in the table is named.
 
     Why it is right: each entry of the table has numpy's meaning. Every line that reads an array must have run, since a
     line that did not would keep numpy's words and get a tensor.
@@ -114,9 +116,9 @@ class NumpyToTorch(Pattern):
             translator.translate(node)
         if translator.replace:
             edit = site.edit("numpy operations become torch operations")
+            updates = {each: code for each in site.everywhere(ast.AugAssign) if (code := translator.update(each))}
             edit.doubts += translator.doubts
-            for node, code in translator.replace.items():
-                edit.replace(node, code)
+            edit.replace_all(dict([*translator.replace.items(), *updates.items()]))
             yield edit
 
 
@@ -179,6 +181,9 @@ class _Translator:
         code = self._code(node)
         if self._is_array(node) or self._facts.is_tensor(node):
             return code if dtype in (None, self._dtype(node)) else f"{atom(code)}.to({dtype})"
+        if self.is_numpy(node) and isinstance(node, ast.Call | ast.Subscript) and code.endswith(").item()"):
+            scalar = code.removesuffix(".item()")
+            return scalar if dtype in (None, self._dtype(node)) else f"{scalar}.to({dtype})"
         if self._facts.is_number(node):
             return f"torch.scalar_tensor({code}, dtype={dtype or self._dtype(node)})"
         return f"torch.tensor({code}, dtype={dtype})"
@@ -218,14 +223,67 @@ class _Translator:
                 if "::-1" in ast.unparse(index):
                     raise Decline("torch has no slice with a negative step")
                 code = None if self._is_array(node) else f"{self._code(node)}.item()"
+            case ast.BinOp(left, ast.FloorDiv() | ast.Mod() as op, right) if self._may_divide_integers_by_0(node):
+                helper = numbers._whole_quotient if isinstance(op, ast.FloorDiv) else numbers._whole_remainder
+                both = ", ".join(self._tensor(side, self._dtype(node)) for side in (left, right))
+                code = f"{self._site.helper(helper)}({both})" + ".item()" * (not self._is_array(node))
             case ast.BinOp(left, _, right) if self._is_array(node) and self._dtype(node) == "torch.float64":
                 self._widen(left, right)
-            case ast.BinOp(left, _, right) if self._facts.is_a(node, numpy.float32 | numpy.float16):
+            case ast.UnaryOp(ast.Invert(), operand) if self._facts.is_a(node, numpy.bool_):
+                code = f"torch.sym_not({self._code(operand)})"
+            case ast.BinOp(left, _, right) if self._differs_in_python(node):
                 operands = {side: self._tensor(side, self._dtype(node)) for side in (left, right)}
                 code = f"({self._site.code(node, {**self.replace, **operands})}).item()"
             case ast.Compare(left, _, [right]) if self.is_numpy(node):
                 self._compare_as_numpy(left, right)
         return code
+
+    def _is_safe_divisor(self, node: ast.expr) -> bool:
+        """Tell whether it is a constant or a setting, and not 0."""
+        is_setting = isinstance(node, ast.Attribute) and self._facts.is_a(node.value, torch.nn.Module)
+        is_fixed = is_setting or not self._site.local_names & {*read(node)}
+        return is_fixed and self._facts.always(node, lambda value: value.is_number and value.plain != 0)
+
+    def _may_divide_integers_by_0(self, node: ast.BinOp) -> bool:
+        is_whole = self.is_numpy(node) and "int" in self._dtype(node)
+        return is_whole and not self._is_safe_divisor(node.right) and not self._stays_numpy(node)
+
+    def _stays_numpy(self, node: ast.expr, seen: frozenset[str] = frozenset()) -> bool:
+        """Tell whether it is computed from constants and static sizes, which numpy goes on doing."""
+        if not self._facts.is_static(node) or any(map(self._is_array, ast.walk(node))):
+            return False
+        names = {name.id for name in loads(node) if self._facts.is_number(name)} - seen
+        assignments = (each for each in self._site.everywhere(ast.Assign) if names & {*bound(each)})
+        return all(self._stays_numpy(each.value, seen | names) for each in assignments)
+
+    def _differs_in_python(self, node: ast.BinOp) -> bool:
+        """Tell whether Python's numbers would round otherwise than numpy's scalars, not wrap around, or raise."""
+        if not self._facts.is_a(node, numpy.generic) or self._stays_numpy(node):
+            return False
+        if self._facts.is_a(node, numpy.bool_):
+            return isinstance(node.op, ast.Add | ast.Mult)
+        if not self._facts.is_a(node, numpy.float64 | numpy.int64):
+            return True
+        if isinstance(node.op, ast.Pow) and self._facts.is_a(node, numpy.float64):
+            return ast.unparse(node.right) != "2"
+        return isinstance(node.op, _DIVISIONS) and not self._is_safe_divisor(node.right)
+
+    def update(self, statement: ast.AugAssign) -> str | None:
+        """Return the code for `x /= y` and its kin, if numpy's scalars take part and `y` may be 0."""
+        target, value, facts = statement.target, statement.value, self._facts
+        if not isinstance(statement.op, _DIVISIONS) or self._is_safe_divisor(value):
+            return None
+        uses = (each for each in self._site.everywhere(type(target)) if ast.unparse(each) == ast.unparse(target))
+        kinds = {each.type for use in uses for each in facts.values(use)}
+        if not kinds or not all(issubclass(kind, int | float | numpy.generic) for kind in kinds):
+            return None
+        if not self.is_numpy(value) and not any(issubclass(kind, numpy.generic) for kind in kinds):
+            return None
+        if not isinstance(statement.op, ast.Div) or not isinstance(target, ast.Name):
+            self.doubts.append(f"`{ast.unparse(statement)}` raises on a divisor of 0, where numpy carries on")
+            return None
+        dtype = "torch.float32" if numpy.float32 in kinds and numpy.float64 not in kinds else "torch.float64"
+        return f"{target.id} = (torch.scalar_tensor({target.id}, dtype={dtype}) / {atom(self._code(value))}).item()"
 
     def _widen(self, *operands: ast.expr) -> None:
         """Bring arrays to float64. numpy takes it for integers beside floats, where torch takes float32."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from autofix.patterns.libraries import runtime
+from autofix.patterns.libraries.script_numbers import Operation, partial_operations
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
@@ -20,7 +21,9 @@ class ScriptedCall(Pattern):
     The other patterns can then repair that code. The patch also drops the call of `torch.jit.script`, which must stand
     in the same file. A scripted module that was loaded from a file, or traced, has no source to run.
 
-    Why it is right: TorchScript gives its subset of Python the meaning that Python does, apart from `is_scripting()`.
+    Why it is right: TorchScript gives its subset of Python the meaning that Python does, apart from `is_scripting()`
+    and arithmetic on numbers that Python raises on. A division by a tensor's value goes through a tensor, so that 0
+    gives infinity. Other such arithmetic, as `math.log` of a tensor's value, makes the verdict `inconclusive`.
     """
 
     name = "scripted-call"
@@ -60,7 +63,8 @@ class ScriptedCall(Pattern):
             if not site.facts.is_a(call.func, _SCRIPTED) or not site.frame.within(call) or not call.args:
                 continue
             code = site.code(call.func)
-            source = python_source(site.run(f"callee = {code}", site.scopes(site.statement)[0])["callee"], site.globals)
+            scripted = site.run(f"callee = {code}", site.scopes(site.statement)[0])["callee"]
+            source = python_source(scripted, site.globals)
             edit = site.edit(f"`{code}` runs as Python, and not as TorchScript")
             if source is None or not _drop_scripting(site, edit, source.__name__):
                 raise Decline(f"`{code}` is TorchScript that this file does not compile from its own Python")
@@ -68,11 +72,30 @@ class ScriptedCall(Pattern):
                 edit.replace(call.func, f"{source.__name__}.forward").insert_at(call.args[0], f"{code}, ")
             else:
                 edit.replace(call.func, f"{site.helper(runtime._unscripted)}({code})")
+            for operation in dict.fromkeys(partial_operations(scripted)):
+                _keep_meaning(site, edit, operation)
             record_calls(site.suite, edit.applied_to(site.patches))
             ran = (site.patches.source(key.path).function_text(key) for key in site.suite.calls.executed)
             if any("is_scripting" in text for text in ran):
                 raise Decline("the code asks whether it is scripted, and would get another answer as Python")
             yield edit
+
+
+def _keep_meaning(site: Site, edit: Edit, operation: Operation) -> None:
+    """Let a division of numbers go through a tensor, which takes a divisor of 0. Doubt any other operation."""
+    patch, found = site.patches.patch(site.source.path), []
+    if operation.name == "div" and operation.path == site.source.path:
+        divisions = (node for node in ast.walk(site.source.tree) if isinstance(getattr(node, "op", None), ast.Div))
+        found = [node for node in divisions if patch.original_line(node.lineno) == operation.line]  # type: ignore[attr-defined]
+    match [node for node in found if not isinstance(getattr(node, "right", None), ast.Constant)]:
+        case [ast.BinOp(left, _, right) as node]:
+            dividend = f"torch.scalar_tensor({site.code(left)}, dtype=torch.float64)"
+            edit.replace(node, f"float({dividend} / {site.atom(right)})")
+        case _:
+            edit.doubts.append(
+                f"`{operation.name}` of a number in line {operation.line} may give infinity or NaN in TorchScript, "
+                "where Python raises; compute it on tensors"
+            )
 
 
 def _drop_scripting(site: Site, edit: Edit, name: str) -> bool:

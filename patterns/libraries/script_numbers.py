@@ -1,0 +1,48 @@
+"""Finds the arithmetic on numbers for which TorchScript gives infinity or NaN, where Python raises."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+_PARTIAL = {
+    "floordiv", "remainder", "fmod", "pow", "sqrt", "log", "log10", "log1p", "exp", "expm1", "asin", "acos", "acosh",
+    "atanh", "sinh", "cosh", "gamma", "lgamma", "round",
+}  # fmt: skip
+_DIVISIONS = ("div", "floordiv", "remainder", "fmod")
+_SIZES = ("aten::size", "aten::len", "aten::numel", "aten::dim", "prim::Constant", "prim::GetAttr")
+
+
+class Operation(NamedTuple):
+    name: str
+    path: str
+    line: int
+
+
+def partial_operations(scripted: Any) -> Iterator[Operation]:
+    """Yield those whose operands may come from tensor values. The graph has the types, also of code that never ran."""
+    for node in _nodes(scripted.inlined_graph):
+        name = node.kind().removeprefix("aten::")
+        if name not in ("div", *_PARTIAL) or str(next(node.outputs()).type()) not in ("float", "Scalar", "number"):
+            continue
+        operands = list(node.inputs())
+        is_square = name == "pow" and operands[1].toIValue() == 2
+        if not is_square and any(map(_may_follow_values, operands[name in _DIVISIONS :])):
+            place = re.search(r'File "(.*)", line (\d+)', node.sourceRange())
+            yield Operation(name, place[1], int(place[2])) if place else Operation(name, "", 0)
+
+
+def _nodes(block: Any) -> Iterator[Any]:
+    for node in block.nodes():
+        yield node
+        for inner in node.blocks():
+            yield from _nodes(inner)
+
+
+def _may_follow_values(value: Any) -> bool:
+    node = value.node()
+    if node.kind() in _SIZES:
+        return False
+    is_opaque = node.kind() in ("prim::Param", "prim::If", "prim::Loop")
+    return is_opaque or any(str(each.type()) == "Tensor" or _may_follow_values(each) for each in node.inputs())
