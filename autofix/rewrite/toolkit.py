@@ -10,7 +10,7 @@ from autofix.inputs.infer import runs_at
 from autofix.inputs.sample import Trait
 from autofix.inputs.shapes import Linear, Refinement, Symbol
 from autofix.observe.coverage import Watched, find_rare_outcomes
-from autofix.observe.facts import ITEMS_KEPT, Value, record
+from autofix.observe.facts import ITEMS_KEPT, Facts, Value, facts_of_each, record
 from autofix.observe.operations import Arithmetic, Raising
 from autofix.observe.probes import forced, probed, probed_module, record_calls
 from autofix.padding.graphs import CannotPad, is_dynamic, operator_name, shape_of
@@ -23,6 +23,7 @@ from autofix.source.files import FunctionId
 from autofix.source.helpers import NEEDS
 from autofix.source.layout import block, branch_comments, call_code, compound_end, lines
 from autofix.source.locate import Frame, extent, frame_of, function_of
+from autofix.source.patchset import PatchSet
 from autofix.source.sizes import size_code
 from autofix.targets.base import COND, LOOP, REPEATS
 from autofix.targets.tensorrt import MAX_RANK
@@ -45,6 +46,7 @@ __all__ = [
     "Case",
     "Comparison",
     "ExportWatch",
+    "Facts",
     "Frame",
     "FunctionId",
     "ITEMS_KEPT",
@@ -55,6 +57,7 @@ __all__ = [
     "Mask",
     "NEEDS",
     "OBSERVED",
+    "PatchSet",
     "Raising",
     "Refinement",
     "Symbol",
@@ -66,6 +69,7 @@ __all__ = [
     "call_code",
     "compound_end",
     "extent",
+    "facts_of_each",
     "find_rare_outcomes",
     "forced",
     "frame_of",

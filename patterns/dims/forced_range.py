@@ -1,16 +1,29 @@
 from __future__ import annotations
 
-from collections.abc import Iterator
+import ast
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import sympy
 
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Kind, Pattern
 from autofix.rewrite.site import Site
-from autofix.rewrite.toolkit import Refinement, guards_at_failure, plainest_at, runs_at
+from autofix.rewrite.toolkit import (
+    Facts,
+    FunctionId,
+    PatchSet,
+    Refinement,
+    facts_of_each,
+    guards_at_failure,
+    plainest_at,
+    probed_module,
+    runs_at,
+)
 
 FAR, NEAR = 2**31, 2000
-MOST_TRACES = 4
+MOST_TRACES = MOST_CHOICES = 4
 
 
 class ForcedRange(Pattern):
@@ -19,7 +32,8 @@ class ForcedRange(Pattern):
     A position table or a convolution kernel sets such a limit. The source does not change.
 
     Why it is right: the model is traced at a size beyond the limit, and fails there under guards that hold for the
-    other sizes beyond it too. If that cannot be shown, the verdict is `inconclusive`.
+    other sizes beyond it too. If that cannot be shown, the verdict is `inconclusive`. The original must also fail there
+    whichever way its branches on tensor values go.
     """
 
     name = "forced-range"
@@ -83,6 +97,9 @@ class ForcedRange(Pattern):
                 raise Decline(
                     f"{symbol.name} = {size} costs too much to try on the original; declare the range that it takes"
                 )
+        for size in {min(beyond), max(beyond), *({high + 1} & {*beyond})}:
+            if choice := _way_around(site, suite.space.following(example | {symbol.name: size})):
+                raise Decline(f"the original takes {symbol.name} = {size} for some outcome of `{choice}`")
         top = None if high == FAR else high
         edit = site.edit(f"the model accepts {symbol.name} only from {low}" + (f" to {top}" if top else ""))
         top_end = declared_high or FAR
@@ -92,6 +109,65 @@ class ForcedRange(Pattern):
             edit.doubts.append(f"only the sizes tried show that the model fails for other values of {symbol.name}")
         edit.refinement = Refinement(ranges={symbol.name: (low, top)})
         yield edit
+
+
+def _way_around(site: Site, sizes: Mapping[str, int]) -> str | None:
+    """Return a test or loop on tensor values by which the original gets past the limit at these sizes.
+
+    Export traces both branches and every loop body, so their guards bind inputs that never go there.
+    """
+    suite, choices = site.suite, _choices(site)
+    nodes = [node for found in choices.values() for node in found]
+    options = [(True, False) if isinstance(holder, ast.If | ast.IfExp) else (None, False) for holder, _ in nodes]
+    ways: Iterable[tuple[bool | None, ...]] = itertools.product(*options)
+    if len(nodes) > MOST_CHOICES:
+        alone = (tuple(x if at == i else None for at in range(len(nodes))) for i, xs in enumerate(options) for x in xs)
+        ways = [*zip(*options), *alone]
+    taken: dict[ast.AST, Any] = {}
+    loops = {node for holder, node in nodes if isinstance(holder, ast.For)}
+
+    def change(node: ast.AST, value: Any) -> Any:
+        return value if taken[node] is None else () if node in loops else taken[node]
+
+    probes = {key: [node for _, node in found] for key, found in choices.items()}
+    runner = suite.reference.runner(probed_module(suite, PatchSet(), probes, change)) if nodes else None
+    for way in ways:
+        taken.update(zip((node for _, node in nodes), way))
+        if runner and runs_at(suite.space, lambda sample: runner(sample).error is None, sizes):
+            return "`, `".join(ast.unparse(node) for node, outcome in taken.items() if outcome is not None)
+    return None
+
+
+def _holds_tensor(node: ast.expr, facts: Facts) -> bool:
+    """Tell whether Python takes the truth or the value of a tensor here."""
+    match node:
+        case ast.BoolOp(_, parts) | ast.Call(ast.Name("range"), parts):
+            return any(_holds_tensor(each, facts) for each in parts)
+        case ast.UnaryOp(_, operand):
+            return _holds_tensor(operand, facts)
+    return facts.is_tensor(node)
+
+
+def _choices(site: Site) -> dict[FunctionId, list[tuple[ast.AST, ast.expr]]]:
+    """Return the original's branches and loops on tensor values, each with its test or items, in edited functions."""
+    original = PatchSet()
+    keys = [key for key in site.suite.calls.executed if key in site.patches.edited_functions()]
+    found: dict[FunctionId, list[tuple[ast.AST, ast.expr]]] = {}
+    for key, facts in facts_of_each(site.suite, original, keys).items():
+        for holder in ast.walk(original.function(key)):
+            if not isinstance(holder, ast.If | ast.IfExp | ast.While | ast.For):
+                continue
+            node = holder.iter if isinstance(holder, ast.For) else holder.test
+            sides = (holder.body, holder.orelse) if isinstance(holder, ast.If) else ()
+            if any(side and isinstance(side[-1], ast.Raise) for side in sides):
+                continue
+            if isinstance(holder, ast.For):  # other items are as many as some tensor has rows
+                is_open = facts.is_a(node, range) and (facts.follows_data(node) or _holds_tensor(node, facts))
+            else:
+                is_open = facts.follows_data(node) or _holds_tensor(node, facts)
+            if is_open:
+                found.setdefault(key, []).append((holder, node))
+    return found
 
 
 def _fails_at_all(site: Site, name: str, sizes: list[int]) -> bool:
