@@ -72,10 +72,11 @@ class Raising(Arithmetic):
         if (callees := self._callees()) is None:
             return super().__torch_dispatch__(func, types, args, kwargs)
         name = str(func).split(".")[1]
-        takes_integers = name.startswith(_LOOKUPS + _DIVISIONS)
+        is_rounded = name in ("div", "div_") and bool((kwargs or {}).get("rounding_mode"))
+        takes_integers = name.startswith(_LOOKUPS + _DIVISIONS) or (is_rounded and not _is_float(args[0]))
         data = [x for x in tree_leaves(args[takes_integers:]) if torch.is_tensor(x) and not self._is_table(x)]
         integers = [x for x in data if not x.is_floating_point() and x.dtype != torch.bool]
-        if (integers and takes_integers) or (data and name.startswith(_FAILING)):
+        if (integers and takes_integers) or (data and (name.startswith(_FAILING) or name == "binary_cross_entropy")):
             self.found = name
         if any(memory_of(x) not in self._made for x in written_arguments(func, args) if x.numel()):
             self.write, self.hidden_write = name, name if callees else self.hidden_write
@@ -110,6 +111,10 @@ class BusyLines(TorchDispatchMode):
         frames = traceback.walk_stack(sys._getframe())
         self._places.update((frame.f_code, line) for frame, line in frames if is_model_code(frame.f_code.co_filename))
         return func(*args, **(kwargs or {}))
+
+
+def _is_float(value: Any) -> bool:
+    return value.is_floating_point() if torch.is_tensor(value) else isinstance(value, float)
 
 
 def memory_of(tensor: torch.Tensor) -> int:

@@ -7,11 +7,14 @@ from collections.abc import Iterator
 
 from autofix.analysis.liveness import jumps
 from autofix.analysis.names import bound, loads, own_nodes, parameters
+from autofix.patterns.branches.untaken import watched
 from autofix.patterns.loops.lowering import blocked_loops
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
 from autofix.rewrite.toolkit import block, lines
+
+_STOPPING = ("next", "any", "all", "zip", "islice", "takewhile")
 
 
 class PlainLoops(Pattern):
@@ -19,7 +22,8 @@ class PlainLoops(Pattern):
 
     A function that yields then makes all its items before the first is used, so it must end by itself.
 
-    Why it is right: each loop is the definition of the function that it replaces.
+    Why it is right: each loop is the definition of the function that it replaces. If a caller may stop early and a
+    later iteration may raise or sets an attribute, the verdict is `inconclusive`.
     """
 
     name = "plain-loops"
@@ -109,12 +113,37 @@ def _listed(site: Site) -> Edit:
     if written := next((x for x in shared if x and site.facts.is_tensor(x) and site.is_written_later(x)), None):
         raise Decline(f"`{ast.unparse(written)}` is written in place, so it matters when each item is made")
     edit = site.edit(f"`{site.function.name}` collects what it yielded")
+    if _may_be_left(site) and (risk := _risk_of_running_on(site)):
+        edit.doubts.append(f"`{site.function.name}` runs to its end although its caller may stop early, and {risk}")
     for node in yields:
         if node.value is None or not isinstance(site.parents[node], ast.Expr):
             raise Decline("the generator takes values from its caller, or yields none")
         edit.replace(node, f"{items}.{'append' if isinstance(node, ast.Yield) else 'extend'}({site.code(node.value)})")
     edit.insert_before(body[1 if ast.get_docstring(site.function) else 0], f"{items} = []")
     return edit.insert_after(body[-1], f"return iter({items})")
+
+
+def _may_be_left(site: Site) -> bool:
+    """Tell whether a caller of the generator has code that takes only the first items of something."""
+    callers = (key for key, _ in site.suite.calls.callers.get(site.frame.function, ()))
+    for node in (node for key in callers for node in ast.walk(site.patches.function(key))):
+        if isinstance(node, ast.For) and jumps(node.body, ast.Break, ast.Return):
+            return True
+        if isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] in _STOPPING:
+            return True
+    return False
+
+
+def _risk_of_running_on(site: Site) -> str:
+    """Return what an iteration that the original skips could do, or nothing if it only computes."""
+    for loop in (node for node in own_nodes(site.function.body) if isinstance(node, ast.For | ast.While)):
+        for node in own_nodes(loop.body):
+            is_store = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+            if is_store or isinstance(node, ast.Raise | ast.Assert):
+                return f"holds `{ast.unparse(node)}`"
+        if operator := next((each.found for each in watched(site, loop) if each.found), None):
+            return f"`{operator}` may raise on a later item"
+    return ""
 
 
 def _counting(site: Site, loop: ast.For, count: ast.Call) -> Edit:

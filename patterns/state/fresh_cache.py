@@ -8,13 +8,16 @@ from typing import Any
 import torch
 
 from autofix.analysis.names import bound, own_nodes, parameters, read
+from autofix.analysis.purity import definition
 from autofix.patterns.state import runtime
+from autofix.patterns.state.readers import functions_in_use
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Decline, Example, Pattern
 from autofix.rewrite.site import Site
 from autofix.rewrite.toolkit import Comparison, no_noise, probed_module, tree_leaves
 
 _KEYED_METHODS = ("get", "setdefault", "pop")
+_RANDOM = ("normal", "uniform", "bernoulli", "multinomial", "exponential", "poisson", "sample", "rsample")
 _SETTLED = torch.dtype | torch.device
 
 
@@ -67,6 +70,10 @@ class FreshCache(Pattern):
             if site.facts.is_a(call.func, type(functools.cache(len))) and not isinstance(call.func, ast.IfExp):
                 function = site.atom(call.func)
                 edit = site.edit(f"export bypasses the cache of `{function}`")
+                if free := _unsettled(site, call.func):
+                    edit.doubts.append(
+                        f"an entry of `{function}` depends on `{ast.unparse(free)}`, which its key does not hold"
+                    )
                 # A decorator's wrapper also calls functions without a cache, which a hit hides from every run.
                 is_shared = (
                     isinstance(call.func, ast.Name) and call.func.id not in site.globals.keys() - site.local_names
@@ -114,10 +121,27 @@ def _bypassed(site: Site, cache: ast.expr) -> Edit:
         if key := _key_of(site, use):
             edit.replace(key, f"{helper}({site.atom(key) if isinstance(key, ast.Tuple) else site.code(key)})")
     stores = [site.parents[use] for use in uses if isinstance(getattr(site.parents[use], "ctx", None), ast.Store)]
-    for store in (each for each in stores if isinstance(site.parents[each], ast.Assign)):
-        if free := _beyond(site, site.parents[store].value, _parts(site, store.slice), set()):
+    entries = [[each.slice, site.parents[each].value] for each in stores if isinstance(site.parents[each], ast.Assign)]
+    methods = (site.parents[use] for use in uses if getattr(site.parents[use], "attr", "") == "setdefault")
+    entries += [operands for each in methods if len(operands := getattr(site.parents[each], "args", [])) == 2]
+    for place, entry in entries:
+        if free := _beyond(site, entry, _parts(site, place), set()):
             edit.doubts.append(f"an entry of `{text}` depends on `{ast.unparse(free)}`, which its key does not hold")
     return edit
+
+
+def _is_random(node: ast.AST) -> bool:
+    name = ast.unparse(node.func).rpartition(".")[2].removesuffix("_") if isinstance(node, ast.Call) else ""
+    return name.startswith("rand") or name in _RANDOM
+
+
+def _unsettled(site: Site, cached: ast.expr) -> ast.AST | None:
+    """Return what a cached function uses besides its arguments: random numbers, or an attribute that a call sets."""
+    found = definition(site.facts.resolve(cached))
+    stores = (node for each in functions_in_use(site) for node in ast.walk(each) if isinstance(node, ast.Attribute))
+    changing = {node.attr for node in stores if isinstance(node.ctx, ast.Store)}
+    nodes = own_nodes(found[0].body) if found else ()
+    return next((x for x in nodes if _is_random(x) or (isinstance(x, ast.Attribute) and x.attr in changing)), None)
 
 
 def _assigned(site: Site, name: str) -> list[ast.expr]:
@@ -142,6 +166,8 @@ def _beyond(site: Site, node: ast.AST, parts: set[str], seen: set[str]) -> ast.A
         return None
     if isinstance(node, ast.expr) and site.facts.is_number(node) and site.facts.is_static(node):
         return None
+    if _is_random(node):
+        return node
     children = list(ast.iter_child_nodes(node))
     if isinstance(node, ast.Name) and node.id in site.local_names - seen:
         if node.id in parameters(site.function):
