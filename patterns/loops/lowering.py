@@ -136,6 +136,7 @@ class LoopLowering:
         self._needs |= {name for name, used in (("fixed", fixed), ("writes", state.written)) if used}
         self._needs |= {"numbers"} if done or self._extra_state else set()
         self._needs |= {*ANYTHING} if lists or (state.unbound and not stacks) else set()
+        self._needs |= {*ANYTHING} if "settle" in options and state.start_empty else set()
         self._needs |= {"updated"} if self._is_updated_later() else set()
         plain = runtime._stack_loop if stacks else runtime._loop
         runner = site.helper(runtime._collect_tables if tables else runtime._collect if lists else plain, *self._needs)
@@ -192,7 +193,7 @@ class LoopLowering:
         changed = [name for name in state.carried if name in state.reshaped and name not in state.unbound]
         initial = state.variables.values
         # A variable that starts as None need not be seen to change, since few runs may have a second iteration.
-        changed += [name for name in state.carried if any(value is None for value in initial.get(name, []))]
+        changed += state.start_empty
         if any(fails_on(site, loop, name, initial.get(name, [])) for name in changed):
             return None
         if any(sure_joins(site, name, loop, torch.stack, pad_sequence, *CATS) for name in state.grown):

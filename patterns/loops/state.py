@@ -53,11 +53,10 @@ class LoopState:
         }
         self.unbound = [name for name in self.carried if name not in known]
         reads_first = liveness.before[loop.body[0]]
-        self.starts_as_none = [
-            name
-            for name in self.carried
-            if name in reads_first and any(value is None for value in self.variables.values.get(name, []))
-        ]
+        initial = self.variables.values
+        self.start_empty = [name for name in self.carried if any(value is None for value in initial.get(name, []))]
+        self.starts_as_none = [name for name in self.start_empty if name in reads_first]
+        """Those that start as None, and that an iteration reads before it sets them."""
         self.reshaped: set[str] = set()
         """After `changes`: the variables whose first iteration changes more than the type of a single number."""
         self._local = {*targets, *bound(loop.body), *self.carried, *self.grown}
