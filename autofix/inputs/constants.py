@@ -45,11 +45,14 @@ class Constants:
 
     sentinels: set[float] = field(default_factory=set)
     """Huge floats that the code compares with, such as a no-data value. Values near them would only overflow."""
+    indexed: set[str] = field(default_factory=set)
+    """The names of the attributes that the code indexes with a computed value."""
 
     def read_frame(self, key: FunctionId, frame: FrameType) -> None:
         source = read_source(frame.f_code.co_filename)
         assert source is not None
         scopes = (frame.f_locals, frame.f_globals)
+        self.indexed.update(_indexed(source.functions[key]))
         for operand in _operands(source.functions[key]):
             self.thresholds.update(_numbers(_value(operand, scopes)))
         for operand in _compared(source.functions[key]):
@@ -99,6 +102,16 @@ def _compared(function: ast.FunctionDef) -> list[ast.expr]:
                 found += [left, *rights]
             case ast.Call(ast.Attribute(_, "eq" | "ne" | "lt" | "le" | "gt" | "ge" | "isin" | "isclose"), operands):
                 found += operands
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _indexed(function: ast.FunctionDef) -> list[str]:
+    found: list[str] = []
+    for node in ast.walk(function):
+        match node:
+            case ast.Subscript(ast.Attribute(_, name), ast.Name() | ast.Subscript() | ast.Call() | ast.BinOp()):
+                found.append(name)
     return found
 
 

@@ -19,6 +19,7 @@ from autofix.errors import InputError
 from autofix.inputs import feeding, generate
 from autofix.inputs.constants import Constants
 from autofix.inputs.infer import infer_space
+from autofix.inputs.rare_ids import rare_id_samples
 from autofix.inputs.sample import Sample, Trait, describe
 from autofix.inputs.shapes import Symbol, read_shapes
 from autofix.inputs.space import InputSpace
@@ -37,7 +38,7 @@ from autofix.source.patchset import PatchSet
 from autofix.targets import target_of
 
 OBSERVED = 32
-SAME_SHAPE = FED_BACK = 4
+SAME_SHAPE = FED_BACK = FEWEST_RARE = 4
 FAR_SIZE, FEW_OPERATIONS = 1100, 100
 """For a model of few operations, that size stands for the end of a range that has none."""
 REJECTIONS_KEPT = 24
@@ -157,7 +158,8 @@ class Suite:
         self.cases[1:] = [case for row in mixed for case in row if case]
         # The example's shapes with other values tell what follows sizes from what follows data.
         self.witnesses += self._take(generate.same_shape_samples(space, job.seed), same_shape)
-        self.trace(case.sample for case in self.observed[1:] if case not in first)
+        rare = self._take(rare_id_samples(space, self.reference.pristine), max(count // 8, FEWEST_RARE))
+        self.trace(case.sample for case in dict.fromkeys([*self.observed[1:], *rare]) if case not in first)
         check_sources(self.calls.executed)
         for symbol in space.free_symbols():
             self._add_ends(symbol)
