@@ -50,6 +50,18 @@ ROWS = [
             return x
         return x + self.kept
     """, "kept=torch.ones(4)"),
+    Row("attributes-to-locals", "after the block has set it", X, """
+        @property
+        def doubled(self):
+            return 2 * self.gain
+
+        def forward(self, x):
+            self.gain = x[0]
+            if x.sum() > 0:
+                self.gain = x[-1]
+                x = x * self.doubled
+            return x
+    """),
     Row("stateless-calls", "to something that is no tensor", X, """
         def count(self, row):
             self.steps += 1
@@ -859,6 +871,11 @@ ROWS = [
             return x
         return x + self.table[: x.shape[0]]
     """, layers="table=torch.ones(1000, 4)"),
+    Row("forced-range", "for some outcome of", X, """
+        if (x.sum() - 33.3).abs() > 1e-9:
+            x = x + self.table[: x.shape[0]]
+        return x
+    """, layers="table=torch.ones(20, 4)", after=("branch-to-cond",)),
     Row("forced-range", "costs too much to try on the original", HUGE, """
         return (x @ x.T).sum(0) + self.table[: x.shape[0]]
     """, layers="table=torch.ones(50_000)"),
