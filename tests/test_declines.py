@@ -872,10 +872,10 @@ ROWS = [
         return x + self.table[: x.shape[0]]
     """, layers="table=torch.ones(1000, 4)"),
     Row("forced-range", "for some outcome of", X, """
-        if (x.sum() - 33.3).abs() > 1e-9:
+        if self.table.all():
             x = x + self.table[: x.shape[0]]
         return x
-    """, layers="table=torch.ones(20, 4)", after=("branch-to-cond",)),
+    """, layers="table=torch.ones(20, 4)", after=("branch-to-select",)),
     Row("forced-range", "costs too much to try on the original", HUGE, """
         return (x @ x.T).sum(0) + self.table[: x.shape[0]]
     """, layers="table=torch.ones(50_000)"),
