@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from autofix.analysis.liveness import jumps
 from autofix.patterns.lists.collected import growths_of
 from autofix.patterns.loops.lowering import LoopLowering, blocked_loops
+from autofix.patterns.loops.no_iterations import with_early_return
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
@@ -21,7 +22,10 @@ class LoopToWhile(Pattern):
     program. In eager mode the patch is a plain loop.
 
     Why it is right: the operator runs the same body under the same test, and carries every variable that is read later.
-    The program checks the size of each buffer. Python integers are carried as int64.
+    The program checks the size of each buffer. Python integers are carried as int64. A variable that starts as None, or
+    that the first iteration broadcasts, has its later form from the start. Where the code after the loop could tell,
+    a count of 0 gets a branch of its own. Failing that, the program checks that there is an iteration, and the report
+    lists that as an assumption.
     """
 
     name = "loop-to-while"
@@ -106,7 +110,13 @@ class LoopToWhile(Pattern):
                 yield edit.insert_after(loop, ast.unparse(returns[0]))
                 continue
             header = ast.unparse(loop).splitlines()[0].rstrip(":")
-            yield LoopLowering(site, loop, items, resolver).edit(f"`{header}` becomes torch.while_loop")
+            summary, lowering = f"`{header}` becomes torch.while_loop", LoopLowering(site, loop, items, resolver)
+            edit = lowering.edit(summary)
+            if lowering.assumes_iteration and (exact := with_early_return(site, loop)):
+                yield exact
+            yield edit
+            if lowering.may_skip_check:
+                yield LoopLowering(site, loop, items, resolver, checks=False).edit(summary)
 
 
 def _returned_list(site: Site, loop: ast.For | ast.While) -> str | None:

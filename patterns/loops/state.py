@@ -53,11 +53,12 @@ class LoopState:
         }
         self.unbound = [name for name in self.carried if name not in known]
         reads_first = liveness.before[loop.body[0]]
-        self.starts_as_none = [
-            name
-            for name in self.carried
-            if name in reads_first and any(value is None for value in self.variables.values.get(name, []))
-        ]
+        initial = self.variables.values
+        self.start_empty = [name for name in self.carried if any(value is None for value in initial.get(name, []))]
+        self.starts_as_none = [name for name in self.start_empty if name in reads_first]
+        """Those that start as None, and that an iteration reads before it sets them."""
+        self.reshaped: set[str] = set()
+        """After `changes`: the variables whose first iteration changes more than the type of a single number."""
         self._local = {*targets, *bound(loop.body), *self.carried, *self.grown}
 
     def fixed(self, code: list[ast.AST], skipping: set[str]) -> list[str]:
@@ -84,12 +85,15 @@ class LoopState:
                 for name in self.carried:
                     a, b = first.get(name), second.get(name)
                     needs_settling |= _form(a) != _form(b)
+                    if _form(a) != _form(b) and not (_is_scalar(a) and _is_scalar(b)):
+                        self.reshaped.add(name)
                     if isinstance(a, int | float) and isinstance(b, torch.Tensor) and not _holds(b.dtype, a):
                         raise Decline(f"`{name}` starts as {a}, which its later dtype cannot hold")
                     if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor) and a.dim() == b.dim():
                         for axis, (old, new) in enumerate(zip(a.shape, b.shape)):
                             is_broadcast = index == 0 and old == 1 != new
                             needs_settling |= is_broadcast
+                            self.reshaped.update([name] * is_broadcast)
                             steps.setdefault((name, axis), set()).update([] if is_broadcast else [new - old])
         resized: dict[str, tuple[int, int]] = {}
         for (name, axis), differences in steps.items():
@@ -135,6 +139,10 @@ def _holds(dtype: torch.dtype, number: float) -> bool:
         return not math.isfinite(number) or abs(number) <= torch.finfo(dtype).max
     low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
     return low <= number <= high and number == int(number)
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.dim() == 0)
 
 
 def _form(value: Any) -> Any:
