@@ -48,3 +48,26 @@ def test_handler_around_arithmetic_on_a_traced_number(load, code, verdict):
     model = load("from contextlib import suppress\n" + model_source(methods)).Model().eval()
     fixed = autofix.repair(model, (torch.ones(3),), examples=12, allow_inconclusive=True)
     assert autofix.report(fixed).verdict == verdict
+
+
+def test_own_context_manager_that_swallows_an_operators_error_is_inconclusive(load):
+    module = load("""
+        import contextlib
+
+        import torch
+
+        @contextlib.contextmanager
+        def optional():
+            try:
+                yield
+            except IndexError:
+                pass
+
+        class Model(torch.nn.Module):
+            def forward(self, x):
+                with optional():
+                    x = x + x[(x[0] == x[1] * 3.3 + 17.7).long() * 9]
+                return x
+    """)
+    with pytest.raises(autofix.RepairError, match="export drops this handler"):
+        autofix.repair(module.Model(), (torch.randn(3),), examples=12)

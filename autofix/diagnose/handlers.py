@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 import contextlib
+import inspect
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,10 +14,12 @@ from typing import Any
 import torch
 
 from autofix.analysis.liveness import carries_on
+from autofix.analysis.managers import is_manager, may_swallow
 from autofix.analysis.names import own_nodes
 from autofix.analysis.purity import resolver
 from autofix.diagnose.divergence import executed_functions
 from autofix.diagnose.obstacle import Kind, Obstacle
+from autofix.frames import is_model_code
 from autofix.observe.facts import Facts, facts_of_each, record
 from autofix.observe.operations import BusyLines, Raising
 from autofix.rebuild.builder import Builder
@@ -33,7 +36,7 @@ _NEVER_RAISE = (math.isnan, math.isinf, math.isfinite, math.isclose, math.tanh, 
 
 @dataclass(frozen=True)
 class _Guarded:
-    """The body of a `try`, or of `with suppress(...)`, and the errors after which the function carries on."""
+    """The body of a `try`, or of a `with` that swallows errors, and the errors after which the function carries on."""
 
     key: FunctionId
     body: Sequence[ast.stmt]
@@ -83,12 +86,21 @@ def _guarded(suite: Suite, patches: PatchSet) -> Iterator[_Guarded]:
             if isinstance(node, ast.Try):
                 named = [each.type or ast.Name("Exception") for each in node.handlers if carries_on(each)]
             else:
-                calls = (each.context_expr for each in node.items if isinstance(each.context_expr, ast.Call))
+                calls = [each.context_expr for each in node.items if isinstance(each.context_expr, ast.Call)]
                 named = [kind for call in calls if resolve(call.func) is contextlib.suppress for kind in call.args]
+                own = [call for call in calls if _is_own_manager(resolve(call.func))]
+                errors = (*_OF_OPERATORS, *_OF_NUMBERS)
+                if swallowed := [x for x in errors if any(may_swallow(call, resolve, x) for call in own)]:
+                    yield _Guarded(key, node.body, tuple(swallowed))
             values = [resolve(part) for each in named for part in getattr(each, "elts", [each])]
             kinds = [kind for each in values for kind in (each if isinstance(each, tuple) else [each])]
             # What cannot be looked up may be any error.
             yield _Guarded(key, node.body, tuple(each if isinstance(each, type) else Exception for each in kinds))
+
+
+def _is_own_manager(maker: Any) -> bool:
+    code = getattr(inspect.unwrap(getattr(maker, "__exit__", maker)), "__code__", None) if is_manager(maker) else None
+    return code is not None and is_model_code(code.co_filename)
 
 
 def _raising_operators(suite: Suite, patches: PatchSet, blocks: list[_Guarded]) -> Iterator[Obstacle]:

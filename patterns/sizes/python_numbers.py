@@ -91,6 +91,8 @@ class PythonNumbers(Pattern):
                 replacements[site.node] = power if isinstance(op, ast.Pow) else f"({atom(first)} * {power})"
                 if isinstance(op, ast.Pow) and not is_never_negative(site, exponent, lambda x: definition(site, x)):
                     assumptions.append(f"`{ast.unparse(exponent)}` is not negative; the program raises otherwise")
+                if site.facts.follows_data(exponent):
+                    assumptions.append(f"`{ast.unparse(site.node)}` fits in int64; the program raises otherwise")
         # A type test that went the wrong way, or a size in a tensor, may be the cause of any blocker after it.
         blocked = [node for node in replacements if replacements[node].startswith(("isinstance", "not isinstance"))]
         blocked += [node for node in quotients if site.facts.varies(node.args[0])]

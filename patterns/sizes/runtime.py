@@ -87,11 +87,12 @@ def _bit_length(number):
 
 
 def _power(base, exponent):
-    """`base ** exponent` for whole numbers. Under export a negative exponent is an error."""
+    """`base ** exponent` for whole numbers. Under export a negative exponent, or a result past int64, is an error."""
     if not torch.compiler.is_exporting():
         return base**exponent
     exponent = torch.scalar_tensor(exponent, dtype=torch.long)
-    torch._check((exponent >= 0).long().item() > 0)
+    fits = torch.scalar_tensor(base, dtype=torch.float64).abs() ** exponent < 2.0**63
+    torch._check(((exponent >= 0) & fits).long().item() > 0)
     return (torch.scalar_tensor(base, dtype=torch.long) ** exponent).item()
 
 
