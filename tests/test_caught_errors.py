@@ -66,7 +66,7 @@ def test_own_context_manager_that_swallows_an_operators_error_is_inconclusive(lo
         class Model(torch.nn.Module):
             def forward(self, x):
                 with optional():
-                    x = x + x[(x[0] == x[1] * 3.3 + 17.7).long() * 9]
+                    x = x + x[x.argmax()[None]]
                 return x
     """)
     with pytest.raises(autofix.RepairError, match="export drops this handler"):
