@@ -194,7 +194,11 @@ def export(
 def _traced_back(failure: Exception | Stopped, guards: Guards, suite: Suite, patches: PatchSet) -> Obstacle:
     """Return the blocker with its sources."""
     samples = [case.sample for case in suite.cases]
-    obstacle = guards.tested_remainder(samples) or _blamed(failure, guards, samples, patches)
+    obstacle, earlier = _blamed(failure, guards, samples, patches), guards.tested_remainder(samples)
+    # An error in the code that pads is mended first, so that the test may then be needless.
+    callers = {frame.function for frame in obstacle.frames} if obstacle.kind is Kind.DATA else set()
+    if earlier and callers.isdisjoint(frame.function for frame in earlier.frames[-1:]):
+        obstacle = earlier
     if obstacle.kind is Kind.DATA and suite.space.equal_pairs(obstacle.twins):
         obstacle = replace(obstacle, sources=(*obstacle.frames, *obstacle.sources))  # mended best on entry
     return _TRACED_BACK.get(obstacle.cause, with_roundings)(obstacle, suite, patches)
