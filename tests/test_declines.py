@@ -681,6 +681,14 @@ ROWS = [
             F = 2
             return pad_sequence(self.clips(x, lengths)) * F
     """),
+    Row("inline-call", "a function inside `", PACKED, """
+        def clips(self, frames, lengths):
+            scaled = lambda frames: frames * 2
+            return scaled(frames + 1).split(lengths.tolist())
+
+        def forward(self, x, lengths):
+            return pad_sequence(self.clips(x, lengths))
+    """),
     Row("inline-call", "changes a variable that the same statement reads", X, """
         total = count = 0
 

@@ -227,20 +227,6 @@ def test_input_that_holds_mask_fills_is_fuzzed(load):
     assert_same(job, autofix.repair(**job, examples=60), torch.ones(3, 4), -torch.ones(3, 4))
 
 
-def test_helper_is_not_written_out_over_its_lambdas_parameter(load):
-    source = """
-        def clips(self, x, lengths):
-            scaled = lambda x: x * 2
-            return scaled(x + 1).split(lengths.tolist())
-
-        def forward(self, frames, lengths):
-            return pad_sequence(self.clips(frames, lengths))
-        """
-    job = job_for(load, source, "torch.randn(9, 4), torch.tensor([4, 2, 3])", "({0: n}, {0: m})")
-    with pytest.raises(autofix.RepairError, match="`x` means something else at the call"):
-        autofix.repair(**job, examples=12, select=["inline-call"])
-
-
 def test_branch_calls_the_parent_of_a_recurrent_layer(load):
     module = load(f"""{HEADER}
 class Plain(nn.GRU):

@@ -84,7 +84,7 @@ class BranchToCond(Pattern):
             return
         summary = "`{test}` picks its branch through torch.cond"
         is_size_test = not site.facts.is_tensor(branch.test) or site.operation(branch.test, "any", "all")
-        has_unbacked_strides = any(map(is_unbacked, symbols_in_strides(site))) or site.is_added(site.function)
+        has_unbacked_strides = any(map(is_unbacked, symbols_in_strides(site)))
         reads_a_size = not site.obstacle.sizes.get(site.frame.function, {}).keys().isdisjoint(read(branch))
         for takes_rest, hides_sizes in itertools.product(ways_to_end(site, branch), (False, True)):
             if is_size_test or not hides_sizes:

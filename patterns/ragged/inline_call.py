@@ -222,7 +222,7 @@ def inlined_call(site: Site, call: ast.Call, callee: ast.FunctionDef) -> Edit:
     inner = [node for node in ast.walk(callee) if isinstance(node, ast.FunctionDef | ast.Lambda)][1:]
     own = {name for each in inner for name in (*parameters(each), *bound(each.body))}
     if shadowed := [name for name in sorted(own) if names.get(name, name) != name]:
-        raise Decline(f"`{shadowed[0]}` means something else at the call")
+        raise Decline(f"a function inside `{callee.name}` has its own `{shadowed[0]}`")
     renamed = {node: names[node.id] for node in ast.walk(callee) if isinstance(node, ast.Name) and node.id in names}
     body = callee.body[1 if ast.get_docstring(callee) else 0 : -1 if result else None]
     body = list(itertools.dropwhile(declarations.__contains__, body))
