@@ -16,7 +16,7 @@ class EqualInputs(Pattern):
     `Dim.DYNAMIC` gives each axis a symbol of its own. Export joins two when an operator compares them, but not once
     an unbacked size has been added to each, as when a sequence and its mask are padded.
 
-    Why it is right: a check changes no value, and the program raises on inputs outside the report's relations.
+    Why it is right: a check changes no value. Only samples show the relation, so the report lists it as an assumption.
     """
 
     name = "equal-inputs"
@@ -60,6 +60,8 @@ class EqualInputs(Pattern):
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
+        if not _is_entry(site):
+            return
         shapes, own = site.suite.shapes, parameters(site.function)
         sizes = {
             form.symbol: (shapes.names[leaf], axis)
@@ -76,7 +78,18 @@ class EqualInputs(Pattern):
             return
         checks = [_if_given(site, pair, f"torch._check({fact})") for pair, fact in zip(pairs, facts)]
         first = site.function.body[1 if ast.get_docstring(site.function) else 0]
-        yield site.edit(f"export is told that `{facts[0]}`").insert_before(first, block(f"if {EXPORTING}", *checks))
+        edit = site.edit(f"export is told that `{facts[0]}`")
+        edit.assumptions += [f"`{fact}` holds for the inputs; the program raises otherwise" for fact in facts]
+        yield edit.insert_before(first, block(f"if {EXPORTING}", *checks))
+
+
+def _is_entry(site: Site) -> bool:
+    """Tell whether this function is the first to take inputs by name. Further in, a name may hold something else."""
+    frames, names = site.obstacle.frames, {*site.suite.shapes.names}
+    if site.frame not in frames:
+        return False
+    callers = (site.patches.function(each.function) for each in frames[: frames.index(site.frame)])
+    return all(names.isdisjoint(parameters(each)) for each in callers)
 
 
 def _if_given(site: Site, pair: list[tuple[str, int]], check: str) -> str:
