@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import ast
+import inspect
 import re
 from collections.abc import Iterator
 
@@ -110,6 +111,20 @@ def _kind(call: ast.Call, layer: nn.Module) -> type:
     return kind
 
 
+def _require_stock_methods(call: ast.Call, layer: nn.Module, kind: type[nn.Module]) -> None:
+    """Decline if the layer replaces a method that torch's `forward` reaches, since the steps call none of them."""
+    reached = [kind.forward]
+    for method in reached:
+        for name in method.__code__.co_names:
+            stock = inspect.getattr_static(kind, name, None)
+            # `flatten_parameters` only moves memory.
+            if not inspect.isfunction(stock) or stock in reached or name == "flatten_parameters":
+                continue
+            if inspect.getattr_static(layer, name) is not stock:
+                raise Decline(f"`{ast.unparse(call.func)}` overrides `{name}`, which the steps would not call")
+            reached.append(stock)
+
+
 def _last_operand(site: Site, call: ast.Call) -> ast.expr:
     return max([*call.args, *(each.value for each in call.keywords)], key=site.source.span)
 
@@ -123,11 +138,17 @@ def _lowered(site: Site, layers: list[ast.Call], packing: list[ast.Call], as_loo
     edit.notes.append("the exported layer takes one step at a time: a small layer, or one on a GPU, costs over 2x")
     for call in layers:
         inherited = _inherited_kind(site, call)
-        kinds = [inherited] if inherited else [_kind(call, value.plain) for value in site.facts.values(call.func)]
+        owner = parameters(site.source.functions[site.outer_key])[0] if inherited else site.code(call.func)
+        if inherited:
+            kinds = {scope[owner]: inherited for scope in site.scopes(site.statement_of(call))}
+        else:
+            kinds = {value.plain: _kind(call, value.plain) for value in site.facts.values(call.func)}
+        for layer, kind in kinds.items():
+            _require_stock_methods(call, layer, kind)
         if not call.args:
             raise Decline("the layer's input is passed by keyword")
         start = min([*call.args, *(each.value for each in call.keywords)], key=site.source.span)
-        needs = {kind.__name__.lower() for kind in kinds}
+        needs = {kind.__name__.lower() for kind in ([inherited] if inherited else kinds.values())}
         needs |= {"as_loop"} if as_loop else set()
         needs |= set() if site.facts.is_tensor(call.args[0]) else {"packed"}
         edit.replace(call.func, site.helper(runtime._recurrent, *needs))
@@ -135,7 +156,6 @@ def _lowered(site: Site, layers: list[ast.Call], packing: list[ast.Call], as_loo
             _as_loop(site, edit, call)
         if inherited:
             edit.insert_behind(_last_operand(site, call), f", forward={site.code(call.func)}")
-        owner = parameters(site.source.functions[site.outer_key])[0] if inherited else site.code(call.func)
         edit.insert_at(start, f"{owner}, ")
     for call in packing:
         is_packing = site.calls(call, pack_padded_sequence)
