@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from autofix.analysis.liveness import jumps
 from autofix.patterns.lists.collected import growths_of
 from autofix.patterns.loops.lowering import LoopLowering, blocked_loops
-from autofix.patterns.loops.no_iterations import with_early_return
+from autofix.patterns.loops.no_iterations import Way, with_early_return
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
@@ -25,7 +25,7 @@ class LoopToWhile(Pattern):
     The program checks the size of each buffer. Python integers are carried as int64. A variable that starts as None, or
     that the first iteration broadcasts, has its later form from the start. Where the code after the loop could tell,
     a count of 0 gets a branch of its own. Failing that, the program checks that there is an iteration, and the report
-    lists that as an assumption.
+    lists that as an assumption. Where the variable is only added to a tensor of its later shape, export checks that.
     """
 
     name = "loop-to-while"
@@ -110,13 +110,14 @@ class LoopToWhile(Pattern):
                 yield edit.insert_after(loop, ast.unparse(returns[0]))
                 continue
             header = ast.unparse(loop).splitlines()[0].rstrip(":")
-            summary, lowering = f"`{header}` becomes torch.while_loop", LoopLowering(site, loop, items, resolver)
-            edit = lowering.edit(summary)
-            if lowering.assumes_iteration and (exact := with_early_return(site, loop)):
-                yield exact
-            yield edit
-            if lowering.may_skip_check:
-                yield LoopLowering(site, loop, items, resolver, checks=False).edit(summary)
+            way: Way | None = Way.ABSORB
+            while way:
+                lowering = LoopLowering(site, loop, items, resolver, way)
+                edit = lowering.edit(f"`{header}` becomes torch.while_loop")
+                if lowering.first.is_assumed and (exact := with_early_return(site, loop)):
+                    yield exact
+                yield edit
+                way = lowering.first.fallback
 
 
 def _returned_list(site: Site, loop: ast.For | ast.While) -> str | None:

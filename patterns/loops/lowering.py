@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.nn.utils.rnn import pad_sequence
 
 from autofix.analysis.liveness import JUMPS, jumps
 from autofix.analysis.names import bound, loads, own_nodes, read
@@ -16,7 +15,7 @@ from autofix.patterns.branches.predicates import Predicate, Predicates, all_of, 
 from autofix.patterns.lists.collected import Collected, growths_of, plan, rewrite_readers, stacked_code, sure_joins
 from autofix.patterns.loops import runtime
 from autofix.patterns.loops.jumps import aftermath, stops_early, without_jumps
-from autofix.patterns.loops.no_iterations import always_runs, fails_on, is_broadcast_anyway
+from autofix.patterns.loops.no_iterations import FirstIteration, Loop, Way
 from autofix.patterns.loops.state import LoopState
 from autofix.patterns.loops.tables import needs_a_round, plan_table
 from autofix.patterns.ragged.representation import (
@@ -29,16 +28,14 @@ from autofix.patterns.ragged.representation import (
     bindings,
     is_plain_count,
 )
-from autofix.patterns.ragged.resolver import CATS, Resolver
+from autofix.patterns.ragged.resolver import Resolver
 from autofix.patterns.regions.crossing import ANYTHING, needs_of_variables, shared_tensors
 from autofix.patterns.regions.legal import Legal
 from autofix.patterns.regions.scalars import move_scalars
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import EXPORTING, Decline, Kind
+from autofix.rewrite.pattern import EXPORTING, Decline
 from autofix.rewrite.site import Site, atom
-from autofix.rewrite.toolkit import OBSERVED, block, call_code, extent, lines
-
-Loop = ast.For | ast.While
+from autofix.rewrite.toolkit import block, call_code, extent, lines
 
 
 def blocked_loops(site: Site) -> Iterator[tuple[Loop, Items | None, Resolver]]:
@@ -79,11 +76,10 @@ def unpacked(names: list[str]) -> str:
 
 
 class LoopLowering:
-    def __init__(self, site: Site, loop: Loop, items: Items | None, resolver: Resolver, checks: bool = True) -> None:
-        """Without `checks`, a loop that needs an iteration gets a doubt in place of the check that it has one."""
-        self._checks, self.may_skip_check, self.assumes_iteration = checks, False, False
+    def __init__(self, site: Site, loop: Loop, items: Items | None, resolver: Resolver, way: Way) -> None:
         self._site, self._loop, self._items, self._resolver = site, loop, items, resolver
         self._state = LoopState(site, loop)
+        self.first = FirstIteration(site, loop, items, resolver, self._state, way)
         self._before: list[str] = []
         self._hoisted = Hoisted(site, bound(loop.body))
         self._replace: dict[ast.AST, str] = {}
@@ -116,17 +112,19 @@ class LoopLowering:
         step, results = site.fresh("step"), carried + [self._row] * bool(stacks)
         header, body = f"def {step}({', '.join([index, *carried, *fixed, *lists])})", self._body(done)
         functions = [block(header, item, body, f"return {unpacked(results)}") + "\n"]
-        count, needed = self._require_iteration(edit, count) if not stacks else (count, False)
+        count = count if stacks else self.first.require(edit, count, self._before)
         options = {"fixed": fixed and tuple_of(fixed), "count": count, "test": self._test(done, [*carried, *fixed])}
         options["written"] = str(len(state.written) or "")
         if state.starts_as_none and not stacks:
             if not count:
                 raise Decline(f"`{state.starts_as_none[0]}` starts as None in a loop that may not run")
             peeled = f"{unpacked(carried)} = {step}({', '.join(['0', *carried, *fixed, *lists])})"
-            self._before.append(block(f"if {EXPORTING} or {atom(count)} >= 1", peeled) if needed else peeled)
+            self._before.append(
+                block(f"if {EXPORTING} or {atom(count)} >= 1", peeled) if self.first.is_checked else peeled
+            )
             options["start"] = "1"
         if lists:
-            options |= self._list_options(index, count, item, tables)
+            options |= self._list_options(count, tables)
             edit.notes.append("a loop operator copies its buffers in each iteration, so long loops can cost over 2x")
         elif needs_settling and not state.starts_as_none and not stacks:
             options["settle"] = "True"
@@ -154,53 +152,6 @@ class LoopLowering:
         call = call_code(f"{unpacked(targets)} = {runner}" if targets else runner, arguments, loop.col_offset)
         code = lines(*functions, *self._before, call, aftermath(site, loop, done))
         return self._resolver.finish(edit.replace_statements(loop, loop, code))
-
-    def _require_iteration(self, edit: Edit, count: str) -> tuple[str, bool]:
-        """Check that the loop runs, if the program would otherwise differ. Return the count, and whether it does."""
-        site, loop, items = self._site, self._loop, self._items
-        if (
-            always_runs(site, loop)
-            or (count.isdigit() and int(count))
-            or not (name := self._shaped_by_first_iteration())
-        ):
-            return count, False
-        if isinstance(loop, ast.While):
-            test = Predicates(site).of(loop.test)
-            check = f"{atom(test.code)}.long().item() > 0" if test.is_tensor else test.code
-            follows_data = test.is_tensor or site.facts.follows_data(loop.test)
-        else:
-            is_range = isinstance(getattr(items, "inner", items), Range)
-            follows_data = site.facts.follows_data(loop.iter) if is_range else self._resolver.has_unbacked_source()
-            follows_data |= ".item()" in count or (site.obstacle.kind is Kind.DATA and not stops_early(loop))
-            if not follows_data and items and is_plain_count(site, items):
-                return count, False  # the size of an input, and 0 is tried for each of those
-            if not count.isidentifier():
-                self._before.append(f"{(variable := site.fresh('count'))} = {count}")
-                count = variable
-            check = f"{count} >= 1"
-        if not self._checks:
-            edit.doubts.append(f"if the loop has no iterations, `{name}` still gets the shape that one would give it")
-            return count, False
-        self.may_skip_check, self.assumes_iteration = not self._state.starts_as_none, follows_data
-        self._before.append(block(f"if {EXPORTING}", f"torch._check({check})"))
-        if follows_data:  # on sizes the check is a guard, which may turn no valid input away
-            edit.assumptions.append(f"the loop that sets `{name}` runs at least once; the program raises otherwise")
-        return count, True
-
-    def _shaped_by_first_iteration(self) -> str | None:
-        """Return a variable that would be wrong after no iterations, unless the original then raises."""
-        site, loop, state = self._site, self._loop, self._state
-        changed = [name for name in state.carried if name in state.reshaped and name not in state.unbound]
-        initial = state.variables.values
-        # A variable that starts as None need not be seen to change, since few runs may have a second iteration.
-        changed += state.start_empty
-        if any(fails_on(site, loop, name, initial.get(name, [])) for name in changed):
-            return None
-        if any(sure_joins(site, name, loop, torch.stack, pad_sequence, *CATS) for name in state.grown):
-            return None
-        return next(
-            iter([*state.starts_as_none, *(x for x in changed if not is_broadcast_anyway(site, loop, x))]), None
-        )
 
     def _is_updated_later(self) -> bool:
         """Tell whether code after the loop writes to a carried tensor in place."""
@@ -257,7 +208,7 @@ class LoopLowering:
             return []
         return sure_joins(site, state.grown[0], loop, torch.stack)
 
-    def _list_options(self, index: str, count: str, item: str, tables: list[Collected]) -> dict[str, str]:
+    def _list_options(self, count: str, tables: list[Collected]) -> dict[str, str]:
         site, state = self._site, self._state
         lists, dims = [*(name for name, _ in self._lists), *state.tables], [dim for _, dim in self._lists]
         options = {"lists": tuple_of(lists), "dims": tuple_of([*map(str, dims), *(str(table.dim) for table in tables)])}
@@ -266,9 +217,7 @@ class LoopLowering:
         is_over_pieces = self._items is not None and self._items.are_pieces()
         if state.starts_as_none:
             return options
-        is_needed = any(sure_joins(site, name, self._loop, torch.stack, pad_sequence, *CATS) for name in state.grown)
-        may_be_empty = is_over_pieces and not is_needed and self._resolver.has_unbacked_source()
-        if may_be_empty or (count and self._trial_may_fail(index, count, item, every_case=not is_over_pieces)):
+        if self.first.may_be_missing(count):
             return options | {"trial": site.helper(runtime._shapes_only)}
         return options | {"entered": "True" * is_over_pieces}
 
@@ -285,26 +234,6 @@ class LoopLowering:
                 limit = f"grows by at most {growth} in each iteration" if growth else "does not grow"
                 edit.assumptions.append(f"`{name}` {limit}; the program raises otherwise")
         return f"{{{', '.join(sizes)}}}"
-
-    def _trial_may_fail(self, index: str, count: str, item: str, every_case: bool) -> bool:
-        """Whether a first iteration raises on some input for which the loop runs none."""
-        site, loop = self._site, self._loop
-        one_round = block(f"for {index} in [0]", item, site.block(loop.body))
-        cases = site.suite.observed
-        if every_case:
-            # Only values can stop a loop from running on inputs that are not small.
-            follows_data = not isinstance(loop, ast.For) or site.facts.follows_data(loop.iter)
-            cases = [*dict.fromkeys([*cases, *site.suite.smallest(OBSERVED), *site.suite.cheap * follows_data])]
-        for _, scope in site.scopes_on(cases, loop) if not jumps(loop.body, ast.Return) else ():
-            try:
-                scope = site.run(lines(*self._hoisted.statements(), f"{index} = {count}"), scope)
-            except Exception:
-                return False
-            try:
-                site.run(one_round if scope[index] < 1 else "", scope)
-            except Exception:
-                return True
-        return False
 
     def _most_rounds(self, growing: str) -> str:
         """How far a rising count is from the limit that the loop tests it against. A buffer too small raises."""

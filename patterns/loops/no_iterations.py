@@ -3,16 +3,27 @@
 from __future__ import annotations
 
 import ast
+import enum
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from autofix.analysis.liveness import JUMPS, Liveness, jumps
 from autofix.analysis.names import bound, loads, read
+from autofix.patterns.branches.predicates import Predicates
+from autofix.patterns.lists.collected import sure_joins
+from autofix.patterns.loops import runtime
+from autofix.patterns.loops.jumps import stops_early
+from autofix.patterns.loops.state import LoopState
+from autofix.patterns.ragged.representation import Items, Range, is_plain_count
+from autofix.patterns.ragged.resolver import CATS, Resolver
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.site import Site
-from autofix.rewrite.toolkit import block, extent, lines, probed_module, tree_leaves
+from autofix.rewrite.pattern import EXPORTING, Kind
+from autofix.rewrite.site import Site, atom
+from autofix.rewrite.toolkit import OBSERVED, block, extent, lines, probed_module, tree_leaves
 
+Loop = ast.For | ast.While
 MOST_COPIED_LINES = 8
 _ELEMENTWISE = (ast.Add, ast.Sub, ast.Mult, ast.Div)
 
@@ -40,18 +51,125 @@ def with_early_return(site: Site, loop: ast.stmt) -> Edit | None:
     return site.edit("a loop with no iterations returns early").replace_statements(loop, loop, code)
 
 
-def always_runs(site: Site, loop: ast.stmt) -> bool:
+class Way(enum.Enum):
+    """What a lowering does about a variable whose shape would show that the loop had no iterations, best first."""
+
+    ABSORB = "checks, at export, that later arithmetic hides the shape; where there is none, as CHECK"
+    CHECK = "checks that there is an iteration"
+    DOUBT = "leaves a doubt"
+
+
+class FirstIteration:
+    """Decides whether a loop needs an iteration, and writes the checks."""
+
+    def __init__(
+        self, site: Site, loop: Loop, items: Items | None, resolver: Resolver, state: LoopState, way: Way
+    ) -> None:
+        self._site, self._loop, self._items, self._resolver = site, loop, items, resolver
+        self._state, self._way = state, way
+        self.is_checked = self.is_assumed = False
+        self.fallback: Way | None = None
+        """The way to try if this one leads nowhere."""
+
+    def require(self, edit: Edit, count: str, before: list[str]) -> str:
+        """Add to `before` a check that the loop runs, if the program would otherwise differ. Return the count."""
+        site, loop = self._site, self._loop
+        if _always_runs(site, loop, count) or not (shaped := self._shaped()):
+            return count
+        if self._is_input_size(count):
+            return count  # 0 is tried for each of those
+        if self._way is Way.ABSORB and self._absorb(edit, shaped):
+            self.fallback = Way.CHECK
+            return count
+        name = next((each for each in shaped if _absorbers(site, loop, each) is None), shaped[0])
+        if self._way is Way.DOUBT:
+            edit.doubts.append(f"if the loop has no iterations, `{name}` still gets the shape that one would give it")
+            return count
+        if isinstance(loop, ast.While):
+            test = Predicates(site).of(loop.test)
+            check = f"{atom(test.code)}.long().item() > 0" if test.is_tensor else test.code
+            self.is_assumed = test.is_tensor or site.facts.follows_data(loop.test)
+        else:
+            self.is_assumed = self._follows_data(count)
+            if not count.isidentifier():
+                before.append(f"{(variable := site.fresh('count'))} = {count}")
+                count = variable
+            check = f"{count} >= 1"
+        self.is_checked, self.fallback = True, None if self._state.starts_as_none else Way.DOUBT
+        before.append(block(f"if {EXPORTING}", f"torch._check({check})"))
+        if self.is_assumed:  # on sizes the check is a guard, which may turn no valid input away
+            edit.assumptions.append(f"the loop that sets `{name}` runs at least once; the program raises otherwise")
+        return count
+
+    def may_be_missing(self, count: str) -> bool:
+        """Tell whether a valid input may give the loop no iterations."""
+        if self.is_checked or _always_runs(self._site, self._loop, count) or self._joins_items():
+            return False
+        site, items = self._site, self._items
+        are_pieces = items is not None and items.are_pieces()
+        if items is None or (self._resolver.has_unbacked_source() if are_pieces else not self._is_input_size(count)):
+            return True
+        # A tensor's size, which is 0 at the smallest sizes if at any.
+        cases = [*dict.fromkeys([*site.suite.observed, *site.suite.smallest(OBSERVED)])]
+        try:
+            return any(site.run(f"_ = {items.count()}", x)["_"] < 1 for _, x in site.scopes_on(cases, self._loop))
+        except Exception:
+            return True
+
+    def _joins_items(self) -> bool:
+        """Tell whether the original raises if a list that the loop fills is still empty."""
+        joins = torch.stack, pad_sequence, *CATS
+        return any(sure_joins(self._site, name, self._loop, *joins) for name in self._state.grown)
+
+    def _follows_data(self, count: str) -> bool:
+        site, loop = self._site, self._loop
+        if ".item()" in count or (site.obstacle.kind is Kind.DATA and not stops_early(loop)):
+            return True
+        if isinstance(loop, ast.For) and isinstance(getattr(self._items, "inner", self._items), Range):
+            return site.facts.follows_data(loop.iter)
+        return self._resolver.has_unbacked_source()
+
+    def _is_input_size(self, count: str) -> bool:
+        return self._items is not None and not self._follows_data(count) and is_plain_count(self._site, self._items)
+
+    def _shaped(self) -> list[str]:
+        """Return the variables that would be wrong after no iterations, unless the original then raises."""
+        site, loop, state = self._site, self._loop, self._state
+        changed = [name for name in state.carried if name in state.reshaped and name not in state.unbound]
+        # A variable that starts as None need not be seen to change, since few runs may have a second iteration.
+        changed += state.start_empty
+        if self._joins_items() or any(_fails_on(site, loop, x, state.variables.values.get(x, [])) for x in changed):
+            return []
+        return [*state.starts_as_none, *(name for name in changed if _absorbers(site, loop, name) != [])]
+
+    def _absorb(self, edit: Edit, names: list[str]) -> bool:
+        """Have export check that each later read is broadcast anyway. Return False if one does not seem to be."""
+        site, state = self._site, self._state
+        found = [_absorbers(site, self._loop, name) for name in names]
+        pairs = [pair for each in found for pair in each or ()]
+        # The readers of the loop's lists are replaced too, which would drop a check inside them.
+        lists, tensors = {*state.grown, *state.tables}, [tensor for tensor, _ in pairs]
+        is_taken = any(lists & {*read(site.statement_of(each))} for each in tensors)
+        is_nested = any(sum(each in tensors for each in site.ancestors(tensor)) > 1 for tensor in tensors)
+        if state.starts_as_none or None in found or is_taken or is_nested:
+            return False
+        for tensor, name in pairs:
+            edit.replace(tensor, f"{site.helper(runtime._covering)}({site.code(tensor)}, {name})")
+        return True
+
+
+def _always_runs(site: Site, loop: ast.stmt, count: str) -> bool:
     """Tell whether the loop's header shows that it has an iteration."""
     match loop:
         case ast.While(ast.Constant(test)):
             return bool(test)
-        case ast.For(_, ast.Call(_, [ast.Call(_, operands) as count]) as items) if site.calls(items, range):
+        case ast.For(_, ast.Call(_, [ast.Call(_, operands) as stop]) as items) if site.calls(items, range):
             is_bounded = any(isinstance(each, ast.Constant) and each.value == 1 for each in operands)
-            return is_bounded and site.calls(count, max, torch.sym_max)
-    return False
+            return is_bounded and site.calls(stop, max, torch.sym_max)
+    return count.isdigit() and int(count) > 0
 
 
-def fails_on(site: Site, loop: ast.stmt, name: str, initial: list[Any]) -> bool:
+def _fails_on(site: Site, loop: ast.stmt, name: str, initial: list[Any]) -> bool:
     """Tell whether the code after the loop is sure to raise if the variable is still None, or a Python number."""
     is_none = all(value is None for value in initial)
     if not initial or not (is_none or all(isinstance(value, int | float) for value in initial)):
@@ -86,26 +204,31 @@ def _raises(site: Site, use: ast.Name, is_none: bool) -> bool:
     return False
 
 
-def is_broadcast_anyway(site: Site, after: ast.stmt, name: str) -> bool:
-    """Tell whether all later reads are arithmetic with a tensor of the result's shape and dtype, or there are none."""
-    if name not in Liveness(site.function).after[after]:
-        return True
-    if any(isinstance(each, ast.For | ast.While) for each in site.ancestors(site.parents[after])):
-        uses = [use for use in site.reads_of(name) if after not in site.ancestors(use)]
+def _absorbers(site: Site, loop: Loop, name: str) -> list[tuple[ast.expr, str]] | None:
+    """Return the tensors that seem to broadcast each later read of the variable, or None if a read has none."""
+    if name in read(loop.orelse):
+        return None
+    if name not in Liveness(site.function).after[loop]:
+        return []
+    if any(isinstance(each, Loop) for each in site.ancestors(site.parents[loop])):
+        uses = [use for use in site.reads_of(name) if loop not in site.ancestors(use)]
     else:
-        uses = [use for use in site.reads_of(name) if extent(use)[0] >= extent(after)[1]]
-    return all(_is_absorbed(site, use, after) for use in uses)
+        uses = [use for use in site.reads_of(name) if extent(use)[0] >= extent(loop)[1]]
+    return _of_each(site, loop, uses)
 
 
-def _is_absorbed(site: Site, node: ast.expr, after: ast.stmt) -> bool:
+def _of_each(site: Site, loop: Loop, uses: list[ast.Name]) -> list[tuple[ast.expr, str]] | None:
+    found = [_absorbing(site, loop, use, use.id) for use in uses]
+    return None if None in found else [pair for pairs in found for pair in pairs or ()]
+
+
+def _absorbing(site: Site, loop: Loop, node: ast.expr, name: str) -> list[tuple[ast.expr, str]] | None:
     match parent := site.parents[node]:
         case ast.BinOp(left, op, right) if isinstance(op, _ELEMENTWISE):
             other = right if left is node else left
             is_like = site.facts.is_tensor(other) and site.facts.runs(other) == site.facts.runs(parent)
-            return (is_like and not {*read(other)} & {*bound(after)}) or _is_absorbed(site, parent, after)
-        case ast.Assign([ast.Name(name)]) if not any(
-            isinstance(x, ast.For | ast.While) for x in site.ancestors(parent)
-        ):
-            later = (use for use in site.reads_of(name) if extent(use)[0] >= extent(parent)[1])
-            return all(_is_absorbed(site, use, after) for use in later)
-    return False
+            is_apart = not {*read(other)} & {*bound(loop), name}
+            return [(other, name)] if is_like and is_apart else _absorbing(site, loop, parent, name)
+        case ast.Assign([ast.Name(alias)]) if not any(isinstance(each, Loop) for each in site.ancestors(parent)):
+            return _of_each(site, loop, [use for use in site.reads_of(alias) if extent(use)[0] >= extent(parent)[1]])
+    return None

@@ -43,6 +43,16 @@ def _shapes_only(one_round, values):
     return _unboxed(torch.cond(torch.ones((), dtype=torch.bool), side, side))
 
 
+def _covering(tensor, part):
+    """Return `tensor`. Export fails unless `part` broadcasts to its shape."""
+    if torch.compiler.is_exporting():
+        holds = torch.fx.experimental.symbolic_shapes.guard_or_false
+        sizes = zip(getattr(part, "shape", ())[::-1], tensor.shape[::-1])
+        if not all([holds(size == own) or holds(size == 1) for size, own in sizes]):
+            raise NotImplementedError("after a loop with no iterations, this result would have another shape")
+    return tensor
+
+
 def _keeping_sizes(step):
     """Tell export that an iteration leaves the state's shapes as they were. The program checks it."""
 
