@@ -11,6 +11,7 @@ import torch
 
 from autofix.analysis.names import loads
 from autofix.patterns.branches import runtime
+from autofix.patterns.branches.untaken import may_not_run_on
 from autofix.patterns.regions.crossing import ANYTHING
 from autofix.patterns.sizes import runtime as sizes
 from autofix.rewrite.pattern import Cause, Decline, Kind
@@ -59,6 +60,8 @@ class Predicates:
             case ast.Call(_, [operand]) if site.calls(test, any, all) and facts.is_tensor(operand):
                 return self._tensor(f"{atom(self._code(operand))}.{site.resolve(test.func).__name__}()", negate)
             case ast.Call(_, [operand]) if site.calls(test, any, all) and self._has_fixed_length(operand):
+                if may_not_run_on(site, operand):
+                    raise Decline(f"`{ast.unparse(test)}` stops at the item that decides it, and a later one may raise")
                 code = (
                     f"{site.helper(runtime._any if site.calls(test, any) else runtime._all)}({self._listed(operand)})"
                 )

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from autofix.analysis.effects import list_growth
 from autofix.analysis.liveness import Liveness
 from autofix.analysis.names import COMPREHENSIONS, bound, own_nodes, read
+from autofix.patterns.branches.untaken import may_not_run_on
 from autofix.patterns.ragged.resolver import Resolver
 from autofix.patterns.ragged.vectorise import is_cut_short
 from autofix.rewrite.edit import Edit
@@ -18,7 +19,7 @@ class ComprehensionToLoop(Pattern):
     """A comprehension over a sequence of dynamic length is written as a `for` loop, which loop-to-while then lowers.
 
     `extend` with such a sequence becomes a loop of `append` in the same way. The loop's variables are renamed where
-    they would overwrite the function's own.
+    they would overwrite the function's own. Under `any` or `all`, the loop breaks at the item that decides.
 
     Why it is right: Python defines a comprehension as this loop.
     """
@@ -88,15 +89,10 @@ def _is_blocked(site: Site, node: ast.ListComp | ast.GeneratorExp) -> bool:
     resolvers = [(Resolver(site, site.statement_of(node)), generator.iter) for generator in node.generators]
     resolved = [resolver for resolver, source in resolvers if resolver.resolve(source)]
     in_filter = any(site.frame.within(test) for generator in node.generators for test in generator.ifs)
+    is_tested = site.calls(call := site.parents[node], any, all) and call in site.header(site.statement)
+    if is_tested and not site.facts.is_static(node.elt) and may_not_run_on(site, node):
+        return True
     return in_filter or any(resolver.touches_blocker() or site.node is node for resolver in resolved)
-
-
-def _may_raise_on(node: ast.expr) -> Iterator[ast.expr]:
-    """Yield the indices and whole divisors."""
-    for part in ast.walk(node):
-        match part:
-            case ast.Subscript(_, operand) | ast.BinOp(_, ast.FloorDiv() | ast.Mod(), operand):
-                yield operand
 
 
 def _as_loop(site: Site, node: ast.ListComp | ast.GeneratorExp) -> Edit:
@@ -119,7 +115,9 @@ def _as_loop(site: Site, node: ast.ListComp | ast.GeneratorExp) -> Edit:
         growth[0].id if growth and extends else ast.unparse(target) if target and is_assigned else site.fresh("items")
     )
     code = f"{name}.append({site.code(node.elt, replace)})"
-    if is_lazy := any(is_cut_short(site, each) for each in _may_raise_on(node)):
+    if is_lazy := is_cut_short(site, node):
+        if not site.calls(site.parents[node], any, all):
+            raise Decline("the generator is kept in a variable, and may be left before its end")
         stops_at = site.calls(site.parents[node], any)
         code = block(f"if {'not ' * (not stops_at)}{site.atom(node.elt, replace)}", f"{name} = {stops_at}", "break")
     for generator in reversed(node.generators):
