@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from autofix.analysis.names import argument, own_nodes
-from autofix.patterns.ragged.number_lists import rewrite_use
+from autofix.patterns.ragged.number_lists import rewrite_use, without_nan
 from autofix.patterns.ragged.pad_segments import as_packed, in_place_of, packed_axis
 from autofix.patterns.ragged.representation import Items, Mapped, Range, Rows
 from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of, consumers
@@ -25,6 +25,7 @@ class ListSummary(Pattern):
 
     Why it is right: each call has a tensor form with the same meaning. Work that moves is traced with a symbolic
     length, and each of its operators is known to treat every frame alone. Training mode keeps the segments apart.
+    The program checks that sorted floats hold no NaN, and the report lists that as an assumption.
     """
 
     name = "list-summary"
@@ -163,8 +164,11 @@ def _sorted_by(site: Site, call: ast.Call, items: Items, key: ast.expr) -> str |
     vectoriser.bind(ast.Name(name), items, site.statement_of(call))
     reverse = argument(call, 2, "reverse")
     order = f"argsort(stable=True{f', descending={site.code(reverse)}' if reverse else ''})"
-    numbers = vectoriser.vectors[name]
-    return numbers and f"{atom(numbers)}[{atom(vectoriser.code(key.body))}.{order}]"
+    if not (numbers := vectoriser.vectors[name]):
+        return None
+    keys = vectoriser.code(key.body)
+    keys = atom(keys) if site.facts.is_integral(key.body) else without_nan(site, keys, call.args[0])
+    return f"{atom(numbers)}[{keys}.{order}]"
 
 
 def _summary(site: Site, call: ast.Call, items: Items, resolver: Resolver) -> str | None:

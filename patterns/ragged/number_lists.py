@@ -11,6 +11,7 @@ from autofix.analysis.effects import list_growth
 from autofix.analysis.liveness import Liveness, always_leaves, jumps, needed_by
 from autofix.analysis.names import argument, bound, loads, own_nodes
 from autofix.patterns.ragged import runtime
+from autofix.patterns.ragged.magnitudes import INT64_BITS, SIZE_BITS, bits, shows_wrapping
 from autofix.patterns.ragged.resolver import Resolver, starts_empty
 from autofix.patterns.ragged.vectorise import Vectoriser, both, numbers_of, some_device
 from autofix.rewrite.edit import Edit
@@ -58,11 +59,7 @@ def rewrite_use(site: Site, edit: Edit, use: ast.expr, tensor: str, shared: bool
             edit.replace(parent, f"{owner}.to({', '.join(f'{key}={value}' for key, value in options.items())})")
             return
         if site.calls(parent, len, sum, max, min) and len(parent.args) == 1 and not parent.keywords:
-            name, ending = site.resolve(parent.func).__name__, "" if facts.is_tensor(parent) else ".item()"
-            owner += ".double()" * (name == "sum" and facts.is_a(parent, float))  # as Python adds
-            if name in ("max", "min") and not facts.is_integral(parent):
-                owner = f"{site.helper(runtime._nan_as_first)}({tensor})"
-            edit.replace(parent, f"{owner}.shape[0]" if name == "len" else f"{owner}.{name}(){ending}")
+            edit.replace(parent, _reduced(site, parent, tensor))
             return
         if site.calls(parent, any, all):
             edit.replace(parent, f"{owner}.bool().{site.resolve(parent.func).__name__}().item()")
@@ -72,12 +69,41 @@ def rewrite_use(site: Site, edit: Edit, use: ast.expr, tensor: str, shared: bool
             return
         if site.calls(parent, sorted) and {each.arg for each in parent.keywords} <= {"reverse"}:
             order = "".join(f"descending={site.code(each.value)}" for each in parent.keywords)
-            rewrite_use(site, edit, parent, f"{owner}.sort({order}).values", False)
+            is_whole = facts.always(parent, lambda value: all(map(_is_integral, value.items)))
+            keys = owner if is_whole and holds_numbers(site, parent) else without_nan(site, tensor, use)
+            rewrite_use(site, edit, parent, f"{keys}.sort({order}).values", False)
             return
         if site.calls(parent, torch.stack):
             edit.replace(parent, f"{owner}.clone()" if shared else tensor)
             return
     edit.replace(use, f"({owner}.shape[0] > 0)" if is_tested(site, use) else f"{owner}.tolist()")
+
+
+def _reduced(site: Site, call: ast.Call, tensor: str) -> str:
+    """Return the code for `len`, `sum`, `max` or `min` of the tensor's numbers."""
+    facts, name, owner = site.facts, site.resolve(call.func).__name__, atom(tensor)
+    if name == "len":
+        return f"{owner}.shape[0]"
+    if name == "sum" and facts.is_a(call, int):
+        if bits(site, call.args[0]) + SIZE_BITS > INT64_BITS and shows_wrapping(site, call):
+            if not site.suite.is_padded:
+                return f"{site.helper(runtime._whole_sum)}({tensor})"
+            # A padded program computes Python's integers in int64 too.
+            return f"{site.helper(runtime._int64_sum, assumes=f'`{ast.unparse(call)}` stays within int64')}({tensor})"
+    elif name == "sum" and facts.is_a(call, float):
+        owner += ".double()"  # as Python adds
+    elif name != "sum" and not facts.is_integral(call):
+        owner = f"{site.helper(runtime._nan_as_first)}({tensor})"
+    return f"{owner}.{name}(){'' if facts.is_tensor(call) else '.item()'}"
+
+
+def without_nan(site: Site, keys: str, source: ast.expr) -> str:
+    """Return the code for floats that are sorted by, behind a check."""
+    return f"{site.helper(runtime._without_nan, assumes=f'`{ast.unparse(source)}` is sorted without NaN')}({keys})"
+
+
+def _is_integral(value: Value) -> bool:
+    return not value.dtype.is_floating_point if value.is_tensor else issubclass(value.type, int)
 
 
 def is_tested(site: Site, use: ast.expr) -> bool:

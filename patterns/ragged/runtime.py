@@ -45,6 +45,31 @@ def _whole_power(base, exponent, factor=1):
     return factor * base**exponent
 
 
+def _in_int64(operator, first, second):
+    """`operator(first, second)` for tensors of Python's integers, with a check that each result is an int64."""
+    size = operator(torch.ones((), dtype=torch.float64) * first, second).abs()
+    torch._check((size < 2.0**63).all().long().item() > 0)
+    return operator(first, second)
+
+
+def _whole_sum(numbers):
+    """`sum(numbers.tolist())`, which may pass int64. The sums of the upper and the lower halves do not."""
+    upper = numbers.long() // 2**32
+    return upper.sum().item() * 2**32 + (numbers - upper * 2**32).sum().item()
+
+
+def _int64_sum(numbers):
+    """`sum(numbers.tolist())`, with a check that it is an int64."""
+    torch._check((numbers.double().sum().abs() < 2.0**63).long().item() > 0)
+    return numbers.sum().item()
+
+
+def _without_nan(numbers):
+    """Return the numbers, with a check that none is NaN. Where `sorted` puts one depends on its algorithm."""
+    torch._check(numbers.isnan().sum().item() == 0)
+    return numbers
+
+
 def _chunk_lengths(lengths, size):
     """Return the lengths of the chunks that `split(size)` makes of each segment in turn."""
     counts = ((lengths + size - 1) // size).clamp(min=1)

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from autofix.analysis.names import bound, loads, read
+from autofix.analysis.names import bound, loads
 from autofix.analysis.purity import definition
 from autofix.patterns.ragged import runtime
+from autofix.patterns.ragged.magnitudes import INT64_BITS, bits, shows_wrapping
 from autofix.patterns.ragged.representation import Chunks, Counting, Items, Mapped, Packed, Range, Rows, bindings
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site, atom
@@ -22,6 +23,7 @@ _OPERATORS: dict[type, str] = {
     ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.RShift: ">>",
     ast.LShift: "<<", ast.BitAnd: "&", ast.BitOr: "|",
 }  # fmt: skip
+_CHECKED: dict[type, str] = {ast.Add: "torch.add", ast.Sub: "torch.sub", ast.Mult: "torch.mul"}
 _ELEMENTWISE = {
     "long",
     "int",
@@ -57,12 +59,12 @@ def some_device(site: Site, near: ast.AST) -> str:
     return usable[0] if usable else "torch.empty(0)"
 
 
-def is_cut_short(site: Site, operand: ast.expr) -> bool:
-    """Tell whether it comes from the data in a generator that `any` or `all` may leave before its end."""
-    for items in (each for each in site.ancestors(operand) if isinstance(each, ast.GeneratorExp)):
-        values = bound(each.target for each in items.generators if not site.calls(each.iter, range))
-        is_read = {*values} & {*read(operand)} or any(isinstance(each, ast.Subscript) for each in ast.walk(operand))
-        if is_read and site.calls(site.parents[items], any, all):
+def is_cut_short(site: Site, node: ast.expr) -> bool:
+    """Tell whether it is, or is in, a generator that `any` or `all` may leave before its end."""
+    for items in (each for each in site.ancestors(node) if isinstance(each, ast.GeneratorExp)):
+        names = bound(parent.targets) if isinstance(parent := site.parents[items], ast.Assign) else []
+        uses = [items, *(use for name in names for use in site.reads_of(name))]
+        if any(site.calls(site.parents[use], any, all) for use in uses):
             return True
     return False
 
@@ -272,8 +274,10 @@ class Vectoriser:
                 return vector
             case ast.BinOp(left, ast.Mod(), right) if self._is_modular(left, right):
                 return self._modulo(left, atom(self.code(right)))
-            case ast.BinOp(left, ast.Pow() | ast.LShift(), right) if self._may_outgrow(left, right):
+            case ast.BinOp(_, ast.Pow() | ast.LShift()) if self._may_outgrow(node):
                 return self._power(node)
+            case ast.BinOp(_, op) if type(op) in _CHECKED and self._may_wrap(node):
+                return self._checked(node)
             case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
                 a, b = map(atom, self._promoted(left, right, divides=isinstance(op, ast.Div)))
                 if isinstance(op, ast.FloorDiv | ast.Mod) and float not in self._kinds(left) | self._kinds(right):
@@ -297,10 +301,26 @@ class Vectoriser:
                 return self._call(node)
         raise Decline(f"`{ast.unparse(node)}` is not arithmetic on one number in each iteration")
 
-    def _may_outgrow(self, base: ast.expr, exponent: ast.expr) -> bool:
-        """Tell whether this power or shift of Python's integers may leave int64 for small operands."""
-        is_square = isinstance(exponent, ast.Constant) and exponent.value in (0, 1, 2)
-        return not is_square and not (self._kinds(base) | self._kinds(exponent)) & {float, torch.Tensor}
+    def _is_whole(self, node: ast.BinOp) -> bool:
+        return not (self._kinds(node.left) | self._kinds(node.right)) & {float, torch.Tensor}
+
+    def _may_wrap(self, node: ast.expr) -> bool:
+        """Tell whether this arithmetic on Python's integers may pass int64, where later code could tell."""
+        if not isinstance(node, ast.BinOp) or not self._is_whole(node) or self._is_uniform(node):
+            return False
+        return bits(self._site, node) > INT64_BITS and shows_wrapping(self._site, node)
+
+    def _may_outgrow(self, power: ast.BinOp) -> bool:
+        """Tell whether this power or shift of Python's integers needs a check."""
+        is_square = isinstance(power.right, ast.Constant) and power.right.value in (0, 1, 2)
+        return self._may_wrap(power) if is_square else self._is_whole(power)
+
+    def _checked(self, node: ast.BinOp) -> str:
+        first, second = self.code(node.left), self.code(node.right)
+        if self._guard:
+            first = f"torch.where({self._guard}, {first}, 0)"
+        helper = self._site.helper(runtime._in_int64, assumes=f"`{ast.unparse(node)}` stays within int64")
+        return f"{helper}({_CHECKED[type(node.op)]}, {first}, {second})"
 
     def _power(self, node: ast.BinOp) -> str:
         site, is_shift = self._site, isinstance(node.op, ast.LShift)
@@ -331,10 +351,10 @@ class Vectoriser:
         return most if any(isinstance(cap, int | float) and cap <= factor * base**most for cap in caps) else None
 
     def _is_modular(self, value: ast.expr, divisor: ast.expr) -> bool:
-        """Tell whether this is a product of Python integers, and the product of two remainders fits in int64."""
-        has_product = any(isinstance(node, ast.Mult) for node in ast.walk(value))
+        """Tell whether these Python integers may pass int64, and the product of two remainders does not."""
+        may_wrap = any(isinstance(node, ast.Mult) for node in ast.walk(value)) or self._may_wrap(value)
         is_small = self._facts.always(divisor, lambda each: each.type is int and 0 < each.plain**2 < 2**63)
-        return has_product and is_small and self._facts.is_a(value, int) and not self.is_vector(divisor)
+        return may_wrap and is_small and self._facts.is_a(value, int) and not self.is_vector(divisor)
 
     def _modulo(self, node: ast.expr, divisor: str) -> str:
         match node:

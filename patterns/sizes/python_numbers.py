@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from autofix.patterns.ragged.magnitudes import INT64_BITS, bits
 from autofix.patterns.ranks import runtime as ranks
 from autofix.patterns.sizes import runtime, runtime_arithmetic
 from autofix.patterns.sizes.signs import definition, is_never_negative
@@ -82,17 +83,10 @@ class PythonNumbers(Pattern):
                 replacements[call] = code
         for test in site.everywhere(ast.Compare):
             replacements |= _widened_type_comparison(site, test)
-        assumptions = []
+        # Python's result is a float if the exponent is negative, so export asks.
         match site.node:
-            # Python's result is a float if the exponent is negative, so export asks.
-            case ast.BinOp(base, ast.Pow() | ast.LShift() as op, exponent) if site.facts.is_a(site.node, int):
-                first, second = site.code(base, replacements), site.code(exponent, replacements)
-                power = f"{site.helper(runtime._power)}({first if isinstance(op, ast.Pow) else 2}, {second})"
-                replacements[site.node] = power if isinstance(op, ast.Pow) else f"({atom(first)} * {power})"
-                if isinstance(op, ast.Pow) and not is_never_negative(site, exponent, lambda x: definition(site, x)):
-                    assumptions.append(f"`{ast.unparse(exponent)}` is not negative; the program raises otherwise")
-                if site.facts.follows_data(exponent):
-                    assumptions.append(f"`{ast.unparse(site.node)}` fits in int64; the program raises otherwise")
+            case ast.BinOp(_, ast.Pow() | ast.LShift()) if site.facts.is_a(site.node, int):
+                replacements[site.node] = _power(site, site.node, replacements)
         # A type test that went the wrong way, or a size in a tensor, may be the cause of any blocker after it.
         blocked = [node for node in replacements if replacements[node].startswith(("isinstance", "not isinstance"))]
         blocked += [node for node in quotients if site.facts.varies(node.args[0])]
@@ -102,10 +96,28 @@ class PythonNumbers(Pattern):
         if not blocked:
             return
         edit = site.edit(f"`{ast.unparse(blocked[-1])}` no longer needs a concrete number")
-        edit.assumptions += assumptions
         for node, code in replacements.items():
             edit.replace(node, code)
         yield edit
+
+
+def _power(site: Site, node: ast.BinOp, inner: dict[ast.expr, str]) -> str:
+    left, exponent = site.code(node.left, inner), site.code(node.right, inner)
+    is_shift = isinstance(node.op, ast.LShift)
+    base = "2" if is_shift else left
+    needed = [] if base == "2" and _is_width_of_a_size(site, node.right) else ["stays within int64"]
+    # Python itself raises on a negative shift.
+    if not is_shift and not is_never_negative(site, node.right, lambda x: definition(site, x)):
+        needed.append("has no negative exponent")
+    helper = site.helper(runtime._power, assumes=f"`{ast.unparse(node)}` {' and '.join(needed)}" if needed else "")
+    return f"({atom(left)} * {helper}(2, {exponent}))" if is_shift else f"{helper}({base}, {exponent})"
+
+
+def _is_width_of_a_size(site: Site, exponent: ast.expr) -> bool:
+    match definition(site, exponent):
+        case ast.Call(ast.Attribute(size, "bit_length")) | ast.Call(ast.Name(runtime._bit_length.__name__), [size]):
+            return bits(site, size) < INT64_BITS
+    return False
 
 
 def _without_extremes(site: Site) -> Iterator[Edit]:

@@ -3,6 +3,7 @@
 # mypy: ignore-errors
 import torch
 
+from autofix.patterns.ragged.runtime import _whole_power
 from autofix.rewrite.toolkit import NEEDS
 
 
@@ -90,10 +91,7 @@ def _power(base, exponent):
     """`base ** exponent` for whole numbers. Under export a negative exponent, or a result past int64, is an error."""
     if not torch.compiler.is_exporting():
         return base**exponent
-    exponent = torch.scalar_tensor(exponent, dtype=torch.long)
-    fits = torch.scalar_tensor(base, dtype=torch.float64).abs() ** exponent < 2.0**63
-    torch._check(((exponent >= 0) & fits).long().item() > 0)
-    return (torch.scalar_tensor(base, dtype=torch.long) ** exponent).item()
+    return _whole_power(base, torch.scalar_tensor(exponent, dtype=torch.long)).item()
 
 
 def _extreme(pick, best, *others):
