@@ -143,7 +143,7 @@ def _swallows(site: Site, key: FunctionId, node: ast.Try | ast.With | ast.Functi
     if isinstance(node, ast.Try):
         return any(handles(each, resolve, error) and carries_on(each) for each in node.handlers)
     if isinstance(node, ast.FunctionDef):
-        made = (each for each in node.decorator_list if isinstance(each, ast.Call) and is_manager(resolve(each.func)))
+        made = (each for each in node.decorator_list if is_manager(resolve(getattr(each, "func", each))))
         return any(may_swallow(each, resolve, error) for each in made)
     managers: dict[ast.expr, Any] = dict.fromkeys(each.context_expr for each in node.items)
     runner = probed(site.suite, site.patches, {key: list(managers)}, managers.__setitem__)
