@@ -9,8 +9,7 @@ from autofix.analysis.liveness import Liveness
 from autofix.analysis.names import read, same
 from autofix.patterns.branches.predicates import Predicates
 from autofix.patterns.branches.skipping import RESULT, Skipping
-from autofix.patterns.ragged.resolver import Resolver
-from autofix.patterns.sizes.signs import is_never_negative
+from autofix.patterns.sizes.signs import definition, is_never_negative
 from autofix.rewrite.site import Site
 
 
@@ -138,9 +137,5 @@ class Amounts:
             return node
         if node.id in self._locals:
             return self._locals[node.id] if node.id not in self._live else None
-        resolver = Resolver(self._site, self._form.branch)
-        match resolver.definition(node, self._form.branch):
-            case ast.Assign([ast.Name()], value) as found:
-                later = (resolver.definition(ast.Name(name), self._form.branch) for name in read(value))
-                return value if all(each is None or each.lineno < found.lineno for each in later) else None
-        return None
+        value = definition(self._site, node, self._form.branch)
+        return None if value is node else value

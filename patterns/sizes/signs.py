@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import torch
 
-from autofix.analysis.names import bound, own_nodes, parameters, read
+from autofix.analysis.names import bound, own_nodes, read
 from autofix.patterns.sizes.runtime import _padding_to
 from autofix.rewrite.site import Site
 
@@ -40,17 +40,42 @@ def is_never_negative(site: Site, number: ast.expr, defined: Defined) -> bool:
     return is_count or site.calls(node, len, abs) or bool(site.operation(node, "numel", "size"))
 
 
-def definition(site: Site, node: ast.expr) -> ast.expr:
-    """Return what a variable was given, if nothing that this reads is bound again before the use."""
-    name = node.id if isinstance(node, ast.Name) and node.id not in parameters(site.function) else ""
-    binding = [each for each in site.function.body if name in bound(each)]
-    if len(binding) != 1 or not isinstance(found := binding[0], ast.Assign) or ast.unparse(found.targets[0]) != name:
+def definition(site: Site, node: ast.expr, at: ast.stmt | None = None) -> ast.expr:
+    """Return what a variable was last given, if neither it nor what that reads has changed; else the node itself.
+
+    `at` is the statement before which to look, by default the node's own.
+    """
+    if not isinstance(node, ast.Name):
         return node
-    start, use = site.function.body.index(found), site.statement_of(node)
-    between = [each for each in site.function.body[start:] if each.lineno <= use.lineno]
+    start = at or site.statement_of(node)
     # What the use's own statement binds comes too late to matter, unless a loop brings it round.
-    is_in_loop = any(isinstance(each, ast.For | ast.While) for each in site.ancestors(use))
-    earlier = (
-        between if is_in_loop else [x for x in own_nodes(between) if isinstance(x, ast.Name) and x.lineno < use.lineno]
-    )
-    return node if {*bound(earlier)} & {*read(found.value)} else found.value
+    since: list[ast.AST] = [each for each in site.header(start) if isinstance(each, ast.NamedExpr)]
+    for outer in (each for each in site.ancestors(start) if isinstance(each, ast.stmt) and each is not site.function):
+        if isinstance(outer, ast.While) or (outer is not start and isinstance(outer, ast.For | ast.Try)):
+            since.append(outer)
+        elif outer is not start:
+            since += site.header(outer)
+        siblings = site.siblings(outer)
+        for earlier in reversed(siblings[: siblings.index(outer)]):
+            match earlier:
+                case ast.Assign([ast.Name(node.id)], value):
+                    is_stale = node.id in read(value) or _changed(site, since) & {node.id, *read(value)}
+                    return node if is_stale else value
+            since.append(earlier)
+    return node
+
+
+def _changed(site: Site, code: list[ast.AST]) -> set[str]:
+    """Return the variables that the code binds, or whose objects it may change."""
+    names = {*bound(code)}
+    for node in own_nodes(code):
+        match node:
+            case ast.Subscript(ast.Name(name), ctx=ast.Store() | ast.Del()):
+                names.add(name)
+            case ast.Attribute(ast.Name(name), ctx=ast.Store() | ast.Del()):
+                names.add(name)
+            case ast.Call(ast.Attribute(ast.Name(name) as owner, method) as callee) if name in site.local_names:
+                only_reads = site.facts.is_a(owner, torch.Tensor | int | float | tuple) and not method.endswith("_")
+                if not only_reads and not site.facts.is_a(callee, torch.nn.Module):
+                    names.add(name)
+    return names

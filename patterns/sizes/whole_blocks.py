@@ -4,8 +4,8 @@ import ast
 from collections.abc import Iterator
 
 from autofix.analysis.names import bound, own_nodes, read, same
-from autofix.patterns.ragged.resolver import Resolver
 from autofix.patterns.sizes import runtime
+from autofix.patterns.sizes.signs import definition
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Kind, Pattern
 from autofix.rewrite.site import Site, atom
@@ -82,22 +82,16 @@ def _amounts(site: Site) -> Iterator[tuple[ast.expr, tuple[str, str]]]:
 
 def _padded_size(site: Site, amount: ast.BinOp) -> str | None:
     """The `n` of `-n % k`, `(k - n) % k` or `(k - n % k) % k`."""
-    match _value(site, amount.left):
+    match definition(site, amount.left):
         case ast.UnaryOp(ast.USub(), size):
             pass
         case ast.BinOp(multiple, ast.Sub(), size) if same(multiple, amount.right):
             pass
         case _:
             return None
-    match _value(site, size):
+    match definition(site, size):
         case ast.BinOp(whole, ast.Mod(), multiple) if same(multiple, amount.right):
             size = whole
     first, last = size.lineno, site.statement_of(amount).lineno
     between = (node for node in site.everywhere(ast.stmt) if first <= node.lineno and (node.end_lineno or 0) < last)
     return None if set(bound(between)) & set(read([size, amount.right])) else site.code(size)
-
-
-def _value(site: Site, node: ast.expr) -> ast.expr:
-    """What a temporary was set to; any other expression as it is."""
-    found = Resolver(site, site.statement_of(node)).definition(node) if isinstance(node, ast.Name) else None
-    return found.value if isinstance(found, ast.Assign) and isinstance(found.targets[0], ast.Name) else node
