@@ -8,8 +8,9 @@ from typing import Any
 import numpy
 import torch
 
-from autofix.analysis.names import argument, bound, loads, read
+from autofix.analysis.names import argument, bound, loads
 from autofix.patterns.libraries import runtime_numbers as numbers
+from autofix.patterns.libraries.numpy_scalars import Scalars, torch_dtype
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
@@ -44,7 +45,6 @@ _KEYWORDS = {
 _WINDOWS = {"hanning": 0.5, "hamming": 0.54}
 _JOINING = {"where", "stack", "cat", "hstack", "vstack", "outer", "matmul", "einsum", "diff"}
 _FLATTENING = {"cumsum", "cumprod"}
-_DIVISIONS = (ast.Div, ast.FloorDiv, ast.Mod)
 _MOST_STEPS = 2048
 """The roundings of that many float32 additions stay under 1e-4 of the sum."""
 
@@ -122,10 +122,6 @@ class NumpyToTorch(Pattern):
             yield edit
 
 
-def _torch_dtype(dtype: Any) -> str:
-    return str(torch.from_numpy(numpy.zeros(0, dtype)).dtype)
-
-
 @dataclass
 class _Call:
     """A numpy call in torch's words, with the array first."""
@@ -151,31 +147,8 @@ class _Call:
         return f"torch.{self.name}({self.codes[0]}{', ' * bool(self.rest)}{self.rest})"
 
 
-class _Translator:
+class _Translator(Scalars):
     """Arrays become tensors, and numpy's scalars Python numbers."""
-
-    def __init__(self, site: Site) -> None:
-        self._site, self._facts = site, site.facts
-        self.replace: dict[ast.expr, str] = {}
-        self.doubts: list[str] = []
-
-    def is_numpy(self, node: ast.AST) -> bool:
-        return self._facts.is_a(node, numpy.ndarray | numpy.generic)
-
-    def _is_array(self, node: ast.AST) -> bool:
-        return self._facts.is_a(node, numpy.ndarray)
-
-    def _dtype(self, node: ast.AST) -> str:
-        kind = self._facts.dtype(node) or self._facts.only(node, lambda value: value.type)
-        return str(kind) if isinstance(kind, torch.dtype) else _torch_dtype(kind)
-
-    def _code(self, node: ast.expr) -> str:
-        named = self._site.resolve(node) if isinstance(node, ast.Attribute) else None
-        return (
-            _torch_dtype(named)
-            if isinstance(named, type) and issubclass(named, numpy.generic)
-            else self._site.code(node, self.replace)
-        )
 
     def _tensor(self, node: ast.expr, dtype: str | None = None) -> str:
         code = self._code(node)
@@ -238,53 +211,6 @@ class _Translator:
                 self._compare_as_numpy(left, right)
         return code
 
-    def _is_safe_divisor(self, node: ast.expr) -> bool:
-        """Tell whether it is a constant or a setting, and not 0."""
-        is_setting = isinstance(node, ast.Attribute) and self._facts.is_a(node.value, torch.nn.Module)
-        is_fixed = is_setting or not self._site.local_names & {*read(node)}
-        return is_fixed and self._facts.always(node, lambda value: value.is_number and value.plain != 0)
-
-    def _may_divide_integers_by_0(self, node: ast.BinOp) -> bool:
-        is_whole = self.is_numpy(node) and "int" in self._dtype(node)
-        return is_whole and not self._is_safe_divisor(node.right) and not self._stays_numpy(node)
-
-    def _stays_numpy(self, node: ast.expr, seen: frozenset[str] = frozenset()) -> bool:
-        """Tell whether it is computed from constants and static sizes, which numpy goes on doing."""
-        if not self._facts.is_static(node) or any(map(self._is_array, ast.walk(node))):
-            return False
-        names = {name.id for name in loads(node) if self._facts.is_number(name)} - seen
-        assignments = (each for each in self._site.everywhere(ast.Assign) if names & {*bound(each)})
-        return all(self._stays_numpy(each.value, seen | names) for each in assignments)
-
-    def _differs_in_python(self, node: ast.BinOp) -> bool:
-        """Tell whether Python's numbers would round otherwise than numpy's scalars, not wrap around, or raise."""
-        if not self._facts.is_a(node, numpy.generic) or self._stays_numpy(node):
-            return False
-        if self._facts.is_a(node, numpy.bool_):
-            return isinstance(node.op, ast.Add | ast.Mult)
-        if not self._facts.is_a(node, numpy.float64 | numpy.int64):
-            return True
-        if isinstance(node.op, ast.Pow) and self._facts.is_a(node, numpy.float64):
-            return ast.unparse(node.right) != "2"
-        return isinstance(node.op, _DIVISIONS) and not self._is_safe_divisor(node.right)
-
-    def update(self, statement: ast.AugAssign) -> str | None:
-        """Return the code for `x /= y` and its kin, if numpy's scalars take part and `y` may be 0."""
-        target, value, facts = statement.target, statement.value, self._facts
-        if not isinstance(statement.op, _DIVISIONS) or self._is_safe_divisor(value):
-            return None
-        uses = (each for each in self._site.everywhere(type(target)) if ast.unparse(each) == ast.unparse(target))
-        kinds = {each.type for use in uses for each in facts.values(use)}
-        if not kinds or not all(issubclass(kind, int | float | numpy.generic) for kind in kinds):
-            return None
-        if not self.is_numpy(value) and not any(issubclass(kind, numpy.generic) for kind in kinds):
-            return None
-        if not isinstance(statement.op, ast.Div) or not isinstance(target, ast.Name):
-            self.doubts.append(f"`{ast.unparse(statement)}` raises on a divisor of 0, where numpy carries on")
-            return None
-        dtype = "torch.float32" if numpy.float32 in kinds and numpy.float64 not in kinds else "torch.float64"
-        return f"{target.id} = (torch.scalar_tensor({target.id}, dtype={dtype}) / {atom(self._code(value))}).item()"
-
     def _widen(self, *operands: ast.expr) -> None:
         """Bring arrays to float64. numpy takes it for integers beside floats, where torch takes float32."""
         for each in (part for operand in operands for part in getattr(operand, "elts", [operand])):
@@ -311,7 +237,7 @@ class _Translator:
         values = [value for side in sides for value in self._facts.values(side)[:1]]
         if len(values) < 2 or not all(each.is_number or each.type is numpy.ndarray for each in values):
             return
-        common = _torch_dtype(numpy.result_type(*(each.dtype or each.type() for each in values)))
+        common = torch_dtype(numpy.result_type(*(each.dtype or each.type() for each in values)))
         for side in sides if "float" in common else ():
             if self._is_array(side):
                 self.replace[side] = self._tensor(side, common)
