@@ -314,6 +314,8 @@ ROWS = [
     Row("numpy-to-torch", "has no entry in the table", X, "return torch.from_numpy(np.unwrap(x.numpy()))"),
     Row("recurrent-layers", "is a subclass with behaviour of its own", X, "return self.rnn(x)[0]",
         layers="rnn=type('Own', (nn.RNN,), {'forward': lambda rnn, x: nn.RNN.forward(rnn, x)})(4, 3)"),
+    Row("recurrent-layers", "which the steps would not call", X, "return self.rnn(x)[0]",
+        layers="rnn=type('Own', (nn.GRU,), {'permute_hidden': lambda rnn, h, order: h.clamp(max=99)})(4, 3)"),
     Row("recurrent-layers", "has a hook, which its steps", X, "return self.rnn(x)[0]",
         layers="rnn=nn.utils.weight_norm(nn.RNN(4, 3), 'weight_hh_l0')"),
     Row("dynamic-pooling", "has a hook, which the pooling", X, "return self.pool(x.T)",
@@ -323,6 +325,13 @@ ROWS = [
     # loops
     Row("comprehension-to-loop", "is evaluated only under a condition", X, """
         return torch.stack([row.tanh() for row in x]) if x.dim() == 2 else x
+    """),
+    Row("comprehension-to-loop", "may be left before its end", X, """
+        flags = (row.tanh().sum() > 0 for row in x)
+        return x * any(flags)
+    """),
+    Row("logic-to-operators", "stops at the item that decides it", FIXED, """
+        return x * any(x[row.argmax()[None] // 2].sum() > 0 for row in x.unbind())
     """),
     Row("jumps-to-flags", "a `while` loop has no fixed length", FIXED, """
         rounds = 0
