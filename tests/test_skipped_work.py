@@ -146,8 +146,7 @@ def test_chained_comparison_stops_before_it_divides_by_zero(load):
 def test_exponent_that_may_be_negative_is_a_listed_assumption(load):
     source = "def forward(self, x):\n    return x * 10 ** (2 - (x[0, 0] > 0).long().item())"
     report = autofix.report(autofix.repair(**job_for(load, source, *ROWS), examples=12))
-    assert ["is not negative" in each for each in report.assumptions] == [True, False]
-    assert "fits in int64" in report.assumptions[1]
+    assert ["stays within int64 and has no negative exponent" in each for each in report.assumptions] == [True]
 
 
 def test_branch_on_a_tensor_with_an_unbacked_inner_size(load):
