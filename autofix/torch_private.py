@@ -14,7 +14,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from types import CodeType, FrameType
+from types import CodeType, FrameType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -458,13 +458,16 @@ class ExportWatch:
             self.unbacked.setdefault(str(size), _live_stack(sys._getframe(1), depth))
             return size
 
-        def keep_helpers(tracer: Any, stack: traceback.StackSummary) -> traceback.StackSummary:
-            """Export keeps only frames named `forward`; a rejected node may come from any function."""
+        def node_stack() -> traceback.StackSummary:
+            """Export would read every frame, and keep only those named `forward`. A node may come from any function."""
             check_time()
             self.work += 1
             self.checkpoint()
-            return traceback.StackSummary.from_list([frame for frame in stack[depth:] if is_model_code(frame.filename)])
+            frames = list(traceback.walk_stack(sys._getframe()))[::-1][depth:]
+            own = [(frame.f_code, line) for frame, line in frames if is_model_code(frame.f_code.co_filename)]
+            return traceback.StackSummary(traceback.FrameSummary(x.co_filename, line, x.co_name) for x, line in own)
 
+        captured = SimpleNamespace(extract=lambda: SimpleNamespace(summary=node_stack))
         with (
             leaving_vmap(),
             # Dynamo switches this off for the whole process, which would hide it from later exports.
@@ -475,12 +478,15 @@ class ExportWatch:
             mock.patch.object(symbolic_shapes.ShapeEnv, "_make_data_dependent_error", record_undecided),
             mock.patch.object(symbolic_shapes.ShapeEnv, "create_unbacked_symint", record_unbacked),
             mock.patch.object(torch.SymInt, "__mod__", record_remainder),
-            mock.patch.object(torch.fx.proxy.TracerBase, "_filter_traceback_frames", keep_helpers, create=True),
+            mock.patch.object(torch.fx.proxy, "CapturedTraceback", captured),
+            mock.patch.object(torch.fx.proxy.TracerBase, "_filter_traceback_frames", lambda _, x: x, create=True),
         ):
             yield
 
 
 def _raw_frame(frame: FrameType) -> RawFrame:
+    if not is_model_code(frame.f_code.co_filename):  # most frames are torch's, and columns are slow to find
+        return frame.f_code.co_filename, frame.f_lineno, None, None, None
     line, end_line, column, end_column = frame_position(frame.f_code, frame.f_lasti)
     return frame.f_code.co_filename, line or frame.f_lineno, end_line, column, end_column
 

@@ -22,6 +22,7 @@ from autofix.diagnose.early_stop import EarlyStop, Stopped, turned_away
 from autofix.diagnose.guards import Guards
 from autofix.diagnose.handlers import at_caught_call
 from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
+from autofix.diagnose.replay import failing_node
 from autofix.diagnose.roundings import with_roundings
 from autofix.diagnose.untraced import at_its_source
 from autofix.diagnose.untried import aim_at_guards
@@ -36,13 +37,15 @@ from autofix.running.suite import Suite
 from autofix.source.files import FunctionId
 from autofix.source.locate import function_of
 from autofix.source.patchset import PatchSet
-from autofix.targets.base import Deployed, Exported, Rejected, Target, operator_of
+from autofix.targets.base import Deployed, Exported, Rejected, Target, all_nodes, operator_of
 from autofix.torch_private import Cause, cause_of, is_python_test, summary
 
 EXPORT_WORK = 100
 """What an export costs beside its traced nodes, counted in such nodes."""
 VERIFYING_WEIGHT = 4
 """How much more a node costs if its program goes on to be decomposed and verified."""
+WORTH_A_TRIAL = 200
+"""Past that much work, running a program on a few inputs costs much less than decomposing it."""
 Adapt = Callable[[Any], Any]
 """Wraps a module or program so that it returns what the original does."""
 _TRACED_BACK = {Cause.UNTRACED: at_its_source, Cause.CAUGHT_CALL: at_caught_call}
@@ -145,8 +148,8 @@ def export(
         if stops_at_guards:
             suite.fill()
             untried = aim_at_guards(guards, suite, patches)
-            if guard := _guard_in_the_way(exported, guards, suite, not suite.is_changed_by(patches)):
-                return with_roundings(guard, suite, patches)
+            if found := _before_decomposing(exported, guards, suite, patches, watch.work):
+                return found
         progress.stage("decomposing")
         weight = VERIFYING_WEIGHT
         guards, watch.checkpoint = Guards(watch, suite.shapes, patches), lambda: None
@@ -245,11 +248,31 @@ def _blamed(error: Exception | Stopped, guards: Guards, samples: list[Sample], p
     return obstacle if obstacle.frames else guards.violated_by(guards.binding(samples)) or obstacle
 
 
+def _before_decomposing(
+    exported: ExportedProgram, guards: Guards, suite: Suite, patches: PatchSet, work: int
+) -> Obstacle | None:
+    """Finding a blocker now saves decomposing a program that cannot hold."""
+    if guard := _guard_in_the_way(exported, guards, suite, not suite.is_changed_by(patches)):
+        return with_roundings(guard, suite, patches)
+    return _check_in_the_way(exported, guards, suite, patches) if work > WORTH_A_TRIAL else None
+
+
 def _guard_in_the_way(exported: ExportedProgram, guards: Guards, suite: Suite, is_original: bool) -> Obstacle | None:
-    """Finding it now saves decomposing a program that cannot hold."""
     sample = turned_away(guards, suite, is_original)
     is_refused = sample is not None and suite.reference.runner(exported.module())(sample).error is not None
     return guards.violated_by([sample]) if sample and is_refused else None
+
+
+def _check_in_the_way(exported: ExportedProgram, guards: Guards, suite: Suite, patches: PatchSet) -> Obstacle | None:
+    """Return an operator's run-time check that turns away an input with a size of 1. Decomposing would keep it."""
+    if not suite.is_changed_by(patches) or "_assert_scalar" not in map(operator_of, all_nodes(exported)):
+        return None
+    runner = suite.reference.runner(exported.module())
+    for sample in (samples[0] for ones, samples in suite.by_sizes_of_one().items() if ones and not samples[0].traits):
+        if (error := runner(sample).error) is not None:
+            found = failing_node(exported, guards, sample.to(runner.device), patches, error)
+            return found if found.cause is Cause.OPERATOR_GUARD else None
+    return None
 
 
 def _in_order(example: Sample, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

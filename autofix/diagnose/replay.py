@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 
 from autofix import torch_private
-from autofix.diagnose.export import Program
+from autofix.diagnose.guards import Guards
 from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
 from autofix.inputs.sample import Sample
 from autofix.source.locate import Frame
@@ -29,16 +30,18 @@ class _Replay(torch.fx.Interpreter):
         return result
 
 
-def failing_node(program: Program, sample: Sample, patches: PatchSet, error: BaseException) -> Obstacle:
+def failing_node(
+    program: ExportedProgram, guards: Guards, sample: Sample, patches: PatchSet, error: BaseException
+) -> Obstacle:
     """Why a program that exported refuses an input."""
-    if guard := program.guards.violated_by([sample]) or program.guards.asserted(str(error)):
+    if guard := guards.violated_by([sample]) or guards.asserted(str(error)):
         return guard
     # A data-dependent size that equals an input's inherits export's belief that the input's is at least 2.
     is_inherited = ">= 2 on node" in str(error)
-    condition = program.guards.sizes_not_one(sample) if is_inherited else None
-    if is_inherited and condition is None and (guard := program.guards.asserted()):
+    condition = guards.sizes_not_one(sample) if is_inherited else None
+    if is_inherited and condition is None and (guard := guards.asserted()):
         return guard
-    inputs, replay = sample.fresh(), _Replay(program.lowered.module())
+    inputs, replay = sample.fresh(), _Replay(program.module())
     frames: tuple[Frame, ...] = ()
     try:
         with torch.no_grad():

@@ -89,10 +89,10 @@ class Raising(Arithmetic):
         """Count the functions and layers between the lines and this operator. Return None if they do not run it."""
         count = 0
         for frame, line in traceback.walk_stack(sys._getframe()):
-            key = function_of(frame.f_code)
-            if key and key.path == self._path and line in self._lines:
+            is_own = is_model_code(frame.f_code.co_filename)
+            if is_own and line in self._lines and (key := function_of(frame.f_code)) and key.path == self._path:
                 return count
-            count += is_model_code(frame.f_code.co_filename) or frame.f_code.co_name == "forward"
+            count += is_own or frame.f_code.co_name == "forward"
         return None
 
 

@@ -9,6 +9,7 @@ SECONDS = 1.5
 """Nominal, for one pass of the original over all inputs."""
 SECONDS_PER_OPERATION = 1e-3
 """More for a model that takes long to export."""
+FEW_OPERATIONS = 100
 LARGEST_TENSOR = 1.6e7
 HELD_ELEMENTS = 1e8
 """For all inputs together. A decoding step is cheap to run, but its cache is large."""
@@ -22,6 +23,9 @@ class Budget:
         self.is_tight = self._share < 1
         """Whether the whole model is too costly to run on the usual number of inputs."""
         self.inputs = self.scaled(MOST_INPUTS, FEWEST_INPUTS)
+        self.is_small = example.operations <= FEW_OPERATIONS
+        self.beside_a_generator = self.inputs if self.is_small else min(self.inputs, MOST_INPUTS // 2)
+        """How many inputs autofix draws, and as many come from the user's generator."""
         factor = min(max(self.seconds / max(example.seconds, 1e-9), 2.1), 6)
         operations, largest = max(30 * example.operations, 20_000), max(1.6 * example.largest, LARGEST_TENSOR)
         self.most = example.times(factor, Cost(operations, 2e8, 4e10))._replace(largest=largest)

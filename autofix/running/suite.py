@@ -6,7 +6,8 @@ import bisect
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
@@ -39,7 +40,7 @@ from autofix.targets import target_of
 
 OBSERVED = 32
 SAME_SHAPE = FED_BACK = FEWEST_RARE = 4
-FAR_SIZE, FEW_OPERATIONS = 1100, 100
+FAR_SIZE = 1100
 """For a model of few operations, that size stands for the end of a range that has none."""
 REJECTIONS_KEPT = 24
 ATTEMPTS_PER_INPUT = 8
@@ -63,7 +64,8 @@ class Suite:
         self.reference, self._job, self.target, self.spec = reference, job, target_of(job), spec
         self.is_filled, self.is_padded = False, job.sizes != "exact"
         self.replay = Replay(reference.budget.scaled(2 * OBSERVED, 4))
-        self._count = job.examples or reference.budget.inputs
+        is_generated = job.inputs is not None and not isinstance(job.inputs, list | tuple | Iterator)
+        self.count = job.examples or (reference.budget.beside_a_generator if is_generated else reference.budget.inputs)
         self._observed = reference.budget.scaled(OBSERVED, 3)
         self._spent_on_large, self._forecast = 0.0, Forecast()
         self.calls, self.constants = CallGraph(), Constants()
@@ -133,7 +135,7 @@ class Suite:
         """Draw the run's inputs. The early ones are traced, since they may reach code that the example does not."""
         if self.is_filled:
             return
-        self.is_filled, job, count, budget = True, self._job, self._count, self.reference.budget
+        self.is_filled, job, count, budget = True, self._job, self.count, self.reference.budget
         progress.stage("drawing inputs", count)
         space, same_shape = self.space, budget.scaled(SAME_SHAPE, 2)
         early = min(self._observed // 2, count)
@@ -170,7 +172,7 @@ class Suite:
         example = self.shapes.sizes_of(self.reference.example)
         if smallest > symbol.low:
             self.add_at(space.following(example | {symbol.name: space.aligned(symbol, symbol.low)}))
-        is_small = self.reference.cost.operations <= FEW_OPERATIONS
+        is_small = self.reference.budget.is_small
         if symbol.high is None and not is_small and not self.reference.budget.is_tight:
             return
         top = symbol.high or max(space.reach(symbol), FAR_SIZE * is_small)
@@ -180,9 +182,7 @@ class Suite:
                 return space.following({**example, **others, symbol.name: space.aligned(symbol, size)})
 
             def is_beyond(size: int) -> bool:
-                return not space.can_draw(at(size)) or self._estimator.cost(at(size)).exceeds(
-                    self.reference.budget.most
-                )
+                return not space.can_draw(at(size)) or self.cost_at(at(size)).exceeds(self.reference.budget.most)
 
             size = bisect.bisect(range(top + 1), False, lo=largest, key=is_beyond) - 1
             # An estimate can fall short, and the meter then ends the run.
@@ -197,7 +197,7 @@ class Suite:
         new = {number for number in numbers if number > 2} - self.constants.thresholds
         self.constants.thresholds |= new
         if new:
-            self._take(generate.edge_samples(self.space, self._job.seed, sorted(new)), self._count // 8, is_aimed=True)
+            self._take(generate.edge_samples(self.space, self._job.seed, sorted(new)), self.count // 8, is_aimed=True)
 
     def add_at(self, sizes: Mapping[str, int], count: int = 1) -> list[Case]:
         """Add inputs of just these sizes, if the original accepts any."""
@@ -226,7 +226,7 @@ class Suite:
 
     def _add_given(self) -> None:
         job, offered, kept = self._job, 0, 0
-        for sample in generate.given_samples(job.inputs, self.reference.example, self._count, job.seed):
+        for sample in generate.given_samples(job.inputs, self.reference.example, self.count, job.seed):
             offered += 1
             if not self.shapes.admits(sample):
                 if isinstance(job.inputs, list | tuple):
@@ -277,8 +277,12 @@ class Suite:
                 break
         return taken
 
+    def cost_at(self, sizes: Mapping[str, int]) -> Cost:
+        """Return an estimate."""
+        return self._estimator.cost(sizes)
+
     def _estimate(self, sample: Sample) -> Cost:
-        return self._estimator.cost(self.shapes.sizes_of(sample))
+        return self.cost_at(self.shapes.sizes_of(sample))
 
     def trace(self, samples: Iterable[Sample]) -> None:
         """Record the calls and the constants that these inputs reach. Where runs are costly, `add` has done so."""
@@ -350,6 +354,14 @@ class Suite:
 
     def smallest(self, count: int) -> list[Case]:
         return sorted(self.cases, key=lambda case: case.sample.elements())[:count]
+
+    def by_sizes_of_one(self, without: Container[Sample] = ()) -> dict[frozenset[str], list[Sample]]:
+        """Group the inputs by the sizes that are 1 in them, the fewest first. Small, plain inputs lead each group."""
+        groups = defaultdict(list)
+        for case in sorted(self.cases, key=lambda case: (bool(case.sample.traits), case.sample.elements())):
+            if case.sample not in without:
+                groups[frozenset(k for k, n in self.shapes.sizes_of(case.sample).items() if n == 1)].append(case.sample)
+        return {ones: groups[ones] for ones in sorted(groups, key=len)}
 
     def more_samples(self, count: int) -> Iterator[Sample]:
         """Further draws, not yet screened, for reaching a rare branch."""

@@ -16,6 +16,7 @@ from autofix.inputs.sample import Sample, Trait
 from autofix.job import Job
 from autofix.rebuild.state import reachable
 from autofix.running.compare import Comparison, no_noise
+from autofix.running.placement import on_device
 from autofix.running.runner import Runner
 from autofix.running.suite import Suite
 from autofix.torch_private import summary, tree_map_only
@@ -36,6 +37,7 @@ class Sequences:
         self.alike = [each for each in self.plain if sizes(each) == sizes(suite.reference.example)]
         """The inputs that have the example's sizes."""
         self.rare = _rare_samples(suite)
+        self._known = {case.sample: case.cached for case in suite.cases}
 
     @functools.cached_property
     def _after_a_change(self) -> dict[str, tuple[Any, Any]]:
@@ -98,14 +100,19 @@ class Sequences:
     def wanted(self, calls: Calls) -> list[Any]:
         return play(self._suite.reference.run, calls)
 
+    def as_first_calls(self, calls: Calls) -> list[Any]:
+        """Return the original's result or error for each call on a fresh module."""
+        outcomes = (self._known.get(sample) or self._suite.reference.run(sample) for sample in calls)
+        return [each.result if each.error is None else each.error for each in outcomes]
+
     def difference(
-        self, functions: Mapping[str, Callable[..., Any]], is_thorough: bool, state: Tensors | None = None
+        self, functions: Mapping[str, Callable[..., Any]], has_state: bool, state: Tensors | None = None
     ) -> str:
         """Return how a function first differs from the original. With `state` they take and return it."""
-        usual = [*self.usual(), *(self.drawn() if is_thorough else ())]
+        usual = [*self.usual(), *(self.drawn() if has_state else ())]
         runners = {where: self._suite.reference.runner(function) for where, function in functions.items()}
         for index, calls in enumerate([*usual, *self.around_rare()]):
-            want = self.wanted(calls)
+            want = self.wanted(calls) if has_state else self.as_first_calls(calls)
             for where, runner in runners.items():
 
                 def differs(some: Calls, runner: Runner = runner) -> tuple[int, str] | None:
@@ -143,15 +150,23 @@ def _rare_samples(suite: Suite) -> list[Sample]:
 
 def play(runner: Runner, calls: Calls, state: Tensors | None = None) -> list[Any]:
     """Return each call's result, up to and with the first error."""
-    results: list[Any] = []
     with runner.fresh_state():
-        for sample in calls:
-            try:
-                result = call(runner.function, sample, runner.device, **{} if state is None else {"state": state})
-            except Exception as error:
-                return [*results, error]
-            result, state = (result, None) if state is None else result
-            results.append(tree_map_only(torch.Tensor, torch.clone, result))
+        return results_of(runner.function, calls, runner.device, state)
+
+
+def results_of(
+    function: Callable[..., Any], calls: Calls, device: torch.device, state: Tensors | None = None
+) -> list[Any]:
+    """`play`, but the function keeps what the calls leave in it."""
+    results: list[Any] = []
+    for sample in calls:
+        try:
+            with on_device(device):
+                result = call(function, sample, device, **{} if state is None else {"state": state})
+        except Exception as error:
+            return [*results, error]
+        result, state = (result, None) if state is None else result
+        results.append(tree_map_only(torch.Tensor, torch.clone, result))
     return results
 
 

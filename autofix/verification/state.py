@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -24,7 +23,7 @@ from autofix.source.files import FunctionId
 from autofix.source.locate import Frame, frame_of
 from autofix.source.patchset import PatchSet
 from autofix.verification.hidden_state import names_read, outside_state, unreached_uses
-from autofix.verification.sequences import RARE_INPUTS, Sequences, call, first_difference, play
+from autofix.verification.sequences import RARE_INPUTS, Sequences, call, first_difference, play, results_of
 
 
 @dataclass
@@ -94,12 +93,21 @@ def check_state(job: Job, suite: Suite, patches: PatchSet, build: Callable[[], A
     lost = [name for name in state.names if name not in kept and not (kept and is_twin(job.module))]
     if program and lost:
         return replace(state, problem=not_kept(lost, suite, patches))
-    functions = {"in eager mode": build()} | ({"in the exported program": program.decomposed} if program else {})
+    functions = {"in eager mode": build()}
+    # If neither side keeps anything, each call is a first one, and those have been compared.
+    if program and (state.names or _writes_to_itself(program)):
+        functions["in the exported program"] = program.decomposed
     if message := Sequences(job, suite).difference(functions, bool(state.names)):
         message += f"; the model keeps state in {state.listed}" * bool(state.names)
         frames = write_of(state.names[0], suite, patches) if state.names else ()
         return replace(state, problem=Obstacle(Kind.STATE, message, frames))
     return state
+
+
+def _writes_to_itself(program: Program) -> bool:
+    """Only a decomposed program lists its writes."""
+    kinds = {spec.kind.name for spec in program.lowered.graph_signature.output_specs}
+    return program.lowered is program.exported or bool(kinds - {"USER_OUTPUT", "USER_INPUT_MUTATION"})
 
 
 def not_kept(names: list[str], suite: Suite, patches: PatchSet) -> Obstacle:
@@ -119,9 +127,7 @@ def _iterators(suite: Suite) -> list[str]:
 
 def _after(suite: Suite, *calls: Sample) -> nn.Module:
     module = suite.reference.copy()
-    with contextlib.suppress(Exception):  # a stream may not take these sizes in this order
-        for sample in calls:
-            call(module, sample, suite.reference.device)
+    results_of(module, calls, suite.reference.device)  # it ends early if a stream does not take these sizes in turn
     return module
 
 
@@ -158,9 +164,11 @@ def _state_names(
     A cache holds what the sizes alone decide, and changes no result. Any other write is state if it is read.
     """
     reference, alike, after = suite.reference, sequences.alike, functools.partial(_after, suite)
-    played = [*sequences.usual(), *sequences.around_rare()]
-    fresh, ends = contents(reference.pristine), [contents(after(*calls)) for calls in played]
-    written = {name: None for end in ends for name in end if not same_contents(end[name], fresh.get(name))}
+    fresh, written, changes_results = contents(reference.pristine), dict[str, None](), False
+    for calls in (*sequences.usual(), *sequences.around_rare()):
+        results = results_of(module := reference.copy(), calls, reference.device)
+        written |= {name: None for name, end in contents(module).items() if not same_contents(end, fresh.get(name))}
+        changes_results = changes_results or bool(first_difference(job, results, sequences.as_first_calls(calls)))
     from_values = _from_values(suite)
     written |= dict.fromkeys(from_values)
     once, twice, other = (contents(after(*calls)) for calls in (alike[:1], alike[:1] * 2, alike[-1:]))
@@ -177,10 +185,7 @@ def _state_names(
         is_settled = all(same_forms(a.get(name), b.get(name)) for a, b in repeats)
         if is_used or any(is_read(after(each), name, use, is_settled) for each, use in zip(trials, uses)):
             names.append(name)
-    for calls in () if names else played:
-        if first_difference(job, sequences.wanted(calls), [reference.run(sample).result for sample in calls]):
-            return list(written), list(written)
-    return names, list(written)
+    return names or list(written) * changes_results, list(written)
 
 
 def _word(node: ast.AST) -> Any:

@@ -18,6 +18,8 @@ from autofix.running.suite import Suite
 SIZES_PER_INPUT = 5
 OPERATIONS = 20_000
 """For the whole sweep, beside the usual number of inputs."""
+DRAWN_PER_SECOND = 1e7
+"""Nominal, in elements."""
 MOST_MISSES = 24
 """After that many sizes in a row that give no valid input, an axis is left."""
 
@@ -31,17 +33,20 @@ def other_sizes(job: Job, suite: Suite) -> Iterator[tuple[Sample, Outcome]]:
         every = itertools.islice(range(space.aligned(symbol, symbol.low), max(had), step), SIZES_PER_INPUT * len(tried))
         wanted += [(symbol.name, size) for size in every if size not in had]
     random.Random(f"sweep {job.seed}").shuffle(wanted)
-    operations, seconds, most = 0.0, 0.0, OPERATIONS * (job.examples or MOST_INPUTS) / MOST_INPUTS
+    operations, seconds, most = 0.0, 0.0, OPERATIONS * suite.count / MOST_INPUTS
     misses: Counter[str] = Counter()
+    limit = reference.budget.usual if reference.budget.is_small else reference.budget.cheap
     for name, size in progress.counted("comparing at the other sizes", wanted):
-        misses[name] += 1
-        if misses[name] > MOST_MISSES:
-            continue
         sizes = space.following(suite.shapes.sizes_of(reference.example) | {name: size})
+        if misses[name] >= MOST_MISSES or (estimate := suite.cost_at(sizes))._replace(operations=0).exceeds(limit):
+            continue
+        misses[name] += 1
         draws = itertools.islice(generate.samples_at(space, sizes, job.seed), 4)
         if sample := next((each for each in draws if each and not each.traits), None):
             outcome = suite.outcome(sample, reference.budget.usual)
-            operations, seconds = operations + outcome.cost.operations, seconds + outcome.cost.seconds
+            cost = outcome.cost if outcome.cost.operations else estimate
+            operations += cost.operations
+            seconds += cost.seconds + sample.elements() / DRAWN_PER_SECOND
             if operations > most or seconds > reference.budget.seconds / 2:
                 return
             if outcome.error is None:

@@ -70,11 +70,15 @@ class HiddenInput(Pattern):
         involved |= {link.form.symbol for name, link in site.suite.space.links.items() if name in involved}
         new = {key: group for key, group in axes.items() if _pairs(group) not in text}
         groups = [group for key, group in new.items() if key.partition("|")[0] in involved]
-        groups.sort(key=lambda group: max(axis for _, axis in group), reverse=True)
+        groups.sort(key=_last_axis, reverse=True)
         # Hiding a size that is not at fault costs what export knew about it.
         at_fault = [[group] for key, group in new.items() if _rules_out_one(site, condition, key.partition("|")[0])]
         first_tries = at_fault if len(at_fault) == 1 else []
-        for chosen in first_tries + [groups] * (len(groups) > 1) + [[group] for group in groups]:
+        tries = first_tries + [groups] * (len(groups) > 1) + [[group] for group in groups]
+        # A failed check shows only the sizes that one input had at 1, and the others may be compared with these.
+        if groups and site.obstacle.kind is Kind.MISMATCH and len(new) > len(groups):
+            tries.append(sorted(new.values(), key=_last_axis, reverse=True))
+        for chosen in tries:
             helper = site.helper(runtime._hidden_together)
             code = [
                 f"{', '.join(name for name, _ in group)}{',' * (len(group) == 1)} = {helper}({_pairs(group)})"
@@ -94,6 +98,10 @@ def _rules_out_one(site: Site, condition: sympy.Basic, name: str) -> bool:
     except (ArithmeticError, AssertionError, KeyError):
         return False
     return bool(at_one == sympy.false) and any(shapes.sizes_of(case.sample)[name] == 1 for case in site.suite.cases)
+
+
+def _last_axis(group: list[tuple[str, int]]) -> int:
+    return max(axis for _, axis in group)
 
 
 def _pairs(group: list[tuple[str, int]]) -> str:
