@@ -6,7 +6,7 @@ import pytest
 from support import FACTORY, command, job_for
 
 import autofix
-from autofix.torch_private import summary
+from autofix.torch_private.causes import summary
 
 
 def refusal(load, body, **options):

@@ -11,12 +11,14 @@ import autofix
 from autofix import torch_private
 from autofix.diagnose.export import quiet
 from autofix.search.engine import Engine
-from autofix.torch_private import Cause
+from autofix.torch_private.causes import Cause, cause_of, undecided_condition
+from autofix.torch_private.stacks import error_stack, is_python_test
+from autofix.torch_private.watch import ExportWatch
 
 
 def failure(load, body):
     job = job_for(load, f"def forward(self, x):\n    {body}", "torch.randn(5, 4)", "({0: n},)")
-    watch = torch_private.ExportWatch()
+    watch = ExportWatch()
     job["mod"].register_forward_pre_hook(lambda _, args: watch.note_inputs(list(args)))
     with quiet(), watch.watching(), pytest.raises(Exception) as caught:  # noqa: B017
         torch.export.export(**job).run_decompositions()
@@ -58,7 +60,7 @@ CANARIES = [
 
 @pytest.mark.parametrize(("cause", "body"), CANARIES, ids=[cause.name for cause, _ in CANARIES])
 def test_cause_of_a_real_error(load, cause, body):
-    assert torch_private.cause_of(failure(load, body)[0]) is cause
+    assert cause_of(failure(load, body)[0]) is cause
 
 
 def test_every_cause_that_torch_raises_has_a_canary():
@@ -84,14 +86,14 @@ def test_wrong_result_diverges(load):
 
 def test_data_dependent_error_has_a_condition_and_a_span(load):
     error, _ = failure(load, "return x * int(x.argmax())")
-    assert isinstance(torch_private.undecided_condition(error), sympy.Basic)
-    assert innermost(torch_private.error_stack(error)) == "int(x.argmax())"
+    assert isinstance(undecided_condition(error), sympy.Basic)
+    assert innermost(error_stack(error)) == "int(x.argmax())"
 
 
 def test_error_inside_a_branch_has_the_inner_line(load):
     error, _ = failure(load, "return torch.cond(x.sum() > 0, lambda: x + 1 if x.max() > 1 else -x, lambda: x * 2)")
-    assert torch_private.cause_of(error) is Cause.NEEDS_BOOL
-    assert "x.max() > 1" in innermost(torch_private.error_stack(error))
+    assert cause_of(error) is Cause.NEEDS_BOOL
+    assert "x.max() > 1" in innermost(error_stack(error))
 
 
 def test_guard_has_its_input_axis_and_its_span(load):
@@ -125,8 +127,8 @@ def test_guard_from_decomposing_is_the_operators_own():
             return scores.permute(1, 0, 2, 3).contiguous().transpose(0, 1).mul_(x[0, ::2])
 
     free = dict.fromkeys(range(3), torch.export.Dim.DYNAMIC)
-    with (watch := torch_private.ExportWatch()).watching():
+    with (watch := ExportWatch()).watching():
         program = torch.export.export(Masked(), (torch.randn(3, 9, 5),), dynamic_shapes=(free,))
         watch.guards.clear()
         program.run_decompositions()
-    assert watch.guards and not any(torch_private.is_python_test(guard.stack) for guard in watch.guards)
+    assert watch.guards and not any(is_python_test(guard.stack) for guard in watch.guards)

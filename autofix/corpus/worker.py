@@ -25,7 +25,7 @@ from autofix.running.suite import Case
 from autofix.search.result import Result
 from autofix.search.session import contained, run_repair
 from autofix.source.render import render, unified_diff
-from autofix.torch_private import summary
+from autofix.torch_private.causes import summary
 from autofix.verification.sequences import first_difference, play
 from autofix.verification.shrink import without_example_data
 from autofix.verification.verifier import Verifier

@@ -20,7 +20,7 @@ from autofix.running.suite import Suite
 from autofix.source.locate import Frame
 from autofix.source.patchset import PatchSet
 from autofix.source.render import display_path
-from autofix.torch_private import Cause
+from autofix.torch_private.causes import Cause
 
 BY_KIND = {
     Kind.DATA: "rewrite this line with tensor operations or torch.cond, or state the fact with torch._check",

@@ -20,7 +20,8 @@ from autofix.running.suite import Suite
 from autofix.source.files import FunctionId
 from autofix.source.locate import Frame, frame_of
 from autofix.source.patchset import PatchSet
-from autofix.torch_private import Cause, saying_exporting
+from autofix.torch_private import saying_exporting
+from autofix.torch_private.causes import Cause
 
 Outcomes = dict[ast.expr, set[bool | None]]
 

@@ -11,7 +11,7 @@ from autofix.diagnose.obstacle import Obstacle
 from autofix.inputs.sample import Sample
 from autofix.running.suite import Suite
 from autofix.source.patchset import PatchSet
-from autofix.torch_private import ExportWatch
+from autofix.torch_private.watch import ExportWatch
 
 LONG_EXPORT = 2500
 """Up to this much work an export runs on past a guard, since the fix for a later error often removes that too."""

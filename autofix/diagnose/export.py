@@ -26,7 +26,7 @@ from autofix.diagnose.replay import failing_node
 from autofix.diagnose.roundings import with_roundings
 from autofix.diagnose.untraced import at_its_source
 from autofix.diagnose.untried import aim_at_guards
-from autofix.errors import InputError, raise_shortage
+from autofix.errors import InputError, error_chain, raise_shortage
 from autofix.frames import is_model_code
 from autofix.inputs.sample import Sample
 from autofix.job import Job
@@ -38,7 +38,9 @@ from autofix.source.files import FunctionId
 from autofix.source.locate import function_of
 from autofix.source.patchset import PatchSet
 from autofix.targets.base import Deployed, Exported, Rejected, Target, all_nodes, operator_of
-from autofix.torch_private import Cause, cause_of, is_python_test, summary
+from autofix.torch_private.causes import Cause, cause_of, summary, undecided_condition
+from autofix.torch_private.stacks import error_stack, is_python_test, parse_stack
+from autofix.torch_private.watch import ExportWatch
 
 EXPORT_WORK = 100
 """What an export costs beside its traced nodes, counted in such nodes."""
@@ -112,7 +114,7 @@ def export(
 
     With `written`, the files' own code is exported. With `held`, that program is only handed to the target.
     """
-    watch, weight = torch_private.ExportWatch(), 1
+    watch, weight = ExportWatch(), 1
 
     @contextlib.contextmanager
     def fresh_module() -> Iterator[nn.Module]:
@@ -170,7 +172,7 @@ def export(
             exported, lowered, deployed(exported, lowered), guards, target, adapt, untried, bool(written)
         )
     except Rejected as rejected:
-        stack = torch_private.parse_stack(rejected.node.meta.get("stack_trace") or "" if rejected.node else "")
+        stack = parse_stack(rejected.node.meta.get("stack_trace") or "" if rejected.node else "")
         operator = operator_of(rejected.node) if rejected.node else ""
         return Obstacle(Kind.TARGET, str(rejected), model_frames(stack, patches), operator=operator)
     except InputError:
@@ -207,9 +209,7 @@ def _traced_back(failure: Exception | Stopped, guards: Guards, suite: Suite, pat
     return _TRACED_BACK.get(obstacle.cause, with_roundings)(obstacle, suite, patches)
 
 
-def _traced(
-    module: nn.Module, example: Sample, spec: Any, strict: bool, watch: torch_private.ExportWatch
-) -> ExportedProgram:
+def _traced(module: nn.Module, example: Sample, spec: Any, strict: bool, watch: ExportWatch) -> ExportedProgram:
     inputs = example.fresh()
     hook = module.register_forward_pre_hook(
         lambda _, args, kwargs: watch.note_inputs(_in_order(example, args, kwargs)), with_kwargs=True
@@ -226,12 +226,12 @@ def _device_of(example: Sample) -> torch.device:
 
 def guards_at_failure(suite: Suite, patches: PatchSet, sample: Sample, spec: Any) -> Guards | None:
     """Trace the model on an input that it rejects. Return the guards that lead there, or None if it does not fail."""
-    watch, module = torch_private.ExportWatch(), Builder(suite.reference.copy, suite.calls, patches).build()
+    watch, module = ExportWatch(), Builder(suite.reference.copy, suite.calls, patches).build()
     try:
         _traced(module, sample.to(suite.reference.device), spec, False, watch)
     except Exception as error:
         raise_shortage(error)
-        if cause_of(error) is not Cause.SIZE_GUARD and torch_private.undecided_condition(error) is None:
+        if cause_of(error) is not Cause.SIZE_GUARD and undecided_condition(error) is None:
             return Guards(watch, suite.shapes, patches)
     finally:
         torch_private.forget_control_flow()
@@ -280,11 +280,11 @@ def _in_order(example: Sample, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 
 def _from_error(error: Exception, guards: Guards, patches: PatchSet) -> Obstacle:
-    stack = torch_private.error_stack(error)
+    stack = error_stack(error)
     frames = model_frames(stack, patches)
     sizes = _traced_sizes(error)
     symbols = {symbol for names in sizes.values() for size in names.values() for symbol in size.free_symbols}
-    condition, cause = torch_private.undecided_condition(error, symbols), cause_of(error)
+    condition, cause = undecided_condition(error, symbols), cause_of(error)
     if cause is Cause.PENDING_UNBACKED and not frames:
         message = "export makes a size from tensor values here, and then loses track of it"
         return Obstacle(Kind.TRACE, message, guards.maker_of_pending(str(error)), cause=cause)
@@ -298,7 +298,7 @@ def _from_error(error: Exception, guards: Guards, patches: PatchSet) -> Obstacle
     message = f"{need} that depends on tensor values"
     twins = guards.undecided_dimensions()
     obstacle = Obstacle(Kind.DATA, message, frames, condition, twins=twins, sources=sources, cause=cause)
-    traced_by_dynamo = any(getattr(link, "real_stack", None) for link in torch_private.error_chain(error))
+    traced_by_dynamo = any(getattr(link, "real_stack", None) for link in error_chain(error))
     return obstacle if traced_by_dynamo else replace(obstacle, sizes=sizes)
 
 

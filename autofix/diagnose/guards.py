@@ -20,7 +20,9 @@ from autofix.inputs.shapes import Shapes
 from autofix.inputs.space import InputSpace
 from autofix.source.locate import Frame
 from autofix.source.patchset import PatchSet
-from autofix.torch_private import Cause, ExportWatch, Guard, is_python_test
+from autofix.torch_private.causes import Cause
+from autofix.torch_private.stacks import is_python_test
+from autofix.torch_private.watch import ExportWatch, Guard
 
 
 class Guards:

@@ -8,7 +8,7 @@ from autofix.diagnose.export import Program
 from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
 from autofix.source.patchset import PatchSet
 from autofix.targets.base import all_nodes, operator_of
-from autofix.torch_private import parse_stack
+from autofix.torch_private.stacks import parse_stack
 
 
 def inexact_operators(program: Program, patches: PatchSet, raises: bool) -> Iterator[Obstacle]:

@@ -15,7 +15,8 @@ from autofix.source.files import FunctionId
 from autofix.source.locate import Frame, in_current_text, locate
 from autofix.source.patchset import PatchSet
 from autofix.source.render import display_path
-from autofix.torch_private import Cause, RawFrame
+from autofix.torch_private.causes import Cause
+from autofix.torch_private.stacks import RawFrame
 
 
 class Kind(enum.StrEnum):

@@ -13,7 +13,8 @@ from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
 from autofix.inputs.sample import Sample
 from autofix.source.locate import Frame
 from autofix.source.patchset import PatchSet
-from autofix.torch_private import Cause, summary
+from autofix.torch_private.causes import Cause, summary
+from autofix.torch_private.stacks import parse_stack
 
 
 class _Replay(torch.fx.Interpreter):
@@ -47,9 +48,9 @@ def failing_node(
         with torch.no_grad():
             replay.run(*inputs.args, *inputs.kwargs.values())
     except Exception as replayed:
-        frames = model_frames(torch_private.parse_stack(str(replayed)), patches)
+        frames = model_frames(parse_stack(str(replayed)), patches)
     is_view = getattr(replay.last, "target", None) is torch.ops.aten.view.default
-    strided = torch_private.parse_stack(replay.strided.meta.get("stack_trace") or "") if replay.strided else []
+    strided = parse_stack(replay.strided.meta.get("stack_trace") or "") if replay.strided else []
     return Obstacle(
         Kind.MISMATCH,
         f"the exported program refuses a valid input: {summary(error)}",

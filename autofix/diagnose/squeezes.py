@@ -12,7 +12,8 @@ from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
 from autofix.running.suite import Case, Suite
 from autofix.source.patchset import PatchSet
 from autofix.targets.base import all_nodes, operator_of
-from autofix.torch_private import TorchDispatchMode, is_unbacked, parse_stack, symbolic, tree_leaves
+from autofix.torch_private import TorchDispatchMode, is_unbacked, symbolic, tree_leaves
+from autofix.torch_private.stacks import parse_stack
 
 
 def untried_squeezes(

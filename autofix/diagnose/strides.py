@@ -12,7 +12,8 @@ from torch.export import ExportedProgram
 from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
 from autofix.running.suite import Suite
 from autofix.source.patchset import PatchSet
-from autofix.torch_private import parse_stack, schema_of, tensor_version, tree_map_only
+from autofix.torch_private import schema_of, tensor_version, tree_map_only
+from autofix.torch_private.stacks import parse_stack
 
 MOST_ORDERS = 24
 

@@ -13,7 +13,8 @@ import torch
 
 from autofix.errors import InputError, raise_shortage
 from autofix.objects import runtime
-from autofix.torch_private import is_pytree_node, keystr, summary, tree_flatten, tree_flatten_with_path, tree_leaves
+from autofix.torch_private import is_pytree_node, keystr, tree_flatten, tree_flatten_with_path, tree_leaves
+from autofix.torch_private.causes import summary
 
 FORMAT_VERSION = 1
 _CONSTANTS = int | float | str | None

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 from autofix.diagnose.obstacle import Kind, Obstacle
-from autofix.torch_private import Cause
+from autofix.torch_private.causes import Cause
 
 if TYPE_CHECKING:
     from autofix.rewrite.edit import Edit

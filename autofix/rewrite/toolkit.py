@@ -27,16 +27,9 @@ from autofix.source.patchset import PatchSet
 from autofix.source.sizes import size_code
 from autofix.targets.base import COND, LOOP, REPEATS
 from autofix.targets.tensorrt import MAX_RANK
-from autofix.torch_private import (
-    ExportWatch,
-    is_fake,
-    is_python_test,
-    is_unbacked,
-    python_source,
-    symbolic,
-    tree_leaves,
-    with_symbolic_size,
-)
+from autofix.torch_private import is_fake, is_unbacked, python_source, symbolic, tree_leaves, with_symbolic_size
+from autofix.torch_private.stacks import is_python_test
+from autofix.torch_private.watch import ExportWatch
 
 __all__ = [
     "Arithmetic",

@@ -30,7 +30,7 @@ from autofix.search.verdict import base_report, decide, describe_evidence, error
 from autofix.source.locate import Frame
 from autofix.source.patchset import PatchSet
 from autofix.targets.base import Deployed
-from autofix.torch_private import summary
+from autofix.torch_private.causes import summary
 from autofix.verification.devices import Elsewhere
 from autofix.verification.state import State, find_state, write_of
 from autofix.verification.verifier import Excused, Failure, Verifier

@@ -36,7 +36,7 @@ from autofix.running.suite import Case, Suite
 from autofix.source.files import FunctionId
 from autofix.source.patchset import PatchSet
 from autofix.targets.base import LOOP_OPERATORS, Target, all_nodes, operator_of
-from autofix.torch_private import summary
+from autofix.torch_private.causes import summary
 from autofix.verification.boundaries import on_boundaries
 from autofix.verification.devices import Elsewhere, compare_elsewhere
 from autofix.verification.empty import add_empty_inputs

@@ -39,7 +39,8 @@ from autofix.source.locate import Frame, frame_of, function_of
 from autofix.source.patchset import PatchSet
 from autofix.source.render import new_file_diff
 from autofix.targets.base import Deployed, all_nodes
-from autofix.torch_private import parse_stack, summary
+from autofix.torch_private.causes import summary
+from autofix.torch_private.stacks import parse_stack
 from autofix.verification.devices import compare_elsewhere
 
 PADDED_MODULE = "padded_model"

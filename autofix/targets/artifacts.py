@@ -18,7 +18,8 @@ from autofix.targets.base import Target, tensor_outputs
 from autofix.targets.executorch import method_of
 from autofix.targets.names import identifier
 from autofix.targets.onnx import run_session, session_of
-from autofix.torch_private import load_package, summary, tree_leaves, tree_map_only
+from autofix.torch_private import load_package, tree_leaves, tree_map_only
+from autofix.torch_private.causes import summary
 
 SUFFIXES = {".onnx": "onnx", ".pt2": "export", ".pte": "executorch"}
 

@@ -15,7 +15,7 @@ from autofix.objects.registry import paired
 from autofix.running.compare import Comparison, no_noise
 from autofix.running.runner import Runner
 from autofix.running.suite import Suite
-from autofix.torch_private import summary
+from autofix.torch_private.causes import summary
 from autofix.verification.sequences import DRIFT
 
 STEPS = 6

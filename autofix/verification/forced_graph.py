@@ -12,7 +12,7 @@ from autofix.diagnose.obstacle import model_frames
 from autofix.source.files import FunctionId
 from autofix.source.patchset import PatchSet
 from autofix.targets.base import operator_of
-from autofix.torch_private import parse_stack
+from autofix.torch_private.stacks import parse_stack
 
 
 def with_outcomes(

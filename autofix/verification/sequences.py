@@ -19,7 +19,8 @@ from autofix.running.compare import Comparison, no_noise
 from autofix.running.placement import on_device
 from autofix.running.runner import Runner
 from autofix.running.suite import Suite
-from autofix.torch_private import summary, tree_map_only
+from autofix.torch_private import tree_map_only
+from autofix.torch_private.causes import summary
 
 USUAL_CALLS, MOST_CALLS, LONGEST = 12, 64, 1100
 DRAWN = 16

@@ -23,7 +23,8 @@ from autofix.running.runner import Outcome, Runner
 from autofix.running.suite import Case
 from autofix.source.files import FunctionId
 from autofix.targets.base import LOOP_OPERATORS, all_nodes, operator_of
-from autofix.torch_private import summary, tree_leaves
+from autofix.torch_private import tree_leaves
+from autofix.torch_private.causes import summary
 
 GRADIENT_INPUTS = 12
 _UNSPECIFIED = ("topk", "sort", "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "sin", "cos", "erf")

@@ -1,20 +1,15 @@
-"""Every use of torch's private interfaces, so that a new torch version breaks one module."""
+"""Every use of torch's private interfaces, so that a new torch version breaks one package."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import enum
 import functools
 import importlib
 import inspect
 import re
-import sys
-import traceback
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from types import CodeType, FrameType, SimpleNamespace
+from types import CodeType
 from typing import Any
 from unittest import mock
 
@@ -22,7 +17,7 @@ import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
-from torch._guards import TracingContext, detect_fake_mode
+from torch._guards import detect_fake_mode
 from torch._higher_order_ops import scan
 from torch._prims_common import is_contiguous_or_false
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
@@ -37,9 +32,6 @@ from torch.utils._pytree import tree_unflatten as tree_unflatten
 from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from autofix.deadline import check_time
-from autofix.errors import error_chain, first_sentences
-from autofix.frames import frame_position, is_model_code
 
 __all__ = [
     "FloorDiv",
@@ -51,13 +43,12 @@ __all__ = [
     "tree_leaves",
     "tree_map_only",
     "tree_unflatten",
+    "check_time",
+    "error_chain",
+    "first_sentences",
+    "frame_position",
+    "is_model_code",
 ]
-
-RawFrame = tuple[str, int, int | None, int | None, int | None]
-"""File name, line, end line, column, end column."""
-_TERMS_PER_NODE = 5
-"""sympy takes as long over this many terms of a guard as export takes to trace a node."""
-_FRAME_LINE = re.compile(r'File "(.+)", line (\d+), in ')
 
 
 def tensor_version(tensor: torch.Tensor) -> int:
@@ -376,265 +367,3 @@ def is_known_contiguous(traced: Any) -> bool:
 
 def is_unbacked(symbol: sympy.Basic) -> bool:
     return bool(re.fullmatch(r"(u|zuf)\d+", str(symbol)))
-
-
-@dataclass(frozen=True)
-class Guard:
-    """A condition on input sizes that export took for granted, and the stack at that moment."""
-
-    expression: sympy.Basic
-    stack: list[RawFrame]
-
-
-class ExportWatch:
-    """Collects what export's own errors leave out: guards with their stacks, and the input behind each symbol."""
-
-    def __init__(self) -> None:
-        self.checkpoint: Callable[[], None] = lambda: None
-        """Called after each guard and each traced operation. It may raise to end the export."""
-        self.remainders: dict[RawFrame, set[sympy.Basic]] = defaultdict(set)
-        """Where the model's code took `%` of a traced size, with that size's symbols."""
-        self.guards: list[Guard] = []
-        self.inner_guards: list[Guard] = []
-        """Those on other symbols, such as the ones that a branch or loop body is traced with."""
-        self.assertions: dict[str, list[RawFrame]] = {}
-        """Where export left a condition on unbacked sizes for the program to check, by the condition's text."""
-        self.unbacked: dict[str, list[RawFrame]] = {}
-        """Where each unbacked size was made."""
-        self.undecided: list[list[RawFrame]] = []
-        """Where export could not decide a condition. If it went on, the model caught the error."""
-        self.undecided_symbols: set[sympy.Basic] = set()
-        """The symbols of the last such condition. The error itself has the example's sizes in their place."""
-        self.axes: dict[sympy.Basic, tuple[int, int]] = {}
-        """Symbol to input leaf and axis."""
-        self.work = 0
-        """How much has been traced: one for each node, and one for every few terms of a guard."""
-        self._environment: Any = None
-
-    def note_inputs(self, leaves: list[Any]) -> None:
-        for index, leaf in enumerate(leaves):
-            for axis, size in enumerate(leaf.shape if isinstance(leaf, torch.Tensor) else [leaf]):
-                if isinstance(size, torch.SymInt) and isinstance(size.node._expr, sympy.Symbol):
-                    self.axes.setdefault(size.node._expr, (index, axis))
-                    self._environment = size.node.shape_env
-
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        log_guard = symbolic_shapes.ShapeEnv._log_guard
-        # The frames outside this block belong to whoever called autofix, and are never to be patched.
-        depth = len(traceback.extract_stack()) - 2
-
-        def record(environment: Any, prefix: str, guard: sympy.Basic, forcing_spec: bool) -> None:
-            # In another environment the same names mean other sizes.
-            is_own = self._environment in (None, environment)
-            if "suppressed" not in prefix and not any(map(is_unbacked, guard.free_symbols)):
-                (self.guards if is_own else self.inner_guards).append(
-                    Guard(guard, _live_stack(sys._getframe(1), depth, below_replayed=True))
-                )
-            elif "runtime_assert" in prefix and isinstance(guard, sympy.Eq):
-                self.assertions.setdefault(str(guard), _live_stack(sys._getframe(1), depth))
-            self.work += 1 + sum(1 for _ in sympy.preorder_traversal(guard)) // _TERMS_PER_NODE
-            log_guard(environment, prefix, guard, forcing_spec)
-            self.checkpoint()
-
-        modulo = torch.SymInt.__mod__
-
-        def record_remainder(size: torch.SymInt, divisor: Any) -> torch.SymInt:
-            if is_model_code((caller := sys._getframe(1)).f_code.co_filename):
-                self.remainders[_raw_frame(caller)] |= size.node.expr.free_symbols
-            return modulo(size, divisor)
-
-        make_error = symbolic_shapes.ShapeEnv._make_data_dependent_error
-
-        def record_undecided(environment: Any, hinted: Any, condition: Any, **kwargs: Any) -> Any:
-            self.undecided.append(_live_stack(sys._getframe(1), depth))
-            self.undecided_symbols = condition.free_symbols if environment is self._environment else set()
-            return make_error(environment, hinted, condition, **kwargs)
-
-        create = symbolic_shapes.ShapeEnv.create_unbacked_symint
-
-        def record_unbacked(environment: Any, *args: Any, **kwargs: Any) -> Any:
-            size = create(environment, *args, **kwargs)
-            self.unbacked.setdefault(str(size), _live_stack(sys._getframe(1), depth))
-            return size
-
-        def node_stack() -> traceback.StackSummary:
-            """Export would read every frame, and keep only those named `forward`. A node may come from any function."""
-            check_time()
-            self.work += 1
-            self.checkpoint()
-            frames = list(traceback.walk_stack(sys._getframe()))[::-1][depth:]
-            own = [(frame.f_code, line) for frame, line in frames if is_model_code(frame.f_code.co_filename)]
-            return traceback.StackSummary(traceback.FrameSummary(x.co_filename, line, x.co_name) for x, line in own)
-
-        captured = SimpleNamespace(extract=lambda: SimpleNamespace(summary=node_stack))
-        with (
-            leaving_vmap(),
-            # Dynamo switches this off for the whole process, which would hide it from later exports.
-            mock.patch.object(
-                torch.distributions.Distribution, "_validate_args", torch.distributions.Distribution._validate_args
-            ),
-            mock.patch.object(symbolic_shapes.ShapeEnv, "_log_guard", record),
-            mock.patch.object(symbolic_shapes.ShapeEnv, "_make_data_dependent_error", record_undecided),
-            mock.patch.object(symbolic_shapes.ShapeEnv, "create_unbacked_symint", record_unbacked),
-            mock.patch.object(torch.SymInt, "__mod__", record_remainder),
-            mock.patch.object(torch.fx.proxy, "CapturedTraceback", captured),
-            mock.patch.object(torch.fx.proxy.TracerBase, "_filter_traceback_frames", lambda _, x: x, create=True),
-        ):
-            yield
-
-
-def _raw_frame(frame: FrameType) -> RawFrame:
-    if not is_model_code(frame.f_code.co_filename):  # most frames are torch's, and columns are slow to find
-        return frame.f_code.co_filename, frame.f_lineno, None, None, None
-    line, end_line, column, end_column = frame_position(frame.f_code, frame.f_lasti)
-    return frame.f_code.co_filename, line or frame.f_lineno, end_line, column, end_column
-
-
-def _live_stack(frame: FrameType | None, skip: int, below_replayed: bool = False) -> list[RawFrame]:
-    """With `below_replayed`, an operator that is being decomposed counts as called from the line that it came from."""
-    stack: list[RawFrame] = []
-    while frame is not None:
-        stack.append(_raw_frame(frame))
-        frame = frame.f_back
-    replayed = parse_stack(torch.fx.traceback.get_current_meta().get("stack_trace") or "")
-    live, traced = stack[::-1][skip:], raw_frames(TracingContext.extract_stack())
-    is_decomposing = below_replayed and not any(is_model_code(each[0]) for each in live)
-    return [*replayed, *traced, *live] if is_decomposing and replayed else [*live, *replayed, *traced]
-
-
-def raw_frames(summaries: Any) -> list[RawFrame]:
-    return [(frame.filename, frame.lineno, frame.end_lineno, frame.colno, frame.end_colno) for frame in summaries]
-
-
-def parse_stack(text: str) -> list[RawFrame]:
-    return [(filename, int(line), None, None, None) for filename, line in _FRAME_LINE.findall(text)]
-
-
-def error_stack(error: BaseException) -> list[RawFrame]:
-    """The Python stack, continued into the code that Dynamo was tracing or the graph node being replayed."""
-    stack = raw_frames(traceback.extract_tb(error.__traceback__))
-    traced = [raw_frames(getattr(link, "real_stack", None) or []) for link in error_chain(error)]
-    return [*stack, *(max(traced, key=len) or parse_stack(str(error).partition("Original traceback")[2]))]
-
-
-def undecided_condition(error: BaseException, symbols: Iterable[sympy.Basic] = ()) -> sympy.Basic | None:
-    """What export could not decide because it depends on tensor values."""
-    # Dynamo's check of its own guards leaves only the text.
-    if found := re.search(
-        r"Guard fail reason: .*? data-dependent expression ([\w\s+*<>=(),-]+?) \(unhinted", str(error)
-    ):
-        return sympy.sympify(found[1], locals={str(symbol): symbol for symbol in symbols})
-    for link in error_chain(error):
-        if isinstance(link, symbolic_shapes.GuardOnDataDependentSymNode):
-            return link.cond
-    return None
-
-
-class Cause(enum.Enum):
-    """Why the model is blocked, in more detail than the `Kind` that a report shows."""
-
-    NEEDS_BOOL = enum.auto()
-    """Python tests a condition that depends on tensor values."""
-    NEEDS_LENGTH = enum.auto()
-    """Python counts or iterates over a tensor whose size is unbacked."""
-    NEEDS_NUMBER = enum.auto()
-    """Python needs any other int or float that depends on tensor values."""
-    OPERATOR_GUARD = enum.auto()
-    """An operator asks a question about a size, backed or unbacked."""
-    SIZE_GUARD = enum.auto()
-    """The model's own code pins or tests a dynamic size."""
-    EFFECT = enum.auto()
-    """A branch or loop body writes to something outside itself, or a call leaves state that export drops."""
-    ALIASING = enum.auto()
-    """Two inputs or outputs of a branch or loop body share memory."""
-    CARRIED_METADATA = enum.auto()
-    """An iteration may change the shape, dtype or strides of a carried value."""
-    STORED_CONSTANT = enum.auto()
-    """The graph of a branch or loop body holds a constant tensor, which cannot be decomposed."""
-    FAKE_CALL = enum.auto()
-    """An operator fails on Dynamo's fake tensors, as `.item()` of a view may in a loop body."""
-    PENDING_UNBACKED = enum.auto()
-    """An operator makes an unbacked size that none of its results has."""
-    UNTRACED = enum.auto()
-    """The model makes a tensor without an operator that export sees, as `.data` and autograd do."""
-    CAUGHT_CALL = enum.auto()
-    """The model catches an error that a submodule's call raised, and export loses track of which module runs."""
-    REJECTED = enum.auto()
-    """The target, or the padding pass, does not take an operator."""
-    DIVERGES = enum.auto()
-    """The program exports, and differs from the original on a valid input."""
-    EXPORT_BRANCH = enum.auto()
-    """It differs because the model asks whether it is being exported, and then computes something else."""
-    UNKNOWN = enum.auto()
-
-    @property
-    def is_illegal_inside(self) -> bool:
-        """Tell whether the same code would trace outside a branch or loop."""
-        return self in (Cause.ALIASING, Cause.CARRIED_METADATA, Cause.STORED_CONSTANT, Cause.PENDING_UNBACKED)
-
-
-_PHRASES = (
-    ("same metadata", Cause.CARRIED_METADATA),
-    ("Pending unbacked", Cause.PENDING_UNBACKED),
-    ("FunctionalTensor", Cause.STORED_CONSTANT),
-    ("input mutation", Cause.EFFECT),
-    ("side effect", Cause.EFFECT),
-    ("aliasing", Cause.ALIASING),
-    ("found a fake tensor in the exported program constant", Cause.UNTRACED),
-    ("elem.device.type must be 'meta'", Cause.UNTRACED),
-    ("Unexpected key _export_root", Cause.CAUGHT_CALL),
-    ("fake tensor", Cause.FAKE_CALL),
-)
-"""torch raises these as the same few classes, so only the text tells them apart. The first match counts."""
-
-
-def cause_of(error: BaseException) -> Cause:
-    """Classify an error of `torch.export.export` or `run_decompositions`."""
-    chain, stack = error_chain(error), error_stack(error)
-    if any(isinstance(link, symbolic_shapes.ConstraintViolationError) for link in chain):
-        return Cause.SIZE_GUARD
-    if (condition := undecided_condition(error)) is not None:
-        if any(frame.name == "__iter__" for frame in traceback.extract_tb(error.__traceback__)):
-            return Cause.NEEDS_LENGTH
-        # `bool(tensor)` and `int(tensor)` pass through export's modes too, but reach no operator.
-        if any(frame[0].endswith(("_ops.py", "fake_tensor.py")) for frame in _below_model(stack)):
-            return Cause.OPERATOR_GUARD
-        if isinstance(condition, sympy.Rel | sympy.logic.boolalg.BooleanFunction | sympy.logic.boolalg.BooleanAtom):
-            return Cause.NEEDS_BOOL
-        return Cause.NEEDS_LENGTH if re.search(r"Size-like symbols: u\d", str(error)) else Cause.NEEDS_NUMBER
-    if any("data-dependent" in str(getattr(link, "gb_type", "")).lower() for link in chain):
-        return Cause.NEEDS_BOOL
-    text = ".".join(_key_lines(error))[:400]
-    return next((cause for phrase, cause in _PHRASES if phrase in text), Cause.UNKNOWN)
-
-
-def _key_lines(error: BaseException) -> list[str]:
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    if lines and lines[0].startswith("This higher order operator"):
-        lines = lines[1:]
-    explanation = [line.removeprefix("Explanation:") for line in lines if line.startswith("Explanation:")]
-    return lines[:1] + explanation[:1]
-
-
-def summary(error: BaseException) -> str:
-    """Return the class of an error and the sentences of its text that say what happened."""
-    text = ".".join(_key_lines(error))
-    # Dynamo quotes the operator's own error.
-    if inner := re.search(r"\): got \w+\(['\"](.*?)(\\n|['\"]\)$)", str(error), re.MULTILINE):
-        text = inner[1]
-    elif text.startswith("The following operation failed"):  # TorchScript puts it last
-        text = str(error).strip().splitlines()[-1].partition("Error: ")[2] or text
-    return f"{type(error).__name__}: {first_sentences(text)}"
-
-
-def is_python_test(stack: list[RawFrame]) -> bool:
-    """Tell whether the model's code asked for the value, and not an operator that it called."""
-    below = _below_model(stack)
-    modes = ("_ops.py", "non_strict_utils.py", "proxy_tensor.py", "fake_tensor.py")
-    return len(below) < len(stack) and not any(frame[0].endswith(modes) for frame in below)
-
-
-def _below_model(stack: list[RawFrame]) -> list[RawFrame]:
-    last = max((index for index, frame in enumerate(stack) if is_model_code(frame[0])), default=-1)
-    return stack[last + 1 :]

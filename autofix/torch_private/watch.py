@@ -1,0 +1,133 @@
+"""Records guards, unbacked sizes and the stacks of nodes while torch exports."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import sympy
+import torch
+from torch.fx.experimental import symbolic_shapes
+from torch.utils._pytree import tree_map as tree_map
+from torch.utils._pytree import tree_unflatten as tree_unflatten
+
+from autofix.deadline import check_time
+from autofix.frames import is_model_code
+from autofix.torch_private import is_unbacked, leaving_vmap
+from autofix.torch_private.stacks import RawFrame, live_stack, raw_frame
+
+_TERMS_PER_NODE = 5
+"""sympy takes as long over this many terms of a guard as export takes to trace a node."""
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A condition on input sizes that export took for granted, and the stack at that moment."""
+
+    expression: sympy.Basic
+    stack: list[RawFrame]
+
+
+class ExportWatch:
+    """Collects what export's own errors leave out: guards with their stacks, and the input behind each symbol."""
+
+    def __init__(self) -> None:
+        self.checkpoint: Callable[[], None] = lambda: None
+        """Called after each guard and each traced operation. It may raise to end the export."""
+        self.remainders: dict[RawFrame, set[sympy.Basic]] = defaultdict(set)
+        """Where the model's code took `%` of a traced size, with that size's symbols."""
+        self.guards: list[Guard] = []
+        self.inner_guards: list[Guard] = []
+        """Those on other symbols, such as the ones that a branch or loop body is traced with."""
+        self.assertions: dict[str, list[RawFrame]] = {}
+        """Where export left a condition on unbacked sizes for the program to check, by the condition's text."""
+        self.unbacked: dict[str, list[RawFrame]] = {}
+        """Where each unbacked size was made."""
+        self.undecided: list[list[RawFrame]] = []
+        """Where export could not decide a condition. If it went on, the model caught the error."""
+        self.undecided_symbols: set[sympy.Basic] = set()
+        """The symbols of the last such condition. The error itself has the example's sizes in their place."""
+        self.axes: dict[sympy.Basic, tuple[int, int]] = {}
+        """Symbol to input leaf and axis."""
+        self.work = 0
+        """How much has been traced: one for each node, and one for every few terms of a guard."""
+        self._environment: Any = None
+
+    def note_inputs(self, leaves: list[Any]) -> None:
+        for index, leaf in enumerate(leaves):
+            for axis, size in enumerate(leaf.shape if isinstance(leaf, torch.Tensor) else [leaf]):
+                if isinstance(size, torch.SymInt) and isinstance(size.node._expr, sympy.Symbol):
+                    self.axes.setdefault(size.node._expr, (index, axis))
+                    self._environment = size.node.shape_env
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        log_guard = symbolic_shapes.ShapeEnv._log_guard
+        # The frames outside this block belong to whoever called autofix, and are never to be patched.
+        depth = len(traceback.extract_stack()) - 2
+
+        def record(environment: Any, prefix: str, guard: sympy.Basic, forcing_spec: bool) -> None:
+            # In another environment the same names mean other sizes.
+            is_own = self._environment in (None, environment)
+            if "suppressed" not in prefix and not any(map(is_unbacked, guard.free_symbols)):
+                (self.guards if is_own else self.inner_guards).append(
+                    Guard(guard, live_stack(sys._getframe(1), depth, below_replayed=True))
+                )
+            elif "runtime_assert" in prefix and isinstance(guard, sympy.Eq):
+                self.assertions.setdefault(str(guard), live_stack(sys._getframe(1), depth))
+            self.work += 1 + sum(1 for _ in sympy.preorder_traversal(guard)) // _TERMS_PER_NODE
+            log_guard(environment, prefix, guard, forcing_spec)
+            self.checkpoint()
+
+        modulo = torch.SymInt.__mod__
+
+        def record_remainder(size: torch.SymInt, divisor: Any) -> torch.SymInt:
+            if is_model_code((caller := sys._getframe(1)).f_code.co_filename):
+                self.remainders[raw_frame(caller)] |= size.node.expr.free_symbols
+            return modulo(size, divisor)
+
+        make_error = symbolic_shapes.ShapeEnv._make_data_dependent_error
+
+        def record_undecided(environment: Any, hinted: Any, condition: Any, **kwargs: Any) -> Any:
+            self.undecided.append(live_stack(sys._getframe(1), depth))
+            self.undecided_symbols = condition.free_symbols if environment is self._environment else set()
+            return make_error(environment, hinted, condition, **kwargs)
+
+        create = symbolic_shapes.ShapeEnv.create_unbacked_symint
+
+        def record_unbacked(environment: Any, *args: Any, **kwargs: Any) -> Any:
+            size = create(environment, *args, **kwargs)
+            self.unbacked.setdefault(str(size), live_stack(sys._getframe(1), depth))
+            return size
+
+        def node_stack() -> traceback.StackSummary:
+            """Export would read every frame, and keep only those named `forward`. A node may come from any function."""
+            check_time()
+            self.work += 1
+            self.checkpoint()
+            frames = list(traceback.walk_stack(sys._getframe()))[::-1][depth:]
+            own = [(frame.f_code, line) for frame, line in frames if is_model_code(frame.f_code.co_filename)]
+            return traceback.StackSummary(traceback.FrameSummary(x.co_filename, line, x.co_name) for x, line in own)
+
+        captured = SimpleNamespace(extract=lambda: SimpleNamespace(summary=node_stack))
+        with (
+            leaving_vmap(),
+            # Dynamo switches this off for the whole process, which would hide it from later exports.
+            mock.patch.object(
+                torch.distributions.Distribution, "_validate_args", torch.distributions.Distribution._validate_args
+            ),
+            mock.patch.object(symbolic_shapes.ShapeEnv, "_log_guard", record),
+            mock.patch.object(symbolic_shapes.ShapeEnv, "_make_data_dependent_error", record_undecided),
+            mock.patch.object(symbolic_shapes.ShapeEnv, "create_unbacked_symint", record_unbacked),
+            mock.patch.object(torch.SymInt, "__mod__", record_remainder),
+            mock.patch.object(torch.fx.proxy, "CapturedTraceback", captured),
+            mock.patch.object(torch.fx.proxy.TracerBase, "_filter_traceback_frames", lambda _, x: x, create=True),
+        ):
+            yield
