@@ -32,7 +32,6 @@ from torch.utils._pytree import tree_unflatten as tree_unflatten
 from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-
 __all__ = [
     "FloorDiv",
     "TorchDispatchMode",

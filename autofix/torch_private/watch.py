@@ -112,7 +112,8 @@ class ExportWatch:
             check_time()
             self.work += 1
             self.checkpoint()
-            frames = list(traceback.walk_stack(sys._getframe()))[::-1][depth:]
+            # With its own frame the list would be a cycle, and export goes wrong if traced values outlive their calls.
+            frames = list(traceback.walk_stack(sys._getframe(1)))[::-1][depth:]
             own = [(frame.f_code, line) for frame, line in frames if is_model_code(frame.f_code.co_filename)]
             return traceback.StackSummary(traceback.FrameSummary(x.co_filename, line, x.co_name) for x, line in own)
 
