@@ -6,6 +6,7 @@ from support import job_for
 
 import autofix
 from autofix import progress
+from autofix.diagnose import export
 from autofix.inputs.sample import Sample
 from autofix.patterns.branches import lowering
 from autofix.running import budget
@@ -45,6 +46,30 @@ def test_no_program_is_exported_or_decomposed_twice(load):
     with progress.listening(recorder := Recorder()):
         report = autofix.report(autofix.repair(**job_for(load, GATE, "torch.ones(3)"), examples=12))
     assert (recorder.lines.count("exporting"), recorder.lines.count("decomposing")) == (len(report.fixes) + 1, 1)
+
+
+def test_check_that_refuses_a_size_of_one_is_found_before_decomposing(load, monkeypatch):
+    monkeypatch.setattr(export, "WORTH_A_TRIAL", 0)
+    source = """
+        def forward(self, x, lengths):
+            is_padding = torch.arange(int(lengths.max())) >= lengths[:, None]
+            return x.masked_fill(is_padding, 0).sum(1) / len(x), is_padding.T
+    """
+    job = job_for(load, source, "torch.randn(3, 6), torch.tensor([6, 2, 4])", "({0: n, 1: m}, {0: n})")
+    with progress.listening(recorder := Recorder()):
+        report = autofix.report(autofix.repair(**job, examples=40))
+    assert any("Runtime assertion failed" in blocker.message for blocker in report.blockers)
+    assert recorder.lines.count("decomposing") == 1
+    inputs = torch.ones(1, 1), torch.tensor([1])
+    assert report.exported_program.module()(*inputs)[0].tolist() == [1.0]
+
+
+@pytest.mark.parametrize(("operators", "drawn"), [(10, 200), (101, 100)])
+def test_model_of_many_operators_shares_its_inputs_with_a_generator(load, operators, drawn):
+    job = job_for(load, f"def forward(self, x):\n    return sum([x] * {operators})", "torch.ones(3)")
+    given = []
+    report = autofix.report(autofix.repair(**job, inputs=lambda rng: given.append(0) or ((torch.randn(3),), {})))
+    assert len(given) == drawn and report.examples == 2 * drawn + 1
 
 
 def attention(load, line=""):
