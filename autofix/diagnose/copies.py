@@ -21,7 +21,14 @@ from autofix.running.suite import Suite
 from autofix.source.locate import Frame, frame_of
 from autofix.source.patchset import PatchSet
 from autofix.targets.base import all_nodes, operator_of
-from autofix.torch_private import TorchDispatchMode, schema_of, tree_leaves, tree_map_only, written_arguments
+from autofix.torch_private import (
+    TorchDispatchMode,
+    is_mutating,
+    schema_of,
+    tree_leaves,
+    tree_map_only,
+    written_arguments,
+)
 
 _COPYING = ("cond", "while_loop", "scan", "clone", "index_select", "where")
 
@@ -44,7 +51,7 @@ def writes_past_copies(suite: Suite, patches: PatchSet, program: ExportedProgram
     module = probed_module(suite, patches, callees, lambda node, helper: copies.of_results(helper, frames[node]))
     runner = suite.reference.runner(module)
     # Export also runs the writes that eager mode skips, or that stand in a branch which is not taken.
-    for case, is_exporting in itertools.product([*suite.observed, *suite.witnesses], (False, True)):
+    for case, is_exporting in itertools.product(suite.observed, (False, True)):
         with as_if_exporting() if is_exporting else contextlib.nullcontext():
             outcome = runner(case.sample, copies := _Copies())
         copies.read([outcome.result, outcome.inputs and outcome.inputs.leaves, *module.buffers()])
@@ -114,13 +121,17 @@ class _Copies(TorchDispatchMode):
         self.found = self.found or next(filter(None, map(self._stale.get, map(memory_of, _tensors(values)))), None)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = str(func).split(".")[1]
-        if not (getattr(func, "is_view", False) or name.startswith("new_") or name.endswith("_like")):
+        if self._stale and _reads_values(func):
             self.read((args, kwargs))
-        for tensor in _tensors([written_arguments(func, args), (kwargs or {}).get("out")]):
+        for tensor in _tensors([written_arguments(func, args), (kwargs or {}).get("out")]) if is_mutating(func) else ():
             self._written.append(tensor)
             self._stale |= self._twins[memory_of(tensor)]
         return func(*args, **(kwargs or {}))
+
+
+def _reads_values(operator: Any) -> bool:
+    name = str(operator).split(".")[1]
+    return not (getattr(operator, "is_view", False) or name.startswith("new_") or name.endswith("_like"))
 
 
 def _tensors(values: Any) -> list[torch.Tensor]:

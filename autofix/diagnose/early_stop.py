@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import sympy
@@ -15,6 +16,8 @@ from autofix.torch_private.watch import ExportWatch
 
 LONG_EXPORT = 2500
 """Up to this much work an export runs on past a guard, since the fix for a later error often removes that too."""
+LONG_DECOMPOSITION = 1000
+"""Up to this much work it runs to its end, and the program shows whether it enforces a guard."""
 
 
 class Stopped(BaseException):
@@ -27,12 +30,12 @@ class Stopped(BaseException):
 class EarlyStop:
     """Raises Stopped at a pinned size, and in a long export at any guard that turns a valid input away."""
 
-    def __init__(self, watch: ExportWatch, suite: Suite, patches: PatchSet) -> None:
-        self._watch, self._suite, self._patches = watch, suite, patches
+    def __init__(self, watch: ExportWatch, suite: Suite, patches: PatchSet, long: int | None = None) -> None:
+        self._watch, self._suite, self._patches, self._long = watch, suite, patches, long or LONG_EXPORT
         self._seen = 0, False
 
     def __call__(self) -> None:
-        watch, is_long = self._watch, self._watch.work > LONG_EXPORT
+        watch, is_long = self._watch, self._watch.work > self._long
         if (len(watch.guards), is_long) == self._seen:
             return
         may_pin = any(isinstance(each.expression, sympy.Eq) for each in watch.guards[self._seen[0] :])
@@ -49,6 +52,14 @@ class EarlyStop:
             assert found is not None
             # Nested remainders are what most often keeps sympy busy.
             raise Stopped(replace(found, sources=guards.remainders()))
+
+
+def while_decomposing(watch: ExportWatch, suite: Suite, patches: PatchSet) -> Callable[[], None]:
+    """Return the checkpoint for the guards that decomposing adds. The author's own code always runs to the end."""
+    if watch.work <= LONG_DECOMPOSITION or not suite.is_changed_by(patches):
+        return lambda: None
+    has_idle_guard = turned_away(Guards(watch, suite.shapes, patches), suite, False)
+    return (lambda: None) if has_idle_guard else EarlyStop(watch, suite, patches, LONG_DECOMPOSITION)
 
 
 def turned_away(guards: Guards, suite: Suite, is_original: bool) -> Sample | None:

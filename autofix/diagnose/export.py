@@ -18,7 +18,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from autofix import progress, torch_private
-from autofix.diagnose.early_stop import EarlyStop, Stopped, turned_away
+from autofix.diagnose.early_stop import EarlyStop, Stopped, turned_away, while_decomposing
 from autofix.diagnose.guards import Guards
 from autofix.diagnose.handlers import at_caught_call
 from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
@@ -154,7 +154,8 @@ def export(
                 return found
         progress.stage("decomposing")
         weight = VERIFYING_WEIGHT
-        guards, watch.checkpoint = Guards(watch, suite.shapes, patches), lambda: None
+        guards = Guards(watch, suite.shapes, patches)
+        watch.checkpoint = while_decomposing(watch, suite, patches) if stops_at_guards else lambda: None
         try:
             with watch.watching():
                 lowered = exported.run_decompositions()
