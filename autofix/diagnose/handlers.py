@@ -6,7 +6,6 @@ import ast
 import builtins
 import contextlib
 import inspect
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,16 +21,15 @@ from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.frames import is_model_code
 from autofix.observe.facts import Facts, facts_of_each, record
 from autofix.observe.operations import BusyLines, Raising
+from autofix.observe.risks import Errors, risk_of, validates
 from autofix.rebuild.builder import Builder
 from autofix.running.suite import Suite
 from autofix.source.files import FunctionId
 from autofix.source.locate import frame_of
 from autofix.source.patchset import PatchSet
 
-Errors = tuple[type[Exception], ...]
 _OF_OPERATORS: Errors = (RuntimeError, IndexError, torch.linalg.LinAlgError)
 _OF_NUMBERS: Errors = (ZeroDivisionError, OverflowError, ValueError, KeyError, IndexError)
-_NEVER_RAISE = (math.isnan, math.isinf, math.isfinite, math.isclose, math.tanh, math.atan, math.atan2, math.fabs)
 
 
 @dataclass(frozen=True)
@@ -136,45 +134,8 @@ def _raising_arithmetic(
     for key, nodes in code.items():
         facts = observed[key]
         for node in nodes:
-            errors, operands = _risk(node, facts, PatchSet().function(key))
+            errors, operands = risk_of(node, facts, PatchSet().function(key))
             is_traced = (facts.follows_data(each) or (is_aimed and not facts.is_static(each)) for each in operands)
-            if block.catches(errors) and (any(is_traced) or _validates(node, facts)):
+            if block.catches(errors) and (any(is_traced) or validates(node, facts)):
                 return ast.unparse(node)
     return ""
-
-
-def _validates(node: ast.AST, facts: Facts) -> bool:
-    """Tell whether it makes or uses a distribution, which checks values in eager mode and not in a program."""
-    base = torch.distributions.Distribution
-    match node:
-        case ast.Call(ast.Attribute(owner, "log_prob")):
-            return facts.is_a(owner, base)
-        case ast.Call(callee):
-            return isinstance(made := facts.resolve(callee), type) and issubclass(made, base)
-    return False
-
-
-def _risk(node: ast.AST, facts: Facts, function: Any) -> tuple[Errors, list[ast.expr]]:
-    """Return the errors that Python may raise here, and the numbers that decide whether it does."""
-    match node:
-        case ast.BinOp(_, ast.Div() | ast.FloorDiv() | ast.Mod(), right) if not facts.is_tensor(node):
-            return (ZeroDivisionError,), [right]
-        case ast.AugAssign(_, ast.Div() | ast.FloorDiv() | ast.Mod(), right) if not facts.is_tensor(right):
-            return (ZeroDivisionError,), [right]
-        case ast.BinOp(left, ast.Pow(), right) if not facts.is_tensor(node):
-            return (ZeroDivisionError, OverflowError), [left, right]
-        case ast.Call(callee, operands):
-            found = facts.resolve(callee)
-            if _validates(node, facts):
-                return (ValueError,), []
-            if any(found is each for each in (int, round)):
-                return (ValueError, OverflowError), [each for each in operands if not facts.is_integral(each)]
-            is_math = getattr(found, "__module__", "") == "math" and found not in _NEVER_RAISE
-            if is_math or found is divmod or found is pow:
-                return (ZeroDivisionError, OverflowError, ValueError), operands
-        case ast.Subscript(table, index, ast.Load()) if facts.is_a(table, dict | list | tuple):
-            stores = (each for each in ast.walk(function) if isinstance(getattr(each, "ctx", None), ast.Store))
-            # In a cache, a miss only costs time.
-            if not any(isinstance(each, ast.Subscript) and ast.dump(each.value) == ast.dump(table) for each in stores):
-                return (KeyError if facts.is_a(table, dict) else IndexError,), [index]
-    return (), []

@@ -30,6 +30,21 @@ def reachable(root: object) -> list[Any]:
     return found
 
 
+def has_other_name(module: nn.Module, name: str) -> bool:
+    """Tell whether a container or tensor that is an attribute of this name can also be reached in another way."""
+    held = reachable(module)
+    places = [(key, x) for each in held if isinstance(each, dict) for key, x in each.items()]
+    places += [(None, x) for each in held if isinstance(each, list | tuple | set | deque) for x in each]
+    mutable = [(key, x) for key, x in places if isinstance(x, (*_CONTAINERS, torch.Tensor))]
+    own = {_memory(x) for key, x in mutable if isinstance(key, str) and key == name}
+    return any(_memory(x) in own for key, x in mutable if not isinstance(key, str) or key != name)
+
+
+def _memory(value: Any) -> int:
+    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided and value.numel()
+    return value.untyped_storage().data_ptr() if is_dense else id(value)
+
+
 def _children(item: Any) -> Iterator[Any]:
     if isinstance(item, dict):
         yield from item.values()

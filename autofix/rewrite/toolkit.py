@@ -13,10 +13,12 @@ from autofix.observe.coverage import Watched, find_rare_outcomes
 from autofix.observe.facts import ITEMS_KEPT, Facts, Value, facts_of_each, record
 from autofix.observe.operations import Arithmetic, Raising
 from autofix.observe.probes import forced, probed, probed_module, record_calls
+from autofix.observe.risks import risk_of
 from autofix.padding.graphs import CannotPad, is_dynamic, operator_name, shape_of
 from autofix.padding.needs import Mask, masks_for
 from autofix.rebuild.calls import CallGraph
 from autofix.rebuild.modules import has_own_call
+from autofix.rebuild.state import has_other_name
 from autofix.running.compare import Comparison, no_noise
 from autofix.running.suite import OBSERVED, Case
 from autofix.source.files import FunctionId
@@ -75,6 +77,7 @@ __all__ = [
     "frame_of",
     "function_of",
     "guards_at_failure",
+    "has_other_name",
     "has_own_call",
     "is_dynamic",
     "is_fake",
@@ -93,6 +96,7 @@ __all__ = [
     "raise_shortage",
     "record",
     "record_calls",
+    "risk_of",
     "runs_at",
     "shape_of",
     "size_code",

@@ -18,7 +18,7 @@ class BranchToSelect(Pattern):
     Both branches must give the same shapes. In eager mode the patch is a plain `if`.
 
     Why it is right: `where` takes nothing from the branch that is dropped, not even NaN, and each writes to copies.
-    If a branch holds an operator that may raise on values, such as a lookup, the verdict is `inconclusive`.
+    If a branch may raise on values, as a lookup or a division of Python's numbers may, the verdict is `inconclusive`.
     """
 
     name = "branch-to-select"

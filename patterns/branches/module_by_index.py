@@ -17,8 +17,8 @@ class ModuleByIndex(Pattern):
     They may stand in a list or a dict, also under names made from the value, as in `heads[f"task_{i}"]`. They must
     return tensors of one shape. The exported program pays for every submodule; eager mode runs only the one.
 
-    Why it is right: the gather keeps the result of the submodule that was picked. If one of them holds an operator that
-    may raise on values, such as a lookup, the verdict is `inconclusive`.
+    Why it is right: the gather keeps the result of the submodule that was picked. If one of them may raise on values,
+    as a lookup or an `assert` may, the verdict is `inconclusive`.
     """
 
     name = "module-by-index"
@@ -81,7 +81,7 @@ class ModuleByIndex(Pattern):
             edit.notes.append(f"the exported program pays for all of `{ast.unparse(table)}`")
             call = site.parents[node]
             last = call if isinstance(call, ast.Call) and call.func is node else site.function
-            edit.doubts += doubts_about(site, key, options, range(node.lineno, (last.end_lineno or 0) + 1))
+            edit.doubts += doubts_about(site, key, options, range(node.lineno, (last.end_lineno or 0) + 1), code=table)
             helper = site.helper(runtime._picked, *["keys"] * is_keyed, "name is set")
             yield edit.replace(node, f"{helper}({', '.join(operands)})")
 

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 
 from autofix.analysis.names import loads
+from autofix.analysis.purity import definition
 from autofix.patterns.branches import runtime
+from autofix.patterns.branches.failures import python_failure
 from autofix.patterns.branches.untaken import may_not_run_on
 from autofix.patterns.regions.crossing import ANYTHING
 from autofix.patterns.sizes import runtime as sizes
@@ -229,7 +231,9 @@ class Predicates:
                     return False
                 if name not in _NEVER_RAISE and (name not in _NEED_ELEMENTS or facts.follows_data(owner)):
                     return False
-        return True
+                if definition(facts.resolve(inner.func)):  # the model's own `norm` or `mean` may do anything
+                    return False
+        return not python_failure(self._site, ast.walk(node))
 
 
 def all_of(parts: list[Predicate]) -> Predicate:

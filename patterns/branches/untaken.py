@@ -9,15 +9,28 @@ from typing import Any
 import torch
 
 from autofix.analysis.names import bound, read
+from autofix.patterns.branches.failures import python_failure
 from autofix.rewrite.site import Site
 from autofix.rewrite.toolkit import Raising, has_own_call, probed_module
 
 
-def doubts_about(site: Site, choice: ast.expr, options: Iterable[Any], lines: range, copies: bool = False) -> list[str]:
-    """Give the choice each of its options, and return a doubt if an operator on these lines may raise or writes.
+def doubts_about(
+    site: Site,
+    choice: ast.expr,
+    options: Iterable[Any],
+    lines: range,
+    copies: bool = False,
+    code: ast.expr | None = None,
+) -> list[str]:
+    """Give the choice each of its options, and return a doubt if something on these lines may raise or writes.
 
     An operator that fails on shapes needs none, since export then adds a guard. With `copies`, writes go to copies.
+    `code` names the Python that runs untaken, if that is not all of the lines.
     """
+    on_lines = (x for x in ast.walk(site.function) if isinstance(x, ast.expr | ast.stmt) and x.lineno in lines)
+    before = {*site.ancestors(choice), *ast.walk(choice)}
+    if failure := python_failure(site, ast.walk(code) if code else [x for x in on_lines if x not in before]):
+        return [f"`{failure}` runs whatever `{ast.unparse(choice)}` is, and may raise where it was skipped"]
     for option in options:
         for watch in _watched(site, lines, choice, option):
             if watch.found:
@@ -51,6 +64,9 @@ def may_not_run_on(site: Site, items: ast.expr) -> bool:
             case ast.Call(function) if not facts.is_tensor(getattr(function, "value", function)):
                 if not _only_runs_operators(site, node):
                     return True
+    numbers = (x for part in (items.elt, *tests) for x in ast.walk(part) if isinstance(x, ast.BinOp))
+    if python_failure(site, [each for each in numbers if {*read(each)} - {*settled}]):
+        return True
     return any(each.found or each.write for each in watched(site, items))
 
 

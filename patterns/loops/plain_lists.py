@@ -25,7 +25,7 @@ class PlainLists(Pattern):
     last row.
 
     Why it is right: each pair of spellings gives the same items in the same order, by the definition of Python and
-    torch.
+    torch. A `map` that may not be read to its end becomes a generator, which is as lazy.
     """
 
     name = "plain-lists"
@@ -97,7 +97,8 @@ class PlainLists(Pattern):
             is_near = bool(loops) or site.frame.within(site.statement_of(call))
             if site.calls(call, map) and len(call.args) == 2 and (is_near or _touches(site, call, call.args[1])):
                 item = site.fresh("item")
-                edit.replace(call, f"[{site.atom(call.args[0])}({item}) for {item} in {site.code(call.args[1])}]")
+                items = f"{site.atom(call.args[0])}({item}) for {item} in {site.code(call.args[1])}"
+                edit.replace(call, f"[{items}]" if _is_exhausted(site, call) else f"({items})")
                 changed.append(True)
             elif site.calls(call, torch.vstack, torch.row_stack, torch.hstack, torch.column_stack) and call.args:
                 is_dynamic = site.facts.length_varies(call.args[0]) and (is_near or _touches(site, call, call.args[0]))
@@ -114,6 +115,14 @@ class PlainLists(Pattern):
                 changed.append(bool(edit.replace_statements(site.statement, site.statement, code)))
         if any(changed):
             yield edit
+
+
+def _is_exhausted(site: Site, call: ast.Call) -> bool:
+    """Tell whether all of the items are made at once, as a list's are."""
+    match parent := site.parents[call]:
+        case ast.Starred() | ast.Assign([ast.Tuple() | ast.List()]) | ast.Call(ast.Attribute(_, "extend")):
+            return True
+    return site.calls(parent, list, tuple, sorted, sum, min, max)
 
 
 def _touches(site: Site, call: ast.Call, sequence: ast.expr) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from autofix.analysis.liveness import jumps
 from autofix.analysis.names import bound, loads, own_nodes, parameters
+from autofix.patterns.branches.failures import python_failure
 from autofix.patterns.branches.untaken import watched
 from autofix.patterns.loops.lowering import blocked_loops
 from autofix.rewrite.edit import Edit
@@ -141,8 +142,9 @@ def _risk_of_running_on(site: Site) -> str:
             is_store = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
             if is_store or isinstance(node, ast.Raise | ast.Assert):
                 return f"holds `{ast.unparse(node)}`"
-        if operator := next((each.found for each in watched(site, loop) if each.found), None):
-            return f"`{operator}` may raise on a later item"
+        operator = next((each.found for each in watched(site, loop) if each.found), None)
+        if failure := operator or python_failure(site, own_nodes(loop.body)):
+            return f"`{failure}` may raise on a later item"
     return ""
 
 

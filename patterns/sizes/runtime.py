@@ -71,11 +71,17 @@ def _looked_up(table, key, default=None):
     table = {int(k): value for k, value in table.items() if isinstance(k, (int, float)) and k % 1 == 0}
     values = [*table.values(), 0 if default is None else default]
     dtype = torch.float64 if any([isinstance(value, float) for value in values]) else torch.long
-    is_key = torch.tensor(list(table), dtype=torch.long) == _number(key)
+
+    def column(numbers, dtype):  # a stored constant does not decompose inside a branch or loop
+        if 0 < len(numbers) <= 32:
+            return torch.stack([torch.full((), number, dtype=dtype) for number in numbers])
+        return torch.tensor(numbers, dtype=dtype)
+
+    is_key = column(list(table), torch.long) == _number(key)
     if default is None:
         torch._check(is_key.any().long().item() > 0)
     place = torch.cat([is_key, is_key.new_ones(1)]).long().argmax(0, keepdim=True)
-    return torch.tensor(values, dtype=dtype).index_select(0, place).item()
+    return column(values, dtype).index_select(0, place).item()
 
 
 def _bit_length(number):

@@ -14,9 +14,9 @@ from autofix.patterns.loops.jumps import without_jumps
 from autofix.patterns.loops.lowering import blocked_loops
 from autofix.patterns.ragged.inline_call import inlined_call
 from autofix.patterns.state import runtime
-from autofix.patterns.state.readers import Callee, Reach, mentions
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.readers import Callee, Reach, mentions
 from autofix.rewrite.site import Site
 from autofix.rewrite.toolkit import block, function_of, lines
 
@@ -154,7 +154,7 @@ def _other_user(site: Site, region: Sequence[ast.stmt], stores: dict[ast.AST, Pl
                 return node, place
             nested = [local[node.id]] if isinstance(node, ast.Name) and node.id in local else []
             callees = [*reach.of_node(node, site.globals, isinstance(site.parents[node], ast.Attribute))]
-            callees += [*(Callee(each, None) for each in nested), *reach.of(nested, site.globals)]
+            callees += [*(Callee(each, None, site.outer_key) for each in nested), *reach.of(nested, site.globals)]
             if any(_uses(each, name, kinds) for each in callees):
                 return node, place
     return None

@@ -6,18 +6,19 @@ from collections.abc import Iterator
 from autofix.analysis.liveness import Liveness
 from autofix.analysis.names import Code, bound, loads, own_nodes
 from autofix.analysis.purity import definition, first_effect, is_output
-from autofix.patterns.state.readers import functions_in_use, mentions
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
+from autofix.rewrite.readers import functions_in_use, mentions
 from autofix.rewrite.site import Site
-from autofix.rewrite.toolkit import block
+from autofix.rewrite.toolkit import block, has_other_name
 
 
 class EagerOnlyOutput(Pattern):
     """`print`, logging, warnings and statistics that read tensor values are skipped under export.
 
     The tests, loops and variables that serve only them are skipped too. A statistic is an attribute that the model
-    counts up or appends to and never otherwise reads, even in code that no input ran. Eager mode keeps all of it.
+    counts up or appends to, holds under no other name, and never otherwise reads, even in code that no input ran.
+    Eager mode keeps all of it.
 
     Why it is right: every call in the skipped code, and in the helpers that it calls, is known to change nothing but
     those statistics, and no other code reads the variables that it binds.
@@ -125,7 +126,7 @@ def _is_never_read(site: Site, attribute: ast.Attribute) -> bool:
         for node in mentions(function, attribute.attr):
             if isinstance(getattr(node, "ctx", ast.Load()), ast.Load) and node not in appended:
                 return False
-    return True
+    return not has_other_name(site.suite.reference.pristine, attribute.attr)
 
 
 def _serves_only(site: Site, statement: ast.stmt, skipped: set[ast.stmt], liveness: Liveness) -> bool:

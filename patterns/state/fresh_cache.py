@@ -10,9 +10,9 @@ import torch
 from autofix.analysis.names import bound, own_nodes, parameters, read
 from autofix.analysis.purity import definition
 from autofix.patterns.state import runtime
-from autofix.patterns.state.readers import functions_in_use
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Decline, Example, Pattern
+from autofix.rewrite.readers import functions_in_use
 from autofix.rewrite.site import Site
 from autofix.rewrite.toolkit import Comparison, no_noise, probed_module, tree_leaves
 

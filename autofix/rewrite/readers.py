@@ -12,7 +12,7 @@ import torch
 
 from autofix.analysis.purity import definition
 from autofix.rewrite.site import Site
-from autofix.rewrite.toolkit import function_of
+from autofix.rewrite.toolkit import FunctionId, function_of
 
 _IN_USE = weakref.WeakKeyDictionary[Site, list[ast.FunctionDef]]()
 
@@ -21,6 +21,7 @@ class Callee(NamedTuple):
     node: ast.FunctionDef
     owner: type | None
     """The class that it is a method of."""
+    key: FunctionId
 
 
 class Reach:
@@ -78,9 +79,9 @@ class Reach:
         function = value if inspect.iscode(value) else inspect.unwrap(value)
         key = function_of(getattr(function, "__code__", function))
         node = self._site.patches.source(key.path).functions.get(key) if key else None
-        if node is not None and node not in self._seen:
+        if key and node is not None and node not in self._seen:
             self._seen.add(node)
-            yield Callee(node, owner)
+            yield Callee(node, owner, key)
             yield from self.of(node.body, getattr(function, "__globals__", self._site.globals))
 
 

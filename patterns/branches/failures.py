@@ -1,0 +1,78 @@
+"""Finds Python code that may raise on a traced number or a tensor's value, also in the functions that it calls."""
+
+from __future__ import annotations
+
+import ast
+import math
+from collections.abc import Iterable
+
+import torch
+
+from autofix.analysis.names import assigned_values, parameters
+from autofix.rewrite.readers import Reach
+from autofix.rewrite.site import Site
+from autofix.rewrite.toolkit import Facts, facts_of_each, risk_of
+
+_SIZES = ("size", "dim", "numel")
+_CHECKS = (torch._check, torch._check_value, torch._check_index, torch._assert)
+
+
+def python_failure(site: Site, code: Iterable[ast.AST]) -> str:
+    """Return the first piece that may raise, or nothing. The nodes are taken without their parts."""
+    nodes = list(code)
+    if found := next((node for node in nodes if _may_raise(node, site.facts, site.function)), None):
+        return _shown(found)
+    reach, passed = Reach(site), {node.value for node in nodes if isinstance(node, ast.Attribute)}
+    keys = [each.key for node in nodes for each in reach.of_node(node, site.globals, node in passed)]
+    for key, facts in facts_of_each(site.suite, site.patches, keys).items():
+        function = site.patches.function(key)
+        if found := next((node for node in ast.walk(function) if _may_raise(node, facts, function)), None):
+            return _shown(found)
+    return ""
+
+
+def _shown(node: ast.AST) -> str:
+    return ast.unparse(node).splitlines()[0].removesuffix(":")
+
+
+def _may_raise(node: ast.AST, facts: Facts, function: ast.FunctionDef) -> bool:
+    match node:
+        case ast.Assert(test):
+            return _reads_data(test, facts)
+        case ast.If(test, body, orelse):
+            return any(isinstance(each, ast.Raise) for each in (*body, *orelse)) and _reads_data(test, facts)
+        case ast.Call(callee, [test, *_]) if any(facts.resolve(callee) is each for each in _CHECKS):
+            return _reads_data(test, facts)
+        case ast.Call(callee, operands) if any(facts.resolve(callee) is each for each in (int, math.ceil, math.floor)):
+            # Only NaN and infinity fail, which sizes are not. A tensor is rounded by an operator.
+            return any(facts.is_a(each, float) and facts.follows_data(each) for each in operands)
+        case ast.BinOp(_, ast.Pow(), ast.Constant(int(exponent))) if exponent <= 2:
+            return False
+    operands = [each for each in risk_of(node, facts, function)[1] if not facts.is_static(each)]
+    is_lookup = isinstance(node, ast.Subscript)
+    return any(is_lookup or not _is_input_size(each, facts, function) for each in operands)
+
+
+def _reads_data(test: ast.expr, facts: Facts) -> bool:
+    """A test of sizes becomes a guard, which the fuzzer aims at."""
+    if not facts.reached(test):
+        return any(isinstance(x, ast.Call) and getattr(x.func, "attr", "size") not in _SIZES for x in ast.walk(test))
+    parts = getattr(test, "values", [test.operand] if isinstance(test, ast.UnaryOp) else [])
+    return facts.is_tensor(test) or facts.follows_data(test) or any(_reads_data(each, facts) for each in parts)
+
+
+def _is_input_size(node: ast.expr, facts: Facts, function: ast.FunctionDef) -> bool:
+    """Tell whether it is a size that the shapes settle. It fails only at 0, and the ends of each range are tried."""
+    match node:
+        case ast.Name(name) if name not in parameters(function):
+            values = assigned_values(function.body, name)
+            stores = [x for x in ast.walk(function) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)]
+            is_only = len(values) == 1 == sum(each.id == name for each in stores)
+            return is_only and not isinstance(values[0], ast.Name) and _is_input_size(values[0], facts, function)
+        case ast.Subscript(ast.Attribute(owner, "shape")) | ast.Attribute(owner, "shape"):
+            pass
+        case ast.Call(ast.Attribute(owner, "size" | "numel")) | ast.Call(ast.Name("len"), [owner]):
+            pass
+        case _:
+            return False
+    return facts.is_tensor(owner) and not facts.follows_data(owner)
