@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
@@ -11,11 +11,12 @@ from typing import Any
 import torch
 
 from autofix.analysis.effects import Effects, effects_of
-from autofix.analysis.liveness import Liveness, always_leaves, jumps, maybe_bound_before, needed_by
-from autofix.analysis.names import COMPREHENSIONS, bound, own_nodes, parameters, read
+from autofix.analysis.liveness import Liveness, always_leaves, jumps, maybe_bound_before, needed_by, surely_bound
+from autofix.analysis.names import COMPREHENSIONS, assigned_values, bound, own_nodes, parameters, read
 from autofix.patterns.branches import runtime
 from autofix.patterns.branches.predicates import Predicates, blocked_test, is_settled
 from autofix.patterns.lists.collected import accept_optional_items
+from autofix.patterns.ragged.digits import rounded_option
 from autofix.patterns.regions.crossing import ANYTHING, needs_of, needs_of_variables, shared_tensors
 from autofix.patterns.regions.legal import Legal
 from autofix.patterns.regions.scalars import move_scalars
@@ -82,6 +83,7 @@ def lower_branch(site: Site, branch: ast.If | ast.IfExp, style: Style) -> Edit:
     if any(_recurses(site, node) for node in own_nodes(site.function.body)):
         raise Decline("the function calls itself, to a depth that follows the input")
     edit.watched.append(branch.test)
+    edit.doubts += sorted({rounded_option(site, *choice) for choice in _choices(site, branch)} - {""})
     edit.predicates[branch.test] = Predicates(site).of(branch.test).code
     if isinstance(branch, ast.IfExp):
         if not all(map(_can_be_merged, site.facts.values(branch))):
@@ -94,6 +96,22 @@ def lower_branch(site: Site, branch: ast.If | ast.IfExp, style: Style) -> Edit:
     if any(side and isinstance(side[-1], ast.Raise) for side in (branch.body, branch.orelse)):
         raise Decline("a branch raises")
     return _Statement(site, branch, style).lowered(edit)
+
+
+def _choices(site: Site, branch: ast.If | ast.IfExp) -> Iterator[tuple[ast.expr, list[ast.expr]]]:
+    """Yield each expression whose value the branch chooses, with those that it may come from."""
+    if isinstance(branch, ast.IfExp):
+        yield branch, [branch.body, branch.orelse]
+        return
+    for name in bound(branch):
+        is_always_set = name in surely_bound([branch])
+        given = assigned_values(branch if is_always_set else site.function.body, name)
+        options = [each for each in given if each.lineno <= (branch.end_lineno or 0)]
+        yield from ((use, options) for use in site.reads_of(name) if use.lineno > (branch.end_lineno or 0))
+    if jumps(branch, ast.Return):
+        returns = (each for each in own_nodes(site.function.body) if isinstance(each, ast.Return))
+        results = [each.value for each in returns if each.value and each.lineno >= branch.lineno]
+        yield from ((each, results) for each in results)
 
 
 class _Statement:

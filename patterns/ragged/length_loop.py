@@ -16,7 +16,7 @@ class LengthLoop(Pattern):
 
     Why it is right: each operator keeps Python's meaning, with floor division and with true division in float64. A
     product under `%` is reduced factor by factor, so that it cannot pass 64 bits. A helper is given all iterations at
-    once only if it is plain integer arithmetic.
+    once only if it is plain integer arithmetic that stays within 64 bits.
     """
 
     name = "length-loop"

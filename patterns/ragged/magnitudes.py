@@ -36,9 +36,9 @@ def bits(site: Site, node: ast.expr, seen: frozenset[str] = frozenset()) -> int:
     match node:
         case ast.Constant(value):
             return value.bit_length() if isinstance(value, int) else INT64_BITS
-        case ast.Name(name) if name not in seen and (sources := _sources(site, name)):
-            return min(max(bits(site, each, seen | {name}) for each in sources), INT64_BITS)
-        case ast.BinOp(left, op, right) if found := _combined(op, of(left), of(right), right):
+        case ast.Name(name) if name not in seen and (given := sources(site, name)):
+            return min(max(bits(site, each, seen | {name}) for each in given), INT64_BITS)
+        case ast.BinOp(left, op, right) if found := combined(op, of(left), of(right), right):
             return found
         case ast.UnaryOp(_, inner) | ast.Call(ast.Attribute(inner, "item" | "tolist")) | ast.ListComp(inner):
             return of(inner)
@@ -55,7 +55,7 @@ def bits(site: Site, node: ast.expr, seen: frozenset[str] = frozenset()) -> int:
     return SIZE_BITS if facts.is_a(node, int) and not facts.follows_data(node) else INT64_BITS
 
 
-def _combined(op: ast.operator, left: int, right: int, operand: ast.expr) -> int | None:
+def combined(op: ast.operator, left: int, right: int, operand: ast.expr) -> int | None:
     """Return the bits of a result from those of its operands, if that is known. `operand` is the right one."""
     match op, operand:
         case ast.Add() | ast.Sub(), _:
@@ -82,7 +82,7 @@ def _gives_sizes(site: Site, node: ast.expr) -> bool:
     return is_kept and ast.unparse(node) in texts
 
 
-def _sources(site: Site, name: str) -> list[ast.expr]:
+def sources(site: Site, name: str) -> list[ast.expr]:
     """Return each expression that gives the variable a value, or an item."""
     found = assigned_values(site.function.body, name)
     for node in ast.walk(site.function):

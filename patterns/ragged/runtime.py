@@ -52,6 +52,11 @@ def _in_int64(operator, first, second):
     return operator(first, second)
 
 
+def _saturated(values):
+    """`values.long()`, with the nearest int64 for a float past them all."""
+    return values.double().clamp(-(2.0**63) + 1024, 2.0**63 - 1024).long()
+
+
 def _whole_sum(numbers):
     """`sum(numbers.tolist())`, which may pass int64. The sums of the upper and the lower halves do not."""
     upper = numbers.long() // 2**32

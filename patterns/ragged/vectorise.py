@@ -6,13 +6,13 @@ import ast
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 
-from autofix.analysis.names import bound, loads
-from autofix.analysis.purity import definition
+from autofix.analysis.names import assigned_values, bound, loads
 from autofix.patterns.ragged import runtime
+from autofix.patterns.ragged.digits import may_pass_int64, rounded_option, shows_saturation
+from autofix.patterns.ragged.integer_helpers import Magnitudes, Number, is_integer_arithmetic
 from autofix.patterns.ragged.magnitudes import INT64_BITS, bits, shows_wrapping
 from autofix.patterns.ragged.representation import Chunks, Counting, Items, Mapped, Packed, Range, Rows, bindings
 from autofix.rewrite.pattern import Decline
@@ -42,10 +42,6 @@ _ELEMENTWISE = {
     "div",
     "remainder",
 }
-_PLAIN_NODES = (
-    ast.Module, ast.Expr, ast.Assign, ast.Return, ast.Name, ast.Attribute, ast.expr_context, ast.keyword, ast.BinOp,
-    ast.UnaryOp, ast.USub, ast.Add, ast.Sub, ast.Mult, ast.FloorDiv, ast.Mod,
-)  # fmt: skip
 _ROUNDINGS = (math.ceil, math.floor, math.trunc, round)
 
 
@@ -164,6 +160,8 @@ class Vectoriser:
         code = self.attempt(value, mask)
         if code is None or not mask or name not in self.vectors:
             return code
+        for use in self._site.reads_of(name):
+            self._require_digits(use, assigned_values(self._site.function.body, name))
         return self.vectors[name] and self._chosen(mask, value, ast.Name(name, ast.Load(), lineno=0))
 
     def _is_uniform(self, node: ast.expr) -> bool:
@@ -292,8 +290,10 @@ class Vectoriser:
                 parts = [f"{a} {_OPERATORS[type(op)]} {b}" for a, op, b in zip(sides, ops, sides[1:])]
                 return parts[0] if len(parts) == 1 else " & ".join(map(atom, parts))
             case ast.IfExp(test, body, orelse):
+                self._require_digits(node, [body, orelse])
                 return self._chosen(self.test(test), body, orelse)
             case ast.BoolOp(ast.Or(), [first, second]):
+                self._require_digits(node, [first, second])
                 return self._chosen(self.test(first), first, second)
             case ast.Subscript() | ast.Call() if found := self._size_of_piece(node) or self._lookup(node):
                 return found
@@ -410,36 +410,49 @@ class Vectoriser:
         first = atom(operands[0]) if operands else ""
         if len(operands) == 1 and not keywords:
             if function is int:
-                return (
-                    operands[0]
-                    if facts.dtype(call.args[0]) == torch.long or facts.is_a(call.args[0], int)
-                    else f"{first}.long()"
-                )
+                is_whole = facts.dtype(call.args[0]) == torch.long or facts.is_a(call.args[0], int)
+                return operands[0] if is_whole else self._whole(call, first)
             if function in (float, abs):
                 return f"{first}.{'double' if function is float else 'abs'}()"
             if function in _ROUNDINGS:
-                return operands[0] if facts.is_integral(call.args[0]) else f"{first}.{function.__name__}().long()"
+                is_whole = facts.is_integral(call.args[0])
+                return operands[0] if is_whole else self._whole(call, f"{first}.{function.__name__}()")
             if getattr(function, "__module__", "") == "math" and hasattr(torch.Tensor, function.__name__):
                 return f"{first}.double().{function.__name__}()"
         if function in (min, max) and len(operands) > 1:
+            self._require_digits(call, call.args)
             return self._extreme(call.args, function is min)
         is_torchs = getattr(function, "__name__", "") in _ELEMENTWISE and not hasattr(function, "__code__")
-        is_arithmetic = is_torchs or _is_integer_arithmetic(facts.resolve(call.func))
+        is_arithmetic = is_torchs or is_integer_arithmetic(facts.resolve(call.func))
         if is_arithmetic and not self.is_vector(call.func) and (facts.is_number(call) or facts.rank(call) == 0):
+            if not is_torchs and not self._suits_tensors(call):
+                raise Decline(f"on a tensor, `{ast.unparse(call)}` may pass int64, or divide by 0 where it was skipped")
             return f"{site.code(call.func)}({', '.join(operands + keywords)})"
         raise Decline(f"`{ast.unparse(call)}` is not arithmetic on one number in each iteration")
 
+    def _suits_tensors(self, call: ast.Call) -> bool:
+        site, facts, helper = self._site, self._facts, Magnitudes()
 
-def _is_integer_arithmetic(function: Any, depth: int = 0) -> bool:
-    """Tell whether a function of the model's gives, for a tensor of integers, its result for each."""
-    if depth > 3 or (found := definition(function)) is None:
-        return False
-    for node in ast.walk(ast.Module(found[0].body, [])):
-        is_constant = isinstance(node, ast.Constant) and not isinstance(node.value, float)
-        is_helper = isinstance(node, ast.Call) and _is_integer_arithmetic(found[1](node.func), depth + 1)
-        if not (is_constant or is_helper or isinstance(node, _PLAIN_NODES)):
-            return False
-    return True
+        def number(node: ast.expr) -> Number:
+            is_setting = not self.is_vector(node) and facts.is_static(node) and facts.is_a(node, int)
+            return Number(bits(site, node), facts.constant(node) if is_setting else None)
+
+        keywords = {each.arg: number(each.value) for each in call.keywords}
+        result = helper.of_call(facts.resolve(call.func), [*map(number, call.args)], keywords)
+        wraps = helper.divides_wrapped or (result.bits > INT64_BITS and shows_wrapping(site, call))
+        may_be_skipped = bool(self._guard) or is_cut_short(site, call)
+        return not (wraps and facts.is_a(call, int)) and not (helper.may_divide_by_0 and may_be_skipped)
+
+    def _whole(self, call: ast.Call, values: str) -> str:
+        if not may_pass_int64(self._site, call.args[0], call):
+            return f"{values}.long()"
+        if shows_saturation(self._site, call):
+            raise Decline(f"`{ast.unparse(call)}` may pass int64, and its digits are used")
+        return f"{self._site.helper(runtime._saturated)}({values})"
+
+    def _require_digits(self, choice: ast.expr, options: list[ast.expr]) -> None:
+        if reason := rounded_option(self._site, choice, options):
+            raise Decline(reason)
 
 
 def vectoriser_for(site: Site, items: Mapped) -> Vectoriser:

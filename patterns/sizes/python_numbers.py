@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
+from autofix.patterns.ragged.digits import may_pass_int64, rounded_option, shows_saturation
 from autofix.patterns.ragged.magnitudes import INT64_BITS, bits
+from autofix.patterns.ragged.runtime import _saturated
 from autofix.patterns.ranks import runtime as ranks
 from autofix.patterns.sizes import runtime, runtime_arithmetic
 from autofix.patterns.sizes.signs import definition, is_never_negative
@@ -29,7 +31,9 @@ class PythonNumbers(Pattern):
     that is only used as a size stays an integer.
 
     Why it is right: each form has Python's meaning. `int` truncates towards zero, division stays in float64, and `min`
-    and `max` pass over a NaN that does not come first.
+    and `max` pass over a NaN that does not come first. A float past int64 gives the nearest int64, or stays exact
+    where its digits are used. If `min` or `max` makes a float of an integer whose digits matter, the verdict is
+    `inconclusive`.
     """
 
     name = "python-numbers"
@@ -98,6 +102,8 @@ class PythonNumbers(Pattern):
         edit = site.edit(f"`{ast.unparse(blocked[-1])}` no longer needs a concrete number")
         for node, code in replacements.items():
             edit.replace(node, code)
+            if site.calls(node, min, max) and (doubt := rounded_option(site, node, node.args)):
+                edit.doubts.append(doubt)
         yield edit
 
 
@@ -186,7 +192,7 @@ def _int(call: _Call) -> str | None:
     if len(call.codes) > 1:
         return None
     if call.tensor:
-        return f"{call.tensor}.long().item()"
+        return _whole(call, call.tensor)
     if call.site.facts.is_a(call.first, bool):
         return f"torch.sym_ite({call.number}, 1, 0)"
     # Under export an observed int may be a float in another configuration; sym_int suits both.
@@ -208,7 +214,19 @@ def _bool(call: _Call) -> str | None:
 def _rounded(call: _Call) -> str | None:
     if not call.tensor or len(call.codes) > 1:
         return None
-    return f"{call.tensor}{'' if call.site.facts.is_integral(call.first) else f'.{call.name}().long()'}.item()"
+    if call.site.facts.is_integral(call.first):
+        return f"{call.tensor}.item()"
+    return _whole(call, f"{call.tensor}.{call.name}()")
+
+
+def _whole(call: _Call, tensor: str) -> str:
+    """Return the tensor's value as an integer. `long()` alone turns a large float into the lowest int64."""
+    site = call.site
+    if not may_pass_int64(site, call.first, call.node):
+        return f"{tensor}.long().item()"
+    if shows_saturation(site, call.node):
+        return f"torch.sym_int({tensor}.double().item())"
+    return f"{site.helper(_saturated)}({tensor}).item()"
 
 
 def _log(call: _Call) -> str | None:
@@ -234,7 +252,7 @@ _FORMS: dict[Any, Callable[[_Call], str | None]] = {
     **dict.fromkeys((math.ceil, math.floor, math.trunc, round), _rounded),
     math.pow: lambda call: None if call.tensor else f"torch.sym_float({call.number}) ** {atom(call.codes[1])}",
     math.log: _log,
-    math.isqrt: lambda call: f"torch.scalar_tensor({call.number}, dtype=torch.float64).sqrt().long().item()",
+    math.isqrt: lambda call: f"{call.site.helper(runtime_arithmetic._isqrt)}({call.number})",
 }
 
 

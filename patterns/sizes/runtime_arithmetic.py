@@ -20,3 +20,10 @@ def _by_distance(pick, first, second):
 def _truncated(size, divisor):
     """`torch.div(size, divisor, rounding_mode="trunc")` as an integer. Export knows the signs of sizes."""
     return size // divisor if size * divisor >= 0 else -(-size // divisor)
+
+
+def _isqrt(number):
+    """`math.isqrt`. Past 2**52, the float root of a number just below a square is rounded up to a whole one."""
+    number = torch.scalar_tensor(number, dtype=torch.long)
+    root = number.double().sqrt().long()
+    return (root - (root * root > number).long()).item()

@@ -1,0 +1,120 @@
+"""Tells where code could notice that a Python integer has gone through int64 or float64."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from autofix.patterns.ragged.magnitudes import bits, shows_wrapping, sources
+from autofix.rewrite.site import Site
+
+_FLOAT_BITS, _FLOAT32_BITS, _SMALL_BITS = 53, 24, 32
+_KEEPING = (min, max, abs, int, round, torch.sym_min, torch.sym_max, torch.sym_int)
+
+
+def _uses(site: Site, node: ast.expr, seen: frozenset[str] = frozenset()) -> Iterator[ast.expr]:
+    """Follow a number through variables, and through arithmetic that keeps a large one large. Yield the last forms."""
+    match parent := site.parents.get(node):
+        case ast.Assign([ast.Name(name)]) | ast.AnnAssign(ast.Name(name)):
+            for use in site.reads_of(name) if name not in seen else ():
+                yield from _uses(site, use, seen | {name})
+            return
+        case ast.BinOp(left, ast.Add() | ast.Sub() | ast.Mult() | ast.FloorDiv(), right):
+            goes_on = _is_small(site, right if left is node else left)
+        case ast.IfExp(test):
+            goes_on = test is not node
+        case ast.UnaryOp(op):
+            goes_on = isinstance(op, ast.USub)
+        case _:
+            goes_on = parent is not None and site.calls(parent, *_KEEPING)
+    yield from _uses(site, parent, seen) if goes_on and parent else [node]
+
+
+def _is_small(site: Site, node: ast.expr) -> bool:
+    return site.facts.is_a(node, int) and bits(site, node) <= _SMALL_BITS
+
+
+def _is_float(site: Site, node: ast.expr) -> bool:
+    return site.facts.always(node, lambda x: x.dtype.is_floating_point if x.is_tensor else issubclass(x.type, float))
+
+
+def may_pass_int64(site: Site, value: ast.expr, rounding: ast.expr) -> bool:
+    """Tell whether rounding this value may give an integer past int64, with which the original carries on."""
+    return not _stays_in_int64(site, value) and shows_wrapping(site, rounding)
+
+
+def _stays_in_int64(site: Site, node: ast.expr) -> bool:
+    facts = site.facts
+
+    def is_setting(part: ast.expr, low: float, high: float) -> bool:
+        return facts.is_static(part) and facts.always(part, lambda x: x.is_number and low <= abs(x.plain) <= high)
+
+    match node:
+        case _ if facts.is_integral(node) or is_setting(node, 0, 2**_SMALL_BITS):
+            return True
+        case ast.BinOp(left, ast.Div(), right) if facts.is_a(right, int) or is_setting(right, 1, float("inf")):
+            return _stays_in_int64(site, left)
+        case ast.BinOp(left, ast.Add() | ast.Sub() | ast.Mult() as op, right):
+            most = 1 if isinstance(op, ast.Mult) else 2**_SMALL_BITS
+            return any(is_setting(a, 0, most) and _stays_in_int64(site, b) for a, b in ((left, right), (right, left)))
+    return False
+
+
+def shows_saturation(site: Site, rounding: ast.expr) -> bool:
+    """Tell whether later code takes the digits or the size of an integer, so that int64's limit cannot stand for it."""
+    for use in _uses(site, rounding):
+        match parent := site.parents[use]:
+            case ast.BinOp(left, op, right) if not site.facts.is_tensor(parent):
+                is_scaled = isinstance(op, ast.Mult) and _is_float(site, parent)
+                if is_scaled or isinstance(op, ast.BitAnd | ast.BitOr | ast.BitXor):
+                    return True
+                if left is use and right is not use and isinstance(op, ast.Mod | ast.Div | ast.RShift):
+                    return True
+            case ast.Call() if site.calls(parent, divmod) or site.facts.is_a(parent, float):
+                return True
+    return False
+
+
+def rounded_option(site: Site, choice: ast.expr, options: Iterable[ast.expr]) -> str:
+    """Return why it matters that a choice among integers and floats gives a float in a program, or nothing."""
+    facts, parts = site.facts, list(options)
+    if not any(_is_float(site, each) and not facts.rank(each) for each in parts):
+        return ""
+    wide = [each for each in parts if facts.is_integral(each) and not facts.rank(each) and _needs_digits(site, each)]
+    if not wide or all(_forgives_rounding(site, use) for use in _uses(site, choice)):
+        return ""
+    return f"`{ast.unparse(wide[0])}` becomes a float beside one, and a large integer loses its last digits"
+
+
+def _needs_digits(site: Site, number: ast.expr) -> bool:
+    most = _FLOAT32_BITS if site.facts.is_tensor(number) else _FLOAT_BITS
+    return bits(site, number) > most and not _is_count(site, number)
+
+
+def _is_count(site: Site, node: ast.expr, seen: frozenset[str] = frozenset()) -> bool:
+    """Tell whether it counts the elements of a mask."""
+    match node:
+        case ast.Name(name) if name not in seen and (given := sources(site, name)):
+            return all(_is_count(site, each, seen | {name}) for each in given)
+        case ast.Call(ast.Attribute(inner, "item" | "long"), []) | ast.Call(ast.Name("int"), [inner]):
+            return _is_count(site, inner, seen)
+    call = site.operation(node, "sum", "count_nonzero")
+    return call is not None and site.facts.dtype(call.args[0]) == torch.bool
+
+
+def _forgives_rounding(site: Site, use: ast.expr) -> bool:
+    """Tell whether the original makes a float of the number here too, or only asks how large it is."""
+    match parent := site.parents[use]:
+        case ast.BinOp(left, op, right):
+            return isinstance(op, ast.Div) or _is_float(site, right if left is use else left)
+        case ast.AugAssign(_, op):
+            return isinstance(op, ast.Div | ast.Mult)
+        case ast.Compare(left, _, rights):
+            return all(each is use or _is_small(site, each) or _is_float(site, each) for each in (left, *rights))
+        case ast.Slice():
+            return True
+        case ast.keyword():
+            parent = site.parents[parent]
+    return isinstance(parent, ast.Call) and (_is_float(site, parent) or not shows_wrapping(site, use))
