@@ -9,6 +9,7 @@ import numpy
 import torch
 
 from autofix.analysis.names import bound, loads, read
+from autofix.patterns.libraries import runtime_numbers as numbers
 from autofix.rewrite.site import Site, atom
 
 _DIVISIONS = (ast.Div, ast.FloorDiv, ast.Mod)
@@ -79,8 +80,12 @@ class Scalars:
         target, value, facts = statement.target, statement.value, self._facts
         if not isinstance(statement.op, _DIVISIONS) or self._is_safe_divisor(value):
             return None
-        uses = (each for each in self._site.everywhere(type(target)) if ast.unparse(each) == ast.unparse(target))
+        owner = target.value if isinstance(target, ast.Subscript) and self._is_array(target.value) else target
+        uses = [each for each in self._site.everywhere(type(owner)) if ast.unparse(each) == ast.unparse(owner)]
         kinds = {each.type for use in uses for each in facts.values(use)}
+        dtypes = {each.dtype for use in uses for each in facts.values(use) if each.type is numpy.ndarray}
+        if any(dtype.kind in "iu" for dtype in dtypes):
+            return self._whole_update(statement)
         if not kinds or not all(issubclass(kind, int | float | numpy.generic) for kind in kinds):
             return None
         if not self.is_numpy(value) and not any(issubclass(kind, numpy.generic) for kind in kinds):
@@ -90,3 +95,11 @@ class Scalars:
             return None
         dtype = "torch.float32" if numpy.float32 in kinds and numpy.float64 not in kinds else "torch.float64"
         return f"{target.id} = (torch.scalar_tensor({target.id}, dtype={dtype}) / {atom(self._code(value))}).item()"
+
+    def _whole_update(self, statement: ast.AugAssign) -> str:
+        """Return the code for `x //= y` or `x %= y` on an array of integers."""
+        helper = numbers._whole_quotient if isinstance(statement.op, ast.FloorDiv) else numbers._whole_remainder
+        target, divisor = self._code(statement.target), self._code(statement.value)
+        divisor = divisor if self._is_array(statement.value) else f"torch.scalar_tensor({divisor}, dtype=torch.long)"
+        place = target if isinstance(statement.target, ast.Subscript) else f"{target}[...]"
+        return f"{place} = {self._site.helper(helper)}({target}, {divisor})"

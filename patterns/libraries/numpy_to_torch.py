@@ -3,6 +3,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy
@@ -12,6 +13,7 @@ from autofix.analysis.names import argument, bound, loads
 from autofix.patterns.libraries import runtime_numbers as numbers
 from autofix.patterns.libraries.numpy_scalars import Scalars, torch_dtype
 from autofix.patterns.sizes import runtime
+from autofix.patterns.sizes.signs import definition, is_never_negative
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site, atom
@@ -174,6 +176,8 @@ class _Translator(Scalars):
                 code = source if ".detach()" in source else f"{source}.detach()"
             case ast.Call(_, [data, *_]) if self._is_array(data) and self._facts.is_tensor(node):
                 code = self._back_to_torch(node, data)
+            case ast.Call(ast.Attribute(owner, "sort")) if self._is_array(owner):
+                raise Decline("an array's `sort` works in place, and a tensor's does not")
             case ast.Call(ast.Attribute(owner, method)) if self._is_array(owner):
                 code = self._call(node, method, [owner, *node.args])
             case ast.Call(ast.Attribute(owner, "astype"), [_]) if self.is_numpy(owner):
@@ -305,6 +309,10 @@ class _Translator(Scalars):
             rounded = f"{call.first} // 1" if call.name == "floor" else f"-(-{call.first} // 1)"
             return f"torch.sym_float({rounded})"
         call.codes = [self._tensor(each, None if call.dtype == "torch.bool" else call.dtype) for each in call.operands]
+        if call.name == "remainder" and "int" in str(call.dtype) and not self._is_safe_divisor(call.operands[1]):
+            return f"{self._site.helper(numbers._whole_remainder)}({call.codes[0]}, {call.rest})"
+        if call.name == "sign" and "float" in str(call.dtype):  # torch's sign of NaN is 0
+            return f"({call.spelled()} + {call.first}.clamp(0, 0))"
         return call.spelled()
 
     def _transposed(self, call: _Call) -> str:
@@ -317,6 +325,29 @@ class _Translator(Scalars):
         call.codes = call.codes[: {"full": 2, "arange": 3, "eye": 2}.get(call.name, 1)]
         call.options["dtype"] = str(call.dtype)
         return call.spelled()
+
+    def _range(self, call: _Call) -> str | None:
+        """Where the stop lies before the start, numpy gives nothing and torch raises."""
+        site, facts, ends = self._site, self._facts, call.operands[:2]
+        given = argument(call.node, 2, "step")
+        if not ends or call.options.keys() - {"step", "dtype"}:
+            return None
+        parts = [*[ast.Constant(0)] * (2 - len(ends)), *ends, given or ast.Constant(1)]
+        start, stop, step = (self._number(each) for each in parts)
+        if not all(facts.is_integral(each) or facts.is_a(each, numpy.integer) for each in parts):
+            return f"{site.helper(numbers._float_range)}({start}, {stop}, {step}, {call.dtype})"
+        if step.removeprefix("-").isdigit():
+            pick = "torch.sym_min" if step.startswith("-") else "torch.sym_max"
+        else:
+            pick = f"(torch.sym_max if {atom(step)} > 0 else torch.sym_min)"
+        if start != "0" or pick != "torch.sym_max" or not is_never_negative(site, parts[1], partial(definition, site)):
+            call.codes[len(ends) - 1] = f"{pick}({stop}, {start})"
+        return self._made(call)
+
+    def _number(self, node: ast.expr) -> str:
+        if isinstance(node, ast.Constant):
+            return repr(node.value)
+        return self._code(node) if self._facts.is_number(node) else f"{atom(self._code(node))}.item()"
 
     def _meshgrid(self, call: _Call) -> str:
         call.options.setdefault("indexing", '"xy"')
@@ -339,7 +370,9 @@ class _Translator(Scalars):
 
     def _median(self, call: _Call) -> str:
         # numpy's median averages the two middle values. torch's takes the lower, and its midpoint of infinities is NaN.
-        start = f"{call.first}.quantile(0.5, {call.rest}{', ' * bool(call.rest)}"
+        axis = call.options.get("dim", call.codes[1] if len(call.codes) > 1 else None)
+        values = f"{self._site.helper(numbers._or_nan)}({call.codes[0]}{f', {axis}' if axis else ''})"
+        start = f"{values}.quantile(0.5, {call.rest}{', ' * bool(call.rest)}"
         return f'(({start}interpolation="lower") + {start}interpolation="higher")) / 2)'
 
     def _unique(self, call: _Call) -> str | None:
@@ -382,6 +415,7 @@ _FORMS: dict[str, Callable[[_Translator, _Call], str | None]] = {
     **dict.fromkeys(_WINDOWS, _Translator._window),
     **dict.fromkeys(("astype", "array", "asarray", "float32", "float64", "int32", "int64"), _Translator._converted),
     **dict.fromkeys(("quantile", "percentile"), _Translator._quantile),
+    "arange": _Translator._range,
     "flatten": _Translator._flat_copy,
     "ravel": _Translator._alike,
     "linspace": _Translator._linspace,

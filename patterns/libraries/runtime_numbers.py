@@ -12,3 +12,24 @@ def _whole_quotient(dividend, divisor):
 def _whole_remainder(dividend, divisor):
     """`dividend % divisor` for integers. As in numpy, a divisor of 0 gives 0."""
     return torch.remainder(dividend, divisor + (divisor == 0))
+
+
+def _float_range(start, stop, step, dtype):
+    """numpy's `arange` for floats, which steps by the distance between its first two values, and may be empty."""
+    if not torch.fx.experimental.symbolic_shapes.statically_known_true(stop >= start if step > 0 else stop <= start):
+        stop = (torch.sym_max if step > 0 else torch.sym_min)(stop, start)
+    count = torch.arange(start, stop, step, dtype=torch.float64).shape[0]
+    first, second = [torch.scalar_tensor(each, dtype=torch.float64).to(dtype) for each in (start, start + step)]
+    return first + torch.arange(count, dtype=dtype) * (second - first)
+
+
+def _or_nan(values, dim=None):
+    """Return the values, with one NaN along `dim` if they have none. numpy's median of nothing is NaN."""
+    size = values.numel() if dim is None else values.shape[dim]
+    if torch.fx.experimental.symbolic_shapes.statically_known_true(size > 0):
+        return values
+    rows = values.flatten() if dim is None else values.movedim(dim, 0)
+    length = torch.scalar_tensor(size, dtype=torch.long).clamp(min=1).item()
+    torch._check(length >= 1)
+    rows = torch.cat([rows, rows.new_full((1, *rows.shape[1:]), torch.nan)])[torch.arange(length, device=rows.device)]
+    return rows.view(-1, *[1] * (values.dim() - 1)) if dim is None else rows.movedim(0, dim)
