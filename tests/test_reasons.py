@@ -369,7 +369,7 @@ def test_cache_whose_key_does_not_settle_its_entry_is_inconclusive(load):
 def test_chunk_that_gives_too_few_chunks_at_one_size_is_refused(load):
     source = "def forward(self, x):\n    return torch.stack([part.mean(0) for part in x.chunk(10)]).sum(0)"
     job = job_for(load, source, "torch.randn(300, 4)", "({0: torch.export.Dim('n', min=75, max=3000)},)")
-    with pytest.raises(autofix.RepairError, match="would differ"):
+    with pytest.raises(autofix.RepairError, match="fewer chunks"):
         autofix.repair(**job, examples=12, select=["pinning-operators"])
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from autofix.analysis.names import argument
 from autofix.patterns.operators import runtime as operators
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
@@ -51,6 +52,8 @@ class PinningOperators(Pattern):
     `tensor_split`. Eager mode calls torch's own.
 
     Why it is right: each form is the operator's documented formula, written with operators that keep a size symbolic.
+    A short axis gives fewer chunks than are asked for. Unless the code unpacks them all, or export knows the axis to be
+    long enough, that makes the verdict `inconclusive`.
     """
 
     name = "pinning-operators"
@@ -101,4 +104,21 @@ class PinningOperators(Pattern):
                 yield edit
             if operation := site.operation(call, *_METHODS):
                 operands = [*map(site.code, operation.args), *map(ast.unparse, operation.keywords)]
-                yield edit.replace(call, f"{site.helper(_METHODS[ast.unparse(operation.func)])}({', '.join(operands)})")
+                form = _METHODS[ast.unparse(operation.func)]
+                if form is operators._chunk and not _ignores_spare_chunks(site, call):
+                    shown = f"{site.helper(operators._all_chunks)}({', '.join(operands)})"
+                    yield site.edit(edit.summary).replace(call, shown)
+                    edit.doubts.append(f"`{ast.unparse(call)}` gives fewer chunks at some sizes; the program does not")
+                yield edit.replace(call, f"{site.helper(form)}({', '.join(operands)})")
+
+
+def _ignores_spare_chunks(site: Site, call: ast.Call) -> bool:
+    """Tell whether the original raises where a chunk that is read does not exist."""
+    match site.parents[call]:
+        case ast.Assign([ast.Tuple(targets) | ast.List(targets)]):
+            count = argument(site.operation(call, "chunk") or call, 1, "chunks")
+            is_fixed = not any(isinstance(each, ast.Starred) for each in targets)
+            return is_fixed and count is not None and site.facts.constant(count) == len(targets)
+        case ast.Subscript(_, ast.Constant(int())):
+            return True
+    return False

@@ -191,6 +191,14 @@ def _chunk(input, chunks, dim=0):
     return tuple([input.index_select(dim, _span(input, dim, at * size, (at + 1) * size)) for at in range(chunks)])
 
 
+def _all_chunks(input, chunks, dim=0):
+    """`_chunk` for an axis that export knows to give that many."""
+    size, is_known = input.shape[dim], torch.fx.experimental.symbolic_shapes.statically_known_true
+    if torch.compiler.is_exporting() and not is_known(size > (chunks - 1) ** 2) and not is_known(size % chunks == 0):
+        raise NotImplementedError("at some sizes, `chunk` may give fewer chunks than it is asked for")
+    return _chunk(input, chunks, dim)
+
+
 def _tensor_split(input, sections, dim=0):
     """`tensor_split` along a dynamic axis."""
     if not torch.compiler.is_exporting():
