@@ -190,6 +190,8 @@ def _are_places(site: Site, loop: ast.For, lookup: ast.Subscript) -> bool:
 
 
 def _over_all(site: Site, loop: ast.For, items: Rows, resolver: Resolver, lookup: ast.Subscript) -> Edit:
+    if ast.unparse(loop.target) in Liveness(site.function).after[loop]:
+        raise Decline(f"`{ast.unparse(loop.target)}` is read after the loop, and would hold the table's last index")
     table, offset = lookup.value, _place_offset(site, loop, lookup)
     are_places = _are_places(site, loop, lookup) and offset is not None
     name, chosen = ast.unparse(loop.target), site.fresh("chosen")
