@@ -310,6 +310,11 @@ ROWS = [
         spectrum[0].mul_(2)
         return spectrum.real
     """, target="onnx"),
+    Row("numpy-to-torch", "`sort` works in place", X, """
+        values = x.numpy() * 2
+        values.sort()
+        return torch.from_numpy(values)
+    """),
     Row("numpy-to-torch", "no slice with a negative step", X, "return torch.from_numpy(x.numpy()[::-1] * 2)"),
     Row("numpy-to-torch", "has no entry in the table", X, "return torch.from_numpy(np.unwrap(x.numpy()))"),
     Row("recurrent-layers", "is a subclass with behaviour of its own", X, "return self.rnn(x)[0]",
@@ -730,6 +735,16 @@ ROWS = [
     Row("length-loop", "does not come from a tensor or a range", LENGTHS, """
         return torch.tensor([length + 1 for length in sorted(lengths.tolist())])
     """),
+    Row("length-loop", "may pass int64, or divide by 0", LENGTHS, """
+        def bucket(self, key):
+            return (key * 31 + 7) % 101
+
+        def forward(self, lengths):
+            return torch.tensor([self.bucket(key) for key in lengths.tolist()])
+    """),
+    Row("length-loop", "and its digits are used", LENGTHS, """
+        return torch.tensor([int(length * 2.5) % 7 for length in lengths.tolist()])
+    """),
     Row("length-loop", "is not over a range", LENGTHS, """
         return torch.tensor([length * scale for length in lengths.tolist() for scale in (1, 2)])
     """),
@@ -902,6 +917,12 @@ ROWS = [
     Row("forced-range", "costs too much to try on the original", HUGE, """
         return (x @ x.T).sum(0) + self.table[: x.shape[0]]
     """, layers="table=torch.ones(50_000)"),
+    Row("loop-over-all", "is read after the loop", LENGTHS, """
+        total = torch.zeros(4)
+        for step in (lengths % 2).unique().tolist():
+            total = total + self.layers[step](total)
+        return total * step
+    """, "layers=nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])"),
     Row("loop-over-all", "do not come from `unique` or `nonzero`", LENGTHS, """
         total = torch.zeros(4)
         for step in (lengths % 2).sort().values.tolist():

@@ -1,0 +1,168 @@
+"""Python and numpy on values that no sample holds: they skip what would raise, and their integers have no limit."""
+
+import re
+import textwrap
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from support import exported, job_for, model_source
+
+import autofix
+from autofix.patterns.libraries.runtime_numbers import _float_range
+from autofix.patterns.operators.runtime import _all_chunks
+from autofix.rebuild.state import has_other_name
+from autofix.running import suite
+
+RARE = 91_337
+WHOLE, POSITIVE, FLOATS = "torch.arange(100_000) % 4", "1 + torch.arange(100_000) % 3", "torch.arange(100_000) % 13 / 2"
+HELPERS = """
+def share(self, count):
+    return 12 // count
+
+def bucket(self, key):
+    return (key * 31 + 7) % 101
+
+def is_one(self, place):
+    return self.small.index_select(0, place).sum() == 1
+"""
+
+
+@pytest.fixture(autouse=True)
+def unaimed(monkeypatch):
+    monkeypatch.setattr(suite, "rare_id_samples", lambda *_: ())
+
+
+def job_with(load, body, usual, rare):
+    """`values` are three usual ones on every drawn input, and `k` is the second as a number."""
+    lines = ["values = self.table[ids]", *["k = values[1].item()"] * bool(re.search(r"\bk\b", body)), body]
+    source = f"{HELPERS}\ndef forward(self, x, ids):\n" + textwrap.indent("\n".join(lines), "    ")
+    layers = f"table=nn.Buffer(({usual}).index_fill(0, torch.tensor({RARE}), {rare})), gains=[0.1, 0.9, 0.3, 0.7]"
+    layers += ", small=nn.Buffer(torch.arange(4.0))"
+    shapes = "(None, {0: torch.export.Dim('n', min=2, max=16)})"
+    return job_for(load, source, "torch.randn(5, 4), torch.tensor([4211, 17, 5])", shapes, layers)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.breadth)
+
+
+EXACT = {
+    "list behind and": ("return x if k < 4 and self.gains[k] > 0.5 else -x", WHOLE, 9),
+    "shift behind and": slow("return x if k >= 0 and (5 >> k) & 1 else -x", WHOLE, -3),
+    "power behind and": slow("return x if k > 0 and k**-1.0 < 0.6 else -x", POSITIVE, 0),
+    "any of map": slow("return x if any(map(self.is_one, (values[:1], values[1:2]))) else -x", WHOLE, 777),
+    "isqrt": ("return x * (math.isqrt(values[1].item()) % 7)", WHOLE, 10**18 - 1),
+    "large float": (
+        "return x[: math.ceil(values[1])].sum(0) * min(int(values[1]), 3) + int(values[1]) % 7",
+        FLOATS,
+        1e30,
+    ),
+    "large floats": ("return torch.tensor([min(int(v), 3) for v in values.tolist()])", FLOATS, 1e30),
+    "digits of large floats": slow("return torch.tensor([int(v) % 7 for v in values.tolist()])", FLOATS, 1e30),
+    "integer that is divided by": slow("return x / max(int(values[1]), 1e-6)", WHOLE, 2**60 + 1),
+    "count beside a float": slow(
+        "c = (values > 1).sum().item()\nreturn x * (max(c, 0.5) % 2) * int(values[0])", WHOLE, 9
+    ),
+    "helper past int64": slow("return torch.tensor([self.bucket(v) for v in values.tolist()])", WHOLE, 2**62 + 1),
+    "skipped helper": slow(
+        "return torch.tensor([self.share(v) if v > 1 else 0 for v in values.tolist()])", POSITIVE, 0
+    ),
+    "numpy by 0": (
+        "a = ids.numpy() + 5\na //= values.numpy()\nreturn torch.from_numpy(a + np.mod(7, values.numpy()))",
+        POSITIVE,
+        0,
+    ),
+    "numpy range": ("return torch.tensor(np.arange(k, 9).sum() + np.arange(9, k, -2).sum())", WHOLE, 20),
+    "numpy NaN": (
+        "v = values[1:2].numpy()\nreturn torch.tensor(np.median(v[v < 9])), torch.from_numpy(np.sign(v))",
+        FLOATS,
+        "torch.nan",
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(("body", "usual", "rare"), EXACT.values(), ids=EXACT)
+def test_rare_value_gives_the_originals_result(load, body, usual, rare):
+    job = job_with(load, body, usual, rare)
+    fixed, args = autofix.repair(**job, examples=12), (job["args"][0], torch.tensor([17, RARE, 4]))
+    assert not autofix.report(fixed).assumptions
+    torch.testing.assert_close(exported(fixed, job)(*args), job["mod"](*args), equal_nan=True)
+
+
+DOUBTED = {
+    "division in an untaken helper": (
+        "rows = [x]\nif k > 1:\n    rows.append(x * self.share(k))\nreturn torch.cat(rows)",
+        POSITIVE,
+        "12 // count",
+    ),
+    "min with a float": ("return x * (min(int(values[1]), 4e18) % 7)", WHOLE, "last digits"),
+    "branch with a float": slow("return x * ((k if k != 2 else 0.5) % 7)", WHOLE, "last digits"),
+    "loop with a float": slow(
+        "return torch.tensor([float(min(v, 4e18) % 7) for v in values.tolist()])",
+        WHOLE,
+        "last digits",
+    ),
+    "chunk": ("return torch.stack([part.sum() for part in torch.arange(k + 20).chunk(4)])", WHOLE, "fewer chunks"),
+}
+
+
+@pytest.mark.parametrize(("body", "usual", "doubt"), DOUBTED.values(), ids=DOUBTED)
+def test_what_a_rare_value_would_break_is_inconclusive(load, body, usual, doubt):
+    report = autofix.report(autofix.repair(**job_with(load, body, usual, 1), examples=12, allow_inconclusive=True))
+    assert report.verdict == "inconclusive" and doubt in " ".join(report.notes)
+
+
+HEAD = """
+class Head(nn.Module):
+    def forward(self, x):
+        assert {test}
+        return x * 2
+"""
+
+
+@pytest.mark.parametrize(
+    ("test", "verdict"), [("not (x[1:] > x[:-1]).all()", "inconclusive"), slow("x.dim() == 1", "verified")]
+)
+def test_assert_on_values_in_a_submodule_that_is_not_picked_is_a_doubt(load, test, verdict):
+    methods = "def forward(self, x, task):\n    return self.heads[task](x)"
+    model = load(model_source(methods, "heads=nn.ModuleList([nn.Tanh(), Head()])") + HEAD.format(test=test)).Model()
+    options = {"examples": 12, "allow_inconclusive": True, "select": ["module-by-index", "raise-to-check"]}
+    fixed = autofix.repair(model.eval(), (torch.randn(64), torch.tensor(0)), **options)
+    assert autofix.report(fixed).verdict == verdict
+
+
+def test_list_that_is_read_under_another_name_is_no_statistic(load):
+    source = """
+        def forward(self, x):
+            if (x[1:] > x[:-1]).all():
+                self.alarms.append(1)
+            return x / (1 + sum(self.history[-1:]))
+    """
+    job = job_for(load, source, "torch.randn(64)", layers="**dict.fromkeys(('alarms', 'history'), [])")
+    with pytest.raises(autofix.RepairError):
+        autofix.repair(**job, examples=12, select=["eager-only-output"])
+
+
+def test_view_is_another_name_for_a_tensor():
+    model = torch.nn.Module()
+    model.counts, model.own = torch.zeros(3), torch.zeros(3)
+    model.first = model.counts[:1]
+    assert has_other_name(model, "counts") and not has_other_name(model, "own")
+
+
+@pytest.mark.parametrize("ends", [(0.3, 900, 0.1), (5.5, 2, 0.5), (7, -3.5, -0.7), (1e6, 1e6 + 9, 0.3)])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_range_of_floats_has_numpys_bits(ends, dtype):
+    assert _float_range(*ends, getattr(torch, dtype)).tolist() == np.arange(*ends, dtype=dtype).tolist()
+
+
+def test_chunks_count_as_complete_only_at_sizes_that_give_them_all():
+    for size in range(40):
+        with mock.patch("torch.compiler.is_exporting", return_value=True):
+            if size > 16 or size % 5 == 0:
+                assert len(_all_chunks(torch.ones(size), 5)) == len(torch.ones(size).chunk(5))
+            else:
+                pytest.raises(NotImplementedError, _all_chunks, torch.ones(size), 5)
