@@ -75,8 +75,12 @@ class Program:
         return self.adapt(self.deployed)
 
     @functools.cached_property
+    def module(self) -> torch.fx.GraphModule:
+        return self.lowered.module()
+
+    @functools.cached_property
     def decomposed(self) -> Callable[..., Any]:
-        return self.adapt(self.lowered.module())
+        return self.adapt(self.module)
 
     @functools.cached_property
     def undecomposed(self) -> Callable[..., Any]:
@@ -268,10 +272,10 @@ def _check_in_the_way(exported: ExportedProgram, guards: Guards, suite: Suite, p
     """Return an operator's run-time check that turns away an input with a size of 1. Decomposing would keep it."""
     if not suite.is_changed_by(patches) or "_assert_scalar" not in map(operator_of, all_nodes(exported)):
         return None
-    runner = suite.reference.runner(exported.module())
-    for sample in (samples[0] for ones, samples in suite.by_sizes_of_one().items() if ones and not samples[0].traits):
+    runner, groups = suite.reference.runner(module := exported.module()), suite.by_sizes_of_one()
+    for sample in (groups[ones][0] for ones in reversed(groups) if ones and not groups[ones][0].traits):
         if (error := runner(sample).error) is not None:
-            found = failing_node(exported, guards, sample.to(runner.device), patches, error)
+            found = failing_node(module, guards, sample.to(runner.device), patches, error)
             return found if found.cause is Cause.OPERATOR_GUARD else None
     return None
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
 
 from autofix import torch_private
 from autofix.diagnose.guards import Guards
@@ -32,7 +31,7 @@ class _Replay(torch.fx.Interpreter):
 
 
 def failing_node(
-    program: ExportedProgram, guards: Guards, sample: Sample, patches: PatchSet, error: BaseException
+    program: torch.fx.GraphModule, guards: Guards, sample: Sample, patches: PatchSet, error: BaseException
 ) -> Obstacle:
     """Why a program that exported refuses an input."""
     if guard := guards.violated_by([sample]) or guards.asserted(str(error)):
@@ -42,7 +41,7 @@ def failing_node(
     condition = guards.sizes_not_one(sample) if is_inherited else None
     if is_inherited and condition is None and (guard := guards.asserted()):
         return guard
-    inputs, replay = sample.fresh(), _Replay(program.module())
+    inputs, replay = sample.fresh(), _Replay(program)
     frames: tuple[Frame, ...] = ()
     try:
         with torch.no_grad():

@@ -107,7 +107,7 @@ def record(
 
 
 def facts_of(suite: Suite, patches: PatchSet, key: FunctionId) -> Facts:
-    asked = (patches, key, *suite.observed)
+    asked = (patches if patches.files else None, key, *suite.observed)
     if asked not in suite.recorded:
         suite.recorded = dict(list(suite.recorded.items())[-FACTS_KEPT:]) | {asked: Facts(suite, patches, key)}
     return suite.recorded[asked]

@@ -307,7 +307,7 @@ class Examiner:
             inexact = list(inexact_operators(program, attempt.patches, failure.error is not None))
         if failure.error is not None and not isinstance(failure.error, TimeoutError):
             sample = failure.sample.to(self._job.home)
-            found.append(failing_node(program.lowered, program.guards, sample, attempt.patches, failure.error))
+            found.append(failing_node(program.module, program.guards, sample, attempt.patches, failure.error))
         if not found or found[0].cause not in (Cause.OPERATOR_GUARD, Cause.SIZE_GUARD):
             suspects = divergence.suspects(self._suite, attempt.patches, failure.sample)
             found = [*itertools.islice(suspects, MAX_SUSPECTS), *found]
