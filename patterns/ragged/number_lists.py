@@ -38,6 +38,8 @@ def rewrite_use(site: Site, edit: Edit, use: ast.expr, tensor: str, shared: bool
             is_slice = isinstance(parent.slice, ast.Slice)
             indexed = f"{owner}[{site.code(parent.slice)}]"
             rewrite_use(site, edit, parent, indexed, True) if is_slice else edit.replace(parent, f"{indexed}.item()")
+        elif not _keeps_kind(site, parent):
+            raise Decline(f"`{ast.unparse(parent)}` may get a kind of number that a tensor of the others cannot hold")
         return
     indexed_by = site.parents[parent] if isinstance(parent, ast.Tuple) else parent
     if isinstance(indexed_by, ast.Subscript) and facts.is_tensor(indexed_by.value):
@@ -77,6 +79,21 @@ def rewrite_use(site: Site, edit: Edit, use: ast.expr, tensor: str, shared: bool
             edit.replace(parent, f"{owner}.clone()" if shared else tensor)
             return
     edit.replace(use, f"({owner}.shape[0] > 0)" if is_tested(site, use) else f"{owner}.tolist()")
+
+
+def _keeps_kind(site: Site, item: ast.Subscript) -> bool:
+    """Tell whether a store to one item of a list gives it a number of the kind that all of them have."""
+    facts, store = site.facts, site.parents[item]
+    if not isinstance(store, ast.Assign | ast.AugAssign) or isinstance(item.slice, ast.Slice):
+        return False
+    held = {each.dtype or each.type for value in facts.values(item.value) for each in value.items}
+    given = {value.dtype or value.type for value in facts.values(store.value)}
+    if held in ({float}, {torch.float32}, {torch.float64}):
+        return bool(given) and given <= held | {int, bool}
+    divides = isinstance(getattr(store, "op", None), ast.Div | ast.Pow)
+    is_wide = held <= {int, torch.long} and given <= {int, bool, torch.long}
+    is_alike = len(held) == 1 and given == held and isinstance(store, ast.Assign)
+    return bool(given) and not divides and (is_wide or is_alike)
 
 
 def _reduced(site: Site, call: ast.Call, tensor: str) -> str:
@@ -198,7 +215,12 @@ class Builder:
             is_constant and isinstance(source, ast.Call) and self._site.calls(source, range) and len(source.args) == 1
         ):
             raise Decline(f"the inner loop over `{ast.unparse(source)}` does not append one value each time")
-        return self._runs(ast.BinOp(ast.List(list(values)), ast.Mult(), source.args[0]), vectoriser, mask)
+        (count,) = source.args
+        times = vectoriser.masked(count, mask)
+        is_tensor = vectoriser.is_vector(count) or self._site.facts.is_tensor(count)
+        runs = f"{atom(times)} > 0" if is_tensor else f"torch.scalar_tensor({times}) > 0"
+        # Unlike `[value] * count`, a loop with no iterations does not compute its value.
+        return [(vectoriser.masked(values[0], both(mask, runs)), f"{atom(times)} * {atom(mask)}" if mask else times)]
 
     def _enter(self, vectoriser: Vectoriser, target: ast.expr, source: ast.expr) -> None:
         """Step into a loop. In an inner `range`, every vector gets one entry for each inner iteration."""
@@ -278,10 +300,10 @@ class Builder:
             if growth and growth[0].id == self._name:
                 runs += self._runs(ast.List([growth[1]]) if growth[2] else growth[1], vectoriser, mask)
             elif isinstance(statement, ast.Assign) and bound(statement):
-                vectoriser.assign(statement.targets[0], statement.value, mask)
+                vectoriser.assign(statement.targets, statement.value, mask)
             elif isinstance(statement, ast.AugAssign) and isinstance(statement.target, ast.Name):
                 current = ast.copy_location(ast.Name(statement.target.id, ast.Load()), statement.target)
-                vectoriser.assign(statement.target, ast.BinOp(current, statement.op, statement.value), mask)
+                vectoriser.assign([statement.target], ast.BinOp(current, statement.op, statement.value), mask)
             elif isinstance(statement, ast.If) and (
                 self.grows(statement) or bound(statement) or always_leaves(statement.body)
             ):

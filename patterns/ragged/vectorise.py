@@ -78,6 +78,8 @@ class Vectoriser:
         self._rows: dict[str, Rows] = {}
         self._uniform: set[str] = set()
         """The variables that hold one Python number for all iterations so far."""
+        self._flags: set[str] = set()
+        """The variables that may hold Python's `bool`."""
         self._guard: str | None = None
         """The iterations in which Python evaluates the code at hand, unless it does in all."""
         self.rounds = ""
@@ -138,7 +140,16 @@ class Vectoriser:
     def is_vector(self, node: ast.AST) -> bool:
         return any(name.id in self.vectors for name in loads(node))
 
-    def assign(self, target: ast.expr, value: ast.expr, mask: str | None) -> None:
+    def assign(self, targets: Sequence[ast.expr], value: ast.expr, mask: str | None) -> None:
+        pairs = [pair for target in targets for pair in self._unpacked(target, value)]
+        codes = {name: self._assigned(name, each, mask) for name, each in pairs}
+        uniform = {name for name, each in pairs if self._is_uniform(each) and not (mask and name in self.vectors)}
+        self._flags |= {name for name, each in pairs if self._is_flag(each)}
+        self.vectors |= dict.fromkeys(bound(targets)) | codes
+        self._uniform = self._uniform - {*bound(targets)} | uniform
+
+    def _unpacked(self, target: ast.expr, value: ast.expr) -> list[tuple[str, ast.expr]]:
+        """Return each variable of the target whose own value the source spells out, with that value."""
         values: list[ast.expr] = [value]
         if isinstance(target, ast.Tuple):
             if isinstance(value, ast.Call) and self._site.calls(value, divmod):
@@ -147,13 +158,8 @@ class Vectoriser:
                 values = value.elts if isinstance(value, ast.Tuple) else []
         names = target.elts if isinstance(target, ast.Tuple) else [target]
         if len(values) != len(names):
-            self.vectors |= dict.fromkeys(bound(target))
-            return
-        pairs = [(name.id, each) for name, each in zip(names, values) if isinstance(name, ast.Name)]
-        codes = {name: self._assigned(name, each, mask) for name, each in pairs}
-        uniform = {name for name, each in pairs if self._is_uniform(each) and not (mask and name in self.vectors)}
-        self.vectors |= codes
-        self._uniform = self._uniform - codes.keys() | uniform
+            return []
+        return [(name.id, each) for name, each in zip(names, values) if isinstance(name, ast.Name)]
 
     def _assigned(self, name: str, value: ast.expr, mask: str | None) -> str | None:
         """Outside the mask the variable keeps its old value, which must then be known too."""
@@ -182,7 +188,7 @@ class Vectoriser:
                 return self._kinds(operand)
         return {kind for kind in (torch.Tensor, float, int) for value in values if issubclass(value.type, kind)}
 
-    def _promoted(self, *nodes: ast.expr, divides: bool = False, masks: Sequence[str] = ()) -> list[str]:
+    def _promoted(self, *nodes: ast.expr, divides: bool = False, masks: Sequence[str | None] = ()) -> list[str]:
         """Return the operands in the dtype that the original computes in, where torch would choose another.
 
         That is float64 among Python's numbers if one is a float, and a float tensor's own dtype beside one.
@@ -254,7 +260,8 @@ class Vectoriser:
 
     def _guarded(self, node: ast.expr, size: str = "") -> str:
         """Return an index into `size` or a whole divisor, with a harmless one where Python does not use it."""
-        if not self.is_vector(node) or self._is_uniform(node):
+        is_shared = not self.is_vector(node) or self._is_uniform(node)
+        if is_shared and (size or not self._facts.follows_data(node)):
             return self.code(node)
         if is_cut_short(self._site, node):
             code = atom(self.code(node))  # the original raises on any other that comes before it stops
@@ -262,7 +269,28 @@ class Vectoriser:
         return f"torch.where({self._guard}, {self.code(node)}, {int(not size)})" if self._guard else self.code(node)
 
     def _is_flag(self, node: ast.expr) -> bool:
-        return self._facts.is_a(node, bool) or (isinstance(node, ast.Compare) and not self._facts.values(node))
+        """Tell whether the original may hold Python's `bool` here, also on a line that did not run."""
+        if values := self._facts.values(node):
+            return any(value.type is bool for value in values)
+        match node:
+            case ast.Compare(left, _, rights):
+                return not any(torch.Tensor in self._kinds(side) for side in (left, *rights))
+            case ast.BinOp(first, ast.BitAnd() | ast.BitOr(), second) | ast.IfExp(_, first, second):
+                return self._is_flag(first) and self._is_flag(second)
+            case ast.BoolOp(_, parts) | ast.Call(ast.Name("min" | "max"), parts):
+                return all(map(self._is_flag, parts))
+        return isinstance(node, ast.Name) and node.id in self._flags
+
+    def _compared(self, node: ast.Compare) -> str:
+        """Python leaves a chain at the first link that is false, and computes no operand after it."""
+        parts: list[str] = []
+        masks: list[str | None] = [None, None]
+        for left, op, right in zip([node.left, *node.comparators], node.ops, node.comparators):
+            a, b = map(atom, self._promoted(left, right, masks=masks[-2:]))
+            parts.append(f"{a} {_OPERATORS[type(op)]} {b}")
+            is_tensor = not (self._is_uniform(left) and self._is_uniform(right))
+            masks.append(both(masks[-1], parts[-1] if is_tensor else f"torch.scalar_tensor({parts[-1]}).bool()"))
+        return parts[0] if len(parts) == 1 else " & ".join(map(atom, parts))
 
     def code(self, node: ast.expr) -> str:
         if not self.is_vector(node) and hasattr(node, "lineno"):
@@ -280,15 +308,13 @@ class Vectoriser:
                 a, b = map(atom, self._promoted(left, right, divides=isinstance(op, ast.Div)))
                 if isinstance(op, ast.FloorDiv | ast.Mod) and float not in self._kinds(left) | self._kinds(right):
                     b = atom(self._guarded(right))
-                elif isinstance(op, ast.Add) and self._is_flag(left) and self._is_flag(right):  # torch's sum is `or`
-                    a = f"({a} * 1)"
+                if not isinstance(op, ast.BitAnd | ast.BitOr) and self._is_flag(left) and self._is_flag(right):
+                    a = f"({a} * 1)"  # in torch the result stays a flag, and the sum of flags is `or`
                 return f"{a} {_OPERATORS[type(op)]} {b}"
             case ast.UnaryOp(ast.USub(), operand):
                 return f"-{atom(self.code(operand))}"
-            case ast.Compare(left, ops, rights) if all(type(op) in _OPERATORS for op in ops):
-                sides = [atom(side) for side in self._promoted(left, *rights)]
-                parts = [f"{a} {_OPERATORS[type(op)]} {b}" for a, op, b in zip(sides, ops, sides[1:])]
-                return parts[0] if len(parts) == 1 else " & ".join(map(atom, parts))
+            case ast.Compare(_, ops) if all(type(op) in _OPERATORS for op in ops):
+                return self._compared(node)
             case ast.IfExp(test, body, orelse):
                 self._require_digits(node, [body, orelse])
                 return self._chosen(self.test(test), body, orelse)
@@ -409,6 +435,8 @@ class Vectoriser:
         function = site.resolve(call.func)
         first = atom(operands[0]) if operands else ""
         if len(operands) == 1 and not keywords:
+            if function in (int, *_ROUNDINGS) and self._is_flag(call.args[0]):
+                return f"({first} * 1)"
             if function is int:
                 is_whole = facts.dtype(call.args[0]) == torch.long or facts.is_a(call.args[0], int)
                 return operands[0] if is_whole else self._whole(call, first)
@@ -460,9 +488,8 @@ def vectoriser_for(site: Site, items: Mapped) -> Vectoriser:
     vectoriser.bind(items.target, items.source, site.statement_of(items.target))
     for statement in items.body:
         assert isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value is not None
-        vectoriser.assign(
-            statement.targets[0] if isinstance(statement, ast.Assign) else statement.target, statement.value, None
-        )
+        targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+        vectoriser.assign(targets, statement.value, None)
     return vectoriser
 
 
