@@ -26,6 +26,9 @@ _MOVES_BY_TABLE = {"index", "index_select", "index_put", "masked_fill", "add", "
 _LOOKUPS = ("index", "gather", "scatter", "embedding", "take", "one_hot", "nll_loss", "put")
 _DIVISIONS = ("floor_divide", "remainder", "fmod")
 _FAILING = ("bincount", "repeat_interleave", "multinomial", "bernoulli", "_assert", "_linalg_check", "_linalg_svd")
+_SELECTIONS = ("nonzero", "masked_select", "_unique", "unique_")
+_EXTREMES = ("max", "min", "amax", "amin", "aminmax", "argmax", "argmin", "mode", "select")
+_NEED_ENOUGH = ("topk", "kthvalue", "_local_scalar_dense", "convolution", "max_pool", "avg_pool", "unfold")
 
 
 class Arithmetic(TorchDispatchMode):
@@ -56,6 +59,38 @@ class Arithmetic(TorchDispatchMode):
         return id(tensor) in self._tables or (id(tensor) in self._held and not isinstance(tensor, torch.nn.Parameter))
 
 
+class _Selections:
+    """Follows the sizes that values decide, as that of `x[mask]`. No guard of export covers them."""
+
+    def __init__(self) -> None:
+        self._sizes: dict[int, tuple[torch.Tensor, set[int]]] = {}
+
+    def _of(self, value: Any) -> set[int]:
+        return self._sizes[id(value)][1] if id(value) in self._sizes else set()
+
+    def see(self, name: str, args: Any, result: Any) -> None:
+        is_masked = name == "index" and any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1])
+        is_source = is_masked or name.startswith(_SELECTIONS)
+        if not (is_source or self._sizes):
+            return
+        given = [x for x in tree_leaves(args) if torch.is_tensor(x) and not x.is_nested]
+        decided = set[int]().union(*map(self._of, given))
+        settled = {1} | {size for x in given for size in x.shape} - decided
+        for tensor in (x for x in tree_leaves(result) if torch.is_tensor(x) and (is_source or decided)):
+            sizes = {size for size in tensor.shape if size in decided or size not in settled}
+            if sizes := sizes or ({*tensor.shape} if is_source else sizes):
+                self._sizes[id(tensor)] = tensor, sizes
+
+    def may_be_too_few(self, name: str, args: Any) -> bool:
+        """Tell whether the operator needs entries along such a size."""
+        if not args or not (decided := self._of(args[0])):
+            return False
+        if name not in _EXTREMES:
+            return name.startswith(_NEED_ENOUGH)
+        axes = tree_leaves(args[1:2])
+        return not any(map(torch.is_tensor, axes)) and (not axes or any(args[0].shape[at] in decided for at in axes))
+
+
 class Raising(Arithmetic):
     """Finds, among the operators that these lines of a file run, one that may raise on values and one that writes."""
 
@@ -63,15 +98,19 @@ class Raising(Arithmetic):
         super().__init__(held)
         self._path, self._lines, self.found = path, lines, ""
         self._made: dict[int, torch.Tensor] = {}
+        self._selections = _Selections()
         self.write = ""
         """An operator that changes a tensor from before these lines."""
         self.hidden_write = ""
         """The same, inside a function or layer that the lines call."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (callees := self._callees()) is None:
-            return super().__torch_dispatch__(func, types, args, kwargs)
         name = str(func).split(".")[1]
+        if (callees := self._callees()) is None:
+            self._selections.see(name, args, result := super().__torch_dispatch__(func, types, args, kwargs))
+            return result
+        if self._selections.may_be_too_few(name, args):
+            self.found = name
         is_rounded = name in ("div", "div_") and bool((kwargs or {}).get("rounding_mode"))
         takes_integers = name.startswith(_LOOKUPS + _DIVISIONS) or (is_rounded and not _is_float(args[0]))
         data = [x for x in tree_leaves(args[takes_integers:]) if torch.is_tensor(x) and not self._is_table(x)]
@@ -81,6 +120,7 @@ class Raising(Arithmetic):
         if any(memory_of(x) not in self._made for x in written_arguments(func, args) if x.numel()):
             self.write, self.hidden_write = name, name if callees else self.hidden_write
         result = super().__torch_dispatch__(func, types, args, kwargs)
+        self._selections.see(name, args, result)
         given = {memory_of(x) for x in tree_leaves(args) if torch.is_tensor(x)}
         self._made |= {memory_of(x): x for x in tree_leaves(result) if torch.is_tensor(x) and memory_of(x) not in given}
         return result

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from autofix.analysis.names import loads
+from autofix.analysis.names import loads, same
 from autofix.analysis.purity import definition
 from autofix.patterns.branches import runtime
 from autofix.patterns.branches.failures import python_failure
@@ -22,10 +22,10 @@ from autofix.rewrite.site import Site, atom
 _OPERATORS: dict[type, str] = {ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="}
 _OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}
 _NEVER_RAISE = {
-    "item", "sum", "mean", "any", "all", "abs", "norm", "std", "var", "square", "pow", "sqrt", "exp", "isnan", "isinf",
+    "sum", "mean", "any", "all", "abs", "norm", "std", "var", "square", "pow", "sqrt", "exp", "isnan", "isinf",
     "isfinite", "numel", "size", "dim", "float", "double", "long", "bool", "int", "len", "sigmoid", "count_nonzero",
 }  # fmt: skip
-_NEED_ELEMENTS = {"max", "min", "amax", "amin", "argmax", "argmin"}
+_NEED_ELEMENTS = {"max", "min", "amax", "amin", "argmax", "argmin", "item"}
 
 
 @dataclass(frozen=True)
@@ -137,6 +137,9 @@ class Predicates:
             return Predicate(f"torch.sym_not({code})" if negate else code, False)
         if not isinstance(right, ast.Tuple | ast.List | ast.Set) or not right.elts:
             raise Decline(f"`{ast.unparse(right)}` is not a literal collection")
+        uses = (each for each in self._site.everywhere(type(left)) if same(each, left))
+        if isinstance(right, ast.Set) and any(v.is_tensor for x in (*uses, *right.elts) for v in self._facts.values(x)):
+            raise Decline(f"a set finds a tensor by identity, so `{ast.unparse(left)}` is not compared with its items")
         return _combined([self._compared(left, ast.Eq(), each, negate) for each in right.elts], negate)
 
     def _compared(self, left: ast.expr, op: ast.cmpop, right: ast.expr, negate: bool) -> Predicate:
@@ -226,7 +229,9 @@ class Predicates:
                     return False
             elif isinstance(inner, ast.Call):
                 name = ast.unparse(inner.func).rpartition(".")[2]
-                owner = inner.args[0] if inner.args else getattr(inner.func, "value", inner)
+                receiver = getattr(inner.func, "value", inner)
+                is_method = isinstance(inner.func, ast.Attribute) and facts.is_tensor(receiver)
+                owner = inner.args[0] if inner.args and not is_method else receiver
                 if getattr(self._site.resolve(inner.func), "__module__", "") == "math" and not facts.is_static(inner):
                     return False
                 if name not in _NEVER_RAISE and (name not in _NEED_ELEMENTS or facts.follows_data(owner)):

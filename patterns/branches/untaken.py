@@ -24,8 +24,8 @@ def doubts_about(
 ) -> list[str]:
     """Give the choice each of its options, and return a doubt if something on these lines may raise or writes.
 
-    An operator that fails on shapes needs none, since export then adds a guard. With `copies`, writes go to copies.
-    `code` names the Python that runs untaken, if that is not all of the lines.
+    An operator that fails on the inputs' shapes needs none, since export then adds a guard. With `copies`, writes go
+    to copies. `code` names the Python that runs untaken, if that is not all of the lines.
     """
     on_lines = (x for x in ast.walk(site.function) if isinstance(x, ast.expr | ast.stmt) and x.lineno in lines)
     before = {*site.ancestors(choice), *ast.walk(choice)}
