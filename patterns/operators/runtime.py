@@ -32,8 +32,9 @@ def _combinations(input, r=2, with_replacement=False):
 def _window(shape, length, periodic, dtype, device):
     """`shape` maps the phase, from 0 to 1, to the window's value."""
     places = torch.arange(length, dtype=torch.float64, device=device)
-    window = shape(places / (places.max() + periodic).clamp(min=1))
-    return torch.where(places.max() == 0, 1, window).to(dtype or torch.get_default_dtype())
+    last = torch.ones_like(places).sum() - 1
+    window = shape(places / (last + periodic).clamp(min=1))
+    return torch.where(last == 0, 1, window).to(dtype or torch.get_default_dtype())
 
 
 def _hann_window(length, periodic=True, *, dtype=None, device=None):

@@ -255,7 +255,7 @@ def _linspace(start, end, steps, dtype=None, device=None):
         return torch.linspace(start, end, steps, dtype=dtype, device=device)
     # As torch's kernel rounds: the step in the result's dtype, and one fused multiply-add from the nearer end.
     dtype, places = dtype or torch.get_default_dtype(), torch.arange(steps, device=device)
-    own, last = dtype if dtype.is_floating_point else torch.float64, places.max()
+    own, last = dtype if dtype.is_floating_point else torch.float64, torch.ones_like(places).sum() - 1
     start, end = [(last.double() * 0 + each).to(dtype).to(own) for each in (start, end)]
     is_early = 2 * places < last.clamp(min=1)
     base, count = torch.where(is_early, start, end), torch.where(is_early, places, places - last)
