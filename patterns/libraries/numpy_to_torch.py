@@ -206,6 +206,8 @@ class _Translator(Scalars):
                 code = f"{self._site.helper(helper)}({both})" + ".item()" * (not self._is_array(node))
             case ast.BinOp(left, _, right) if self._is_array(node) and self._dtype(node) == "torch.float64":
                 self._widen(left, right)
+            case ast.BinOp(left, _, right) if self._is_array(node):
+                self._match_scalars(self._dtype(node), left, right)
             case ast.UnaryOp(ast.Invert(), operand) if self._facts.is_a(node, numpy.bool_):
                 code = f"torch.sym_not({self._code(operand)})"
             case ast.BinOp(left, _, right) if self._differs_in_python(node):
@@ -223,6 +225,11 @@ class _Translator(Scalars):
             elif any(len({item.dtype for item in value.items}) > 1 for value in self._facts.values(each)):
                 self.replace[each] = f"[array.double() for array in {self._code(each)}]"
 
+    def _match_scalars(self, dtype: str, *operands: ast.expr) -> None:
+        """Bring arrays to the result's dtype. A numpy scalar widens it, and a Python number does not."""
+        if any(self._facts.is_a(each, numpy.generic) for each in operands):
+            self.replace |= {each: self._tensor(each, dtype) for each in operands if self._is_array(each)}
+
     def _promote(self, node: ast.Call, name: str, operands: list[ast.expr]) -> None:
         """Give the operands of a function that joins or compares several the dtype that numpy works in."""
         if name in ("searchsorted", "isin"):
@@ -235,6 +242,8 @@ class _Translator(Scalars):
             self._widen(*joined, *(each.value for each in node.keywords))
             if name == "where" and all(map(self._facts.is_number, joined)):
                 self.replace[joined[0]] = self._tensor(joined[0], "torch.float64")
+        elif name == "where" and self._is_array(node):
+            self._match_scalars(self._dtype(node), *operands[1:])
 
     def _compare_as_numpy(self, *sides: ast.expr) -> None:
         """Bring both sides to the dtype in which numpy compares them, where torch or Python would choose another."""
@@ -242,6 +251,9 @@ class _Translator(Scalars):
         if len(values) < 2 or not all(each.is_number or each.type is numpy.ndarray for each in values):
             return
         common = torch_dtype(numpy.result_type(*(each.dtype or each.type() for each in values)))
+        if "int" in common and any(self._facts.is_number(x) and not self._facts.is_static(x) for x in sides):
+            # torch would wrap the number into a narrow array's dtype.
+            self.replace |= {side: self._tensor(side, "torch.int64") for side in sides if self._is_array(side)}
         for side in sides if "float" in common else ():
             if self._is_array(side):
                 self.replace[side] = self._tensor(side, common)
@@ -305,7 +317,9 @@ class _Translator(Scalars):
         return f"torch.where(torch.scalar_tensor({size}) == 1, 1, {level} - {1 - level:.2f} * ({angle}).cos())"
 
     def _elementwise(self, call: _Call) -> str:
-        if call.name in ("ceil", "floor") and self._facts.is_number(call.operands[0]):
+        # A size stays symbolic this way. A value may be infinite or NaN, which only a tensor can round.
+        is_size = self._facts.is_number(call.operands[0]) and not self._facts.follows_data(call.operands[0])
+        if call.name in ("ceil", "floor") and is_size:
             rounded = f"{call.first} // 1" if call.name == "floor" else f"-(-{call.first} // 1)"
             return f"torch.sym_float({rounded})"
         call.codes = [self._tensor(each, None if call.dtype == "torch.bool" else call.dtype) for each in call.operands]
