@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from autofix.analysis.names import bound, parameters
+from autofix.analysis.reflection import may_read_by_name
 from autofix.diagnose.divergence import executed_functions
 from autofix.inputs.sample import Sample
 from autofix.observe.attributes import leaves_of, same_contents
@@ -83,6 +84,16 @@ def names_read(suite: Suite) -> set[str]:
                 case ast.Call(ast.Name("getattr"), [_, ast.Constant(str(name)), *_]):
                     names.add(name)
     return names
+
+
+def read_among(suite: Suite, attributes: set[str]) -> set[str]:
+    """Return those of the attributes that the code reads, also by a name that it computes."""
+    functions, found = executed_functions(suite, PatchSet()), attributes & names_read(suite)
+    for name in attributes - found:
+        homes = {key.path for key, each in functions.items() if any(x[0] == name for x in _attribute_uses(each))}
+        if any(may_read_by_name(each, name, key.path in homes) for key, each in functions.items()):
+            found.add(name)
+    return found
 
 
 def outside_state(suite: Suite, pairs: Sequence[tuple[Sample, Sample]]) -> list[str]:

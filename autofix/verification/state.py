@@ -22,7 +22,7 @@ from autofix.running.suite import Suite
 from autofix.source.files import FunctionId
 from autofix.source.locate import Frame, frame_of
 from autofix.source.patchset import PatchSet
-from autofix.verification.hidden_state import names_read, outside_state, unreached_uses
+from autofix.verification.hidden_state import outside_state, read_among, unreached_uses
 from autofix.verification.sequences import RARE_INPUTS, Sequences, call, first_difference, play, results_of
 
 
@@ -174,7 +174,7 @@ def _state_names(
     once, twice, other = (contents(after(*calls)) for calls in (alike[:1], alike[:1] * 2, alike[-1:]))
     rare = sequences.rare if written else []
     repeats = [(once, twice), (once, other), *((contents(after(x)), contents(after(x, x))) for x in rare)]
-    lost = unseen_writes & names_read(suite)
+    lost = read_among(suite, unseen_writes)
     names = [name for name in fresh if name.rpartition(".")[2] in lost and name not in written]
     for name in written:
         if name not in from_values and all(same_contents(a.get(name), b.get(name)) for a, b in repeats):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from autofix.analysis.liveness import Liveness
 from autofix.analysis.names import Code, bound, loads, own_nodes
 from autofix.analysis.purity import definition, first_effect, is_output
+from autofix.analysis.reflection import may_read_by_name
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
 from autofix.rewrite.readers import functions_in_use, mentions
@@ -17,8 +18,8 @@ class EagerOnlyOutput(Pattern):
     """`print`, logging, warnings and statistics that read tensor values are skipped under export.
 
     The tests, loops and variables that serve only them are skipped too. A statistic is an attribute that the model
-    counts up or appends to, holds under no other name, and never otherwise reads, even in code that no input ran.
-    Eager mode keeps all of it.
+    counts up or appends to, holds under no other name, and never otherwise reads, even in code that no input ran or by
+    a computed name. Eager mode keeps all of it.
 
     Why it is right: every call in the skipped code, and in the helpers that it calls, is known to change nothing but
     those statistics, and no other code reads the variables that it binds.
@@ -122,6 +123,8 @@ def _is_never_read(site: Site, attribute: ast.Attribute) -> bool:
     if ast.unparse(attribute.value) != "self":
         return False
     for function in functions_in_use(site):
+        if may_read_by_name(function, attribute.attr, function in site.source.functions.values()):
+            return False
         appended = {node.value for node in mentions(function, "append") if isinstance(node, ast.Attribute)}
         for node in mentions(function, attribute.attr):
             if isinstance(getattr(node, "ctx", ast.Load()), ast.Load) and node not in appended:

@@ -1,0 +1,39 @@
+"""Tells which attributes code may read by a name that it computes."""
+
+from __future__ import annotations
+
+import ast
+import re
+
+
+def may_read_by_name(code: ast.AST, attribute: str, is_own: bool) -> bool:
+    """Tell whether `getattr`, `vars` or `__dict__` may reach the attribute without its name being spelled out.
+
+    A name of which nothing is known counts only on `self`, and if the code `is_own`: from the file of the attribute.
+    """
+    for node in ast.walk(code):
+        match node:
+            case ast.Call(ast.Name("getattr"), [owner, name, *_]) if not isinstance(name, ast.Constant):
+                pattern = _as_pattern(name)
+            case ast.Call(ast.Name("vars"), [owner]) | ast.Attribute(owner, "__dict__"):
+                pattern = ".*"
+            case _:
+                continue
+        is_aimed = bool(pattern.replace(".*", "")) or (is_own and ast.unparse(owner) == "self")
+        if is_aimed and re.fullmatch(pattern, attribute):
+            return True
+    return False
+
+
+def _as_pattern(text: ast.expr) -> str:
+    """Return a regular expression for every string that the expression may give."""
+    match text:
+        case ast.Constant(str(value)):
+            return re.escape(value)
+        case ast.JoinedStr(parts):
+            return "".join(map(_as_pattern, parts))
+        case ast.BinOp(left, ast.Add(), right):
+            return _as_pattern(left) + _as_pattern(right)
+        case ast.BinOp(ast.Constant(str(template)), ast.Mod()):
+            return re.escape(template.partition("%")[0]) + ".*"
+    return ".*"
