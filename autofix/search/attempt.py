@@ -17,6 +17,7 @@ from autofix.diagnose.frozen import formatted_sizes, frozen_tests, typed_values
 from autofix.diagnose.handlers import dropped_handlers
 from autofix.diagnose.inexact import inexact_operators
 from autofix.diagnose.obstacle import Kind, Obstacle, StaleCode
+from autofix.diagnose.rare_values import rare_differences
 from autofix.diagnose.replay import failing_node
 from autofix.diagnose.squeezes import untried_squeezes
 from autofix.diagnose.strides import writes_by_strides
@@ -245,6 +246,7 @@ class Examiner:
             dropped_handlers(suite, attempt.patches),
             formatted_sizes(suite, attempt.patches),
             typed_values(suite, attempt.patches),
+            rare_differences(program, attempt.patches),
             () if job.sizes == "exact" else untried_squeezes(suite, attempt.patches, program.exported, cases),
             writes_by_strides(suite, attempt.patches, program.exported),
             writes_past_copies(suite, attempt.patches, program.exported),

@@ -209,6 +209,11 @@ def surely_equal(first: Any, second: Any) -> bool:
     return symbolic_shapes.statically_known_true(first == second)
 
 
+def surely_at_least(number: Any, least: int) -> bool:
+    """Whether a number is known to be no smaller, without adding a guard."""
+    return symbolic_shapes.statically_known_true(number >= least)
+
+
 def forget_pending_symbols(program: torch.export.ExportedProgram) -> None:
     """Converting to ONNX leaves unbound symbols in the program's shapes, on which the next conversion would fail."""
     mode = detect_fake_mode([node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")])

@@ -36,7 +36,8 @@ class PortableOperands(Pattern):
     expanded to its shape. Python floats on their way to an integer or a comparison are computed as float64 tensors,
     where ONNX would use float32. `atan2`, and `//` and `%` by a fraction, are spelled out, since ONNX gives them
     another meaning. An integer divisor of zero becomes 1, for when there is nothing to divide. A row that is all
-    padding in `nn.MultiheadAttention` gets torch's result, and not NaN.
+    padding in `nn.MultiheadAttention` gets torch's result, and not NaN. For ONNX, `//` of an integer that may be
+    negative rounds down, and the mean of a selection that may be empty is NaN there.
 
     Why it is right: each form denotes the same value, with the same dtype.
     """
@@ -113,6 +114,8 @@ class PortableOperands(Pattern):
             _copied,
             _zero_divisor,
             _padded_rows,
+            _negative_quotient,
+            _empty_mean,
         ):
             # All of the function's, since each iteration costs a build.
             nodes = sorted(
@@ -255,6 +258,23 @@ def _zero_divisor(site: Site, node: Any) -> tuple[ast.expr, str] | None:
         return None
     is_whole = site.facts.is_tensor(node.right) and site.facts.is_integral(node)
     return (node.right, f"({node.right.id} + ({node.right.id} == 0))") if is_whole else None
+
+
+def _negative_quotient(site: Site, node: Any) -> tuple[ast.expr, str] | None:
+    if site.obstacle.operator != "floordiv" or not isinstance(node, ast.BinOp) or not isinstance(node.op, ast.FloorDiv):
+        return None
+    # Only this statement's: export can show less about a size in the new form.
+    if not site.facts.is_a(node, int) or not site.facts.follows_data(node) or not site.frame.covers(node):
+        return None
+    return node, f"{site.helper(runtime._floored)}({site.code(node.left)}, {site.code(node.right)})"
+
+
+def _empty_mean(site: Site, node: Any) -> tuple[ast.expr, str] | None:
+    call = site.operation(node, "mean") if site.obstacle.operator == "mean" and site.frame.covers(node) else None
+    if not call or not call.args or not site.facts.is_tensor(node):
+        return None
+    operands = [*map(site.code, call.args), *map(ast.unparse, call.keywords)]
+    return node, f"{site.helper(runtime._mean)}({', '.join(operands)})"
 
 
 def _padded_rows(site: Site, node: Any) -> tuple[ast.expr, str] | None:

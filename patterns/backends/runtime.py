@@ -80,6 +80,21 @@ def _remainder(values, divisor):
     return torch.where(rest.sign() * divisor < 0, rest + divisor, rest)
 
 
+def _floored(number, divisor):
+    """`number // divisor` for Python integers, also where a back end rounds the quotient towards zero."""
+    return (number - number % divisor) // divisor
+
+
+def _mean(input, dim=None, keepdim=False, *, dtype=None):
+    """`torch.mean`; under export as a quotient, which is NaN if there are no entries."""
+    if not torch.compiler.is_exporting():
+        return torch.mean(input, dim, keepdim, dtype=dtype)
+    dtype = dtype or input.dtype
+    values = input.to(torch.promote_types(dtype, torch.float32))
+    dim = list(range(input.dim())) if dim is None else dim
+    return (values.sum(dim, keepdim) / torch.ones_like(values).sum(dim, keepdim)).to(dtype)
+
+
 def _masked_select(input, mask):
     """Return `torch.masked_select`, by indexing."""
     input, mask = torch.broadcast_tensors(input, mask)

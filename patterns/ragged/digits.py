@@ -32,6 +32,15 @@ def _uses(site: Site, node: ast.expr, seen: frozenset[str] = frozenset()) -> Ite
     yield from _uses(site, parent, seen) if goes_on and parent else [node]
 
 
+def is_divided_by(site: Site, number: ast.expr) -> bool:
+    """Tell whether it becomes a divisor or a base, where Python raises on 0 and a tensor gives infinity."""
+    for use in _uses(site, number):
+        match site.parents.get(use):
+            case ast.BinOp(_, ast.Div(), operand) | ast.BinOp(operand, ast.Pow(), ast.UnaryOp()) if operand is use:
+                return True
+    return False
+
+
 def _is_small(site: Site, node: ast.expr) -> bool:
     return site.facts.is_a(node, int) and bits(site, node) <= _SMALL_BITS
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from autofix.patterns.ragged.digits import may_pass_int64, rounded_option, shows_saturation
+from autofix.patterns.ragged.digits import is_divided_by, may_pass_int64, rounded_option, shows_saturation
 from autofix.patterns.ragged.magnitudes import INT64_BITS, bits
 from autofix.patterns.ragged.runtime import _saturated
 from autofix.patterns.ranks import runtime as ranks
@@ -28,7 +28,7 @@ class PythonNumbers(Pattern):
     Python's own versions need a concrete number, which pins a size to the example's or stops export.
     `isinstance(size, int)` learns to accept a traced size. A `max` or `min` of sizes that a test reads is computed from
     their distance, if decomposing would otherwise keep only the example's side of it. A `torch.div` of integers
-    that is only used as a size stays an integer.
+    that is only used as a size stays an integer. `//` of a float from a tensor is computed from the exact remainder.
 
     Why it is right: each form has Python's meaning. `int` truncates towards zero, division stays in float64, and `min`
     and `max` pass over a NaN that does not come first. A float past int64 gives the nearest int64, or stays exact
@@ -78,6 +78,8 @@ class PythonNumbers(Pattern):
     def rewrite(self, site: Site) -> Iterator[Edit]:
         if site.obstacle.is_restated and site.is_innermost:
             yield from _without_extremes(site)
+        if site.obstacle.operator == "sym_float":
+            yield from _exact_quotients(site)
         replacements: dict[ast.expr, str] = {}
         quotients: list[ast.Call] = []
         for call in sorted(site.everywhere(ast.Call), key=lambda node: len(ast.dump(node))):
@@ -124,6 +126,17 @@ def _is_width_of_a_size(site: Site, exponent: ast.expr) -> bool:
         case ast.Call(ast.Attribute(size, "bit_length")) | ast.Call(ast.Name(runtime._bit_length.__name__), [size]):
             return bits(site, size) < INT64_BITS
     return False
+
+
+def _exact_quotients(site: Site) -> Iterator[Edit]:
+    """Respell `//` of floats from the data, for which export floors a quotient that is already rounded."""
+    new: dict[ast.AST, str] = {}
+    for node in sorted(site.everywhere(ast.BinOp), key=lambda node: len(ast.dump(node))):
+        if isinstance(node.op, ast.FloorDiv) and site.facts.is_a(node, float) and site.facts.follows_data(node):
+            operands = ", ".join(site.code(each, new) for each in (node.left, node.right))
+            new[node] = f"{site.helper(runtime_arithmetic._float_quotient)}({operands})"
+    if any(map(site.frame.covers, new)):
+        yield site.edit(f"`{ast.unparse(next(iter(new)))}` is computed from the exact remainder").replace_all(new)
 
 
 def _without_extremes(site: Site) -> Iterator[Edit]:
@@ -298,7 +311,9 @@ def _extreme(call: _Call) -> str:
     is_finite = all(
         facts.is_integral(each) or (facts.is_number(each) and not facts.follows_data(each)) for each in call.node.args
     )
-    if not is_finite or (any(tensors) and not all(map(facts.is_integral, call.node.args))):
+    is_positive = name == "max" and any(facts.is_static(x) and (facts.constant(x) or 0) > 0 for x in call.node.args)
+    stays_tensor = not all(tensors) and not is_positive and is_divided_by(site, call.node)
+    if not is_finite or (any(tensors) and (stays_tensor or not all(map(facts.is_integral, call.node.args)))):
         return f"{site.helper(runtime._extreme)}({name}, {', '.join(codes)})"
     function = f"torch.{name}imum" if all(tensors) else f"torch.sym_{name}"
     if not all(tensors):

@@ -22,6 +22,14 @@ def _truncated(size, divisor):
     return size // divisor if size * divisor >= 0 else -(-size // divisor)
 
 
+def _float_quotient(number, divisor):
+    """`number // divisor` for Python floats. Export would floor the rounded quotient, which may be one too large."""
+    if not torch.compiler.is_exporting():
+        return number // divisor
+    number, divisor = [torch.scalar_tensor(each, dtype=torch.float64) for each in (number, divisor)]
+    return (number // divisor).item()
+
+
 def _isqrt(number):
     """`math.isqrt`. Past 2**52, the float root of a number just below a square is rounded up to a whole one."""
     number = torch.scalar_tensor(number, dtype=torch.long)
