@@ -745,6 +745,15 @@ ROWS = [
     Row("length-loop", "and its digits are used", LENGTHS, """
         return torch.tensor([int(length * 2.5) % 7 for length in lengths.tolist()])
     """),
+    Row("length-loop", "a tensor of the others cannot hold", LENGTHS, """
+        spans = [2 * length for length in lengths.tolist()]
+        spans[0] = spans[0] / 2
+        return torch.tensor(spans)
+    """),
+    Row("branch-to-cond", "a set finds a tensor by identity", X, """
+        best = x[0].argmax()
+        return x if best > 2 or best in {0, 7} else -x
+    """),
     Row("length-loop", "is not over a range", LENGTHS, """
         return torch.tensor([length * scale for length in lengths.tolist() for scale in (1, 2)])
     """),

@@ -1,5 +1,6 @@
 """Python and numpy on values that no sample holds: they skip what would raise, and their integers have no limit."""
 
+import ast
 import re
 import textwrap
 from unittest import mock
@@ -10,6 +11,7 @@ import torch
 from support import exported, job_for, model_source
 
 import autofix
+from autofix.analysis.reflection import may_read_by_name
 from autofix.patterns.libraries.runtime_numbers import _float_range
 from autofix.patterns.operators.runtime import _all_chunks
 from autofix.rebuild.state import has_other_name
@@ -69,6 +71,45 @@ EXACT = {
     "skipped helper": slow(
         "return torch.tensor([self.share(v) if v > 1 else 0 for v in values.tolist()])", POSITIVE, 0
     ),
+    "sum of flags": (
+        "return torch.tensor([int(v > 5) + (v > 6) * (v > 0) + round(v > 7) for v in values.tolist()])",
+        WHOLE,
+        9,
+    ),
+    "division in a chain": ("return torch.tensor([int(0 < v <= 4 // v) for v in values.tolist()])", POSITIVE, 0),
+    "skipped shared divisor": slow(
+        "return torch.tensor([v // k if v < k else 0 for v in values.tolist()])", POSITIVE, 0
+    ),
+    "two targets": (
+        "out = []\nfor v in values.tolist():\n    a, b = v, v + 1\n    if v > 5:\n        a = b = 2\n"
+        "    out.append(a + b)\nreturn torch.tensor(out)",
+        WHOLE,
+        9,
+    ),
+    "value of an empty loop": (
+        "out = []\nfor v in values.tolist():\n    out += [6 // v for _ in range(v)]\nreturn torch.tensor(out)",
+        POSITIVE,
+        0,
+    ),
+    "store of the same kind": slow(
+        "out = [v // 2 for v in values.tolist()]\nout[1] += 1\nreturn torch.tensor(out)", WHOLE, 9
+    ),
+    "extreme behind and": slow(
+        "few = values[(values <= values[0]) & (values[1] < 9)]\n"
+        "return x if few.numel() > 0 and few.amax(0) > 1 else -x",
+        WHOLE,
+        9,
+    ),
+    "no steps": ("return torch.linspace(0, 1, k), torch.hann_window(k)", POSITIVE, 0),
+    "divisor from min": ("return (x / float(x[0, 0]) * (2 / min(values[1], 8))).tanh()", POSITIVE, 0),
+    "float quotient": ("return x * (float(values[1]) // 2.2)", WHOLE, 11),
+    "numpy scalar widens": (
+        "v = values.numpy()\nflags = (v >= 0).astype(np.uint8)\n"
+        "return torch.from_numpy((flags * v[1]).astype(np.float32) + (flags < v[1]))",
+        WHOLE,
+        256,
+    ),
+    "numpy ceil": ("return x * float(np.minimum(np.ceil(7 / values.numpy()[1]), 9.0))", POSITIVE, 0),
     "numpy by 0": (
         "a = ids.numpy() + 5\na //= values.numpy()\nreturn torch.from_numpy(a + np.mod(7, values.numpy()))",
         POSITIVE,
@@ -98,6 +139,11 @@ DOUBTED = {
         POSITIVE,
         "12 // count",
     ),
+    "extreme of an untaken selection": (
+        "rows = [x]\nif k > 1:\n    rows.append(x * (values[values < 9] + 1).max())\nreturn torch.cat(rows)",
+        POSITIVE,
+        "`max` runs",
+    ),
     "min with a float": ("return x * (min(int(values[1]), 4e18) % 7)", WHOLE, "last digits"),
     "branch with a float": slow("return x * ((k if k != 2 else 0.5) % 7)", WHOLE, "last digits"),
     "loop with a float": slow(
@@ -113,6 +159,20 @@ DOUBTED = {
 def test_what_a_rare_value_would_break_is_inconclusive(load, body, usual, doubt):
     report = autofix.report(autofix.repair(**job_with(load, body, usual, 1), examples=12, allow_inconclusive=True))
     assert report.verdict == "inconclusive" and doubt in " ".join(report.notes)
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize(
+    ("body", "rare"),
+    [("return x + (k + 9 - 2 * k) // 4", 14), ("one = values[1:2]\nreturn x * one[one < 9].float().mean()", 9)],
+    ids=["negative quotient", "mean of nothing"],
+)
+def test_rare_value_gives_the_originals_result_in_onnx(load, body, rare):
+    pytest.importorskip("onnxruntime")
+    job = job_with(load, body, WHOLE, rare)
+    fixed, args = autofix.repair(**job, examples=12, target="onnx"), (job["args"][0], torch.tensor([17, RARE, 4]))
+    (result,) = torch.onnx.export(fixed, job["args"], verbose=False)(*args)
+    torch.testing.assert_close(result, job["mod"](*args), equal_nan=True)
 
 
 HEAD = """
@@ -144,6 +204,29 @@ def test_list_that_is_read_under_another_name_is_no_statistic(load):
     job = job_for(load, source, "torch.randn(64)", layers="**dict.fromkeys(('alarms', 'history'), [])")
     with pytest.raises(autofix.RepairError):
         autofix.repair(**job, examples=12, select=["eager-only-output"])
+
+
+def test_counter_that_is_read_by_a_computed_name_is_state(load):
+    source = """
+        def forward(self, x):
+            damping = 1 + sum(getattr(self, f"{side}_runs") for side in ("rising",))
+            self.rising_runs += int((x[1:] > x[:-1]).all())
+            return x / damping
+    """
+    with pytest.raises(autofix.RepairError, match="state between calls in `rising_runs`"):
+        autofix.repair(**job_for(load, source, "torch.randn(64)", layers="rising_runs=0"), examples=12)
+
+
+@pytest.mark.parametrize(
+    ("code", "own", "other"),
+    [
+        ("getattr(a, b + '_runs')", True, True),
+        ("getattr(self, f'head_{b}')", False, False),
+        ("vars(self)", True, False),
+    ],
+)
+def test_computed_name_may_reach_an_attribute(code, own, other):
+    assert [may_read_by_name(ast.parse(code), "rising_runs", is_own) for is_own in (True, False)] == [own, other]
 
 
 def test_view_is_another_name_for_a_tensor():
