@@ -272,8 +272,11 @@ def _check_in_the_way(exported: ExportedProgram, guards: Guards, suite: Suite, p
     """Return an operator's run-time check that turns away an input with a size of 1. Decomposing would keep it."""
     if not suite.is_changed_by(patches) or "_assert_scalar" not in map(operator_of, all_nodes(exported)):
         return None
-    runner, groups = suite.reference.runner(module := exported.module()), suite.by_sizes_of_one()
-    for sample in (groups[ones][0] for ones in reversed(groups) if ones and not groups[ones][0].traits):
+    runner, firsts = suite.reference.runner(module := exported.module()), dict[frozenset[str], Sample]()
+    # In the verifier's order, so that the blocker is the one that it would find.
+    for sample in (case.sample for case in suite.cases if not case.sample.traits):
+        firsts.setdefault(frozenset(name for name, n in suite.shapes.sizes_of(sample).items() if n == 1), sample)
+    for sample in (each for ones, each in firsts.items() if ones):
         if (error := runner(sample).error) is not None:
             found = failing_node(module, guards, sample.to(runner.device), patches, error)
             return found if found.cause is Cause.OPERATOR_GUARD else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
@@ -26,12 +27,15 @@ def frozen_tests(suite: Suite, patches: PatchSet, refused: Container[Sample]) ->
 
     That the results agreed on the inputs drawn is not enough, since the branches may differ on other values.
     """
-    by_ones = suite.by_sizes_of_one(refused)
+    by_ones: dict[frozenset[str], list[Sample]] = defaultdict(list)
+    for case in sorted(suite.cases, key=lambda case: (bool(case.sample.traits), case.sample.elements())):
+        if case.sample not in refused:
+            by_ones[frozenset(k for k, n in suite.shapes.sizes_of(case.sample).items() if n == 1)].append(case.sample)
     usual = [suite.reference.example, *by_ones.pop(frozenset(), [])[: suite.reference.budget.scaled(16, 0)]]
     if not (branches := Branches(suite, patches, executed_functions(suite, patches) if by_ones else {})):
         return
     kept = {test: True in seen for test, seen in branches.outcomes(usual, as_if_exporting).items() if len(seen) == 1}
-    for ones in list(by_ones)[: suite.reference.budget.scaled(8, 2)]:
+    for ones in sorted(by_ones, key=len)[: suite.reference.budget.scaled(8, 2)]:
         sample = by_ones[ones][0]
         for test, seen in branches.outcomes([sample], as_if_exporting).items():
             if test in kept and seen != {kept[test]}:

@@ -6,8 +6,7 @@ import bisect
 import contextlib
 import functools
 import itertools
-from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
@@ -354,14 +353,6 @@ class Suite:
 
     def smallest(self, count: int) -> list[Case]:
         return sorted(self.cases, key=lambda case: case.sample.elements())[:count]
-
-    def by_sizes_of_one(self, without: Container[Sample] = ()) -> dict[frozenset[str], list[Sample]]:
-        """Group the inputs by the sizes that are 1 in them, the fewest first. Small, plain inputs lead each group."""
-        groups = defaultdict(list)
-        for case in sorted(self.cases, key=lambda case: (bool(case.sample.traits), case.sample.elements())):
-            if case.sample not in without:
-                groups[frozenset(k for k, n in self.shapes.sizes_of(case.sample).items() if n == 1)].append(case.sample)
-        return {ones: groups[ones] for ones in sorted(groups, key=len)}
 
     def more_samples(self, count: int) -> Iterator[Sample]:
         """Further draws, not yet screened, for reaching a rare branch."""
