@@ -50,7 +50,7 @@ class Engine:
         lacks, dislikes = (target.lacks, target.dislikes) if job.sizes == "exact" else ((), (LOOP, *target.dislikes))
         self._late = [each for each in self._patterns if each.rank >= LAST_RESORT or {*each.emits} & {*dislikes}]
         self._lacking = {each: f"{target.title} does not take {each}" for each in lacks}
-        self._rounds = self._dead_ends = 0
+        self._rounds, self._dead_ends, self._most_dead_ends = 0, 0, MAX_DEAD_ENDS
         self._start, self._patience = suite.search_work, math.inf
         self._seen: set[Any] = set()
         self.furthest: Ending | None = None
@@ -84,6 +84,8 @@ class Engine:
                 return ending, finding
             if self._fallback is None or len(finding.doubts) < len(self._fallback.finding.doubts):
                 self._fallback = ending
+                # However late it is found, the fixes of what it leaves open are tried up to the next dead end.
+                self._most_dead_ends = max(MAX_DEAD_ENDS // 4, self._dead_ends)
         elif self._dead_ends == 0 or self.furthest is None:
             self.furthest = ending
 
@@ -114,7 +116,7 @@ class Engine:
         self._rounds += 1
         if self._rounds > MAX_ROUNDS:
             raise OutOfBudget(f"the search stopped at its limit of {MAX_ROUNDS} rounds")
-        if self._dead_ends > (MAX_DEAD_ENDS // 4 if self._fallback else MAX_DEAD_ENDS):
+        if self._dead_ends > self._most_dead_ends:
             raise OutOfBudget(f"the search stopped at its limit of {MAX_DEAD_ENDS} dead ends")
         if self._dead_ends and not self._has_deadline and self._work > self._patience:
             raise OutOfBudget(f"the search gave up after {self._rounds - 1} attempts; set timeout to let it go on")
