@@ -17,7 +17,7 @@ from autofix.running.suite import Suite
 
 SIZES_PER_INPUT = 5
 OPERATIONS = 20_000
-"""For the whole sweep, beside the usual number of inputs."""
+"""For the whole sweep, beside the usual number of inputs. Of a small model only the metered runs count."""
 DRAWN_PER_SECOND = 1e7
 """Nominal, in elements."""
 MOST_MISSES = 24
@@ -45,7 +45,7 @@ def other_sizes(job: Job, suite: Suite) -> Iterator[tuple[Sample, Outcome]]:
         if sample := next((each for each in draws if each and not each.traits), None):
             outcome = suite.outcome(sample, reference.budget.usual)
             cost = outcome.cost if outcome.cost.operations else estimate
-            operations += cost.operations
+            operations += (outcome.cost if reference.budget.is_small else cost).operations
             seconds += cost.seconds + sample.elements() / DRAWN_PER_SECOND
             if operations > most or seconds > reference.budget.seconds / 2:
                 return
