@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 DEMO := examples/export_encoder.py
 FLOORS := $(subst >,=,$(filter-out torch%,$(shell grep '^dependencies' pyproject.toml | grep -oE '[a-z]+>=[0-9.]+')))
 
-.PHONY: demo test simulated gpu lint corpus oldest newest docs
+.PHONY: demo test simulated gpu lint corpus oldest newest newest-torch docs
 
 demo: $(VENV)/.light
 	@printf '\n== Plain export fails: python $(DEMO)\n'
@@ -51,9 +51,12 @@ oldest: $(VENV)/.installed
 	PYTHONPATH=$(abspath $(VENV))/oldest $(BIN)/pytest -q -n 2 tests/test_inputs.py tests/test_ownership.py tests/test_verifier.py
 
 # The newest torch that pip offers, in an environment of its own.
-newest:
+newest-torch:
 	$(PYTHON) -m venv $(VENV)-newest
-	$(VENV)-newest/bin/pip install -q --upgrade torch -e .
+	$(VENV)-newest/bin/pip install -q --upgrade torch
+
+newest: newest-torch
+	$(VENV)-newest/bin/pip install -q -e .
 	$(VENV)-newest/bin/autofix corpus corpus core --jobs 2
 
 docs: $(VENV)/.installed
