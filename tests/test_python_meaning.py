@@ -161,12 +161,34 @@ def test_what_a_rare_value_would_break_is_inconclusive(load, body, usual, doubt)
     assert report.verdict == "inconclusive" and doubt in " ".join(report.notes)
 
 
+FEW = "one = values[1:2].float()\nfew = one[one < 9]\n"
+IN_ONNX = {
+    "negative quotient": ("return x + (k + 9 - 2 * k) // 4", 14),
+    "mean of nothing": (f"{FEW}return x * few.mean()", 9),
+    "spread of nothing": (f"{FEW}return x * torch.std(few, 0, correction=0)", 9),
+    "any of nothing": (f"{FEW}return x * (few > 1).any()", 9),
+}
+
+
 @pytest.mark.breadth
-@pytest.mark.parametrize(
-    ("body", "rare"),
-    [("return x + (k + 9 - 2 * k) // 4", 14), ("one = values[1:2]\nreturn x * one[one < 9].float().mean()", 9)],
-    ids=["negative quotient", "mean of nothing"],
-)
+def test_mean_loss_of_a_selection_is_inconclusive_in_onnx(load):
+    pytest.importorskip("onnxruntime")
+    job = job_with(load, f"{FEW}return F.mse_loss(few, few * 2)", WHOLE, 9)
+    report = autofix.report(autofix.repair(**job, examples=12, target="onnx", allow_inconclusive=True))
+    assert report.verdict == "inconclusive" and "`mse_loss` of an empty tensor" in " ".join(report.notes)
+
+
+@pytest.mark.breadth
+def test_negative_quotient_of_sizes_rounds_down_in_onnx(load):
+    pytest.importorskip("onnxruntime")
+    job = job_for(load, "def forward(self, x):\n    return x + (40 - x.shape[0]) // 3", "torch.zeros(5)", "({0: n},)")
+    fixed = autofix.repair(**job, examples=12, target="onnx")
+    program = torch.onnx.export(fixed, job["args"], dynamic_shapes=job["dynamic_shapes"], verbose=False)
+    assert program(torch.zeros(44))[0].tolist() == [-2] * 44
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize(("body", "rare"), IN_ONNX.values(), ids=IN_ONNX)
 def test_rare_value_gives_the_originals_result_in_onnx(load, body, rare):
     pytest.importorskip("onnxruntime")
     job = job_with(load, body, WHOLE, rare)

@@ -12,7 +12,7 @@ from autofix.patterns.backends.runtime_order import _cumprod
 from autofix.patterns.libraries.runtime import _sparse_matrix, _sparse_method, _sparse_product
 from autofix.patterns.sizes.runtime import _attention, _linspace
 from autofix.running.emulation import as_if_exporting
-from autofix.targets import onnx
+from autofix.targets import onnx, onnx_differences
 
 ROWS = "torch.randn(5, 4)", "({0: n},)"
 IDS = "torch.tensor([17, 90, 4, 12, 3])", "({0: n},)"
@@ -434,14 +434,16 @@ def test_onnx_compares_and_floors_as_python_and_torch_do(load):
 
 
 def test_back_ends_own_integers_are_no_noise(load, monkeypatch):
-    monkeypatch.setattr(onnx, "_other_meaning", lambda node: None)
+    monkeypatch.setattr(onnx_differences, "other_meaning", lambda node: None)
     job = job_for(load, "def forward(self, x):\n    return (x // 0.1).long(), x.tanh()", "torch.randn(50, 4)")
     with pytest.raises(autofix.RepairError, match=r"onnx model: output\[0\] differs"):
         autofix.repair(**job, examples=60, target="onnx")
 
 
 def test_unreached_branch_is_forced_on_the_back_end(load, monkeypatch):
-    monkeypatch.setattr(onnx, "_other_meaning", lambda node: None)  # as for a difference that nobody knows of yet
+    monkeypatch.setattr(
+        onnx_differences, "other_meaning", lambda node: None
+    )  # as for a difference that nobody knows of yet
     source = """
         def forward(self, x):
             return F.avg_pool2d(x, 2, divisor_override=1) if (x.sum() - 33.3).abs() < 1e-9 else F.avg_pool2d(x, 2)

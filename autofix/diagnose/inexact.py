@@ -15,7 +15,8 @@ def inexact_operators(program: Program, patches: PatchSet, raises: bool) -> Iter
     """Yield the first line of each operator that is known to differ in this way on some values."""
     seen = set()
     for node in all_nodes(program.exported):
-        if (name := operator_of(node)) not in seen and (reason := program.target.difference(node, raises)):
+        reason = program.target.difference(node, raises) or (not raises and program.target.rare_difference(node))
+        if reason and (name := operator_of(node)) not in seen:
             seen.add(name)
             frames = model_frames(parse_stack(node.meta.get("stack_trace") or ""), patches)
             yield Obstacle(Kind.TARGET, reason, frames, operator=name)

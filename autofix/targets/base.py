@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 
 from autofix.errors import InputError, error_chain, first_sentences, raise_shortage
 from autofix.inputs.sample import Sample
-from autofix.torch_private import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from autofix.torch_private import is_unbacked, symbolic, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 LOOP, COND = "a loop operator", "torch.cond"
 REPEATS = "`repeat_interleave` by a tensor"
@@ -118,6 +118,10 @@ class Target:
         """Return how the back end is known to raise, or else to miscompute, at this node on some values."""
         return None
 
+    def rare_difference(self, node: torch.fx.Node) -> str | None:
+        """Return how it may miscompute at this node. That is a doubt even if every input drawn agrees."""
+        return None
+
     def screen(self, lowered: ExportedProgram) -> None:
         for node in all_nodes(lowered):
             if reason := self.objection(node):
@@ -176,6 +180,19 @@ def all_nodes(program: ExportedProgram) -> Iterator[torch.fx.Node]:
 
 def operator_of(node: torch.fx.Node) -> str:
     return str(getattr(node.target, "__name__", "")).partition(".")[0]
+
+
+def operands_of(node: Any, name: str) -> tuple[Any, ...]:
+    """Return the arguments of a node of that operator, and none for anything else."""
+    return node.args if isinstance(node, torch.fx.Node) and operator_of(node) == name else ()
+
+
+def value_of(operand: Any) -> Any:
+    return operand.meta.get("val") if isinstance(operand, torch.fx.Node) else operand
+
+
+def is_from_data(number: Any) -> bool:
+    return any(map(is_unbacked, getattr(symbolic(number), "free_symbols", ())))
 
 
 def with_signature(exported: ExportedProgram, run: Callable[[list[Any]], Sequence[Any]]) -> Callable[..., Any]:

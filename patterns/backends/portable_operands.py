@@ -37,7 +37,7 @@ class PortableOperands(Pattern):
     where ONNX would use float32. `atan2`, and `//` and `%` by a fraction, are spelled out, since ONNX gives them
     another meaning. An integer divisor of zero becomes 1, for when there is nothing to divide. A row that is all
     padding in `nn.MultiheadAttention` gets torch's result, and not NaN. For ONNX, `//` of an integer that may be
-    negative rounds down, and the mean of a selection that may be empty is NaN there.
+    negative rounds down, and `mean`, `var`, `std` and `any` of a selection give torch's result if it is empty.
 
     Why it is right: each form denotes the same value, with the same dtype.
     """
@@ -115,7 +115,7 @@ class PortableOperands(Pattern):
             _zero_divisor,
             _padded_rows,
             _negative_quotient,
-            _empty_mean,
+            _empty_reduction,
         ):
             # All of the function's, since each iteration costs a build.
             nodes = sorted(
@@ -264,17 +264,18 @@ def _negative_quotient(site: Site, node: Any) -> tuple[ast.expr, str] | None:
     if site.obstacle.operator != "floordiv" or not isinstance(node, ast.BinOp) or not isinstance(node.op, ast.FloorDiv):
         return None
     # Only this statement's: export can show less about a size in the new form.
-    if not site.facts.is_a(node, int) or not site.facts.follows_data(node) or not site.frame.covers(node):
+    if not site.facts.is_a(node, int) or site.facts.is_static(node) or not site.frame.covers(node):
         return None
     return node, f"{site.helper(runtime._floored)}({site.code(node.left)}, {site.code(node.right)})"
 
 
-def _empty_mean(site: Site, node: Any) -> tuple[ast.expr, str] | None:
-    call = site.operation(node, "mean") if site.obstacle.operator == "mean" and site.frame.covers(node) else None
+def _empty_reduction(site: Site, node: Any) -> tuple[ast.expr, str] | None:
+    name = site.obstacle.operator
+    call = site.operation(node, name) if name in ("mean", "var", "std", "any") and site.frame.covers(node) else None
     if not call or not call.args or not site.facts.is_tensor(node):
         return None
-    operands = [*map(site.code, call.args), *map(ast.unparse, call.keywords)]
-    return node, f"{site.helper(runtime._mean)}({', '.join(operands)})"
+    operands = [f"torch.{name}", *map(site.code, call.args), *map(ast.unparse, call.keywords)]
+    return node, f"{site.helper(runtime._reduced)}({', '.join(operands)})"
 
 
 def _padded_rows(site: Site, node: Any) -> tuple[ast.expr, str] | None:

@@ -85,14 +85,15 @@ def _floored(number, divisor):
     return (number - number % divisor) // divisor
 
 
-def _mean(input, dim=None, keepdim=False, *, dtype=None):
-    """`torch.mean`; under export as a quotient, which is NaN if there are no entries."""
+def _reduced(reduction, input, *args, **kwargs):
+    """An average or `any`, which is NaN or False for an empty input. ONNX Runtime gives 0 or True."""
+    result = reduction(input, *args, **kwargs)
     if not torch.compiler.is_exporting():
-        return torch.mean(input, dim, keepdim, dtype=dtype)
-    dtype = dtype or input.dtype
-    values = input.to(torch.promote_types(dtype, torch.float32))
-    dim = list(range(input.dim())) if dim is None else dim
-    return (values.sum(dim, keepdim) / torch.ones_like(values).sum(dim, keepdim)).to(dtype)
+        return result
+    has_entries = torch.scalar_tensor(input.numel() > 0, dtype=torch.bool, device=input.device)
+    if result.is_floating_point():
+        return torch.where(has_entries, result, torch.nan)
+    return result.logical_and(has_entries).to(result.dtype)
 
 
 def _masked_select(input, mask):

@@ -155,7 +155,7 @@ def _equal(first, second):
 def _unique(values):
     """numpy's `unique` for floats, which keeps one NaN, at the end."""
     is_missing = values.isnan()
-    return torch.cat([values[~is_missing].unique(), values.new_full((1,), torch.nan)[is_missing.any()[None]]])
+    return torch.cat([values[~is_missing].unique(), values.new_full((1,), torch.nan)[is_missing.sum()[None] > 0]])
 
 
 def _hidden(tensor, *dims):
