@@ -44,6 +44,10 @@ CONV = "conv=nn.Conv1d(4, 4, 3, 2, 1)"
 
 # fmt: off
 ROWS = [
+    Row("length-loop", "may raise where no iteration computes it", LENGTHS, """
+        count = lengths[0].item()
+        return torch.tensor([n + 12 // count if n < count else 0 for n in lengths.tolist()])
+    """),
     Row("attributes-to-locals", "the block that sets it may return", X, """
         if x.sum() > 0:
             self.kept = x[0]

@@ -63,6 +63,11 @@ EXACT = {
     ),
     "large floats": ("return torch.tensor([min(int(v), 3) for v in values.tolist()])", FLOATS, 1e30),
     "digits of large floats": slow("return torch.tensor([int(v) % 7 for v in values.tolist()])", FLOATS, 1e30),
+    "difference of large floats": slow("return x * (int(values[1]) - int(values[1] / 2) > 9)", FLOATS, 1e30),
+    "quotient of a large float": slow("return x * (int(values[1]) // 2**20)", FLOATS, 1e20),
+    "skipped shared division": slow(
+        "return torch.tensor([v + 12 // k if v < k else 0 for v in values.tolist()])", POSITIVE, 0
+    ),
     "integer that is divided by": slow("return x / max(int(values[1]), 1e-6)", WHOLE, 2**60 + 1),
     "count beside a float": slow(
         "c = (values > 1).sum().item()\nreturn x * (max(c, 0.5) % 2) * int(values[0])", WHOLE, 9
@@ -144,6 +149,14 @@ DOUBTED = {
         POSITIVE,
         "`max` runs",
     ),
+    "extreme of an untaken slice": slow(
+        "rows, head = [x], values[:k]\nif k > 1:\n    rows.append(x * head.abs().max())\nreturn torch.cat(rows)",
+        POSITIVE,
+        "head.abs().max()",
+    ),
+    "carried beside a float": slow(
+        "h = values[0].item()\nfor i in range(k):\n    h = h / 2\nreturn x * (h % 7)", WHOLE, "last digits"
+    ),
     "min with a float": ("return x * (min(int(values[1]), 4e18) % 7)", WHOLE, "last digits"),
     "branch with a float": slow("return x * ((k if k != 2 else 0.5) % 7)", WHOLE, "last digits"),
     "loop with a float": slow(
@@ -159,6 +172,13 @@ DOUBTED = {
 def test_what_a_rare_value_would_break_is_inconclusive(load, body, usual, doubt):
     report = autofix.report(autofix.repair(**job_with(load, body, usual, 1), examples=12, allow_inconclusive=True))
     assert report.verdict == "inconclusive" and doubt in " ".join(report.notes)
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize(("step", "listed"), [("h = h * 3 + 1", 1), ("h *= 2", 1), ("h = (h * 3 + 1) % 97", 0)])
+def test_carried_integer_that_is_multiplied_is_assumed_to_fit(load, step, listed):
+    job = job_with(load, f"h = 1\nfor _ in range(k):\n    {step}\nreturn x * (h % 7)", WHOLE, 1)
+    assert autofix.report(autofix.repair(**job, examples=12)).assumptions == ["`h` stays within int64"] * listed
 
 
 FEW = "one = values[1:2].float()\nfew = one[one < 9]\n"

@@ -1,11 +1,16 @@
 """What one call leaves behind for the next."""
 
+import functools
+import operator
+import weakref
+
 import pytest
 import torch
-from support import exported, job_for, model_source
+from support import command, exported, job_for, model_source
 
 import autofix
 from autofix.patterns.state.runtime import _stateless
+from autofix.rebuild.modules import copy_module
 
 ROWS = "torch.randn(5, 4)", "({0: n},)"
 STATEFUL = {
@@ -108,6 +113,68 @@ def job_with_global(load, start, code):
 def test_state_outside_the_module_is_refused_by_name(load, case):
     with pytest.raises(autofix.RepairError, match="`kept`, outside the module"):
         autofix.repair(**job_with_global(load, *case), examples=12)
+
+
+@pytest.mark.parametrize(
+    "code", ["self.own.append(1); x = -x if len(kept) > 10**6 else x", "kept[:] = [x]; x = x + self.own[0]"]
+)
+def test_list_that_a_global_holds_too_is_refused(load, code):
+    module = load(model_source(f"def forward(self, x):\n    {code}\n    return x * 1", "own=kept") + "kept = [0]")
+    with pytest.raises(autofix.RepairError, match="shares with the global `kept`"):
+        autofix.repair(module.Model().eval(), (torch.randn(5, 4),), examples=12, state="reset")
+
+
+HOOKED = """
+def watch(self):
+    def hook(layer, args, result):
+        if result.sum() > 0:
+            result = result * 2
+        self.seen["linear"] = result
+
+    self.seen = {}
+    self.linear.register_forward_hook(hook)
+    return self
+
+def forward(self, x):
+    return self.linear(x) + self.seen["linear"].mean(0)
+"""
+
+
+@pytest.mark.parametrize("has_run", [False, True])
+def test_hook_that_closes_over_the_model_writes_to_the_repaired_one(load, has_run):
+    job = job_for(load, HOOKED, "torch.randn(5, 4)", "({0: n},)")
+    model, other = job["mod"].watch(), torch.randn(7, 4)
+    if has_run:
+        model(*job["args"])
+    before = dict(model.seen)
+    fixed = autofix.repair(**job, examples=12)
+    results = [fixed(other), exported(fixed, job)(other)]
+    assert model.seen.keys() == before.keys() and all(model.seen[key] is before[key] for key in before)
+    torch.testing.assert_close(results, [model(other)] * 2)
+
+
+def test_command_exports_a_patched_hook_as_written(tmp_path):
+    (path := tmp_path / "hooked.py").write_text(
+        model_source(HOOKED)
+        + "\n\ndef build():\n    return {'mod': Model().eval().watch(), 'args': (torch.ones(5, 4),)}\n"
+    )
+    result = command("fix", f"{path}:build", "-o", tmp_path / "out")
+    assert result.exit_code == 0 and "as written" in result.output, result.output
+
+
+def test_copy_rebinds_defaults_methods_and_wrapped_closures():
+    model, outside = torch.nn.Linear(1, 1), []
+    model.log, bound = [], model.extra_repr
+
+    def note(log=model.log, *, owner=model):
+        return log, owner, bound.__self__, outside
+
+    model.note = functools.partial(torch.no_grad()(note))
+    model.parent, model.add = weakref.ref(model), model.log.append
+    twin = copy_module(model)
+    assert twin.parent() is twin and twin.add.__self__ is twin.log
+    assert all(map(operator.is_, twin.note(), (twin.log, twin, twin, outside)))
+    assert model.note()[1] is model
 
 
 def test_global_that_only_later_calls_write_is_refused(load):

@@ -124,7 +124,7 @@ def export(
     def fresh_module() -> Iterator[nn.Module]:
         module = suite.reference.copy() if written else build()  # export may leave traced values in its caches
         with (
-            written.installed() if written else contextlib.nullcontext(),
+            written.installed(module) if written else contextlib.nullcontext(),
             torch.set_grad_enabled(job.exports_with_grad),
         ):
             yield module
@@ -275,7 +275,7 @@ def _check_in_the_way(exported: ExportedProgram, guards: Guards, suite: Suite, p
     runner, firsts = suite.reference.runner(module := exported.module()), dict[frozenset[str], Sample]()
     # In the verifier's order, so that the blocker is the one that it would find.
     for sample in (case.sample for case in suite.cases if not case.sample.traits):
-        firsts.setdefault(frozenset(name for name, n in suite.shapes.sizes_of(sample).items() if n == 1), sample)
+        firsts.setdefault(suite.shapes.ones_of(sample), sample)
     for sample in (each for ones, each in firsts.items() if ones):
         if (error := runner(sample).error) is not None:
             found = failing_node(module, guards, sample.to(runner.device), patches, error)

@@ -30,7 +30,7 @@ def frozen_tests(suite: Suite, patches: PatchSet, refused: Container[Sample]) ->
     by_ones: dict[frozenset[str], list[Sample]] = defaultdict(list)
     for case in sorted(suite.cases, key=lambda case: (bool(case.sample.traits), case.sample.elements())):
         if case.sample not in refused:
-            by_ones[frozenset(k for k, n in suite.shapes.sizes_of(case.sample).items() if n == 1)].append(case.sample)
+            by_ones[suite.shapes.ones_of(case.sample)].append(case.sample)
     usual = [suite.reference.example, *by_ones.pop(frozenset(), [])[: suite.reference.budget.scaled(16, 0)]]
     if not (branches := Branches(suite, patches, executed_functions(suite, patches) if by_ones else {})):
         return

@@ -63,6 +63,10 @@ class Shapes:
             for axis, size in enumerate(self.example.leaves[leaf].shape)
         )
 
+    def ones_of(self, sample: Sample) -> frozenset[str]:
+        """Return the dynamic sizes that are 1 in this input."""
+        return frozenset(name for name, size in self.sizes_of(sample).items() if size == 1)
+
     def sizes_of(self, sample: Sample) -> dict[str, int]:
         return {form.symbol: (sample.size(*at) - form.offset) // form.scale for at, form in self.axes.items()}
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -125,6 +125,20 @@ for _name in _OPERATORS.split():
     setattr(_Taint, f"__{_name}__", lambda *_, **__: _Taint())
 
 
+class _TaintedDict(_Taint):
+    """An entry that this call has stored is its own, as those that forward hooks collect are."""
+
+    def __init__(self, restore: Callable[[], Any]) -> None:
+        super().__init__(restore)
+        self._stored: dict[Any, Any] = {}
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._stored[key] = value
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._stored.get(key, _Taint())
+
+
 def is_read(module: nn.Module, path: str, call: Callable[[nn.Module], Any], has_settled_form: bool = False) -> bool:
     """Tell whether the attribute's value reaches the call's result or steers the call. This ruins the module.
 
@@ -140,7 +154,8 @@ def is_read(module: nn.Module, path: str, call: Callable[[nn.Module], Any], has_
         part[name] = real
         return real
 
-    part[name] = _Taint(restore, real if has_settled_form and isinstance(real, torch.Tensor) else None)
+    like = real if has_settled_form and isinstance(real, torch.Tensor) else None
+    part[name] = _TaintedDict(restore) if type(real) in (dict, OrderedDict) else _Taint(restore, like)
     try:
         return any(isinstance(leaf, _Taint) for leaf in tree_leaves(call(module)))
     except (Exception, _Read):

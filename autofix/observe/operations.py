@@ -29,6 +29,7 @@ _FAILING = ("bincount", "repeat_interleave", "multinomial", "bernoulli", "_asser
 _SELECTIONS = ("nonzero", "masked_select", "_unique", "unique_")
 _EXTREMES = ("max", "min", "amax", "amin", "aminmax", "argmax", "argmin", "mode", "select")
 _NEED_ENOUGH = ("topk", "kthvalue", "_local_scalar_dense", "convolution", "max_pool", "avg_pool", "unfold")
+NEED_ENTRIES = (*_EXTREMES, *_NEED_ENOUGH)
 
 
 class Arithmetic(TorchDispatchMode):

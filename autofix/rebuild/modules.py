@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 from collections.abc import Iterable, Mapping
 from types import FunctionType, MethodType
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from autofix.rebuild.closures import TiedCopy
 from autofix.rebuild.state import reachable
 
 if TYPE_CHECKING:
@@ -23,14 +23,14 @@ def copy_module(
     """Return a copy that shares every parameter but the `private` ones, and those whose ids are `replaced`."""
     copied = {id(tensor) for tensor in private}
     memo: dict[int, Any] = {}
-    for item in reachable(module):
+    for item in (held := reachable(module)):
         if isinstance(item, nn.Parameter) and id(item) not in copied:
             memo[id(item)] = item
         elif isinstance(item, torch.Tensor) and not item.is_leaf:
             memo[id(item)] = item.detach().clone()  # deepcopy refuses these, and weight_norm leaves them behind
         elif type(item).__module__ in ("_thread", "_io"):
             memo[id(item)] = item
-    return copy.deepcopy(module, memo | dict(replaced or {}))
+    return TiedCopy(held, memo | dict(replaced or {})).make()
 
 
 def install(module: nn.Module, clones: Clones) -> nn.Module:

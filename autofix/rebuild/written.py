@@ -15,6 +15,8 @@ from typing import Any
 import torch
 
 from autofix.rebuild.builder import Builder
+from autofix.rebuild.closures import held_functions
+from autofix.rebuild.state import reachable
 from autofix.source.files import FunctionId
 from autofix.source.locate import function_of
 from autofix.source.patchset import FilePatch
@@ -33,7 +35,10 @@ class Written:
         return all(function.__code__.co_freevars == code.co_freevars for function, _, code in self._swaps)
 
     @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
+    def installed(self, module: torch.nn.Module) -> Iterator[None]:
+        """`module` is the copy to be exported, which has closures of its own."""
+        codes = {function.__code__: code for function, _, code in self._swaps}
+        functions = [*(each[0] for each in self._swaps), *held_functions(reachable(module))]
         with contextlib.ExitStack() as stack:
             scopes = {id(function.__globals__): (function.__globals__, path) for function, path, _ in self._swaps}
             for scope, path in scopes.values():
@@ -41,9 +46,9 @@ class Written:
                 added: dict[str, Any] = dict(imports)
                 exec(helpers, scope, added)
                 stack.enter_context(_adding(scope, added))
-            for function, _, code in self._swaps:
+            for function in (each for each in functions if each.__code__ in codes):
                 stack.callback(setattr, function, "__code__", function.__code__)
-                function.__code__ = code
+                function.__code__ = codes[function.__code__]
             yield
 
 

@@ -11,7 +11,7 @@ from autofix.inputs.sample import Trait
 from autofix.inputs.shapes import Linear, Refinement, Symbol
 from autofix.observe.coverage import Watched, find_rare_outcomes
 from autofix.observe.facts import ITEMS_KEPT, Facts, Value, facts_of_each, record
-from autofix.observe.operations import Arithmetic, Raising
+from autofix.observe.operations import NEED_ENTRIES, Arithmetic, Raising
 from autofix.observe.probes import forced, probed, probed_module, record_calls
 from autofix.observe.risks import risk_of
 from autofix.padding.graphs import CannotPad, is_dynamic, operator_name, shape_of
@@ -54,6 +54,7 @@ __all__ = [
     "OBSERVED",
     "PatchSet",
     "Raising",
+    "NEED_ENTRIES",
     "Refinement",
     "Symbol",
     "Trait",

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator, Mapping, Sequence
-from types import FrameType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 import torch
 from torch import nn
 
 from autofix.analysis.names import bound, parameters
+from autofix.analysis.purity import resolver
 from autofix.analysis.reflection import may_read_by_name
 from autofix.diagnose.divergence import executed_functions
 from autofix.inputs.sample import Sample
 from autofix.observe.attributes import leaves_of, same_contents
 from autofix.observe.facts import Facts, facts_of
 from autofix.rebuild.calls import CallGraph
+from autofix.rebuild.closures import captured
+from autofix.rebuild.state import reachable
 from autofix.running.suite import Suite
 from autofix.source.files import FunctionId
 from autofix.source.patchset import PatchSet
@@ -121,6 +124,27 @@ def outside_state(suite: Suite, pairs: Sequence[tuple[Sample, Sample]]) -> list[
         if changed := [place[1] for place in now if place in before and not same_contents(before[place], now[place])]:
             return list(dict.fromkeys(changed))
     return []
+
+
+def shared_with_globals(suite: Suite, original: nn.Module) -> list[str]:
+    """Return the globals that the code names, and that share something with the module which the code writes to.
+
+    A copy of the module has its own, so it would not do what the original does.
+    """
+    held = reachable(original)
+    ids = {id(each) for each in held}
+    named, written = dict[str, Any](), set[int]()
+    for key, function in executed_functions(suite, PatchSet()).items():
+        nodes, own = list(ast.walk(function)), {*parameters(function), *bound(function.body)}
+        table = {name: value for name, value in suite.globals.get(key.path, {}).items() if name not in own}
+        named |= {each.id: table[each.id] for each in nodes if isinstance(each, ast.Name) and each.id in table}
+        stores = (each for each in nodes if isinstance(each, ast.Attribute) and isinstance(each.ctx, ast.Store))
+        written |= {id(resolver(table)(each)) for each in (*_grown(function), *(x.value for x in stores))}
+        attributes = {each.attr for each in _grown(function) if isinstance(each, ast.Attribute)}
+        written |= {id(each[name]) for each in held if type(each) is dict for name in attributes if name in each}
+    shared = ids & written
+    parts = {name: [*captured(x)] if isinstance(x, FunctionType) else [x] for name, x in named.items() if shared}
+    return [name for name, values in parts.items() if shared.intersection(map(id, reachable(values)))]
 
 
 def _lasting_locals(suite: Suite, names: set[str]) -> dict[FunctionId, list[str]]:

@@ -22,7 +22,7 @@ from autofix.running.suite import Suite
 from autofix.source.files import FunctionId
 from autofix.source.locate import Frame, frame_of
 from autofix.source.patchset import PatchSet
-from autofix.verification.hidden_state import outside_state, read_among, unreached_uses
+from autofix.verification.hidden_state import outside_state, read_among, shared_with_globals, unreached_uses
 from autofix.verification.sequences import RARE_INPUTS, Sequences, call, first_difference, play, results_of
 
 
@@ -62,9 +62,12 @@ def shows_state(job: Job, suite: Suite) -> bool:
     return changes or bool(first_difference(job, results[1:], results))
 
 
-def find_state(job: Job, suite: Suite, patches: PatchSet) -> State:
+def find_state(job: Job, suite: Suite, patches: PatchSet, sequences: Sequences | None = None) -> State:
     """Return the original's state. It has a problem if no program could keep it."""
-    reference, sequences = suite.reference, Sequences(job, suite)
+    reference, sequences = suite.reference, sequences or Sequences(job, suite)
+    if shared := shared_with_globals(suite, job.module):
+        message = f"the model writes to what it shares with the global `{shared[0]}`, and a copy of it shares nothing"
+        return State(shared, Obstacle(Kind.STATE, message, write_of(shared[0], suite, patches)), is_out_of_reach=True)
     if (opaque := _iterators(suite)) and job.state != "reset":
         message = f"the model may keep state between calls in the iterator {State(opaque[:1]).listed}"
         return State(opaque, Obstacle(Kind.STATE, message, write_of(opaque[0], suite, patches)), is_out_of_reach=True)
@@ -86,7 +89,7 @@ def find_state(job: Job, suite: Suite, patches: PatchSet) -> State:
 
 def check_state(job: Job, suite: Suite, patches: PatchSet, build: Callable[[], Any], program: Program | None) -> State:
     """Return the original's state, and why the module or the program would not equal it over many calls."""
-    state = find_state(job, suite, patches)
+    state = find_state(job, suite, patches, sequences := Sequences(job, suite))
     if state.problem or job.state == "reset" or not (state.names or suite.reference.run.has_written):
         return state
     kept = program.lowered.graph_signature.buffers_to_mutate.values() if program and program.target.keeps_state else ()
@@ -97,7 +100,7 @@ def check_state(job: Job, suite: Suite, patches: PatchSet, build: Callable[[], A
     # If neither side keeps anything, each call is a first one, and those have been compared.
     if program and (state.names or _writes_to_itself(program)):
         functions["in the exported program"] = program.decomposed
-    if message := Sequences(job, suite).difference(functions, bool(state.names)):
+    if message := sequences.difference(functions, bool(state.names)):
         message += f"; the model keeps state in {state.listed}" * bool(state.names)
         frames = write_of(state.names[0], suite, patches) if state.names else ()
         return replace(state, problem=Obstacle(Kind.STATE, message, frames))

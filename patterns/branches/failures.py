@@ -11,9 +11,10 @@ import torch
 from autofix.analysis.names import assigned_values, parameters
 from autofix.rewrite.readers import Reach
 from autofix.rewrite.site import Site
-from autofix.rewrite.toolkit import Facts, facts_of_each, risk_of
+from autofix.rewrite.toolkit import NEED_ENTRIES, Facts, facts_of_each, risk_of
 
 _SIZES = ("size", "dim", "numel")
+_REDUCTIONS = ("sum", "mean", "norm", *_SIZES)
 _CHECKS = (torch._check, torch._check_value, torch._check_index, torch._assert)
 
 
@@ -46,11 +47,31 @@ def _may_raise(node: ast.AST, facts: Facts, function: ast.FunctionDef) -> bool:
         case ast.Call(callee, operands) if any(facts.resolve(callee) is each for each in (int, math.ceil, math.floor)):
             # Only NaN and infinity fail, which sizes are not. A tensor is rounded by an operator.
             return any(facts.is_a(each, float) and facts.follows_data(each) for each in operands)
+        case ast.Call(ast.Attribute(owner, name), operands) if name.startswith(NEED_ENTRIES):
+            if any(_is_cut_by_data(each, facts, function) for each in (owner, *operands[:1])):
+                return True
+        case ast.Subscript(owner, ast.Constant(int()) | ast.UnaryOp(), ast.Load()) if facts.is_tensor(owner):
+            return _is_cut_by_data(owner, facts, function)
         case ast.BinOp(_, ast.Pow(), ast.Constant(int(exponent))) if exponent <= 2:
             return False
     operands = [each for each in risk_of(node, facts, function)[1] if not facts.is_static(each)]
     is_lookup = isinstance(node, ast.Subscript)
     return any(is_lookup or not _is_input_size(each, facts, function) for each in operands)
+
+
+def _is_cut_by_data(node: ast.AST, facts: Facts, function: ast.FunctionDef, seen: frozenset[str] = frozenset()) -> bool:
+    """Tell whether a tensor keeps an axis that was sliced at a tensor's value, and so may be empty."""
+    match node:
+        case ast.Slice(lower, upper):
+            return any(facts.is_tensor(each) or facts.follows_data(each) for each in (lower, upper) if each)
+        case ast.Name(name):
+            values = assigned_values(function.body, name) if name not in seen else []
+            return any(_is_cut_by_data(each, facts, function, seen | {name}) for each in values)
+        case ast.Call(ast.Attribute(_, "narrow"), [*_, length]) if facts.follows_data(length):
+            return True
+    parts = (each for each in ast.iter_child_nodes(node) if facts.rank(each) != 0)
+    is_reduced = isinstance(node, ast.Call) and getattr(node.func, "attr", "") in _REDUCTIONS
+    return not is_reduced and any(_is_cut_by_data(each, facts, function, seen) for each in parts)
 
 
 def _reads_data(test: ast.expr, facts: Facts) -> bool:

@@ -15,8 +15,8 @@ from autofix.analysis.liveness import Liveness, always_leaves, jumps, maybe_boun
 from autofix.analysis.names import COMPREHENSIONS, assigned_values, bound, own_nodes, parameters, read
 from autofix.patterns.branches import runtime
 from autofix.patterns.branches.predicates import Predicates, blocked_test, is_settled
+from autofix.patterns.integers.digits import rounded_option
 from autofix.patterns.lists.collected import accept_optional_items
-from autofix.patterns.ragged.digits import rounded_option
 from autofix.patterns.regions.crossing import ANYTHING, needs_of, needs_of_variables, shared_tensors
 from autofix.patterns.regions.legal import Legal
 from autofix.patterns.regions.scalars import move_scalars

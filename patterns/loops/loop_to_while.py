@@ -22,7 +22,8 @@ class LoopToWhile(Pattern):
     program. In eager mode the patch is a plain loop.
 
     Why it is right: the operator runs the same body under the same test, and carries every variable that is read later.
-    The program checks the size of each buffer. Python integers are carried as int64. A variable that starts as None, or
+    The program checks the size of each buffer. Python integers are carried as int64, which is listed
+    as an assumption for one that is multiplied without a bound. A variable that starts as None, or
     that the first iteration broadcasts, has its later form from the start. Where the code after the loop could tell,
     a count of 0 gets a branch of its own. Failing that, the program checks that there is an iteration, and the report
     lists that as an assumption. Where the variable is only added to a tensor of its later shape, export checks that.

@@ -14,6 +14,7 @@ from autofix.analysis.names import bound, loads, own_nodes, read
 from autofix.patterns.branches.predicates import Predicate, Predicates, all_of, blocked_test
 from autofix.patterns.lists.collected import Collected, growths_of, plan, rewrite_readers, stacked_code, sure_joins
 from autofix.patterns.loops import runtime
+from autofix.patterns.loops.carried_numbers import multiplied, rounded
 from autofix.patterns.loops.jumps import aftermath, stops_early, without_jumps
 from autofix.patterns.loops.no_iterations import FirstIteration, Loop, Way
 from autofix.patterns.loops.state import LoopState
@@ -92,6 +93,8 @@ class LoopLowering:
         edit = site.edit(summary)
         exits = (site.parents[each] for each in jumps(loop.body, ast.Break, ast.Return))
         edit.watched += [loop, *(x.test for x in exits if isinstance(x, ast.If) and not site.facts.is_static(x.test))]
+        edit.assumptions += [f"`{name}` stays within int64" for name in multiplied(site, loop, state.carried)]
+        edit.doubts += rounded(site, state.carried)
         needs_settling, resized = state.changes()
         self._replace = Legal(site, [*bound(loop), *state.carried]).of(loop.body)
         self._before.append(move_scalars(site, loop, loop.body, state.carried, self._replace))

@@ -10,8 +10,8 @@ import torch
 from autofix.analysis.effects import list_growth
 from autofix.analysis.liveness import Liveness, always_leaves, jumps, needed_by
 from autofix.analysis.names import argument, bound, loads, own_nodes
+from autofix.patterns.integers.magnitudes import INT64_BITS, SIZE_BITS, bits, shows_wrapping
 from autofix.patterns.ragged import runtime
-from autofix.patterns.ragged.magnitudes import INT64_BITS, SIZE_BITS, bits, shows_wrapping
 from autofix.patterns.ragged.resolver import Resolver, starts_empty
 from autofix.patterns.ragged.vectorise import Vectoriser, both, numbers_of, some_device
 from autofix.rewrite.edit import Edit

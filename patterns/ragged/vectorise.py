@@ -10,10 +10,10 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from autofix.analysis.names import assigned_values, bound, loads
-from autofix.patterns.ragged import runtime
-from autofix.patterns.ragged.digits import may_pass_int64, rounded_option, shows_saturation
-from autofix.patterns.ragged.integer_helpers import Magnitudes, Number, is_integer_arithmetic
-from autofix.patterns.ragged.magnitudes import INT64_BITS, bits, shows_wrapping
+from autofix.patterns.branches.failures import python_failure
+from autofix.patterns.integers.digits import rounded_option
+from autofix.patterns.integers.functions import is_integer_arithmetic
+from autofix.patterns.ragged.exact_integers import ExactIntegers
 from autofix.patterns.ragged.representation import Chunks, Counting, Items, Mapped, Packed, Range, Rows, bindings
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site, atom
@@ -23,7 +23,6 @@ _OPERATORS: dict[type, str] = {
     ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.RShift: ">>",
     ast.LShift: "<<", ast.BitAnd: "&", ast.BitOr: "|",
 }  # fmt: skip
-_CHECKED: dict[type, str] = {ast.Add: "torch.add", ast.Sub: "torch.sub", ast.Mult: "torch.mul"}
 _ELEMENTWISE = {
     "long",
     "int",
@@ -72,6 +71,7 @@ def both(first: str | None, second: str) -> str:
 class Vectoriser:
     def __init__(self, site: Site, renamed: Mapping[ast.AST, str] | None = None) -> None:
         self._site, self._facts, self._renamed = site, site.facts, renamed or {}
+        self._integers = ExactIntegers(site, self)
         self.vectors: dict[str, str | None] = {}
         """Each variable of the loop as a vector with one entry for each iteration; None where it is not a number."""
         self._pieces: dict[str, Packed] = {}
@@ -80,7 +80,7 @@ class Vectoriser:
         """The variables that hold one Python number for all iterations so far."""
         self._flags: set[str] = set()
         """The variables that may hold Python's `bool`."""
-        self._guard: str | None = None
+        self.guard: str | None = None
         """The iterations in which Python evaluates the code at hand, unless it does in all."""
         self.rounds = ""
         """Some 1-D tensor with one entry for each iteration."""
@@ -143,7 +143,7 @@ class Vectoriser:
     def assign(self, targets: Sequence[ast.expr], value: ast.expr, mask: str | None) -> None:
         pairs = [pair for target in targets for pair in self._unpacked(target, value)]
         codes = {name: self._assigned(name, each, mask) for name, each in pairs}
-        uniform = {name for name, each in pairs if self._is_uniform(each) and not (mask and name in self.vectors)}
+        uniform = {name for name, each in pairs if self.is_uniform(each) and not (mask and name in self.vectors)}
         self._flags |= {name for name, each in pairs if self._is_flag(each)}
         self.vectors |= dict.fromkeys(bound(targets)) | codes
         self._uniform = self._uniform - {*bound(targets)} | uniform
@@ -170,11 +170,11 @@ class Vectoriser:
             self._require_digits(use, assigned_values(self._site.function.body, name))
         return self.vectors[name] and self._chosen(mask, value, ast.Name(name, ast.Load(), lineno=0))
 
-    def _is_uniform(self, node: ast.expr) -> bool:
+    def is_uniform(self, node: ast.expr) -> bool:
         is_varied = any(name.id in self.vectors and name.id not in self._uniform for name in loads(node))
-        return not is_varied and torch.Tensor not in self._kinds(node)
+        return not is_varied and torch.Tensor not in self.kinds(node)
 
-    def _kinds(self, node: ast.expr) -> set[type]:
+    def kinds(self, node: ast.expr) -> set[type]:
         """Return which of int, float and Tensor the original holds here, also on a line that did not run."""
         values = self._facts.values(node)
         if isinstance(node, ast.Name) and not values:
@@ -182,10 +182,10 @@ class Vectoriser:
             values = [value for each in uses for value in self._facts.values(each)]
         match node:
             case ast.BinOp(left, op, right) if not values:
-                found = self._kinds(left) | self._kinds(right) | ({float} if isinstance(op, ast.Div) else set())
+                found = self.kinds(left) | self.kinds(right) | ({float} if isinstance(op, ast.Div) else set())
                 return next(({kind} for kind in (torch.Tensor, float, int) if kind in found), set())
             case ast.UnaryOp(_, operand) if not values:
-                return self._kinds(operand)
+                return self.kinds(operand)
         return {kind for kind in (torch.Tensor, float, int) for value in values if issubclass(value.type, kind)}
 
     def _promoted(self, *nodes: ast.expr, divides: bool = False, masks: Sequence[str | None] = ()) -> list[str]:
@@ -193,7 +193,7 @@ class Vectoriser:
 
         That is float64 among Python's numbers if one is a float, and a float tensor's own dtype beside one.
         """
-        kinds = [self._kinds(node) for node in nodes]
+        kinds = [self.kinds(node) for node in nodes]
         codes = [self.masked(node, mask) for node, mask in itertools.zip_longest(nodes, masks)]
         if any(torch.Tensor in each for each in kinds):
             dtype = next((d for node in nodes if getattr(d := self._facts.dtype(node), "is_floating_point", 0)), None)
@@ -202,19 +202,19 @@ class Vectoriser:
             has_float = divides or any(float in each for each in kinds)
             cast, narrow = ".double()", [has_float and each != {float} for each in kinds]
         return [
-            atom(code) + cast if is_narrow and self.is_vector(node) and not self._is_uniform(node) else code
+            atom(code) + cast if is_narrow and self.is_vector(node) and not self.is_uniform(node) else code
             for node, code, is_narrow in zip(nodes, codes, narrow)
         ]
 
     def _chosen(self, test: str, first: ast.expr, second: ast.expr) -> str:
         codes = self._promoted(first, second, masks=(test, f"~{atom(test)}"))
-        if self._is_uniform(first) and self._is_uniform(second) and float in self._kinds(first) | self._kinds(second):
+        if self.is_uniform(first) and self.is_uniform(second) and float in self.kinds(first) | self.kinds(second):
             codes[0] = f"torch.scalar_tensor({codes[0]}, dtype=torch.float64)"  # two numbers would give float32
         return f"torch.where({test}, {', '.join(codes)})"
 
     def _extreme(self, operands: list[ast.expr], is_min: bool) -> str:
         codes = dict(zip(operands, self._promoted(*operands)))
-        has_float = any(float in self._kinds(each) for each in operands)
+        has_float = any(float in self.kinds(each) for each in operands)
         if has_float and not all(isinstance(each, ast.Constant) for each in operands[1:]):
             best, *others = codes.values()
             for other in others:  # as in Python, NaN wins only if it comes first
@@ -252,21 +252,21 @@ class Vectoriser:
 
     def masked(self, node: ast.expr, mask: str | None) -> str:
         """Return the value in each iteration. Python computes it only within the `mask`, so nothing else may raise."""
-        outer, self._guard = self._guard, both(self._guard, mask) if mask else self._guard
+        outer, self.guard = self.guard, both(self.guard, mask) if mask else self.guard
         try:
             return self.code(node)
         finally:
-            self._guard = outer
+            self.guard = outer
 
     def _guarded(self, node: ast.expr, size: str = "") -> str:
         """Return an index into `size` or a whole divisor, with a harmless one where Python does not use it."""
-        is_shared = not self.is_vector(node) or self._is_uniform(node)
+        is_shared = not self.is_vector(node) or self.is_uniform(node)
         if is_shared and (size or not self._facts.follows_data(node)):
             return self.code(node)
         if is_cut_short(self._site, node):
             code = atom(self.code(node))  # the original raises on any other that comes before it stops
             return f"{code}.clamp(-{size}, {size} - 1)" if size else f"{code} + ({code} == 0)"
-        return f"torch.where({self._guard}, {self.code(node)}, {int(not size)})" if self._guard else self.code(node)
+        return f"torch.where({self.guard}, {self.code(node)}, {int(not size)})" if self.guard else self.code(node)
 
     def _is_flag(self, node: ast.expr) -> bool:
         """Tell whether the original may hold Python's `bool` here, also on a line that did not run."""
@@ -274,7 +274,7 @@ class Vectoriser:
             return any(value.type is bool for value in values)
         match node:
             case ast.Compare(left, _, rights):
-                return not any(torch.Tensor in self._kinds(side) for side in (left, *rights))
+                return not any(torch.Tensor in self.kinds(side) for side in (left, *rights))
             case ast.BinOp(first, ast.BitAnd() | ast.BitOr(), second) | ast.IfExp(_, first, second):
                 return self._is_flag(first) and self._is_flag(second)
             case ast.BoolOp(_, parts) | ast.Call(ast.Name("min" | "max"), parts):
@@ -288,25 +288,24 @@ class Vectoriser:
         for left, op, right in zip([node.left, *node.comparators], node.ops, node.comparators):
             a, b = map(atom, self._promoted(left, right, masks=masks[-2:]))
             parts.append(f"{a} {_OPERATORS[type(op)]} {b}")
-            is_tensor = not (self._is_uniform(left) and self._is_uniform(right))
+            is_tensor = not (self.is_uniform(left) and self.is_uniform(right))
             masks.append(both(masks[-1], parts[-1] if is_tensor else f"torch.scalar_tensor({parts[-1]}).bool()"))
         return parts[0] if len(parts) == 1 else " & ".join(map(atom, parts))
 
     def code(self, node: ast.expr) -> str:
         if not self.is_vector(node) and hasattr(node, "lineno"):
+            may_be_skipped = self.guard or is_cut_short(self._site, node)
+            if may_be_skipped and self._facts.follows_data(node) and python_failure(self._site, ast.walk(node)):
+                raise Decline(f"`{ast.unparse(node)}` may raise where no iteration computes it")
             return self._site.code(node, self._renamed)
         match node:
             case ast.Name(name) if vector := self.vectors[name]:
                 return vector
-            case ast.BinOp(left, ast.Mod(), right) if self._is_modular(left, right):
-                return self._modulo(left, atom(self.code(right)))
-            case ast.BinOp(_, ast.Pow() | ast.LShift()) if self._may_outgrow(node):
-                return self._power(node)
-            case ast.BinOp(_, op) if type(op) in _CHECKED and self._may_wrap(node):
-                return self._checked(node)
+            case ast.BinOp() if exact := self._integers.arithmetic(node):
+                return exact
             case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
                 a, b = map(atom, self._promoted(left, right, divides=isinstance(op, ast.Div)))
-                if isinstance(op, ast.FloorDiv | ast.Mod) and float not in self._kinds(left) | self._kinds(right):
+                if isinstance(op, ast.FloorDiv | ast.Mod) and float not in self.kinds(left) | self.kinds(right):
                     b = atom(self._guarded(right))
                 if not isinstance(op, ast.BitAnd | ast.BitOr) and self._is_flag(left) and self._is_flag(right):
                     a = f"({a} * 1)"  # in torch the result stays a flag, and the sum of flags is `or`
@@ -326,68 +325,6 @@ class Vectoriser:
             case ast.Call():
                 return self._call(node)
         raise Decline(f"`{ast.unparse(node)}` is not arithmetic on one number in each iteration")
-
-    def _is_whole(self, node: ast.BinOp) -> bool:
-        return not (self._kinds(node.left) | self._kinds(node.right)) & {float, torch.Tensor}
-
-    def _may_wrap(self, node: ast.expr) -> bool:
-        """Tell whether this arithmetic on Python's integers may pass int64, where later code could tell."""
-        if not isinstance(node, ast.BinOp) or not self._is_whole(node) or self._is_uniform(node):
-            return False
-        return bits(self._site, node) > INT64_BITS and shows_wrapping(self._site, node)
-
-    def _may_outgrow(self, power: ast.BinOp) -> bool:
-        """Tell whether this power or shift of Python's integers needs a check."""
-        is_square = isinstance(power.right, ast.Constant) and power.right.value in (0, 1, 2)
-        return self._may_wrap(power) if is_square else self._is_whole(power)
-
-    def _checked(self, node: ast.BinOp) -> str:
-        first, second = self.code(node.left), self.code(node.right)
-        if self._guard:
-            first = f"torch.where({self._guard}, {first}, 0)"
-        helper = self._site.helper(runtime._in_int64, assumes=f"`{ast.unparse(node)}` stays within int64")
-        return f"{helper}({_CHECKED[type(node.op)]}, {first}, {second})"
-
-    def _power(self, node: ast.BinOp) -> str:
-        site, is_shift = self._site, isinstance(node.op, ast.LShift)
-        left, exponent = self.code(node.left), self.code(node.right)
-        if most := self._most_useful_exponent(node):
-            exponent = f"{atom(exponent)}.clamp(max={most})"
-        if self._guard:
-            exponent = f"torch.where({self._guard}, {exponent}, 0)"
-        if most and is_shift:  # Python raises on a negative shift
-            return f"{atom(left)} << {atom(exponent)}"
-        needed = "has no negative exponent" if most else "is a whole number within int64"
-        helper = site.helper(runtime._whole_power, assumes=f"`{ast.unparse(node)}` {needed}")
-        return f"{helper}(2, {exponent}, {left})" if is_shift else f"{helper}({left}, {exponent})"
-
-    def _most_useful_exponent(self, node: ast.BinOp) -> int | None:
-        """For `min(2**count, cap)`, return the largest exponent that int64 holds. Larger ones give the cap too."""
-        site, start = self._site, node.left.value if isinstance(node.left, ast.Constant) else None
-        if not isinstance(start, int):
-            return None
-        base, factor = (2, start) if isinstance(node.op, ast.LShift) else (start, 1)
-        call = site.parents.get(node)
-        if base < 2 or factor < 1 or call is None or not site.calls(call, min):
-            return None
-        if call.keywords or not self.is_vector(node.right) or self._is_uniform(node.right):
-            return None
-        most = max((each for each in range(63) if factor * base**each < 2**63), default=0)
-        caps = (self._facts.constant(each) for each in call.args if self._facts.is_static(each))
-        return most if any(isinstance(cap, int | float) and cap <= factor * base**most for cap in caps) else None
-
-    def _is_modular(self, value: ast.expr, divisor: ast.expr) -> bool:
-        """Tell whether these Python integers may pass int64, and the product of two remainders does not."""
-        may_wrap = any(isinstance(node, ast.Mult) for node in ast.walk(value)) or self._may_wrap(value)
-        is_small = self._facts.always(divisor, lambda each: each.type is int and 0 < each.plain**2 < 2**63)
-        return may_wrap and is_small and self._facts.is_a(value, int) and not self.is_vector(divisor)
-
-    def _modulo(self, node: ast.expr, divisor: str) -> str:
-        match node:
-            case ast.BinOp(left, ast.Add() | ast.Sub() | ast.Mult() as op, right) if self.is_vector(node):
-                a, b = (atom(self._modulo(side, divisor)) for side in (left, right))
-                return f"({a} {_OPERATORS[type(op)]} {b}) % {divisor}"
-        return f"{atom(self.code(node))} % {divisor}"
 
     def _size_of_piece(self, node: ast.expr) -> str | None:
         match node:
@@ -439,12 +376,12 @@ class Vectoriser:
                 return f"({first} * 1)"
             if function is int:
                 is_whole = facts.dtype(call.args[0]) == torch.long or facts.is_a(call.args[0], int)
-                return operands[0] if is_whole else self._whole(call, first)
+                return operands[0] if is_whole else self._integers.whole(call, first)
             if function in (float, abs):
                 return f"{first}.{'double' if function is float else 'abs'}()"
             if function in _ROUNDINGS:
                 is_whole = facts.is_integral(call.args[0])
-                return operands[0] if is_whole else self._whole(call, f"{first}.{function.__name__}()")
+                return operands[0] if is_whole else self._integers.whole(call, f"{first}.{function.__name__}()")
             if getattr(function, "__module__", "") == "math" and hasattr(torch.Tensor, function.__name__):
                 return f"{first}.double().{function.__name__}()"
         if function in (min, max) and len(operands) > 1:
@@ -453,30 +390,10 @@ class Vectoriser:
         is_torchs = getattr(function, "__name__", "") in _ELEMENTWISE and not hasattr(function, "__code__")
         is_arithmetic = is_torchs or is_integer_arithmetic(facts.resolve(call.func))
         if is_arithmetic and not self.is_vector(call.func) and (facts.is_number(call) or facts.rank(call) == 0):
-            if not is_torchs and not self._suits_tensors(call):
+            if not is_torchs and not self._integers.suits_tensors(call, is_cut_short(site, call)):
                 raise Decline(f"on a tensor, `{ast.unparse(call)}` may pass int64, or divide by 0 where it was skipped")
             return f"{site.code(call.func)}({', '.join(operands + keywords)})"
         raise Decline(f"`{ast.unparse(call)}` is not arithmetic on one number in each iteration")
-
-    def _suits_tensors(self, call: ast.Call) -> bool:
-        site, facts, helper = self._site, self._facts, Magnitudes()
-
-        def number(node: ast.expr) -> Number:
-            is_setting = not self.is_vector(node) and facts.is_static(node) and facts.is_a(node, int)
-            return Number(bits(site, node), facts.constant(node) if is_setting else None)
-
-        keywords = {each.arg: number(each.value) for each in call.keywords}
-        result = helper.of_call(facts.resolve(call.func), [*map(number, call.args)], keywords)
-        wraps = helper.divides_wrapped or (result.bits > INT64_BITS and shows_wrapping(site, call))
-        may_be_skipped = bool(self._guard) or is_cut_short(site, call)
-        return not (wraps and facts.is_a(call, int)) and not (helper.may_divide_by_0 and may_be_skipped)
-
-    def _whole(self, call: ast.Call, values: str) -> str:
-        if not may_pass_int64(self._site, call.args[0], call):
-            return f"{values}.long()"
-        if shows_saturation(self._site, call):
-            raise Decline(f"`{ast.unparse(call)}` may pass int64, and its digits are used")
-        return f"{self._site.helper(runtime._saturated)}({values})"
 
     def _require_digits(self, choice: ast.expr, options: list[ast.expr]) -> None:
         if reason := rounded_option(self._site, choice, options):

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from autofix.patterns.ragged.digits import is_divided_by, may_pass_int64, rounded_option, shows_saturation
-from autofix.patterns.ragged.magnitudes import INT64_BITS, bits
+from autofix.patterns.integers.digits import is_divided_by, may_pass_int64, rounded_option, shows_saturation
+from autofix.patterns.integers.magnitudes import INT64_BITS, bits
 from autofix.patterns.ragged.runtime import _saturated
 from autofix.patterns.ranks import runtime as ranks
 from autofix.patterns.sizes import runtime, runtime_arithmetic
@@ -31,8 +31,8 @@ class PythonNumbers(Pattern):
     that is only used as a size stays an integer. `//` of a float from a tensor is computed from the exact remainder.
 
     Why it is right: each form has Python's meaning. `int` truncates towards zero, division stays in float64, and `min`
-    and `max` pass over a NaN that does not come first. A float past int64 gives the nearest int64, or stays exact
-    where its digits are used. If `min` or `max` makes a float of an integer whose digits matter, the verdict is
+    and `max` pass over a NaN that does not come first. A float past int64 stays exact. It gives the nearest int64
+    only where later code cannot tell. If `min` or `max` makes a float of an integer whose digits matter, the verdict is
     `inconclusive`.
     """
 

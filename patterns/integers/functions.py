@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from autofix.analysis.names import parameters
 from autofix.analysis.purity import MOST_DEPTH, Resolve, definition
-from autofix.patterns.ragged.magnitudes import INT64_BITS, combined
+from autofix.patterns.integers.magnitudes import INT64_BITS, combined
 
 _PLAIN_NODES = (
     ast.Module, ast.Expr, ast.Assign, ast.Return, ast.Name, ast.Attribute, ast.expr_context, ast.keyword, ast.BinOp,

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from autofix.patterns.ragged.magnitudes import bits, shows_wrapping, sources
+from autofix.patterns.integers.magnitudes import bits, shows_wrapping, sources
 from autofix.rewrite.site import Site
 
 _FLOAT_BITS, _FLOAT32_BITS, _SMALL_BITS = 53, 24, 32
+_MAKERS = (torch.tensor, torch.as_tensor)
 _KEEPING = (min, max, abs, int, round, torch.sym_min, torch.sym_max, torch.sym_int)
 
 
@@ -72,18 +73,36 @@ def _stays_in_int64(site: Site, node: ast.expr) -> bool:
 
 
 def shows_saturation(site: Site, rounding: ast.expr) -> bool:
-    """Tell whether later code takes the digits or the size of an integer, so that int64's limit cannot stand for it."""
-    for use in _uses(site, rounding):
-        match parent := site.parents[use]:
-            case ast.BinOp(left, op, right) if not site.facts.is_tensor(parent):
-                is_scaled = isinstance(op, ast.Mult) and _is_float(site, parent)
-                if is_scaled or isinstance(op, ast.BitAnd | ast.BitOr | ast.BitXor):
-                    return True
-                if left is use and right is not use and isinstance(op, ast.Mod | ast.Div | ast.RShift):
-                    return True
-            case ast.Call() if site.calls(parent, divmod) or site.facts.is_a(parent, float):
-                return True
-    return False
+    """Tell whether later code could tell an integer past int64 from int64's limit."""
+    return not all(_hides_saturation(site, use) for use in _uses(site, rounding))
+
+
+def _hides_saturation(site: Site, use: ast.expr) -> bool:
+    """Tell whether the code only asks if the integer is large, or the original raises here on one past int64."""
+    facts = site.facts
+    match parent := site.parents[use]:
+        case ast.Slice() | ast.Subscript() | ast.If() | ast.While() | ast.IfExp():
+            return True
+        case ast.Compare(left, _, rights):
+            return all(each is use or _is_small(site, each) for each in (left, *rights))
+        case ast.keyword():
+            parent = site.parents[parent]
+    if _is_quotient(site, use):  # it may be within int64 again
+        return isinstance(parent, ast.Call) and not shows_wrapping(site, use) and not site.calls(parent, *_MAKERS)
+    is_operator = isinstance(parent, ast.BinOp) or (isinstance(parent, ast.Call) and _is_torchs(site, parent))
+    is_scalar = is_operator and facts.is_tensor(parent) and not site.calls(parent, *_MAKERS)
+    return is_scalar or site.calls(parent, range) or not shows_wrapping(site, use)
+
+
+def _is_torchs(site: Site, call: ast.Call) -> bool:
+    return site.operation(call, getattr(call.func, "attr", "")) is not None
+
+
+def _is_quotient(site: Site, node: ast.expr, seen: frozenset[str] = frozenset()) -> bool:
+    if isinstance(node, ast.Name):
+        return node.id not in seen and any(_is_quotient(site, x, seen | {node.id}) for x in sources(site, node.id))
+    parts = (each for each in ast.iter_child_nodes(node) if isinstance(each, ast.expr) and site.facts.is_a(each, int))
+    return isinstance(getattr(node, "op", None), ast.FloorDiv) or any(_is_quotient(site, x, seen) for x in parts)
 
 
 def rounded_option(site: Site, choice: ast.expr, options: Iterable[ast.expr]) -> str:

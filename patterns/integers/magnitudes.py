@@ -32,7 +32,8 @@ def bits(site: Site, node: ast.expr, seen: frozenset[str] = frozenset()) -> int:
     if _gives_sizes(site, node):
         return SIZE_BITS
     if facts.is_tensor(node):
-        return 8 * dtype.itemsize - dtype.is_signed if (dtype := facts.dtype(node)) else INT64_BITS
+        is_whole = (dtype := facts.dtype(node)) and not dtype.is_floating_point
+        return 8 * dtype.itemsize - dtype.is_signed if is_whole else INT64_BITS
     match node:
         case ast.Constant(value):
             return value.bit_length() if isinstance(value, int) else INT64_BITS

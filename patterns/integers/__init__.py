@@ -1,0 +1,1 @@
+"""Python's integers, which have no limit, beside a tensor's."""
