@@ -154,10 +154,8 @@ def test_hook_that_closes_over_the_model_writes_to_the_repaired_one(load, has_ru
 
 
 def test_command_exports_a_patched_hook_as_written(tmp_path):
-    (path := tmp_path / "hooked.py").write_text(
-        model_source(HOOKED)
-        + "\n\ndef build():\n    return {'mod': Model().eval().watch(), 'args': (torch.ones(5, 4),)}\n"
-    )
+    factory = "\n\ndef build():\n    return {'mod': Model().eval().watch(), 'args': (torch.ones(5, 4),)}\n"
+    (path := tmp_path / "hooked.py").write_text(model_source(HOOKED) + factory)
     result = command("fix", f"{path}:build", "-o", tmp_path / "out")
     assert result.exit_code == 0 and "as written" in result.output, result.output
 

@@ -13,6 +13,8 @@ from typing import Any
 
 from autofix.rebuild.state import reachable
 
+_UNCOPIED = (weakref.ref, BuiltinMethodType)
+
 
 def held_functions(held: Sequence[Any]) -> list[FunctionType]:
     """Return the functions in these containers and partials, and those that they close over."""
@@ -86,6 +88,4 @@ class TiedCopy:
 
     def _references(self, held: Sequence[Any]) -> list[tuple[dict[Any, Any], Any]]:
         items = ((each, key, x) for each in held if isinstance(each, dict) for key, x in each.items())
-        return [
-            (table, key) for table, key, x in items if type(x) in (weakref.ref, BuiltinMethodType) and self._is_own(x)
-        ]
+        return [(table, key) for table, key, x in items if type(x) in _UNCOPIED and self._is_own(x)]
