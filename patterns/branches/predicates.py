@@ -13,8 +13,8 @@ from autofix.analysis.names import loads, same
 from autofix.analysis.purity import definition
 from autofix.patterns.branches import runtime
 from autofix.patterns.branches.untaken import may_not_run_on
+from autofix.patterns.failures import python_failure
 from autofix.patterns.regions.crossing import ANYTHING
-from autofix.patterns.regions.failures import python_failure
 from autofix.patterns.sizes import runtime as sizes
 from autofix.rewrite.pattern import Cause, Decline, Kind
 from autofix.rewrite.site import Site, atom

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from autofix.analysis.names import bound, read
-from autofix.patterns.regions.failures import python_failure
+from autofix.patterns.failures import python_failure
 from autofix.rewrite.site import Site
 from autofix.rewrite.toolkit import Raising, has_own_call, probed_module
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from autofix.analysis.liveness import jumps
 from autofix.analysis.names import bound, loads, own_nodes, parameters
 from autofix.patterns.branches.untaken import watched
+from autofix.patterns.failures import python_failure
 from autofix.patterns.loops.lowering import blocked_loops
-from autofix.patterns.regions.failures import python_failure
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site

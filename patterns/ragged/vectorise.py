@@ -10,11 +10,11 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from autofix.analysis.names import assigned_values, bound, loads
+from autofix.patterns.failures import python_failure
 from autofix.patterns.integers.digits import rounded_option
 from autofix.patterns.integers.functions import is_integer_arithmetic
 from autofix.patterns.ragged.exact_integers import ExactIntegers
 from autofix.patterns.ragged.representation import Chunks, Counting, Items, Mapped, Packed, Range, Rows, bindings
-from autofix.patterns.regions.failures import python_failure
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site, atom
 
