@@ -160,7 +160,22 @@ def test_command_exports_a_patched_hook_as_written(tmp_path):
     assert result.exit_code == 0 and "as written" in result.output, result.output
 
 
-def test_copy_rebinds_defaults_methods_and_wrapped_closures():
+UNFAITHFUL = {
+    "dropped": "def __getstate__(self):\n    return vars(self) | {'gains': {}}\n\ndef key(self):\n    return 0",
+    "identity": "def key(self):\n    return id(self)",
+}
+
+
+@pytest.mark.parametrize("methods", UNFAITHFUL.values(), ids=UNFAITHFUL)
+def test_model_whose_copy_differs_is_turned_down(load, methods):
+    forward = "\n\ndef forward(self, x):\n    return x * self.gains.get(self.key(), 1)"
+    job = job_for(load, methods + forward, "torch.ones(5, 4)", layers="gains={}")
+    job["mod"].gains[job["mod"].key()] = 3
+    with pytest.raises(autofix.InputError, match="a copy of the model gives another result"):
+        autofix.repair(**job)
+
+
+def test_what_refers_to_the_model_refers_to_the_copy():
     model, outside = torch.nn.Linear(1, 1), []
     model.log, bound = [], model.extra_repr
 
@@ -169,10 +184,14 @@ def test_copy_rebinds_defaults_methods_and_wrapped_closures():
 
     model.note = functools.partial(torch.no_grad()(note))
     model.parent, model.add = weakref.ref(model), model.log.append
+    vars(model)["proxy"] = weakref.proxy(model)
+    model.unset, model.view = object(), model.weight.data.t()
     twin = copy_module(model)
+    assert twin.proxy.log is twin.log and twin.unset is model.unset
+    assert twin.view.data_ptr() == model.weight.data_ptr()
     assert twin.parent() is twin and twin.add.__self__ is twin.log
     assert all(map(operator.is_, twin.note(), (twin.log, twin, twin, outside)))
-    assert model.note()[1] is model
+    assert model.note()[1] is model is model.parent() and model.proxy.log is model.log
 
 
 def test_global_that_only_later_calls_write_is_refused(load):

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from autofix.frames import is_model_code
+from autofix.rebuild.state import memory_of
 from autofix.source.locate import function_of
 from autofix.torch_private import TorchDispatchMode, tree_leaves, written_arguments
 
@@ -156,7 +157,3 @@ class BusyLines(TorchDispatchMode):
 
 def _is_float(value: Any) -> bool:
     return value.is_floating_point() if torch.is_tensor(value) else isinstance(value, float)
-
-
-def memory_of(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)

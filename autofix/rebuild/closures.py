@@ -13,7 +13,8 @@ from typing import Any
 
 from autofix.rebuild.state import reachable
 
-_UNCOPIED = (weakref.ref, BuiltinMethodType)
+_WEAK: dict[type, Any] = {weakref.ref: weakref.ref, **dict.fromkeys(weakref.ProxyTypes, weakref.proxy)}
+_UNCOPIED = (*_WEAK, BuiltinMethodType)
 
 
 def held_functions(held: Sequence[Any]) -> list[FunctionType]:
@@ -41,24 +42,29 @@ def _contents(cell: CellType) -> list[Any]:
     return []
 
 
+def _referent(weak: Any) -> Any:
+    return weak() if type(weak) is weakref.ref else weak.__repr__.__self__
+
+
 class TiedCopy:
     """A deep copy in which whatever referred to a part of the original refers to the copy of that part."""
 
     def __init__(self, held: Sequence[Any], memo: dict[int, Any]) -> None:
         """`held` is the original, and then all that it holds."""
         self._held, self._memo = held, memo
-        self._own = {id(x) for x in held if memo.get(id(x)) is not x and not isinstance(x, tuple | Enum | weakref.ref)}
+        self._own = {id(x) for x in held if memo.get(id(x)) is not x and not isinstance(x, tuple | Enum)}
+        memo.update({id(x): x for x in held if type(x) in _WEAK and self._is_own(x)})
 
     def _is_own(self, value: Any) -> bool:
-        if type(value) is weakref.ref:
-            return id(value()) in self._own
+        if type(value) in _WEAK:
+            return id(_referent(value)) in self._own
         return id(value.__self__ if isinstance(value, MethodType | BuiltinMethodType) else value) in self._own
 
     def _moved(self, value: Any) -> Any:
         if not self._is_own(value):
             return value
-        if type(value) is weakref.ref:
-            return weakref.ref(self._moved(value()))
+        if type(value) in _WEAK:
+            return _WEAK[type(value)](self._moved(_referent(value)))
         if isinstance(value, BuiltinMethodType):
             return getattr(self._moved(value.__self__), value.__name__)
         return copy.deepcopy(value, self._memo)
@@ -83,7 +89,8 @@ class TiedCopy:
             twin.__kwdefaults__ = {name: self._moved(x) for name, x in (each.__kwdefaults__ or {}).items()} or None
             twin.__dict__ = {name: self._moved(x) for name, x in vars(each).items()}
         for table, key in self._references(reachable(result)) if self._references(self._held) else ():
-            table[key] = self._moved(table[key])
+            if id(table) not in self._own:  # a `__deepcopy__` may hand on the original's
+                table[key] = self._moved(table[key])
         return result
 
     def _references(self, held: Sequence[Any]) -> list[tuple[dict[Any, Any], Any]]:

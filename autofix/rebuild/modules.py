@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from autofix.rebuild.closures import TiedCopy
-from autofix.rebuild.state import reachable
+from autofix.rebuild.state import memory_of, reachable
 
 if TYPE_CHECKING:
     from autofix.rebuild.clones import Clones
@@ -23,12 +23,17 @@ def copy_module(
     """Return a copy that shares every parameter but the `private` ones, and those whose ids are `replaced`."""
     copied = {id(tensor) for tensor in private}
     memo: dict[int, Any] = {}
-    for item in (held := reachable(module)):
+    held, kept = reachable(module), set[int]()
+    for item in held:
         if isinstance(item, nn.Parameter) and id(item) not in copied:
             memo[id(item)] = item
+            kept.add(memory_of(item))
+    for item in held:
+        if type(item) is torch.Tensor and memory_of(item) in kept:
+            memo[id(item)] = item.detach()  # a view of a parameter follows its updates
         elif isinstance(item, torch.Tensor) and not item.is_leaf:
             memo[id(item)] = item.detach().clone()  # deepcopy refuses these, and weight_norm leaves them behind
-        elif type(item).__module__ in ("_thread", "_io"):
+        elif type(item) is object or type(item).__module__ in ("_thread", "_io"):
             memo[id(item)] = item
     return TiedCopy(held, memo | dict(replaced or {})).make()
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import itertools
 import operator
+import random
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
@@ -16,6 +18,7 @@ from autofix.torch_private import tensor_version
 
 _SHARED = (type, FunctionType, BuiltinFunctionType, MethodType, ModuleType, str, bytes, int, float, type(None))
 _CONTAINERS = (dict, list, set, deque)
+_IMMUTABLE = (tuple, frozenset, range, slice, complex, weakref.ref, torch.dtype, torch.device)
 
 
 def reachable(root: object) -> list[Any]:
@@ -30,22 +33,31 @@ def reachable(root: object) -> list[Any]:
     return found
 
 
+def changes_unseen(value: Any) -> bool:
+    """Tell whether a call may change it in a way that a Snapshot neither sees nor undoes."""
+    is_known = isinstance(value, (*_CONTAINERS, *_IMMUTABLE)) or type(value) is object or hasattr(value, "__dict__")
+    return not is_known or isinstance(value, Iterator | random.Random)
+
+
 def has_other_name(module: nn.Module, name: str) -> bool:
     """Tell whether a container or tensor that is an attribute of this name can also be reached in another way."""
     held = reachable(module)
     places = [(key, x) for each in held if isinstance(each, dict) for key, x in each.items()]
     places += [(None, x) for each in held if isinstance(each, list | tuple | set | deque) for x in each]
     mutable = [(key, x) for key, x in places if isinstance(x, (*_CONTAINERS, torch.Tensor))]
-    own = {_memory(x) for key, x in mutable if isinstance(key, str) and key == name}
-    return any(_memory(x) in own for key, x in mutable if not isinstance(key, str) or key != name)
+    own = {memory_of(x) for key, x in mutable if isinstance(key, str) and key == name}
+    return any(memory_of(x) in own for key, x in mutable if not isinstance(key, str) or key != name)
 
 
-def _memory(value: Any) -> int:
+def memory_of(value: Any) -> int:
+    """Return a number that is the same for tensors that share their storage, and else only for the same object."""
     is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided and value.numel()
     return value.untyped_storage().data_ptr() if is_dense else id(value)
 
 
 def _children(item: Any) -> Iterator[Any]:
+    if type(item) in weakref.ProxyTypes:
+        return
     if isinstance(item, dict):
         yield from item.values()
     elif isinstance(item, list | tuple | set | deque):

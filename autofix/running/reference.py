@@ -21,6 +21,7 @@ from autofix.frames import is_model_code
 from autofix.inputs.sample import Sample, Trait, is_float
 from autofix.job import Job
 from autofix.rebuild.modules import copy_module
+from autofix.rebuild.state import changes_unseen, reachable
 from autofix.running.budget import Budget
 from autofix.running.compare import MASK_FILL, Noise, as_tensor, flatten, largest, noise_cap, ordinary
 from autofix.running.cost import Cost, Meter
@@ -82,9 +83,23 @@ class Reference:
         inputs = self.example.to(self.device).fresh()
         with self.run.fresh_state(seed=1), torch.no_grad():
             second = flatten(self.run.function(*inputs.args, **inputs.kwargs))
+        return self._differ(flatten(first.result), second)
+
+    def _differ(self, first: dict[str, Any], second: dict[str, Any]) -> bool:
         # A GPU's atomic sums move a result by its rounding error, which grows with the values.
         sizes = {at: largest(x.nan_to_num(0, 0, 0)) for at, x in second.items() if is_float(x) and self.device != CPU}
-        return any(gap > 1e-4 * max(sizes.get(at, 1), 1) for at, gap in _gaps(flatten(first.result), second).items())
+        return any(gap > 1e-4 * max(sizes.get(at, 1), 1) for at, gap in _gaps(first, second).items())
+
+    def require_faithful_copies(self, original: nn.Module) -> None:
+        """Raise InputError if a copy gives another result than the model itself, unless a call may change that."""
+        if self._written or self.run.has_written or self.is_random or any(map(changes_unseen, reachable(original))):
+            return
+        own, copied = (self.runner(each)(self.example) for each in (original, copy_module(original)))
+        if own.error is None and self._differ(flatten(own.result), flatten(copied.result)):
+            raise InputError(
+                "a copy of the model gives another result than the model itself, and autofix works only on copies; "
+                "look for a `__getstate__` that leaves something out, and for code that relies on `id()` or `is`"
+            )
 
     def copy(self) -> nn.Module:
         return copy_module(self.pristine, self._written)

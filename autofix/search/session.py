@@ -93,9 +93,10 @@ def prepare(job: Job, other: nn.Module | None = None) -> Suite:
     """Run the original on its example. Return a suite that holds only that input, and `dynamic_shapes` as a spec."""
     target = target_of(job)
     chosen_patterns(job.select, job.ignore)
-    job = replace(job, module=with_selection(job.module, job.outputs))
+    original, job = job.module, replace(job, module=with_selection(job.module, job.outputs))
     progress.stage("running the original")
     reference, spec, objects, is_respelled = first_run(job)
+    reference.require_faithful_copies(original)
     check_unrolling(reference.cost.operations)
     if reference.cost.seconds < SMALL_OPERATION_SECONDS * reference.cost.operations:
         torch.set_num_threads(1)  # waking threads costs more than such operations do

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from autofix.observe.operations import memory_of
+from autofix.rebuild.state import memory_of
 from autofix.torch_private import tensor_version, tree_leaves
 
 
