@@ -153,6 +153,14 @@ def test_hook_that_closes_over_the_model_writes_to_the_repaired_one(load, has_ru
     torch.testing.assert_close(results, [model(other)] * 2)
 
 
+def test_layer_with_a_proxy_of_its_parent_reads_the_repaired_one(load):
+    methods = "def forward(self, x):\n    self.level = x.mean(0)\n    return x + self.linear.parent.level"
+    job, other = job_for(load, methods + " if x.sum() > 0 else x", "torch.randn(5, 4)"), torch.ones(5, 4)
+    vars(job["mod"].linear)["parent"] = weakref.proxy(job["mod"])
+    job["mod"](*job["args"])
+    assert autofix.repair(**job, examples=12, state="reset")(other).unique().tolist() == [2]
+
+
 def test_command_exports_a_patched_hook_as_written(tmp_path):
     factory = "\n\ndef build():\n    return {'mod': Model().eval().watch(), 'args': (torch.ones(5, 4),)}\n"
     (path := tmp_path / "hooked.py").write_text(model_source(HOOKED) + factory)

@@ -53,7 +53,6 @@ class TiedCopy:
         """`held` is the original, and then all that it holds."""
         self._held, self._memo = held, memo
         self._own = {id(x) for x in held if memo.get(id(x)) is not x and not isinstance(x, tuple | Enum)}
-        memo.update({id(x): x for x in held if type(x) in _WEAK and self._is_own(x)})
 
     def _is_own(self, value: Any) -> bool:
         if type(value) in _WEAK:
@@ -80,6 +79,8 @@ class TiedCopy:
             closure = tuple(cells.get(id(cell), cell) for cell in each.__closure__ or ())
             twin = FunctionType(each.__code__, each.__globals__, closure=closure)
             self._memo[id(each)] = functools.update_wrapper(twin, each)
+        references = [table[key] for table, key in self._references(self._held)]
+        self._memo.update({id(each): each for each in references})
         result = copy.deepcopy(self._held[0], self._memo)
         for cell in old:
             cells[id(cell)].cell_contents = self._moved(cell.cell_contents)
@@ -88,7 +89,7 @@ class TiedCopy:
             twin.__defaults__ = each.__defaults__ and tuple(map(self._moved, each.__defaults__))
             twin.__kwdefaults__ = {name: self._moved(x) for name, x in (each.__kwdefaults__ or {}).items()} or None
             twin.__dict__ = {name: self._moved(x) for name, x in vars(each).items()}
-        for table, key in self._references(reachable(result)) if self._references(self._held) else ():
+        for table, key in self._references(reachable(result)) if references else ():
             if id(table) not in self._own:  # a `__deepcopy__` may hand on the original's
                 table[key] = self._moved(table[key])
         return result

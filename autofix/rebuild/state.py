@@ -17,6 +17,7 @@ from torch import nn
 from autofix.torch_private import tensor_version
 
 _SHARED = (type, FunctionType, BuiltinFunctionType, MethodType, ModuleType, str, bytes, int, float, type(None))
+_NOT_HELD = (*weakref.ProxyTypes, *_SHARED)
 _CONTAINERS = (dict, list, set, deque)
 _IMMUTABLE = (tuple, frozenset, range, slice, complex, weakref.ref, torch.dtype, torch.device)
 
@@ -27,7 +28,7 @@ def reachable(root: object) -> list[Any]:
     found = [root]
     for item in found:
         for child in _children(item):
-            if id(child) not in seen and not isinstance(child, _SHARED):
+            if id(child) not in seen and not isinstance(child, _NOT_HELD):
                 seen.add(id(child))
                 found.append(child)
     return found
@@ -56,8 +57,6 @@ def memory_of(value: Any) -> int:
 
 
 def _children(item: Any) -> Iterator[Any]:
-    if type(item) in weakref.ProxyTypes:
-        return
     if isinstance(item, dict):
         yield from item.values()
     elif isinstance(item, list | tuple | set | deque):
