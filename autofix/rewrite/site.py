@@ -30,7 +30,7 @@ from autofix.running.suite import Case, Suite
 from autofix.source import layout
 from autofix.source.files import FunctionId
 from autofix.source.helpers import features_of, specialised
-from autofix.source.locate import Frame, extent
+from autofix.source.locate import Frame, extent, frame_of
 from autofix.source.patchset import PatchSet
 from autofix.torch_private import tree_map_only
 
@@ -78,6 +78,13 @@ class Site:
     @property
     def is_innermost(self) -> bool:
         return self.frame == self.obstacle.frames[-1]
+
+    def beside(self, key: FunctionId) -> Site:
+        """Return a site for another function. In the same file, its helpers join those of this site's edits."""
+        other = Site(self.suite, self.patches, self.obstacle, frame_of(key, self.patches.function(key)), self.spec)
+        if key.path == self.source.path:
+            other._helpers, other._needs, other._assumed = self._helpers, self._needs, self._assumed
+        return other
 
     def statement_of(self, node: ast.AST) -> ast.stmt:
         return next(each for each in self.ancestors(node) if isinstance(each, ast.stmt))

@@ -8,11 +8,14 @@ from typing import Any
 import numpy
 import torch
 
+from autofix.analysis.effects import effects_of
 from autofix.analysis.names import bound, loads, read
 from autofix.patterns.libraries import runtime_numbers as numbers
+from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site, atom
 
 _DIVISIONS = (ast.Div, ast.FloorDiv, ast.Mod)
+_ITERATING = (list, tuple, set, sorted, reversed, zip, enumerate, map, filter, iter)
 
 
 def torch_dtype(dtype: Any) -> str:
@@ -75,26 +78,48 @@ class Scalars:
             return ast.unparse(node.right) != "2"
         return isinstance(node.op, _DIVISIONS) and not self._is_safe_divisor(node.right)
 
+    def is_taken_apart(self, node: ast.expr) -> bool:
+        """Tell whether Python iterates over this vector. numpy gives scalars, where a tensor would give views."""
+        site = self._site
+        if not self._is_array(node) or self._facts.rank(node) != 1:
+            return False
+        match parent := site.parents[node]:
+            case ast.Assign([ast.Tuple() | ast.List()]) | ast.Starred():
+                return True
+        if getattr(parent, "iter", None) is not node and not site.calls(parent, *_ITERATING):
+            return False
+        loop = site.statement_of(node)
+        if isinstance(loop, ast.For) and {*read(node)} & {*effects_of(loop.body, self._facts, {*read(node)}).written}:
+            raise Decline(f"the loop writes to `{ast.unparse(node)}` while it runs over it")
+        return True
+
+    def doubt_division(self, code: ast.AST, divisor: ast.expr) -> None:
+        if not self._is_safe_divisor(divisor):
+            self.doubts.append(f"`{ast.unparse(code)}` raises on a divisor of 0, where numpy carries on")
+
     def update(self, statement: ast.AugAssign) -> str | None:
-        """Return the code for `x /= y` and its kin, if numpy's scalars take part and `y` may be 0."""
+        """Return the code for `x += y` and its kin, where Python's numbers would differ from numpy's scalars."""
         target, value, facts = statement.target, statement.value, self._facts
-        if not isinstance(statement.op, _DIVISIONS) or self._is_safe_divisor(value):
-            return None
+        may_raise = isinstance(statement.op, _DIVISIONS) and not self._is_safe_divisor(value)
         owner = target.value if isinstance(target, ast.Subscript) and self._is_array(target.value) else target
         uses = [each for each in self._site.everywhere(type(owner)) if ast.unparse(each) == ast.unparse(owner)]
         kinds = {each.type for use in uses for each in facts.values(use)}
         dtypes = {each.dtype for use in uses for each in facts.values(use) if each.type is numpy.ndarray}
-        if any(dtype.kind in "iu" for dtype in dtypes):
+        if may_raise and any(dtype.kind in "iu" for dtype in dtypes):
             return self._whole_update(statement)
         if not kinds or not all(issubclass(kind, int | float | numpy.generic) for kind in kinds):
             return None
-        if not self.is_numpy(value) and not any(issubclass(kind, numpy.generic) for kind in kinds):
+        kinds |= {each.type for each in facts.values(value) if each.is_number}
+        if not any(issubclass(kind, numpy.generic) for kind in kinds):
             return None
-        if not isinstance(statement.op, ast.Div) or not isinstance(target, ast.Name):
-            self.doubts.append(f"`{ast.unparse(statement)}` raises on a divisor of 0, where numpy carries on")
-            return None
-        dtype = "torch.float32" if numpy.float32 in kinds and numpy.float64 not in kinds else "torch.float64"
-        return f"{target.id} = (torch.scalar_tensor({target.id}, dtype={dtype}) / {atom(self._code(value))}).item()"
+        dtype = numpy.result_type(*(kind() for kind in kinds), *[1.0] * isinstance(statement.op, ast.Div))
+        if may_raise and not (isinstance(statement.op, ast.Div) and isinstance(target, ast.Name)):
+            self.doubt_division(statement, value)
+        elif may_raise or dtype not in (numpy.float64, numpy.int64):
+            old = ast.Name(f"torch.scalar_tensor({self._code(target)}, dtype={torch_dtype(dtype)})")
+            new = ast.BinOp(old, statement.op, ast.Name(atom(self._code(value))))
+            return f"{self._code(target)} = ({ast.unparse(new)}).item()"
+        return None
 
     def _whole_update(self, statement: ast.AugAssign) -> str:
         """Return the code for `x //= y` or `x %= y` on an array of integers."""

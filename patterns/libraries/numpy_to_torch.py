@@ -3,7 +3,6 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy
@@ -11,9 +10,10 @@ import torch
 
 from autofix.analysis.names import argument, bound, loads
 from autofix.patterns.libraries import runtime_numbers as numbers
+from autofix.patterns.libraries.numpy_receivers import receivers
 from autofix.patterns.libraries.numpy_scalars import Scalars, torch_dtype
 from autofix.patterns.sizes import runtime
-from autofix.patterns.sizes.signs import definition, is_never_negative
+from autofix.patterns.sizes.signs import reachable_stop
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site, atom
@@ -59,7 +59,8 @@ class NumpyToTorch(Pattern):
     numpy gives, also between scalars. A function that has no entry in the table is named.
 
     Why it is right: each entry of the table has numpy's meaning. Every line that reads an array must have run, since a
-    line that did not would keep numpy's words and get a tensor.
+    line that did not would keep numpy's words and get a tensor. A caller that gets such a value is translated too. If
+    any other function computes with one, and torch or Python would differ there, the verdict is `inconclusive`.
     """
 
     name = "numpy-to-torch"
@@ -106,22 +107,19 @@ class NumpyToTorch(Pattern):
         translator = _Translator(site)
         if not any(translator.is_numpy(node) for node in site.nearby(ast.expr)):
             return
-        names = site.everywhere(ast.Name)
-        arrays = {name.id for name in names if translator.is_numpy(name)}
-        arrays |= {
-            name for each in site.everywhere(ast.Assign) if translator.is_numpy(each.value) for name in bound(each)
-        }
-        for use in (each for each in loads(site.function.body) if each.id in arrays and not site.facts.values(each)):
-            if not site.facts.reached(site.statement_of(use)) or not site.runs_once(use):
-                raise Decline(f"`{ast.unparse(site.parents[use])}` reads an array, and no input ran it")
-        for node in sorted(site.everywhere(ast.expr), key=lambda node: len(ast.dump(node))):
-            translator.translate(node)
-        if translator.replace:
-            edit = site.edit("numpy operations become torch operations")
-            updates = {each: code for each in site.everywhere(ast.AugAssign) if (code := translator.update(each))}
-            edit.doubts += translator.doubts
-            edit.replace_all(dict([*translator.replace.items(), *updates.items()]))
-            yield edit
+        if not (new := translator.translated()):
+            return
+        edit = site.edit("numpy operations become torch operations")
+        edit.doubts += translator.doubts
+        # A caller is translated along. Any other function may also serve code that keeps its arrays.
+        for receiver, is_caller in receivers(site).items():
+            theirs = (other := _Translator(receiver)).translated()
+            if is_caller:
+                new |= theirs
+                edit.doubts += other.doubts
+            elif found := next(iter(other.doubts), "") or other.first_operator(theirs):
+                edit.doubts.append(f"`{receiver.function.name}` gets tensors and numbers in place of numpy's: {found}")
+        yield edit.replace_all(new)
 
 
 @dataclass
@@ -163,10 +161,29 @@ class _Translator(Scalars):
             return f"torch.scalar_tensor({code}, dtype={dtype or self._dtype(node)})"
         return f"torch.tensor({code}, dtype={dtype})"
 
-    def translate(self, node: ast.expr) -> None:
-        code = self._of_call(node) if isinstance(node, ast.Call) else self._of_operator(node)
-        if code is not None:
-            self.replace[node] = code
+    def translated(self) -> dict[ast.AST, str]:
+        """Return the new code for the whole function."""
+        site = self._site
+        arrays = {name.id for name in site.everywhere(ast.Name) if self.is_numpy(name)}
+        arrays |= {name for each in site.everywhere(ast.Assign) if self.is_numpy(each.value) for name in bound(each)}
+        for use in (each for each in loads(site.function.body) if each.id in arrays and not site.facts.values(each)):
+            if not site.facts.reached(site.statement_of(use)) or not site.runs_once(use):
+                raise Decline(f"`{ast.unparse(site.parents[use])}` reads an array, and no input ran it")
+        for node in sorted(site.everywhere(ast.expr), key=lambda node: len(ast.dump(node))):
+            if code := self._of_call(node) if isinstance(node, ast.Call) else self._of_operator(node):
+                self.replace[node] = code
+            if self.is_taken_apart(node):
+                self.replace[node] = f"{atom(self._code(node))}.tolist()"
+        updates = {each: code for each in site.everywhere(ast.AugAssign) if (code := self.update(each))}
+        return dict([*self.replace.items(), *updates.items()])
+
+    def first_operator(self, new: dict[ast.AST, str]) -> str:
+        """Name a change that no later blocker would bring about, as a call of one of numpy's functions does."""
+        for node in new:
+            around = self._site.ancestors(node)
+            if not any(isinstance(each, ast.Call) and self._is_numpys(each.func) for each in around):
+                return f"`{ast.unparse(node)}` may then mean something else"
+        return ""
 
     def _of_call(self, node: ast.Call) -> str | None:
         code = None
@@ -184,6 +201,10 @@ class _Translator(Scalars):
                 code = f"{self._tensor(owner)}.to({self._dtype(node)}).item()"
             case ast.Call(ast.Attribute(owner, "item" | "tolist"), []) if self.is_numpy(owner):
                 code = atom(self._code(owner))
+            case ast.Call(_, [whole]) if self._site.calls(node, min, max, sum) and self._is_array(whole):
+                code = None if self._is_array(node) else f"{self._code(node)}.item()"
+            case ast.Call(_, [_, divisor]) if self._site.calls(node, divmod) and any(map(self.is_numpy, node.args)):
+                self.doubt_division(node, divisor)
             case ast.Call(function) if self._is_numpys(function):
                 is_constant = self._facts.is_number(node) and all(map(self._facts.is_static, node.args))
                 code = None if is_constant else self._call(node, self._site.resolve(function).__name__, list(node.args))
@@ -299,9 +320,10 @@ class _Translator(Scalars):
         return f"{call.spelled()}.clone()"
 
     def _linspace(self, call: _Call) -> str | None:
-        if not (count := argument(call.node, 2, "num")):
+        count, endpoint = argument(call.node, 2, "num"), argument(call.node, 3, "endpoint") or ast.Constant(True)
+        if not count or not isinstance(endpoint, ast.Constant):
             return None
-        steps, has_end = atom(self._code(count)), call.options.get("endpoint") != "False"
+        steps, has_end = atom(self._code(count)), endpoint.value
         gaps = f"torch.sym_max({steps} - 1, 1)" if has_end else steps
         first, last = map(atom, call.codes[:2])
         # In numpy's order of operations, since the result is often truncated.
@@ -333,15 +355,17 @@ class _Translator(Scalars):
         axes = ", ".join(call.codes[1:]) or ", ".join(map(str, reversed(range(self._facts.rank(call.node) or 0))))
         return f"{call.first}.permute({axes})"
 
-    def _made(self, call: _Call) -> str:
+    def _made(self, call: _Call) -> str | None:
+        kept = {"full": 2, "arange": 3, "eye": 2}.get(call.name, 1)
+        if any(self._facts.is_number(each) for each in call.operands[kept:]):  # only a dtype or an order may be dropped
+            return None
         if call.name == "full" and self._facts.is_number(call.operands[0]):
             call.codes[0] = f"({call.codes[0]},)"
-        call.codes = call.codes[: {"full": 2, "arange": 3, "eye": 2}.get(call.name, 1)]
+        call.codes = call.codes[:kept]
         call.options["dtype"] = str(call.dtype)
         return call.spelled()
 
     def _range(self, call: _Call) -> str | None:
-        """Where the stop lies before the start, numpy gives nothing and torch raises."""
         site, facts, ends = self._site, self._facts, call.operands[:2]
         given = argument(call.node, 2, "step")
         if not ends or call.options.keys() - {"step", "dtype"}:
@@ -350,12 +374,7 @@ class _Translator(Scalars):
         start, stop, step = (self._number(each) for each in parts)
         if not all(facts.is_integral(each) or facts.is_a(each, numpy.integer) for each in parts):
             return f"{site.helper(numbers._float_range)}({start}, {stop}, {step}, {call.dtype})"
-        if step.removeprefix("-").isdigit():
-            pick = "torch.sym_min" if step.startswith("-") else "torch.sym_max"
-        else:
-            pick = f"(torch.sym_max if {atom(step)} > 0 else torch.sym_min)"
-        if start != "0" or pick != "torch.sym_max" or not is_never_negative(site, parts[1], partial(definition, site)):
-            call.codes[len(ends) - 1] = f"{pick}({stop}, {start})"
+        call.codes[len(ends) - 1] = reachable_stop(site, parts, [start, stop, step])
         return self._made(call)
 
     def _number(self, node: ast.expr) -> str:

@@ -10,8 +10,8 @@ import torch
 
 from autofix.analysis.names import parameters, read
 from autofix.patterns.sizes import runtime
+from autofix.patterns.sizes.signs import reachable_stop
 from autofix.rewrite.site import Site, atom
-from autofix.rewrite.toolkit import frame_of
 
 Replace = dict[ast.AST, str]
 VIEW_METHODS = {"T": "t()", "mT": "transpose(-2, -1)", "data": "detach()"}
@@ -65,12 +65,17 @@ class Legal:
                     return f"{atom(self._code(owner))}.new_full((), {self._code(value)})"
         match node:
             case ast.Call(_, [ast.Call(_, bounds) as data]) if site.calls(node, *MAKERS) and site.calls(data, range):
-                device = [ast.unparse(each) for each in node.keywords if each.arg == "device"]
-                return f"torch.arange({', '.join([*map(self._code, bounds), f'dtype={facts.dtype(node)}', *device])})"
+                return self._counted(node, bounds)
             case ast.Call(_, [data]) if site.calls(node, *MAKERS) or site.operation(node, "new_tensor"):
                 is_size = facts.is_number(data) and site.calls(node, *MAKERS[2:])
                 return None if facts.is_tensor(data) or is_size else self._made(node, data)
         return None
+
+    def _counted(self, call: ast.Call, bounds: list[ast.expr]) -> str:
+        codes = [*map(self._code, bounds)]
+        device = [ast.unparse(each) for each in call.keywords if each.arg == "device"]
+        codes[len(bounds) > 1] = reachable_stop(self._site, bounds, codes)
+        return f"torch.arange({', '.join([*codes, f'dtype={self._facts.dtype(call)}', *device])})"
 
     def _made(self, call: ast.Call, item: ast.expr) -> str | None:
         site, facts = self._site, self._facts
@@ -163,7 +168,7 @@ def in_callees(
     for group in (called, [key for key in keys if key not in called]):
         known = len(new)
         for key in group:
-            legal = Legal(Site(site.suite, site.patches, site.obstacle, frame_of(key, functions[key]), site.spec))
+            legal = Legal(site.beside(key))
             new |= legal.of(functions[key].body, functools.partial(rule, legal))
         if len(new) > known:
             yield dict(new)

@@ -10,7 +10,7 @@ import torch
 
 from autofix.analysis.names import bound, own_nodes, read
 from autofix.patterns.sizes.runtime import _padding_to
-from autofix.rewrite.site import Site
+from autofix.rewrite.site import Site, atom
 
 Defined = Callable[[ast.expr], ast.expr | None]
 """Gives the expression that a variable holds, if that is known, and any other expression as it is."""
@@ -38,6 +38,18 @@ def is_never_negative(site: Site, number: ast.expr, defined: Defined) -> bool:
     counted = site.operation(node, "sum")
     is_count = counted is not None and facts.dtype(counted.args[0]) == torch.bool
     return is_count or site.calls(node, len, abs) or bool(site.operation(node, "numel", "size"))
+
+
+def reachable_stop(site: Site, bounds: list[ast.expr], codes: list[str]) -> str:
+    """Return a stop for `torch.arange`, which raises where a range is empty because it stops before its start."""
+    start, stop, step = ["0", *codes, "1"] if len(codes) == 1 else [*codes, "1"][:3]
+    if step.removeprefix("-").isdigit():
+        pick = "torch.sym_min" if step.startswith("-") else "torch.sym_max"
+    else:
+        pick = f"(torch.sym_max if {atom(step)} > 0 else torch.sym_min)"
+    rises = start == "0" and pick == "torch.sym_max"
+    is_safe = rises and is_never_negative(site, bounds[len(bounds) > 1], lambda each: definition(site, each))
+    return stop if is_safe else f"{pick}({stop}, {start})"
 
 
 def definition(site: Site, node: ast.expr, at: ast.stmt | None = None) -> ast.expr:
