@@ -21,15 +21,12 @@ from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.frames import is_model_code
 from autofix.observe.facts import Facts, facts_of_each, record
 from autofix.observe.operations import BusyLines, Raising
-from autofix.observe.risks import Errors, risk_of, validates
+from autofix.observe.risks import OF_NUMBERS, OF_OPERATORS, Errors, risk_of, validates
 from autofix.rebuild.builder import Builder
 from autofix.running.suite import Suite
 from autofix.source.files import FunctionId
 from autofix.source.locate import frame_of
 from autofix.source.patchset import PatchSet
-
-_OF_OPERATORS: Errors = (RuntimeError, IndexError, torch.linalg.LinAlgError)
-_OF_NUMBERS: Errors = (ZeroDivisionError, OverflowError, ValueError, KeyError, IndexError)
 
 
 @dataclass(frozen=True)
@@ -47,10 +44,10 @@ class _Guarded:
 def dropped_handlers(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:
     """Yield each block that carries on after an operator, or Python's arithmetic, has raised on some values."""
     blocks = list(_guarded(suite, patches))
-    if catching := [each for each in blocks if each.catches(_OF_OPERATORS)]:
+    if catching := [each for each in blocks if each.catches(OF_OPERATORS)]:
         yield from _raising_operators(suite, patches, catching)
     # A fix turns arithmetic that raises into operators that do not, so this looks at the author's code.
-    reached = [(each, _reached(suite, each)) for each in _guarded(suite, PatchSet()) if each.catches(_OF_NUMBERS)]
+    reached = [(each, _reached(suite, each)) for each in _guarded(suite, PatchSet()) if each.catches(OF_NUMBERS)]
     facts = facts_of_each(suite, PatchSet(), {key: None for _, code in reached for key in code})
     for block, code in reached:
         if found := _raising_arithmetic(block, code, facts):
@@ -87,7 +84,7 @@ def _guarded(suite: Suite, patches: PatchSet) -> Iterator[_Guarded]:
                 calls = [each.context_expr for each in node.items if isinstance(each.context_expr, ast.Call)]
                 named = [kind for call in calls if resolve(call.func) is contextlib.suppress for kind in call.args]
                 own = [call for call in calls if _is_own_manager(resolve(call.func))]
-                errors = (*_OF_OPERATORS, *_OF_NUMBERS)
+                errors = (*OF_OPERATORS, *OF_NUMBERS)
                 if swallowed := [x for x in errors if any(may_swallow(call, resolve, x) for call in own)]:
                     yield _Guarded(key, node.body, tuple(swallowed))
             values = [resolve(part) for each in named for part in getattr(each, "elts", [each])]

@@ -64,6 +64,8 @@ class _Selections:
 
     def __init__(self) -> None:
         self._sizes: dict[int, tuple[torch.Tensor, set[int]]] = {}
+        self._masks: dict[int, dict[int, torch.Tensor]] = {}
+        """For each of those tensors, what it was selected by. That is kept, so that no id is used twice."""
 
     def _of(self, value: Any) -> set[int]:
         return self._sizes[id(value)][1] if id(value) in self._sizes else set()
@@ -76,10 +78,18 @@ class _Selections:
         given = [x for x in tree_leaves(args) if torch.is_tensor(x) and not x.is_nested]
         decided = set[int]().union(*map(self._of, given))
         settled = {1} | {size for x in given for size in x.shape} - decided
+        masks = {key: mask for x in given for key, mask in self._masks.get(id(x), {}).items()}
+        if is_source:
+            masks |= {id(x): x for x in given[is_masked or name == "masked_select" :]}
         for tensor in (x for x in tree_leaves(result) if torch.is_tensor(x) and (is_source or decided)):
             sizes = {size for size in tensor.shape if size in decided or size not in settled}
             if sizes := sizes or ({*tensor.shape} if is_source else sizes):
-                self._sizes[id(tensor)] = tensor, sizes
+                self._sizes[id(tensor)], self._masks[id(tensor)] = (tensor, sizes), masks
+
+    def may_differ(self, operator: Any, args: Any) -> bool:
+        """Tell whether the operator broadcasts the results of two selections, which need not be of one size."""
+        masks = [self._masks[id(x)].keys() for x in args if id(x) in self._masks]
+        return len(masks) > 1 and torch.Tag.pointwise in operator.tags and masks[0].isdisjoint(masks[1])
 
     def may_be_too_few(self, name: str, args: Any) -> bool:
         """Tell whether the operator needs entries along such a size."""
@@ -109,7 +119,7 @@ class Raising(Arithmetic):
         if (callees := self._callees()) is None:
             self._selections.see(name, args, result := super().__torch_dispatch__(func, types, args, kwargs))
             return result
-        if self._selections.may_be_too_few(name, args):
+        if self._selections.may_be_too_few(name, args) or self._selections.may_differ(func, args):
             self.found = name
         is_rounded = name in ("div", "div_") and bool((kwargs or {}).get("rounding_mode"))
         takes_integers = name.startswith(_LOOKUPS + _DIVISIONS) or (is_rounded and not _is_float(args[0]))

@@ -11,6 +11,8 @@ import torch
 from autofix.observe.facts import Facts
 
 Errors = tuple[type[Exception], ...]
+OF_OPERATORS: Errors = (RuntimeError, IndexError, torch.linalg.LinAlgError)
+OF_NUMBERS: Errors = (ZeroDivisionError, OverflowError, ValueError, KeyError, IndexError)
 _NEVER_RAISE = (math.isnan, math.isinf, math.isfinite, math.isclose, math.tanh, math.atan, math.atan2, math.fabs)
 
 

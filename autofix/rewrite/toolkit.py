@@ -13,7 +13,7 @@ from autofix.observe.coverage import Watched, find_rare_outcomes
 from autofix.observe.facts import ITEMS_KEPT, Facts, Value, facts_of_each, record
 from autofix.observe.operations import Arithmetic, Raising
 from autofix.observe.probes import forced, probed, probed_module, record_calls
-from autofix.observe.risks import risk_of
+from autofix.observe.risks import OF_NUMBERS, OF_OPERATORS, risk_of
 from autofix.padding.graphs import CannotPad, is_dynamic, operator_name, shape_of
 from autofix.padding.needs import Mask, masks_for
 from autofix.rebuild.calls import CallGraph
@@ -52,6 +52,8 @@ __all__ = [
     "Mask",
     "NEEDS",
     "OBSERVED",
+    "OF_NUMBERS",
+    "OF_OPERATORS",
     "PatchSet",
     "Raising",
     "Refinement",

@@ -9,11 +9,13 @@ from autofix.analysis.liveness import carries_on
 from autofix.analysis.managers import handles, is_manager, may_swallow
 from autofix.analysis.names import own_nodes, read
 from autofix.analysis.purity import Resolve, resolver
+from autofix.patterns.branches.failures import python_failure
+from autofix.patterns.branches.untaken import watched
 from autofix.patterns.ragged.inline_call import definition_of, inlined_call
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
-from autofix.rewrite.toolkit import FunctionId, block, lines, probed
+from autofix.rewrite.toolkit import OF_NUMBERS, OF_OPERATORS, FunctionId, block, lines, probed
 
 
 class CaughtRaise(Pattern):
@@ -22,7 +24,8 @@ class CaughtRaise(Pattern):
     The check is an `assert`, an `if` that raises, or a helper in the same file that holds just one of those. The branch
     patterns then lower the `if`.
 
-    Why it is right: the handler runs exactly when the check's test fails, and the `else` block when it holds.
+    Why it is right: the handler runs exactly when the check's test fails, and the `else` block when it holds. If
+    the test itself may raise an error that a handler takes, the `try` stays.
     """
 
     name = "caught-raise"
@@ -95,12 +98,25 @@ class CaughtRaise(Pattern):
         raises = any(isinstance(node, ast.Raise) for node in own_nodes(handler.body))
         if attempt.finalbody or raises or handler.name in read(handler.body):
             raise Decline("the handler reads the error or raises, or a `finally` follows")
+        if risk := _caught_in_test(site, attempt, check):
+            raise Decline(f"the test itself may raise at `{risk}`, and a handler would take that error too")
         handlers = [block(_header(site, each), site.block(each.body)) for each in attempt.handlers]
         otherwise = site.block(attempt.orelse)
         if rest:
             otherwise = lines(block("try", site.block(rest)), *handlers, otherwise and block("else", otherwise))
         code = lines(block(f"if {failure[0]}", site.block(handler.body)), otherwise and block("else", otherwise))
         yield site.edit("the check and its handler become an `if`").replace_statements(attempt, attempt, code)
+
+
+def _caught_in_test(site: Site, attempt: ast.Try, check: Any) -> str:
+    """Return what may raise into a handler while the check's test is computed, or nothing."""
+
+    def is_handled(errors: tuple[type, ...]) -> bool:
+        return any(handles(each, site.facts.resolve, error) for each in attempt.handlers for error in errors)
+
+    watches = watched(site, check.test) if is_handled(OF_OPERATORS) else []
+    operator = next((each.found for each in watches if each.found), "")
+    return operator or (python_failure(site, ast.walk(check.test)) if is_handled(OF_NUMBERS) else "")
 
 
 def _header(site: Site, handler: ast.ExceptHandler) -> str:

@@ -18,6 +18,7 @@ from autofix.patterns.regions.crossing import ANYTHING
 from autofix.patterns.sizes import runtime as sizes
 from autofix.rewrite.pattern import Cause, Decline, Kind
 from autofix.rewrite.site import Site, atom
+from autofix.rewrite.toolkit import is_unbacked
 
 _OPERATORS: dict[type, str] = {ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="}
 _OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}
@@ -224,6 +225,8 @@ class Predicates:
         for inner in ast.walk(node):
             if isinstance(inner, ast.Subscript) and facts.is_tensor(inner):
                 return False
+            if self._may_not_broadcast(inner):
+                return False
             if isinstance(inner, ast.BinOp) and isinstance(inner.op, ast.Div | ast.FloorDiv | ast.Mod):
                 if not facts.is_static(inner.right) and (not facts.is_tensor(inner) or facts.is_integral(inner)):
                     return False
@@ -234,11 +237,25 @@ class Predicates:
                 owner = inner.args[0] if inner.args and not is_method else receiver
                 if getattr(self._site.resolve(inner.func), "__module__", "") == "math" and not facts.is_static(inner):
                     return False
-                if name not in _NEVER_RAISE and (name not in _NEED_ELEMENTS or facts.follows_data(owner)):
+                if name not in _NEVER_RAISE and (name not in _NEED_ELEMENTS or self._has_unbacked_size(owner)):
                     return False
                 if definition(facts.resolve(inner.func)):  # the model's own `norm` or `mean` may do anything
                     return False
         return not python_failure(self._site, ast.walk(node))
+
+    def _may_not_broadcast(self, node: ast.AST) -> bool:
+        """Tell whether it pairs tensors whose sizes depend on data. For other sizes export adds a guard."""
+        owner = [node.func.value] if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) else []
+        operands = [each for each in (*owner, *ast.iter_child_nodes(node)) if self._facts.rank(each)]
+        is_pair = len(operands) > 1 and len({use.id for use in loads(operands)}) > 1
+        return is_pair and not isinstance(node, ast.Tuple | ast.List) and any(map(self._has_unbacked_size, operands))
+
+    def _has_unbacked_size(self, tensor: ast.AST) -> bool:
+        """Tell by the trace too, since a rare selection has one size on every input."""
+        site, names = self._site, {use.id for use in loads(tensor)}
+        traced = site.obstacle.sizes.get(site.frame.function, {})
+        sizes = (size for name, size in traced.items() if ".shape[" in name and name.partition(".")[0] in names)
+        return self._facts.follows_data(tensor) or any(is_unbacked(x) for size in sizes for x in size.free_symbols)
 
 
 def all_of(parts: list[Predicate]) -> Predicate:

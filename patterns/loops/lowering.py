@@ -128,6 +128,8 @@ class LoopLowering:
             edit.notes.append("a loop operator copies its buffers in each iteration, so long loops can cost over 2x")
         elif needs_settling and not state.starts_as_none and not stacks:
             options["settle"] = "True"
+            if self.first.may_be_missing(count) and self.first.may_fail():
+                options["trial"] = site.helper(runtime._without_running, *ANYTHING)
 
         self._needs |= needs_of_variables(site, [*state.carried, *(each for each in fixed if each in site.local_names)])
         self._needs |= {"numbers"} if {*fixed} & self._hoisted.numbers else set()

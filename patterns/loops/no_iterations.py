@@ -10,8 +10,10 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from autofix.analysis.liveness import JUMPS, Liveness, jumps
-from autofix.analysis.names import bound, loads, read
+from autofix.analysis.names import bound, loads, own_nodes, read
+from autofix.patterns.branches.failures import python_failure
 from autofix.patterns.branches.predicates import Predicates
+from autofix.patterns.branches.untaken import watched
 from autofix.patterns.lists.collected import sure_joins
 from autofix.patterns.loops import runtime
 from autofix.patterns.loops.jumps import stops_early
@@ -115,6 +117,16 @@ class FirstIteration:
             return any(site.run(f"_ = {items.count()}", x)["_"] < 1 for _, x in site.scopes_on(cases, self._loop))
         except Exception:
             return True
+
+    def may_fail(self) -> bool:
+        """Tell whether an iteration that the original does not run could raise, as one that takes an item does."""
+        site, loop = self._site, self._loop
+        nodes = list(own_nodes(loop.body))
+        if not isinstance(getattr(self._items, "inner", self._items), Range | None):
+            return True
+        if any(isinstance(node, ast.Subscript) and not site.facts.is_static(node.slice) for node in nodes):
+            return True
+        return bool(python_failure(site, nodes)) or any(each.found for each in watched(site, loop))
 
     def _joins_items(self) -> bool:
         """Tell whether the original raises if a list that the loop fills is still empty."""

@@ -43,6 +43,11 @@ def _shapes_only(one_round, values):
     return _unboxed(torch.cond(torch.ones((), dtype=torch.bool), side, side))
 
 
+def _without_running(step):
+    """Return a step that only infers what `step` would give."""
+    return lambda _, *values: _shapes_only(lambda index, values: (step(index, *values), []), values)[0]
+
+
 def _covering(tensor, part):
     """Return `tensor`. Export fails unless `part` broadcasts to its shape."""
     if torch.compiler.is_exporting():
@@ -70,7 +75,7 @@ def _keeping_sizes(step):
     return run if torch.compiler.is_exporting() else step
 
 
-def _loop(step, state, fixed=(), written=0, start=0, *, count=None, test=None, settle=False):
+def _loop(step, state, fixed=(), written=0, start=0, *, count=None, test=None, settle=False, trial=None):
     """Run `state = step(index, *state)` in a loop that export keeps."""
     if not torch.compiler.is_exporting():
         index = start
@@ -81,7 +86,8 @@ def _loop(step, state, fixed=(), written=0, start=0, *, count=None, test=None, s
         targets = state[:written]  # `step` writes to these in place
     if settle:
         copies = _unboxed(_fresh(state)) if NEEDS.numbers else _fresh(state)
-        state = _settled(state, step(start if count is None else _unbacked(start), *copies, *fixed))
+        first = step if trial is None else trial(step)
+        state = _settled(state, first(start if count is None else _unbacked(start), *copies, *fixed))
     if count is not None:
         count = torch.scalar_tensor(count, dtype=torch.long)
     if NEEDS.fixed:

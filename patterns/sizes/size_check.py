@@ -15,6 +15,7 @@ from autofix.rewrite.site import Scope, Site
 from autofix.rewrite.toolkit import Trait, block, is_unbacked, size_code
 
 SMALL = range(0, 70)
+_BRANCH_HELPERS = ("_cond", "_select")
 
 
 class SizeCheck(Pattern):
@@ -23,6 +24,7 @@ class SizeCheck(Pattern):
     The fact is solved from export's own condition and written in the function's variables. It is a plain check if the
     statement fails anyway when the fact is false, as a convolution does on too short an input. If only an empty
     segment breaks it, it is listed as an assumption. Any other fact could turn valid inputs away, and is not stated.
+    Nor is one stated ahead of an `if` for the sake of one of its branches.
 
     Why it is right: a check changes no value, and the program raises where the fact is false.
     """
@@ -67,6 +69,8 @@ class SizeCheck(Pattern):
             for node in site.ancestors(site.node)
         ):
             return  # the model itself expects both outcomes
+        if _is_raised_in_a_branch(site):
+            return  # a check out here would also bind the inputs that take the other one
         used = read(site.header(site.statement))
         names = dict(sorted(names.items(), key=lambda item: (item[0].split(".")[0] not in used, len(item[0]))))
         relations = map(_without_input_sizes, condition.atoms(sympy.Rel))
@@ -93,6 +97,13 @@ class SizeCheck(Pattern):
                     site.statement, block("if torch.compiler.is_exporting()", f"torch._check({code})")
                 )
         raise Decline(f"`{site.obstacle.condition_text()}` is not settled by anything that the original enforces")
+
+
+def _is_raised_in_a_branch(site: Site) -> bool:
+    """Tell whether the blocker is at the call of a lowered `if`, and so comes from the code of one of its branches."""
+    operators = {name for name in site.patches.patch(site.source.path).helpers if name.startswith(_BRANCH_HELPERS)}
+    calls = site.nearby(ast.Call) if site.frame.column is None else [site.node]
+    return any(isinstance(each, ast.Call) and ast.unparse(each.func) in operators for each in calls)
 
 
 def _without_input_sizes(relation: sympy.Rel) -> sympy.Rel:
