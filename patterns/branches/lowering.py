@@ -20,6 +20,7 @@ from autofix.patterns.ragged.digits import rounded_option
 from autofix.patterns.regions.crossing import ANYTHING, needs_of, needs_of_variables, shared_tensors
 from autofix.patterns.regions.legal import Legal
 from autofix.patterns.regions.scalars import move_scalars
+from autofix.patterns.sizes.precision import mixed_precision
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site, atom
@@ -83,7 +84,8 @@ def lower_branch(site: Site, branch: ast.If | ast.IfExp, style: Style) -> Edit:
     if any(_recurses(site, node) for node in own_nodes(site.function.body)):
         raise Decline("the function calls itself, to a depth that follows the input")
     edit.watched.append(branch.test)
-    edit.doubts += sorted({rounded_option(site, *choice) for choice in _choices(site, branch)} - {""})
+    doubts = {each(site, *choice) for choice in _choices(site, branch) for each in (rounded_option, mixed_precision)}
+    edit.doubts += sorted(doubts - {""})
     edit.predicates[branch.test] = Predicates(site).of(branch.test).code
     if isinstance(branch, ast.IfExp):
         if not all(map(_can_be_merged, site.facts.values(branch))):

@@ -13,6 +13,7 @@ from autofix.patterns.ragged.magnitudes import INT64_BITS, bits
 from autofix.patterns.ragged.runtime import _saturated
 from autofix.patterns.ranks import runtime as ranks
 from autofix.patterns.sizes import runtime, runtime_arithmetic
+from autofix.patterns.sizes.precision import mixed_precision
 from autofix.patterns.sizes.signs import definition, is_never_negative
 from autofix.patterns.sizes.tensor_quotients import integer_quotient
 from autofix.rewrite.edit import Edit
@@ -32,8 +33,8 @@ class PythonNumbers(Pattern):
 
     Why it is right: each form has Python's meaning. `int` truncates towards zero, division stays in float64, and `min`
     and `max` pass over a NaN that does not come first. A float past int64 gives the nearest int64, or stays exact
-    where its digits are used. If `min` or `max` makes a float of an integer whose digits matter, the verdict is
-    `inconclusive`.
+    where its digits are used. If `min` or `max` makes a float of an integer whose digits matter, or chooses between a
+    tensor and a number on the way to an integer that their precision may decide, the verdict is `inconclusive`.
     """
 
     name = "python-numbers"
@@ -104,8 +105,8 @@ class PythonNumbers(Pattern):
         edit = site.edit(f"`{ast.unparse(blocked[-1])}` no longer needs a concrete number")
         for node, code in replacements.items():
             edit.replace(node, code)
-            if site.calls(node, min, max) and (doubt := rounded_option(site, node, node.args)):
-                edit.doubts.append(doubt)
+            if site.calls(node, min, max):
+                edit.doubts += filter(None, (each(site, node, node.args) for each in (rounded_option, mixed_precision)))
         yield edit
 
 
