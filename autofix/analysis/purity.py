@@ -91,7 +91,7 @@ def _written_parameters(function: ast.FunctionDef, resolve: Resolve, depth: int)
                 if (root := root_name(target)) and root.id in aliases:
                     yield aliases[root.id]
             if isinstance(node, ast.Assign):
-                root = _viewed(node.value)
+                root = viewed(node.value)
                 for name in bound(node):
                     if root and root.id in aliases:
                         aliases[name] = aliases[root.id]
@@ -99,13 +99,13 @@ def _written_parameters(function: ast.FunctionDef, resolve: Resolve, depth: int)
                         aliases.pop(name, None)
 
 
-def _viewed(node: ast.expr) -> ast.Name | None:
+def viewed(node: ast.expr) -> ast.Name | None:
     """Return the variable whose memory the expression may share."""
     match node:
         case ast.Call(ast.Attribute(ast.Name("torch"), name), [operand, *_]) | ast.Call(ast.Attribute(operand, name)):
-            return _viewed(operand) if name in _MAY_SHARE or _is_in_place(name) else None
+            return viewed(operand) if name in _MAY_SHARE or _is_in_place(name) else None
         case ast.Subscript(owner) | ast.Attribute(owner):
-            return _viewed(owner)
+            return viewed(owner)
     return node if isinstance(node, ast.Name) else None
 
 
@@ -114,7 +114,7 @@ def _targets(node: ast.AST, resolve: Resolve, depth: int) -> list[ast.expr]:
         case ast.Subscript(owner, ctx=ast.Store()) | ast.AugAssign(ast.Name() as owner):
             return [owner]
         case ast.Call(ast.Attribute(owner, method)) if _is_in_place(method) and not inspect.ismodule(resolve(owner)):
-            return [owner] if not isinstance(owner, ast.Call) or _viewed(owner) else []
+            return [owner] if not isinstance(owner, ast.Call) or viewed(owner) else []
         case ast.Call():
             return written_in_place(node, resolve, depth)
     return []

@@ -80,15 +80,16 @@ def _rfftfreq(n, d=1.0, *, dtype=None, device=None):
     """`torch.fft.rfftfreq` for a dynamic length."""
     if not torch.compiler.is_exporting():
         return torch.fft.rfftfreq(n, d, dtype=dtype, device=device)
-    return torch.arange(n // 2 + 1, device=device).to(dtype or torch.get_default_dtype()) * (1 / (n * d))
+    step = 1 / torch.scalar_tensor(n * d, dtype=torch.float64)  # as a number it would raise for no samples
+    return torch.arange(n // 2 + 1, device=device).to(dtype or torch.get_default_dtype()) * step
 
 
 def _fftfreq(n, d=1.0, *, dtype=None, device=None):
     """`torch.fft.fftfreq` for a dynamic length."""
     if not torch.compiler.is_exporting():
         return torch.fft.fftfreq(n, d, dtype=dtype, device=device)
-    places = torch.arange(n, device=device)
-    return torch.where(2 * places < n, places, places - n).to(dtype or torch.get_default_dtype()) * (1 / (n * d))
+    places, step = torch.arange(n, device=device), 1 / torch.scalar_tensor(n * d, dtype=torch.float64)
+    return torch.where(2 * places < n, places, places - n).to(dtype or torch.get_default_dtype()) * step
 
 
 def _affine_grid(theta, size, align_corners=None):

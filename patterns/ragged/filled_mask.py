@@ -149,6 +149,7 @@ class _Row:
             ):
                 one = self._with(node, [data], f"[{site.code(value)}]", [value])
                 self._measure(count)
+                self._lengths = f"{atom(self._lengths)}.clamp(min=0)"  # a list repeated less than once is empty
                 return f"{one}.expand({_LONGEST})"
             case ast.Call(function):
                 is_method = isinstance(function, ast.Attribute) and function.attr in _METHOD_FACTORIES

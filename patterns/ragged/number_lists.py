@@ -10,6 +10,7 @@ import torch
 from autofix.analysis.effects import list_growth
 from autofix.analysis.liveness import Liveness, always_leaves, jumps, needed_by
 from autofix.analysis.names import argument, bound, loads, own_nodes
+from autofix.analysis.purity import viewed
 from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.magnitudes import INT64_BITS, SIZE_BITS, bits, shows_wrapping
 from autofix.patterns.ragged.resolver import Resolver, starts_empty
@@ -133,6 +134,11 @@ def _holds_integers(value: Value) -> bool:
     return all(item.type is int for item in value.items)
 
 
+def _own(tensor: str) -> str:
+    """Return the code with a copy if it may be a view. A list shares nothing with the tensor that it was read from."""
+    return f"{atom(tensor)}.clone()" if viewed(ast.parse(tensor, mode="eval").body) else tensor
+
+
 class Builder:
     """Interprets list expressions, and the statements that grow one list, as runs of repeated values."""
 
@@ -152,7 +158,7 @@ class Builder:
         if isinstance(node, ast.Name) and node.id == self._name:
             return node.id
         if (call := site.operation(node, "tolist")) and site.facts.rank(call.args[0]) == 1:
-            return site.code(call.args[0])
+            return _own(site.code(call.args[0]))
         vectoriser = Vectoriser(site)
         try:
             runs = self._runs(node, vectoriser, None)
@@ -266,7 +272,8 @@ class Builder:
         return self._each_round(vectoriser, runs, vectoriser.is_vector(node.elt))
 
     def _each_round(self, vectoriser: Vectoriser, runs: list[Run], is_vector: bool) -> str:
-        return runs[0][0] if len(runs) == 1 and runs[0][1] == "1" and is_vector else self._call(vectoriser.rounds, runs)
+        is_plain = len(runs) == 1 and runs[0][1] == "1" and is_vector
+        return _own(runs[0][0]) if is_plain else self._call(vectoriser.rounds, runs)
 
     def statement(self, node: ast.stmt) -> str:
         """What one statement appends to the list, as a tensor."""
