@@ -315,6 +315,13 @@ ROWS = [
         values.sort()
         return torch.from_numpy(values)
     """),
+    Row("numpy-to-torch", "while it runs over it", FIXED, """
+        values = x.numpy()[0] * 2
+        for value in values:
+            values[-1] += value
+        return torch.from_numpy(values)
+    """),
+    Row("numpy-to-torch", "has no entry in the table", X, "return torch.from_numpy(np.eye(len(x), 4, 0)) + x"),
     Row("numpy-to-torch", "no slice with a negative step", X, "return torch.from_numpy(x.numpy()[::-1] * 2)"),
     Row("numpy-to-torch", "has no entry in the table", X, "return torch.from_numpy(np.unwrap(x.numpy()))"),
     Row("recurrent-layers", "is a subclass with behaviour of its own", X, "return self.rnn(x)[0]",
@@ -908,6 +915,13 @@ ROWS = [
             assert x.sum() > 0
         except AssertionError as error:
             x = x * len(error.args)
+        return x
+    """),
+    Row("caught-raise", "the test itself may raise at", FIXED, """
+        try:
+            assert x[x > 0].min() > 0.1
+        except Exception:
+            x = -x
         return x
     """),
     Row("derived-dims", "the original also accepts", PAIR, "return x + y"),

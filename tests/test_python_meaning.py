@@ -26,6 +26,12 @@ def share(self, count):
 def bucket(self, key):
     return (key * 31 + 7) % 101
 
+def second(self, values):
+    return values.numpy()[1]
+
+def per(self, count):
+    return 7 / count
+
 def is_one(self, place):
     return self.small.index_select(0, place).sum() == 1
 """
@@ -121,6 +127,41 @@ EXACT = {
         FLOATS,
         "torch.nan",
     ),
+    "numpy unpacked": (
+        "v = values[:2].numpy() + 0\nlow, high = v\nhigh += high // 8\nreturn torch.from_numpy(v) + high + low",
+        WHOLE,
+        9,
+    ),
+    "numpy update wraps": (
+        "v = values.numpy().astype(np.uint8)\nlevel = v[1]\nlevel += v[1]\nreturn x * int(level)",
+        WHOLE,
+        250,
+    ),
+    "numpy scalar returned": ("return (x * (7 / self.second(values))).tanh()", POSITIVE, 0),
+    "no frequencies": ("return torch.fft.fftfreq(k), torch.fft.rfftfreq(k)", POSITIVE, 0),
+    "list is a copy": (
+        "out = [int(v) for v in values.tolist()]\nout[1] = out[1] % 8\nreturn torch.tensor(out) - values",
+        WHOLE,
+        9,
+    ),
+    "negative repeat": (
+        "rows = [torch.tensor([1.0] * (9 - v - k)) for v in values.tolist()]\nreturn pad_sequence(rows)",
+        WHOLE,
+        20,
+    ),
+    "range past its stop": ("return x * torch.tensor(range(k, 9)).sum() if ids[0] % 2 else x", WHOLE, 20),
+    "broadcast behind and": (
+        "high = values[(values > 8)]\nlow = values[(values < values[1] - 8)]\nmore = torch.cat([high, high, high])\n"
+        "return x if (values > 8).sum() == 0 and (more - low).sum() + ids.sum() % 2 > 0 else -x",
+        WHOLE,
+        20,
+    ),
+    "first iteration of none": (
+        "kept, total = values[(values < 9) & (values[1] < 9)], 0\nfor i in range(len(kept)):\n"
+        "    total = 0.5 * total + x[int(kept[i]), 0]\nreturn x + total",
+        WHOLE,
+        9,
+    ),
 }
 
 
@@ -151,6 +192,14 @@ DOUBTED = {
         WHOLE,
         "last digits",
     ),
+    "min of a tensor and a float": ("return x * math.ceil(50 * min(values[1] / 8, 0.6))", WHOLE, "in float32"),
+    "numpy scalar passed on": ("return (x * self.per(values.numpy()[1])).tanh()", POSITIVE, "`per` gets"),
+    "broadcast of untaken selections": (
+        "rows = [x]\nif k > 1:\n    rows.append(x * (values[values > 8] - ids[values > 8]).sum())\n"
+        "return torch.cat(rows)",
+        POSITIVE,
+        "`sub` runs",
+    ),
     "chunk": ("return torch.stack([part.sum() for part in torch.arange(k + 20).chunk(4)])", WHOLE, "fewer chunks"),
 }
 
@@ -173,6 +222,12 @@ def test_rare_value_gives_the_originals_result_in_onnx(load, body, rare):
     fixed, args = autofix.repair(**job, examples=12, target="onnx"), (job["args"][0], torch.tensor([17, RARE, 4]))
     (result,) = torch.onnx.export(fixed, job["args"], verbose=False)(*args)
     torch.testing.assert_close(result, job["mod"](*args), equal_nan=True)
+
+
+def test_what_one_branch_asserts_is_not_assumed_for_the_other(load):
+    body = "kept = values[values < 9]\nif x.sum() > 0:\n    assert kept.shape[0] >= 1\n    x = -x\nreturn x"
+    with pytest.raises(autofix.RepairError):
+        autofix.repair(**job_with(load, body, WHOLE, 9), examples=12, select=["branch-to-cond", "size-check"])
 
 
 HEAD = """
