@@ -129,7 +129,7 @@ class LoopLowering:
         elif needs_settling and not state.starts_as_none and not stacks:
             options["settle"] = "True"
             if self.first.may_be_missing(count) and self.first.may_fail():
-                options["trial"] = site.helper(runtime._without_running, *ANYTHING)
+                options["trial"] = f"{site.helper(runtime._without_running, *ANYTHING)}({step})"
 
         self._needs |= needs_of_variables(site, [*state.carried, *(each for each in fixed if each in site.local_names)])
         self._needs |= {"numbers"} if {*fixed} & self._hoisted.numbers else set()
@@ -144,7 +144,8 @@ class LoopLowering:
         arguments = [step, tuple_of(carried), *(f"{name}={code}" for name, code in given.items())]
         if resized:
             test, (body, first, goes_on) = given.get("test", ""), map(site.fresh, ("body", "first", "test"))
-            inner = ", ".join(f"{name}={goes_on if name == 'test' else code}" for name, code in given.items())
+            wrapped = {"test": goes_on, "trial": given.get("trial", "").replace(f"({step})", f"({body})")}
+            inner = ", ".join(f"{name}={wrapped.get(name, code)}" for name, code in given.items())
             run, sizes = (
                 f"lambda {body}, {first}, {goes_on}: {runner}({body}, {first}, {inner})",
                 self._sizes(edit, resized, carried, count),

@@ -86,8 +86,7 @@ def _loop(step, state, fixed=(), written=0, start=0, *, count=None, test=None, s
         targets = state[:written]  # `step` writes to these in place
     if settle:
         copies = _unboxed(_fresh(state)) if NEEDS.numbers else _fresh(state)
-        first = step if trial is None else trial(step)
-        state = _settled(state, first(start if count is None else _unbacked(start), *copies, *fixed))
+        state = _settled(state, (trial or step)(start if count is None else _unbacked(start), *copies, *fixed))
     if count is not None:
         count = torch.scalar_tensor(count, dtype=torch.long)
     if NEEDS.fixed:
