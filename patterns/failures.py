@@ -59,19 +59,46 @@ def _may_raise(node: ast.AST, facts: Facts, function: ast.FunctionDef) -> bool:
     return any(is_lookup or not _is_input_size(each, facts, function) for each in operands)
 
 
-def _is_cut_by_data(node: ast.AST, facts: Facts, function: ast.FunctionDef, seen: frozenset[str] = frozenset()) -> bool:
-    """Tell whether a tensor keeps an axis that was sliced at a tensor's value, and so may be empty."""
+def may_be_empty(tensor: ast.AST, site: Site) -> bool:
+    """Tell whether the code shows that values decide one of its sizes, through a mask or a slice."""
+    facts, outer = site.facts, ast.walk(site.patches.function(site.outer_key))
+    functions = [each for each in outer if isinstance(each, ast.FunctionDef)]
+    return any(_selects(each, facts) or _cuts(each, facts) for each in _origins(tensor, facts, functions))
+
+
+def _is_cut_by_data(tensor: ast.AST, facts: Facts, function: ast.FunctionDef) -> bool:
+    """Tell whether it was sliced at a tensor's value. Selections are watched as the operators run."""
+    return any(_cuts(each, facts) for each in _origins(tensor, facts, [function]))
+
+
+def _origins(tensor: ast.AST, facts: Facts, functions: list[ast.FunctionDef]) -> list[ast.AST]:
+    """Return the code that a tensor may have its sizes from."""
+    found = [tensor]
+    for node in found:
+        parts: list[ast.AST] = [each for each in ast.iter_child_nodes(node) if facts.rank(each) != 0]
+        if isinstance(node, ast.Name):
+            parts = [value for each in functions for value in assigned_values(each.body, node.id)]
+        if not (isinstance(node, ast.Call) and getattr(node.func, "attr", "") in _REDUCTIONS):
+            found += [each for each in parts if each not in found]
+    return found
+
+
+def _cuts(node: ast.AST, facts: Facts) -> bool:
     match node:
         case ast.Slice(lower, upper):
             return any(facts.is_tensor(each) or facts.follows_data(each) for each in (lower, upper) if each)
-        case ast.Name(name):
-            values = assigned_values(function.body, name) if name not in seen else []
-            return any(_is_cut_by_data(each, facts, function, seen | {name}) for each in values)
-        case ast.Call(ast.Attribute(_, "narrow"), [*_, length]) if facts.follows_data(length):
-            return True
-    parts = (each for each in ast.iter_child_nodes(node) if facts.rank(each) != 0)
-    is_reduced = isinstance(node, ast.Call) and getattr(node.func, "attr", "") in _REDUCTIONS
-    return not is_reduced and any(_is_cut_by_data(each, facts, function, seen) for each in parts)
+        case ast.Call(ast.Attribute(_, "narrow"), [*_, length]):
+            return facts.follows_data(length)
+    return False
+
+
+def _selects(node: ast.AST, facts: Facts) -> bool:
+    match node:
+        case ast.Subscript(_, index):
+            return any(facts.dtype(each) == torch.bool for each in getattr(index, "elts", [index]))
+        case ast.Call(ast.Attribute(_, name), operands):
+            return name in ("nonzero", "argwhere", "masked_select") or (name == "where" and len(operands) == 1)
+    return False
 
 
 def _reads_data(test: ast.expr, facts: Facts) -> bool:

@@ -111,6 +111,12 @@ EXACT = {
         WHOLE,
         9,
     ),
+    "extreme behind and in a loop": slow(
+        "for _ in range(values[0].item()):\n    few = values[(values > 0) & (values[1] < 9)]\n"
+        "    if values[1] < 9 and few.min() > 1:\n        x = x * 2\nreturn x",
+        POSITIVE,
+        9,
+    ),
     "no steps": ("return torch.linspace(0, 1, k), torch.hann_window(k)", POSITIVE, 0),
     "divisor from min": ("return (x / float(x[0, 0]) * (2 / min(values[1], 8))).tanh()", POSITIVE, 0),
     "float quotient": ("return x * (float(values[1]) // 2.2)", WHOLE, 11),
@@ -197,6 +203,12 @@ DOUBTED = {
     ),
     "carried beside a float": slow(
         "h = values[0].item()\nfor i in range(k):\n    h = h / 2\nreturn x * (h % 7)", WHOLE, "last digits"
+    ),
+    "untaken selection beside a fixed size": slow(
+        "rows, few = [x[0]], x[0][(values[1] < 9).expand(4)]\nif k > 1:\n    rows.append(few + x[1])\n"
+        "return torch.cat(rows)",
+        POSITIVE,
+        "`add` runs",
     ),
     "min with a float": ("return x * (min(int(values[1]), 4e18) % 7)", WHOLE, "last digits"),
     "branch with a float": slow("return x * ((k if k != 2 else 0.5) % 7)", WHOLE, "last digits"),

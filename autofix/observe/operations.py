@@ -89,9 +89,17 @@ class _Selections:
                 self._sizes[id(tensor)], self._masks[id(tensor)] = (tensor, sizes), masks
 
     def may_differ(self, operator: Any, args: Any) -> bool:
-        """Tell whether the operator broadcasts the results of two selections, which need not be of one size."""
+        """Tell whether the operator broadcasts a selection with another, or with a size that no mask decides."""
         masks = [self._masks[id(x)].keys() for x in args if id(x) in self._masks]
-        return len(masks) > 1 and torch.Tag.pointwise in operator.tags and masks[0].isdisjoint(masks[1])
+        if not masks or torch.Tag.pointwise not in operator.tags:
+            return False
+        others = [x.shape for x in args if torch.is_tensor(x) and not self._of(x)]
+        for selected in filter(self._of, args):
+            axes = [at for at in range(-selected.dim(), 0) if selected.shape[at] in self._of(selected)]
+            # Among axes of one size, it is not known which was selected along.
+            if len(axes) == 1 and any(len(shape) >= -axes[0] and shape[axes[0]] != 1 for shape in others):
+                return True
+        return len(masks) > 1 and masks[0].isdisjoint(masks[1])
 
     def may_be_too_few(self, name: str, args: Any) -> bool:
         """Tell whether the operator needs entries along such a size."""

@@ -13,7 +13,7 @@ from autofix.analysis.names import loads, same
 from autofix.analysis.purity import definition
 from autofix.patterns.branches import runtime
 from autofix.patterns.branches.untaken import may_not_run_on
-from autofix.patterns.failures import python_failure
+from autofix.patterns.failures import may_be_empty, python_failure
 from autofix.patterns.regions.crossing import ANYTHING
 from autofix.patterns.sizes import runtime as sizes
 from autofix.rewrite.pattern import Cause, Decline, Kind
@@ -251,11 +251,12 @@ class Predicates:
         return is_pair and not isinstance(node, ast.Tuple | ast.List) and any(map(self._has_unbacked_size, operands))
 
     def _has_unbacked_size(self, tensor: ast.AST) -> bool:
-        """Tell by the trace too, since a rare selection has one size on every input."""
+        """Tell by the trace and the code too, since a rare selection has one size on every input."""
         site, names = self._site, {use.id for use in loads(tensor)}
         traced = site.obstacle.sizes.get(site.frame.function, {})
         sizes = (size for name, size in traced.items() if ".shape[" in name and name.partition(".")[0] in names)
-        return self._facts.follows_data(tensor) or any(is_unbacked(x) for size in sizes for x in size.free_symbols)
+        is_traced = any(is_unbacked(x) for size in sizes for x in size.free_symbols)
+        return is_traced or self._facts.follows_data(tensor) or may_be_empty(tensor, site)
 
 
 def all_of(parts: list[Predicate]) -> Predicate:
