@@ -153,12 +153,32 @@ def test_hook_that_closes_over_the_model_writes_to_the_repaired_one(load, has_ru
     torch.testing.assert_close(results, [model(other)] * 2)
 
 
+TAP = """
+class Tap:
+    def __init__(self, layer):
+        self.out = 0
+        layer.register_forward_hook(self.hook)
+
+    def hook(self, layer, args, result):
+        self.out = {}
+"""
+
+
+@pytest.mark.parametrize(("stored", "is_state"), [("result[0]", False), ("result[0] + 1e-9 * self.out", True)])
+def test_what_a_hook_stores_on_an_object_is_state_only_if_it_builds_on_the_last(load, stored, is_state):
+    module = load(model_source("def forward(self, x):\n    return self.linear(x) + self.tap.out") + TAP.format(stored))
+    model = module.Model().eval()
+    model.tap = module.Tap(model.linear)
+    fixed = autofix.repair(model, (torch.randn(5, 4),), examples=12, state="reset")
+    assert ("depend on `tap`" in " ".join(autofix.report(fixed).assumptions)) == is_state
+
+
 def test_layer_with_a_proxy_of_its_parent_reads_the_repaired_one(load):
     methods = "def forward(self, x):\n    self.level = x.mean(0)\n    return x + self.linear.parent.level"
     job, other = job_for(load, methods + " if x.sum() > 0 else x", "torch.randn(5, 4)"), torch.ones(5, 4)
     vars(job["mod"].linear)["parent"] = weakref.proxy(job["mod"])
     job["mod"](*job["args"])
-    assert autofix.repair(**job, examples=12, state="reset")(other).unique().tolist() == [2]
+    assert autofix.repair(**job, examples=12)(other).unique().tolist() == [2]
 
 
 def test_command_exports_a_patched_hook_as_written(tmp_path):

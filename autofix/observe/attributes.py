@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import numpy
 import torch
@@ -125,18 +126,29 @@ for _name in _OPERATORS.split():
     setattr(_Taint, f"__{_name}__", lambda *_, **__: _Taint())
 
 
-class _TaintedDict(_Taint):
-    """An entry that this call has stored is its own, as those that forward hooks collect are."""
+class _TaintedEntries(_Taint):
+    """Stands for a dict or an object. What this call has stored in it is its own, as what forward hooks collect is."""
 
-    def __init__(self, restore: Callable[[], Any]) -> None:
-        super().__init__(restore)
-        self._stored: dict[Any, Any] = {}
+    def __init__(self, entries: dict[Any, Any]) -> None:
+        super().__init__()
+        self._entries = entries
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self._stored[key] = value
+        self._entries[key] = value
 
     def __getitem__(self, key: Any) -> Any:
-        return self._stored.get(key, _Taint())
+        return self._entries.get(key, _Taint())
+
+    def __getattr__(self, name: str) -> Any:
+        is_stored = isinstance(self._entries.get(name), torch.Tensor)
+        return self._entries[name] if is_stored else _Taint()
+
+
+def _entries_of(value: Any) -> dict[Any, Any] | None:
+    if type(value) in (dict, OrderedDict):
+        return value
+    is_record = hasattr(value, "__dict__") and not hasattr(value, "__getitem__") and not isinstance(value, nn.Module)
+    return vars(value) if is_record else None
 
 
 def is_read(module: nn.Module, path: str, call: Callable[[nn.Module], Any], has_settled_form: bool = False) -> bool:
@@ -154,8 +166,22 @@ def is_read(module: nn.Module, path: str, call: Callable[[nn.Module], Any], has_
         part[name] = real
         return real
 
-    like = real if has_settled_form and isinstance(real, torch.Tensor) else None
-    part[name] = _TaintedDict(restore) if type(real) in (dict, OrderedDict) else _Taint(restore, like)
+    part[name] = _Taint(restore, real if has_settled_form and isinstance(real, torch.Tensor) else None)
+    return _reaches_result(module, call)
+
+
+def reads_only_own_entries(module: nn.Module, path: str, call: Callable[[nn.Module], Any]) -> bool:
+    """Tell whether the call reads only what it has itself stored in this dict or object. This ruins the module."""
+    owner, _, name = path.rpartition(".")
+    part = vars(module.get_submodule(owner))
+    if (entries := _entries_of(part.get(name))) is None:
+        return False
+    part[name] = _TaintedEntries(entries)
+    with mock.patch.dict(entries, dict.fromkeys(entries, _Taint())):  # a hook reaches them under another name
+        return not _reaches_result(module, call)
+
+
+def _reaches_result(module: nn.Module, call: Callable[[nn.Module], Any]) -> bool:
     try:
         return any(isinstance(leaf, _Taint) for leaf in tree_leaves(call(module)))
     except (Exception, _Read):

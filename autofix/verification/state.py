@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -17,7 +18,15 @@ from autofix.diagnose.export import Program
 from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.inputs.sample import Sample
 from autofix.job import Job
-from autofix.observe.attributes import FromValues, contents, is_read, same_contents, same_forms, tables
+from autofix.observe.attributes import (
+    FromValues,
+    contents,
+    is_read,
+    reads_only_own_entries,
+    same_contents,
+    same_forms,
+    tables,
+)
 from autofix.running.suite import Suite
 from autofix.source.files import FunctionId
 from autofix.source.locate import Frame, frame_of
@@ -122,9 +131,8 @@ def not_kept(names: list[str], suite: Suite, patches: PatchSet) -> Obstacle:
 def _iterators(suite: Suite) -> list[str]:
     """Return the attributes that the code uses and that hold an iterator, whose place cannot be read or put back."""
     parts = suite.reference.pristine.named_modules()
-    held = (
-        f"{path}.{name}" for path, part in parts for name, value in vars(part).items() if isinstance(value, Iterator)
-    )
+    own = ((f"{path}.{name}", value) for path, part in parts for name, value in vars(part).items())
+    held = (name for name, value in own if isinstance(value, Iterator) and type(value) not in weakref.ProxyTypes)
     return [name.lstrip(".") for name in held if write_of(name, suite, PatchSet())]
 
 
@@ -183,12 +191,17 @@ def _state_names(
         if name not in from_values and all(same_contents(a.get(name), b.get(name)) for a, b in repeats):
             continue
         trials = [*sequences.plain[: reference.budget.scaled(4, 1)], *rare]
-        uses = (functools.partial(call, sample=each, device=reference.device) for each in trials)
         is_used = name.rpartition(".")[2] in unseen_reads
         is_settled = all(same_forms(a.get(name), b.get(name)) for a, b in repeats)
-        if is_used or any(is_read(after(each), name, use, is_settled) for each, use in zip(trials, uses)):
+        if is_used or any(_reads_last_call(suite, each, name, is_settled) for each in trials):
             names.append(name)
     return names or list(written) * changes_results, list(written)
+
+
+def _reads_last_call(suite: Suite, sample: Sample, name: str, is_settled: bool) -> bool:
+    use = functools.partial(call, sample=sample, device=suite.reference.device)
+    is_touched = is_read(_after(suite, sample), name, use, is_settled)
+    return is_touched and not reads_only_own_entries(_after(suite, sample), name, use)
 
 
 def _word(node: ast.AST) -> Any:
