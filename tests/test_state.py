@@ -228,3 +228,23 @@ def test_stateless_call_fails_export_if_it_changes_another_attribute():
     (cell := Cell()).seen = []
     with pytest.raises(AssertionError, match="step changes more than"):
         torch.export.export(cell, (torch.ones(2),))
+
+
+RARE_WRITES = {
+    "number in a dict": (
+        "self.kept['hits'] += int((x * 3 == 23331).sum())\n    x = x + self.kept['hits']",
+        "{'hits': 0}",
+    ),
+    "tensor on a branch that the example skips": (
+        "if x.shape[0] > 8:\n        self.kept = self.kept + (x * 3 == 23331).sum()\n    x = x + self.kept",
+        "torch.zeros(())",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", RARE_WRITES.values(), ids=RARE_WRITES)
+def test_state_that_no_sample_changes_is_kept(load, case):
+    job = job_of(load, *case)
+    program = exported(autofix.repair(**job, examples=8), job)
+    program(torch.full((9, 4), 7777.0))
+    assert program(torch.zeros(2, 4)).unique().tolist() == [36]

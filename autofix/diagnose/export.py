@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
@@ -30,6 +31,7 @@ from autofix.errors import InputError, error_chain, raise_shortage
 from autofix.frames import is_model_code
 from autofix.inputs.sample import Sample
 from autofix.job import Job
+from autofix.observe.attributes import with_traced_numbers
 from autofix.rebuild.builder import Builder
 from autofix.rebuild.written import Written
 from autofix.running.placement import CPU, callers_default
@@ -69,6 +71,8 @@ class Program:
     untried: list[Obstacle] = field(default_factory=list)
     """Guards that exclude sizes which cost too much to try on the original."""
     is_as_written: bool = False
+    stored_numbers: frozenset[str] = frozenset()
+    """The attributes in which the trace left a number that follows the inputs."""
 
     @functools.cached_property
     def run(self) -> Callable[..., Any]:
@@ -118,7 +122,7 @@ def export(
 
     With `written`, the files' own code is exported. With `held`, that program is only handed to the target.
     """
-    watch, weight = ExportWatch(), 1
+    watch, weight, stored = ExportWatch(), 1, set[str]()
 
     @contextlib.contextmanager
     def fresh_module() -> Iterator[nn.Module]:
@@ -135,21 +139,12 @@ def export(
 
     try:
         if held:
-            return Program(
-                held.exported,
-                held.lowered,
-                deployed(held.exported, held.lowered),
-                held.guards,
-                target,
-                adapt,
-                held.untried,
-                held.is_as_written,
-            )
+            return replace(held, deployed=deployed(held.exported, held.lowered), target=target, adapt=adapt)
         progress.stage("exporting")
         if stops_at_guards:
             watch.checkpoint = EarlyStop(watch, suite, patches)
         with fresh_module() as module, target.exporting():
-            exported = _traced(module, example, spec, job.strict, watch)
+            exported = _traced(module, example, spec, job.strict, watch, stored.update)
         guards, untried = Guards(watch, suite.shapes, patches), []
         if stops_at_guards:
             suite.fill()
@@ -157,6 +152,7 @@ def export(
             if found := _before_decomposing(exported, guards, suite, patches, watch.work):
                 return found
         progress.stage("decomposing")
+        rest = target, adapt, untried, bool(written), frozenset(stored)
         weight = VERIFYING_WEIGHT
         guards = Guards(watch, suite.shapes, patches)
         watch.checkpoint = while_decomposing(watch, suite, patches) if stops_at_guards else lambda: None
@@ -167,15 +163,11 @@ def export(
             # If the back end fails too, torch's own error is the one that says where and why.
             with contextlib.suppress(Rejected):
                 if not target.needs_lowered:
-                    return Program(
-                        exported, exported, deployed(exported, exported), guards, target, adapt, untried, bool(written)
-                    )
+                    return Program(exported, exported, deployed(exported, exported), guards, *rest)
             raise
         is_narrowed = stops_at_guards and guards.has_restated()
         guard = _guard_in_the_way(lowered, guards, suite, not suite.is_changed_by(patches)) if is_narrowed else None
-        return guard or Program(
-            exported, lowered, deployed(exported, lowered), guards, target, adapt, untried, bool(written)
-        )
+        return guard or Program(exported, lowered, deployed(exported, lowered), guards, *rest)
     except Rejected as rejected:
         stack = parse_stack(rejected.node.meta.get("stack_trace") or "" if rejected.node else "")
         operator = operator_of(rejected.node) if rejected.node else ""
@@ -214,14 +206,23 @@ def _traced_back(failure: Exception | Stopped, guards: Guards, suite: Suite, pat
     return _TRACED_BACK.get(obstacle.cause, with_roundings)(obstacle, suite, patches)
 
 
-def _traced(module: nn.Module, example: Sample, spec: Any, strict: bool, watch: ExportWatch) -> ExportedProgram:
+def _traced(
+    module: nn.Module,
+    example: Sample,
+    spec: Any,
+    strict: bool,
+    watch: ExportWatch,
+    note_stored: Callable[[Iterator[str]], None] = lambda _: None,
+) -> ExportedProgram:
     inputs = example.fresh()
     hook = module.register_forward_pre_hook(
         lambda _, args, kwargs: watch.note_inputs(_in_order(example, args, kwargs)), with_kwargs=True
     )
+    # Export puts the attributes back when it is done. A twin's table of hooks takes no handle.
+    hooks = {} if strict else {id(watch): lambda traced, *_: note_stored(with_traced_numbers(traced))}
     if strict:
         hook.remove()
-    with hook, watch.watching(), callers_default(_device_of(example)):
+    with hook, mock.patch.dict(module._forward_hooks, hooks), watch.watching(), callers_default(_device_of(example)):
         return torch.export.export(module, inputs.args, inputs.kwargs, dynamic_shapes=spec, strict=strict)
 
 

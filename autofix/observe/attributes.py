@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy
@@ -11,7 +12,7 @@ import torch
 from torch import nn
 
 from autofix.rebuild.state import reachable
-from autofix.torch_private import TorchDispatchMode, tree_leaves
+from autofix.torch_private import TorchDispatchMode, symbolic, tree_leaves
 
 _INTERNAL = set(vars(nn.Module()))
 _OVERWRITING = {"copy_", "zero_", "fill_", "clear"}
@@ -25,15 +26,32 @@ def tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
     return vars(module), module._buffers, module._parameters
 
 
-def contents(module: nn.Module) -> dict[str, list[Any]]:
-    """Return the tensors and plain values in each attribute of each submodule, by the attribute's path."""
+def _attributes(module: nn.Module) -> dict[str, Any]:
     return {
-        f"{path}.{name}".lstrip("."): leaves_of(value)
+        f"{path}.{name}".lstrip("."): value
         for path, part in module.named_modules()
         for table in tables(part)
         for name, value in table.items()
         if name not in _INTERNAL
     }
+
+
+def contents(module: nn.Module) -> dict[str, list[Any]]:
+    """Return the tensors and plain values in each attribute of each submodule, by the attribute's path."""
+    return {path: leaves_of(value) for path, value in _attributes(module).items()}
+
+
+def is_traced_number(value: Any) -> bool:
+    is_traced = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
+    return is_traced and bool(getattr(symbolic(value), "free_symbols", None))
+
+
+def with_traced_numbers(module: nn.Module) -> Iterator[str]:
+    """Yield the attributes that hold a number which follows the inputs, for a module that export is tracing."""
+    for path, value in _attributes(module).items():
+        with contextlib.suppress(TypeError):  # a patch's stand-in for a list cannot be looked into
+            if any(map(is_traced_number, reachable([value]))):
+                yield path
 
 
 def leaves_of(value: Any) -> list[Any]:

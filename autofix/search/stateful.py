@@ -102,7 +102,7 @@ class StatefulRepair:
         progress.stage("watching the state")
         results = []
         try:
-            survey = Survey(self._job, self._suite, self._sequences, [*state.names, *state.flags])
+            survey = Survey(self._job, self._suite, self._sequences, [*state.names, *state.flags], state.unmoved)
             for layout in survey.layouts():
                 if self._is_inside and layout.dims:
                     raise CannotPass(next(iter(layout.dims))[0], "changes its shape, and a buffer cannot")
@@ -114,7 +114,8 @@ class StatefulRepair:
                 if result.state.is_out_of_reach:
                     raise CannotPass(result.state.names[0], "holds more of it, outside the module")
                 if more := [name for name in result.state.names if name not in survey.held]:
-                    return self.run(replace(state, names=[*state.names, *more]))
+                    unmoved = [*state.unmoved, *result.state.unmoved]
+                    return self.run(replace(state, names=[*state.names, *more], unmoved=unmoved))
                 if result.module is not None:
                     return result
         except CannotPass as reason:

@@ -86,10 +86,13 @@ class _Joins(TorchFunctionMode):
 
 
 class Survey:
-    def __init__(self, job: Job, suite: Suite, sequences: Sequences, paths: Sequence[str]) -> None:
+    def __init__(
+        self, job: Job, suite: Suite, sequences: Sequences, paths: Sequence[str], unmoved: Sequence[str]
+    ) -> None:
+        """The numbers in the `unmoved` attributes become tensors even if no call here changes them."""
         self._suite, self._steady, self._max_sizes = suite, sequences.steady, job.max_sizes or {}
         self._may_grow = job.state == "explicit" and job.sizes == "exact"
-        self._restarting = sequences.restarting()
+        self._restarting, self._unmoved = sequences.restarting(), unmoved
         self.objects: list[Registration] = []
         example, usual = suite.reference.example, list(sequences.usual())
         self.paths = list(paths)
@@ -186,6 +189,8 @@ class Survey:
             if len(seen) > 1 and not (kind is bool and is_counted):
                 numbers[key] = kind.__name__
                 counted |= {key} if is_counted and kind is int and len(seen) < len(by_call) else set()
+            elif self._path_of(key) in self._unmoved:
+                numbers[key] = kind.__name__
         if self._restarting:
             layout = self._layout(numbers, self._steady | self._restarting)
             if len({at for axes in layout.options.get("follows", {}).values() for at in axes.values()}) == 1:

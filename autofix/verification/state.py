@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -35,6 +35,8 @@ class State:
     """Those that the first call settles, and that tell later calls from it."""
     is_out_of_reach: bool = False
     """Whether it lies where no program could keep it."""
+    unmoved: list[str] = field(default_factory=list)
+    """Those whose numbers follow the inputs, though no sample changed them."""
 
     @property
     def assumption(self) -> str:
@@ -62,8 +64,13 @@ def shows_state(job: Job, suite: Suite) -> bool:
     return changes or bool(first_difference(job, results[1:], results))
 
 
-def find_state(job: Job, suite: Suite, patches: PatchSet, sequences: Sequences | None = None) -> State:
-    """Return the original's state. It has a problem if no program could keep it."""
+def find_state(
+    job: Job, suite: Suite, patches: PatchSet, sequences: Sequences | None = None, stored_numbers: Collection[str] = ()
+) -> State:
+    """Return the original's state. It has a problem if no program could keep it.
+
+    `stored_numbers` are attributes that a trace has shown to follow the inputs, though no sample may change them.
+    """
     reference, sequences = suite.reference, sequences or Sequences(job, suite)
     if shared := shared_with_globals(suite, job.module):
         message = f"the model writes to what it shares with the global `{shared[0]}`, and a copy of it shares nothing"
@@ -77,19 +84,22 @@ def find_state(job: Job, suite: Suite, patches: PatchSet, sequences: Sequences |
         message = f"the model keeps state between calls in {State(outside).listed}, outside the module"
         return State(outside, Obstacle(Kind.STATE, message, write_of(outside[0], suite, patches)), is_out_of_reach=True)
     unseen_reads, unseen_writes = unreached_uses(suite, patches)
-    if not reference.run.has_written and not unseen_writes:
+    if not reference.run.has_written and not unseen_writes and not stored_numbers:
         return State(opaque + outside, is_out_of_reach=bool(opaque + outside))
     progress.stage("comparing sequences of calls")
-    names, written = _state_names(job, suite, sequences, unseen_reads, unseen_writes)
+    names, written = _state_names(job, suite, sequences, unseen_reads, unseen_writes, stored_numbers)
     settled = [name for name in written if name not in names] if names else []
     flags = settled if settled and _matter(job, suite, settled) else []
     flags = [name for name in flags if _matter(job, suite, [name])] or flags
-    return State(outside + names, None, flags, bool(outside))
+    unmoved = [name for name in names if name in stored_numbers and name not in written]
+    return State(outside + names, None, flags, bool(outside), unmoved)
 
 
 def check_state(job: Job, suite: Suite, patches: PatchSet, build: Callable[[], Any], program: Program | None) -> State:
     """Return the original's state, and why the module or the program would not equal it over many calls."""
-    state = find_state(job, suite, patches, sequences := Sequences(job, suite))
+    state = find_state(
+        job, suite, patches, sequences := Sequences(job, suite), program.stored_numbers if program else ()
+    )
     if state.problem or job.state == "reset" or not (state.names or suite.reference.run.has_written):
         return state
     kept = program.lowered.graph_signature.buffers_to_mutate.values() if program and program.target.keeps_state else ()
@@ -134,10 +144,10 @@ def _after(suite: Suite, *calls: Sample) -> nn.Module:
     return module
 
 
-def _from_values(suite: Suite) -> list[str]:
+def _from_values(suite: Suite, sample: Sample) -> list[str]:
     """Return the attributes that a call computes from its inputs' values, though every sample may give the same."""
     reference, module = suite.reference, suite.reference.copy()
-    inputs = reference.example.to(reference.device).fresh()
+    inputs = sample.to(reference.device).fresh()
     with torch.no_grad(), FromValues(inputs.leaves) as flow:
         module(*inputs.args, **inputs.kwargs)
     return [name for name, leaves in contents(module).items() if flow.reach(leaves)]
@@ -160,7 +170,12 @@ def _matter(job: Job, suite: Suite, names: list[str]) -> bool:
 
 
 def _state_names(
-    job: Job, suite: Suite, sequences: Sequences, unseen_reads: set[str], unseen_writes: set[str]
+    job: Job,
+    suite: Suite,
+    sequences: Sequences,
+    unseen_reads: set[str],
+    unseen_writes: set[str],
+    stored_numbers: Collection[str],
 ) -> tuple[list[str], list[str]]:
     """Return the attributes that are state, and all that are written.
 
@@ -172,13 +187,16 @@ def _state_names(
         results = results_of(module := reference.copy(), calls, reference.device)
         written |= {name: None for name, end in contents(module).items() if not same_contents(end, fresh.get(name))}
         changes_results = changes_results or bool(first_difference(job, results, sequences.as_first_calls(calls)))
-    from_values = _from_values(suite)
+    # A write may stand in a branch that the example does not take.
+    from_values = [name for each in (reference.example, *sequences.rare) for name in _from_values(suite, each)]
     written |= dict.fromkeys(from_values)
     once, twice, other = (contents(after(*calls)) for calls in (alike[:1], alike[:1] * 2, alike[-1:]))
     rare = sequences.rare if written else []
     repeats = [(once, twice), (once, other), *((contents(after(x)), contents(after(x, x))) for x in rare)]
-    lost = read_among(suite, unseen_writes)
-    names = [name for name in fresh if name.rpartition(".")[2] in lost and name not in written]
+    unchanged = {path: path.rpartition(".")[2] for path in fresh if path not in written}
+    unseen = {path: name for path, name in unchanged.items() if name in unseen_writes or path in stored_numbers}
+    lost = read_among(suite, {*unseen.values()})
+    names = [path for path, name in unseen.items() if name in lost]
     for name in written:
         if name not in from_values and all(same_contents(a.get(name), b.get(name)) for a, b in repeats):
             continue
