@@ -120,6 +120,22 @@ def test_change_to_an_object_that_is_not_returned_is_refused(load):
         autofix.repair(module.Model(), (torch.ones(2), module.Cache(module.Layer(torch.ones(2)))), examples=8)
 
 
+def test_counter_that_no_sample_moves_is_refused(load):
+    with pytest.raises(autofix.RepairError, match=r"`Layer.seen` may change, but is a constant"):
+        autofix.repair(**step_job(load, counts="(x * 3 == 23331).sum().item()", seen=3)[1], examples=8)
+
+
+@pytest.mark.parametrize("place, value", [("held.x", "Scaled(torch.ones(2))"), ("held['x']", "{'x': torch.ones(2)}")])
+def test_input_that_is_replaced_by_an_equal_tensor_is_refused(load, place, value):
+    def repair(new):
+        module = load(SOURCE.replace("{}", f"        {place} = {place}.{new}\n        return x + {place}"))
+        return autofix.repair(module.Model(), (torch.ones(2), eval(value, vars(module))), examples=8)
+
+    assert autofix.report(repair("float().detach()"))
+    with pytest.raises(autofix.RepairError, match="the original puts another tensor in its place"):
+        repair(f"masked_fill({place} * 3 == 23331, 0)")
+
+
 def test_object_that_is_no_tree_is_named(load):
     module, job = step_job(load)
     job["args"][1].layers[0].owner = job["args"][1]

@@ -18,6 +18,7 @@ from autofix.torch_private.causes import summary
 
 FORMAT_VERSION = 1
 _CONSTANTS = int | float | str | None
+_TRACED = torch.SymInt | torch.SymFloat | torch.SymBool
 
 
 @dataclass(eq=False)
@@ -67,7 +68,7 @@ def is_object(value: Any) -> bool:
     """Tell whether the value is plain data of a class that needs registering, whether or not autofix has done so."""
     if type(value) in _OWN:
         return True
-    is_opaque = isinstance(value, torch.Tensor | enum.Enum | _CONSTANTS | list | tuple) or callable(value)
+    is_opaque = isinstance(value, torch.Tensor | enum.Enum | _CONSTANTS | _TRACED | list | tuple) or callable(value)
     has_parts = isinstance(value, dict) or hasattr(value, "__dict__") or dataclasses.is_dataclass(value)
     is_sealed = getattr(type(value), "__iter__", True) is None
     return has_parts and not (is_opaque or is_sealed or is_pytree_node(type(value)))
@@ -102,14 +103,20 @@ def register_objects(named: Mapping[str, Any]) -> list[Registration]:
 def trace_counters(before: Any, after: Any) -> list[tuple[Any, str]]:
     """Make inputs of the numbers in which objects of one class differ. Return each one's owner in `before`."""
     counters = []
+    for owner, name, old, new in paired_parts(before, after):
+        if type(old) in (int, float) and type(new) in (int, float) and old != new:
+            counters.append((owner, name))
+            _trace(_OWN[type(owner)], [name])
+    return counters
+
+
+def paired_parts(before: Any, after: Any) -> Iterator[tuple[Any, Any, Any, Any]]:
+    """Yield each part of the paired objects, at any depth: its owner in `before`, its name, and both its values."""
     for old, new in paired(before, after):
         ours, theirs = parts_of(old), parts_of(new)
         for name in (name for name in ours if name in theirs):
-            if type(ours[name]) in (int, float) and type(theirs[name]) in (int, float) and ours[name] != theirs[name]:
-                counters.append((old, name))
-                _trace(_OWN[type(old)], [name])
-            counters += trace_counters(ours[name], theirs[name])
-    return counters
+            yield old, name, ours[name], theirs[name]
+            yield from paired_parts(ours[name], theirs[name])
 
 
 def paired(inputs: Any, result: Any) -> Iterator[tuple[Any, Any]]:

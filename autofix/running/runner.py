@@ -17,7 +17,7 @@ from autofix.errors import shortage
 from autofix.frames import is_model_code
 from autofix.inputs.sample import Sample
 from autofix.objects.registry import is_object, outermost, paired
-from autofix.rebuild.state import Snapshot, reachable
+from autofix.rebuild.state import Snapshot, memory_of, reachable
 from autofix.running.cost import Cost, TooCostly
 from autofix.running.placement import on_device
 from autofix.torch_private import (
@@ -61,6 +61,8 @@ class Outcome:
     """If it was metered."""
     consumes: bool = False
     """Whether it changed an input object and returned it. `inputs` then has that object as it was given."""
+    rebound: frozenset[int] = frozenset()
+    """The leaves of the inputs whose place in an object or container it gave to another tensor."""
 
     @property
     def is_unknown(self) -> bool:
@@ -106,15 +108,18 @@ class Runner:
     def __call__(self, sample: Sample, around: contextlib.AbstractContextManager[Any] | None = None) -> Outcome:
         check_time()
         inputs = sample.to(self.device).fresh()
-        given = inputs.with_leaves(inputs.leaves) if outermost((inputs.args, inputs.kwargs)) else None
+        leaves = inputs.leaves
+        given = inputs.with_leaves(leaves) if outermost((inputs.args, inputs.kwargs)) else None
         try:
             # Unchecked, a sparse tensor with a drawn index that is out of range corrupts memory.
             with self.fresh_state(), torch.no_grad(), leaving_vmap(), torch.sparse.check_sparse_tensor_invariants():
                 with time_limit(self.seconds), around or contextlib.nullcontext():
                     result = self.function(*inputs.args, **inputs.kwargs)
                 restored = given and _with_returned_restored(inputs, given, result)
+                after = restored or replace(inputs)
+                rebound = frozenset(at for at, pair in enumerate(zip(leaves, after.leaves)) if _is_rebound(*pair))
                 # The result may be a buffer, which the next call would write to.
-                return Outcome(self._detached(result), restored or replace(inputs), consumes=bool(restored))
+                return Outcome(self._detached(result), after, consumes=bool(restored), rebound=rebound)
         except (Exception, TooCostly) as error:
             return Outcome(error=error)
 
@@ -136,6 +141,11 @@ class Runner:
             finally:
                 self.changed = self._snapshot.restore() if self._snapshot else []
                 self.has_written |= bool(self.changed)
+
+
+def _is_rebound(old: Any, new: Any) -> bool:
+    is_other = old is not new and isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor)
+    return is_other and old.numel() > 0 and memory_of(old) != memory_of(new)
 
 
 def _with_returned_restored(inputs: Sample, given: Sample, result: Any) -> Sample | None:

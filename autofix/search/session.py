@@ -170,7 +170,7 @@ def _finished(job: Job, suite: Suite, engine: Engine, ending: Ending, always_gen
     state, notes = State(), list[str]()
     if program := ending.finding.program if ending.finding.holds else None:
         state = check_state(job, suite, ending.attempt.patches, lambda: program.adapt(build()), program)
-        notes, problem = check_feedback(job, suite, program.run)
+        notes, problem = check_feedback(job, suite, program.run, program.exported)
         if problem := state.problem or problem:
             ending = Ending(ending.attempt, Finding([problem]))
     report = repair_report(job, suite, engine, ending, padding)

@@ -6,12 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 
 from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.inputs.feeding import beside, fed, starts
 from autofix.inputs.sample import Sample
 from autofix.job import Job
-from autofix.objects.registry import paired
+from autofix.objects.registry import paired, paired_parts
+from autofix.observe.attributes import is_traced_number
 from autofix.running.compare import Comparison, no_noise
 from autofix.running.runner import Runner
 from autofix.running.suite import Suite
@@ -21,7 +23,9 @@ from autofix.verification.sequences import DRIFT
 STEPS = 6
 
 
-def check_feedback(job: Job, suite: Suite, run: Callable[..., Any]) -> tuple[list[str], Obstacle | None]:
+def check_feedback(
+    job: Job, suite: Suite, run: Callable[..., Any], exported: ExportedProgram | None = None
+) -> tuple[list[str], Obstacle | None]:
     """Return notes on the objects that come back, and why the program would not equal the original in a loop."""
     example, first = suite.reference.example, suite.expected(suite.cases[0])
     names = [type(given).__name__ for given, _ in paired((example.args, example.kwargs), first.result)]
@@ -34,6 +38,10 @@ def check_feedback(job: Job, suite: Suite, run: Callable[..., Any]) -> tuple[lis
         if problem:
             return notes, Obstacle(Kind.MISMATCH, f"with the returned {names[0]} as the next input, {problem}")
         most = max(most, steps)
+    if exported and (frozen := _frozen_in_trace(exported)):
+        problem = f"`{frozen}` may change, but is a constant of the program"
+        advice = "give an example where it is 2 or more, and the call changes it"
+        return notes, Obstacle(Kind.MISMATCH, f"with the returned {names[0]} as the next input, {problem}; {advice}")
     return notes + [f"the returned {names[0]} was fed back as the next input, over {most} steps"] * (most > 1), None
 
 
@@ -54,6 +62,23 @@ def _loop(job: Job, suite: Suite, runner: Runner, start: Sample) -> tuple[int, s
         if not suite.shapes.admits(theirs):
             break
     return step + 1, ""
+
+
+def _frozen_in_trace(exported: ExportedProgram) -> str:
+    """Return an object's number that the program takes as a constant and returns computed, whatever the samples do."""
+    signature, trees = exported.graph_signature, exported.call_spec
+    traced = {node.name: node.meta.get("val") for node in exported.graph.nodes}
+
+    def leaves(specs: list[Any], kind: str) -> list[Any]:
+        given = (spec.arg for spec in specs if spec.kind.name == kind)
+        return [each.value if hasattr(each, "value") else traced[each.name] for each in given]
+
+    before = trees.in_spec.unflatten(leaves(signature.input_specs, "USER_INPUT"))
+    after = trees.out_spec.unflatten(leaves(signature.output_specs, "USER_OUTPUT"))
+    for owner, name, old, new in paired_parts(before, after):
+        if isinstance(old, int | float) and is_traced_number(new):
+            return f"{type(owner).__name__}.{name}"
+    return ""
 
 
 def _frozen_number(suite: Suite, sample: Sample, after: Sample) -> str:

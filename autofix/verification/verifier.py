@@ -106,6 +106,10 @@ class Verifier:
         if effects and not found:
             ours, theirs = (outermost((each.args, each.kwargs)) for each in (got.inputs, want.inputs))
             found = self.comparison.difference(ours, theirs, no_noise, "after the call, the input objects")
+        if effects and not found and (lost := want.rebound - got.rebound):
+            # The new tensor has the old one's values on this input, and need not on others.
+            place = f"input {self._names[min(lost)]}, after the call,"
+            found = Difference(place, "is as it was given, but the original puts another tensor in its place")
         if not found and self.comparison.unjudged:
             self.unjudged.add(sample)
         elif not found:
