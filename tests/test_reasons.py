@@ -283,6 +283,12 @@ def test_squeeze_that_no_input_shows_is_inconclusive_with_padding(load):
     assert verdict == "inconclusive" and "padding keeps it" in notes
 
 
+def test_squeeze_that_no_input_shows_is_inconclusive_if_it_would_renumber_axes(load):
+    source = "def forward(self, ids):\n    return (ids[ids * 3 != 23331][:, None] * torch.ones(2)).squeeze().sum(0)"
+    verdict, notes = verdict_of(job_for(load, source, IDS[0], "({0: torch.export.Dim('n', min=4, max=64)},)"))
+    assert verdict == "inconclusive" and "the trace keeps it" in notes
+
+
 def test_submodule_picked_by_a_formatted_index_is_verified(load):
     source = """
         def forward(self, x):

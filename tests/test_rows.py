@@ -20,6 +20,8 @@ ALONE = {
     "encoder layer": ENCODER,
     "lookups": lambda x: F.embedding(x.argmax(-1), torch.ones(6, 2)) + torch.ones(6, 2)[x.argmax(-1)],
     "joined with a constant": lambda x: torch.cat([x, torch.ones(1, 1, 6).expand(x.shape[0], -1, -1)], 1).cumsum(1),
+    "squeeze of another axis": lambda x: x[:, :1].squeeze(1),
+    "squeeze to one entry for each row": lambda x: x[:, :1, :1].squeeze() * torch.ones(1),
     "statistic that is not used": lambda x: (x.mean(), x * 2)[1],
 }
 MIXED = {
@@ -37,6 +39,7 @@ MIXED = {
     "training statistics": lambda x: F.batch_norm(x, None, None, training=True),
     "write of a statistic": lambda x: (y := x * 1, y[:, 0].sub_(x.mean()))[0],
     "write to the first row": lambda x: (y := x * 1, y[0].zero_())[0],
+    "squeeze that would drop a single row": lambda x: x[:, :1].squeeze(),
     "noise": lambda x: x + torch.randn_like(x),
     "operator outside the table": lambda x: x.cummax(1).values,
 }

@@ -44,6 +44,10 @@ def _beside_dim(given: Arguments, name: str, axis: int, rank: int) -> bool:
     return dims not in (None, [], ()) and axis not in [dim % rank for dim in tree_leaves(dims)]
 
 
+def _in_squeeze(given: Arguments, name: str, axis: int, rank: int) -> bool:
+    return given.get("dim") is not None and _beside_dim(given, name, axis, rank)
+
+
 def _before_last(count: Callable[[Arguments], int]) -> Rule:
     return lambda given, name, axis, rank: name in ("self", "input") and axis < rank - count(given)
 
@@ -79,7 +83,7 @@ def _in_product(given: Arguments, name: str, axis: int, rank: int) -> bool:
 
 _RULES: list[tuple[str, Rule]] = [
     (
-        "alias detach clone _to_copy copy fill zero masked_fill where permute transpose t squeeze unsqueeze expand "
+        "alias detach clone _to_copy copy fill zero masked_fill where permute transpose t unsqueeze expand "
         "zeros_like ones_like full_like empty_like gelu hardtanh hardswish hardsigmoid leaky_relu elu celu "
         "softplus mish silu log_sigmoid_forward threshold _prelu_kernel floor_divide rsub polar complex view_as_real",
         _anywhere,
@@ -99,6 +103,7 @@ _RULES: list[tuple[str, Rule]] = [
     ("convolution", _in_convolution),
     ("_scaled_dot_product_flash_attention_for_cpu", _in_attention),
     ("slice", _in_slice),
+    ("squeeze", _in_squeeze),
     ("index", _in_index),
     ("stack", _anywhere),
     ("embedding", lambda given, name, axis, rank: name == "indices"),
@@ -201,7 +206,8 @@ class RowTracker(TorchDispatchMode):
             return Rows(width) if width and not rest else None
         is_pointwise = torch.Tag.pointwise in func.tags and torch.Tag.nondeterministic_seeded not in func.tags
         rule = _TABLE.get(name) or (_anywhere if is_pointwise else None)
-        if name in ("max", "min") and is_pointwise:
+        # `squeeze` also drops the axis of a single row. If no other is left, the scalar broadcasts as that row would.
+        if (name in ("max", "min") and is_pointwise) or (name == "squeeze" and result.dim() == 1):
             rule = _anywhere
         if rule is None or not all(rule(given, key, symbolic_axes(x)[0], x.dim()) for key, x in operands):
             return None

@@ -1,4 +1,4 @@
-"""Finds a `squeeze` of an axis whose size depends on data. It drops the axis at 1, which a padded program cannot."""
+"""Finds a `squeeze` of an axis whose size depends on data. It drops the axis at 1, which the trace never saw."""
 
 from __future__ import annotations
 
@@ -17,22 +17,26 @@ from autofix.torch_private.stacks import parse_stack
 
 
 def untried_squeezes(
-    suite: Suite, patches: PatchSet, program: ExportedProgram, cases: Sequence[Case]
+    suite: Suite, patches: PatchSet, program: ExportedProgram, cases: Sequence[Case], is_padded: bool
 ) -> Iterator[Obstacle]:
-    """Yield each one that dropped its axis on none of the inputs, so that no comparison shows whether that matters."""
+    """Yield each one that dropped its axis on none of the inputs, so that no comparison shows whether that matters.
+
+    An exact program drops the axis too, but the axes after it were numbered while it was there.
+    """
     pending = {
         (value.dim(), axis): node
         for node in all_nodes(program)
         if operator_of(node).rstrip("_") == "squeeze" and (value := node.args[0].meta.get("val")) is not None  # type: ignore[union-attr]
+        if is_padded or node.meta["val"].dim() > 1
         for axis in _axes(value, node.args[1:])
         if any(map(is_unbacked, getattr(symbolic(value.shape[axis]), "free_symbols", ())))
     }
-    watch = _Dropped()
+    watch, keeper = _Dropped(), "padding" if is_padded else "the trace"
     for case in cases:
         if pending.keys() - watch.axes:
             suite.reference.run(case.sample, watch)
     for node in (pending[key] for key in pending if key not in watch.axes):
-        message = "`squeeze` drops this axis where its size is 1, and padding keeps it; name the axis to drop"
+        message = f"`squeeze` drops this axis where its size is 1, and {keeper} keeps it; name the axis to drop"
         yield Obstacle(Kind.MISMATCH, message, model_frames(parse_stack(node.meta.get("stack_trace") or ""), patches))
 
 

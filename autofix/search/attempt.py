@@ -247,7 +247,7 @@ class Examiner:
             formatted_sizes(suite, attempt.patches),
             typed_values(suite, attempt.patches),
             rare_differences(program, attempt.patches),
-            () if job.sizes == "exact" else untried_squeezes(suite, attempt.patches, program.exported, cases),
+            untried_squeezes(suite, attempt.patches, program.exported, cases, job.sizes != "exact"),
             writes_by_strides(suite, attempt.patches, program.exported),
             writes_past_copies(suite, attempt.patches, program.exported),
         )
