@@ -6,6 +6,7 @@ from support import exported, job_for, patterns_of
 
 import autofix
 from autofix.patterns.libraries.runtime import _pack_padded
+from autofix.patterns.ragged.runtime import _by_length, _key_mask
 from autofix.running.emulation import as_if_exporting
 from autofix.targets.base import LOOP_OPERATORS, all_nodes, operator_of
 
@@ -260,6 +261,17 @@ def test_running_totals_take_memory_in_proportion_to_the_rows(load):
     with torch.profiler.profile(profile_memory=True) as profile:
         program(*inputs)
     assert max(event.self_cpu_memory_usage for event in profile.events()) <= 4 * inputs[0].nbytes
+
+
+def test_groups_of_segments_may_all_be_empty():
+    joined = _by_length(lambda _, batch: batch * 2, torch.tensor([0, 0]), [torch.ones(0, 4)], [0], 0)
+    assert joined.shape == (0, 4)
+
+
+def test_padding_gets_no_weight_from_a_query_whose_real_keys_are_masked():
+    keys, own = torch.ones(1, 3, 4), torch.tensor([-torch.inf, -torch.inf, 0])
+    mask = own + _key_mask(torch.tensor([2]), keys, dim=1, rank=3)
+    assert not torch.nn.functional.scaled_dot_product_attention(keys, keys, keys, attn_mask=mask).any()
 
 
 @pytest.mark.breadth

@@ -155,7 +155,8 @@ def _by_length(attend, lengths, tensors, dims, axis):
     lengths = lengths.to(tensors[0].device)
     torch._check(((lengths.sum() == tensors[0].shape[dims[0]]) & (lengths.min() >= 0)).long().item() > 0)
     starts, rows = lengths.cumsum(0) - lengths, [x.movedim(dim, 0) for x, dim in zip(tensors, dims)]
-    rows = [x.clone(memory_format=torch.contiguous_format) for x in rows]
+    # One spare row, for the padding to read if every segment is empty.
+    rows = [torch.cat([x, x.new_zeros(1, *x.shape[1:])]) for x in rows]
 
     def group(top):
         """Run the segments that are over half as long as `top`. Return the next longest, the places and the rows."""
@@ -175,14 +176,15 @@ def _by_length(attend, lengths, tensors, dims, axis):
         return top, joined.index_put(index, result)
 
     top, index, result = group(lengths.max())
-    joined = result.new_zeros(rows[0].shape[0] + 1, *result.shape[2:]).index_put(index, result)
+    joined = result.new_zeros(rows[0].shape[0], *result.shape[2:]).index_put(index, result)
     return torch.while_loop(lambda top, _: top > 0, body, (top, joined))[1][:-1].movedim(0, axis)
 
 
 def _key_mask(lengths, keys, dim, rank):
     """Added to attention scores of that rank, it hides the padding along `dim` of `keys`."""
     is_padding = torch.arange(keys.shape[dim], device=keys.device) >= lengths.to(keys.device)[:, None]
-    mask = keys.new_zeros(is_padding.shape).masked_fill(is_padding, torch.finfo(keys.dtype).min)
+    # Any finite number would hand the padding all the weight of a query whose real keys are masked too.
+    mask = keys.new_zeros(is_padding.shape).masked_fill(is_padding, -torch.inf)
     return mask.reshape(mask.shape[0], *[1] * (rank - 2), mask.shape[1])
 
 
