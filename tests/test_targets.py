@@ -15,6 +15,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import autofix
 from autofix.cli.main import main
+from autofix.patterns.ranks.runtime import _wide
+from autofix.running.emulation import as_if_exporting
 from autofix.scripts.calls import example_and_spec
 from autofix.targets import TARGETS, tensorrt
 from autofix.targets.base import Rejected
@@ -107,6 +109,14 @@ def test_rejected_node_is_traced_to_its_line(load):
     with pytest.raises(autofix.RepairError, match="TVM rejects") as caught:
         autofix.repair(**job, target="tvm", examples=20, select=[])
     assert caught.value.report.blockers[-1].source.strip() == "return y.amax(0)"
+
+
+@pytest.mark.parametrize("copy", [lambda x: x.clone(), lambda x: x.transpose(0, 8).contiguous()])
+def test_copy_of_a_wide_tensor_shares_no_memory(copy):
+    x = torch.zeros(4)
+    with as_if_exporting():
+        copy(_wide(x).view(2, *[1] * 7, 2)).view(2, 2).add_(1)
+    assert not x.any()
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU may build an engine")

@@ -77,14 +77,17 @@ def _wide_sizes(values):
 
 
 def _wide_reshapes():
-    """The methods of a wide tensor that leave the data as it is."""
+    """The methods of a wide tensor that keep the order of its entries."""
 
     class Reshapes:
         def size(self, dim=None):
             return self.shape if dim is None else self.shape[dim]
 
         def contiguous(self):
-            return self
+            return self.made(self.data.contiguous(), self.shape)
+
+        def clone(self):
+            return self.made(self.data.clone(memory_format=torch.contiguous_format), self.shape)
 
         def reshape(self, *shape):
             shape = _wide_sizes(shape)
@@ -92,7 +95,7 @@ def _wide_reshapes():
             rest = _count(self.shape) // _count(known)
             return self.made(self.data, [rest if isinstance(size, int) and size == -1 else size for size in shape])
 
-        view, clone = reshape, contiguous
+        view = reshape
 
         def flatten(self, start_dim=0, end_dim=-1):
             start, end = start_dim % len(self.shape), end_dim % len(self.shape) + 1
