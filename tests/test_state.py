@@ -222,6 +222,22 @@ def test_what_refers_to_the_model_refers_to_the_copy():
     assert model.note()[1] is model is model.parent() and model.proxy.log is model.log
 
 
+PEAKS = {
+    "global": "top = torch.zeros(())\ndef note(x):\n    global top\n    top = top.maximum(x.max())\n    return top",
+    "number": "top = 0.0\ndef note(x):\n    global top\n    top = max(top, x.max().item())\n    return top",
+    "closure": "def make(seen):\n    def note(x):\n        seen[0] = seen[0].maximum(x.max())\n        return seen[0]\n"
+    "    return note\nnote = make({0: torch.zeros(())})",
+}
+
+
+@pytest.mark.parametrize("start", PEAKS.values(), ids=PEAKS)
+def test_maximum_outside_the_module_is_state_and_sees_only_the_example(load, start):
+    job = job_with_global(load, start, "x = x * (note(x) > -1)")
+    with pytest.raises(autofix.RepairError, match="outside the module"):
+        autofix.repair(**job, examples=12)
+    assert job["mod"].forward.__globals__["note"](torch.zeros(1)) == job["args"][0].max()
+
+
 def test_global_that_only_later_calls_write_is_refused(load):
     code = "if hasattr(self, 'last'):\n        kept.append(1)\n"
     job = job_with_global(

@@ -23,6 +23,7 @@ from autofix.diagnose.early_stop import EarlyStop, Stopped, turned_away, while_d
 from autofix.diagnose.guards import Guards
 from autofix.diagnose.handlers import at_caught_call
 from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
+from autofix.diagnose.outer_variables import keeping_outer_variables
 from autofix.diagnose.replay import failing_node
 from autofix.diagnose.roundings import with_roundings
 from autofix.diagnose.untraced import at_its_source
@@ -130,6 +131,7 @@ def export(
         with (
             written.installed(module) if written else contextlib.nullcontext(),
             torch.set_grad_enabled(job.exports_with_grad),
+            keeping_outer_variables(suite),
         ):
             yield module
 
@@ -234,7 +236,8 @@ def guards_at_failure(suite: Suite, patches: PatchSet, sample: Sample, spec: Any
     """Trace the model on an input that it rejects. Return the guards that lead there, or None if it does not fail."""
     watch, module = ExportWatch(), Builder(suite.reference.copy, suite.calls, patches).build()
     try:
-        _traced(module, sample.to(suite.reference.device), spec, False, watch)
+        with keeping_outer_variables(suite):
+            _traced(module, sample.to(suite.reference.device), spec, False, watch)
     except Exception as error:
         raise_shortage(error)
         if cause_of(error) is not Cause.SIZE_GUARD and undecided_condition(error) is None:

@@ -33,10 +33,10 @@ def captured(function: FunctionType) -> Iterator[Any]:
     """Yield its defaults and the variables of its closure."""
     yield from (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
     for cell in function.__closure__ or ():
-        yield from _contents(cell)
+        yield from contents_of(cell)
 
 
-def _contents(cell: CellType) -> list[Any]:
+def contents_of(cell: CellType) -> list[Any]:
     with contextlib.suppress(ValueError):  # the variable is not bound
         return [cell.cell_contents]
     return []
@@ -73,7 +73,7 @@ class TiedCopy:
         while more := [x for x in functions if not self._is_own(x) and any(map(self._is_own, captured(x)))]:
             tied += more
             self._own.update(map(id, more))
-        old = [cell for each in tied for cell in each.__closure__ or () if any(map(self._is_own, _contents(cell)))]
+        old = [cell for each in tied for cell in each.__closure__ or () if any(map(self._is_own, contents_of(cell)))]
         cells = {id(cell): CellType() for cell in old}
         for each in tied:
             closure = tuple(cells.get(id(cell), cell) for cell in each.__closure__ or ())

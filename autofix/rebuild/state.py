@@ -69,8 +69,8 @@ def _children(item: Any) -> Iterator[Any]:
 
 
 class Snapshot:
-    def __init__(self, module: nn.Module, written_parameters: bool = False) -> None:
-        held = reachable(module)
+    def __init__(self, root: object, written_parameters: bool = False) -> None:
+        held = reachable(root)
         self._containers = [(item, item.copy()) for item in held if isinstance(item, _CONTAINERS)]
         self._tensors: list[list[Any]] = [
             [item, tensor_version(item), item.detach().clone()]

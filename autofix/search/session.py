@@ -15,6 +15,7 @@ from autofix import progress
 from autofix.call_stack import with_room
 from autofix.deadline import OutOfTime, time_limit
 from autofix.diagnose.export import quiet
+from autofix.diagnose.outer_variables import keeping_outer_variables
 from autofix.errors import InputError, Unfinished, naming_shortages, raise_shortage
 from autofix.inputs.shapes import spec_with
 from autofix.job import Job
@@ -151,7 +152,9 @@ def run_repair(
         if suite is None or suite.reference.device != job.home:
             suite, held = prepare(job), None
         suite.target, held = target_of(job), None if job.origin else held
-        return brought_home(with_state(job, suite, functools.partial(search, job, suite, held), prepare, search), job)
+        with keeping_outer_variables(suite):
+            result = with_state(job, suite, functools.partial(search, job, suite, held), prepare, search)
+            return brought_home(result, job)
 
 
 def _finished(job: Job, suite: Suite, engine: Engine, ending: Ending, always_generates: bool) -> Result:

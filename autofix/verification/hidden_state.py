@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Mapping, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 import torch
 from torch import nn
 
-from autofix.analysis.names import bound, parameters
+from autofix.analysis.names import bound, parameters, root_name
 from autofix.analysis.purity import resolver
 from autofix.analysis.reflection import may_read_by_name
 from autofix.diagnose.divergence import executed_functions
+from autofix.diagnose.outer_variables import outer_writes
 from autofix.inputs.sample import Sample
-from autofix.observe.attributes import leaves_of, same_contents
+from autofix.observe.attributes import FromValues, leaves_of, same_contents
 from autofix.observe.facts import Facts, facts_of
 from autofix.rebuild.calls import CallGraph
 from autofix.rebuild.closures import captured
@@ -41,20 +44,22 @@ def unreached_uses(suite: Suite, patches: PatchSet) -> tuple[set[str], set[str]]
             for name, owner, is_write in uses:
                 if not facts.reached(owner) and not _is_switched_off(function, owner, facts):
                     (written if is_write else read).add(name)
-        for name, value in _stores_beside_reads(function):
-            facts = facts_of(suite, PatchSet(), key)
-            written |= {name} if not facts.is_tensor(value) and facts.follows_data(value) else set()
+        written |= {each.attr for each in _given_read_numbers(suite, key, function) if isinstance(each, ast.Attribute)}
     return read, written
 
 
-def _stores_beside_reads(function: ast.FunctionDef) -> Iterator[tuple[str, ast.expr]]:
-    """Yield the attributes that a function assigns, with their values, if it may read a number from a tensor."""
+def _given_read_numbers(suite: Suite, key: FunctionId, function: ast.FunctionDef) -> Iterator[ast.expr]:
+    """Yield each attribute, outer variable or entry of one to which a function assigns a number read from a tensor."""
     nodes = list(ast.walk(function))
     callees = {getattr(n.func, "attr", getattr(n.func, "id", "")) for n in nodes if isinstance(n, ast.Call)}
+    outer = set(outer_writes(function))
     for node in nodes if callees & {"item", "bool", "int", "float"} else ():
         match node:
-            case ast.Assign([ast.Attribute(_, name)], value) | ast.AugAssign(ast.Attribute(_, name), _, value):
-                yield name, value
+            case ast.Assign([target], value) | ast.AugAssign(target, _, value) if (
+                isinstance(target, ast.Attribute) or getattr(root_name(target), "id", "") in outer
+            ):
+                facts = facts_of(suite, PatchSet(), key)
+                yield from [target] * (not facts.is_tensor(value) and facts.follows_data(value))
 
 
 def _attribute_uses(function: ast.FunctionDef) -> Iterator[tuple[str, ast.expr, bool]]:
@@ -102,28 +107,46 @@ def read_among(suite: Suite, attributes: set[str]) -> set[str]:
 def outside_state(suite: Suite, pairs: Sequence[tuple[Sample, Sample]]) -> list[str]:
     """Return the variables outside the module that the code reads, and that the second call of some pair changes.
 
-    The two calls have the same sizes, so a cache that the sizes settle stays as it is.
+    The two calls have the same sizes, so a cache that the sizes settle stays as it is. One that is computed from
+    the inputs' values counts even if no call changes it.
     """
     names, assigned = names_read(suite), _names_assigned(suite)
     places = [(table, name) for table in _outer_tables(suite, names) for name in sorted(names & table.keys())]
     places = [(table, name) for table, name in places if name in assigned or _is_mutable(table[name])]
     lasting = _lasting_locals(suite, names)
 
-    def after(sample: Sample) -> dict[tuple[Any, str], list[Any]]:
+    def after(run: Callable[[Any], Any]) -> dict[tuple[Any, str], list[Any]]:
         found: dict[tuple[Any, str], Any] = {}
 
         def see(key: FunctionId, frame: FrameType) -> None:
             found.update({(key, name): frame.f_locals.get(name) for name in lasting.get(key, ())})
 
-        suite.reference.run(sample, CallGraph().recording(see) if lasting else None)
+        run(CallGraph().recording(see) if lasting else contextlib.nullcontext())
         found |= {(id(table), name): table.get(name) for table, name in places}
-        return {place: [_frozen(leaf) for leaf in leaves_of(value)] for place, value in found.items()}
+        return {place: leaves_of(value) for place, value in found.items()}
 
-    for first, second in pairs if places or lasting else ():
-        before, now = after(first), after(second)
+    def left_by(sample: Sample) -> dict[tuple[Any, str], list[Any]]:
+        found = after(functools.partial(suite.reference.run, sample))
+        return {place: [*map(_frozen, leaves)] for place, leaves in found.items()}
+
+    if not places and not lasting:
+        return []
+    for before, now in ((left_by(first), left_by(second)) for first, second in pairs):
         if changed := [place[1] for place in now if place in before and not same_contents(before[place], now[place])]:
             return list(dict.fromkeys(changed))
-    return []
+    # A running maximum may have risen so far that no input changes it any more.
+    functions, watched = executed_functions(suite, PatchSet()), [name for _, name in left_by(pairs[0][0])]
+    targets = (each for key, function in functions.items() for each in _given_read_numbers(suite, key, function))
+    if numbers := [root.id for each in targets if (root := root_name(each)) and root.id in watched]:
+        return list(dict.fromkeys(numbers))
+    inputs = suite.reference.example.to(suite.reference.device).fresh()
+    module, flow = suite.reference.copy(), FromValues(inputs.leaves)
+
+    def followed(recording: Any) -> None:
+        with torch.no_grad(), recording, flow:
+            module(*inputs.args, **inputs.kwargs)
+
+    return list(dict.fromkeys(name for (_, name), leaves in after(followed).items() if flow.reach(leaves)))
 
 
 def shared_with_globals(suite: Suite, original: nn.Module) -> list[str]:
