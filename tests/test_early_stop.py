@@ -12,7 +12,7 @@ SOURCE = """
     def forward(self, x):
         {first}
         if torch.compiler.is_exporting():
-            traced.append("the rest")
+            note("the rest")
         return x
 """
 
@@ -20,7 +20,8 @@ SOURCE = """
 def traced_after(load, first, before=""):
     source = SOURCE.format(first=before + first)
     job = job_for(load, source, "torch.randn(5, 4)", "({0: torch.export.Dim.DYNAMIC},)")
-    traced = type(job["mod"]).forward.__globals__["traced"] = []
+    traced = []
+    type(job["mod"]).forward.__globals__["note"] = traced.append
     with pytest.raises(autofix.RepairError) as caught:
         autofix.repair(**job, examples=20, select=["python-numbers" if before else "fixed-count"])
     assert caught.value.report.blockers[-1].source.strip() == first

@@ -322,8 +322,9 @@ def test_counter_that_is_read_by_a_computed_name_is_state(load):
             self.rising_runs += int((x[1:] > x[:-1]).all())
             return x / damping
     """
-    with pytest.raises(autofix.RepairError, match="state between calls in `rising_runs`"):
-        autofix.repair(**job_for(load, source, "torch.randn(64)", layers="rising_runs=0"), examples=12)
+    job, ramp = job_for(load, source, "torch.randn(64)", layers="rising_runs=0"), torch.arange(64.0)
+    program = exported(autofix.repair(**job, examples=12), job)
+    torch.testing.assert_close([program(ramp) for _ in range(3)], [ramp, ramp / 2, ramp / 3])
 
 
 @pytest.mark.parametrize(
