@@ -166,6 +166,12 @@ ROWS = [
         ("is not a variable", "x.clone()", "first, *others = row"),
         ("neither stacked nor concatenated", "x.clone()", "rows.append(x[0])"),
     ]),
+    Row("all-at-once", "where the loop has no iterations", X, """
+        kept, out = x[x[:, 0] > 0], torch.zeros_like(x)
+        for i in range(kept.shape[0]):
+            out[i] = kept[i] - kept.min()
+        return out
+    """),
     Row("all-at-once", "writes to its argument", X, """
         x = x.clone()
         return torch.stack([self.layers(row) for row in x])

@@ -22,6 +22,7 @@ ALONE = {
     "joined with a constant": lambda x: torch.cat([x, torch.ones(1, 1, 6).expand(x.shape[0], -1, -1)], 1).cumsum(1),
     "squeeze of another axis": lambda x: x[:, :1].squeeze(1),
     "squeeze to one entry for each row": lambda x: x[:, :1, :1].squeeze() * torch.ones(1),
+    "squeezed weights that meet their rows": lambda x: x[:, :1, :1].squeeze().sigmoid().unsqueeze(-1) * x[:, 0],
     "statistic that is not used": lambda x: (x.mean(), x * 2)[1],
 }
 MIXED = {
@@ -40,6 +41,7 @@ MIXED = {
     "write of a statistic": lambda x: (y := x * 1, y[:, 0].sub_(x.mean()))[0],
     "write to the first row": lambda x: (y := x * 1, y[0].zero_())[0],
     "squeeze that would drop a single row": lambda x: x[:, :1].squeeze(),
+    "axis in the place of a squeezed row": lambda x: x[:, :1, :1].squeeze().unsqueeze(-1) * torch.ones(3),
     "noise": lambda x: x + torch.randn_like(x),
     "operator outside the table": lambda x: x.cummax(1).values,
 }

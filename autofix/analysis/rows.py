@@ -24,6 +24,8 @@ class Rows:
     """Each row takes `width` consecutive places on the one axis whose size is symbolic."""
 
     width: int = 1
+    is_squeezed: bool = False
+    """Whether a bare `squeeze` has dropped that axis, which is the first, if there is a single row."""
 
 
 @dataclass(frozen=True)
@@ -81,13 +83,13 @@ def _in_product(given: Arguments, name: str, axis: int, rank: int) -> bool:
     return (name, axis) not in ((first, rank - 1), (second, max(rank - 2, 0)))
 
 
+_ELEMENTWISE = (
+    "alias detach clone _to_copy copy fill zero masked_fill where expand zeros_like ones_like full_like empty_like "
+    "gelu hardtanh hardswish hardsigmoid leaky_relu elu celu softplus mish silu log_sigmoid_forward threshold "
+    "_prelu_kernel floor_divide rsub polar complex view_as_real"
+)
 _RULES: list[tuple[str, Rule]] = [
-    (
-        "alias detach clone _to_copy copy fill zero masked_fill where permute transpose t unsqueeze expand "
-        "zeros_like ones_like full_like empty_like gelu hardtanh hardswish hardsigmoid leaky_relu elu celu "
-        "softplus mish silu log_sigmoid_forward threshold _prelu_kernel floor_divide rsub polar complex view_as_real",
-        _anywhere,
-    ),
+    (f"{_ELEMENTWISE} permute transpose t unsqueeze", _anywhere),
     (
         "sum mean prod amax amin max min argmax argmin any all std var var_mean std_mean logsumexp linalg_vector_norm "
         "_softmax _log_softmax _safe_softmax cumsum cumprod sort topk flip roll select split split_with_sizes unbind "
@@ -149,6 +151,7 @@ class RowTracker(TorchDispatchMode):
         self._known: dict[int, tuple[torch.Tensor, Any]] = {}
         self.overwritten_by = ""
         """An operator that wrote mixed rows in place, where other views may see them."""
+        self.has_squeezed = False
 
     def mark(self, tensor: torch.Tensor, kind: Any) -> None:
         self._known[id(tensor)] = tensor, kind
@@ -196,18 +199,31 @@ class RowTracker(TorchDispatchMode):
     def follow(
         self, func: Any, name: str, given: Arguments, operands: list[tuple[str, torch.Tensor]], result: torch.Tensor
     ) -> Any:
-        kinds, axes = {self.kind_of(x) for _, x in operands}, symbolic_axes(result)
-        if len(kinds) > 1 or len(axes) != 1 or not isinstance(kind := kinds.pop(), Rows):
+        kinds, axes = [self.kind_of(x) for _, x in operands], symbolic_axes(result)
+        if len(axes) != 1 or not all(isinstance(each, Rows) and each.width == kinds[0].width for each in kinds):
             return None
+        kind = Rows(kinds[0].width)
         if name in _RESHAPING:
             source = operands[0][1]
+            if kinds[0].is_squeezed and source.dim() > 1:
+                return None  # a layer may be merging its leading axes
             behind = kind.width * math.prod(source.shape[symbolic_axes(source)[0] + 1 :])
             width, rest = divmod(int(behind), int(math.prod(result.shape[axes[0] + 1 :])))
             return Rows(width) if width and not rest else None
         is_pointwise = torch.Tag.pointwise in func.tags and torch.Tag.nondeterministic_seeded not in func.tags
         rule = _TABLE.get(name) or (_anywhere if is_pointwise else None)
+        axis, rank = symbolic_axes(operands[0][1])[0], operands[0][1].dim()
         # `squeeze` also drops the axis of a single row. If no other is left, the scalar broadcasts as that row would.
-        if (name in ("max", "min") and is_pointwise) or (name == "squeeze" and result.dim() == 1):
+        if name == "squeeze" and result.dim() == 1 and not _in_squeeze(given, "self", axis, rank):
+            rule, kind, self.has_squeezed = _anywhere, Rows(kind.width, is_squeezed=True), True
+        elif any(each.is_squeezed for each in kinds):
+            # Without that axis, only an operator that counts from the last one means the same.
+            is_behind = name == "unsqueeze" and given["dim"] in (-1, result.dim() - 1)
+            if not (is_pointwise or is_behind or name in _ELEMENTWISE.split()):
+                return None
+            is_restored = any(x.dim() == result.dim() and not self.kind_of(x).is_squeezed for _, x in operands)
+            kind = Rows(kind.width, is_squeezed=not is_restored)
+        if name in ("max", "min") and is_pointwise:
             rule = _anywhere
         if rule is None or not all(rule(given, key, symbolic_axes(x)[0], x.dim()) for key, x in operands):
             return None
@@ -219,6 +235,8 @@ class RowTracker(TorchDispatchMode):
         kind = self.kind_of(result)
         if operator := self.overwritten_by or (kind.operator if isinstance(kind, Mixed) else ""):
             return f"`{operator}` is not known to treat each row alone"
+        if isinstance(kind, Rows) and kind.is_squeezed and result.dim() > 1:
+            return "`squeeze` drops the axis of a single row, and another takes its place"
         is_in_order = isinstance(kind, Rows) and symbolic(result.shape[axis]) == symbolic(count * kind.width)
         return None if is_in_order else "the result's rows do not follow the input's"
 

@@ -9,6 +9,7 @@ import torch
 
 from autofix.diagnose.export import Program
 from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
+from autofix.source.locate import Frame
 from autofix.source.patchset import PatchSet
 from autofix.targets.base import all_nodes, is_from_data, operands_of, operator_of, value_of
 from autofix.torch_private.stacks import parse_stack
@@ -17,22 +18,33 @@ from autofix.torch_private.stacks import parse_stack
 def rare_differences(program: Program, patches: PatchSet) -> Iterator[Obstacle]:
     """Yield each such operator with the model's line that leads to it."""
     for node in all_nodes(program.exported):
-        if _floors_rounded_quotient(node):
+        is_choice = _joins_unlike_tensors(node)
+        if is_choice:
+            kind, message = Kind.MISMATCH, "export broadcasts and promotes what `min` or `max` chooses between"
+        elif _floors_rounded_quotient(node):
             kind, message = Kind.MISMATCH, "export floors the rounded quotient, so `11.0 // 2.2` is not 4"
         elif reason := program.target.rare_difference(node):
             kind, message = Kind.TARGET, reason
         else:
             continue
         frames = model_frames(parse_stack(node.meta.get("stack_trace") or ""), patches)
-        # torch divides too, by sizes that it knows to be safe.
-        code = (
-            each
-            for frame in frames[-1:]
-            for each in ast.walk(patches.function(frame.function))
-            if _is_floor_division(each) and frame.covers(each)
-        )
-        if isinstance(value_of(node), torch.Tensor | tuple | list) or any(code):
+        code = [x for frame in frames[-1:] for x in ast.walk(patches.function(frame.function)) if _is_at(frame, x)]
+        if is_choice:
+            is_authors = any(getattr(getattr(each, "func", None), "id", "") in ("min", "max") for each in code)
+        else:  # torch divides too, by sizes that it knows to be safe
+            is_authors = isinstance(value_of(node), torch.Tensor | tuple | list) or any(map(_is_floor_division, code))
+        if is_authors:
             yield Obstacle(kind, message, frames, operator=operator_of(node))
+
+
+def _is_at(frame: Frame, code: ast.AST) -> bool:
+    return isinstance(code, ast.expr | ast.AugAssign) and frame.covers(code)
+
+
+def _joins_unlike_tensors(node: torch.fx.Node) -> bool:
+    """Tell whether it may be export's form of `min` or `max`, for operands that differ in rank or dtype."""
+    operands = operands_of(node, "minimum") or operands_of(node, "maximum")
+    return len({(each.dim(), each.dtype) for each in map(value_of, operands)}) > 1
 
 
 def _is_floor_division(code: ast.AST) -> bool:

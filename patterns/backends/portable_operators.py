@@ -3,7 +3,12 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+import torch
+
+from autofix.analysis.names import argument
 from autofix.patterns.backends.table import rows_for
+from autofix.patterns.failures import may_be_empty
+from autofix.patterns.forms import shows_form
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Kind, Pattern
 from autofix.rewrite.site import Site
@@ -20,6 +25,7 @@ class PortableOperators(Pattern):
 
     Why it is right: each form is the operator's definition, with its rules for NaN. Where several entries tie, torch
     leaves open whose index `kthvalue` and `mode` give; the comparison with the original decides whether that matters.
+    A weighted `bincount` of an empty selection gives integers; if later code could tell, the verdict is `inconclusive`.
     """
 
     name = "portable-operators"
@@ -84,4 +90,13 @@ class PortableOperators(Pattern):
             if callee in blocked:  # with its twins, since each would cost a build
                 new[node] = row.code(site, callee, call, new)
                 edit.notes += [f"`{callee.__name__}` now {row.cost}, which can cost more than 2x"] * bool(row.cost)
+                if callee is torch.bincount and _may_show_no_weights(site, node, call):
+                    edit.doubts.append(f"of no entries `{ast.unparse(node)}` gives integers, and the program floats")
         yield edit.replace_all(new)
+
+
+def _may_show_no_weights(site: Site, node: ast.Call, call: ast.Call) -> bool:
+    """Tell whether the data may leave a weighted `bincount` empty, and later code could tell by its dtype."""
+    if (weights := argument(call, 1, "weights")) is None or site.facts.is_a(weights, type(None)):
+        return False
+    return (site.facts.follows_data(weights) or may_be_empty(weights, site)) and shows_form(site, node)

@@ -9,13 +9,16 @@ from torch.nn.utils.rnn import pad_sequence
 
 from autofix.analysis.effects import effects_of, list_growth
 from autofix.analysis.liveness import JUMPS, Liveness, jumps, needed_by
-from autofix.analysis.names import bound, loads, own_nodes
+from autofix.analysis.names import bound, loads, own_nodes, read
 from autofix.patterns.batched.chunks import full_and_last
 from autofix.patterns.batched.evaluator import Evaluator
 from autofix.patterns.batched.offsets import offset_of
 from autofix.patterns.batched.outputs import appended, evaluator_for, is_private, uses_of_values
 from autofix.patterns.batched.program import Batched, Level, moved
+from autofix.patterns.branches.predicates import Predicates
 from autofix.patterns.branches.untaken import watched
+from autofix.patterns.failures import may_be_empty
+from autofix.patterns.lists.collected import sure_joins
 from autofix.patterns.loops.lowering import blocked_loops
 from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.pad_segments import packed_axis, padding_options
@@ -229,6 +232,8 @@ def _looped(site: Site, loop: ast.For, items: Items, resolver: Resolver, takes_w
             lists[growths[statement][0].id] = evaluator.value(growths[statement][1])
         else:
             evaluator.assign(statement)
+    if not any(sure_joins(site, name, loop, torch.stack, pad_sequence, *CATS) for name in lists):
+        _require_safe_without_iterations(site, loop, resolver, evaluator)
     _require_agreement(site, resolver, site.block([loop]), evaluator.program.code(*endings), buffers)
     edit = _edit(site, evaluator)
     endings += [appended(site, edit, name, loop, value) for name, value in lists.items()]
@@ -266,6 +271,17 @@ def _require_no_effects(site: Site, body: list[ast.stmt], near: ast.stmt, allowe
         raise Decline(f"a function that the loop calls writes to its argument, by `{hidden[0]}`")
     if changed := [*({*effects.written, *effects.grown} - allowed), *map(ast.unparse, [*effects.other, *in_place])]:
         raise Decline(f"an iteration changes `{changed[0]}`")
+
+
+def _require_safe_without_iterations(site: Site, loop: ast.For, resolver: Resolver, evaluator: Evaluator) -> None:
+    """Decline if what all iterations share may raise, since it is computed even where the data allows none."""
+    if not (site.facts.follows_data(loop.iter) or resolver.has_unbacked_source() or may_be_empty(loop.iter, site)):
+        return
+    varying = {name for name, value in evaluator.names.items() if value.level is not Level.SAME}
+    shared = [x for x in own_nodes(loop.body) if isinstance(x, ast.expr) and varying.isdisjoint(read(x))]
+    for node in (each for each in shared if site.parents[each] not in shared):
+        if Predicates(site).may_raise_on_data(node):
+            raise Decline(f"`{ast.unparse(node)}` may raise, and would also run where the loop has no iterations")
 
 
 def _require_agreement(site: Site, resolver: Resolver, old: str, new: str, names: list[str]) -> None:

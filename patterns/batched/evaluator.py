@@ -76,6 +76,8 @@ class Evaluator:
         self._items: dict[ast.expr, int] = {}
         """The calls that stand for one item of their result."""
         self._traced: dict[tuple[ast.expr, str], Batched] = {}
+        self._is_squeezed = False
+        """Whether a packed vector may stand for a scalar, in an iteration that has a single row."""
         self._counted, self.cuts = "", Cuts(self, takes_windows)
 
     # The loop
@@ -379,7 +381,9 @@ class Evaluator:
                 continue
             for tracker in (RowTracker, ConvolutionTracker)[: 1 + bool(cuts)]:
                 try:
-                    require_independent_rows(self.site, self.program.scopes, f"result = {code}", pieces, axis, tracker)
+                    self._is_squeezed = require_independent_rows(
+                        self.site, self.program.scopes, f"result = {code}", pieces, axis, tracker, self._is_squeezed
+                    )
                 except Decline as reason:
                     why = why or reason
                     continue

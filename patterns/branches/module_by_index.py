@@ -15,7 +15,7 @@ class ModuleByIndex(Pattern):
     """A submodule picked by a tensor value, `heads[i](x)`, becomes all of them and a gather under export.
 
     They may stand in a list or a dict, also under names made from the value, as in `heads[f"task_{i}"]`. They must
-    return tensors of one shape. The exported program pays for every submodule; eager mode runs only the one.
+    return tensors of one shape and dtype. The exported program pays for every submodule; eager mode runs only the one.
 
     Why it is right: the gather keeps the result of the submodule that was picked. If one of them may raise on values,
     as a lookup or an `assert` may, the verdict is `inconclusive`.

@@ -243,6 +243,13 @@ class Predicates:
                     return False
         return not python_failure(self._site, ast.walk(node))
 
+    def may_raise_on_data(self, node: ast.expr) -> bool:
+        """Tell whether it may raise on a traced number, or on a tensor whose size the data decides."""
+        tensors = (each for each in ast.walk(node) if self._facts.is_tensor(each))
+        if any(map(self._has_unbacked_size, tensors)):
+            return not self.never_raises(node)
+        return bool(python_failure(self._site, ast.walk(node)))
+
     def _may_not_broadcast(self, node: ast.AST) -> bool:
         """Tell whether it pairs tensors whose sizes depend on data. For other sizes export adds a guard."""
         owner = [node.func.value] if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) else []

@@ -190,7 +190,13 @@ def _picked(modules, index, name=None):
         is_key = torch.stack([place == number for number in numbered]).long()
         torch._check(is_key.sum().item() > 0)
         modules, place = numbered.values(), is_key.argmax()
-    return lambda *args, **kwargs: torch.stack([module(*args, **kwargs) for module in modules])[place.reshape(1)][0]
+
+    def run(*args, **kwargs):
+        results = [module(*args, **kwargs) for module in modules]
+        assert all([each.dtype == results[0].dtype for each in results]), "the submodules give different dtypes"
+        return torch.stack(results)[place.reshape(1)][0]
+
+    return run
 
 
 def _covering(shortcut, *counts):

@@ -13,7 +13,7 @@ from autofix.patterns.libraries import runtime_numbers as numbers
 from autofix.patterns.libraries.numpy_receivers import receivers
 from autofix.patterns.libraries.numpy_scalars import Scalars, torch_dtype
 from autofix.patterns.sizes import runtime
-from autofix.patterns.sizes.signs import reachable_stop
+from autofix.patterns.sizes.signs import definition, is_never_negative, reachable_stop
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site, atom
@@ -335,6 +335,8 @@ class _Translator(Scalars):
 
     def _window(self, call: _Call) -> str:
         size, level = call.codes[0], _WINDOWS[call.name]
+        if not is_never_negative(self._site, call.operands[0], lambda x: definition(self._site, x)):
+            size = f"torch.sym_max({size}, 0)"  # numpy's window is then empty
         angle = f"2 * torch.pi * torch.arange({size}, dtype=torch.float64) / torch.sym_max({call.first} - 1, 1)"
         return f"torch.where(torch.scalar_tensor({size}) == 1, 1, {level} - {1 - level:.2f} * ({angle}).cos())"
 
@@ -408,6 +410,10 @@ class _Translator(Scalars):
         start = f"{values}.quantile(0.5, {call.rest}{', ' * bool(call.rest)}"
         return f'(({start}interpolation="lower") + {start}interpolation="higher")) / 2)'
 
+    def _norm(self, call: _Call) -> str:
+        has_order = argument(call.node, 1, "ord") is not None
+        return f"{self._site.helper(numbers._norm) if has_order else 'torch.linalg.norm'}({call.codes[0]}, {call.rest})"
+
     def _unique(self, call: _Call) -> str | None:
         if call.rest:
             return None
@@ -457,7 +463,7 @@ _FORMS: dict[str, Callable[[_Translator, _Call], str | None]] = {
     "flip": _Translator._flipped,
     "median": _Translator._median,
     "unique": _Translator._unique,
-    "norm": lambda _, call: f"torch.linalg.norm({call.codes[0]}, {call.rest})",
+    "norm": _Translator._norm,
     "sort": lambda _, call: f"{call.first}.sort({call.rest}).values",
     "ptp": lambda _, call: f"({call.first}.amax({call.rest}) - {call.first}.amin({call.rest}))",
     "flatnonzero": lambda _, call: f"{call.first}.flatten().nonzero()[:, 0]",

@@ -33,3 +33,13 @@ def _or_nan(values, dim=None):
     torch._check(length >= 1)
     rows = torch.cat([rows, rows.new_full((1, *rows.shape[1:]), torch.nan)])[torch.arange(length, device=rows.device)]
     return rows.view(-1, *[1] * (values.dim() - 1)) if dim is None else rows.movedim(0, dim)
+
+
+def _norm(values, ord, dim=None, keepdim=False):
+    """numpy's `norm`, which is 0 for no entries. One more zero along each axis changes no norm of a positive order."""
+    axes = range(values.dim()) if dim is None else dim if isinstance(dim, tuple) else [dim]
+    for axis in axes if isinstance(ord, (int, float)) and ord > 0 else ():
+        sizes = list(values.shape)
+        sizes[axis] = 1
+        values = torch.cat([values, values.new_zeros(sizes)], axis)
+    return torch.linalg.norm(values, ord, dim, keepdim)

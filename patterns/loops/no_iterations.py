@@ -14,6 +14,7 @@ from autofix.analysis.names import bound, loads, own_nodes, read
 from autofix.patterns.branches.predicates import Predicates
 from autofix.patterns.branches.untaken import watched
 from autofix.patterns.failures import python_failure
+from autofix.patterns.forms import ELEMENTWISE, raises_on
 from autofix.patterns.lists.collected import sure_joins
 from autofix.patterns.loops import runtime
 from autofix.patterns.loops.jumps import stops_early
@@ -27,7 +28,6 @@ from autofix.rewrite.toolkit import OBSERVED, block, extent, lines, probed_modul
 
 Loop = ast.For | ast.While
 MOST_COPIED_LINES = 8
-_ELEMENTWISE = (ast.Add, ast.Sub, ast.Mult, ast.Div)
 
 
 def with_early_return(site: Site, loop: ast.stmt) -> Edit | None:
@@ -191,28 +191,10 @@ def _fails_on(site: Site, loop: ast.stmt, name: str, initial: list[Any]) -> bool
         return False
     for statement in siblings[siblings.index(loop) + 1 :]:
         uses = [use for use in loads(statement) if use.id == name and site.statement_of(use) is statement]
-        if any(site.runs_once(use) and _raises(site, use, is_none) for use in uses):
+        if any(site.runs_once(use) and raises_on(site, use, is_none) for use in uses):
             return True
         if name in bound(statement) or jumps(statement, *JUMPS):
             break
-    return False
-
-
-def _raises(site: Site, use: ast.Name, is_none: bool) -> bool:
-    match site.parents[use]:
-        case ast.Attribute(_, member):
-            return not hasattr(None if is_none else 0, member) and not hasattr(0.0, member)
-        case ast.Subscript(owner) | ast.Assign([ast.Tuple()], owner):
-            return owner is use
-        case ast.BinOp(_, op):
-            return isinstance(op, ast.MatMult) or (is_none and isinstance(op, _ELEMENTWISE))
-        case ast.Call(function, [first, *_]) if first is use:
-            callee = site.facts.resolve(function)
-            name = getattr(callee, "__name__", "")
-            is_operator = hasattr(torch.Tensor, name) and callee is getattr(torch, name, None)
-            return type(callee) in (torch.nn.Linear, torch.nn.LayerNorm) or (is_none and is_operator)
-        case ast.List() | ast.Tuple() as parts:
-            return site.calls(site.parents[parts], torch.cat, torch.stack)
     return False
 
 
@@ -236,7 +218,7 @@ def _of_each(site: Site, loop: Loop, uses: list[ast.Name]) -> list[tuple[ast.exp
 
 def _absorbing(site: Site, loop: Loop, node: ast.expr, name: str) -> list[tuple[ast.expr, str]] | None:
     match parent := site.parents[node]:
-        case ast.BinOp(left, op, right) if isinstance(op, _ELEMENTWISE):
+        case ast.BinOp(left, op, right) if isinstance(op, ELEMENTWISE):
             other = right if left is node else left
             is_like = site.facts.is_tensor(other) and site.facts.runs(other) == site.facts.runs(parent)
             is_apart = not {*read(other)} & {*bound(loop), name}

@@ -39,6 +39,7 @@ _METHODS: dict[str, Any] = {
     "take_along_dim": runtime._take_along_dim,
     "roll": operators._roll,
     "diff": operators._diff,
+    "logsumexp": operators._logsumexp,
     "chunk": operators._chunk,
     "tensor_split": operators._tensor_split,
 }
@@ -48,8 +49,8 @@ class PinningOperators(Pattern):
     """`linspace`, `one_hot`, `as_tensor` and others that pin their sizes are spelled out under export.
 
     That also covers the window functions, `logspace`, `fftfreq`, `triu_indices`, `combinations`, `take_along_dim`,
-    `unravel_index`, `affine_grid`, `cdist`, `cov`, `multi_dot`, `fill_diagonal_`, `roll`, `diff`, `chunk` and
-    `tensor_split`. Eager mode calls torch's own.
+    `unravel_index`, `affine_grid`, `cdist`, `cov`, `multi_dot`, `fill_diagonal_`, `roll`, `diff`, `logsumexp`,
+    `chunk` and `tensor_split`. Eager mode calls torch's own.
 
     Why it is right: each form is the operator's documented formula, written with operators that keep a size symbolic.
     A short axis gives fewer chunks than are asked for. Unless the code unpacks them all, or export knows the axis to be

@@ -185,6 +185,20 @@ def _diff(input, n=1, dim=-1, prepend=None, append=None):
     return input
 
 
+def _logsumexp(input, dim, keepdim=False):
+    """`logsumexp` of a tensor that may be empty."""
+    if not torch.compiler.is_exporting() or not input.is_floating_point():
+        return input.logsumexp(dim, keepdim)
+    top = input.detach()
+    for axis in dim if isinstance(dim, (tuple, list)) else [dim]:
+        sizes = list(top.shape)
+        sizes[axis] = 1
+        top = torch.cat([top, top.new_full(sizes, -torch.inf)], axis).amax(axis, keepdim=True)
+    top = top.masked_fill(top.isinf(), 0)
+    result = (input - top).exp().sum(dim, keepdim=True).log() + top
+    return result if keepdim else result.squeeze(dim)
+
+
 def _chunk(input, chunks, dim=0):
     """`chunk` along a dynamic axis. Under export, the chunks that a short axis lacks are empty."""
     if not torch.compiler.is_exporting():

@@ -7,6 +7,8 @@ from dataclasses import replace
 import torch
 
 from autofix.analysis.names import argument, own_nodes
+from autofix.patterns.failures import may_be_empty
+from autofix.patterns.forms import shows_form
 from autofix.patterns.ragged.number_lists import rewrite_use, without_nan
 from autofix.patterns.ragged.pad_segments import as_packed, in_place_of, packed_axis
 from autofix.patterns.ragged.representation import Items, Mapped, Range, Rows
@@ -25,7 +27,8 @@ class ListSummary(Pattern):
 
     Why it is right: each call has a tensor form with the same meaning. Work that moves is traced with a symbolic
     length, and each of its operators is known to treat every frame alone. Training mode keeps the segments apart.
-    The program checks that sorted floats hold no NaN, and the report lists that as an assumption.
+    The program checks that sorted floats hold no NaN, and the report lists that as an assumption. If the data may leave
+    a `sum` of rows empty, and later code could tell its 0 from a row of zeros, the verdict is `inconclusive`.
     """
 
     name = "list-summary"
@@ -92,6 +95,10 @@ class ListSummary(Pattern):
                     rewrite_use(site, edit, call, code, shared=False)
                     yield resolver.finish(edit)
             elif code := _summary(site, call, items, resolver):
+                if site.calls(call, sum) and _may_show_no_items(site, call, resolver):
+                    edit.doubts.append(
+                        f"with no items `{ast.unparse(call)}` is 0, and the program gives a row of zeros"
+                    )
                 if site.calls(call, *CATS):
                     yield in_place_of(site, edit, call, code, items, resolver)
                 else:
@@ -99,6 +106,12 @@ class ListSummary(Pattern):
             elif not site.calls(call, *CATS) and (numbers := numbers_of(site, _over_packed(site, items, resolver))):
                 rewrite_use(site, edit, call.args[0], numbers, shared=True)
                 yield resolver.finish(edit)
+
+
+def _may_show_no_items(site: Site, call: ast.Call, resolver: Resolver) -> bool:
+    """Tell whether the data may leave a sum of tensors without items, and later code could tell."""
+    may_have_none = resolver.has_unbacked_source() or may_be_empty(call.args[0], site)
+    return bool(site.facts.rank(call)) and may_have_none and shows_form(site, call, may_be_number=True)
 
 
 def _first_piece(site: Site) -> Iterator[Edit]:

@@ -56,8 +56,12 @@ def require_independent_rows(
     pieces: Mapping[str, tuple[str, int]],
     result_axis: int,
     tracker: type[RowTracker] = RowTracker,
-) -> None:
-    """`code` binds `result` from the variables in `pieces`, each given as a whole tensor and its axis of rows."""
+    is_squeezed: bool = False,
+) -> bool:
+    """`code` binds `result` from the variables in `pieces`, each given as a whole tensor and its axis of rows.
+
+    With `is_squeezed`, a vector among them may be a scalar for a single row. Return whether later ones may be.
+    """
     # A function that several layers share is traced for each.
     by_modules = {
         tuple(id(x) for x in scope.values() if isinstance(x, torch.nn.Module)): scope for scope in scopes[::-1]
@@ -65,10 +69,13 @@ def require_independent_rows(
     why: str | None = "no input reaches the loop"
     for scope in by_modules.values():
         wholes = {name: (site.run(f"whole = {whole}", scope)["whole"], axis) for name, (whole, axis) in pieces.items()}
-        if why := why_mixed(site, scope, code, wholes, result_axis, tracker()):
+        kinds = {name: Rows(is_squeezed=is_squeezed and x.dim() == 1) for name, (x, _) in wholes.items()}
+        if why := why_mixed(site, scope, code, wholes, result_axis, following := tracker(), kinds):
             break
+        is_squeezed |= following.has_squeezed
     if why:
         raise Decline(f"the rows are not independent: {why}")
+    return is_squeezed
 
 
 def why_mixed(

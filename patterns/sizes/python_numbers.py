@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from autofix.patterns.forms import mixed_forms
 from autofix.patterns.integers.digits import is_divided_by, may_pass_int64, rounded_option, shows_saturation
 from autofix.patterns.integers.magnitudes import INT64_BITS, bits
 from autofix.patterns.ragged.runtime import _saturated
@@ -35,6 +36,7 @@ class PythonNumbers(Pattern):
     and `max` pass over a NaN that does not come first. A float past int64 stays exact, or gives the nearest int64 where
     later code cannot tell. If `min` or `max` makes a float of an integer whose digits matter, or chooses between a
     tensor and a number on the way to an integer that their precision may decide, the verdict is `inconclusive`.
+    So it is if the operands differ in shape or dtype, and later code could tell which one was chosen.
     """
 
     name = "python-numbers"
@@ -106,7 +108,8 @@ class PythonNumbers(Pattern):
         for node, code in replacements.items():
             edit.replace(node, code)
             if site.calls(node, min, max):
-                edit.doubts += filter(None, (each(site, node, node.args) for each in (rounded_option, mixed_precision)))
+                risks = rounded_option, mixed_precision, mixed_forms
+                edit.doubts += filter(None, (each(site, node, node.args) for each in risks))
         yield edit
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 import sympy
 import torch
 
-from autofix.analysis.names import read
+from autofix.analysis.names import own_nodes, read
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import LAST_RESORT, Decline, Example, Kind, Pattern
 from autofix.rewrite.site import Scope, Site
@@ -16,6 +16,7 @@ from autofix.rewrite.toolkit import Trait, block, is_unbacked, size_code
 
 SMALL = range(0, 70)
 _BRANCH_HELPERS = ("_cond", "_select")
+_LOOP_HELPERS = ("_loop", "_collect")
 
 
 class SizeCheck(Pattern):
@@ -24,7 +25,8 @@ class SizeCheck(Pattern):
     The fact is solved from export's own condition and written in the function's variables. It is a plain check if the
     statement fails anyway when the fact is false, as a convolution does on too short an input. If only an empty
     segment breaks it, it is listed as an assumption. Any other fact could turn valid inputs away, and is not stated.
-    Nor is one stated ahead of an `if` for the sake of one of its branches.
+    Nor is one stated ahead of an `if` for the sake of one of its branches. A failure inside a branch or loop that
+    the input may skip does not count.
 
     Why it is right: a check changes no value, and the program raises where the fact is false.
     """
@@ -89,7 +91,7 @@ class SizeCheck(Pattern):
             if f"torch._check({code})" in ast.unparse(site.function):  # of a `min`, export learns only its own words
                 code = size_code(fact)
             edit = site.edit(f"export is told that `{code}`")
-            if _is_enforced(site, fact, variables, [scope for _, scope in scopes[:3]]):
+            if _is_enforced(site, fact, variables, names, [scope for _, scope in scopes[:3]]):
                 yield edit.insert_before(site.statement, f"torch._check({code})")
             elif _only_rules_out_empty(fact):
                 edit.assumptions.append(f"`{code}` in {site.frame.function.qualname}; the program raises otherwise")
@@ -173,33 +175,62 @@ def _only_rules_out_empty(fact: sympy.Basic) -> bool:
     return len(fact.free_symbols) == 1 and all(_holds_at(fact, size) for size in (*SMALL[1:], 2**12, 2**20, 2**31))
 
 
-def _is_enforced(site: Site, fact: sympy.Basic, variables: list[sympy.Symbol], scopes: list[Scope]) -> bool:
-    """Whether the rest of the block fails for each nearby size that breaks the fact."""
+def _may_skip_code(site: Site, statement: ast.stmt) -> bool:
+    """Tell whether the input decides which of its parts run. A failure there shows nothing about other inputs."""
+    helpers = site.patches.patch(site.source.path).helpers
+    for node in own_nodes([statement]):
+        match node:
+            case ast.If(_, [*_, ast.Raise()], []):
+                pass
+            case ast.If(test) | ast.IfExp(test) | ast.While(test) | ast.For(_, test) if not site.facts.is_static(test):
+                return True
+            case ast.Call(ast.Name(name)) if name in helpers and name.startswith(_BRANCH_HELPERS + _LOOP_HELPERS):
+                return True
+    return False
+
+
+def _is_enforced(
+    site: Site, fact: sympy.Basic, variables: list[sympy.Symbol], names: Mapping[str, sympy.Basic], scopes: list[Scope]
+) -> bool:
+    """Whether the code that is sure to run next fails for each nearby size that breaks the fact."""
     siblings = site.siblings(site.statement)
-    rest = siblings[siblings.index(site.statement) :]
+    rest = list(itertools.takewhile(lambda x: not _may_skip_code(site, x), siblings[siblings.index(site.statement) :]))
     if any(isinstance(node, ast.Break | ast.Continue) for node in itertools.chain(*map(ast.walk, rest))):
         rest = rest[:1]
     tried = 0
     for scope, variable in itertools.product(scopes, variables):
         shared = ", ".join(f"{name}={name}" for name in sorted(site.local_names & scope.keys()))
-        code = block(f"def attempt({shared})", site.block(rest)) + "\nattempt()"
+        code = block(f"def attempt({shared})", site.block(rest) if rest else "pass") + "\nattempt()"
         try:
             site.run(code, scope)
             actual = eval(variable.name, dict(scope))
         except Exception:
             return False
-        for size in (
-            {*SMALL[:12], *range(max(actual - 3, 0), actual + 4), 2 * actual, -1} if isinstance(actual, int) else ()
-        ):
-            changed = _with_size(scope, variable.name, size)
-            if changed is not None and _truth(fact, variables, changed) is False:
-                tried += 1
-                try:
-                    site.run(code, changed)
-                except Exception:
-                    continue
-                return False
+        if not isinstance(actual, int):
+            continue
+        sizes = {*SMALL[:12], *range(max(actual - 3, 0), actual + 4), 2 * actual, -1} - {actual}
+        changed = [
+            each
+            for size in sorted(sizes)
+            if (alone := _with_size(scope, variable.name, size)) is not None
+            for each in (alone, _with_linked_sizes(scope, variable.name, size, names))
+        ]
+        breaking, keeping = ([x for x in changed if _truth(fact, variables, x) is truth] for truth in (False, True))
+        if any(_runs(site, code, each) for each in breaking):
+            return False
+        # If sizes that keep the fact fail too, the cause is the resizing, as beside a mask that still selects as many.
+        if breaking and keeping and not any(_runs(site, code, each) for each in keeping):
+            return False
+        tried += len(breaking)
     return tried > 0 or _only_rules_out_negative(fact)
+
+
+def _runs(site: Site, code: str, scope: Scope) -> bool:
+    try:
+        site.run(code, scope)
+    except Exception:
+        return False
+    return True
 
 
 def _only_rules_out_negative(fact: sympy.Basic) -> bool:
@@ -216,11 +247,29 @@ def _with_size(scope: Scope, name: str, size: int) -> Scope | None:
     if size < 0 or old == 0:
         return None
     return {
-        key: value.index_select(axis, torch.arange(size, device=value.device) % old)
+        key: _resized(value, axis, size)
         if type(value) is torch.Tensor and value.dim() == scope[variable].dim() and value.shape[axis] == old
         else value
         for key, value in scope.items()
     }
+
+
+def _with_linked_sizes(scope: Scope, name: str, size: int, names: Mapping[str, sympy.Basic]) -> Scope:
+    """Return the scope with one size changed, and each that the trace or an equal value ties to it."""
+    changed, actual = dict(scope), eval(name, dict(scope))
+    for other, value in names.items():
+        with contextlib.suppress(Exception):  # the name may be unbound here, or the tensor empty
+            own = eval(other, dict(scope))
+            is_equal = own == actual and any(map(is_unbacked, value.free_symbols))
+            if is_equal or (value - names[name]).is_number:
+                variable, _, axis = other.partition(".shape[")
+                new = max(own + size - actual, 0) if axis else own + size - actual
+                changed[variable] = _resized(changed[variable], int(axis[:-1]), new) if axis else new
+    return changed
+
+
+def _resized(tensor: torch.Tensor, axis: int, size: int) -> torch.Tensor:
+    return tensor.index_select(axis, torch.arange(size, device=tensor.device) % tensor.shape[axis])
 
 
 def _code(fact: sympy.Basic) -> str:

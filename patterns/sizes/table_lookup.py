@@ -67,7 +67,7 @@ class TableLookup(Pattern):
                 and not facts.is_static(key)
                 and facts.is_number(node)
             ):
-                if facts.only(node, lambda value: value.type) not in (int, float):
+                if _kinds(site, table, operands[2:]) not in ({int}, {float}):
                     raise Decline(f"`{ast.unparse(table)}` mixes kinds of numbers")
                 if len(operands) == 2 and facts.always(table, lambda value: hasattr(value.type, "__missing__")):
                     if not facts.is_a(table, Counter):
@@ -75,3 +75,12 @@ class TableLookup(Pattern):
                     operands.append(ast.Constant(0))
                 code = f"{site.helper(runtime._looked_up)}({', '.join(map(ast.unparse, operands))})"
                 yield site.edit(f"`{ast.unparse(table)}` is read as a tensor").replace(node, code)
+
+
+def _kinds(site: Site, table: ast.expr, defaults: list[ast.expr]) -> set[type]:
+    """Return the types of all that the lookup may give, including the entries that no input read."""
+    kinds = {value.type for each in defaults for value in site.facts.values(each)}
+    for scope in site.scopes(site.statement):
+        found = site.run(f"found = {site.code(table)}", scope)["found"]
+        kinds |= {*map(type, found.values() if isinstance(found, dict) else found)}
+    return kinds

@@ -1,0 +1,66 @@
+"""Tells whether later code could notice that a program gives one shape and dtype where the original has several."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable
+
+import torch
+
+from autofix.rewrite.site import Site
+
+ELEMENTWISE = (ast.Add, ast.Sub, ast.Mult, ast.Div)
+
+
+def mixed_forms(site: Site, choice: ast.expr, options: Iterable[ast.expr]) -> str:
+    """Return why it matters that `where` broadcasts and promotes the options, or nothing."""
+    facts, parts = site.facts, list(options)
+    ranks = {facts.rank(each) or 0 for each in parts}
+    dtypes = {facts.dtype(each) for each in parts if facts.is_tensor(each)}
+    if (len(ranks) > 1 or len(dtypes) > 1) and shows_form(site, choice):
+        return f"the operands of `{ast.unparse(choice)}` differ in shape or dtype, and the program has one for all"
+    return ""
+
+
+def shows_form(site: Site, node: ast.expr, may_be_number: bool = False, seen: frozenset[str] = frozenset()) -> bool:
+    """Tell whether a value with fewer axes or a narrower dtype, in the place of this one, may change a result.
+
+    With `may_be_number` that value is the 0 of an empty sum, and a use that raises on it shows nothing.
+    """
+    facts, parent = site.facts, site.parents.get(node)
+    if may_be_number and raises_on(site, node, is_none=False):
+        return False
+    match parent:
+        case ast.Assign([ast.Name(name)]) | ast.AnnAssign(ast.Name(name)):
+            uses = () if name in seen else site.reads_of(name)
+            return any(shows_form(site, use, may_be_number, seen | {name}) for use in uses)
+        case ast.BinOp(left, op, right) if isinstance(op, ELEMENTWISE):
+            other = right if left is node else left
+            if may_be_number and isinstance(op, ast.Div) and site.calls(right, len):
+                return False  # a mean, which divides by 0
+            is_like = facts.is_tensor(other) and facts.runs(other) == facts.runs(parent)
+            return (not is_like or ast.unparse(other) in seen) and shows_form(site, parent, may_be_number, seen)
+        case ast.UnaryOp(ast.USub()) | ast.Compare():
+            return shows_form(site, parent, may_be_number, seen)
+        case ast.If(test) | ast.While(test) | ast.IfExp(test) | ast.Assert(test):
+            return test is not node
+    return may_be_number or not (parent and site.calls(parent, int, float))
+
+
+def raises_on(site: Site, use: ast.expr, is_none: bool) -> bool:
+    """Tell whether this use raises if it gets None, or else a Python number."""
+    match site.parents[use]:
+        case ast.Attribute(_, member):
+            return not hasattr(None if is_none else 0, member) and not hasattr(0.0, member)
+        case ast.Subscript(owner) | ast.Assign([ast.Tuple()], owner):
+            return owner is use
+        case ast.BinOp(_, op):
+            return isinstance(op, ast.MatMult) or (is_none and isinstance(op, ELEMENTWISE))
+        case ast.Call(function, [first, *_]) if first is use:
+            callee = site.facts.resolve(function)
+            name = getattr(callee, "__name__", "")
+            is_operator = hasattr(torch.Tensor, name) and callee is getattr(torch, name, None)
+            return type(callee) in (torch.nn.Linear, torch.nn.LayerNorm) or (is_none and is_operator)
+        case ast.List() | ast.Tuple() as parts:
+            return site.calls(site.parents[parts], torch.cat, torch.stack)
+    return False
