@@ -219,6 +219,7 @@ def _is_enforced(
         if any(_runs(site, code, each) for each in breaking):
             return False
         # If sizes that keep the fact fail too, the cause is the resizing, as beside a mask that still selects as many.
+        keeping = [each for each in keeping if eval(variable.name, dict(each)) > 1]  # 1 would broadcast
         if breaking and keeping and not any(_runs(site, code, each) for each in keeping):
             return False
         tried += len(breaking)
