@@ -101,8 +101,10 @@ class Values:
 class Floats(Values):
     def __post_init__(self) -> None:
         finite = self.example[self.example.double().abs() < MASK_FILL].double()
-        self._positive = bool(finite.numel() and finite.min() >= 0 and finite.max() > 0)
-        self._scale = float(finite.abs().max() if self._positive else finite.square().mean().sqrt().nan_to_num()) or 1.0
+        self.is_positive = bool(finite.numel() and finite.min() >= 0 and finite.max() > 0)
+        self.scale = (
+            float(finite.abs().max() if self.is_positive else finite.square().mean().sqrt().nan_to_num()) or 1.0
+        )
         self.styles = [
             *[self.like_example, self.ordinary, self.ordinary, self.ordinary, self.scaled, self.scaled, self.scaled],
             *[self.shifted, self.near_threshold, self.on_threshold, self.coarse, self.non_finite, self.outlier],
@@ -113,7 +115,7 @@ class Floats(Values):
         if draw.is_silent:
             draw.traits.add(Trait.THRESHOLD)
             values = torch.zeros_like(values)
-        if self._positive and (values < 0).any():
+        if self.is_positive and (values < 0).any():
             draw.traits.add(Trait.STRAY)
         for index, padding in enumerate(draw.padding):
             axes = _matching_axes(padding.shape, shape)
@@ -131,7 +133,7 @@ class Floats(Values):
         return values * (1 - 0.2 * draw.uniform(shape)) if repeats else values
 
     def ordinary(self, draw: Draw, shape: Shape) -> torch.Tensor:
-        return self._scale * (draw.uniform(shape) if self._positive else torch.randn(shape, generator=draw.generator))
+        return self.scale * (draw.uniform(shape) if self.is_positive else torch.randn(shape, generator=draw.generator))
 
     def scaled(self, draw: Draw, shape: Shape) -> torch.Tensor:
         exponent = draw.choices.integer(f"{self.name} scale", 0, 48, usual=20) / 8
@@ -139,7 +141,7 @@ class Floats(Values):
 
     def shifted(self, draw: Draw, shape: Shape) -> torch.Tensor:
         shift = draw.choices.pick(f"{self.name} shift", (1, -1, 0.3, -0.3, 5, -5, 30, -30))
-        return self.ordinary(draw, shape) + shift * self._scale
+        return self.ordinary(draw, shape) + shift * self.scale
 
     def near_threshold(self, draw: Draw, shape: Shape) -> torch.Tensor:
         threshold, spread = self._threshold(draw), draw.choices.pick(f"{self.name} spread", (1, 0.1, 0.01))
@@ -160,14 +162,14 @@ class Floats(Values):
         """Halves and quarters, whose sums are exact, or decimals: ties and exact hits are common."""
         draw.traits.add(Trait.THRESHOLD)
         steps = draw.choices.pick(f"{self.name} steps", (1, 2, 4, 10, 100))
-        shift = self._scale / 2 if self._positive and draw.choices.one_in(f"{self.name} signed", 2) else 0
+        shift = self.scale / 2 if self.is_positive and draw.choices.one_in(f"{self.name} signed", 2) else 0
         return ((self.ordinary(draw, shape) - shift) * steps).round() / steps
 
     def outlier(self, draw: Draw, shape: Shape) -> torch.Tensor:
         """One value far from the rest, which survives a normalisation."""
         values = self.ordinary(draw, shape).contiguous()
-        size = draw.choices.pick(f"{self.name} outlier", (30, 1000) if self._positive else (30, -30, 1000, -1000))
-        values.view(-1)[torch.randint(values.numel(), (), generator=draw.generator)] = size * self._scale
+        size = draw.choices.pick(f"{self.name} outlier", (30, 1000) if self.is_positive else (30, -30, 1000, -1000))
+        values.view(-1)[torch.randint(values.numel(), (), generator=draw.generator)] = size * self.scale
         return values
 
     def non_finite(self, draw: Draw, shape: Shape) -> torch.Tensor:

@@ -33,6 +33,7 @@ from autofix.running.forecast import Forecast
 from autofix.running.reference import Reference, eager_failure
 from autofix.running.runner import Outcome, Runner
 from autofix.running.stand_ins import Replay
+from autofix.running.steering import steered_samples
 from autofix.source.files import FunctionId
 from autofix.source.patchset import PatchSet
 from autofix.targets import target_of
@@ -160,6 +161,8 @@ class Suite:
         # The example's shapes with other values tell what follows sizes from what follows data.
         self.witnesses += self._take(generate.same_shape_samples(space, job.seed), same_shape)
         rare = self._take(rare_id_samples(space, self.reference.pristine), max(count // 8, FEWEST_RARE))
+        steered = steered_samples(self.reference, space, count, job.seed)
+        rare += self._take(steered, max(count // 8, FEWEST_RARE))
         self.trace(case.sample for case in dict.fromkeys([*self.observed[1:], *rare]) if case not in first)
         check_sources(self.calls.executed)
         for symbol in space.free_symbols():
