@@ -37,6 +37,7 @@ from autofix.search.verdict import (
 from autofix.source.patchset import PatchSet
 from autofix.targets.artifacts import load_artifact
 from autofix.verification.devices import Elsewhere, compare_elsewhere
+from autofix.verification.draws import frozen_draw
 from autofix.verification.feedback import check_feedback
 from autofix.verification.sequences import Sequences
 from autofix.verification.shrink import as_mismatch, shrink
@@ -117,12 +118,13 @@ def run_verify_file(job: Job, source: Path | ExportedProgram, input_names: Seque
         if failure:
             mismatch = as_mismatch(shrink(failure, suite, job), suite)
             return replace(report, reason=f"{artifact.title} differs from the original", mismatch=mismatch)
-        state, (notes, problem) = find_state(job, suite, PatchSet()), check_feedback(job, suite, artifact.run)
+        state = find_state(job, suite, PatchSet(), sequences := Sequences(job, suite))
+        notes, problem = check_feedback(job, suite, artifact.run)
         if state.names and job.state != "reset" and not state.problem:
-            found = Sequences(job, suite).difference({f"in {artifact.title}": artifact.run}, True)
+            found = sequences.difference({f"in {artifact.title}": artifact.run}, True)
             message = f"{found}; the model keeps state in {state.listed}"
             problem = Obstacle(Kind.STATE, message, write_of(state.names[0], suite, PatchSet())) if found else problem
-        if problem := state.problem or problem:
+        if problem := state.problem or problem or frozen_draw(job, suite, sequences):
             return replace(report, reason="a blocker remains", blockers=[problem.public(PatchSet())])
         describe_evidence(report, job, suite, artifact.title, verifier.comparison.largest_error, Elsewhere(), excused)
         report.notes += notes

@@ -1,0 +1,55 @@
+"""Random numbers from outside torch, which export turns into constants."""
+
+import random
+
+import numpy
+import pytest
+import torch
+from support import model_source
+
+import autofix
+
+IMPORTS = "import random\nimport numpy\nfrom random import uniform\nshared = numpy.random.default_rng(0)\n"
+RARE = {
+    "low": "random.random() < 1e-7",
+    "high, under another name": "uniform(0, 1) > 1 - 1e-7",
+    "integer": "random.randrange(10**7) == 0",
+    "numpy": "numpy.random.rand() < 1e-7",
+    "generator of its own": "self.own.random() > 1 - 1e-7",
+    "numpy's Generator": "shared.random() < 1e-7",
+}
+
+
+def job_of(load, test):
+    code = f"def forward(self, x):\n    if {test}:\n        return x + 1\n    return x * 2"
+    module = load(model_source(code, "own=random.Random(0)") + IMPORTS)
+    return {"mod": module.Model().eval(), "args": (torch.ones(5, 4),)}
+
+
+@pytest.mark.parametrize("test", RARE.values(), ids=RARE)
+def test_rare_draw_that_changes_the_result_is_refused(load, test):
+    with pytest.raises(autofix.RepairError, match="draws a random number"):
+        autofix.repair(**job_of(load, test), examples=12)
+
+
+def test_draw_on_a_branch_that_the_example_does_not_take_is_refused(load):
+    code = "def forward(self, x):\n    if not x.any():\n        x = x + (numpy.random.rand() < 1e-7)\n    return x * 2"
+    with pytest.raises(autofix.RepairError, match="draws a random number"):
+        autofix.repair(load(model_source(code) + IMPORTS).Model().eval(), (torch.ones(5, 4),), examples=12)
+
+
+def test_program_of_a_model_that_draws_is_refused(load):
+    job = job_of(load, RARE["low"])
+    report = autofix.verify(job["mod"], torch.export.export(**job), job["args"], examples=12)
+    assert report.verdict == "refused" and "draws a random number" in report.blockers[0].message
+
+
+def test_draw_that_only_training_uses_is_no_obstacle(load):
+    job = job_of(load, "random.random() + numpy.random.randn() < 0.1 and self.training")
+    assert autofix.report(autofix.repair(**job, examples=12)).verdict == "unchanged"
+
+
+def test_generators_are_left_as_they_were(load):
+    before = random.getstate(), numpy.random.get_state()[1].tolist()
+    autofix.repair(**job_of(load, "self.training"), examples=12)
+    assert (random.getstate(), numpy.random.get_state()[1].tolist()) == before
