@@ -193,6 +193,7 @@ class Guards:
                 continue
             marks = {abs(int(number)) for number in condition.atoms(sympy.Integer)} | {1}
             near = {a * b + step for a in marks for b in marks for step in (-1, 0, 1)} | set(range(1, 18))
+            is_reached = False
             for symbol in space.free_symbols():
                 step = space.steps.get(symbol.name, 1)
                 sizes = {size - (size - symbol.example) % step + up for size in near for up in (0, step)}
@@ -200,7 +201,22 @@ class Guards:
                 moved = (space.following(example | {symbol.name: size}) for size in allowed)
                 failing = [each for each in moved if self._fails(condition, each)]
                 if failing:
+                    is_reached = True
                     yield self._obstacle(guard, condition), failing[:1] + failing[1:][-1:] + failing[1:-1][:1]
+            if not is_reached and (together := self._grown_together(space, condition)):
+                yield self._obstacle(guard, condition), [together]
+
+    def _grown_together(self, space: InputSpace, condition: sympy.Basic) -> dict[str, int] | None:
+        """Return sizes that break a limit which no size reaches alone, such as one on `height * width`."""
+        sizes, names = self._shapes.sizes_of(self._shapes.example), set(map(str, condition.free_symbols))
+        symbols = [symbol for symbol in space.free_symbols() if symbol.name in names]
+        for doublings in range(1, 32) if len(symbols) > 1 else ():
+            for symbol in symbols:
+                size = min(symbol.example * 2**doublings, symbol.high or 2**62)
+                sizes = sizes | {symbol.name: size - (size - symbol.example) % space.steps.get(symbol.name, 1)}
+            if self._fails(condition, moved := space.following(sizes)):
+                return moved
+        return None
 
     def breaking(self, samples: Iterable[Sample]) -> Sample | None:
         """An ordinary input that the first guard to fail turns away."""
