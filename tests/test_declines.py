@@ -44,6 +44,69 @@ CONV = "conv=nn.Conv1d(4, 4, 3, 2, 1)"
 
 # fmt: off
 ROWS = [
+    Row("static-first", "may have an effect, and would be skipped", X, """
+        def scrubbed(self, x):
+            return x.clamp_(max=1e6).sum() > 0
+
+        def forward(self, x):
+            x = x * 2
+            return -x if self.scrubbed(x) and self.training else x
+    """),
+    Row("attributes-to-locals", "runs a setter", X, """
+        gain = property(lambda self: self.kept, lambda self, value: setattr(self, "kept", value.clamp(max=1e6)))
+
+        def forward(self, x):
+            self.gain = x[0]
+            if x.sum() > 0:
+                self.gain = x[-1]
+                x = x * self.gain
+            return x
+    """, "kept=torch.ones(4)"),
+    Row("one-piece", "a later write in place reaches the pieces", PACKED, """
+        def encode(self, x, lengths):
+            return {"pieces": x.split(lengths.tolist())}
+
+        def forward(self, x, lengths):
+            x = x * 2
+            encoded = self.encode(x, lengths)
+            x.clamp_(max=1e6)
+            return torch.cat(encoded["pieces"])
+    """),
+    Row("inline-list", "cannot be computed again", X, """
+        x = x * 2
+        pairs = [(row.sin(), row.cos()) for row in x]
+        x.clamp_(max=1e6)
+        return torch.stack([first for first, _ in pairs])
+    """),
+    Row("inline-call", "give it a statement of its own", PACKED, """
+        def clips(self, x, lengths):
+            x.clamp_(max=1e6)
+            return x.split(lengths.tolist())
+
+        def forward(self, x, lengths):
+            x = x * 2
+            return x.mean(0) + pad_sequence(self.clips(x, lengths))
+    """),
+    Row("inline-call", "give it a statement of its own", PACKED, """
+        def clips(self, x, lengths):
+            self.gain = x[0]
+            return x.split(lengths.tolist())
+
+        def forward(self, x, lengths):
+            self.gain = x[-1]
+            return self.gain * pad_sequence(self.clips(x, lengths))
+    """),
+    Row("comprehension-to-loop", "give it a statement of its own", X, """
+        x = x * 2
+        return x.clamp_(max=1e6), torch.stack([row.cumsum(0) for row in x])
+    """),
+    Row("numpy-to-torch", "pass it by keyword", X, """
+        return torch.from_numpy(np.nan_to_num(x.numpy(), -1))
+    """),
+    Row("numpy-to-torch", "would get another answer from a tensor", X, """
+        values = x.numpy()
+        return torch.from_numpy(np.minimum(values, 1e6 if isinstance(values, np.ndarray) else 1e9))
+    """),
     Row("length-loop", "may raise where no iteration computes it", LENGTHS, """
         count = lengths[0].item()
         return torch.tensor([n + 12 // count if n < count else 0 for n in lengths.tolist()])

@@ -1,8 +1,9 @@
-"""Tells which attributes code may read by a name that it computes."""
+"""Tells which attributes code may read by a name that it computes, and which run code when they are set."""
 
 from __future__ import annotations
 
 import ast
+import inspect
 import re
 
 
@@ -23,6 +24,14 @@ def may_read_by_name(code: ast.AST, attribute: str, is_own: bool) -> bool:
         if is_aimed and re.fullmatch(pattern, attribute):
             return True
     return False
+
+
+def has_setter(kind: type, attribute: str) -> bool:
+    """Tell whether assigning to the attribute runs a property, a descriptor or a `__setattr__` other than torch's."""
+    member = inspect.getattr_static(kind, attribute, None)
+    is_described = inspect.isdatadescriptor(member) and not inspect.ismemberdescriptor(member)
+    store = inspect.getattr_static(kind, "__setattr__")
+    return is_described or (inspect.isfunction(store) and not store.__module__.startswith("torch."))
 
 
 def _as_pattern(text: ast.expr) -> str:

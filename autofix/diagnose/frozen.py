@@ -52,22 +52,24 @@ def _arithmetic(runner: Runner, sample: Sample) -> Any:
 
 
 def typed_values(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:
-    """Yield each test of the type of a number that was read from a tensor. Under export that is no `int` or `float`."""
+    """Yield each test of the type of a number that was read from a tensor, as `is True` is. Export has a symbol."""
     functions = executed_functions(suite, patches)
     nodes = (node for each in functions.values() for node in ast.walk(each))
     if not any(isinstance(node, ast.Attribute) and node.attr in ("item", "tolist") for node in nodes):
         return
     tests = {key: found for key, each in functions.items() if (found := dict(_tests_for_numbers(each)))}
-    seen = record(suite, patches, {key: found.values() for key, found in tests.items()}) if tests else {}
+    subjects = {key: [subject for subject, _ in found.values()] for key, found in tests.items()}
+    seen = record(suite, patches, subjects) if tests else {}
     for key, found in tests.items():
         facts = Facts(suite, patches, key, seen)
-        for test, subject in found.items():
-            if any(value.is_number for value in facts.values(subject)) and facts.follows_data(subject):
+        for test, (subject, is_of_flag) in found.items():
+            is_tested = any(value.type is bool if is_of_flag else value.is_number for value in facts.values(subject))
+            if is_tested and facts.follows_data(subject):
                 yield Obstacle(Kind.MISMATCH, "under export this value is no Python number", (frame_of(key, test),))
 
 
-def _tests_for_numbers(function: ast.FunctionDef) -> Iterator[tuple[ast.expr, ast.expr]]:
-    """Yield each test that a traced number fails although a plain one may pass, with what it tests."""
+def _tests_for_numbers(function: ast.FunctionDef) -> Iterator[tuple[ast.expr, tuple[ast.expr, bool]]]:
+    """Yield each test that only a plain number may pass, with what it tests and whether that must be a bool."""
     for node in ast.walk(function):
         match node:
             case ast.Call(ast.Name("isinstance"), [subject, kinds]) | ast.Compare(
@@ -75,7 +77,15 @@ def _tests_for_numbers(function: ast.FunctionDef) -> Iterator[tuple[ast.expr, as
             ):
                 words = set(re.findall(r"\w+", ast.unparse(kinds)))
                 if words & {"int", "float", "Number", "Integral", "Real"} and not words & {"SymInt", "SymFloat"}:
-                    yield node, subject
+                    yield node, (subject, False)
+                elif "bool" in words and "SymBool" not in words:
+                    yield node, (subject, True)
+            case ast.Compare(subject, [ast.Is() | ast.IsNot()], [ast.Constant(bool())]):
+                yield node, (subject, True)
+            case ast.Match(subject, cases):
+                patterns = (part for each in cases for part in ast.walk(each.pattern))
+                if any(isinstance(each, ast.MatchSingleton) and each.value is not None for each in patterns):
+                    yield subject, (subject, True)
 
 
 def formatted_sizes(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:

@@ -19,12 +19,13 @@ from autofix.torch_private import tensor_version
 
 
 def is_written_later(suite: Suite, patches: PatchSet, key: FunctionId, facts: Facts, node: ast.expr) -> bool:
-    """Tell whether the value's memory is written after it is made: in any function, or by a line that did not run."""
+    """Tell whether a tensor's memory, or a listed one's, is written later: anywhere, or by a line that did not run."""
     made: list[tuple[torch.Tensor, int]] = []
 
     def see(_: ast.AST, value: Any) -> None:
-        if isinstance(value, torch.Tensor):
-            made.append((value, tensor_version(value)))  # a view shares this counter with its base
+        for each in value if type(value) in (list, tuple) else [value]:
+            if isinstance(each, torch.Tensor):
+                made.append((each, tensor_version(each)))  # a view shares this counter with its base
 
     runner = probed(suite, patches, {key: [node]}, see)
     for case in [*suite.observed[:3], *suite.witnesses]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from autofix.analysis.names import bound
 from autofix.patterns.branches.lowering import blocked_branch
 from autofix.patterns.branches.predicates import blocked_test
+from autofix.patterns.order import require_movable
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
@@ -100,6 +101,7 @@ def _from_choice(site: Site, choice: ast.IfExp) -> Edit:
     is_simple = isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Return | ast.Expr)
     if not is_simple or not site.runs_once(choice):
         raise Decline("the conditional expression is not evaluated just once for its statement")
+    require_movable(site, choice)
     first, second = (site.block([statement], {choice: site.atom(side)}) for side in (choice.body, choice.orelse))
     code = lines(block(f"if {site.code(choice.test)}", first), block("else", second))
     edit = site.edit(f"the choice by `{ast.unparse(choice.test)}` becomes an `if`")

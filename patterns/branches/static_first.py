@@ -4,8 +4,10 @@ import ast
 import inspect
 from collections.abc import Iterator
 
+from autofix.analysis.names import bound
+from autofix.analysis.purity import first_effect
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Cause, Example, Pattern
+from autofix.rewrite.pattern import Cause, Decline, Example, Pattern
 from autofix.rewrite.site import Site
 
 
@@ -15,7 +17,8 @@ class StaticFirst(Pattern):
     Only operands that can neither raise nor have an effect move: names, attributes of `self` or of a module, and their
     comparisons. Where the expression's value is kept, its last operand stays last, so its type does not change.
 
-    Why it is right: the operands that move have no effect and cannot raise, so their order does not change the outcome.
+    Why it is right: the operands that move cannot raise, and neither they nor those that they pass have an effect, so
+    their order does not change the outcome.
     """
 
     name = "static-first"
@@ -60,6 +63,9 @@ class StaticFirst(Pattern):
             if first_dynamic is None or not movable:
                 continue
             start = chain.values.index(first_dynamic)
+            for passed in chain.values[start : chain.values.index(movable[-1])]:
+                if bound(passed) or first_effect(passed, site.facts.resolve, lambda _: False):
+                    raise Decline(f"`{ast.unparse(passed)}` may have an effect, and would be skipped")
             order = [*chain.values[:start], *movable, *(v for v in chain.values[start:] if v not in movable)]
             edit = site.edit(f"`{ast.unparse(movable[0])}` is tested before `{ast.unparse(first_dynamic)}`")
             for old, new in zip(chain.values, order):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import sympy
 
+from autofix.patterns.order import require_movable
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Cause, Example, Kind, Pattern
@@ -67,6 +68,7 @@ class ExplicitBroadcast(Pattern):
             return
         shared = range(-min(facts.rank(side) or 0 for side in (node.left, node.right)), 0)
         if axes := [str(axis) for axis in shared if all(facts.length_varies(x, axis) for x in (node.left, node.right))]:
+            require_movable(site, node)
             left, right = site.fresh("left"), site.fresh("right")
             operands = ", ".join([site.code(node.left), site.code(node.right), *axes])
             edit = site.edit(f"the operands of `{ast.unparse(node)}` may broadcast")
@@ -79,6 +81,7 @@ def _spread_mask(site: Site, call: ast.Call) -> Iterator[Edit]:
         tensor, mask = call.args[:2]
         edit, code = site.edit(f"the mask `{ast.unparse(mask)}` may broadcast"), site.code(tensor)
         if not isinstance(tensor, ast.Name):
+            require_movable(site, tensor)
             code = site.fresh("filled")
             edit.insert_before(site.statement, f"{code} = {site.code(tensor)}").replace(tensor, code)
         yield edit.replace(mask, f"{site.helper(runtime._spread)}({site.code(mask)}, {code})")

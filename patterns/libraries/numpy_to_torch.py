@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import ast
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -46,6 +47,11 @@ _KEYWORDS = {
 }
 _WINDOWS = {"hanning": 0.5, "hamming": 0.54}
 _JOINING = {"where", "stack", "cat", "hstack", "vstack", "outer", "matmul", "einsum", "diff"}
+_SHARED_OPERANDS = {
+    **dict.fromkeys(("clip", "where", "swapaxes", "moveaxis", "roll", "repeat_interleave", "take_along_dim"), 3),
+    "diff": 5, "nan_to_num": 1, "einsum": math.inf, "reshape": math.inf,
+}  # fmt: skip
+"""How many leading arguments mean the same to numpy and to torch, where that is not two."""
 _FLATTENING = {"cumsum", "cumprod"}
 _MOST_STEPS = 2048
 """The roundings of that many float32 additions stay under 1e-4 of the sum."""
@@ -170,12 +176,30 @@ class _Translator(Scalars):
             if not site.facts.reached(site.statement_of(use)) or not site.runs_once(use):
                 raise Decline(f"`{ast.unparse(site.parents[use])}` reads an array, and no input ran it")
         for node in sorted(site.everywhere(ast.expr), key=lambda node: len(ast.dump(node))):
+            if self._asks_for_type(node):
+                raise Decline(f"`{ast.unparse(site.parents[node])}` would get another answer from a tensor or a number")
             if code := self._of_call(node) if isinstance(node, ast.Call) else self._of_operator(node):
                 self.replace[node] = code
             if self.is_taken_apart(node):
                 self.replace[node] = f"{atom(self._code(node))}.tolist()"
         updates = {each: code for each in site.everywhere(ast.AugAssign) if (code := self.update(each))}
         return dict([*self.replace.items(), *updates.items()])
+
+    def _asks_for_type(self, node: ast.expr) -> bool:
+        """Tell whether the code around it reads numpy's class or dtype, other than to pass the dtype on."""
+        site, parent = self._site, self._site.parents[node]
+        if isinstance(node, ast.Attribute) and node.attr == "dtype" and self._is_array(node.value):
+            call = site.parents[parent] if isinstance(parent, ast.keyword) else parent
+            is_passed = isinstance(call, ast.Call) and self.is_numpy(call)
+            return not is_passed and not self._compares_dtype(parent)
+        is_subject = site.calls(parent, isinstance, type, hasattr, torch.is_tensor) and parent.args[:1] == [node]
+        return is_subject and self.is_numpy(node) and not self._stays_numpy(node)
+
+    def _compares_dtype(self, node: ast.AST) -> bool:
+        match node:
+            case ast.Compare(ast.Attribute(array, "dtype"), [ast.Eq() | ast.NotEq()], [ast.Attribute() as kind]):
+                return self._is_array(array) and self._site.resolve(kind) in numpy.sctypeDict.values()
+        return False
 
     def first_operator(self, new: dict[ast.AST, str]) -> str:
         """Name a change that no later blocker would bring about, as a call of one of numpy's functions does."""
@@ -234,6 +258,9 @@ class _Translator(Scalars):
             case ast.BinOp(left, _, right) if self._differs_in_python(node):
                 operands = {side: self._tensor(side, self._dtype(node)) for side in (left, right)}
                 code = f"({self._site.code(node, {**self.replace, **operands})}).item()"
+            case ast.Compare(ast.Attribute(array) as left, _, [right]) if self._compares_dtype(node):
+                # A global array stays one.
+                self.replace |= {left: f"torch.as_tensor({self._code(array)}).dtype", right: self._code(right)}
             case ast.Compare(left, _, [right]) if self.is_numpy(node):
                 self._compare_as_numpy(left, right)
         return code
@@ -401,14 +428,15 @@ class _Translator(Scalars):
         if len(call.operands) < 2 or not call.options.keys() <= {"dim", "keepdim"}:
             return None
         call.codes[1] = self._tensor(call.operands[1], "torch.float64") + " / 100" * (call.name == "percentile")
-        return f"{call.first}.double().quantile({call.rest}).to({call.dtype})"
+        return f"{self._site.helper(numbers._quantile)}({call.first}.double(), {call.rest}).to({call.dtype})"
 
     def _median(self, call: _Call) -> str:
         # numpy's median averages the two middle values. torch's takes the lower, and its midpoint of infinities is NaN.
         axis = call.options.get("dim", call.codes[1] if len(call.codes) > 1 else None)
-        values = f"{self._site.helper(numbers._or_nan)}({call.codes[0]}{f', {axis}' if axis else ''})"
-        start = f"{values}.quantile(0.5, {call.rest}{', ' * bool(call.rest)}"
-        return f'(({start}interpolation="lower") + {start}interpolation="higher")) / 2)'
+        values = self._tensor(call.operands[0], call.dtype)
+        values = f"{self._site.helper(numbers._or_nan)}({values}{f', {axis}' if axis else ''})"
+        operands = [values, "torch.scalar_tensor(0.5, dtype=torch.float64)", call.rest, "midpoint=True"]
+        return f"{self._site.helper(numbers._quantile)}({', '.join(filter(None, operands))})"
 
     def _norm(self, call: _Call) -> str:
         has_order = argument(call.node, 1, "ord") is not None
@@ -422,6 +450,8 @@ class _Translator(Scalars):
 
     def _alike(self, call: _Call) -> str:
         name, codes, options = call.name, call.codes, call.options
+        if len(codes) > _SHARED_OPERANDS.get(name, 2):
+            raise Decline(f"torch reads the last argument of `{ast.unparse(call.node)}` otherwise; pass it by keyword")
         if not isinstance(call.operands[0], ast.List | ast.Tuple) and name not in ("where", "einsum"):
             widened = call.dtype if name in ("mean", "std", "var", "prod", "sum", "clip") else None
             codes[0] = self._tensor(call.operands[0], widened)

@@ -35,6 +35,18 @@ def _or_nan(values, dim=None):
     return rows.view(-1, *[1] * (values.dim() - 1)) if dim is None else rows.movedim(0, dim)
 
 
+def _quantile(values, q, dim=None, *, keepdim=False, midpoint=False):
+    """numpy's `quantile`, for any number of values. torch's own takes at most 2**24."""
+    rows = (values.flatten() if dim is None else values.movedim(dim, -1)).sort(-1).values
+    places = (q.flatten() * (rows.shape[-1] - 1)).to(rows.device)
+    low, high = [rows.index_select(-1, each.long()) for each in (places.floor(), places.ceil())]
+    found = (low + high) / 2 if midpoint else low.lerp(high, places - places.floor())
+    found = torch.where(rows.isnan().any(-1, keepdim=True), torch.nan, found).movedim(-1, 0)
+    if keepdim:
+        found = found.view(-1, *[1] * values.dim()) if dim is None else found.unsqueeze(dim % values.dim() + 1)
+    return found if q.dim() else found[0]
+
+
 def _norm(values, ord, dim=None, keepdim=False):
     """numpy's `norm`, which is 0 for no entries. One more zero along each axis changes no norm of a positive order."""
     axes = range(values.dim()) if dim is None else dim if isinstance(dim, tuple) else [dim]

@@ -7,6 +7,7 @@ from autofix.analysis.effects import list_growth
 from autofix.analysis.liveness import Liveness
 from autofix.analysis.names import COMPREHENSIONS, bound, own_nodes, read
 from autofix.patterns.branches.untaken import may_not_run_on
+from autofix.patterns.order import require_movable
 from autofix.patterns.ragged.resolver import Resolver
 from autofix.patterns.ragged.vectorise import is_cut_short
 from autofix.rewrite.edit import Edit
@@ -99,6 +100,7 @@ def _as_loop(site: Site, node: ast.ListComp | ast.GeneratorExp) -> Edit:
     statement = site.statement_of(node)
     if not site.runs_once(node):
         raise Decline("the comprehension is evaluated only under a condition")
+    require_movable(site, node)
     liveness = Liveness(site.function)
     taken = liveness.before[statement] | liveness.after[statement]
     names = {

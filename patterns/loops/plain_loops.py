@@ -10,6 +10,7 @@ from autofix.analysis.names import bound, loads, own_nodes, parameters
 from autofix.patterns.branches.untaken import watched
 from autofix.patterns.failures import python_failure
 from autofix.patterns.loops.lowering import blocked_loops
+from autofix.patterns.order import require_movable
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
@@ -199,4 +200,5 @@ def _searching(site: Site, call: ast.Call, items: ast.GeneratorExp) -> Edit:
 def _hoisted(site: Site, call: ast.Call, code: str, result: str, summary: str) -> Edit:
     if not site.runs_once(call):
         raise Decline("the call is not evaluated just once for its statement")
+    require_movable(site, call)
     return site.edit(summary).insert_before(site.statement_of(call), code).replace(call, result)

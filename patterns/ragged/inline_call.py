@@ -11,6 +11,7 @@ import torch
 from autofix.analysis.effects import effects_of
 from autofix.analysis.liveness import always_leaves, jumps
 from autofix.analysis.names import bound, own_nodes, parameters, read
+from autofix.patterns.order import require_movable
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site, atom
@@ -184,6 +185,7 @@ def inlined_call(site: Site, call: ast.Call, callee: ast.FunctionDef) -> Edit:
         raise Decline(f"`{callee.name}` does not end in its only return")
     if not site.runs_once(call):
         raise Decline(f"`{callee.name}` is called under a condition or in a comprehension")
+    require_movable(site, call)
 
     positional = [each.arg for each in callee.args.posonlyargs + callee.args.args]
     operands = list(call.args)

@@ -17,7 +17,8 @@ class InlineList(Pattern):
     Items that are tuples, or that differ along several axes, then never outlive an iteration of their reader.
     Each use computes the items again, in eager mode too.
 
-    Why it is right: the items depend on the same variables at each use, so computing them again gives the same ones.
+    Why it is right: the items depend on the same variables at each use, and nothing writes to those or to the items,
+    so computing them again gives the same ones.
     """
 
     name = "inline-list"
@@ -79,6 +80,8 @@ class InlineList(Pattern):
         later = [use for use in site.reads_of(name) if extent(use)[0] > extent(definition)[1]]
         if any(Resolver(site, site.statement_of(use)).definition(use) is not definition for use in later):
             raise Decline(f"`{name}` changes after it is built")
+        if changed := _changed_later(site, items):
+            raise Decline(f"`{ast.unparse(changed)}` is written later, so `{name}` cannot be computed again")
         stores = [each for each in own_nodes(site.function.body) if isinstance(each, ast.Name) and bound(each)]
         rebound = {each.id for each in stores if extent(each)[0] > extent(definition)[1]}
         kept = {each.id: "" for each in loads(items) if each.id in rebound}
@@ -94,6 +97,17 @@ class InlineList(Pattern):
         for use in later:
             edit.replace(use, code)
         yield edit
+
+
+def _changed_later(site: Site, items: ast.ListComp) -> ast.expr | None:
+    """Return a tensor or an attribute that the comprehension reads or makes, and that later code changes."""
+    later = (each for each in site.everywhere(ast.Attribute) if extent(each)[0] > extent(items)[1])
+    stored = {ast.unparse(each) for each in later if not isinstance(each.ctx, ast.Load)}
+    for node in (items.elt, *(each for each in ast.walk(items) if isinstance(each, ast.Name | ast.Attribute))):
+        holds_tensors = site.facts.is_tensor(node) or site.facts.is_a(node, list | tuple)
+        if ast.unparse(node) in stored or (holds_tensors and site.is_written_later(node)):
+            return node
+    return None
 
 
 def _fits_no_buffer(site: Site, items: ast.ListComp) -> bool:

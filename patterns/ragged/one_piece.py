@@ -22,8 +22,8 @@ class OnePiece(Pattern):
 
     The list may travel through return values, attributes and dicts. Eager mode keeps the pieces.
 
-    Why it is right: `torch.cat` of the pieces is a copy of the whole. Under export the list is an object that allows
-    no other use, so any other raises.
+    Why it is right: `torch.cat` of the pieces is a copy of the whole, and nothing writes to them in between. Under
+    export the list is an object that allows no other use, so any other raises.
     """
 
     name = "one-piece"
@@ -77,6 +77,8 @@ class OnePiece(Pattern):
             axis = next((axis for axis in range(rank) if _is_only_joined(site, node, axis)), None)
             if axis is None:
                 raise Decline(f"the pieces of `{ast.unparse(node)}` are used apart")
+            if site.is_written_later(node):
+                raise Decline(f"a later write in place reaches the pieces of `{ast.unparse(node)}`, and not a copy")
             if whole := joined_code(site, items, resolver, axis):
                 kind = "list" if site.facts.is_a(node, list) else "tuple"
                 yield _edit(site, node, resolver, f"{site.helper(runtime._only_joined)}({whole}, {axis}, {kind})")

@@ -13,6 +13,7 @@ import torch
 from autofix.analysis.effects import effects_of, list_growth, sharing_memory
 from autofix.analysis.liveness import Liveness, jumps, needed_by
 from autofix.analysis.names import argument, bound, loads, own_nodes, read
+from autofix.patterns.order import require_movable
 from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.representation import (
     Chunks,
@@ -414,6 +415,7 @@ def consumers(site: Site, *functions: object) -> Iterator[tuple[ast.Call, Items,
         resolver = Resolver(site, site.statement_of(call))
         items = resolver.resolve(sequence)
         if items and (resolver.touches_blocker() or site.node is call or site.frame.covers(call)):
+            require_movable(site, call)
             yield call, items, resolver
 
 

@@ -68,7 +68,8 @@ def _looked_up(table, key, default=None):
         return table[key] if default is None else table.get(key, default)
     if not isinstance(table, dict):
         table = dict(zip(range(-len(table), len(table)), [*table, *table]))
-    table = {int(k): value for k, value in table.items() if isinstance(k, (int, float)) and k % 1 == 0}
+    # A key of any type that equals a whole number is found by it, as numpy's integers are.
+    table = {int(k): value for k, value in table.items() if hasattr(k, "__int__") and k % 1 == 0 and int(k) in table}
     values = [*table.values(), 0 if default is None else default]
     dtype = torch.float64 if any([isinstance(value, float) for value in values]) else torch.long
 
@@ -192,6 +193,8 @@ def _padding_to(multiple, size):
     """`-size % multiple`, in a form from which export sees that the padded size is a multiple."""
     if not torch.compiler.is_exporting():
         return -size % multiple
+    if NEEDS.signed and not torch.fx.experimental.symbolic_shapes.statically_known_true(size > -multiple):
+        return (size + multiple - 1) // multiple * multiple - size  # a hidden size cannot be negative
     blocks = _hidden_size((size + multiple - 1) // multiple)
     if torch.fx.experimental.symbolic_shapes.statically_known_true(size >= 1):
         torch._check(blocks >= 1)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import sympy
 
+from autofix.patterns.order import require_movable
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Cause, Decline, Example, Pattern
@@ -100,6 +101,7 @@ def _gathered(site: Site, found: Cuts, as_window: bool = False, has_rows: bool =
     edit = site.edit(f"the slice in `{ast.unparse(next(iter(found)))}` becomes an index tensor")
     for node, cuts in found.items():
         if not isinstance(node.value, ast.Name | ast.Attribute):
+            require_movable(site, node.value)
             name = site.fresh("sliced")
             edit.insert_before(site.statement_of(node), f"{name} = {site.code(node.value)}").replace(node.value, name)
         else:

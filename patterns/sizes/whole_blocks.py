@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from autofix.analysis.names import bound, own_nodes, read, same
 from autofix.patterns.sizes import runtime
-from autofix.patterns.sizes.signs import definition
+from autofix.patterns.sizes.signs import definition, is_never_negative
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Kind, Pattern
-from autofix.rewrite.site import Site, atom
+from autofix.rewrite.site import Site
 
 
 class WholeBlocks(Pattern):
@@ -65,22 +65,24 @@ class WholeBlocks(Pattern):
         for is_hidden in (True, False) if amounts else ():
             edit = site.edit(f"`{ast.unparse(next(iter(amounts)))}` is computed from the number of blocks")
             for node, (size, multiple) in amounts.items():
-                n, k = atom(size), atom(multiple)
+                is_size = is_never_negative(site, size, lambda each: definition(site, each))
+                n, k = site.atom(size), site.atom(multiple)
                 plain = f"(({n} + {k} - 1) // {k} * {k} - {n})"
-                edit.replace(node, f"{site.helper(runtime._padding_to)}({multiple}, {size})" if is_hidden else plain)
+                helper = site.helper(runtime._padding_to, *["signed"] * (not is_size)) if is_hidden else ""
+                edit.replace(node, f"{helper}({site.code(multiple)}, {site.code(size)})" if is_hidden else plain)
             yield edit
 
 
-def _amounts(site: Site) -> Iterator[tuple[ast.expr, tuple[str, str]]]:
-    """Each expression that equals `-size % multiple`, with the code of those two."""
+def _amounts(site: Site) -> Iterator[tuple[ast.expr, tuple[ast.expr, ast.expr]]]:
+    """Each expression that equals `-size % multiple`, with those two."""
     for node in own_nodes(site.function.body):
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod) and site.facts.is_a(node, int):
             is_of_size = site.facts.is_static(node.right) and not site.facts.is_static(node.left)
             if is_of_size and (size := _padded_size(site, node)):
-                yield node, (size, site.code(node.right))
+                yield node, (size, node.right)
 
 
-def _padded_size(site: Site, amount: ast.BinOp) -> str | None:
+def _padded_size(site: Site, amount: ast.BinOp) -> ast.expr | None:
     """The `n` of `-n % k`, `(k - n) % k` or `(k - n % k) % k`."""
     match definition(site, amount.left):
         case ast.UnaryOp(ast.USub(), size):
@@ -94,4 +96,4 @@ def _padded_size(site: Site, amount: ast.BinOp) -> str | None:
             size = whole
     first, last = size.lineno, site.statement_of(amount).lineno
     between = (node for node in site.everywhere(ast.stmt) if first <= node.lineno and (node.end_lineno or 0) < last)
-    return None if set(bound(between)) & set(read([size, amount.right])) else site.code(size)
+    return None if set(bound(between)) & set(read([size, amount.right])) else size

@@ -9,6 +9,7 @@ import torch
 
 from autofix.analysis.liveness import jumps
 from autofix.analysis.names import own_nodes, parameters
+from autofix.analysis.reflection import has_setter
 from autofix.patterns.branches.lowering import blocked_branch
 from autofix.patterns.loops.jumps import without_jumps
 from autofix.patterns.loops.lowering import blocked_loops
@@ -106,6 +107,9 @@ class AttributesToLocals(Pattern):
         stores = {node: place for node, place in stores.items() if not _is_skipped(site, node)}
         if not stores:
             return
+        for place in stores.values():
+            if any(has_setter(kind, place[1].strip("'")) for kind in _kinds_of(site, place[0])):
+                raise Decline(f"assigning to `{_read(place)}` runs a setter, which a variable would skip")
         if found := _other_user(site, region, stores):
             user, place = found
             call = site.parents[user]
@@ -146,8 +150,7 @@ def _other_user(site: Site, region: Sequence[ast.stmt], stores: dict[ast.AST, Pl
     local = {each.name: each for each in site.everywhere(ast.FunctionDef) if each is not site.function}
     for store, place in stores.items():
         name, reach = place[1].strip("'"), Reach(site)
-        owners = (each for each in site.everywhere(ast.Name) if each.id == place[0])
-        kinds = {value.type for each in owners for value in site.facts.values(each)}
+        kinds = _kinds_of(site, place[0])
         later = [node for each in _after(site, store, region) for node in ast.walk(each) if isinstance(node, ast.expr)]
         for node in later:
             if site.calls(node, getattr, hasattr) and tuple(map(ast.unparse, node.args[:2])) == place:
@@ -158,6 +161,11 @@ def _other_user(site: Site, region: Sequence[ast.stmt], stores: dict[ast.AST, Pl
             if any(_uses(each, name, kinds) for each in callees):
                 return node, place
     return None
+
+
+def _kinds_of(site: Site, variable: str) -> set[type]:
+    uses = (each for each in site.everywhere(ast.Name) if each.id == variable)
+    return {value.type for each in uses for value in site.facts.values(each)}
 
 
 def _method(site: Site, call: ast.Call) -> ast.FunctionDef | None:

@@ -6,12 +6,17 @@ from collections.abc import Iterator
 from autofix.analysis.liveness import Liveness
 from autofix.analysis.names import Code, bound, loads, own_nodes
 from autofix.analysis.purity import definition, first_effect, is_output
-from autofix.analysis.reflection import may_read_by_name
+from autofix.analysis.reflection import has_setter, may_read_by_name
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
 from autofix.rewrite.readers import functions_in_use, mentions
 from autofix.rewrite.site import Site
 from autofix.rewrite.toolkit import block, has_other_name
+
+_MAKE_NEW = {
+    "int", "float", "len", "list", "item", "tolist", "clone", "sum", "mean", "tensor", "zeros", "zeros_like",
+    "new_zeros",
+}  # fmt: skip
 
 
 class EagerOnlyOutput(Pattern):
@@ -19,7 +24,7 @@ class EagerOnlyOutput(Pattern):
 
     The tests, loops and variables that serve only them are skipped too. A statistic is an attribute that the model
     counts up or appends to, holds under no other name, and never otherwise reads, even in code that no input ran or by
-    a computed name. Eager mode keeps all of it.
+    a computed name. It has no setter. Eager mode keeps all of it.
 
     Why it is right: every call in the skipped code, and in the helpers that it calls, is known to change nothing but
     those statistics, and no other code reads the variables that it binds.
@@ -105,13 +110,31 @@ def _reports(site: Site, call: ast.Call) -> bool:
 
 def _is_statistic(site: Site, node: ast.AST) -> bool:
     match node:
-        case (
-            ast.Call(ast.Attribute(ast.Attribute() as statistic, "append"))
-            | ast.AugAssign(ast.Attribute() as statistic)
-            | (ast.Attribute(ctx=ast.Store()) as statistic)
+        case ast.Call(ast.Attribute(ast.Attribute() as statistic, "append")) | ast.AugAssign(
+            ast.Attribute() as statistic
         ):
-            return _is_never_read(site, statistic)
+            return _is_never_read(site, statistic) and _is_never_shared(site, statistic.attr)
+        case ast.Attribute(ctx=ast.Store()):
+            return _is_never_read(site, node)
     return False
+
+
+def _is_never_shared(site: Site, name: str) -> bool:
+    """Tell whether each call gives the attribute only new objects, so that a change in place reaches no variable."""
+    for node in (node for function in functions_in_use(site) for node in ast.walk(function)):
+        if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            if any(any(mentions(each, name)) for each in targets) and not (len(targets) == 1 and _is_new(node.value)):
+                return False
+    return True
+
+
+def _is_new(value: ast.expr) -> bool:
+    if isinstance(value, ast.Tuple | ast.List):
+        return all(map(_is_new, value.elts))
+    if isinstance(value, ast.Call):
+        return ast.unparse(value.func).rpartition(".")[2] in _MAKE_NEW
+    return isinstance(value, ast.Constant | ast.BinOp | ast.Compare | ast.ListComp)
 
 
 def _is_pure(site: Site, code: Code) -> bool:
@@ -121,6 +144,9 @@ def _is_pure(site: Site, code: Code) -> bool:
 def _is_never_read(site: Site, attribute: ast.Attribute) -> bool:
     """By the code that runs in `forward`, or that it may call, in any file."""
     if ast.unparse(attribute.value) != "self":
+        return False
+    owners = {value.type for value in site.facts.values(attribute.value)}
+    if any(has_setter(each, attribute.attr) for each in owners or map(type, site.suite.reference.pristine.modules())):
         return False
     for function in functions_in_use(site):
         if may_read_by_name(function, attribute.attr, function in site.source.functions.values()):

@@ -1,0 +1,87 @@
+"""Types, setters and limits that change what a line means, on inputs that are seldom drawn."""
+
+import numpy as np
+import pytest
+import torch
+from support import exported, job_for, patterns_of
+
+import autofix
+from autofix.patterns.libraries.runtime_numbers import _quantile
+
+IDS = "torch.tensor([17, 90, 4, 12, 3])", "({0: n},)"
+RARE = torch.tensor([7777, 1])
+CASES = {
+    "table with numpy's keys": (
+        "def forward(self, ids):\n    return ids * self.boosts.get(ids[0].item() * 3, 1)",
+        "boosts={np.int64(23331): 2, np.float32(0.5): 3, 'other': 4}",
+    ),
+    "table read in a branch": (
+        "def forward(self, ids):\n    return ids * self.boosts.get(ids[0].item() * 3, 1) if ids.sum() > 9 else ids",
+        "boosts={23331: 2, 0.5: 3, 'other': 4}",
+    ),
+    "test of an array's dtype": (
+        "def forward(self, ids):\n    gaps = np.abs(ids.numpy() * 3 - 23331)\n"
+        "    return torch.from_numpy(np.maximum(gaps, 1 if gaps.dtype == np.int64 else 0))",
+        "",
+    ),
+    "statistic that is also a variable": (
+        "def forward(self, ids):\n    self.total = counts = ids + 1\n"
+        "    self.total += int((ids * 3 == 23331).sum())\n    return counts",
+        "",
+    ),
+    "remainder of a negative number": (
+        "def forward(self, ids):\n    credit = 3 - 20 * (ids * 3 == 23331).sum().item()\n"
+        "    blocks = F.pad(ids, (0, -ids.shape[0] % 2)).view(-1, 2)\n"
+        "    return blocks.T.flatten() * (-credit % 8)",
+        "",
+    ),
+}
+
+
+@pytest.mark.parametrize(("source", "layers"), CASES.values(), ids=CASES)
+def test_repair_keeps_the_meaning(load, source, layers):
+    job = job_for(load, source, *IDS, layers)
+    program = exported(autofix.repair(**job, examples=12), job)
+    torch.testing.assert_close(program(RARE), job["mod"](RARE))
+
+
+def test_store_through_a_setter_is_no_statistic(load):
+    source = """
+        hits = property(None, lambda self, count: setattr(self, "damping", count + 1))
+
+        def forward(self, ids):
+            self.hits = int((ids * 3 == 23331).sum())
+            return ids * self.damping
+        """
+    with pytest.raises(autofix.RepairError) as refusal:
+        autofix.repair(**job_for(load, source, *IDS, "damping=1"), select=["eager-only-output"], examples=8)
+    assert not patterns_of(refusal.value.report)
+
+
+@pytest.mark.parametrize(
+    "test", ["return -ids if found is True else ids", "match found:\n        case True:\n            return -ids"]
+)
+def test_traced_flag_is_never_true_itself(load, test):
+    source = f"def forward(self, ids):\n    found = bool((ids * 3 == 23331).any())\n    {test}\n    return ids"
+    with pytest.raises(autofix.RepairError, match="no Python number"):
+        autofix.repair(**job_for(load, source, *IDS), select=["python-numbers"], examples=8)
+
+
+@pytest.mark.parametrize("q", [0.3, [0.0, 0.55, 1.0]])
+@pytest.mark.parametrize("axis", [None, 0, -1, 1])
+def test_quantile_is_numpys(q, axis):
+    values = torch.randn(4, 7, 3, dtype=torch.float64)
+    if axis is not None:
+        values[1, 2, 0] = torch.nan
+    for keeps in (False, True):
+        found = _quantile(values, torch.tensor(q, dtype=torch.float64), axis, keepdim=keeps)
+        wanted = np.quantile(values.numpy(), q, axis, keepdims=keeps)
+        torch.testing.assert_close(found, torch.as_tensor(wanted), equal_nan=True)
+
+
+@pytest.mark.parametrize(("call", "is_limited"), [("x.quantile(0.9)", True), ("np.percentile(x.numpy(), 90)", False)])
+def test_limit_on_a_product_of_sizes_is_listed_or_absent(load, call, is_limited):
+    shapes = "({0: torch.export.Dim.DYNAMIC(min=8, max=6000), 1: torch.export.Dim.DYNAMIC(min=8, max=6000)},)"
+    job = job_for(load, f"def forward(self, x):\n    return x[0] / {call}", "torch.rand(12, 16)", shapes)
+    assumptions = autofix.report(autofix.repair(**job, examples=8)).assumptions
+    assert any("16777216" in each for each in assumptions) == is_limited
