@@ -44,6 +44,10 @@ CONV = "conv=nn.Conv1d(4, 4, 3, 2, 1)"
 
 # fmt: off
 ROWS = [
+    Row("module-by-index", "is used other than by calling it", X, """
+        head = self.heads[(x.sum() == 7.7).long()]
+        return head(x) * (2 if isinstance(head, nn.ReLU) else 1)
+    """, "heads=nn.ModuleList([nn.Tanh(), nn.ReLU()])"),
     Row("static-first", "may have an effect, and would be skipped", X, """
         def scrubbed(self, x):
             return x.clamp_(max=1e6).sum() > 0

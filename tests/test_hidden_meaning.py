@@ -29,6 +29,11 @@ CASES = {
         "    self.total += int((ids * 3 == 23331).sum())\n    return counts",
         "",
     ),
+    "submodule that a helper picks": (
+        "def pick(self, ids):\n    return self.heads[(ids * 3 == 23331).any().long()]\n\n"
+        "def forward(self, ids):\n    head = self.pick(ids)\n    return head(ids.float())",
+        "heads=nn.ModuleList([nn.Tanh(), nn.ReLU()])",
+    ),
     "remainder of a negative number": (
         "def forward(self, ids):\n    credit = 3 - 20 * (ids * 3 == 23331).sum().item()\n"
         "    blocks = F.pad(ids, (0, -ids.shape[0] % 2)).view(-1, 2)\n"
@@ -65,6 +70,23 @@ def test_traced_flag_is_never_true_itself(load, test):
     source = f"def forward(self, ids):\n    found = bool((ids * 3 == 23331).any())\n    {test}\n    return ids"
     with pytest.raises(autofix.RepairError, match="no Python number"):
         autofix.repair(**job_for(load, source, *IDS), select=["python-numbers"], examples=8)
+
+
+def test_sliced_value_stays_on_its_side_of_a_choice(load):
+    source = "def forward(self, x):\n    return x.clamp_(max=1)[-3:].sum() if self.is_capped else x.sum()"
+    job = job_for(load, source, "torch.randn(5)", "({0: n},)", "is_capped=True")
+    repaired = autofix.repair(**job, select=["slice-to-gather"], examples=8)
+    assert exported(repaired, job)(torch.full((2,), 5.0)) == 2
+    repaired.is_capped = False
+    assert repaired(torch.full((4,), 5.0)) == 20
+
+
+def test_flag_from_sizes_is_never_true_itself(load):
+    source = (
+        "def forward(self, ids):\n    odd = ids.shape[0] ** 2 == 60_481_729\n    return -ids if odd is True else ids"
+    )
+    with pytest.raises(autofix.RepairError, match="no Python number"):
+        autofix.repair(**job_for(load, source, IDS[0], "({0: torch.export.Dim.DYNAMIC},)"), examples=8)
 
 
 @pytest.mark.parametrize("q", [0.3, [0.0, 0.55, 1.0]])

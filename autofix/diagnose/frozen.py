@@ -11,7 +11,7 @@ from typing import Any
 from autofix.diagnose.divergence import Branches, executed_functions
 from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.inputs.sample import Sample
-from autofix.observe.facts import Facts, record
+from autofix.observe.facts import Facts, facts_of, record
 from autofix.observe.operations import Arithmetic
 from autofix.observe.probes import forced
 from autofix.running.emulation import as_if_exporting
@@ -52,19 +52,23 @@ def _arithmetic(runner: Runner, sample: Sample) -> Any:
 
 
 def typed_values(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:
-    """Yield each test of the type of a number that was read from a tensor, as `is True` is. Export has a symbol."""
+    """Yield each test of the type of a tensor's number or a traced flag, as `is True` is. Export has a symbol."""
     functions = executed_functions(suite, patches)
     nodes = (node for each in functions.values() for node in ast.walk(each))
-    if not any(isinstance(node, ast.Attribute) and node.attr in ("item", "tolist") for node in nodes):
-        return
-    tests = {key: found for key, each in functions.items() if (found := dict(_tests_for_numbers(each)))}
+    reads_values = any(isinstance(node, ast.Attribute) and node.attr in ("item", "tolist") for node in nodes)
+    tests = {key: dict(_tests_for_numbers(each)) for key, each in functions.items()}
+    tests = {key: found for key, found in tests.items() if any(reads_values or flag for _, flag in found.values())}
     subjects = {key: [subject for subject, _ in found.values()] for key, found in tests.items()}
     seen = record(suite, patches, subjects) if tests else {}
     for key, found in tests.items():
         facts = Facts(suite, patches, key, seen)
         for test, (subject, is_of_flag) in found.items():
-            is_tested = any(value.type is bool if is_of_flag else value.is_number for value in facts.values(subject))
-            if is_tested and facts.follows_data(subject):
+            if not is_of_flag:
+                is_traced = any(value.is_number for value in facts.values(subject)) and facts.follows_data(subject)
+            else:
+                is_flag = any(value.type is bool for value in facts.values(subject))
+                is_traced = is_flag and not facts_of(suite, patches, key).is_static(subject)
+            if is_traced:
                 yield Obstacle(Kind.MISMATCH, "under export this value is no Python number", (frame_of(key, test),))
 
 

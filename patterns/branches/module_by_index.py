@@ -3,11 +3,12 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from autofix.analysis.names import loads
 from autofix.patterns.branches import runtime
 from autofix.patterns.branches.untaken import doubts_about
 from autofix.patterns.ragged.resolver import Resolver
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Example, Kind, Pattern
+from autofix.rewrite.pattern import Decline, Example, Kind, Pattern
 from autofix.rewrite.site import Site
 
 
@@ -15,7 +16,8 @@ class ModuleByIndex(Pattern):
     """A submodule picked by a tensor value, `heads[i](x)`, becomes all of them and a gather under export.
 
     They may stand in a list or a dict, also under names made from the value, as in `heads[f"task_{i}"]`. They must
-    return tensors of one shape and dtype. The exported program pays for every submodule; eager mode runs only the one.
+    return tensors of one shape and dtype, and the code may only call the one that it picks. The exported program pays
+    for every submodule; eager mode runs only the one.
 
     Why it is right: the gather keeps the result of the submodule that was picked. If one of them may raise on values,
     as a lookup or an `assert` may, the verdict is `inconclusive`.
@@ -77,6 +79,8 @@ class ModuleByIndex(Pattern):
                 continue
             if any(resolver.snapshots()):
                 continue
+            if not _is_only_called(site.source.tree, node):
+                raise Decline(f"`{ast.unparse(node)}` is used other than by calling it")
             edit = site.edit(f"all of `{ast.unparse(table)}` run under export, and one result is kept")
             edit.notes.append(f"the exported program pays for all of `{ast.unparse(table)}`")
             call = site.parents[node]
@@ -84,6 +88,31 @@ class ModuleByIndex(Pattern):
             edit.doubts += doubts_about(site, key, options, range(node.lineno, (last.end_lineno or 0) + 1), code=table)
             helper = site.helper(runtime._picked, *["keys"] * is_keyed, "name is set")
             yield edit.replace(node, f"{helper}({', '.join(operands)})")
+
+
+def _is_only_called(tree: ast.Module, picked: ast.expr) -> bool:
+    """Follow a submodule through the file's variables and returns. What stands for it under export is a function."""
+    parents = {child: parent for parent in ast.walk(tree) for child in ast.iter_child_nodes(parent)}
+    reached = [picked]
+    for node in reached:
+        function = parent = parents[node]
+        while not isinstance(function, ast.FunctionDef | ast.Module):
+            function = parents[function]
+        uses: list[ast.expr] = []
+        match parent, function:
+            case ast.Call(func), _ if func is node:
+                continue
+            case ast.Assign([ast.Name(name)]) | ast.AnnAssign(ast.Name(name)), _:
+                uses += [use for use in loads(function.body) if use.id == name]
+            case ast.IfExp(test) as choice, _ if test is not node:
+                uses += [choice]
+            case ast.Return(), ast.FunctionDef(name):
+                calls = (each for each in parents if isinstance(each, ast.Call))
+                uses += [each for each in calls if ast.unparse(each.func).rpartition(".")[2] == name]
+        if not uses:
+            return False
+        reached += [use for use in uses if use not in reached]
+    return True
 
 
 def _made_from_a_number(resolver: Resolver, key: ast.expr) -> tuple[ast.expr, str] | None:

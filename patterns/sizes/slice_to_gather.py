@@ -100,12 +100,15 @@ def _is_window(site: Site, found: Cuts) -> bool:
 def _gathered(site: Site, found: Cuts, as_window: bool = False, has_rows: bool = False) -> Edit:
     edit = site.edit(f"the slice in `{ast.unparse(next(iter(found)))}` becomes an index tensor")
     for node, cuts in found.items():
-        if not isinstance(node.value, ast.Name | ast.Attribute):
+        if isinstance(node.value, ast.Name | ast.Attribute):
+            name = site.code(node.value)
+        elif site.runs_once(node):
             require_movable(site, node.value)
             name = site.fresh("sliced")
             edit.insert_before(site.statement_of(node), f"{name} = {site.code(node.value)}").replace(node.value, name)
         else:
-            name = site.code(node.value)
+            name = site.fresh("sliced")
+            edit.replace(node.value, f"({name} := {site.code(node.value)})")
         for place, (cut, dim) in enumerate(cuts):
             bounds = [site.code(bound) if bound else "None" for bound in (cut.lower, cut.upper)]
             bounds += [site.code(cut.step)] if cut.step else []
