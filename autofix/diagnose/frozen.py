@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
+from autofix.analysis.names import bound, read
 from autofix.diagnose.divergence import Branches, executed_functions
 from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.inputs.sample import Sample
@@ -56,20 +57,25 @@ def typed_values(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:
     functions = executed_functions(suite, patches)
     nodes = (node for each in functions.values() for node in ast.walk(each))
     reads_values = any(isinstance(node, ast.Attribute) and node.attr in ("item", "tolist") for node in nodes)
-    tests = {key: dict(_tests_for_numbers(each)) for key, each in functions.items()}
-    tests = {key: found for key, found in tests.items() if any(reads_values or flag for _, flag in found.values())}
+    tests = {key: found for key, each in functions.items() if (found := dict(_tests_for_numbers(each)))}
     subjects = {key: [subject for subject, _ in found.values()] for key, found in tests.items()}
-    seen = record(suite, patches, subjects) if tests else {}
+    seen = record(suite, patches, subjects) if tests and reads_values else {}
     for key, found in tests.items():
-        facts = Facts(suite, patches, key, seen)
         for test, (subject, is_of_flag) in found.items():
-            if not is_of_flag:
-                is_traced = any(value.is_number for value in facts.values(subject)) and facts.follows_data(subject)
-            else:
-                is_flag = any(value.type is bool for value in facts.values(subject))
-                is_traced = is_flag and not facts_of(suite, patches, key).is_static(subject)
-            if is_traced:
+            is_measured = is_of_flag and _may_be_measured(functions[key], subject)
+            facts = facts_of(suite, patches, key) if is_measured else Facts(suite, patches, key, seen)
+            is_tested = any(value.type is bool if is_of_flag else value.is_number for value in facts.values(subject))
+            if is_tested and (not facts.is_static(subject) if is_measured else facts.follows_data(subject)):
                 yield Obstacle(Kind.MISMATCH, "under export this value is no Python number", (frame_of(key, test),))
+
+
+def _may_be_measured(function: ast.FunctionDef, flag: ast.expr) -> bool:
+    """Tell whether the function may compute the flag from a tensor. Observing every `is True` would cost runs."""
+    assignments = [each for each in ast.walk(function) if isinstance(each, ast.Assign | ast.AnnAssign | ast.AugAssign)]
+    sources: list[ast.AST] = [flag]
+    for source in sources:
+        sources += [each for each in assignments if each not in sources and set(bound(each)) & set(read(source))]
+    return any(re.search(r"\b(shape|size|numel|len|item|tolist|bool)\b", ast.unparse(each)) for each in sources)
 
 
 def _tests_for_numbers(function: ast.FunctionDef) -> Iterator[tuple[ast.expr, tuple[ast.expr, bool]]]:
