@@ -5,7 +5,7 @@ import random
 import numpy
 import pytest
 import torch
-from support import model_source
+from support import exported, model_source
 
 import autofix
 
@@ -47,6 +47,13 @@ def test_program_of_a_model_that_draws_is_refused(load):
 def test_draw_that_only_training_uses_is_no_obstacle(load):
     job = job_of(load, "random.random() + numpy.random.randn() < 0.1 and self.training")
     assert autofix.report(autofix.repair(**job, examples=12)).verdict == "unchanged"
+
+
+@pytest.mark.parametrize("test", ["torch.rand(()) < 0.1", "x.sum() > 0 and random.random() < 0.1"])
+def test_draw_before_a_test_of_training_is_skipped(load, test):
+    job = job_of(load, f"{test} and self.training")
+    repaired = autofix.repair(**job, select=["static-first"], examples=12)
+    assert exported(repaired, job)(torch.ones(5, 4)).eq(2).all()
 
 
 def test_generators_are_left_as_they_were(load):

@@ -2,13 +2,22 @@ from __future__ import annotations
 
 import ast
 import inspect
+import random
 from collections.abc import Iterator
+
+import numpy
+import torch
 
 from autofix.analysis.names import bound
 from autofix.analysis.purity import first_effect
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Cause, Decline, Example, Pattern
 from autofix.rewrite.site import Site
+
+_DRAWS = (
+    torch.rand, torch.randn, torch.randint, torch.rand_like, torch.randn_like, random.random, random.uniform,
+    random.randint, numpy.random.rand, numpy.random.random, numpy.random.uniform, numpy.random.randint,
+)  # fmt: skip
 
 
 class StaticFirst(Pattern):
@@ -18,7 +27,7 @@ class StaticFirst(Pattern):
     comparisons. Where the expression's value is kept, its last operand stays last, so its type does not change.
 
     Why it is right: the operands that move cannot raise, and neither they nor those that they pass have an effect, so
-    their order does not change the outcome.
+    their order does not change the outcome. Skipping a random draw changes the distribution of no other.
     """
 
     name = "static-first"
@@ -64,7 +73,7 @@ class StaticFirst(Pattern):
                 continue
             start = chain.values.index(first_dynamic)
             for passed in chain.values[start : chain.values.index(movable[-1])]:
-                if bound(passed) or first_effect(passed, site.facts.resolve, lambda _: False):
+                if bound(passed) or first_effect(passed, site.facts.resolve, lambda node: _only_draws(site, node)):
                     raise Decline(f"`{ast.unparse(passed)}` may have an effect, and would be skipped")
             order = [*chain.values[:start], *movable, *(v for v in chain.values[start:] if v not in movable)]
             edit = site.edit(f"`{ast.unparse(movable[0])}` is tested before `{ast.unparse(first_dynamic)}`")
@@ -72,6 +81,12 @@ class StaticFirst(Pattern):
                 if old is not new:
                     edit.replace(old, site.atom(new) if isinstance(new, ast.BoolOp | ast.IfExp) else site.code(new))
             yield edit
+
+
+def _only_draws(site: Site, node: ast.AST) -> bool:
+    if not isinstance(node, ast.Call) or any(each.arg in ("out", None) for each in node.keywords):
+        return False
+    return any(site.facts.resolve(node.func) is each for each in _DRAWS)
 
 
 def _is_inert(site: Site, node: ast.expr) -> bool:
