@@ -275,7 +275,7 @@ class CallEditor:
             example = code if call.given_as is tuple else f"tuple({code})" if call.given_as is list else f"({code},)"
         arguments = [self._model(), example, *(f"{name}={code}" for name, code in changed.items())]
         exported = f"torch.export.export({', '.join(arguments)})"
-        parents = {child: node for node in ast.walk(self._source.tree) for child in ast.iter_child_nodes(node)}
+        parents = self._source.parents
         match parents[self._node]:
             case ast.Assign([ast.Name(name)]):
                 self.edit.replace(self._node, exported)

@@ -45,6 +45,10 @@ class SourceFile:
         return ast.parse(self.text, self.path)
 
     @functools.cached_property
+    def parents(self) -> dict[ast.AST, ast.AST]:
+        return {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
+
+    @functools.cached_property
     def functions(self) -> dict[FunctionId, Function]:
         seen: Counter[str] = Counter()
         found = {}

@@ -79,7 +79,7 @@ class ModuleByIndex(Pattern):
                 continue
             if any(resolver.snapshots()):
                 continue
-            if not _is_only_called(site.source.tree, node):
+            if not _is_only_called(site.source.parents, node):
                 raise Decline(f"`{ast.unparse(node)}` is used other than by calling it")
             edit = site.edit(f"all of `{ast.unparse(table)}` run under export, and one result is kept")
             edit.notes.append(f"the exported program pays for all of `{ast.unparse(table)}`")
@@ -90,9 +90,8 @@ class ModuleByIndex(Pattern):
             yield edit.replace(node, f"{helper}({', '.join(operands)})")
 
 
-def _is_only_called(tree: ast.Module, picked: ast.expr) -> bool:
+def _is_only_called(parents: dict[ast.AST, ast.AST], picked: ast.expr) -> bool:
     """Follow a submodule through the file's variables and returns. What stands for it under export is a function."""
-    parents = {child: parent for parent in ast.walk(tree) for child in ast.iter_child_nodes(parent)}
     reached = [picked]
     for node in reached:
         function = parent = parents[node]
