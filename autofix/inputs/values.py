@@ -202,7 +202,7 @@ class Integers(Values):
     fills_axis: bool = False
 
     def __post_init__(self) -> None:
-        self._low, self._high = (int(self.example.min()), int(self.example.max())) if self.example.numel() else (0, 0)
+        self.lowest, self._high = (int(self.example.min()), int(self.example.max())) if self.example.numel() else (0, 0)
         self.styles = [self.like_example, self.in_range, self.in_range, self.at_constants, self.counting, self.negative]
         if self.fits:
             self.styles = [self.fitting] * (10 if self.is_lengths else 3) + self.styles
@@ -213,7 +213,7 @@ class Integers(Values):
             return values
         if shape and not draw.mimics and draw.choices.one_in(f"{self.name} sorted", 2 if self._order() else 12):
             values = values.sort(descending=self._order() < 0).values
-        if values.min() < min(self._low, 0):
+        if values.min() < min(self.lowest, 0):
             draw.traits.add(Trait.STRAY)
         if self.fits and self.is_lengths:
             size = draw.shapes[self.fits[0]][self.fits[1]]
@@ -239,7 +239,7 @@ class Integers(Values):
         return torch.tensor(lengths).reshape(shape)
 
     def in_range(self, draw: Draw, shape: Shape) -> torch.Tensor:
-        low = min(self._low, draw.choices.pick(f"{self.name} low", (1, 1, 0)))
+        low = min(self.lowest, draw.choices.pick(f"{self.name} low", (1, 1, 0)))
         favourites = [self._high, self.ceiling, *around(draw.marks)]
         high = draw.choices.integer(f"{self.name} high", low, self.ceiling, favourites, 4 * self._high + 4)
         values = torch.randint(low, high + 1, shape, generator=draw.generator)
@@ -254,7 +254,7 @@ class Integers(Values):
         values = constant * torch.randint(1, most + 1, shape, generator=draw.generator)
         if not draw.choices.one_in(f"{self.name} exact", 3):
             values = values + torch.randint(-1, 2, shape, generator=draw.generator)
-        values = values.clamp(min(constant, self._low, 0), self.ceiling + 1)
+        values = values.clamp(min(constant, self.lowest, 0), self.ceiling + 1)
         share = draw.choices.pick(f"{self.name} share", (1, 0.3))
         return torch.where(draw.uniform(shape) <= share, values, draw.tiled(self.example, shape).long())
 
@@ -279,7 +279,7 @@ class Integers(Values):
             )
         if self.fits:
             return f"{self.name} holds indices into {self.fits_name}, or integers up to {self.ceiling}"
-        return f"{self.name} holds integers from {min(self._low, 0)} to {self.ceiling}"
+        return f"{self.name} holds integers from {min(self.lowest, 0)} to {self.ceiling}"
 
 
 @dataclass

@@ -61,11 +61,16 @@ class _Stop(Exception):
     """Ends a descent, with the input if that meets the goal."""
 
 
+def affordable_steps(reference: Reference, count: int) -> int:
+    """Return how many watched runs of the model a search may spend, beside `count` inputs."""
+    affordable = reference.budget.seconds / max(3 * reference.cost.seconds, 1e-9)
+    return int(min(count * OPERATIONS_PER_INPUT / (reference.cost.operations + OPERATIONS_PER_STEP), affordable))
+
+
 def steered_samples(reference: Reference, space: InputSpace, count: int, seed: int) -> Iterator[Sample]:
     """Yield inputs of the example's shapes, as far as the budget of a run with `count` inputs reaches."""
     floats = {index: values for index, values in space.values.items() if isinstance(values, Floats)}
-    affordable = reference.budget.seconds / max(3 * reference.cost.seconds, 1e-9)
-    steps = int(min(count * OPERATIONS_PER_INPUT / (reference.cost.operations + OPERATIONS_PER_STEP), affordable))
+    steps = affordable_steps(reference, count)
     if not floats or steps < FEWEST_STEPS:
         return
     draw = Draw(RandomChoices(random.Random(seed)), {}, (), (), torch.Generator().manual_seed(seed))

@@ -6,7 +6,7 @@ import bisect
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
@@ -60,7 +60,16 @@ class Case:
 
 
 class Suite:
-    def __init__(self, job: Job, reference: Reference, spec: Any, also_trace: nn.Module | None = None) -> None:
+    def __init__(
+        self,
+        job: Job,
+        reference: Reference,
+        spec: Any,
+        solve: Callable[[Suite], Iterable[Sample]],
+        also_trace: nn.Module | None = None,
+    ) -> None:
+        """`solve` yields inputs that only the model's source can lead to."""
+        self._solve = solve
         self.reference, self._job, self.target, self.spec = reference, job, target_of(job), spec
         self.is_filled, self.is_padded = False, job.sizes != "exact"
         self.replay = Replay(reference.budget.scaled(2 * OBSERVED, 4))
@@ -160,9 +169,9 @@ class Suite:
         self.cases[1:] = [case for row in mixed for case in row if case]
         # The example's shapes with other values tell what follows sizes from what follows data.
         self.witnesses += self._take(generate.same_shape_samples(space, job.seed), same_shape)
-        rare = self._take(rare_id_samples(space, self.reference.pristine), max(count // 8, FEWEST_RARE))
         steered = steered_samples(self.reference, space, count, job.seed)
-        rare += self._take(steered, max(count // 8, FEWEST_RARE))
+        searches = rare_id_samples(space, self.reference.pristine), steered, self._solve(self)
+        rare = [case for samples in searches for case in self._take(samples, max(count // 8, FEWEST_RARE))]
         self.trace(case.sample for case in dict.fromkeys([*self.observed[1:], *rare]) if case not in first)
         check_sources(self.calls.executed)
         for symbol in space.free_symbols():

@@ -20,6 +20,7 @@ from autofix.errors import InputError, Unfinished, naming_shortages, raise_short
 from autofix.inputs.shapes import spec_with
 from autofix.job import Job
 from autofix.limits import check_sources, check_unrolling, require_source
+from autofix.observe.equalities import equal_samples
 from autofix.outputs import with_selection
 from autofix.rewrite.catalog import chosen_patterns
 from autofix.running.placement import cpu_by_default
@@ -113,7 +114,7 @@ def prepare(job: Job, other: nn.Module | None = None) -> Suite:
         progress.stage("finding the axes that can vary")
         axes = variable_axes(reference, example)
         spec = spec_with(job.module, example, axes) if axes else None
-    suite = Suite(job, reference, spec, other)
+    suite = Suite(job, reference, spec, equal_samples, other)
     suite.objects, suite.is_respelled = objects, is_respelled
     check_sources(suite.calls.executed)
     return suite
