@@ -8,11 +8,15 @@ import autofix
 from autofix import progress
 from autofix.diagnose import export
 from autofix.inputs.sample import Sample
+from autofix.job import Job
+from autofix.observe import facts
 from autofix.patterns.branches import lowering
-from autofix.running import budget
+from autofix.running import budget, runner
 from autofix.running.budget import Budget
 from autofix.running.cost import UNLIMITED, Cost, Estimator, Meter, TooCostly
 from autofix.running.forecast import RUNS_TO_TRUST, Forecast
+from autofix.search.session import contained, prepare
+from autofix.source.patchset import PatchSet
 
 GATE = "def forward(self, x):\n    return x * 2 if x.sum() > 0 else x"
 ATTENTION = """
@@ -180,3 +184,19 @@ def test_example_of_size_one_is_grown_in_the_report(load):
 
 def test_large_inputs_are_few_however_cheap_the_model_is():
     assert Budget(Cost(), 1000).inputs == 200 and Budget(Cost(), 5_000_000).inputs == 20
+
+
+def test_costly_model_is_observed_once_for_all_its_functions(load, monkeypatch):
+    source = "def half(self, x):\n    return x[::2]\ndef forward(self, x):\n    return self.half(x).sum(0)"
+    job, found, runs = job_for(load, source, "torch.randn(5, 4)", "({0: n},)"), [], []
+    with contained():
+        suite = prepare(Job(job["mod"], job["args"], dynamic_shapes=job["dynamic_shapes"], examples=8))
+        suite.fill()
+        nodes = {key: [PatchSet().function(key).body[-1].value] for key in suite.calls.executed}
+        monkeypatch.setattr(runner, "check_time", lambda: runs.append(1))
+        for threshold in (1e9, 0):
+            monkeypatch.setattr(facts, "COSTLY_SECONDS_PER_OPERATION", threshold)
+            runs.clear()
+            found.append(([facts.record(suite, PatchSet(), {key: nodes[key]}) for key in nodes], len(runs)))
+    (apart, runs_apart), (shared, runs_shared) = found
+    assert shared == apart and all(apart) and runs_apart == 2 * runs_shared == 2 * len(suite.observed)

@@ -12,9 +12,8 @@ import torch
 from torch.export import ExportedProgram
 
 from autofix.analysis.names import loads
-from autofix.diagnose.divergence import executed_functions
 from autofix.diagnose.obstacle import Kind, Obstacle
-from autofix.observe.probes import probed_module
+from autofix.observe.probes import executed_functions, probed_module
 from autofix.rebuild.state import memory_of
 from autofix.running.emulation import as_if_exporting, as_in_eager_mode
 from autofix.running.suite import Suite

@@ -13,7 +13,7 @@ from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.inputs.sample import Sample
 from autofix.observe.coverage import truth
 from autofix.observe.facts import record
-from autofix.observe.probes import forced, observable, probed
+from autofix.observe.probes import executed_functions, forced, observable, probed
 from autofix.running.compare import Comparison, no_noise
 from autofix.running.runner import Runner
 from autofix.running.suite import Suite
@@ -28,10 +28,6 @@ Outcomes = dict[ast.expr, set[bool | None]]
 
 def tests_in(function: ast.AST) -> list[ast.expr]:
     return [node.test for node in ast.walk(function) if isinstance(node, ast.If | ast.IfExp | ast.While)]
-
-
-def executed_functions(suite: Suite, patches: PatchSet) -> dict[FunctionId, ast.FunctionDef]:
-    return {key: patches.function(key) for key in suite.calls.executed if key in patches.source(key.path).functions}
 
 
 def suspects(suite: Suite, patches: PatchSet, failing: Sample) -> Iterator[Obstacle]:

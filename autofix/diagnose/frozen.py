@@ -9,12 +9,12 @@ from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 from autofix.analysis.names import bound, read
-from autofix.diagnose.divergence import Branches, executed_functions
+from autofix.diagnose.divergence import Branches
 from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.inputs.sample import Sample
 from autofix.observe.facts import Facts, facts_of, record
 from autofix.observe.operations import Arithmetic
-from autofix.observe.probes import forced
+from autofix.observe.probes import executed_functions, forced
 from autofix.running.emulation import as_if_exporting
 from autofix.running.runner import Runner
 from autofix.running.suite import Suite
@@ -33,23 +33,32 @@ def frozen_tests(suite: Suite, patches: PatchSet, refused: Container[Sample]) ->
         if case.sample not in refused:
             by_ones[suite.shapes.ones_of(case.sample)].append(case.sample)
     usual = [suite.reference.example, *by_ones.pop(frozenset(), [])[: suite.reference.budget.scaled(16, 0)]]
-    if not (branches := Branches(suite, patches, executed_functions(suite, patches) if by_ones else {})):
+    branches = Branches(suite, patches, executed_functions(suite, patches) if by_ones else {})
+    others = [by_ones[ones][0] for ones in sorted(by_ones, key=len)[: suite.reference.budget.scaled(8, 2)]]
+    for test in dropped_branches(suite, patches, branches, usual, others):
+        message = "export takes a dynamic size to exceed 1, and silently keeps only one branch of this test"
+        yield Obstacle(Kind.MISMATCH, message, (branches.frame(test),))
+
+
+def dropped_branches(
+    suite: Suite, patches: PatchSet, branches: Branches, usual: list[Sample], others: list[Sample]
+) -> Iterator[ast.expr]:
+    """Yield each test that has one outcome on the usual inputs, and leads to other arithmetic on one of the others."""
+    if not branches:
         return
     kept = {test: True in seen for test, seen in branches.outcomes(usual, as_if_exporting).items() if len(seen) == 1}
-    for ones in sorted(by_ones, key=len)[: suite.reference.budget.scaled(8, 2)]:
-        sample = by_ones[ones][0]
+    for sample in others:
         for test, seen in branches.outcomes([sample], as_if_exporting).items():
             if test in kept and seen != {kept[test]}:
-                frozen = forced(suite, patches, branches.outer(test), test, kept.pop(test))
-                if _arithmetic(branches.runner, sample) != _arithmetic(frozen, sample):
-                    message = "export takes a dynamic size to exceed 1, and silently keeps only one branch of this test"
-                    yield Obstacle(Kind.MISMATCH, message, (branches.frame(test),))
+                frozen = _arithmetic(forced(suite, patches, branches.outer(test), test, kept.pop(test)), sample)
+                if frozen is not None and frozen != _arithmetic(branches.runner, sample):
+                    yield test
 
 
 def _arithmetic(runner: Runner, sample: Sample) -> Any:
+    """Return None if the call fails. A program that raises is not silent."""
     with as_if_exporting():
-        runner(sample, counted := Arithmetic(runner.held))
-    return counted.seen
+        return None if runner(sample, counted := Arithmetic(runner.held)).error else counted.seen
 
 
 def typed_values(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:

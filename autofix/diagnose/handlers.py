@@ -16,11 +16,11 @@ from autofix.analysis.liveness import carries_on
 from autofix.analysis.managers import is_manager, may_swallow
 from autofix.analysis.names import own_nodes
 from autofix.analysis.purity import resolver
-from autofix.diagnose.divergence import executed_functions
 from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.frames import is_model_code
 from autofix.observe.facts import Facts, facts_of_each, record
 from autofix.observe.operations import BusyLines, Raising
+from autofix.observe.probes import executed_functions
 from autofix.observe.risks import OF_NUMBERS, OF_OPERATORS, Errors, risk_of, validates
 from autofix.rebuild.builder import Builder
 from autofix.running.suite import Suite

@@ -9,7 +9,7 @@ from types import CellType, FunctionType
 from typing import Any
 
 from autofix.analysis.names import bound, parameters, root_name
-from autofix.diagnose.divergence import executed_functions
+from autofix.observe.probes import executed_functions
 from autofix.rebuild.closures import contents_of, held_functions
 from autofix.rebuild.state import Snapshot, reachable
 from autofix.running.suite import Suite

@@ -6,8 +6,8 @@ import ast
 from dataclasses import replace
 
 from autofix.analysis.names import own_nodes
-from autofix.diagnose.divergence import executed_functions
 from autofix.diagnose.obstacle import Obstacle
+from autofix.observe.probes import executed_functions
 from autofix.running.suite import Suite
 from autofix.source.locate import frame_of
 from autofix.source.patchset import PatchSet

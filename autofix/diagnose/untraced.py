@@ -12,9 +12,9 @@ import torch
 
 from autofix.analysis.names import own_nodes
 from autofix.analysis.purity import resolver
-from autofix.diagnose.divergence import executed_functions
 from autofix.diagnose.obstacle import Obstacle
 from autofix.observe.facts import record
+from autofix.observe.probes import executed_functions
 from autofix.running.suite import Suite
 from autofix.source.files import FunctionId
 from autofix.source.locate import frame_of

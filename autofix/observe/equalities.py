@@ -18,7 +18,7 @@ import torch
 
 from autofix.inputs.sample import Sample
 from autofix.inputs.values import Integers
-from autofix.observe.probes import probed
+from autofix.observe.probes import executed_functions, probed
 from autofix.running.cost import Meter
 from autofix.running.steering import affordable_steps
 from autofix.running.suite import Suite
@@ -112,7 +112,7 @@ def _integers(value: Any) -> torch.Tensor | None:
 class _Solver:
     def __init__(self, suite: Suite, values: dict[int, Integers], runs: int) -> None:
         self._values, self._runs, self._limit = values, runs, suite.reference.budget.usual
-        pairs = {key: [*_pairs(PatchSet().function(key))] for key in suite.calls.executed}
+        pairs = {key: [*_pairs(each)] for key, each in executed_functions(suite, PatchSet()).items()}
         self._ended_by: dict[ast.expr, list[_Pair]] = defaultdict(list)
         for pair in itertools.chain(*pairs.values()):
             self._ended_by[pair.right].append(pair)

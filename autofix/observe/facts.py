@@ -6,10 +6,11 @@ import ast
 import builtins
 import copy
 import functools
+import itertools
 import logging
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,8 +19,8 @@ import torch
 
 from autofix.analysis.names import bound, parameters
 from autofix.analysis.purity import resolver
-from autofix.observe.probes import observable, probed
-from autofix.running.suite import Suite
+from autofix.observe.probes import executed_functions, observable, probed
+from autofix.running.suite import Case, Suite
 from autofix.source.files import Function, FunctionId
 from autofix.source.patchset import PatchSet
 from autofix.torch_private import is_view
@@ -27,6 +28,7 @@ from autofix.torch_private import is_view
 VALUES_PER_RUN = 48
 ITEMS_KEPT = 8
 FACTS_KEPT = 12
+COSTLY_SECONDS_PER_OPERATION = 2e-4
 _READS_VALUES = {"item", "tolist", "numpy"}
 _METADATA = {
     "shape",
@@ -67,6 +69,9 @@ class Value:
         return issubclass(self.type, int | float | numpy.number | numpy.bool_)
 
 
+Run = dict[ast.AST, list[Value]]
+
+
 def summarise(value: Any, depth: int = 0) -> Value:
     if isinstance(value, torch.Tensor | numpy.ndarray):
         shape = None if getattr(value, "is_nested", False) else tuple(value.shape)
@@ -88,22 +93,47 @@ def summarise(value: Any, depth: int = 0) -> Value:
     return Value(type(value))
 
 
-def record(
-    suite: Suite, patches: PatchSet, nodes: Mapping[FunctionId, Iterable[ast.AST]]
-) -> dict[Any, list[list[Value]]]:
-    """For each node, its values in each observed run."""
-    cases = suite.observed
-    seen: dict[Any, list[list[Value]]] = defaultdict(lambda: [[] for _ in cases])
-    run = 0
+class _Recorder:
+    """Runs each input once, with the nodes watched."""
 
-    def see(node: ast.AST, value: Any) -> None:
-        if len(values := seen[node][run]) < VALUES_PER_RUN:
+    def __init__(self, suite: Suite, patches: PatchSet, nodes: Mapping[FunctionId, Collection[ast.AST]]) -> None:
+        self.functions = {key: patches.function(key) for key in nodes}
+        self.nodes, self.has_failed = {*itertools.chain(*nodes.values())}, False
+        self._runs: dict[Case, Run] = {}
+        self._runner = probed(suite, patches, nodes, self._see)
+
+    def _see(self, node: ast.AST, value: Any) -> None:
+        if len(values := self._current.setdefault(node, [])) < VALUES_PER_RUN:
             values.append(summarise(value))
 
-    runner = probed(suite, patches, nodes, see)
-    for run, case in enumerate(cases):  # noqa: B007
-        runner(case.sample)
-    return dict(seen)
+    def runs(self, cases: list[Case]) -> list[Run]:
+        for case in (each for each in cases if each not in self._runs):
+            self._current: Run = {}
+            self.has_failed |= self._runner(case.sample).error is not None
+            self._runs[case] = self._current
+        return [self._runs[case] for case in cases]
+
+
+def record(
+    suite: Suite, patches: PatchSet, nodes: Mapping[FunctionId, Collection[ast.AST]]
+) -> dict[Any, list[list[Value]]]:
+    """For each node, its values in each observed run."""
+    wanted = list(itertools.chain(*nodes.values()))
+    is_costly = suite.reference.cost.seconds > COSTLY_SECONDS_PER_OPERATION * suite.reference.cost.operations
+    runs = _shared_runs(suite, patches, wanted) if is_costly else None
+    runs = runs or _Recorder(suite, patches, nodes).runs(suite.observed)
+    return {node: [run.get(node, []) for run in runs] for node in wanted if any(node in run for run in runs)}
+
+
+def _shared_runs(suite: Suite, patches: PatchSet, wanted: list[ast.AST]) -> list[Run] | None:
+    """Watch all of the code at once, for a model whose arithmetic costs far more than that."""
+    functions, is_patched = executed_functions(suite, patches), bool(patches.files)
+    shared = suite.recorders.get(is_patched)
+    if shared is None or shared.functions != functions:
+        nodes = {key: list(observable(function)) for key, function in functions.items()}
+        shared = suite.recorders[is_patched] = _Recorder(suite, patches, nodes)
+    runs = shared.runs(suite.observed) if shared.nodes.issuperset(wanted) and not shared.has_failed else None
+    return None if shared.has_failed else runs
 
 
 def facts_of(suite: Suite, patches: PatchSet, key: FunctionId) -> Facts:

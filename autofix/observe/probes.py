@@ -19,6 +19,10 @@ from autofix.source.locate import extent
 from autofix.source.patchset import PatchSet
 
 
+def executed_functions(suite: Suite, patches: PatchSet) -> dict[FunctionId, ast.FunctionDef]:
+    return {key: patches.function(key) for key in suite.calls.executed if key in patches.source(key.path).functions}
+
+
 def probed(
     suite: Suite, patches: PatchSet, nodes: Mapping[FunctionId, Iterable[ast.AST]], see: Callable[[Any, Any], None]
 ) -> Runner:

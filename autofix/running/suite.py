@@ -98,6 +98,8 @@ class Suite:
         """The branches and loops for which further draws have been searched."""
         self.recorded: dict[Any, Any] = {}
         """What the last few observed runs showed, since several sites lie in one function."""
+        self.recorders: dict[bool, Any] = {}
+        """What has watched all of a costly model's code, by whether that was patched."""
         self.search_work = 0
         """What the exports for this model have cost so far, in traced nodes."""
         self._sizes_tried: set[Any] = set()

@@ -11,7 +11,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from autofix.call_stack import with_room
-from autofix.diagnose.divergence import executed_functions, tests_in
+from autofix.diagnose.divergence import tests_in
 from autofix.diagnose.export import Program, export
 from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.diagnose.untried import validating_tests
@@ -20,6 +20,7 @@ from autofix.inputs.sample import Trait
 from autofix.job import Job, check_module
 from autofix.observe.coverage import Watched, exercise
 from autofix.observe.facts import Facts, record
+from autofix.observe.probes import executed_functions
 from autofix.outputs import with_selection
 from autofix.rebuild.modules import copy_module
 from autofix.reporting.model import Report

@@ -18,11 +18,11 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from autofix.diagnose.divergence import executed_functions
 from autofix.inputs.sample import Sample
 from autofix.job import Job
 from autofix.objects.registry import Registration, register_objects, trace_counters
 from autofix.observe.attributes import contents
+from autofix.observe.probes import executed_functions
 from autofix.running.suite import Suite
 from autofix.source.patchset import PatchSet
 from autofix.streaming import runtime

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from autofix.diagnose.divergence import Branches, executed_functions
+from autofix.diagnose.divergence import Branches
 from autofix.diagnose.export import Program
 from autofix.inputs.generate import plainest_at
 from autofix.inputs.sample import Sample
+from autofix.observe.probes import executed_functions
 from autofix.running.suite import Case, Suite
 from autofix.source.patchset import PatchSet
 from autofix.verification.verifier import Verifier

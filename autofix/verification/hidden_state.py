@@ -15,11 +15,11 @@ from torch import nn
 from autofix.analysis.names import bound, parameters, root_name
 from autofix.analysis.purity import resolver
 from autofix.analysis.reflection import may_read_by_name
-from autofix.diagnose.divergence import executed_functions
 from autofix.diagnose.outer_variables import outer_writes
 from autofix.inputs.sample import Sample
 from autofix.observe.attributes import FromValues, leaves_of, same_contents
 from autofix.observe.facts import Facts, facts_of
+from autofix.observe.probes import executed_functions
 from autofix.rebuild.calls import CallGraph
 from autofix.rebuild.closures import captured
 from autofix.rebuild.state import reachable

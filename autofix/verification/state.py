@@ -13,7 +13,6 @@ import torch
 from torch import nn
 
 from autofix import progress
-from autofix.diagnose.divergence import executed_functions
 from autofix.diagnose.export import Program
 from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.inputs.sample import Sample
@@ -27,6 +26,7 @@ from autofix.observe.attributes import (
     same_forms,
     tables,
 )
+from autofix.observe.probes import executed_functions
 from autofix.running.suite import Suite
 from autofix.source.files import FunctionId
 from autofix.source.locate import Frame, frame_of
