@@ -44,6 +44,9 @@ CONV = "conv=nn.Conv1d(4, 4, 3, 2, 1)"
 
 # fmt: off
 ROWS = [
+    Row("traced-strides", "has an offset of its own or is written to", FIXED, """
+        return x.as_strided((2, 2), x.stride(), x.stride(0))
+    """),
     Row("module-by-index", "is used other than by calling it", X, """
         head = self.heads[(x.sum() == 7.7).long()]
         return head(x) * (2 if isinstance(head, nn.ReLU) else 1)

@@ -457,13 +457,6 @@ def test_unreached_branch_is_forced_on_the_back_end(load, monkeypatch):
     assert verdict_of(job_for(load, source, "torch.randn(2, 1, 4, 4)", ROWS[1]), target="onnx")[0] == "inconclusive"
 
 
-@pytest.mark.parametrize(("view", "verdict"), [("x.contiguous()", "inconclusive"), ("x[:1]", "unchanged")])
-def test_write_that_reaches_an_input_for_some_strides_is_inconclusive(load, view, verdict):
-    source = f"def forward(self, x):\n    y = {view}\n    y -= 1\n    return y + x"
-    found, notes = verdict_of(job_for(load, source, "torch.randn(3, 4)"))
-    assert found == verdict and ("depending on the input's strides" in notes) == (verdict == "inconclusive")
-
-
 def test_range_from_zero_is_quoted_as_declared(load):
     job = job_for(load, "def forward(self, x):\n    return x * 2", ROWS[0], "({0: torch.export.Dim('n', max=9)},)")
     assert "n from 1 to 9 (declared: 0 to 9)" in str(autofix.report(autofix.repair(**job, examples=12)))

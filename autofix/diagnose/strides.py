@@ -1,21 +1,31 @@
-"""Finds a write that reaches an input for some strides only. Export settles it by the example's."""
+"""Finds writes, views and tests that depend on an input's strides. Export settles them by the example's."""
 
 from __future__ import annotations
 
+import ast
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
+from autofix.diagnose.divergence import Branches
+from autofix.diagnose.export import Program
+from autofix.diagnose.frozen import dropped_branches
 from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
+from autofix.inputs.sample import Sample
+from autofix.observe.probes import executed_functions
+from autofix.running.runner import Outcome, Runner
 from autofix.running.suite import Suite
+from autofix.source.locate import Frame
 from autofix.source.patchset import PatchSet
-from autofix.torch_private import schema_of, tensor_version, tree_map_only
+from autofix.targets.base import all_nodes, operands_of, operator_of
+from autofix.torch_private import schema_of, tensor_version
+from autofix.torch_private.causes import Cause
 from autofix.torch_private.stacks import parse_stack
 
-MOST_ORDERS = 24
+_READS_STRIDES = ("is_contiguous", "stride")
 
 
 def writes_by_strides(suite: Suite, patches: PatchSet, program: ExportedProgram) -> Iterator[Obstacle]:
@@ -23,12 +33,10 @@ def writes_by_strides(suite: Suite, patches: PatchSet, program: ExportedProgram)
     writes = [node for node in program.graph.nodes if _may_write_input(node, program)]
     if not writes:
         return
-    rank = max(leaf.dim() for leaf in suite.reference.example.leaves if isinstance(leaf, torch.Tensor))
-    orders = [*itertools.islice(itertools.permutations(range(rank)), MOST_ORDERS), None]
-    if len({count for order in orders if (count := _writes_seen(suite, order)) is not None}) > 1:
+    outcomes = map(suite.reference.run, suite.reference.example.layouts())
+    if len(set(map(_writes_seen, outcomes)) - {None}) > 1:
         message = "this writes to the input itself or to a copy, depending on the input's strides; `clone()` it first"
-        frames = model_frames(parse_stack(writes[-1].meta.get("stack_trace") or ""), patches)
-        yield Obstacle(Kind.MISMATCH, message, frames)
+        yield Obstacle(Kind.MISMATCH, message, _frames(writes[-1], patches))
 
 
 def _may_write_input(node: Any, program: ExportedProgram) -> bool:
@@ -43,21 +51,43 @@ def _may_write_input(node: Any, program: ExportedProgram) -> bool:
     return getattr(node, "name", None) in program.graph_signature.user_inputs
 
 
-def _writes_seen(suite: Suite, order: tuple[int, ...] | None) -> tuple[int, ...] | None:
-    """Count the writes to each input, with its axes stored in this order, or with gaps. None if the call fails."""
-    given: list[tuple[torch.Tensor, int]] = []
-
-    def laid_out(tensor: torch.Tensor) -> torch.Tensor:
-        if order is None:
-            tensor = torch.stack([tensor, tensor], -1)[..., 0]
-        else:
-            axes = [axis for axis in order if axis < tensor.dim()]
-            tensor = tensor.permute(axes).contiguous().permute([axes.index(axis) for axis in range(len(axes))])
-        given.append((tensor, tensor_version(tensor)))
-        return tensor
-
-    module = suite.reference.copy()
-    module.register_forward_pre_hook(lambda _, *inputs: tree_map_only(torch.Tensor, laid_out, inputs), with_kwargs=True)
-    if suite.reference.runner(module)(suite.reference.example).error is not None:
+def _writes_seen(outcome: Outcome) -> tuple[int, ...] | None:
+    """Count the writes to each input. None if the call failed."""
+    if outcome.inputs is None:
         return None
-    return tuple(tensor_version(tensor) - version for tensor, version in given)
+    return tuple(tensor_version(x) for x in outcome.inputs.leaves if isinstance(x, torch.Tensor))
+
+
+def views_by_strides(
+    suite: Suite, patches: PatchSet, program: Program, miscomputes: Callable[[Runner, Sample], bool]
+) -> Iterator[Obstacle]:
+    """Yield an `as_strided` that reads other entries when an input has other strides. Back ends take no strides."""
+    views = [node for node in all_nodes(program.exported) if operator_of(node) == "as_strided"]
+    views = [node for node in views if not operands_of(node.args[0], "copy_")] or views  # not yet repaired
+    if not views or not program.target.keeps_effects:
+        return
+    runners = [suite.reference.runner(each) for each in (program.undecomposed, program.decomposed)]
+    if any(itertools.starmap(miscomputes, itertools.product(runners, _layouts(suite)))):
+        message = "export keeps the example's strides, so on a transposed or sliced input this reads other entries"
+        yield Obstacle(Kind.MISMATCH, message, _frames(views[0], patches), cause=Cause.STRIDES)
+
+
+def tests_of_strides(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:
+    """Yield each test that other strides settle the other way, unless both branches do the same arithmetic."""
+    functions = executed_functions(suite, patches)
+    calls = (node.func for each in functions.values() for node in ast.walk(each) if isinstance(node, ast.Call))
+    if any(isinstance(each, ast.Attribute) and each.attr in _READS_STRIDES for each in calls):
+        branches = Branches(suite, patches, functions)
+        for test in dropped_branches(suite, patches, branches, [suite.reference.example], _layouts(suite)):
+            message = "export keeps only the branch that the example's strides take"
+            yield Obstacle(Kind.MISMATCH, message, (branches.frame(test),))
+
+
+def _layouts(suite: Suite) -> list[Sample]:
+    """Return the example with gaps and in other orders of its axes, the reverse first, as far as the budget allows."""
+    with_gaps, *orders = suite.reference.example.layouts()
+    return [with_gaps, *orders[::-1]][: suite.reference.budget.scaled(len(orders) + 1, 2)]
+
+
+def _frames(node: Any, patches: PatchSet) -> tuple[Frame, ...]:
+    return model_frames(parse_stack(node.meta.get("stack_trace") or ""), patches)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import enum
 import functools
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -35,6 +36,8 @@ class Sample:
     """The leaves that the caller keeps on the CPU beside a model on a GPU, as lengths often are."""
     borrowed: frozenset[int] = frozenset()
     """The leaves whose values come from the user's own examples. No report or counterexample may hold those."""
+    has_gaps: bool = False
+    """Whether the model gets each tensor as every second entry of a larger one. A clone would close such gaps."""
 
     @functools.cached_property
     def _flat(self) -> tuple[list[Any], TreeSpec]:
@@ -57,7 +60,26 @@ class Sample:
 
     def fresh(self) -> Sample:
         """A copy that a model may write to."""
-        return self._mapped(lambda _, x: x.detach().clone() if isinstance(x, torch.Tensor) else copy.deepcopy(x))
+
+        def copied(tensor: torch.Tensor) -> torch.Tensor:
+            has_gaps = self.has_gaps and tensor.layout == torch.strided
+            return torch.stack([tensor, tensor], -1)[..., 0] if has_gaps else tensor.clone()
+
+        return self._mapped(lambda _, x: copied(x.detach()) if isinstance(x, torch.Tensor) else copy.deepcopy(x))
+
+    def layouts(self) -> Iterator[Sample]:
+        """Yield it with gaps between its entries, then with its last four axes stored in each order."""
+
+        def stored(order: list[int], _: int, leaf: Any) -> Any:
+            if getattr(leaf, "layout", None) != torch.strided:
+                return leaf
+            axes = [axis for axis in order if axis < leaf.dim()]
+            return leaf.permute(axes).contiguous().permute([axes.index(axis) for axis in range(len(axes))])
+
+        yield replace(self, has_gaps=True)
+        rank = max((leaf.dim() for leaf in self.leaves if isinstance(leaf, torch.Tensor)), default=0)
+        for last in itertools.permutations(range(first := max(rank - 4, 0), rank)):
+            yield self._mapped(functools.partial(stored, [*range(first), *last]))
 
     def _mapped(self, change: Callable[[int, Any], Any]) -> Sample:
         return self.with_leaves([change(index, leaf) for index, leaf in enumerate(self.leaves)])

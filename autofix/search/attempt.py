@@ -20,7 +20,7 @@ from autofix.diagnose.obstacle import Kind, Obstacle, StaleCode
 from autofix.diagnose.rare_values import rare_differences
 from autofix.diagnose.replay import failing_node
 from autofix.diagnose.squeezes import untried_squeezes
-from autofix.diagnose.strides import writes_by_strides
+from autofix.diagnose.strides import tests_of_strides, views_by_strides, writes_by_strides
 from autofix.errors import RepairError, is_debugging, raise_shortage
 from autofix.inputs.sample import Sample
 from autofix.inputs.shapes import read_shapes
@@ -33,6 +33,7 @@ from autofix.reporting.model import Blocker, Fix
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Cause, Pattern
 from autofix.rewrite.site import Site
+from autofix.running.runner import Runner
 from autofix.running.suite import Case, Suite
 from autofix.source.files import FunctionId
 from autofix.source.patchset import PatchSet
@@ -249,6 +250,8 @@ class Examiner:
             rare_differences(program, attempt.patches),
             untried_squeezes(suite, attempt.patches, program.exported, cases, job.sizes != "exact"),
             writes_by_strides(suite, attempt.patches, program.exported),
+            views_by_strides(suite, attempt.patches, program, self._miscomputes),
+            tests_of_strides(suite, attempt.patches),
             writes_past_copies(suite, attempt.patches, program.exported),
         )
         frozen = list(itertools.islice(unseen, 1))
@@ -266,6 +269,10 @@ class Examiner:
             doubts=doubts + verifier.unrefused(program, excused),
             unjudged=verifier.unjudged,
         )
+
+    def _miscomputes(self, runner: Runner, sample: Sample) -> bool:
+        failure = self.verifier().check("exported program", runner, sample)
+        return failure is not None and failure.error is None
 
     def _sweep(self, program: Program, is_patched: bool) -> None:
         """Add to the suite the first input of another size on which the program differs."""

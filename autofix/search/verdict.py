@@ -106,6 +106,7 @@ def repair_report(job: Job, suite: Suite, engine: Engine, ending: Ending, paddin
     gaps[:0] = _describe_untried(report, finding.program, attempt.patches)
     report.errors_by_size = errors_by_size(suite, finding.errors)
     doubts = [*finding.doubts, *describe_noise(report, suite, finding.unjudged)]
+    report.declined = ending.declined if doubts else {}
     decide(report, bool(attempt.steps or padding), gaps, doubts)
     return report
 

@@ -56,6 +56,8 @@ class Cause(enum.Enum):
     """An operator makes an unbacked size that none of its results has."""
     UNTRACED = enum.auto()
     """The model makes a tensor without an operator that export sees, as `.data` and autograd do."""
+    STRIDES = enum.auto()
+    """A view takes the strides of the example for granted."""
     CAUGHT_CALL = enum.auto()
     """The model catches an error that a submodule's call raised, and export loses track of which module runs."""
     REJECTED = enum.auto()

@@ -313,3 +313,10 @@ def _at_once(compute):
         return compute()
     with torch.utils._python_dispatch._disable_current_modes():
         return compute()
+
+
+def _with_traced_strides(x):
+    """`x`, stored as it was while tracing, whatever strides the program's inputs have."""
+    if not torch.compiler.is_exporting():
+        return x
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device).copy_(x)
