@@ -16,6 +16,10 @@ RARE = {
     "integer": "random.randrange(10**7) == 0",
     "numpy": "numpy.random.rand() < 1e-7",
     "generator of its own": "self.own.random() > 1 - 1e-7",
+    "one number inside the range": "random.randint(0, 10**7) == 7",
+    "a window inside the range": "0.4 < numpy.random.rand() < 0.4000001",
+    "new and unseeded": "numpy.random.default_rng().random() < 1e-7",
+    "the system's": "random.SystemRandom().random() < 1e-7",
     "numpy's Generator": "shared.random() < 1e-7",
 }
 
@@ -60,3 +64,8 @@ def test_generators_are_left_as_they_were(load):
     before = random.getstate(), numpy.random.get_state()[1].tolist()
     autofix.repair(**job_of(load, "self.training"), examples=12)
     assert (random.getstate(), numpy.random.get_state()[1].tolist()) == before
+
+
+@pytest.mark.parametrize("test", ["random.randint(0, 5) == 7", "numpy.random.default_rng(3).random() < 0.5"])
+def test_draw_that_always_comes_out_the_same_is_no_obstacle(load, test):
+    assert autofix.report(autofix.repair(**job_of(load, test), examples=12)).verdict == "unchanged"

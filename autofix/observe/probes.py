@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ast
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
 from torch import nn
 
+from autofix.analysis.purity import resolver
 from autofix.rebuild.builder import Builder
 from autofix.rebuild.clones import PROBE, Instrumentation
 from autofix.running.runner import Runner
@@ -21,6 +23,18 @@ from autofix.source.patchset import PatchSet
 
 def executed_functions(suite: Suite, patches: PatchSet) -> dict[FunctionId, ast.FunctionDef]:
     return {key: patches.function(key) for key in suite.calls.executed if key in patches.source(key.path).functions}
+
+
+def calls_named(suite: Suite, names: Container[str]) -> dict[FunctionId, list[ast.Call]]:
+    """Return the original's calls of functions with these names, whatever they were imported as."""
+    calls = defaultdict(list)
+    for key, function in executed_functions(suite, PatchSet()).items():
+        resolve = resolver(suite.globals.get(key.path, {}))
+        for call in (node for node in ast.walk(function) if isinstance(node, ast.Call)):
+            written = getattr(call.func, "attr", getattr(call.func, "id", ""))
+            if str(getattr(resolve(call.func), "__name__", written)) in names:
+                calls[key].append(call)
+    return dict(calls)
 
 
 def probed(

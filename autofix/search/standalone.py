@@ -37,6 +37,7 @@ from autofix.search.verdict import (
 )
 from autofix.source.patchset import PatchSet
 from autofix.targets.artifacts import load_artifact
+from autofix.verification.clocks import frozen_clock
 from autofix.verification.devices import Elsewhere, compare_elsewhere
 from autofix.verification.draws import frozen_draw
 from autofix.verification.feedback import check_feedback
@@ -125,7 +126,8 @@ def run_verify_file(job: Job, source: Path | ExportedProgram, input_names: Seque
             found = sequences.difference({f"in {artifact.title}": artifact.run}, True)
             message = f"{found}; the model keeps state in {state.listed}"
             problem = Obstacle(Kind.STATE, message, write_of(state.names[0], suite, PatchSet())) if found else problem
-        if problem := state.problem or problem or frozen_draw(job, suite, sequences):
+        problem = state.problem or problem or frozen_draw(job, suite, sequences)
+        if problem := problem or frozen_clock(job, suite, sequences):
             return replace(report, reason="a blocker remains", blockers=[problem.public(PatchSet())])
         describe_evidence(report, job, suite, artifact.title, verifier.comparison.largest_error, Elsewhere(), excused)
         report.notes += notes

@@ -2,28 +2,39 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
+import itertools
+import numbers
 import pickle
 import random
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import numpy
 
 from autofix.diagnose.obstacle import Kind, Obstacle
+from autofix.inputs.sample import Sample
 from autofix.job import Job
+from autofix.observe.probes import calls_named, probed, probed_module
 from autofix.rebuild.state import reachable
 from autofix.running.suite import Suite
+from autofix.source.patchset import PatchSet
 from autofix.verification.sequences import RARE_INPUTS, Sequences, first_difference, play
 
 LOWEST, HIGHEST = 0, 0x12DD9BB3
 """The Mersenne Twister tempers these words into 32 bits of 0, and 32 bits of 1."""
 PINNED_WORDS = 600
 """Of its 624. The others stay as they are, so that sampling by rejection ends."""
+MOST_AIMS = 48
+_DRAWING = ("random", "rand", "random_sample", "uniform", "randint", "randrange")
+"""These can give any number of their type between their extremes."""
+_MAKING = ("Random", "SystemRandom", "RandomState", "default_rng")
 
 
 def frozen_draw(job: Job, suite: Suite, sequences: Sequences) -> Obstacle | None:
-    """Return an obstacle if the lowest and the highest draws give different results, however rare they are."""
+    """Return an obstacle if the lowest draw, the highest, or one on a constant of the code changes the result."""
     run = suite.reference.run
     known = [*reachable(run.function), *(value for names in suite.globals.values() for value in names.values())]
     own = (each for each in known if type(each) in (random.Random, numpy.random.RandomState))
@@ -37,11 +48,47 @@ def frozen_draw(job: Job, suite: Suite, sequences: Sequences) -> Obstacle | None
             lowest = play(run, [sample])
             has_drawn = before != pickle.dumps([*map(_state, twisters)])
         with _pinned(twisters, HIGHEST):
-            differs = has_drawn and first_difference(job, play(run, [sample]), lowest)
-        if differs or pickle.dumps(others) != start:
+            differs = has_drawn and bool(first_difference(job, play(run, [sample]), lowest))
+        differs = differs or (has_drawn and _differs_between(job, suite, sample, twisters, lowest))
+        if differs or pickle.dumps(others) != start or _makes_unseeded(suite, sample):
             message = "the model draws a random number with Python or numpy, and export keeps the one that it saw"
             return Obstacle(Kind.MISMATCH, f"{message}; draw with torch, or pass the number in")
     return None
+
+
+def _differs_between(job: Job, suite: Suite, sample: Sample, twisters: list[Any], lowest: list[Any]) -> bool:
+    """Put the draws on and beside each constant within their range, as in `randint(0, 9999) == 7`."""
+    drawn: dict[ast.Call, list[float]] = defaultdict(list)
+    aim = None
+
+    def moved(call: ast.Call, value: Any) -> Any:
+        if not isinstance(value, numbers.Real):
+            return value
+        drawn[call] += [float(value)] * (aim is None)
+        is_possible = aim is not None and min(drawn[call], default=aim) < aim < max(drawn[call], default=aim)
+        return type(value)(aim) if is_possible else value  # type: ignore[call-arg]
+
+    runner = suite.reference.runner(probed_module(suite, PatchSet(), calls_named(suite, _DRAWING), moved))
+    for word in (LOWEST, HIGHEST):
+        with _pinned(twisters, word):
+            runner(sample)
+    marks = sorted(suite.constants.thresholds)
+    aims = [*marks, *((low + high) / 2 for low, high in itertools.pairwise(marks))]
+    aims = [each for each in aims if any(min(values) < each < max(values) for values in drawn.values())]
+    for aim in aims[: suite.reference.budget.scaled(MOST_AIMS, 1)]:  # noqa: B007
+        with _pinned(twisters, LOWEST):
+            if first_difference(job, play(runner, [sample]), lowest):
+                return True
+    return False
+
+
+def _makes_unseeded(suite: Suite, sample: Sample) -> bool:
+    """Tell whether the call makes a generator that the system seeds."""
+    made: list[Any] = []
+    if calls := calls_named(suite, _MAKING):
+        probed(suite, PatchSet(), calls, lambda call, value: made.append((call, value)))(sample)
+    kinds = random.Random | numpy.random.RandomState | numpy.random.Generator
+    return any(isinstance(value, kinds) and not call.args and not call.keywords for call, value in made)
 
 
 def _state(twister: Any) -> Any:

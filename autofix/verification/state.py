@@ -31,6 +31,7 @@ from autofix.running.suite import Suite
 from autofix.source.files import FunctionId
 from autofix.source.locate import Frame, frame_of
 from autofix.source.patchset import PatchSet
+from autofix.verification.clocks import frozen_clock
 from autofix.verification.draws import frozen_draw
 from autofix.verification.hidden_state import outside_state, read_among, shared_with_globals, unreached_uses
 from autofix.verification.sequences import RARE_INPUTS, Sequences, call, first_difference, play, results_of
@@ -111,7 +112,7 @@ def check_state(job: Job, suite: Suite, patches: PatchSet, build: Callable[[], A
         job, suite, patches, sequences := Sequences(job, suite), program.stored_numbers if program else ()
     )
     if program and not state.problem:
-        state.problem = frozen_draw(job, suite, sequences)
+        state.problem = frozen_draw(job, suite, sequences) or frozen_clock(job, suite, sequences)
     if state.problem or job.state == "reset" or not (state.names or suite.reference.run.has_written):
         return state
     kept = program.lowered.graph_signature.buffers_to_mutate.values() if program and program.target.keeps_state else ()
