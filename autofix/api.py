@@ -12,10 +12,12 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from autofix.errors import InputError, RepairError, Unfinished
+from autofix.inputs.sample import Sample
 from autofix.job import Job
 from autofix.padding.modules import pad as pad
 from autofix.padding.modules import trim as trim
 from autofix.reporting.model import Blocker, Report
+from autofix.search.repeats import keep_apart, refuse_repeats
 from autofix.search.session import run_repair
 from autofix.search.standalone import run_verify, run_verify_file
 from autofix.tensor_inputs import compile_backend as compile_backend
@@ -78,6 +80,8 @@ def repair(
     result = run_repair(job)
     if result.module is None:
         raise RepairError(str(result.report), result.report)
+    if keep_apart(result.report, mod, Sample(job.args, job.kwargs)):
+        result.module.register_forward_pre_hook(refuse_repeats, prepend=True, with_kwargs=True)
     vars(result.module)[_REPORT] = result.report
     if result.suite.objects:
         vars(result.module)[_OBJECTS] = result.suite.objects
@@ -97,10 +101,13 @@ def check(mod: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any] | None =
 
     Blockers hide each other, so each is fixed on a private copy in order to find the next.
     """
+    job = Job(mod, args, kwargs or {}, **options)
     try:
-        return run_repair(Job(mod, args, kwargs or {}, **options)).report.blockers
+        found = run_repair(job).report
     except Unfinished as late:
-        return late.report.blockers
+        found = late.report
+    keep_apart(found, mod, Sample(job.args, job.kwargs))
+    return found.blockers
 
 
 def verify(

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import onnx
 import onnxruntime
+import pytest
 import torch
 from support import command, program, run_script
 
@@ -262,3 +263,40 @@ def test_output_of_child_processes_and_exit_handlers_stays_out_of_the_json(folde
     write(folder, body)
     done = program("check", "script.py", "--json")
     assert json.loads(done.stdout)["verdict"] == "unchanged" and "noise" in done.stderr
+
+
+PAIR = """
+    class Pair(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.start = nn.Buffer(torch.full((3,), 3.0))
+
+        def forward(self, q, k):
+            return q + 10 * k + 100 * self.start[0]
+
+    model, x, n = Pair().eval(), torch.ones(3), Dim("n", max=9)
+    shapes = torch.export.ShapesCollection()
+    shapes[x] = {0: n}
+    """
+REPEATS = {
+    "twice": "torch.export.export(model, (x, x), dynamic_shapes=({0: n}, {0: n}))",
+    "as a keyword": "torch.export.export(model, (x,), {'k': x}, dynamic_shapes={'q': {0: n}, 'k': {0: n}})",
+    "collection": "torch.export.export(model, (x, x), dynamic_shapes=shapes)",
+}
+REPEATS_IN_ONNX = {
+    "twice": "(x, x), dynamic_shapes=({0: n}, {0: n})",
+    "buffer in the tracer": "(x, model.start), dynamo=False, dynamic_axes={'q': {0: 'n'}, 'k': {0: 'n'}}",
+}
+
+
+@pytest.mark.parametrize("call", REPEATS.values(), ids=REPEATS)
+def test_example_that_repeats_a_tensor_is_cloned(folder, call):
+    assert fixed(folder, f"{PAIR}torch.export.save({call}, 'pair.pt2')")["verdict"] == "verified"
+    program = torch.export.load("pair.pt2").module()
+    assert (program(PLUS, k=MINUS).tolist() if "'k': x" in call else from_pt2("pair.pt2", PLUS, MINUS)) == [291] * 4
+
+
+@pytest.mark.parametrize("arguments", REPEATS_IN_ONNX.values(), ids=REPEATS_IN_ONNX)
+def test_example_that_repeats_a_tensor_is_cloned_for_onnx(folder, arguments):
+    fixed(folder, f"{PAIR}torch.onnx.export(model, {arguments}, f='pair.onnx', input_names=['q', 'k'])")
+    assert from_onnx("pair.onnx", q=PLUS, k=MINUS) == [291] * 4

@@ -45,6 +45,11 @@ def _grown(example, axes):  # type: ignore[no-untyped-def]
     return structure.unflatten(tensors)
 
 
+def _cloned(example):  # type: ignore[no-untyped-def]
+    """The example with a tensor for each input, since export reads only one of two inputs that share theirs."""
+    return torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), example)
+
+
 @dataclass
 class CallChange:
     spec: Any = None
@@ -52,6 +57,7 @@ class CallChange:
     """Code for each other keyword to set, or None for one to drop."""
     grown: tuple[tuple[int, int], ...] = ()
     """The axes to double, by leaf of the example."""
+    is_cloned: bool = False
     outputs: Any = None
     needs_eval: bool = False
     exporter: str = ""
@@ -64,9 +70,10 @@ class CallChange:
         return self != CallChange()
 
 
-def change_for(call: ExportCall, job: Job, result: Result, takes_grown: bool) -> CallChange:
+def change_for(call: ExportCall, job: Job, result: Result, takes_grown: bool, is_cloned: bool) -> CallChange:
     given, used = Sample(job.args, job.kwargs), result.suite.reference.example
     change = CallChange(outputs=job.outputs, needs_eval=isinstance(call, LegacyOnnxCall) and call.model.training)
+    change.is_cloned = is_cloned
     if takes_grown:
         tensors = [(index, leaf) for index, leaf in enumerate(given.leaves) if isinstance(leaf, torch.Tensor)]
         axes = ((index, axis) for index, leaf in tensors for axis in range(leaf.dim()))
@@ -74,8 +81,9 @@ def change_for(call: ExportCall, job: Job, result: Result, takes_grown: bool) ->
     is_refined = isinstance(job.dynamic_shapes, str) or any(s.edit.refinement for s in result.ending.attempt.steps)
     change.state = result.state_code
     is_refined |= result.suite.is_respelled or bool(change.state and not change.state.is_inside)
-    # Growing a tensor loses what `mark_dynamic` said about it.
-    if is_refined or call.needs_new_spec() or (change.grown and not call.dynamic_shapes):
+    # A new tensor loses what `mark_dynamic` or a ShapesCollection said about the old one.
+    is_by_tensor = not (call.dynamic_shapes and isinstance(call.dynamic_shapes, dict | list | tuple))
+    if is_refined or call.needs_new_spec() or ((change.grown or is_cloned) and is_by_tensor):
         report = result.report
         change.spec = call.spelled(result.module, Sample(report.args, report.kwargs), report.dynamic_shapes)
     change.keywords = call.keyword_changes(change.spec is not None, result.report.exported_program)
@@ -185,7 +193,7 @@ class CallEditor:
         outputs = self._runs[0][1].outputs
         return code if outputs is None else f"{self._helper(_keeping)}({code}, {outputs!r})"
 
-    def _grown(self, node: ast.expr, is_keywords: bool) -> str:
+    def _example(self, node: ast.expr, is_keywords: bool) -> str:
         def axes(call: ExportCall, change: CallChange) -> str:
             count = len(Sample(call.args, {}).leaves)
             is_apart = is_keywords or self._keywords_node() is not None
@@ -197,6 +205,8 @@ class CallEditor:
             return repr(kept) if kept else ""
 
         code, chosen = self._code(node), self._chosen(axes, None, "[]")
+        if any(change.is_cloned for _, change in self._runs):
+            code = f"{self._helper(_cloned)}({code})"
         return f"{self._helper(_grown)}({code}, {chosen})" if chosen else code
 
     def _keywords_node(self) -> ast.expr | None:
@@ -207,11 +217,11 @@ class CallEditor:
     def _wrap_arguments(self) -> None:
         if any(change.needs_eval or change.outputs is not None for _, change in self._runs):
             self.edit.replace(self._argument(0), self._model())
-        if any(change.grown for _, change in self._runs):
+        if any(change.grown or change.is_cloned for _, change in self._runs):
             if keywords := self._keywords_node():
-                self.edit.replace(keywords, self._grown(keywords, True))
+                self.edit.replace(keywords, self._example(keywords, True))
             if keywords is None or any(call.args for call, _ in self._runs):
-                self.edit.replace(self._argument(1), self._grown(self._argument(1), False))
+                self.edit.replace(self._argument(1), self._example(self._argument(1), False))
 
     def _pass_state(self, changed: dict[str, str]) -> None:
         """Make the call export the model's twin, which has the state as tensors."""
@@ -222,11 +232,10 @@ class CallEditor:
         if code is None or is_nested or len({change.state_module for _, change in self._runs}) > 1:
             raise CannotEdit("it needs a statement of its own for each model that keeps state")
         node = self._keywords_node()
-        given = (
-            self._grown(self._argument(1), False) if self._call.args or node is None else self._code(self._argument(1))
-        )
+        example = self._argument(1)
+        given = self._example(example, False) if self._call.args or node is None else self._code(example)
         args, kwargs = self._call.example_code(given)
-        kwargs = self._grown(node, True) if node and self._call.kwargs else kwargs
+        kwargs = self._example(node, True) if node and self._call.kwargs else kwargs
         twin, initial, state = (self._free(name) for name in ("twin", "initial_state", "example_state"))
         head = f"{twin}, _, _ = " if code.is_inside else f"{twin}, {initial}, {state} = "
         arguments = [self._model(), args, *filter(None, [kwargs])]
@@ -268,9 +277,9 @@ class CallEditor:
 
     def _trace_to_export(self, changed: dict[str, str]) -> None:
         if keywords := self._keywords_node():
-            example = f"(), {self._grown(keywords, True)}"
+            example = f"(), {self._example(keywords, True)}"
         else:
-            code, call = self._grown(self._argument(1), False), self._call
+            code, call = self._example(self._argument(1), False), self._call
             assert isinstance(call, JitTraceCall)
             example = code if call.given_as is tuple else f"tuple({code})" if call.given_as is list else f"({code},)"
         arguments = [self._model(), example, *(f"{name}={code}" for name, code in changed.items())]

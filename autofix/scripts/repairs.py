@@ -18,8 +18,10 @@ from autofix import progress
 from autofix.diagnose.export import quiet
 from autofix.diagnose.obstacle import Kind
 from autofix.errors import InputError, Unfinished
+from autofix.inputs.sample import Sample
 from autofix.job import Job
 from autofix.rebuild.modules import copy_module
+from autofix.rebuild.state import reachable
 from autofix.reporting.model import Blocker, Fix, Report
 from autofix.running.suite import Suite
 from autofix.scripts import tracers
@@ -28,6 +30,7 @@ from autofix.scripts.changes import CallChange, change_for
 from autofix.scripts.onnx_calls import LegacyOnnxCall, OnnxCall
 from autofix.scripts.tracers import JitTraceCall, TracerCall
 from autofix.search.attempt import Attempt
+from autofix.search.repeats import keep_apart
 from autofix.search.result import Result
 from autofix.search.session import prepare, run_repair, running
 from autofix.search.verdict import decide, is_grown
@@ -169,7 +172,8 @@ class Repairs:
             attempt = result.ending.attempt
             new = [step for step in attempt.steps if all(step.edit is not each.edit for each in earlier.steps)]
             self.fixes = Attempt(attempt.patches, None, (*earlier.steps, *new))
-            export.change = change_for((origin or export).call, job, result, takes_grown)
+            is_cloned = origin.change.is_cloned if origin else _keep_apart(export.report, call)
+            export.change = change_for((origin or export).call, job, result, takes_grown, is_cloned)
         export.code = self._texts(result.suite.calls.executed)
         export.padded_files, export.is_generated = result.padded_files, result.is_generated
         self._save(export, result.buckets or {"": program.deployed})
@@ -199,10 +203,22 @@ class Repairs:
             return frozen, None
         if frozen:
             _note_switch(judged.report, call, frozen, "the script calls torch.jit.script in its place")
+        # The tracer tells two inputs apart, but not an input and a tensor of the model.
+        elif not {*map(id, Sample(call.args, call.kwargs).leaves)}.isdisjoint(map(id, _tensors_of(call.model))):
+            change.is_cloned = _keep_apart(judged.report, call)
         export = Export(call, job, judged.report, True, change, self._texts(suite.calls.executed))
         with quiet():
             self._save(export, {"": judged.deployed})
         return frozen, (export, result)
+
+
+def _keep_apart(report: Report, call: ExportCall) -> bool:
+    place = (display_path(call.place.path), call.place.line) if call.place else ()
+    return bool(call.parameters) and keep_apart(report, call.model, Sample(call.args, call.kwargs), *place)
+
+
+def _tensors_of(model: nn.Module) -> list[torch.Tensor]:
+    return [each for each in reachable(model) if isinstance(each, torch.Tensor)]
 
 
 def _fails_on_target(result: Result) -> bool:

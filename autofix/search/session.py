@@ -33,6 +33,7 @@ from autofix.search.forcing import force_unreached
 from autofix.search.hosting import brought_home, on_cpu
 from autofix.search.objects import first_run, with_registrations
 from autofix.search.padded import PaddingStage
+from autofix.search.repeats import require_same_with_clones
 from autofix.search.result import Result
 from autofix.search.stateful import with_state
 from autofix.search.verdict import describe_state, late_report, repair_report
@@ -117,6 +118,7 @@ def prepare(job: Job, other: nn.Module | None = None) -> Suite:
     suite = Suite(job, reference, spec, equal_samples, other)
     suite.objects, suite.is_respelled = objects, is_respelled
     check_sources(suite.calls.executed)
+    require_same_with_clones(job, reference, suite.shapes.names)
     return suite
 
 

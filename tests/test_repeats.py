@@ -1,0 +1,39 @@
+"""Examples that give two inputs one tensor, or hold one of the model's. Export would read only one of the two."""
+
+import pickle
+
+import pytest
+import torch
+from support import job_for
+
+import autofix
+
+SOURCE = "def forward(self, q, k):\n    return q + 10 * k + 100 * self.start"
+A, B = torch.ones(5), torch.full((5,), 2.0)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("is_held", [False, True])
+def test_report_has_an_example_that_exports_right(load, is_held, strict):
+    model = job_for(load, SOURCE, "None", layers="start=nn.Parameter(torch.full((5,), 3.0))")["mod"]
+    args = (A, model.start if is_held else A)
+    repaired = autofix.repair(model, args, strict=strict, examples=8)
+    report = autofix.report(repaired)
+    for each in (repaired, pickle.loads(pickle.dumps(repaired))):
+        assert torch.export.export(each, report.args, strict=strict).module()(A, B).tolist() == [321] * 5
+    assert repaired(A, A).tolist() == [311] * 5 and not model._forward_pre_hooks
+    with pytest.raises(Exception, match=r"one input in place of another"):
+        torch.export.export(repaired, args, strict=strict)
+
+
+def test_check_names_the_input(load):
+    model = job_for(load, SOURCE, "None", layers="start=3")["mod"]
+    assert ["`k`" in each.message for each in autofix.check(model, (A, A), examples=8)] == [True]
+    assert not autofix.check(model, (A, A[:]), examples=8)
+
+
+@pytest.mark.parametrize("body", ["return q + k * (q is k)", "q += 1\n    return q + k"])
+def test_model_that_notices_the_repeat_is_refused(load, body):
+    model = job_for(load, f"def forward(self, q, k):\n    {body}", "None")["mod"]
+    with pytest.raises(autofix.RepairError, match="a clone gives another result"):
+        autofix.repair(model, (A, A), examples=8)
