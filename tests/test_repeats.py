@@ -32,8 +32,16 @@ def test_check_names_the_input(load):
     assert not autofix.check(model, (A, A[:]), examples=8)
 
 
-@pytest.mark.parametrize("body", ["return q + k * (q is k)", "q += 1\n    return q + k"])
-def test_model_that_notices_the_repeat_is_refused(load, body):
-    model = job_for(load, f"def forward(self, q, k):\n    {body}", "None")["mod"]
-    with pytest.raises(autofix.RepairError, match="a clone gives another result"):
-        autofix.repair(model, (A, A), examples=8)
+@pytest.mark.parametrize(
+    ("body", "example", "cause"),
+    [
+        ("return q + k * (q is k)", "*[torch.ones(3)] * 2", "`k` is another input's tensor"),
+        ("q += 1\n    return q + k", "*[torch.ones(3)] * 2", "`k` is another input's tensor"),
+        ("return q + q.requires_grad", "torch.ones(3, requires_grad=True), None", "`q` requires grad"),
+        ("return q + isinstance(q, nn.Parameter)", "nn.Parameter(torch.ones(3)), None", "`q` is a Parameter"),
+        ("return q * getattr(q, 'gain', 1)", "(x := torch.ones(3)), setattr(x, 'gain', 2)", "has Python attributes"),
+    ],
+)
+def test_model_that_tells_the_example_from_a_clone_is_refused(load, body, example, cause):
+    with pytest.raises(autofix.RepairError, match=cause):
+        autofix.repair(**job_for(load, f"def forward(self, q, k):\n    {body}", example), examples=8)

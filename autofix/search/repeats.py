@@ -12,16 +12,12 @@ import torch
 from torch import nn
 
 from autofix.diagnose.obstacle import Kind
-from autofix.errors import InputError
 from autofix.inputs.sample import Sample
 from autofix.inputs.shapes import leaf_names
-from autofix.job import Job
 from autofix.rebuild.state import reachable
 from autofix.reporting.model import Blocker, Fix, Report
-from autofix.running.reference import Reference
 from autofix.search.verdict import decide
-from autofix.torch_private import tree_flatten, tree_leaves, tree_unflatten
-from autofix.verification.verifier import Verifier
+from autofix.torch_private import tree_leaves
 
 FIX = "separate-inputs"
 
@@ -34,28 +30,6 @@ def repeats(leaves: list[Any], held: Iterable[Any]) -> list[int]:
             found += [index] if any(leaf is each for each in known) else []
             known.append(leaf)
     return found
-
-
-def require_same_with_clones(job: Job, reference: Reference, names: list[str]) -> None:
-    """Raise InputError if the original notices that two of the example's inputs are one tensor."""
-    given = Sample((job.origin or job).args, (job.origin or job).kwargs).leaves
-    if not repeats(given, ()):
-        return
-    firsts = [next(index for index, each in enumerate(given) if each is leaf) for leaf in given]
-
-    def as_given(_: nn.Module, args: Any, kwargs: Any) -> Any:
-        leaves, structure = tree_flatten((args, kwargs))
-        return tree_unflatten([leaves[index] for index in firsts], structure)
-
-    module = reference.copy()
-    module.register_forward_pre_hook(as_given, prepend=True, with_kwargs=True)
-    verifier = Verifier(reference, names, job.rtol, job.atol)
-    failure = verifier.check("eager", reference.runner(module), reference.example, effects=False)
-    if failure and failure.error is None:
-        raise InputError(
-            f"the example gives `{names[repeats(given, ())[0]]}` the tensor of another input, and a clone gives "
-            "another result, though a program cannot tell the two apart; pass a clone, or make the two inputs one"
-        )
 
 
 def keep_apart(

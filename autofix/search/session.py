@@ -33,7 +33,6 @@ from autofix.search.forcing import force_unreached
 from autofix.search.hosting import brought_home, on_cpu
 from autofix.search.objects import first_run, with_registrations
 from autofix.search.padded import PaddingStage
-from autofix.search.repeats import require_same_with_clones
 from autofix.search.result import Result
 from autofix.search.stateful import with_state
 from autofix.search.verdict import describe_state, late_report, repair_report
@@ -41,6 +40,7 @@ from autofix.source.patchset import PatchSet
 from autofix.targets import target_of
 from autofix.torch_private import forget_control_flow, keeping_validation, listing_operators_once
 from autofix.verification.devices import without_tf32
+from autofix.verification.example import require_same_with_clones
 from autofix.verification.feedback import check_feedback
 from autofix.verification.state import State, check_state
 
