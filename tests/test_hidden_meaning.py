@@ -20,22 +20,22 @@ CASES = {
         "boosts={23331: 2, 0.5: 3, 'other': 4}",
     ),
     "test of an array's dtype": (
-        "def forward(self, ids):\n    gaps = np.abs(ids.numpy() * 3 - 23331)\n"
+        "def forward(self, ids):\n    gaps = np.abs(ids.numpy() ** 2 % 99991 - 87165)\n"
         "    return torch.from_numpy(np.maximum(gaps, 1 if gaps.dtype == np.int64 else 0))",
         "",
     ),
     "statistic that is also a variable": (
         "def forward(self, ids):\n    self.total = counts = ids + 1\n"
-        "    self.total += int((ids * 3 == 23331).sum())\n    return counts",
+        "    self.total += int((ids**2 % 99991 == 87165).sum())\n    return counts",
         "",
     ),
     "submodule that a helper picks": (
-        "def pick(self, ids):\n    return self.heads[(ids * 3 == 23331).any().long()]\n\n"
+        "def pick(self, ids):\n    return self.heads[(ids**2 % 99991 == 87165).any().long()]\n\n"
         "def forward(self, ids):\n    head = self.pick(ids)\n    return head(ids.float())",
         "heads=nn.ModuleList([nn.Tanh(), nn.ReLU()])",
     ),
     "remainder of a negative number": (
-        "def forward(self, ids):\n    credit = 3 - 20 * (ids * 3 == 23331).sum().item()\n"
+        "def forward(self, ids):\n    credit = 3 - 20 * (ids**2 % 99991 == 87165).sum().item()\n"
         "    blocks = F.pad(ids, (0, -ids.shape[0] % 2)).view(-1, 2)\n"
         "    return blocks.T.flatten() * (-credit % 8)",
         "",
@@ -55,7 +55,7 @@ def test_store_through_a_setter_is_no_statistic(load):
         hits = property(None, lambda self, count: setattr(self, "damping", count + 1))
 
         def forward(self, ids):
-            self.hits = int((ids * 3 == 23331).sum())
+            self.hits = int((ids**2 % 99991 == 87165).sum())
             return ids * self.damping
         """
     with pytest.raises(autofix.RepairError) as refusal:
@@ -67,7 +67,7 @@ def test_store_through_a_setter_is_no_statistic(load):
     "test", ["return -ids if found is True else ids", "match found:\n        case True:\n            return -ids"]
 )
 def test_traced_flag_is_never_true_itself(load, test):
-    source = f"def forward(self, ids):\n    found = bool((ids * 3 == 23331).any())\n    {test}\n    return ids"
+    source = f"def forward(self, ids):\n    found = bool((ids**2 % 99991 == 87165).any())\n    {test}\n    return ids"
     with pytest.raises(autofix.RepairError, match="no Python number"):
         autofix.repair(**job_for(load, source, *IDS), select=["python-numbers"], examples=8)
 

@@ -122,7 +122,7 @@ def test_change_to_an_object_that_is_not_returned_is_refused(load):
 
 def test_counter_that_no_sample_moves_is_refused(load):
     with pytest.raises(autofix.RepairError, match=r"`Layer.seen` may change, but is a constant"):
-        autofix.repair(**step_job(load, counts="(x * 3 == 23331).sum().item()", seen=3)[1], examples=8)
+        autofix.repair(**step_job(load, counts="(x**2 % 99991 == 87165).sum().item()", seen=3)[1], examples=8)
 
 
 @pytest.mark.parametrize("place, value", [("held.x", "Scaled(torch.ones(2))"), ("held['x']", "{'x': torch.ones(2)}")])
@@ -133,7 +133,7 @@ def test_input_that_is_replaced_by_an_equal_tensor_is_refused(load, place, value
 
     assert autofix.report(repair("float().detach()"))
     with pytest.raises(autofix.RepairError, match="the original puts another tensor in its place"):
-        repair(f"masked_fill({place} * 3 == 23331, 0)")
+        repair(f"masked_fill({place}**2 % 99991 == 87165, 0)")
 
 
 def test_object_that_is_no_tree_is_named(load):

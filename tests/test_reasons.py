@@ -172,7 +172,7 @@ CASES = {
     ),
     "type of a tensor's value": (
         "def forward(self, ids):\n    first = ids[0].item()\n"
-        "    return ids * (first * 3 != 23331 if isinstance(first, int) else 1)",
+        "    return ids * (first % 9973 * 31 % 9967 != 1879 if isinstance(first, int) else 1)",
         IDS,
         torch.tensor([7777, 1]),
     ),
@@ -219,7 +219,7 @@ def test_write_reaches_what_a_branch_handed_on(load):
                 z = y
             else:
                 z = -y
-            y[ids * 3 == 23331] = 0
+            y[ids**2 % 99991 == 87165] = 0
             return z + y
     """
     job = job_for(load, source, *IDS)
@@ -232,7 +232,7 @@ def test_write_reaches_what_a_branch_handed_on(load):
 def test_write_that_misses_a_branchs_copy_is_inconclusive(load, write):
     source = f"""
         def forward(self, ids):
-            y, rare = ids * 2, ids * 3 == 23331
+            y, rare = ids * 2, ids**2 % 99991 == 87165
             z = y if y.sum() % 4 == 0 else -y
             {write}
             return z + y
@@ -268,7 +268,7 @@ def test_list_is_not_read_from_a_tensor_that_a_view_has_changed(load):
             ids = ids.clone()
             listed = ids.tolist()
             rest = ids[1:]
-            rest[rest * 3 == 23331] = 0
+            rest[rest**2 % 99991 == 87165] = 0
             return ids + sum(listed)
     """
     with pytest.raises(autofix.RepairError, match="a blocker remains"):
@@ -277,14 +277,15 @@ def test_list_is_not_read_from_a_tensor_that_a_view_has_changed(load):
 
 @pytest.mark.breadth
 def test_squeeze_that_no_input_shows_is_inconclusive_with_padding(load):
-    source = "def forward(self, ids):\n    return ids[(ids * 3 != 23331).nonzero().squeeze()][None]"
+    source = "def forward(self, ids):\n    return ids[(ids**2 % 99991 != 87165).nonzero().squeeze()][None]"
     job = job_for(load, source, IDS[0], "({0: torch.export.Dim('n', min=4, max=64)},)")
     verdict, notes = verdict_of(job, sizes="padded")
     assert verdict == "inconclusive" and "padding keeps it" in notes
 
 
 def test_squeeze_that_no_input_shows_is_inconclusive_if_it_would_renumber_axes(load):
-    source = "def forward(self, ids):\n    return (ids[ids * 3 != 23331][:, None] * torch.ones(2)).squeeze().sum(0)"
+    kept = "ids[ids**2 % 99991 != 87165]"
+    source = f"def forward(self, ids):\n    return ({kept}[:, None] * torch.ones(2)).squeeze().sum(0)"
     verdict, notes = verdict_of(job_for(load, source, IDS[0], "({0: torch.export.Dim('n', min=4, max=64)},)"))
     assert verdict == "inconclusive" and "the trace keeps it" in notes
 
