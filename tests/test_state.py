@@ -284,3 +284,55 @@ def test_state_that_no_sample_changes_is_kept(load, case):
     program = exported(autofix.repair(**job, examples=8), job)
     program(torch.full((9, 4), 7777.0))
     assert program(torch.zeros(2, 4)).unique().tolist() == [36]
+
+
+HOLDERS = """
+import array, contextvars, dataclasses
+
+@dataclasses.dataclass(slots=True)
+class Slots:
+    n: int = 0
+    hits: int = 0
+
+def helper(box):
+    box[0] += 1
+    return box[0]
+
+helper.n, TICKS, SHARED, CALLS = 0, itertools.count(), Slots(), contextvars.ContextVar("calls", default=0)
+"""
+OPAQUE = {
+    "slots": ("Slots()", "self.kept.n += 1; n = self.kept.n", "kept"),
+    "numpy": ("np.zeros(1)", "self.kept += 1; n = float(self.kept[0])", "kept"),
+    "array": ("array.array('i', [0])", "n = helper(self.kept)", "kept"),
+    "partial": ("functools.partial(helper, [0])", "n = self.kept()", "kept"),
+    "iterator in a dict": ("{'a': itertools.cycle(range(10**5))}", "n = next(self.kept['a'])", "kept"),
+    "attribute of a tensor": ("torch.ones(1)", "n = self.kept.n = getattr(self.kept, 'n', 0) + 1", "kept"),
+    "attribute of a function": ("None", "helper.n += 1; n = helper.n", "helper"),
+    "global iterator": ("None", "n = next(TICKS)", "TICKS"),
+    "global slots": ("None", "SHARED.n += 1; n = SHARED.n", "SHARED"),
+    "context variable": ("None", "CALLS.set(n := CALLS.get() + 1)", "CALLS"),
+}
+
+
+def opaque_model(load, kept, code):
+    source = model_source(f"def forward(self, x):\n    {code}\n    return x * (n < 40_000)", f"kept={kept}")
+    return load(source + HOLDERS).Model().eval()
+
+
+@pytest.mark.parametrize(("kept", "code", "name"), OPAQUE.values(), ids=OPAQUE)
+def test_late_effect_of_state_that_no_snapshot_sees_is_refused(load, kept, code, name):
+    with pytest.raises(autofix.RepairError, match=f"keeps state between calls in `{name}`"):
+        autofix.repair(opaque_model(load, kept, code), (torch.ones(3),), examples=8)
+
+
+@pytest.mark.parametrize(
+    ("kept", "code"),
+    [
+        ("np.ones(1)", "n = float(self.kept[0])"),
+        ("np.zeros(1)", "self.kept[0] += 1; n = 0"),
+        ("Slots()", "self.kept.hits += 1; n = 0"),
+    ],
+)
+def test_constant_or_unread_statistic_there_is_no_state(load, kept, code):
+    repaired = autofix.repair(opaque_model(load, kept, code), (torch.ones(3),), examples=8)
+    assert autofix.report(repaired).verdict == "unchanged"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import functools
-import weakref
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -34,6 +33,7 @@ from autofix.source.patchset import PatchSet
 from autofix.verification.clocks import frozen_clock
 from autofix.verification.draws import frozen_draw
 from autofix.verification.hidden_state import outside_state, read_among, shared_with_globals, unreached_uses
+from autofix.verification.opaque_state import opaque_state
 from autofix.verification.sequences import RARE_INPUTS, Sequences, call, first_difference, play, results_of
 
 
@@ -86,14 +86,15 @@ def find_state(
     if shared := shared_with_globals(suite, job.module):
         message = f"the model writes to what it shares with the global `{shared[0]}`, and a copy of it shares nothing"
         return State(shared, Obstacle(Kind.STATE, message, write_of(shared[0], suite, patches)), is_out_of_reach=True)
-    if (opaque := _iterators(suite)) and job.state != "reset":
-        message = f"the model may keep state between calls in the iterator {State(opaque[:1]).listed}"
-        return State(opaque, Obstacle(Kind.STATE, message, write_of(opaque[0], suite, patches)), is_out_of_reach=True)
     alike, rare = sequences.alike, sequences.rare[: reference.budget.scaled(RARE_INPUTS, 0)]
-    outside = outside_state(suite, [(alike[0], alike[-1]), *((each, each) for each in rare)])
+    outside = outside_state(suite, pairs := [(alike[0], alike[-1]), *((each, each) for each in rare)])
     if outside and job.state != "reset":
         message = f"the model keeps state between calls in {State(outside).listed}, outside the module"
         return State(outside, Obstacle(Kind.STATE, message, write_of(outside[0], suite, patches)), is_out_of_reach=True)
+    opaque = [name for name in opaque_state(suite, pairs) if name not in outside]
+    if opaque and job.state != "reset":
+        message = f"the model keeps state between calls in {State(opaque).listed}, which no program can hold"
+        return State(opaque, Obstacle(Kind.STATE, message, write_of(opaque[0], suite, patches)), is_out_of_reach=True)
     unseen_reads, unseen_writes = unreached_uses(suite, patches)
     if not reference.run.has_written and not unseen_writes and not stored_numbers:
         return State(opaque + outside, is_out_of_reach=bool(opaque + outside))
@@ -140,14 +141,6 @@ def not_kept(names: list[str], suite: Suite, patches: PatchSet) -> Obstacle:
     where = "an exported program keeps only buffers" if suite.target.keeps_state else "this target keeps none"
     message = f"the model keeps state between calls in {State(names).listed}, and {where}"
     return Obstacle(Kind.STATE, message, write_of(names[0], suite, patches))
-
-
-def _iterators(suite: Suite) -> list[str]:
-    """Return the attributes that the code uses and that hold an iterator, whose place cannot be read or put back."""
-    parts = suite.reference.pristine.named_modules()
-    own = ((f"{path}.{name}", value) for path, part in parts for name, value in vars(part).items())
-    held = (name for name, value in own if isinstance(value, Iterator) and type(value) not in weakref.ProxyTypes)
-    return [name.lstrip(".") for name in held if write_of(name, suite, PatchSet())]
 
 
 def _after(suite: Suite, *calls: Sample) -> nn.Module:
