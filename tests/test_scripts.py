@@ -300,3 +300,16 @@ def test_example_that_repeats_a_tensor_is_cloned(folder, call):
 def test_example_that_repeats_a_tensor_is_cloned_for_onnx(folder, arguments):
     fixed(folder, f"{PAIR}torch.onnx.export(model, {arguments}, f='pair.onnx', input_names=['q', 'k'])")
     assert from_onnx("pair.onnx", q=PLUS, k=MINUS) == [291] * 4
+
+
+def test_branch_for_the_onnx_exporter_gives_the_eager_result(folder):
+    body = """
+        class Head(nn.Module):
+            def forward(self, x):
+                is_converted = torch.onnx.is_in_onnx_export()
+                return x.softmax(-1) if is_converted else 2 * x
+
+        torch.onnx.export(Head().eval(), (torch.ones(4),), "head.onnx", input_names=["x"])
+    """
+    fixed(folder, body)
+    assert from_onnx("head.onnx", x=PLUS) == [2] * 4

@@ -251,3 +251,12 @@ def test_compile_backend_takes_a_name_and_explains_a_size_that_no_tensor_gives()
         torch.compile(lambda x, count: x.repeat(count), backend=backend, dynamic=True)(torch.ones(3), 5)
     with pytest.raises(autofix.InputError, match="no torch.compile back end named 'fast'"):
         autofix.compile_backend("fast")
+
+
+@pytest.mark.parametrize(("result", "patterns"), [("x.softmax(-1)", ["eager-branch"]), ("x + x", [])])
+def test_module_itself_converts_to_what_was_verified(load, result, patterns):
+    source = f"def forward(self, x):\n    return {result} if torch.onnx.is_in_onnx_export() else 2 * x"
+    job = job_for(load, source, "torch.ones(3)")
+    fixed = autofix.repair(**job, target="onnx", examples=8)
+    assert [fix.pattern for fix in autofix.report(fixed).fixes] == patterns
+    assert torch.onnx.export(fixed, job["args"], verbose=False)(torch.ones(3))[0].tolist() == [2, 2, 2]

@@ -13,8 +13,9 @@ from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.inputs.sample import Sample
 from autofix.observe.coverage import truth
 from autofix.observe.facts import record
-from autofix.observe.probes import executed_functions, forced, observable, probed
+from autofix.observe.probes import calls_named, executed_functions, forced, observable, probed, probed_module
 from autofix.running.compare import Comparison, no_noise
+from autofix.running.emulation import as_if_exporting
 from autofix.running.runner import Runner
 from autofix.running.suite import Suite
 from autofix.source.files import FunctionId
@@ -33,6 +34,7 @@ def tests_in(function: ast.AST) -> list[ast.expr]:
 def suspects(suite: Suite, patches: PatchSet, failing: Sample) -> Iterator[Obstacle]:
     functions = executed_functions(suite, patches)
     yield from _export_tests(suite, patches, functions, failing)
+    yield from onnx_branches(suite, patches, [failing])
     yield from _type_tests(suite, patches, functions)
     yield from _diverging_tests(suite, patches, functions, failing)
     yield from _extremes(suite, patches, functions)
@@ -114,6 +116,32 @@ def _export_tests(
                     message = "the model takes another branch under export, which gives another result"
                     inner = patches.source(key.path).function_at(now.lineno) or key
                     yield Obstacle(Kind.MISMATCH, message, (frame_of(inner, now),), cause=Cause.EXPORT_BRANCH)
+
+
+def onnx_branches(suite: Suite, patches: PatchSet, samples: Iterable[Sample]) -> Iterator[Obstacle]:
+    """Yield an `is_in_onnx_export()` that changes the result. It is true only where that exporter gets the module."""
+    calls = calls_named(suite, ["is_in_onnx_export"], patches) if suite.target.name == "onnx" else {}
+    if not calls:
+        return
+    asked = list[ast.Call]()
+
+    def answering(answer: bool) -> Runner:
+        def change(call: ast.Call, _: Any) -> bool:
+            asked.append(call)
+            return answer
+
+        return suite.reference.runner(probed_module(suite, patches, calls, change))
+
+    runners = answering(False), answering(True)
+    for sample in samples:
+        asked.clear()
+        want, got = (runner(sample, as_if_exporting()) for runner in runners)
+        if not (want.error or got.error) and Comparison().difference(got.result, want.result, no_noise):
+            outer = next(key for key in calls if asked[0] in calls[key])
+            frame = frame_of(patches.source(outer.path).function_at(asked[0].lineno) or outer, asked[0])
+            message = "the model takes another branch in `torch.onnx.export`, which gives another result"
+            yield Obstacle(Kind.MISMATCH, message, (frame,), cause=Cause.EXPORT_BRANCH)
+            return
 
 
 def _questions(function: ast.AST) -> list[ast.Call]:

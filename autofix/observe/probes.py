@@ -25,10 +25,12 @@ def executed_functions(suite: Suite, patches: PatchSet) -> dict[FunctionId, ast.
     return {key: patches.function(key) for key in suite.calls.executed if key in patches.source(key.path).functions}
 
 
-def calls_named(suite: Suite, names: Container[str]) -> dict[FunctionId, list[ast.Call]]:
-    """Return the original's calls of functions with these names, whatever they were imported as."""
+def calls_named(
+    suite: Suite, names: Container[str], patches: PatchSet | None = None
+) -> dict[FunctionId, list[ast.Call]]:
+    """Return the calls of functions with these names, whatever they were imported as."""
     calls = defaultdict(list)
-    for key, function in executed_functions(suite, PatchSet()).items():
+    for key, function in executed_functions(suite, patches or PatchSet()).items():
         resolve = resolver(suite.globals.get(key.path, {}))
         for call in (node for node in ast.walk(function) if isinstance(node, ast.Call)):
             written = getattr(call.func, "attr", getattr(call.func, "id", ""))

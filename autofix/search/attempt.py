@@ -244,6 +244,7 @@ class Examiner:
         unseen = itertools.chain(
             program.guards.swallowed(),
             frozen_tests(suite, attempt.patches, excused.samples),
+            divergence.onnx_branches(suite, attempt.patches, (case.sample for case in suite.observed)),
             dropped_handlers(suite, attempt.patches),
             formatted_sizes(suite, attempt.patches),
             typed_values(suite, attempt.patches),

@@ -13,6 +13,7 @@ from autofix.rewrite.site import Site
 class EagerBranch(Pattern):
     """Code that asks `is_exporting()`, and then computes something else, takes its eager branch under export too.
 
+    For ONNX, so does code that asks `is_in_onnx_export()`.
     Libraries keep such branches for older exporters. One stays as long as it gives the original's results.
 
     Why it is right: the question is a function without arguments, so no input changes its answer. The program then
