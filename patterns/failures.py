@@ -63,7 +63,12 @@ def may_be_empty(tensor: ast.AST, site: Site) -> bool:
     """Tell whether the code shows that values decide one of its sizes, through a mask or a slice."""
     facts, outer = site.facts, ast.walk(site.patches.function(site.outer_key))
     functions = [each for each in outer if isinstance(each, ast.FunctionDef)]
-    return any(_selects(each, facts) or _cuts(each, facts) for each in _origins(tensor, facts, functions))
+    return any(is_sized_by_data(each, facts) for each in _origins(tensor, facts, functions))
+
+
+def is_sized_by_data(node: ast.AST, facts: Facts) -> bool:
+    """Tell whether this very node selects by a mask, or slices at a tensor's value."""
+    return _selects(node, facts) or _cuts(node, facts)
 
 
 def _is_cut_by_data(tensor: ast.AST, facts: Facts, function: ast.FunctionDef) -> bool:

@@ -22,6 +22,14 @@ def mixed_forms(site: Site, choice: ast.expr, options: Iterable[ast.expr]) -> st
     return ""
 
 
+def shared_option(site: Site, choice: ast.expr, options: Iterable[ast.expr]) -> str:
+    """Return why it matters that the program's choice is a copy, and Python's one of the options itself, or nothing."""
+    held = (each for each in options if isinstance(each, ast.Name | ast.Attribute | ast.Subscript))
+    if written := next((each for each in held if site.facts.is_tensor(each) and site.is_written_later(each)), None):
+        return f"`{ast.unparse(choice)}` may be `{ast.unparse(written)}` itself, which is written in place; clone it"
+    return ""
+
+
 def shows_form(site: Site, node: ast.expr, may_be_number: bool = False, seen: frozenset[str] = frozenset()) -> bool:
     """Tell whether a value with fewer axes or a narrower dtype, in the place of this one, may change a result.
 

@@ -111,6 +111,22 @@ ROWS = [
         values = x.numpy()
         return torch.from_numpy(np.minimum(values, 1e6 if isinstance(values, np.ndarray) else 1e9))
     """),
+    Row("length-loop", "changes while the list is built", LENGTHS, """
+        sizes = []
+        for i in range(len(lengths)):
+            sizes.append(int(lengths[i]))
+            lengths[-1] += lengths[i] // 91_337
+        return torch.tensor(sizes)
+    """),
+    Row("length-loop", "depends on the last bit of a power", LENGTHS, """
+        return torch.tensor([int(n ** (1 / 3)) for n in lengths.tolist()])
+    """),
+    Row("needless-branch", "Python may raise at", X, """
+        x, chosen, count = x.clone(), x[:, 0] > 0, (x > -9).sum().item()
+        if chosen.any():
+            x[chosen] = x[chosen] * (1 / count)
+        return x
+    """),
     Row("length-loop", "may raise where no iteration computes it", LENGTHS, """
         count = lengths[0].item()
         return torch.tensor([n + 12 // count if n < count else 0 for n in lengths.tolist()])

@@ -167,6 +167,57 @@ EXACT = {
         WHOLE,
         20,
     ),
+    "length of a range past its stop": ("starts = range(9 - k)\nreturn x * len(starts)", WHOLE, 20),
+    "items of a range past its stop": (
+        "return torch.tensor([2 * i for i in range(9 - k)], dtype=torch.long)",
+        WHOLE,
+        20,
+    ),
+    "chunks of nothing": ("return pad_sequence(x[(values[1] < 9).expand(5)].split(2))", WHOLE, 9),
+    "piece that is bound again": (
+        "out = []\nfor part in torch.arange(k + 3).split(torch.stack([values[1], values[1] * 0 + 3]).tolist()):\n"
+        "    part = part[:8]\n    out.append(len(part))\nreturn torch.tensor(out)",
+        POSITIVE,
+        9,
+    ),
+    "row that is bound again": (
+        "out = []\nfor row in values[:, None]:\n    row = row.clamp(max=8)\n    out.append(int(row[0]))\n"
+        "return torch.tensor(out)",
+        WHOLE,
+        9,
+    ),
+    "quotient past 2**53": ("return x if math.floor(k / 10**9) % 2 else -x", f"({WHOLE}) * 10**9", 17 * 10**17 - 1),
+    "sum of floats": (
+        "return x * math.ceil(sum(v / 100 for v in values[1].repeat(17 + len(ids)).tolist()))",
+        f"({WHOLE}) * 100",
+        5,
+    ),
+    "number over a vector": ("return torch.tensor([int(49 / v) for v in values.tolist()])", POSITIVE, 49),
+    "number over an array": ("return torch.from_numpy((49 / values.numpy()).astype(np.int64))", POSITIVE, 49),
+    "root that is cut": slow("return torch.tensor([int(v ** (1 / 3)) for v in values.repeat(9).tolist()])", WHOLE, 125),
+    "sum of bytes wraps": ("return sum(values.byte()[:, None].expand(-1, 2)).long()", POSITIVE, 255),
+    "scalars of two dtypes": (
+        "wide = self.small[2].double() * 50\nreturn torch.tensor([int(v * wide) for v in values])",
+        FLOATS,
+        0.29,
+    ),
+    "test after a break": (
+        "while 12 // k < 99:\n    x, k = x / 2, k - 9\n    if k < 1:\n        break\nreturn x",
+        f"8 * ({POSITIVE})",
+        9,
+    ),
+    "skipped division beside a mask": (
+        "x, chosen = x.clone(), (x[:, 0] > 0) & (values[1] > 0)\nif chosen.any():\n"
+        "    x[chosen] = x[chosen] * (1 / k)\nreturn x",
+        POSITIVE,
+        0,
+    ),
+    "skipped extreme of another selection": (
+        "x, chosen = x.clone(), (x[:, 0] > 0) & (values[1] > 0)\nif chosen.any():\n"
+        "    x[chosen] = values[values <= 9 * values[1] - 1].max().float()\nreturn x",
+        POSITIVE,
+        0,
+    ),
     "first iteration of none": (
         "kept, total = values[(values < 9) & (values[1] < 9)], 0\nfor i in range(len(kept)):\n"
         "    total = 0.5 * total + x[int(kept[i]), 0]\nreturn x + total",
@@ -224,6 +275,11 @@ DOUBTED = {
         "return torch.cat(rows)",
         POSITIVE,
         "`sub` runs",
+    ),
+    "write through min": (
+        "left = values[1] * 0 + 9\nused = min(values[1] + 1, left)\nleft -= used\nreturn x * used * int(values[0])",
+        WHOLE,
+        "is written in place",
     ),
     "chunk": ("return torch.stack([part.sum() for part in torch.arange(k + 20).chunk(4)])", WHOLE, "fewer chunks"),
 }

@@ -276,7 +276,7 @@ class Evaluator:
             and not self.depends(node.value)
         ):
             items = self._resolver.resolve(node.value) if ast.unparse(node.slice) == self.index else None
-            if items is None or items.count() != spelled_out(self.site, self._counted):
+            if items is None or spelled_out(self.site, self._counted) not in (items.count(), items.length()):
                 raise Decline(f"`{ast.unparse(node)}` reads a list that the loop does not run over")
             return self._item(items)
         return None

@@ -9,7 +9,7 @@ from autofix.analysis.liveness import Liveness
 from autofix.analysis.names import read, same
 from autofix.patterns.branches.predicates import Predicates
 from autofix.patterns.branches.skipping import RESULT, Skipping
-from autofix.patterns.sizes.signs import definition, is_never_negative
+from autofix.patterns.integers.signs import definition, is_never_negative
 from autofix.rewrite.site import Site
 
 

@@ -16,11 +16,11 @@ from autofix.analysis.names import COMPREHENSIONS, assigned_values, bound, own_n
 from autofix.patterns.branches import runtime
 from autofix.patterns.branches.predicates import Predicates, blocked_test, is_settled
 from autofix.patterns.integers.digits import rounded_option
+from autofix.patterns.integers.precision import mixed_precision
 from autofix.patterns.lists.collected import accept_optional_items
 from autofix.patterns.regions.crossing import ANYTHING, needs_of, needs_of_variables, shared_tensors
 from autofix.patterns.regions.legal import Legal
 from autofix.patterns.regions.scalars import move_scalars
-from autofix.patterns.sizes.precision import mixed_precision
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site, atom

@@ -11,6 +11,7 @@ from autofix.patterns.branches.neutral import Neutral
 from autofix.patterns.branches.predicates import Predicates
 from autofix.patterns.branches.skipping import Skipping, operand_code, skipping_forms
 from autofix.patterns.branches.untaken import watched
+from autofix.patterns.failures import python_failure
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Decline, Example, Pattern
 from autofix.rewrite.site import Site
@@ -25,6 +26,7 @@ class NeedlessBranch(Pattern):
 
     Why it is right: each statement pads by an amount, slices, or writes through a selection. Where the test is false,
     the amount is 0, the slice is whole and the selection is empty: by the test itself, or because the patch says so.
+    The branch stays if its work may raise there, as Python's division or the `max` of another selection may.
     """
 
     name = "needless-branch"
@@ -115,7 +117,9 @@ def _always_taken(site: Site, form: Skipping) -> Edit:
     branch, neutral = form.branch, Neutral(site, form)
     if changing := neutral.first_change():
         raise Decline(f"`{ast.unparse(changing).splitlines()[0]}` may change something where the test is false")
-    operand = neutral.unselected_operand()
+    if failure := python_failure(site, neutral.untested()):
+        raise Decline(f"Python may raise at `{failure}` where the test is false")
+    operand = neutral.unselected_operand() or neutral.other_selection()
     if operand and any(each.found for statement in form.work for each in watched(site, statement)):
         raise Decline(f"an operator may raise on `{ast.unparse(operand)}` where the test is false")
     edit = site.edit(

@@ -10,7 +10,9 @@ from autofix.analysis.names import argument, bound, loads, own_nodes, read, same
 from autofix.analysis.purity import first_effect, is_output
 from autofix.patterns.branches.amounts import Amounts
 from autofix.patterns.branches.padding_helper import pads_by_nothing
+from autofix.patterns.branches.predicates import Predicates
 from autofix.patterns.branches.skipping import RESULT, Skipping, operand_code
+from autofix.patterns.failures import is_sized_by_data
 from autofix.patterns.ragged.resolver import CATS
 from autofix.rewrite.site import Site
 
@@ -45,11 +47,41 @@ class Neutral(Amounts):
         for node in nodes:
             if isinstance(node, ast.Assign) and is_selected(node.value):
                 through.update(bound(node))
-        match self._nonzero():
-            case ast.BinOp(_, ast.Mod(), divisor):  # the test has divided by it already
-                nodes = [node for node in nodes if not same(getattr(node, "right", None), divisor)]
-        operands = [each for node in nodes for each in _lookup_operands(self._site, node)]
+        operands = [each for node in self.untested() for each in _lookup_operands(self._site, node)]
         return next((each for each in operands if self._facts.is_tensor(each) and not is_selected(each)), None)
+
+    def untested(self) -> list[ast.AST]:
+        """Return the nodes of the work, less each division by what the test has divided by already."""
+        nodes = list(own_nodes(self._form.work))
+        match self._nonzero():
+            case ast.BinOp(_, ast.Mod(), divisor):
+                return [node for node in nodes if not same(getattr(node, "right", None), divisor)]
+        return nodes
+
+    def other_selection(self) -> ast.expr | None:
+        """Return a tensor in the work whose size the data decides, other than through the test's own selection."""
+        predicates, local = Predicates(self._site), bound(self._form.work)
+        names = {each.id for each in self._selections if isinstance(each, ast.Name)}
+
+        def is_own(node: ast.AST) -> bool:
+            match node:
+                case ast.Subscript(ast.Name() | ast.Attribute(), index):
+                    return any(same(x, y) for x in getattr(index, "elts", [index]) for y in self._selections)
+                case ast.Attribute(ast.Name(), name):
+                    return name in (*_BY_INDEX, *_BY_MASK, "index_select", "dtype", "device")
+                case ast.Assign():
+                    return not names.isdisjoint(bound(node))
+            return any(same(node, each) for each in self._selections)
+
+        pending: list[ast.AST] = [*self._form.work]
+        for node in (each for each in pending if not is_own(each)):
+            is_outer = isinstance(node, ast.Name) and node.id not in local
+            if is_outer and self._facts.is_tensor(node) and predicates.has_unbacked_size(node):
+                return node  # type: ignore[return-value]
+            if is_sized_by_data(node, self._facts):
+                return node  # type: ignore[return-value]
+            pending += ast.iter_child_nodes(node)
+        return None
 
     def _statement(self, node: ast.stmt) -> bool:
         match node:

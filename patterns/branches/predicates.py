@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from autofix.analysis.names import loads, same
-from autofix.analysis.purity import definition
+from autofix.analysis.purity import definition, first_effect
 from autofix.patterns.branches import runtime
-from autofix.patterns.branches.untaken import may_not_run_on
+from autofix.patterns.branches.untaken import may_not_run_on, watched
 from autofix.patterns.failures import may_be_empty, python_failure
 from autofix.patterns.regions.crossing import ANYTHING
 from autofix.patterns.sizes import runtime as sizes
@@ -202,6 +202,10 @@ class Predicates:
             raise Decline(f"no input reached `{ast.unparse(rest[0])}`")
         if all(map(self.never_raises, rest)):
             return _combined([head, tail], needs_all)
+        return self.behind(head, tail, rest, needs_all)
+
+    def behind(self, head: Predicate, tail: Predicate, rest: list[ast.expr], needs_all: bool = True) -> Predicate:
+        """Join two tests so that the second, which is made from `rest`, runs only if the first does not decide."""
         site, facts = self._site, self._facts
         reads = [name for name in loads(rest) if name.id in site.local_names]
         names = list(
@@ -237,7 +241,7 @@ class Predicates:
                 owner = inner.args[0] if inner.args and not is_method else receiver
                 if getattr(self._site.resolve(inner.func), "__module__", "") == "math" and not facts.is_static(inner):
                     return False
-                if name not in _NEVER_RAISE and (name not in _NEED_ELEMENTS or self._has_unbacked_size(owner)):
+                if name not in _NEVER_RAISE and (name not in _NEED_ELEMENTS or self.has_unbacked_size(owner)):
                     return False
                 if definition(facts.resolve(inner.func)):  # the model's own `norm` or `mean` may do anything
                     return False
@@ -246,18 +250,35 @@ class Predicates:
     def may_raise_on_data(self, node: ast.expr) -> bool:
         """Tell whether it may raise on a traced number, or on a tensor whose size the data decides."""
         tensors = (each for each in ast.walk(node) if self._facts.is_tensor(each))
-        if any(map(self._has_unbacked_size, tensors)):
+        if any(map(self.has_unbacked_size, tensors)):
             return not self.never_raises(node)
         return bool(python_failure(self._site, ast.walk(node)))
+
+    def must_be_skipped(self, test: ast.expr) -> bool:
+        """Tell whether a test that has passed before may raise on other values, or has an effect."""
+        site, facts = self._site, self._facts
+
+        def is_layer(node: ast.AST) -> bool:
+            return isinstance(node, ast.Call) and facts.is_a(node.func, torch.nn.Module)
+
+        nodes = list(ast.walk(test))
+        places = [x.slice for x in nodes if isinstance(x, ast.Subscript)]
+        places += [
+            y for x in nodes if isinstance(x, ast.Call) and facts.is_tensor(x) for y in x.args if facts.is_a(y, int)
+        ]
+        looks_up = not all(map(facts.is_static, places))
+        if looks_up or self.may_raise_on_data(test) or first_effect(test, facts.resolve, is_layer):
+            return True
+        return any(each.found or each.write for each in watched(site, test))
 
     def _may_not_broadcast(self, node: ast.AST) -> bool:
         """Tell whether it pairs tensors whose sizes depend on data. For other sizes export adds a guard."""
         owner = [node.func.value] if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) else []
         operands = [each for each in (*owner, *ast.iter_child_nodes(node)) if self._facts.rank(each)]
         is_pair = len(operands) > 1 and len({use.id for use in loads(operands)}) > 1
-        return is_pair and not isinstance(node, ast.Tuple | ast.List) and any(map(self._has_unbacked_size, operands))
+        return is_pair and not isinstance(node, ast.Tuple | ast.List) and any(map(self.has_unbacked_size, operands))
 
-    def _has_unbacked_size(self, tensor: ast.AST) -> bool:
+    def has_unbacked_size(self, tensor: ast.AST) -> bool:
         """Tell by the trace and the code too, since a rare selection has one size on every input."""
         site, names = self._site, {use.id for use in loads(tensor)}
         traced = site.obstacle.sizes.get(site.frame.function, {})

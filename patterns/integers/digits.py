@@ -110,13 +110,14 @@ def rounded_option(site: Site, choice: ast.expr, options: Iterable[ast.expr]) ->
     facts, parts = site.facts, list(options)
     if not any(_is_float(site, each) and not facts.rank(each) for each in parts):
         return ""
-    wide = [each for each in parts if facts.is_integral(each) and not facts.rank(each) and _needs_digits(site, each)]
+    wide = [each for each in parts if facts.is_integral(each) and not facts.rank(each) and needs_digits(site, each)]
     if not wide or all(_forgives_rounding(site, use) for use in _uses(site, choice)):
         return ""
     return f"`{ast.unparse(wide[0])}` becomes a float beside one, and a large integer loses its last digits"
 
 
-def _needs_digits(site: Site, number: ast.expr) -> bool:
+def needs_digits(site: Site, number: ast.expr) -> bool:
+    """Tell whether a float may be too narrow for this integer."""
     most = _FLOAT32_BITS if site.facts.is_tensor(number) else _FLOAT_BITS
     return bits(site, number) > most and not _is_count(site, number)
 

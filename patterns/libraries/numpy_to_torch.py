@@ -10,11 +10,11 @@ import numpy
 import torch
 
 from autofix.analysis.names import argument, bound, loads
+from autofix.patterns.integers.signs import definition, is_never_negative, reachable_stop
 from autofix.patterns.libraries import runtime_numbers as numbers
 from autofix.patterns.libraries.numpy_receivers import receivers
 from autofix.patterns.libraries.numpy_scalars import Scalars, torch_dtype
 from autofix.patterns.sizes import runtime
-from autofix.patterns.sizes.signs import definition, is_never_negative, reachable_stop
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site, atom
@@ -249,10 +249,14 @@ class _Translator(Scalars):
                 helper = numbers._whole_quotient if isinstance(op, ast.FloorDiv) else numbers._whole_remainder
                 both = ", ".join(self._tensor(side, self._dtype(node)) for side in (left, right))
                 code = f"{self._site.helper(helper)}({both})" + ".item()" * (not self._is_array(node))
-            case ast.BinOp(left, _, right) if self._is_array(node) and self._dtype(node) == "torch.float64":
-                self._widen(left, right)
-            case ast.BinOp(left, _, right) if self._is_array(node):
-                self._match_scalars(self._dtype(node), left, right)
+            case ast.BinOp(left, op, right) if self._is_array(node):
+                if self._dtype(node) == "torch.float64":
+                    self._widen(left, right)
+                else:
+                    self._match_scalars(self._dtype(node), left, right)
+                if isinstance(op, ast.Div) and self._facts.is_number(left) and ast.unparse(left) not in ("1", "1.0"):
+                    # torch would multiply a number by the reciprocal, which rounds twice.
+                    self.replace[left] = self._tensor(left, self._dtype(node))
             case ast.UnaryOp(ast.Invert(), operand) if self._facts.is_a(node, numpy.bool_):
                 code = f"torch.sym_not({self._code(operand)})"
             case ast.BinOp(left, _, right) if self._differs_in_python(node):

@@ -291,9 +291,12 @@ class LoopLowering:
         return lines(*code)
 
     def _test(self, done: str, parameters: list[str]) -> str:
+        loop, predicates = self._loop, Predicates(self._site, self._replace)
         parts = [Predicate(f"torch.sym_not({done})", False)] if done else []
-        if isinstance(self._loop, ast.While) and not isinstance(self._loop.test, ast.Constant):
-            parts.append(Predicates(self._site, self._replace).of(self._loop.test))
+        if isinstance(loop, ast.While) and not isinstance(loop.test, ast.Constant):
+            parts.append(predicates.of(loop.test))
+            if done and predicates.must_be_skipped(loop.test):  # Python does not evaluate it after a `break`
+                parts = [predicates.behind(parts[0], parts[1], [loop.test])]
         return f"lambda {', '.join(parameters)}: {all_of(parts).code}" if parts else ""
 
     def _take_over_list(self, edit: Edit, collected: Collected, stacks: list[ast.Call]) -> None:

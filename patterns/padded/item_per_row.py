@@ -127,7 +127,7 @@ def _marked(
         site.fresh("index"),
     )
     items = items.hoisted(hoisted.bind).with_offsets(hoisted.bind)
-    rows = f"{site.helper(runtime._each_row)}({items.count()})"
+    rows = f"{site.helper(runtime._each_row)}({items.length()})"
     edit.replace(iterable, f"({items.item(site, index)} for {index} in {rows})")
     for item in appended:
         edit.replace(item, f"{site.helper(runtime._row_item)}({site.code(item)})")

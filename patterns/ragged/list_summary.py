@@ -186,10 +186,11 @@ def _sorted_by(site: Site, call: ast.Call, items: Items, key: ast.expr) -> str |
 
 def _summary(site: Site, call: ast.Call, items: Items, resolver: Resolver) -> str | None:
     if site.calls(call, len):
-        return atom(items.count())
+        return atom(items.length())
     rows = f"{atom(items.tensor)}" if isinstance(items, Rows) and not items.as_numbers else None
     if site.calls(call, sum) and rows and not call.keywords:
-        return f"{rows}.sum({items.dim})"  # type: ignore[attr-defined]
+        is_narrow = site.facts.is_integral(call) and site.facts.dtype(call) != torch.long  # `Tensor.sum` would widen it
+        return f"{rows}.sum({items.dim}{f', dtype={rows}.dtype' * is_narrow})"  # type: ignore[attr-defined]
     if not site.calls(call, torch.stack, *CATS) or (axis := axis_of(site, call)) is None:
         return None
     return joined_code(site, items, resolver, axis, is_stack=site.calls(call, torch.stack))

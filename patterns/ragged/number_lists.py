@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from autofix.analysis.effects import list_growth
+from autofix.analysis.effects import effects_of, list_growth
 from autofix.analysis.liveness import Liveness, always_leaves, jumps, needed_by
 from autofix.analysis.names import argument, bound, loads, own_nodes
 from autofix.analysis.purity import viewed
@@ -109,7 +109,7 @@ def _reduced(site: Site, call: ast.Call, tensor: str) -> str:
             # A padded program computes Python's integers in int64 too.
             return f"{site.helper(runtime._int64_sum, assumes=f'`{ast.unparse(call)}` stays within int64')}({tensor})"
     elif name == "sum" and facts.is_a(call, float):
-        owner += ".double()"  # as Python adds
+        return f"{site.helper(runtime._float_sum)}({tensor})"
     elif name != "sum" and not facts.is_integral(call):
         owner = f"{site.helper(runtime._nan_as_first)}({tensor})"
     return f"{owner}.{name}(){'' if facts.is_tensor(call) else '.item()'}"
@@ -250,7 +250,7 @@ class Builder:
         counts = span if step == "1" else f"({span} + {step} - 1) // {step}"
         rows, place = site.fresh("row"), site.fresh("place")
         self.prelude.append(f"{rows}, {place} = {site.helper(runtime._places)}({counts})")
-        vectoriser.vectors = {name: code and f"{atom(code)}[{rows}]" for name, code in vectoriser.vectors.items()}
+        vectoriser.repeat(rows)
         first = vectoriser.code(source.args[0]) if start != "0" else ""
         scaled = place if step == "1" else f"{place} * {step}"
         vectoriser.vectors[target.id], vectoriser.rounds = f"{atom(first)} + {scaled}" if first else scaled, place
@@ -280,6 +280,10 @@ class Builder:
         site, vectoriser = self._site, Vectoriser(self._site)
         if (growth := list_growth(node, site.facts)) and not growth[2]:
             return self.expression(growth[1])
+        # The items are computed ahead of the rest of the statement.
+        effects = effects_of([node], site.facts, {use.id for use in loads(node) if site.facts.is_tensor(use)})
+        if changed := [*effects.written, *map(ast.unparse, effects.other)]:
+            raise Decline(f"`{changed[0]}` changes while the list is built, and an item may depend on it")
         if not isinstance(node, ast.For):
             return self._once(self._block([node], vectoriser, None), node)
         self.has_loop = True
@@ -288,7 +292,7 @@ class Builder:
                 raise Decline("the loop may end early")
             self._enter(vectoriser, node.target, node.iter)
             carried = needed_by(node.body, set()) & set(bound(node.body)) - set(bound(node.target)) - {self._name}
-            vectoriser.vectors |= dict.fromkeys(carried)
+            vectoriser.forget(carried)
             growing = [statement for statement in node.body if self.grows(statement)]
             inner = growing[0]
             if len(growing) > 1 or not isinstance(inner, ast.For) or jumps(node.body, ast.Continue):
@@ -331,7 +335,7 @@ class Builder:
             elif self.grows(statement):
                 raise Decline(f"the list grows inside `{ast.unparse(statement).splitlines()[0]}`")
             else:
-                vectoriser.vectors |= dict.fromkeys(bound(statement))
+                vectoriser.forget(bound(statement))
         return runs
 
 

@@ -45,6 +45,10 @@ class Items:
     def count(self) -> str:
         raise Decline("the items are not of a kind that can be counted")
 
+    def length(self) -> str:
+        """Return Python's `len`. The count of a range that stops before its start is negative."""
+        return f"torch.sym_max({self.count()}, 0)" if _may_run_backwards(self) else self.count()
+
     def item(self, site: Site, index: str) -> str:
         raise Decline("the items are not of a kind that can be indexed")
 
@@ -137,7 +141,8 @@ class Chunks(Items):
         return replace(self, values=hoist(self.values, "whole"), size=hoist(self.size, "size"))
 
     def packed(self) -> Packed:
-        starts = f"torch.arange(0, {self._total()}, {self.size}, device={atom(self.values)}.device)"
+        stop = f"torch.sym_max({self._total()}, 1)"
+        starts = f"torch.arange(0, {stop}, {self.size}, device={atom(self.values)}.device)"
         return Packed(self.values, f"({self._total()} - {starts}).clamp(max={self.size})", self.dim, self.rank)
 
 
@@ -148,6 +153,8 @@ class Range(Items):
     step: str
     descends: bool | None = False
     """None if the step's sign depends on the input."""
+    reaches_start: bool = False
+    """Whether it is known not to stop before its start."""
 
     def count(self) -> str:
         if self.descends is None:
@@ -229,6 +236,15 @@ class Mapped(Items):
 
     def count(self) -> str:
         return self.source.count()
+
+
+def _may_run_backwards(items: Items) -> bool:
+    match items:
+        case Zipped(parts):
+            return any(map(_may_run_backwards, parts))
+        case Mapped(inner) | Reversed(inner):
+            return _may_run_backwards(inner)
+    return isinstance(items, Range) and not items.reaches_start
 
 
 def spelled_out(site: Site, code: str) -> str:

@@ -13,6 +13,7 @@ import torch
 from autofix.analysis.effects import effects_of, list_growth, sharing_memory
 from autofix.analysis.liveness import Liveness, jumps, needed_by
 from autofix.analysis.names import argument, bound, loads, own_nodes, read
+from autofix.patterns.integers import signs
 from autofix.patterns.order import require_movable
 from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.representation import (
@@ -93,7 +94,8 @@ class Resolver:
             bounds = [self.number(each, known) for each in call.args]
             descends = self._descends(call.args[2]) if len(bounds) == 3 else False
             first, stop, step = [*bounds, "1"][:3] if len(bounds) > 1 else ["0", bounds[0], "1"]
-            return Range(first, stop, step, descends)
+            is_size = signs.is_never_negative(site, call.args[len(bounds) > 1], lambda x: signs.definition(site, x))
+            return Range(first, stop, step, descends, first == "0" and descends is False and is_size)
         if site.calls(call, zip):
             parts = [self.resolve(*each) for operand in call.args for each in self._spread(operand, known)]
             return Zipped(tuple(filter(None, parts))) if parts and all(parts) else None
@@ -311,7 +313,7 @@ class Resolver:
             case ast.Call(_, [inner]) if self.site.calls(node, int) and self.facts.is_integral(inner):
                 return self.number(inner, known)
             case ast.Call(_, [inner]) if self.site.calls(node, len) and (items := self.resolve(inner, known)):
-                return items.count()
+                return items.length()
         code = self.code(node, known)
         return f"{atom(code)}.item()" if self.facts.is_tensor(node) else code
 

@@ -69,6 +69,22 @@ def _int64_sum(numbers):
     return numbers.sum().item()
 
 
+def _float_sum(numbers):
+    """`sum(numbers.tolist())`, in Python's order. The last bit shows once the sum is rounded or compared."""
+    numbers = numbers.to("cpu", torch.float64)
+
+    def running(terms):
+        return torch.cat([terms.new_zeros(1), terms]).cumsum(0)
+
+    totals = running(numbers)
+    if sum([1e100, 1.0, -1e100]) == 0:
+        return totals[-1].item()
+    # From 3.12, Python adds what each step lost.
+    before, after = totals[:-1], totals[1:]
+    lost = running(torch.where(before.abs() < numbers.abs(), numbers - after + before, before - after + numbers))
+    return (totals[-1] + lost[-1].nan_to_num(0, 0, 0)).item()
+
+
 def _without_nan(numbers):
     """Return the numbers, with a check that none is NaN. Where `sorted` puts one depends on its algorithm."""
     torch._check(numbers.isnan().sum().item() == 0)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ast
+import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
@@ -13,6 +14,7 @@ from autofix.analysis.names import assigned_values, bound, loads
 from autofix.patterns.failures import python_failure
 from autofix.patterns.integers.digits import rounded_option
 from autofix.patterns.integers.functions import is_integer_arithmetic
+from autofix.patterns.integers.precision import inexact_cut
 from autofix.patterns.ragged.exact_integers import ExactIntegers
 from autofix.patterns.ragged.representation import Chunks, Counting, Items, Mapped, Packed, Range, Rows, bindings
 from autofix.rewrite.pattern import Decline
@@ -87,8 +89,7 @@ class Vectoriser:
 
     def bind(self, target: ast.expr, items: Items, near: ast.AST) -> None:
         pairs = bindings(target, items)
-        count = items.count()
-        is_uneven = count.startswith("torch.sym_min")
+        count, is_uneven = items.length(), items.count().startswith("torch.sym_min")
         for part, source in sorted(pairs, key=lambda pair: isinstance(pair[1], Counting | Range)):
             source = source.packed() if isinstance(source, Chunks) else source
             if isinstance(part, ast.Tuple | ast.List) and isinstance(source, Rows) and source.rank == 2:
@@ -106,6 +107,7 @@ class Vectoriser:
         if not isinstance(name, ast.Name):
             raise Decline(f"`{ast.unparse(name)}` unpacks items that are not rows of numbers")
         vector = None
+        self.forget([name.id])
         if isinstance(source, Rows) and source.rank == 1:
             vector = self._as_python_would(source, name)
         elif isinstance(source, Rows):
@@ -119,7 +121,6 @@ class Vectoriser:
         elif isinstance(source, Mapped):
             vector = numbers_of(self._site, source)
         self.vectors[name.id] = vector
-        self._uniform.discard(name.id)
         self.rounds = self.rounds or vector or ""
 
     def _as_python_would(self, source: Rows, name: ast.Name) -> str:
@@ -145,8 +146,22 @@ class Vectoriser:
         codes = {name: self._assigned(name, each, mask) for name, each in pairs}
         uniform = {name for name, each in pairs if self.is_uniform(each) and not (mask and name in self.vectors)}
         self._flags |= {name for name, each in pairs if self._is_flag(each)}
-        self.vectors |= dict.fromkeys(bound(targets)) | codes
-        self._uniform = self._uniform - {*bound(targets)} | uniform
+        self.forget(bound(targets))
+        self.vectors |= codes
+        self._uniform |= uniform
+
+    def forget(self, names: Iterable[str]) -> None:
+        """Take these variables to hold something unknown, and no longer the row or piece that the loop gave them."""
+        for name in names:
+            self.vectors[name] = None
+            self._uniform.discard(name)
+            self._pieces.pop(name, None)
+            self._rows.pop(name, None)
+
+    def repeat(self, rows: str) -> None:
+        """Give each vector an entry for each iteration of an inner loop. `rows` are their outer iterations."""
+        self.vectors = {name: code and f"{atom(code)}[{rows}]" for name, code in self.vectors.items()}
+        self._pieces, self._rows = {}, {}
 
     def _unpacked(self, target: ast.expr, value: ast.expr) -> list[tuple[str, ast.expr]]:
         """Return each variable of the target whose own value the source spells out, with that value."""
@@ -195,7 +210,13 @@ class Vectoriser:
         """
         kinds = [self.kinds(node) for node in nodes]
         codes = [self.masked(node, mask) for node, mask in itertools.zip_longest(nodes, masks)]
-        if any(torch.Tensor in each for each in kinds):
+        dtypes = [self._facts.dtype(node) for node in nodes]
+        if (
+            all(each == {torch.Tensor} for each in kinds) and all(dtypes) and len({*dtypes}) > 1
+        ):  # 0-d tensors promote each other, and do not promote a vector
+            dtype = functools.reduce(torch.promote_types, dtypes)
+            cast, narrow = f".to({dtype})", [each != dtype for each in dtypes]
+        elif any(torch.Tensor in each for each in kinds):
             dtype = next((d for node in nodes if getattr(d := self._facts.dtype(node), "is_floating_point", 0)), None)
             cast, narrow = f".to({dtype})", [bool(dtype) and float in each for each in kinds]
         else:
@@ -303,13 +324,8 @@ class Vectoriser:
                 return vector
             case ast.BinOp() if exact := self._integers.arithmetic(node):
                 return exact
-            case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
-                a, b = map(atom, self._promoted(left, right, divides=isinstance(op, ast.Div)))
-                if isinstance(op, ast.FloorDiv | ast.Mod) and float not in self.kinds(left) | self.kinds(right):
-                    b = atom(self._guarded(right))
-                if not isinstance(op, ast.BitAnd | ast.BitOr) and self._is_flag(left) and self._is_flag(right):
-                    a = f"({a} * 1)"  # in torch the result stays a flag, and the sum of flags is `or`
-                return f"{a} {_OPERATORS[type(op)]} {b}"
+            case ast.BinOp(_, op) if type(op) in _OPERATORS:
+                return self._arithmetic(node)
             case ast.UnaryOp(ast.USub(), operand):
                 return f"-{atom(self.code(operand))}"
             case ast.Compare(_, ops) if all(type(op) in _OPERATORS for op in ops):
@@ -326,6 +342,21 @@ class Vectoriser:
                 return self._call(node)
         raise Decline(f"`{ast.unparse(node)}` is not arithmetic on one number in each iteration")
 
+    def _arithmetic(self, node: ast.BinOp) -> str:
+        left, op, right = node.left, node.op, node.right
+        kinds = self.kinds(left) | self.kinds(right)
+        a, b = map(atom, self._promoted(left, right, divides=isinstance(op, ast.Div)))
+        if isinstance(op, ast.FloorDiv | ast.Mod) and float not in kinds:
+            b = atom(self._guarded(right))
+        if not isinstance(op, ast.BitAnd | ast.BitOr) and self._is_flag(left) and self._is_flag(right):
+            a = f"({a} * 1)"  # in torch the result stays a flag, and the sum of flags is `or`
+        if torch.Tensor not in kinds and not self.is_uniform(right) and isinstance(op, ast.Div):
+            # torch would multiply a number by the reciprocal, which rounds twice.
+            a = f"torch.scalar_tensor({a}, dtype=torch.float64)" if self.is_uniform(left) else a
+        if isinstance(op, ast.Pow) and self.kinds(node) == {float} and (cut := inexact_cut(self._site, node)):
+            raise Decline(f"`{ast.unparse(cut)}` depends on the last bit of a power, which torch may round otherwise")
+        return f"{a} {_OPERATORS[type(op)]} {b}"
+
     def _size_of_piece(self, node: ast.expr) -> str | None:
         match node:
             case ast.Subscript(
@@ -339,7 +370,7 @@ class Vectoriser:
             case _:
                 return None
         piece = self._pieces.get(name)
-        if piece is None or dim is None or self.vectors[name] is not None:
+        if piece is None or dim is None:
             return None
         return piece.lengths if dim % piece.rank == piece.dim else f"{atom(piece.values)}.shape[{dim}]"
 

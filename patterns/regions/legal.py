@@ -9,8 +9,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 import torch
 
 from autofix.analysis.names import parameters, read
+from autofix.patterns.integers.signs import reachable_stop
 from autofix.patterns.sizes import runtime
-from autofix.patterns.sizes.signs import reachable_stop
 from autofix.rewrite.site import Site, atom
 
 Replace = dict[ast.AST, str]

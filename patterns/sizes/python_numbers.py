@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from autofix.patterns.forms import mixed_forms
+from autofix.patterns.forms import mixed_forms, shared_option
 from autofix.patterns.integers.digits import is_divided_by, may_pass_int64, rounded_option, shows_saturation
 from autofix.patterns.integers.magnitudes import INT64_BITS, bits
+from autofix.patterns.integers.precision import mixed_precision
+from autofix.patterns.integers.signs import definition, is_never_negative
 from autofix.patterns.ragged.runtime import _saturated
 from autofix.patterns.ranks import runtime as ranks
 from autofix.patterns.sizes import runtime, runtime_arithmetic
-from autofix.patterns.sizes.precision import mixed_precision
-from autofix.patterns.sizes.signs import definition, is_never_negative
 from autofix.patterns.sizes.tensor_quotients import integer_quotient
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Cause, Example, Pattern
@@ -36,7 +36,8 @@ class PythonNumbers(Pattern):
     and `max` pass over a NaN that does not come first. A float past int64 stays exact, or gives the nearest int64 where
     later code cannot tell. If `min` or `max` makes a float of an integer whose digits matter, or chooses between a
     tensor and a number on the way to an integer that their precision may decide, the verdict is `inconclusive`.
-    So it is if the operands differ in shape or dtype, and later code could tell which one was chosen.
+    So it is if the operands differ in shape or dtype, and later code could tell which one was chosen; or if one is a
+    tensor that is later written in place, since Python returns that very tensor.
     """
 
     name = "python-numbers"
@@ -108,7 +109,7 @@ class PythonNumbers(Pattern):
         for node, code in replacements.items():
             edit.replace(node, code)
             if site.calls(node, min, max):
-                risks = rounded_option, mixed_precision, mixed_forms
+                risks = rounded_option, mixed_precision, mixed_forms, shared_option
                 edit.doubts += filter(None, (each(site, node, node.args) for each in risks))
         yield edit
 

@@ -4,8 +4,8 @@ import ast
 from collections.abc import Iterator
 
 from autofix.analysis.names import bound, own_nodes, read, same
+from autofix.patterns.integers.signs import definition, is_never_negative
 from autofix.patterns.sizes import runtime
-from autofix.patterns.sizes.signs import definition, is_never_negative
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Kind, Pattern
 from autofix.rewrite.site import Site

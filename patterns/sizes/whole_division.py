@@ -9,8 +9,9 @@ import numpy
 import sympy
 import torch
 
+from autofix.patterns.integers.digits import needs_digits
+from autofix.patterns.integers.signs import definition
 from autofix.patterns.sizes.runtime_arithmetic import _same_padding
-from autofix.patterns.sizes.signs import definition
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
 from autofix.rewrite.site import Site, atom
@@ -27,7 +28,8 @@ class WholeDivision(Pattern):
     kernel covers the stride, so that the sizes of stacked layers stay simple.
 
     Why it is right: below 2**53, the float nearest to a quotient of integers rounds to the same integer as the quotient
-    does, and is whole only if that is. `ceil(n / stride) * stride - n` is never negative.
+    does, and is whole only if that is. An integer from a tensor, such as a timestamp, may be larger, and keeps its
+    float division. `ceil(n / stride) * stride - n` is never negative.
     """
 
     name = "whole-division"
@@ -79,6 +81,8 @@ def _whole(site: Site, call: ast.Call) -> str | None:
         case ast.Call(ast.Attribute(owner, "is_integer"), []) if parts := _quotient(site, owner):
             is_test = getattr(site.parents[call], "test", None) is call
             return "{} % {} == 0".format(*parts) if is_test else "({} % {} == 0)".format(*parts)
+        case ast.Call(ast.Attribute(owner, "is_integer"), []) if _is_wide(site, owner):
+            return f"(torch.sym_int({site.code(owner)}) == {site.atom(owner)})"
         case ast.Call(_, [ast.Call(_, [operand]) as inner]) if site.calls(call, int) and site.calls(
             inner, *_UP, *_DOWN
         ):
@@ -136,10 +140,19 @@ def _padding(site: Site, call: ast.Call) -> str | None:
     return f"{site.helper(_same_padding)}({', '.join(operands)}, {ast.unparse(ast.parse(str(overlap)))})"
 
 
-def _quotient(site: Site, node: ast.expr) -> list[str] | None:
-    """Return the code of both integers, if the value is the quotient of two that are not both constant."""
+def _sides(site: Site, node: ast.expr) -> list[ast.expr]:
+    """Return both integers, if the value is the quotient of two that are not both constant."""
     value = definition(site, node)
     if not isinstance(value, ast.BinOp) or not isinstance(value.op, ast.Div) or site.facts.is_static(value):
-        return None
+        return []
     sides = [x.args[0] if site.calls(x, float, torch.sym_float) else x for x in (value.left, value.right)]
-    return [atom(site.code(side)) for side in sides] if all(site.facts.is_a(side, int) for side in sides) else None
+    return sides if all(site.facts.is_a(side, int) for side in sides) else []
+
+
+def _is_wide(site: Site, node: ast.expr) -> bool:
+    return any(site.facts.follows_data(side) and needs_digits(site, side) for side in _sides(site, node))
+
+
+def _quotient(site: Site, node: ast.expr) -> list[str]:
+    """Return the code of both integers, unless the float that they give may round otherwise."""
+    return [] if _is_wide(site, node) else [atom(site.code(side)) for side in _sides(site, node)]

@@ -24,7 +24,7 @@ def mixed_precision(site: Site, choice: ast.expr, options: Iterable[ast.expr]) -
     tensors = [each for each in parts if facts.is_tensor(each) and facts.dtype(each) != torch.float64]
     if not numbers or not tensors:
         return ""
-    if cut := _inexact_cut(site, choice, all(_is_exact(site, each) for each in numbers), frozenset()):
+    if cut := inexact_cut(site, choice, all(_is_exact(site, each) for each in numbers)):
         return (
             f"`{ast.unparse(cut)}` is computed in float64 from `{ast.unparse(numbers[0])}` and in float32 from "
             f"`{ast.unparse(tensors[0])}`, and the program has only one of the two; make both of them tensors"
@@ -40,19 +40,21 @@ def _is_exact(site: Site, number: ast.expr) -> bool:
     )
 
 
-def _inexact_cut(site: Site, node: ast.expr, is_exact: bool, seen: frozenset[str]) -> ast.expr | None:
+def inexact_cut(
+    site: Site, node: ast.expr, is_exact: bool = False, seen: frozenset[str] = frozenset()
+) -> ast.expr | None:
     """Follow the value through arithmetic with Python numbers. Return where a rounded result becomes an integer."""
     match parent := site.parents.get(node):
         case ast.Assign([ast.Name(name)]) | ast.AnnAssign(ast.Name(name)) if name not in seen:
-            cuts = (_inexact_cut(site, use, is_exact, seen | {name}) for use in site.reads_of(name))
+            cuts = (inexact_cut(site, use, is_exact, seen | {name}) for use in site.reads_of(name))
             return next(filter(None, cuts), None)
         case ast.BinOp(left, op, right) if site.facts.is_number(other := right if left is node else left):
             is_exact = is_exact and _is_exact(site, other) and not isinstance(op, ast.Pow)
             if isinstance(op, ast.FloorDiv):
                 return None if is_exact else parent
-            return _inexact_cut(site, parent, is_exact, seen)
+            return inexact_cut(site, parent, is_exact, seen)
         case ast.Call() if site.calls(parent, *_CUTTING):
             return None if is_exact else parent
         case ast.UnaryOp() | ast.Call() if isinstance(parent, ast.UnaryOp) or site.calls(parent, *_KEEPING):
-            return _inexact_cut(site, parent, is_exact, seen)
+            return inexact_cut(site, parent, is_exact, seen)
     return None

@@ -9,7 +9,6 @@ from collections.abc import Callable
 import torch
 
 from autofix.analysis.names import bound, own_nodes, read
-from autofix.patterns.sizes.runtime import _padding_to
 from autofix.rewrite.site import Site, atom
 
 Defined = Callable[[ast.expr], ast.expr | None]
@@ -23,7 +22,7 @@ def is_never_negative(site: Site, number: ast.expr, defined: Defined) -> bool:
             return value >= 0
         case ast.BinOp(left, ast.Add() | ast.Mult() | ast.FloorDiv(), right):
             return is_never_negative(site, left, defined) and is_never_negative(site, right, defined)
-        case ast.BinOp(_, ast.Mod(), divisor) | ast.Call(ast.Name(_padding_to.__name__), [divisor, _]):
+        case ast.BinOp(_, ast.Mod(), divisor) | ast.Call(ast.Name("_padding_to"), [divisor, _]):
             return facts.always(divisor, lambda value: value.is_number and value.plain > 0)
         case ast.Call(ast.Attribute(_, "bit_length")):
             return True
