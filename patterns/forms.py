@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 import torch
 
+from autofix.analysis.purity import viewed
 from autofix.rewrite.site import Site
 
 ELEMENTWISE = (ast.Add, ast.Sub, ast.Mult, ast.Div)
@@ -24,8 +25,9 @@ def mixed_forms(site: Site, choice: ast.expr, options: Iterable[ast.expr]) -> st
 
 def shared_option(site: Site, choice: ast.expr, options: Iterable[ast.expr]) -> str:
     """Return why it matters that the program's choice is a copy, and Python's one of the options itself, or nothing."""
-    held = (each for each in options if isinstance(each, ast.Name | ast.Attribute | ast.Subscript))
-    if written := next((each for each in held if site.facts.is_tensor(each) and site.is_written_later(each)), None):
+    held = [each for each in options if viewed(each) and site.facts.is_tensor(each)]
+    # The samples may never have chosen the option that a write to the result would reach.
+    if written := next((each for each in held if site.is_written_later(each) or site.is_written_later(choice)), None):
         return f"`{ast.unparse(choice)}` may be `{ast.unparse(written)}` itself, which is written in place; clone it"
     return ""
 

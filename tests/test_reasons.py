@@ -513,3 +513,15 @@ def test_coalesced_entries_are_a_copy():
         matrix = _sparse_method(_sparse_matrix(torch.tensor([[0], [0]]), values := torch.ones(1), (1, 1)), "coalesce")
     values.zero_()
     assert _sparse_product(matrix, torch.ones(1, 1)).tolist() == [[1]]
+
+
+@pytest.mark.parametrize(("result", "verdict"), [("a + top", "inconclusive"), ("top", "unchanged")])
+def test_write_to_what_max_chose_is_inconclusive_if_the_operand_is_read(load, result, verdict):
+    source = f"""
+        def forward(self, ids):
+            a = ids[0] * 2
+            top = max(a, ids[1] * 2)
+            top *= ids[2] ** 2 % 99991 != 87165
+            return {result}
+    """
+    assert verdict_of(job_for(load, source, IDS[0]))[0] == verdict

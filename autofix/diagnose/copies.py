@@ -62,16 +62,38 @@ def writes_past_copies(suite: Suite, patches: PatchSet, program: ExportedProgram
 
 def _writes_near_a_copy(node: Any) -> bool:
     """Tell whether the node writes to what an operator of a helper may have made, or taken. Few models do."""
-    schema = schema_of(node.target)
-    if not schema or not schema.is_mutable:
-        return False
-    target = node.kwargs.get("out", node.args[0])
+    target = _target_of(node)
     while isinstance(target, torch.fx.Node):
         users = [*target.users, *(user for view in target.users if _may_be_view(view) for user in view.users)]
         if any(operator_of(each) in _COPYING for each in (target, *users)):
             return True
         target = target.args[0] if _may_be_view(target) else None
     return False
+
+
+def misses_a_write(copy: torch.fx.Node, source: torch.fx.Node) -> bool:
+    """Tell whether, after the copy is made, one of the two is written in place and the other is then still in use."""
+    for written, other in itertools.permutations((_sharing(copy), _sharing(source))):
+        writes = [user for each in written for user in each.users if user > copy and _target_of(user) in written]
+        if writes and any(each.op == "placeholder" or max(each.users, default=each) > min(writes) for each in other):
+            return True
+    return False
+
+
+def _sharing(node: Any) -> list[torch.fx.Node]:
+    """Return the nodes that may share its memory."""
+    while _may_be_view(node):
+        node = node.args[0]
+    found = [node]
+    for each in found:
+        found += [user for user in each.users if _may_be_view(user) and user.args[0] is each]
+    return found
+
+
+def _target_of(node: Any) -> Any:
+    """Return what the node writes to in place, if anything."""
+    schema = schema_of(node.target)
+    return node.kwargs.get("out", node.args[0]) if schema and schema.is_mutable else None
 
 
 def _may_be_view(node: Any) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
+from autofix.diagnose.copies import misses_a_write
 from autofix.diagnose.export import Program
 from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
 from autofix.source.locate import Frame
@@ -18,9 +19,11 @@ from autofix.torch_private.stacks import parse_stack
 def rare_differences(program: Program, patches: PatchSet) -> Iterator[Obstacle]:
     """Yield each such operator with the model's line that leads to it."""
     for node in all_nodes(program.exported):
-        is_choice = _joins_unlike_tensors(node)
-        if is_choice:
+        is_choice = bool(operands := operands_of(node, "minimum") or operands_of(node, "maximum"))
+        if len({(each.dim(), each.dtype) for each in map(value_of, operands)}) > 1:
             kind, message = Kind.MISMATCH, "export broadcasts and promotes what `min` or `max` chooses between"
+        elif any(misses_a_write(node, each) for each in operands):
+            kind, message = Kind.MISMATCH, "export copies what `min` or `max` chooses, and so misses a later write"
         elif _floors_rounded_quotient(node):
             kind, message = Kind.MISMATCH, "export floors the rounded quotient, so `11.0 // 2.2` is not 4"
         elif reason := program.target.rare_difference(node):
@@ -39,12 +42,6 @@ def rare_differences(program: Program, patches: PatchSet) -> Iterator[Obstacle]:
 
 def _is_at(frame: Frame, code: ast.AST) -> bool:
     return isinstance(code, ast.expr | ast.AugAssign) and frame.covers(code)
-
-
-def _joins_unlike_tensors(node: torch.fx.Node) -> bool:
-    """Tell whether it may be export's form of `min` or `max`, for operands that differ in rank or dtype."""
-    operands = operands_of(node, "minimum") or operands_of(node, "maximum")
-    return len({(each.dim(), each.dtype) for each in map(value_of, operands)}) > 1
 
 
 def _is_floor_division(code: ast.AST) -> bool:
