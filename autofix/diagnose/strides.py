@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,7 +14,7 @@ from autofix.diagnose.export import Program
 from autofix.diagnose.frozen import dropped_branches
 from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
 from autofix.inputs.sample import Sample
-from autofix.observe.probes import executed_functions
+from autofix.observe.probes import calls_named, executed_functions
 from autofix.running.runner import Outcome, Runner
 from autofix.running.suite import Suite
 from autofix.source.locate import Frame
@@ -74,10 +73,8 @@ def views_by_strides(
 
 def tests_of_strides(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:
     """Yield each test that other strides settle the other way, unless both branches do the same arithmetic."""
-    functions = executed_functions(suite, patches)
-    calls = (node.func for each in functions.values() for node in ast.walk(each) if isinstance(node, ast.Call))
-    if any(isinstance(each, ast.Attribute) and each.attr in _READS_STRIDES for each in calls):
-        branches = Branches(suite, patches, functions)
+    if calls_named(suite, _READS_STRIDES, patches):
+        branches = Branches(suite, patches, executed_functions(suite, patches))
         for test in dropped_branches(suite, patches, branches, [suite.reference.example], _layouts(suite)):
             message = "export keeps only the branch that the example's strides take"
             yield Obstacle(Kind.MISMATCH, message, (branches.frame(test),))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
@@ -32,11 +33,16 @@ def calls_named(
     calls = defaultdict(list)
     for key, function in executed_functions(suite, patches or PatchSet()).items():
         resolve = resolver(suite.globals.get(key.path, {}))
-        for call in (node for node in ast.walk(function) if isinstance(node, ast.Call)):
+        for call in _calls_in(function):
             written = getattr(call.func, "attr", getattr(call.func, "id", ""))
             if str(getattr(resolve(call.func), "__name__", written)) in names:
                 calls[key].append(call)
     return dict(calls)
+
+
+@functools.lru_cache(maxsize=1024)
+def _calls_in(function: ast.FunctionDef) -> list[ast.Call]:
+    return [node for node in ast.walk(function) if isinstance(node, ast.Call)]
 
 
 def probed(

@@ -40,7 +40,9 @@ def opaque_state(suite: Suite, pairs: Sequence[tuple[Sample, Sample]]) -> list[s
         run(sample)
         return contents()
 
-    for before, after in ((left_by(first), left_by(second)) for first, second in pairs if any(contents().values())):
+    if not any(contents().values()):
+        return []
+    for before, after in ((left_by(first), left_by(second)) for first, second in pairs):
         if changed := [name for name in before if not same_contents(before[name], after.get(name))]:
             return changed
     return []
