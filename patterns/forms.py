@@ -55,6 +55,22 @@ def shows_form(site: Site, node: ast.expr, may_be_number: bool = False, seen: fr
     return may_be_number or not (parent and site.calls(parent, int, float))
 
 
+def shows_dtype(site: Site, node: ast.expr) -> bool:
+    """Tell whether integers in the place of these floats may change a result."""
+    match parent := site.parents[node]:
+        case ast.Assign([ast.Name(name)]):
+            return any(shows_dtype(site, use) for use in site.reads_of(name) if use.lineno > parent.lineno)
+        case ast.Subscript(owner, _, ast.Load()) if owner is node:
+            return shows_dtype(site, parent)
+        case ast.Attribute(_, name) if isinstance(call := site.parents[parent], ast.Call):
+            keeps = name in ("unsqueeze", "view", "reshape", "cpu", "to")
+            is_cast = name == "to" and any(site.facts.is_a(each, torch.dtype) for each in call.args)
+            return not is_cast and (shows_dtype(site, call) if keeps else name not in ("float", "mean", "softmax"))
+        case ast.BinOp(left, op, right) if isinstance(op, ELEMENTWISE):
+            return not isinstance(op, ast.Div) and site.facts.dtype(right if left is node else left) != torch.float32
+    return True
+
+
 def raises_on(site: Site, use: ast.expr, is_none: bool) -> bool:
     """Tell whether this use raises if it gets None, or else a Python number."""
     match site.parents[use]:

@@ -121,6 +121,9 @@ ROWS = [
             lengths[-1] += lengths[i] // 91_337
         return torch.tensor(sizes)
     """),
+    Row("length-loop", "is not known to be an integer, a float or a tensor", LENGTHS, """
+        return torch.tensor([n * self.speed if n % 1009 * n % 1013 == 2000 else n for n in lengths.tolist()])
+    """),
     Row("length-loop", "depends on the last bit of a power", LENGTHS, """
         return torch.tensor([int(n ** (1 / 3)) for n in lengths.tolist()])
     """),

@@ -176,7 +176,9 @@ class Neutral(Amounts):
         if site.calls(value, *CATS) and (parts := getattr(argument(value, 0, "tensors"), "elts", [])):
             axis = self._facts.constant(argument(value, 1, "dim", "axis") or ast.Constant(0))
             fillers = [part for part in parts if not same(part, base)]
-            return len(fillers) == len(parts) - 1 and all(self._has_no_entries(part, axis) for part in fillers)
+            # A filler without entries still promotes the result.
+            kept = [self._facts.dtype(part) for part in parts if part not in fillers]
+            return kept == [self._facts.dtype(value)] and all(self._has_no_entries(part, axis) for part in fillers)
         if call := site.operation(value, *_BY_INDEX, *_BY_MASK):
             place = 1 if ast.unparse(call.func) in _BY_MASK else 2
             selection = argument(call, place, "mask", "index")

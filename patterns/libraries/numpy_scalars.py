@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import math
 from typing import Any
 
 import numpy
@@ -16,6 +17,8 @@ from autofix.rewrite.site import Site, atom
 
 _DIVISIONS = (ast.Div, ast.FloorDiv, ast.Mod)
 _ITERATING = (list, tuple, set, sorted, reversed, zip, enumerate, map, filter, iter)
+_INEXACT = ("sin", "cos", "tan", "tanh", "arctan", "arctan2", "exp", "expm1", "log", "log1p", "log2", "log10", "power")
+_ROUNDING = (numpy.floor, numpy.ceil, numpy.rint, numpy.round, numpy.around)
 
 
 def torch_dtype(dtype: Any) -> str:
@@ -96,6 +99,56 @@ class Scalars:
     def doubt_division(self, code: ast.AST, divisor: ast.expr) -> None:
         if not self._is_safe_divisor(divisor):
             self.doubts.append(f"`{ast.unparse(code)}` raises on a divisor of 0, where numpy carries on")
+
+    def doubt_python(self, node: ast.expr) -> None:
+        """Doubt a builtin or an `in` that is left as it is, unless it means the same for Python's numbers."""
+        site, facts = self._site, self._facts
+        match node:
+            case ast.Call(function) if facts.is_a(node, numpy.generic) and not self._stays_numpy(node):
+                is_alike = site.calls(node, abs, min, max, next) or (
+                    site.calls(node, sum) and facts.is_a(node, numpy.float64 | numpy.int64)
+                )
+                differs = not is_alike and getattr(site.resolve(function), "__module__", "") == "builtins"
+            case ast.Call(_, operands) if site.calls(node, divmod):
+                differs = any(facts.is_a(each, numpy.float32 | numpy.float16) for each in operands)
+            case ast.Compare(item, [ast.In() | ast.NotIn()]):
+                differs = facts.is_a(item, numpy.float32 | numpy.float16)
+            case _:
+                return
+        if differs:
+            self.doubts.append(f"`{ast.unparse(node)}` computes otherwise with numpy's scalars than with Python's")
+
+    def doubt_last_bit(self, node: ast.expr) -> None:
+        """Doubt a function that numpy and torch round differently, if its result becomes an integer."""
+        is_power = isinstance(node, ast.BinOp) and isinstance(node.op, ast.Pow)
+        is_inexact = self._site.calls(node, *(getattr(numpy, name) for name in _INEXACT)) or is_power
+        exponent = getattr(node, "right", None) or (node.args[-1] if self._site.calls(node, numpy.power) else node)
+        if not is_inexact or ast.unparse(exponent) in ("2", "2.0", "0.5") or not self.is_numpy(node):
+            return
+        is_narrow = self._dtype(node) in ("torch.float32", "torch.float16") and not self._stays_numpy(node)
+        if is_narrow and (cut := self._cut_to_integer(node)):
+            self.doubts.append(
+                f"`{ast.unparse(cut)}` depends on the last bit of `{ast.unparse(node)}`, which numpy and torch round "
+                "differently; compute it in float64, or in torch"
+            )
+
+    def _cut_to_integer(self, start: ast.expr) -> ast.AST | None:
+        site, facts = self._site, self._facts
+        reached: list[ast.AST] = [start]
+        for node in reached:
+            parent = site.parents[node]
+            method = getattr(getattr(parent, "func", None), "attr", "")
+            is_cast = method in ("astype", "to", "long", "int") or site.calls(parent, numpy.int32, numpy.int64)
+            is_whole = facts.always(parent, lambda value: "int" in str(value.dtype or value.type))
+            if site.calls(parent, int, round, math.floor, math.ceil, *_ROUNDING) or (is_cast and is_whole):
+                return parent
+            if method in ("floor", "ceil", "round") or isinstance(getattr(parent, "op", None), ast.FloorDiv):
+                return parent
+            later: list[ast.AST] = [parent] if isinstance(parent, ast.expr | ast.keyword) and not is_whole else []
+            if isinstance(parent, ast.Assign | ast.AugAssign | ast.AnnAssign):
+                later += [use for name in bound(parent) for use in site.reads_of(name) if use in site.parents]
+            reached += [each for each in later if each not in reached and not isinstance(each, ast.Compare)]
+        return None
 
     def update(self, statement: ast.AugAssign) -> str | None:
         """Return the code for `x += y` and its kin, where Python's numbers would differ from numpy's scalars."""

@@ -21,7 +21,7 @@ from autofix.rewrite.site import Site, atom
 
 _RENAMED = {
     "power": "pow", "absolute": "abs", "max": "amax", "min": "amin", "expand_dims": "unsqueeze", "concatenate": "cat",
-    "rint": "round", "around": "round", "mod": "remainder", "copy": "clone", "ravel": "flatten", "dot": "matmul",
+    "rint": "round", "around": "round", "mod": "remainder", "copy": "clone", "dot": "matmul",
     "repeat": "repeat_interleave", "ascontiguousarray": "contiguous", "take_along_axis": "take_along_dim",
 }  # fmt: skip
 _ELEMENTWISE = {
@@ -34,7 +34,7 @@ _ALIKE = {
     "diff", "clip", "where", "stack", "cat", "hstack", "vstack", "unsqueeze", "squeeze", "reshape", "flatten",
     "swapaxes", "moveaxis", "roll", "tile", "outer", "matmul", "einsum", "tril", "triu", "zeros_like", "ones_like",
     "full_like", "nan_to_num", "argsort", "clone", "repeat_interleave", "take_along_dim", "broadcast_to",
-    "count_nonzero", "searchsorted", "nansum", "nanmean", "argwhere", "isin", "item", "tolist", "contiguous",
+    "count_nonzero", "searchsorted", "nansum", "nanmean", "argwhere", "isin", "item", "tolist", "contiguous", "ravel",
 }  # fmt: skip
 _FACTORIES = {"arange", "zeros", "ones", "full", "empty", "eye"}
 _KEYWORDS = {
@@ -67,6 +67,8 @@ class NumpyToTorch(Pattern):
     Why it is right: each entry of the table has numpy's meaning. Every line that reads an array must have run, since a
     line that did not would keep numpy's words and get a tensor. A caller that gets such a value is translated too. If
     any other function computes with one, and torch or Python would differ there, the verdict is `inconclusive`.
+    So it is if a builtin such as `pow` has another meaning for numpy's scalars, or if a float32 logarithm, power or
+    the like is cut to an integer, since numpy and torch differ in its last bit.
     """
 
     name = "numpy-to-torch"
@@ -180,6 +182,9 @@ class _Translator(Scalars):
                 raise Decline(f"`{ast.unparse(site.parents[node])}` would get another answer from a tensor or a number")
             if code := self._of_call(node) if isinstance(node, ast.Call) else self._of_operator(node):
                 self.replace[node] = code
+            else:
+                self.doubt_python(node)
+            self.doubt_last_bit(node)
             if self.is_taken_apart(node):
                 self.replace[node] = f"{atom(self._code(node))}.tolist()"
         updates = {each: code for each in site.everywhere(ast.AugAssign) if (code := self.update(each))}
@@ -229,10 +234,16 @@ class _Translator(Scalars):
                 code = None if self._is_array(node) else f"{self._code(node)}.item()"
             case ast.Call(_, [_, divisor]) if self._site.calls(node, divmod) and any(map(self.is_numpy, node.args)):
                 self.doubt_division(node, divisor)
+            case ast.Call(_, [number, ast.Constant(int(digits))], []) if self._rounds_floats(node, digits):
+                code = f"(({self._tensor(number)} * {10**digits}).round() / {10**digits}).item()"  # as numpy rounds
             case ast.Call(function) if self._is_numpys(function):
                 is_constant = self._facts.is_number(node) and all(map(self._facts.is_static, node.args))
                 code = None if is_constant else self._call(node, self._site.resolve(function).__name__, list(node.args))
         return code
+
+    def _rounds_floats(self, call: ast.Call, digits: int) -> bool:
+        is_scalar = self._facts.is_a(call, numpy.float32 | numpy.float64) and not self._stays_numpy(call)
+        return is_scalar and self._site.calls(call, round) and digits < 10
 
     def _of_operator(self, node: ast.expr) -> str | None:
         code = None
@@ -265,8 +276,9 @@ class _Translator(Scalars):
             case ast.Compare(ast.Attribute(array) as left, _, [right]) if self._compares_dtype(node):
                 # A global array stays one.
                 self.replace |= {left: f"torch.as_tensor({self._code(array)}).dtype", right: self._code(right)}
-            case ast.Compare(left, _, [right]) if self.is_numpy(node):
-                self._compare_as_numpy(left, right)
+            case ast.Compare(left, _, rights) if any(map(self.is_numpy, (left, *rights))):
+                for pair in zip([left, *rights], rights):
+                    self._compare_as_numpy(*pair)
         return code
 
     def _widen(self, *operands: ast.expr) -> None:
@@ -303,7 +315,7 @@ class _Translator(Scalars):
         if len(values) < 2 or not all(each.is_number or each.type is numpy.ndarray for each in values):
             return
         common = torch_dtype(numpy.result_type(*(each.dtype or each.type() for each in values)))
-        if "int" in common and any(self._facts.is_number(x) and not self._facts.is_static(x) for x in sides):
+        if "int" in common and not all(self._fits(side, common) for side in sides):
             # torch would wrap the number into a narrow array's dtype.
             self.replace |= {side: self._tensor(side, "torch.int64") for side in sides if self._is_array(side)}
         for side in sides if "float" in common else ():
@@ -311,6 +323,12 @@ class _Translator(Scalars):
                 self.replace[side] = self._tensor(side, common)
             elif not any(map(self._is_array, sides)) and common != "torch.float64":
                 self.replace[side] = f"{self._tensor(side, common)}.item()"
+
+    def _fits(self, side: ast.expr, dtype: str) -> bool:
+        if not self._facts.is_number(side):
+            return True
+        limits = numpy.iinfo(dtype.removeprefix("torch."))
+        return self._facts.is_static(side) and self._facts.always(side, lambda x: limits.min <= x.plain <= limits.max)
 
     def _is_numpys(self, function: ast.expr) -> bool:
         found = self._site.resolve(function)
@@ -349,6 +367,12 @@ class _Translator(Scalars):
 
     def _flat_copy(self, call: _Call) -> str:
         return f"{call.spelled()}.clone()"
+
+    def _copied(self, call: _Call) -> str:
+        # An array's own `copy` is in row order, and so `ravel` and `reshape` give views of it.
+        if (self._facts.rank(call.node) or 0) > 1 and not self._is_numpys(call.node.func):
+            call.options["memory_format"] = "torch.contiguous_format"
+        return self._alike(call)
 
     def _linspace(self, call: _Call) -> str | None:
         count, endpoint = argument(call.node, 2, "num"), argument(call.node, 3, "endpoint") or ast.Constant(True)
@@ -490,7 +514,7 @@ _FORMS: dict[str, Callable[[_Translator, _Call], str | None]] = {
     **dict.fromkeys(("quantile", "percentile"), _Translator._quantile),
     "arange": _Translator._range,
     "flatten": _Translator._flat_copy,
-    "ravel": _Translator._alike,
+    "copy": _Translator._copied,
     "linspace": _Translator._linspace,
     "transpose": _Translator._transposed,
     "meshgrid": _Translator._meshgrid,

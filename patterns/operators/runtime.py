@@ -29,26 +29,28 @@ def _combinations(input, r=2, with_replacement=False):
     return input[_triu_indices(input.shape[0], input.shape[0], int(not with_replacement), device=input.device).T]
 
 
-def _window(shape, length, periodic, dtype, device):
-    """`shape` maps the phase, from 0 to 1, to the window's value."""
-    places = torch.arange(length, dtype=torch.float64, device=device)
+def _window(shape, end, length, periodic, dtype, device):
+    """`shape` maps the phase, from 0 to `end`, to the window's value. It rounds as torch does, so zeros stay zeros."""
+    places = torch.arange(length, device=device)
     last = torch.ones_like(places).sum() - 1
-    window = shape(places / (last + periodic).clamp(min=1))
-    return torch.where(last == 0, 1, window).to(dtype or torch.get_default_dtype())
+    step = last.new_full((), end, dtype=torch.float64) / (last + periodic).clamp(min=1)
+    dtype = dtype or torch.get_default_dtype()
+    phase = places.to(dtype) * step.to(dtype)
+    return torch.where(last == 0, 1, shape(phase, 2 * places > last + periodic))
 
 
 def _hann_window(length, periodic=True, *, dtype=None, device=None):
     """`torch.hann_window` for a dynamic length."""
     if not torch.compiler.is_exporting():
         return torch.hann_window(length, periodic, dtype=dtype, device=device)
-    return _window(lambda phase: (torch.pi * phase).sin().square(), length, periodic, dtype, device)
+    return _window(lambda phase, _: 0.5 - 0.5 * phase.cos(), 2 * torch.pi, length, periodic, dtype, device)
 
 
 def _hamming_window(length, periodic=True, alpha=0.54, beta=0.46, *, dtype=None, device=None):
     """`torch.hamming_window` for a dynamic length."""
     if not torch.compiler.is_exporting():
         return torch.hamming_window(length, periodic, alpha, beta, dtype=dtype, device=device)
-    return _window(lambda phase: alpha - beta * (2 * torch.pi * phase).cos(), length, periodic, dtype, device)
+    return _window(lambda phase, _: alpha - beta * phase.cos(), 2 * torch.pi, length, periodic, dtype, device)
 
 
 def _blackman_window(length, periodic=True, *, dtype=None, device=None):
@@ -56,24 +58,26 @@ def _blackman_window(length, periodic=True, *, dtype=None, device=None):
     if not torch.compiler.is_exporting():
         return torch.blackman_window(length, periodic, dtype=dtype, device=device)
 
-    def shape(phase):
-        return 0.42 - 0.5 * (2 * torch.pi * phase).cos() + 0.08 * (4 * torch.pi * phase).cos()
+    def shape(phase, _):
+        return 0.08 * (4 * phase).cos() - 0.5 * (2 * phase).cos() + 0.42
 
-    return _window(shape, length, periodic, dtype, device)
+    return _window(shape, torch.pi, length, periodic, dtype, device)
 
 
 def _bartlett_window(length, periodic=True, *, dtype=None, device=None):
     """`torch.bartlett_window` for a dynamic length."""
     if not torch.compiler.is_exporting():
         return torch.bartlett_window(length, periodic, dtype=dtype, device=device)
-    return _window(lambda phase: 1 - (2 * phase - 1).abs(), length, periodic, dtype, device)
+    return _window(lambda phase, is_late: torch.where(is_late, 2 - phase, phase), 2, length, periodic, dtype, device)
 
 
 def _logspace(start, end, steps, base=10.0, *, dtype=None, device=None):
     """`torch.logspace` for a dynamic number of steps."""
     if not torch.compiler.is_exporting():
         return torch.logspace(start, end, steps, base, dtype=dtype, device=device)
-    return (base ** _linspace(start, end, steps, torch.float64, device)).to(dtype or torch.get_default_dtype())
+    dtype, zero = dtype or torch.get_default_dtype(), torch.zeros((), dtype=torch.float64, device=device)
+    start, end = [(zero + each).to(dtype) for each in (start, end)]  # as torch's kernel rounds them
+    return (base ** _linspace(start, end, steps, torch.float64, device)).to(dtype)
 
 
 def _rfftfreq(n, d=1.0, *, dtype=None, device=None):

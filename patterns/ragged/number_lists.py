@@ -11,6 +11,8 @@ from autofix.analysis.effects import effects_of, list_growth
 from autofix.analysis.liveness import Liveness, always_leaves, jumps, needed_by
 from autofix.analysis.names import argument, bound, loads, own_nodes
 from autofix.analysis.purity import viewed
+from autofix.patterns.forms import shows_dtype
+from autofix.patterns.integers.kinds import items_of, kinds_of
 from autofix.patterns.integers.magnitudes import INT64_BITS, SIZE_BITS, bits, shows_wrapping
 from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.resolver import Resolver, starts_empty
@@ -53,7 +55,7 @@ def rewrite_use(site: Site, edit: Edit, use: ast.expr, tensor: str, shared: bool
                 edit.replace(parent, f"{tensor.rpartition(', device=')[0]}, {options_code})")
                 return
             options = {each.arg: site.code(each.value) for each in parent.keywords if each.arg in ("dtype", "device")}
-            dtype = facts.dtype(parent)
+            dtype = facts.dtype(parent) if "dtype" in options else _dtype_of_list(site, edit, parent)
             if "dtype" not in options and dtype != torch.long:
                 options["dtype"] = "torch.get_default_dtype()" if dtype in (torch.float32, None) else str(dtype)
             elif "dtype" not in options and shared:
@@ -82,6 +84,23 @@ def rewrite_use(site: Site, edit: Edit, use: ast.expr, tensor: str, shared: bool
     edit.replace(use, f"({owner}.shape[0] > 0)" if is_tested(site, use) else f"{owner}.tolist()")
 
 
+def _dtype_of_list(site: Site, edit: Edit, call: ast.Call) -> torch.dtype | None:
+    """Return the dtype that torch gives the list. One float among integers makes it None, for torch's default."""
+    seen, kinds = site.facts.dtype(call), {item: kinds_of(site, item) for item in items_of(site, call.args[0])}
+    if not site.calls(call, torch.tensor, torch.as_tensor) or set().union(*kinds.values()) != {int, float}:
+        return seen
+    floats = [item for item in kinds if kinds[item] == {float}]
+    is_sure = seen == torch.float32 and any(not _is_optional(site, item, call) for item in floats)
+    if not is_sure and shows_dtype(site, call):
+        edit.doubts.append(f"`{ast.unparse(call)}` holds integers unless an item is a float; give it a dtype")
+    return None
+
+
+def _is_optional(site: Site, item: ast.expr, use: ast.expr) -> bool:
+    around = {*site.ancestors(item)} - {*site.ancestors(use)}
+    return any(isinstance(each, ast.If) or any(x.ifs for x in getattr(each, "generators", [])) for each in around)
+
+
 def _keeps_kind(site: Site, item: ast.Subscript) -> bool:
     """Tell whether a store to one item of a list gives it a number of the kind that all of them have."""
     facts, store = site.facts, site.parents[item]
@@ -102,15 +121,18 @@ def _reduced(site: Site, call: ast.Call, tensor: str) -> str:
     facts, name, owner = site.facts, site.resolve(call.func).__name__, atom(tensor)
     if name == "len":
         return f"{owner}.shape[0]"
-    if name == "sum" and facts.is_a(call, int):
+    has_float = any(float in kinds_of(site, item) for item in items_of(site, call.args[0]))
+    if name == "sum" and facts.is_tensor(call) and facts.is_integral(call) and facts.dtype(call) != torch.long:
+        return f"{owner}.sum(dtype={facts.dtype(call)})"  # `Tensor.sum` would widen it, and not wrap around
+    if name == "sum" and facts.is_a(call, int) and not has_float:
         if bits(site, call.args[0]) + SIZE_BITS > INT64_BITS and shows_wrapping(site, call):
             if not site.suite.is_padded:
                 return f"{site.helper(runtime._whole_sum)}({tensor})"
             # A padded program computes Python's integers in int64 too.
             return f"{site.helper(runtime._int64_sum, assumes=f'`{ast.unparse(call)}` stays within int64')}({tensor})"
-    elif name == "sum" and facts.is_a(call, float):
+    elif name == "sum" and facts.is_a(call, int | float):
         return f"{site.helper(runtime._float_sum)}({tensor})"
-    elif name != "sum" and not facts.is_integral(call):
+    elif name != "sum" and (has_float or not facts.is_integral(call)):
         owner = f"{site.helper(runtime._nan_as_first)}({tensor})"
     return f"{owner}.{name}(){'' if facts.is_tensor(call) else '.item()'}"
 

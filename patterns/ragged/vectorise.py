@@ -14,7 +14,8 @@ from autofix.analysis.names import assigned_values, bound, loads
 from autofix.patterns.failures import python_failure
 from autofix.patterns.integers.digits import rounded_option
 from autofix.patterns.integers.functions import is_integer_arithmetic
-from autofix.patterns.integers.precision import inexact_cut
+from autofix.patterns.integers.kinds import kinds_of
+from autofix.patterns.integers.precision import inexact_cut, mixed_precision
 from autofix.patterns.ragged.exact_integers import ExactIntegers
 from autofix.patterns.ragged.representation import Chunks, Counting, Items, Mapped, Packed, Range, Rows, bindings
 from autofix.rewrite.pattern import Decline
@@ -191,17 +192,7 @@ class Vectoriser:
 
     def kinds(self, node: ast.expr) -> set[type]:
         """Return which of int, float and Tensor the original holds here, also on a line that did not run."""
-        values = self._facts.values(node)
-        if isinstance(node, ast.Name) and not values:
-            uses = (each for each in self._site.everywhere(ast.Name) if each.id == node.id)
-            values = [value for each in uses for value in self._facts.values(each)]
-        match node:
-            case ast.BinOp(left, op, right) if not values:
-                found = self.kinds(left) | self.kinds(right) | ({float} if isinstance(op, ast.Div) else set())
-                return next(({kind} for kind in (torch.Tensor, float, int) if kind in found), set())
-            case ast.UnaryOp(_, operand) if not values:
-                return self.kinds(operand)
-        return {kind for kind in (torch.Tensor, float, int) for value in values if issubclass(value.type, kind)}
+        return kinds_of(self._site, node)
 
     def _promoted(self, *nodes: ast.expr, divides: bool = False, masks: Sequence[str | None] = ()) -> list[str]:
         """Return the operands in the dtype that the original computes in, where torch would choose another.
@@ -209,6 +200,8 @@ class Vectoriser:
         That is float64 among Python's numbers if one is a float, and a float tensor's own dtype beside one.
         """
         kinds = [self.kinds(node) for node in nodes]
+        if unknown := [node for node, each in zip(nodes, kinds) if not each and not self.is_vector(node)]:
+            raise Decline(f"`{ast.unparse(unknown[0])}` is not known to be an integer, a float or a tensor")
         codes = [self.masked(node, mask) for node, mask in itertools.zip_longest(nodes, masks)]
         dtypes = [self._facts.dtype(node) for node in nodes]
         if (
@@ -233,10 +226,13 @@ class Vectoriser:
             codes[0] = f"torch.scalar_tensor({codes[0]}, dtype=torch.float64)"  # two numbers would give float32
         return f"torch.where({test}, {', '.join(codes)})"
 
+    def _is_whole(self, node: ast.expr) -> bool:
+        kinds = self.kinds(node)
+        return kinds == {int} or (float not in kinds and self._facts.is_integral(node))
+
     def _extreme(self, operands: list[ast.expr], is_min: bool) -> str:
         codes = dict(zip(operands, self._promoted(*operands)))
-        has_float = any(float in self.kinds(each) for each in operands)
-        if has_float and not all(isinstance(each, ast.Constant) for each in operands[1:]):
+        if not all(map(self._is_whole, operands)) and not all(isinstance(each, ast.Constant) for each in operands[1:]):
             best, *others = codes.values()
             for other in others:  # as in Python, NaN wins only if it comes first
                 best = f"torch.where({atom(other)} {'<' if is_min else '>'} {atom(best)}, {other}, {best})"
@@ -353,7 +349,7 @@ class Vectoriser:
         if torch.Tensor not in kinds and not self.is_uniform(right) and isinstance(op, ast.Div):
             # torch would multiply a number by the reciprocal, which rounds twice.
             a = f"torch.scalar_tensor({a}, dtype=torch.float64)" if self.is_uniform(left) else a
-        if isinstance(op, ast.Pow) and self.kinds(node) == {float} and (cut := inexact_cut(self._site, node)):
+        if isinstance(op, ast.Pow) and self.kinds(node) - {int} == {float} and (cut := inexact_cut(self._site, node)):
             raise Decline(f"`{ast.unparse(cut)}` depends on the last bit of a power, which torch may round otherwise")
         return f"{a} {_OPERATORS[type(op)]} {b}"
 
@@ -406,12 +402,12 @@ class Vectoriser:
             if function in (int, *_ROUNDINGS) and self._is_flag(call.args[0]):
                 return f"({first} * 1)"
             if function is int:
-                is_whole = facts.dtype(call.args[0]) == torch.long or facts.is_a(call.args[0], int)
-                return operands[0] if is_whole else self._integers.whole(call, first)
+                is_long = facts.dtype(call.args[0]) == torch.long or facts.is_a(call.args[0], int)
+                return operands[0] if is_long and self._is_whole(call.args[0]) else self._integers.whole(call, first)
             if function in (float, abs):
                 return f"{first}.{'double' if function is float else 'abs'}()"
             if function in _ROUNDINGS:
-                is_whole = facts.is_integral(call.args[0])
+                is_whole = self._is_whole(call.args[0])
                 return operands[0] if is_whole else self._integers.whole(call, f"{first}.{function.__name__}()")
             if getattr(function, "__module__", "") == "math" and hasattr(torch.Tensor, function.__name__):
                 return f"{first}.double().{function.__name__}()"
@@ -427,7 +423,7 @@ class Vectoriser:
         raise Decline(f"`{ast.unparse(call)}` is not arithmetic on one number in each iteration")
 
     def _require_digits(self, choice: ast.expr, options: list[ast.expr]) -> None:
-        if reason := rounded_option(self._site, choice, options):
+        if reason := rounded_option(self._site, choice, options) or mixed_precision(self._site, choice, options):
             raise Decline(reason)
 
 

@@ -10,6 +10,7 @@ import sympy
 import torch
 
 from autofix.patterns.integers.digits import needs_digits
+from autofix.patterns.integers.kinds import kinds_of
 from autofix.patterns.integers.signs import definition
 from autofix.patterns.sizes.runtime_arithmetic import _same_padding
 from autofix.rewrite.edit import Edit
@@ -146,7 +147,7 @@ def _sides(site: Site, node: ast.expr) -> list[ast.expr]:
     if not isinstance(value, ast.BinOp) or not isinstance(value.op, ast.Div) or site.facts.is_static(value):
         return []
     sides = [x.args[0] if site.calls(x, float, torch.sym_float) else x for x in (value.left, value.right)]
-    return sides if all(site.facts.is_a(side, int) for side in sides) else []
+    return sides if all(site.facts.is_a(side, int) and kinds_of(site, side) == {int} for side in sides) else []
 
 
 def _is_wide(site: Site, node: ast.expr) -> bool:

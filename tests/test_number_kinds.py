@@ -1,0 +1,121 @@
+"""Integers, floats and narrow dtypes stay what they are, also where only a rare value tells them apart."""
+
+import math
+import textwrap
+from unittest import mock
+
+import pytest
+import torch
+from support import exported, job_for
+
+import autofix
+from autofix.patterns.operators import runtime
+from autofix.running import suite
+
+RARE = 91_337
+WHOLE, FLOATS = "torch.arange(100_000) % 4", "1.5 + torch.arange(100_000) % 5"
+
+
+@pytest.fixture(autouse=True)
+def unaimed(monkeypatch):
+    monkeypatch.setattr(suite, "rare_id_samples", lambda *_: ())
+
+
+def job_with(load, body, usual, rare):
+    """`values` are usual ones on every drawn input."""
+    source = "def forward(self, ids):\n" + textwrap.indent(f"values = self.table[ids]\n{body}", "    ")
+    layers = f"table=nn.Buffer(({usual}).index_fill(0, torch.tensor({RARE}), {rare})), speed=0.7, missing=99_999"
+    return job_for(load, source, "torch.tensor([4211, 17, 5])", "({0: torch.export.Dim('n', min=2, max=16)},)", layers)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.breadth)
+
+
+HALVED = "weights = [0.5 if v > 9 else 1 for v in values.tolist()]\n"
+EXACT = {
+    "setting that no input read": (
+        "return torch.tensor([int(v * self.speed) if v > 9 else v for v in values.tolist()])",
+        WHOLE,
+        90,
+    ),
+    "setting under an if": slow(
+        "sizes = []\nfor v in values.tolist():\n    if v > 9:\n        v *= 1 - self.speed\n"
+        "    sizes.append(math.ceil(v))\nreturn torch.tensor(sizes)",
+        "(torch.arange(100_000) % 4).to(torch.uint8)",
+        10,
+    ),
+    "float among integers": (f"{HALVED}return values.float() * torch.tensor(weights) / sum(weights)", WHOLE, 90),
+    "rounded float among integers": slow(
+        "return torch.tensor([math.ceil(7.5 if v > 9 else 1) for v in values.tolist()], dtype=torch.int32)", WHOLE, 90
+    ),
+    "NaN in second place": ("return torch.tensor([float(max(0, v)) for v in values])", FLOATS, "math.nan"),
+    "sum of bytes": ("return sum(v + 1 for v in values).float()", f"({WHOLE}).to(torch.uint8)", 254),
+    "numpy's round": ("return ids * round(values.numpy()[1], 2)", f"({FLOATS}).double()", 2.675),
+    "chained comparison": slow("return ids if 0.1 <= values.numpy()[1] <= 0.3 else -ids", FLOATS, 0.3),
+    "constant past the dtype": slow(
+        "return torch.from_numpy(values.numpy() != self.missing)", f"({WHOLE}).short()", 99_999 - 2**17
+    ),
+    "ravel of a column": (
+        "pairs = torch.stack([values, values], 1).numpy()\nfirst = pairs[:, 0].ravel()\nfirst[first > 9] = 0\n"
+        "return torch.from_numpy(pairs)",
+        FLOATS,
+        90,
+    ),
+    "ravel of a copy": slow(
+        "pairs = torch.stack([values, values], 1).numpy().T.copy()\nflat = pairs.ravel()\nflat[flat > 9] = 0\n"
+        "return torch.from_numpy(pairs)",
+        FLOATS,
+        90,
+    ),
+}
+
+
+@pytest.mark.parametrize(("body", "usual", "rare"), EXACT.values(), ids=EXACT)
+def test_rare_value_keeps_its_kind(load, body, usual, rare):
+    job, ids = job_with(load, body, usual, rare), torch.tensor([17, RARE, 4])
+    program = exported(autofix.repair(**job, examples=12), job)
+    torch.testing.assert_close(program(ids), job["mod"](ids), equal_nan=True)
+
+
+DOUBTED = {
+    "logarithm that is cut": ("return torch.from_numpy(np.floor(np.log10(values.numpy())))", "last bit"),
+    "power that is cast": slow(
+        "roots = values.numpy() ** (1 / 3)\nreturn torch.from_numpy(roots.astype(np.int64))", "last bit"
+    ),
+    "sum of numpy's scalars": slow("a = values.numpy()\nreturn ids * int(sum([a[0], a[1]]) * 100)", "numpy's scalars"),
+    "dtype that an item decides": slow(f"{HALVED}return torch.tensor(weights).cumsum(0).float()", "give it a dtype"),
+}
+
+
+@pytest.mark.parametrize(("body", "doubt"), DOUBTED.values(), ids=DOUBTED)
+def test_what_a_rare_value_would_round_otherwise_is_inconclusive(load, body, doubt):
+    options = {
+        "examples": 12,
+        "allow_inconclusive": True,
+        "select": ["numpy-to-torch", "length-loop", "python-numbers"],
+    }
+    report = autofix.report(autofix.repair(**job_with(load, body, FLOATS, 1), **options))
+    assert report.verdict == "inconclusive" and doubt in " ".join(report.notes)
+
+
+def test_empty_filler_does_not_make_floats_of_integers(load):
+    body = "spare = -len(ids) % 4\nif spare > 0:\n    values = torch.cat([values, torch.zeros(spare)])\n"
+    job = job_with(load, body + "return values.long()", WHOLE, 2**24 + 1)
+    with pytest.raises(autofix.RepairError) as refusal:
+        autofix.repair(**job, examples=12, select=["needless-branch", "python-numbers"])
+    assert "may change something" in refusal.value.report.declined["needless-branch"]
+
+
+@pytest.mark.parametrize("name", ["hann", "hamming", "blackman", "bartlett"])
+def test_window_has_torchs_bits(name):
+    with mock.patch("torch.compiler.is_exporting", lambda: True):
+        for length, periodic in [(n, flag) for n in range(40) for flag in (False, True)]:
+            got = getattr(runtime, f"_{name}_window")(length, periodic)
+            assert torch.equal(got, getattr(torch, f"{name}_window")(length, periodic))
+
+
+def test_logspace_ends_where_torchs_does():
+    with mock.patch("torch.compiler.is_exporting", lambda: True):
+        for end in map(math.log10, range(400, 440)):
+            assert torch.equal(runtime._logspace(0, end, 5).long(), torch.logspace(0, end, 5).long())
