@@ -64,7 +64,8 @@ def test_cause_of_a_real_error(load, cause, body):
 
 
 def test_every_cause_that_torch_raises_has_a_canary():
-    assert {cause for cause, _ in CANARIES} == set(Cause) - {Cause.REJECTED, Cause.DIVERGES, Cause.EXPORT_BRANCH}
+    not_from_torch = {Cause.REJECTED, Cause.DIVERGES, Cause.EXPORT_BRANCH, Cause.STRIDES}
+    assert {cause for cause, _ in CANARIES} == set(Cause) - not_from_torch
 
 
 def first_obstacle(load, body, **options):
