@@ -525,3 +525,44 @@ def test_write_to_what_max_chose_is_inconclusive_if_the_operand_is_read(load, re
             return {result}
     """
     assert verdict_of(job_for(load, source, IDS[0]))[0] == verdict
+
+
+@pytest.mark.parametrize("test", ["count * 7 == 70_007 * 11", "count**2 % 99991 == 87165"])
+def test_rare_number_is_not_assumed_away_as_if_it_were_an_empty_segment(load, test):
+    source = f"""
+        def scale(self, count):
+            return 3 if {test} else 2
+
+        def forward(self, ids):
+            count = (ids[0] * ids[1] % 1_000_003).item()
+            return ids * self.scale(count)
+    """
+    with pytest.raises(autofix.RepairError):
+        autofix.repair(**job_for(load, source, *IDS), select=["size-check"], examples=12)
+
+
+def test_check_is_not_enforced_by_a_failure_at_0_alone(load):
+    source = """
+        def scale(self, count):
+            return (3 if count % 1013 == 0 else 2) * (1000 // count)
+
+        def forward(self, ids):
+            count = (ids[0] * ids[1] % 1_000_003).item()
+            return ids * self.scale(count)
+    """
+    with pytest.raises(autofix.RepairError):
+        autofix.repair(**job_for(load, source, *IDS), select=["size-check"], examples=12)
+
+
+def test_library_that_tests_for_one_count_of_rows_does_not_run_on_the_whole(load, monkeypatch):
+    monkeypatch.setattr("autofix.patterns.ragged.pieces.is_installed", lambda path: True)
+    source = """
+        def work(self, rows):
+            return rows + 1 if rows.shape[0] == 100_003 else rows * 2
+
+        def forward(self, x):
+            return torch.cat([self.work(part) for part in x.split(4)])
+    """
+    job = job_for(load, source, "torch.randn(9, 4)", "({0: n},)")
+    with pytest.raises(autofix.RepairError, match="tests the count of rows"):
+        autofix.repair(**job, select=["micro-batches"], examples=12)

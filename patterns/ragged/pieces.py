@@ -13,6 +13,7 @@ import torch
 
 from autofix.analysis.names import bound, loads
 from autofix.analysis.rows import Rows, RowTracker
+from autofix.patterns.integers.corners import corners
 from autofix.patterns.ragged.representation import Mapped
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Scope, Site, atom
@@ -106,7 +107,8 @@ def why_mixed(
     finally:
         torch.backends.mha.set_fastpath_enabled(is_fused)
     tests = [guard.expression for guard in watch.guards if is_python_test(guard.stack)]
-    if not all(test.subs(symbolic(count), rows) == sympy.true for test in tests for rows in (2, 3, 2**20)):
+    tried = ((test, rows) for test in tests for rows in (2, 3, 2**20, *corners(test, 2)))
+    if not all(test.subs(symbolic(count), rows) == sympy.true for test, rows in tried):
         return "it tests the count of rows"
     functions = [site.patches.function(key) for key in called.executed if not is_installed(key.path)]
     if test := next((test for each in (ast.parse(code), *functions) for test in _open_tests(each)), None):

@@ -9,12 +9,14 @@ import sympy
 import torch
 
 from autofix.analysis.names import own_nodes, read
+from autofix.patterns.integers.corners import corners
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import LAST_RESORT, Decline, Example, Kind, Pattern
 from autofix.rewrite.site import Scope, Site
 from autofix.rewrite.toolkit import Trait, block, is_unbacked, size_code
 
 SMALL = range(0, 70)
+LARGEST_TRIED = 4100
 _BRANCH_HELPERS = ("_cond", "_select")
 _LOOP_HELPERS = ("_loop", "_collect")
 
@@ -172,7 +174,13 @@ def _holds_at(fact: sympy.Basic, size: int) -> bool:
 
 
 def _only_rules_out_empty(fact: sympy.Basic) -> bool:
-    return len(fact.free_symbols) == 1 and all(_holds_at(fact, size) for size in (*SMALL[1:], 2**12, 2**20, 2**31))
+    """Tell whether it holds for every size from 1. A remainder or a `!=` could fail between the sizes tried."""
+    divisors = [each.args[1] for each in fact.atoms(sympy.Function) if type(each).__name__.endswith("Mod")]
+    if len(fact.free_symbols) != 1 or not all(each.is_Integer and abs(each) < len(SMALL) for each in divisors):
+        return False
+    sizes = (*SMALL[1:], *corners(fact, 1), 2**12, 2**20, 2**31)
+    orders = [sympy.Lt(*fact.args), sympy.Gt(*fact.args)] if isinstance(fact, sympy.Ne) else [fact]
+    return any(all(_holds_at(order, size) for size in sizes) for order in orders)
 
 
 def _may_skip_code(site: Site, statement: ast.stmt) -> bool:
@@ -208,7 +216,8 @@ def _is_enforced(
             return False
         if not isinstance(actual, int):
             continue
-        sizes = {*SMALL[:12], *range(max(actual - 3, 0), actual + 4), 2 * actual, -1} - {actual}
+        far = (size for size in corners(fact, 12) if size <= LARGEST_TRIED)
+        sizes = {*SMALL[:12], *range(max(actual - 3, 0), actual + 4), 2 * actual, -1, *far} - {actual}
         changed = [
             each
             for size in sorted(sizes)
