@@ -62,7 +62,7 @@ def writes_past_copies(suite: Suite, patches: PatchSet, program: ExportedProgram
 
 def _writes_near_a_copy(node: Any) -> bool:
     """Tell whether the node writes to what an operator of a helper may have made, or taken. Few models do."""
-    target = _target_of(node)
+    target = written_by(node)
     while isinstance(target, torch.fx.Node):
         users = [*target.users, *(user for view in target.users if _may_be_view(view) for user in view.users)]
         if any(operator_of(each) in _COPYING for each in (target, *users)):
@@ -74,7 +74,7 @@ def _writes_near_a_copy(node: Any) -> bool:
 def misses_a_write(copy: torch.fx.Node, source: torch.fx.Node) -> bool:
     """Tell whether, after the copy is made, one of the two is written in place and the other is then still in use."""
     for written, other in itertools.permutations((_sharing(copy), _sharing(source))):
-        writes = [user for each in written for user in each.users if user > copy and _target_of(user) in written]
+        writes = [user for each in written for user in each.users if user > copy and written_by(user) in written]
         if writes and any(each.op == "placeholder" or max(each.users, default=each) > min(writes) for each in other):
             return True
     return False
@@ -90,7 +90,7 @@ def _sharing(node: Any) -> list[torch.fx.Node]:
     return found
 
 
-def _target_of(node: Any) -> Any:
+def written_by(node: Any) -> Any:
     """Return what the node writes to in place, if anything."""
     schema = schema_of(node.target)
     return node.kwargs.get("out", node.args[0]) if schema and schema.is_mutable else None

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from autofix.diagnose.export import Program
-from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
+from autofix.diagnose.obstacle import Kind, Obstacle, node_frames
 from autofix.source.patchset import PatchSet
 from autofix.targets.base import all_nodes, operator_of
-from autofix.torch_private.stacks import parse_stack
 
 
 def inexact_operators(program: Program, patches: PatchSet, raises: bool) -> Iterator[Obstacle]:
@@ -18,5 +17,5 @@ def inexact_operators(program: Program, patches: PatchSet, raises: bool) -> Iter
         reason = program.target.difference(node, raises) or (not raises and program.target.rare_difference(node))
         if reason and (name := operator_of(node)) not in seen:
             seen.add(name)
-            frames = model_frames(parse_stack(node.meta.get("stack_trace") or ""), patches)
+            frames = node_frames(node, patches)
             yield Obstacle(Kind.TARGET, reason, frames, operator=name)

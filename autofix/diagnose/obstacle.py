@@ -8,6 +8,7 @@ from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import sympy
+import torch
 
 from autofix.frames import is_model_code
 from autofix.reporting.model import Blocker
@@ -16,7 +17,7 @@ from autofix.source.locate import Frame, in_current_text, locate
 from autofix.source.patchset import PatchSet
 from autofix.source.render import display_path
 from autofix.torch_private.causes import Cause
-from autofix.torch_private.stacks import RawFrame
+from autofix.torch_private.stacks import RawFrame, parse_stack
 
 
 class Kind(enum.StrEnum):
@@ -158,3 +159,8 @@ def model_frames(stack: Iterable[RawFrame], patches: PatchSet) -> tuple[Frame, .
                 raise StaleCode(f"{found.function.qualname} is called in a way that a patch cannot redirect")
             frames.append(current)
     return tuple(dict.fromkeys(frames))
+
+
+def node_frames(node: torch.fx.Node, patches: PatchSet) -> tuple[Frame, ...]:
+    """Return the model's frames that led to an operator of a program."""
+    return model_frames(parse_stack(node.meta.get("stack_trace") or ""), patches)

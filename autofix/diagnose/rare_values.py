@@ -9,11 +9,10 @@ import torch
 
 from autofix.diagnose.copies import misses_a_write
 from autofix.diagnose.export import Program
-from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
+from autofix.diagnose.obstacle import Kind, Obstacle, node_frames
 from autofix.source.locate import Frame
 from autofix.source.patchset import PatchSet
 from autofix.targets.base import all_nodes, is_from_data, operands_of, operator_of, value_of
-from autofix.torch_private.stacks import parse_stack
 
 
 def rare_differences(program: Program, patches: PatchSet) -> Iterator[Obstacle]:
@@ -30,7 +29,7 @@ def rare_differences(program: Program, patches: PatchSet) -> Iterator[Obstacle]:
             kind, message = Kind.TARGET, reason
         else:
             continue
-        frames = model_frames(parse_stack(node.meta.get("stack_trace") or ""), patches)
+        frames = node_frames(node, patches)
         code = [x for frame in frames[-1:] for x in ast.walk(patches.function(frame.function)) if _is_at(frame, x)]
         if is_choice:
             is_authors = any(getattr(getattr(each, "func", None), "id", "") in ("min", "max") for each in code)

@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
+from autofix.diagnose.obstacle import Kind, Obstacle, node_frames
 from autofix.running.suite import Case, Suite
 from autofix.source.patchset import PatchSet
 from autofix.targets.base import all_nodes, operator_of
 from autofix.torch_private import TorchDispatchMode, is_unbacked, symbolic, tree_leaves
-from autofix.torch_private.stacks import parse_stack
 
 
 def untried_squeezes(
@@ -37,7 +36,7 @@ def untried_squeezes(
             suite.reference.run(case.sample, watch)
     for node in (pending[key] for key in pending if key not in watch.axes):
         message = f"`squeeze` drops this axis where its size is 1, and {keeper} keeps it; name the axis to drop"
-        yield Obstacle(Kind.MISMATCH, message, model_frames(parse_stack(node.meta.get("stack_trace") or ""), patches))
+        yield Obstacle(Kind.MISMATCH, message, node_frames(node, patches))
 
 
 def _axes(tensor: torch.Tensor, given: Any) -> list[int]:

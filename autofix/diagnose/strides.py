@@ -9,20 +9,19 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from autofix.diagnose.copies import written_by
 from autofix.diagnose.divergence import Branches
 from autofix.diagnose.export import Program
 from autofix.diagnose.frozen import dropped_branches
-from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
+from autofix.diagnose.obstacle import Kind, Obstacle, node_frames
 from autofix.inputs.sample import Sample
 from autofix.observe.probes import calls_named, executed_functions
 from autofix.running.runner import Outcome, Runner
 from autofix.running.suite import Suite
-from autofix.source.locate import Frame
 from autofix.source.patchset import PatchSet
 from autofix.targets.base import all_nodes, operands_of, operator_of
 from autofix.torch_private import schema_of, tensor_version
 from autofix.torch_private.causes import Cause
-from autofix.torch_private.stacks import parse_stack
 
 _READS_STRIDES = ("is_contiguous", "stride")
 
@@ -35,14 +34,11 @@ def writes_by_strides(suite: Suite, patches: PatchSet, program: ExportedProgram)
     outcomes = map(suite.reference.run, suite.reference.example.layouts())
     if len(set(map(_writes_seen, outcomes)) - {None}) > 1:
         message = "this writes to the input itself or to a copy, depending on the input's strides; `clone()` it first"
-        yield Obstacle(Kind.MISMATCH, message, _frames(writes[-1], patches))
+        yield Obstacle(Kind.MISMATCH, message, node_frames(writes[-1], patches))
 
 
 def _may_write_input(node: Any, program: ExportedProgram) -> bool:
-    schema = schema_of(node.target)
-    if not schema or not schema.is_mutable:
-        return False
-    node = node.kwargs.get("out", node.args[0])
+    node = written_by(node)
     while isinstance(node, torch.fx.Node) and node.op == "call_function" and node.args:
         if (schema := schema_of(node.target)) and not any(each.alias_info for each in schema.returns):
             return False
@@ -68,7 +64,7 @@ def views_by_strides(
     runners = [suite.reference.runner(each) for each in (program.undecomposed, program.decomposed)]
     if any(itertools.starmap(miscomputes, itertools.product(runners, _layouts(suite)))):
         message = "export keeps the example's strides, so on a transposed or sliced input this reads other entries"
-        yield Obstacle(Kind.MISMATCH, message, _frames(views[0], patches), cause=Cause.STRIDES)
+        yield Obstacle(Kind.MISMATCH, message, node_frames(views[0], patches), cause=Cause.STRIDES)
 
 
 def tests_of_strides(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:
@@ -84,7 +80,3 @@ def _layouts(suite: Suite) -> list[Sample]:
     """Return the example with gaps and in other orders of its axes, the reverse first, as far as the budget allows."""
     with_gaps, *orders = suite.reference.example.layouts()
     return [with_gaps, *orders[::-1]][: suite.reference.budget.scaled(len(orders) + 1, 2)]
-
-
-def _frames(node: Any, patches: PatchSet) -> tuple[Frame, ...]:
-    return model_frames(parse_stack(node.meta.get("stack_trace") or ""), patches)

@@ -8,11 +8,10 @@ from collections.abc import Mapping
 from torch import fx
 from torch.export import ExportedProgram
 
-from autofix.diagnose.obstacle import model_frames
+from autofix.diagnose.obstacle import node_frames
 from autofix.source.files import FunctionId
 from autofix.source.patchset import PatchSet
 from autofix.targets.base import operator_of
-from autofix.torch_private.stacks import parse_stack
 
 
 def with_outcomes(
@@ -28,7 +27,7 @@ def with_outcomes(
     forced, found = program.module(), set()
     # Nodes inside an operator's own graphs record the line of the outer call, so they are out of reach.
     for node in (each for each in forced.graph.nodes if each.op == "call_function" and operator_of(each) == "cond"):
-        for frame in model_frames(parse_stack(node.meta.get("stack_trace") or ""), patches)[-1:]:
+        for frame in node_frames(node, patches)[-1:]:
             for call in outcomes:
                 if (frame.function.path, frame.line) == (function.path, call.lineno):
                     node.update_arg(0, outcomes[call])
