@@ -35,30 +35,34 @@ def frozen_tests(suite: Suite, patches: PatchSet, refused: Container[Sample]) ->
     usual = [suite.reference.example, *by_ones.pop(frozenset(), [])[: suite.reference.budget.scaled(16, 0)]]
     branches = Branches(suite, patches, executed_functions(suite, patches) if by_ones else {})
     others = [by_ones[ones][0] for ones in sorted(by_ones, key=len)[: suite.reference.budget.scaled(8, 2)]]
-    for test in dropped_branches(suite, patches, branches, usual, others):
+    for test, _ in dropped_branches(suite, patches, branches, usual, others):
         message = "export takes a dynamic size to exceed 1, and silently keeps only one branch of this test"
         yield Obstacle(Kind.MISMATCH, message, (branches.frame(test),))
 
 
 def dropped_branches(
     suite: Suite, patches: PatchSet, branches: Branches, usual: list[Sample], others: list[Sample]
-) -> Iterator[ast.expr]:
-    """Yield each test that has one outcome on the usual inputs, and leads to other arithmetic on one of the others."""
+) -> Iterator[tuple[ast.expr, bool]]:
+    """Yield each test that has one outcome on the usual inputs, and leads to other arithmetic on one of the others.
+
+    With it comes whether the branch that export keeps raises there.
+    """
     if not branches:
         return
     kept = {test: True in seen for test, seen in branches.outcomes(usual, as_if_exporting).items() if len(seen) == 1}
     for sample in others:
         for test, seen in branches.outcomes([sample], as_if_exporting).items():
             if test in kept and seen != {kept[test]}:
-                frozen = _arithmetic(forced(suite, patches, branches.outer(test), test, kept.pop(test)), sample)
-                if frozen is not None and frozen != _arithmetic(branches.runner, sample):
-                    yield test
+                frozen = forced(suite, patches, branches.outer(test), test, kept.pop(test))
+                (own, _), (forced_seen, raises) = (_arithmetic(each, sample) for each in (branches.runner, frozen))
+                if own != forced_seen:
+                    yield test, raises
 
 
-def _arithmetic(runner: Runner, sample: Sample) -> Any:
-    """Return None if the call fails. A program that raises is not silent."""
+def _arithmetic(runner: Runner, sample: Sample) -> tuple[Any, bool]:
     with as_if_exporting():
-        return None if runner(sample, counted := Arithmetic(runner.held)).error else counted.seen
+        outcome = runner(sample, counted := Arithmetic(runner.held))
+    return counted.seen, outcome.error is not None
 
 
 def typed_values(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:

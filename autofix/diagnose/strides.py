@@ -71,7 +71,8 @@ def tests_of_strides(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:
     """Yield each test that other strides settle the other way, unless both branches do the same arithmetic."""
     if calls_named(suite, _READS_STRIDES, patches):
         branches = Branches(suite, patches, executed_functions(suite, patches))
-        for test in dropped_branches(suite, patches, branches, [suite.reference.example], _layouts(suite)):
+        dropped = dropped_branches(suite, patches, branches, [suite.reference.example], _layouts(suite))
+        for test in (test for test, raises in dropped if not raises):  # any program may raise on other strides
             message = "export keeps only the branch that the example's strides take"
             yield Obstacle(Kind.MISMATCH, message, (branches.frame(test),))
 
