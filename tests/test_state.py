@@ -287,7 +287,7 @@ def test_state_that_no_sample_changes_is_kept(load, case):
 
 
 HOLDERS = """
-import array, contextvars, dataclasses
+import array, contextvars, dataclasses, os
 
 @dataclasses.dataclass(slots=True)
 class Slots:
@@ -297,6 +297,14 @@ class Slots:
 def helper(box):
     box[0] += 1
     return box[0]
+
+@functools.lru_cache
+def recent(key):
+    return [0]
+
+@functools.cache
+def lasting(key):
+    return Slots()
 
 helper.n, TICKS, SHARED, CALLS = 0, itertools.count(), Slots(), contextvars.ContextVar("calls", default=0)
 """
@@ -311,6 +319,9 @@ OPAQUE = {
     "global iterator": ("None", "n = next(TICKS)", "TICKS"),
     "global slots": ("None", "SHARED.n += 1; n = SHARED.n", "SHARED"),
     "context variable": ("None", "CALLS.set(n := CALLS.get() + 1)", "CALLS"),
+    "entry of a bounded cache": ("None", "n = helper(recent(3))", "recent"),
+    "entry of a cache": ("None", "lasting(3).n += 1; n = lasting(3).n", "lasting"),
+    "environment": ("None", "os.environ['N'] = str(n := int(os.getenv('N', 0)) + 1)", "os.environ"),
 }
 
 
@@ -320,7 +331,8 @@ def opaque_model(load, kept, code):
 
 
 @pytest.mark.parametrize(("kept", "code", "name"), OPAQUE.values(), ids=OPAQUE)
-def test_late_effect_of_state_that_no_snapshot_sees_is_refused(load, kept, code, name):
+def test_late_effect_of_state_that_no_snapshot_sees_is_refused(load, monkeypatch, kept, code, name):
+    monkeypatch.setenv("N", "0")
     with pytest.raises(autofix.RepairError, match=f"keeps state between calls in `{name}`"):
         autofix.repair(opaque_model(load, kept, code), (torch.ones(3),), examples=8)
 
@@ -331,6 +343,7 @@ def test_late_effect_of_state_that_no_snapshot_sees_is_refused(load, kept, code,
         ("np.ones(1)", "n = float(self.kept[0])"),
         ("np.zeros(1)", "self.kept[0] += 1; n = 0"),
         ("Slots()", "self.kept.hits += 1; n = 0"),
+        ("None", "n = recent(3)[0] + lasting(x).n + len(os.environ.get('N', ''))"),
     ],
 )
 def test_constant_or_unread_statistic_there_is_no_state(load, kept, code):

@@ -111,7 +111,7 @@ def outside_state(suite: Suite, pairs: Sequence[tuple[Sample, Sample]]) -> list[
     the inputs' values counts even if no call changes it.
     """
     names, assigned = names_read(suite), _names_assigned(suite)
-    places = [(table, name) for table in _outer_tables(suite, names) for name in sorted(names & table.keys())]
+    places = [(table, name) for table in outer_tables(suite, names) for name in sorted(names & table.keys())]
     places = [(table, name) for table, name in places if name in assigned or _is_mutable(table[name])]
     lasting = _lasting_locals(suite, names)
 
@@ -219,7 +219,7 @@ def _is_mutable(value: Any) -> bool:
     return not is_code and not isinstance(value, int | float | str | property | None)
 
 
-def _outer_tables(suite: Suite, names: set[str]) -> list[Mapping[str, Any]]:
+def outer_tables(suite: Suite, names: set[str]) -> list[Mapping[str, Any]]:
     """Return the namespaces of the model's files, of its classes, and of the classes and modules that it names."""
     owners = {type(part) for part in suite.reference.pristine.modules()}
     named = [table[name] for table in suite.globals.values() for name in names & table.keys()]

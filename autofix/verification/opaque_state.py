@@ -1,11 +1,13 @@
-"""Finds state where no snapshot of a module looks: in slots, numpy arrays, iterators and attributes of functions."""
+"""Finds state where no snapshot of a module looks: in slots, numpy arrays, iterators, functions and the environment."""
 
 from __future__ import annotations
 
 import array
 import contextvars
 import functools
+import gc
 import io
+import os
 import weakref
 import zlib
 from collections import deque
@@ -19,17 +21,46 @@ import torch
 from autofix.inputs.sample import Sample
 from autofix.observe.attributes import same_contents
 from autofix.running.suite import Suite
-from autofix.verification.hidden_state import names_read
+from autofix.verification.hidden_state import names_read, outer_tables
+
+_CACHED = type(functools.cache(len))
 
 
 def opaque_state(suite: Suite, pairs: Sequence[tuple[Sample, Sample]]) -> list[str]:
     """Return the names under which the code reads such a place, if the second call of some pair changes it."""
-    names, run = names_read(suite), suite.reference.run
+    names = names_read(suite)
+    return _changed_entries(suite, names, [first for first, _ in pairs]) or _changed_places(suite, names, pairs)
+
+
+def _changed_entries(suite: Suite, names: set[str], samples: Sequence[Sample]) -> list[str]:
+    """Return the functions under `lru_cache` that have an entry which a second call on the same input changes."""
+    named = ((name, table[name]) for table in outer_tables(suite, names) for name in sorted(names & table.keys()))
+    plain = ((name, each.__func__ if type(each) in (staticmethod, classmethod) else each) for name, each in named)
+    caches = {name: each for name, each in plain if type(each) is _CACHED}
+
+    def entries(cache: Any) -> list[Any]:
+        # The cache has no interface to them.
+        held = [each for each in gc.get_referents(cache) if each is not vars(cache) and not callable(each)]
+        return [*_hidden(held, names, {}, True)]
+
+    def left_by(sample: Sample) -> dict[tuple[str, int], list[Any]]:
+        suite.reference.run(sample)
+        # A cache whose key is a tensor's identity gains an entry in every call.
+        return {(name, each.cache_info().misses): entries(each) for name, each in caches.items()}
+
+    for before, after in ((left_by(each), left_by(each)) for each in samples if caches):
+        if changed := [key[0] for key in before if key in after and not same_contents(before[key], after[key])]:
+            return changed
+    return []
+
+
+def _changed_places(suite: Suite, names: set[str], pairs: Sequence[tuple[Sample, Sample]]) -> list[str]:
+    run = suite.reference.run
     assert isinstance(run.function, torch.nn.Module)
     tables = [*map(vars, run.function.modules()), *suite.globals.values()]
 
     def contents() -> dict[str, list[Any]]:
-        found: dict[str, list[Any]] = {}
+        found: dict[str, list[Any]] = {"os.environ": [dict(os.environ)]} if names & {"environ", "getenv"} else {}
         seen: dict[int, Any] = {}
         for table in tables:
             for name in sorted(names & table.keys()):
