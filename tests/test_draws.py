@@ -1,11 +1,11 @@
-"""Random numbers from outside torch, which export turns into constants."""
+"""Random numbers from outside torch, which export turns into constants, and seeds, which it drops."""
 
 import random
 
 import numpy
 import pytest
 import torch
-from support import exported, model_source
+from support import exported, job_for, model_source
 
 import autofix
 
@@ -69,3 +69,23 @@ def test_generators_are_left_as_they_were(load):
 @pytest.mark.parametrize("test", ["random.randint(0, 5) == 7", "numpy.random.default_rng(3).random() < 0.5"])
 def test_draw_that_always_comes_out_the_same_is_no_obstacle(load, test):
     assert autofix.report(autofix.repair(**job_of(load, test), examples=12)).verdict == "unchanged"
+
+
+SEEDED = {
+    "with 0": "torch.manual_seed(0)\n    noise = torch.randn(4)",
+    "after the draw": "noise = torch.randn(4)\n    torch.manual_seed(1)",
+    "restored": "with torch.random.fork_rng():\n        noise = torch.randn(4)",
+    "a generator of its own": "noise = torch.randn(4, generator=torch.Generator().manual_seed(0))",
+}
+
+
+@pytest.mark.parametrize("code", SEEDED.values(), ids=SEEDED)
+def test_model_that_seeds_torch_is_not_passed_for_a_program_that_draws_anew(load, code):
+    job = job_for(load, f"def forward(self, x):\n    {code}\n    return x + noise", "torch.ones(4)")
+    with pytest.raises(autofix.RepairError, match="the program draws other numbers"):
+        autofix.repair(**job, examples=8)
+
+
+def test_seed_that_a_setting_switches_off_is_no_obstacle(load):
+    code = "def forward(self, x):\n    if self.training:\n        torch.manual_seed(0)\n    return x + torch.randn(4)"
+    assert autofix.report(autofix.repair(**job_for(load, code, "torch.ones(4)"), examples=8)).verdict == "unchanged"

@@ -35,6 +35,7 @@ def suspects(suite: Suite, patches: PatchSet, failing: Sample) -> Iterator[Obsta
     functions = executed_functions(suite, patches)
     yield from _export_tests(suite, patches, functions, failing)
     yield from onnx_branches(suite, patches, [failing])
+    yield from seedings(suite, patches, failing)
     yield from _type_tests(suite, patches, functions)
     yield from _diverging_tests(suite, patches, functions, failing)
     yield from _extremes(suite, patches, functions)
@@ -142,6 +143,17 @@ def onnx_branches(suite: Suite, patches: PatchSet, samples: Iterable[Sample]) ->
             message = "the model takes another branch in `torch.onnx.export`, which gives another result"
             yield Obstacle(Kind.MISMATCH, message, (frame,), cause=Cause.EXPORT_BRANCH)
             return
+
+
+def seedings(suite: Suite, patches: PatchSet, sample: Sample) -> Iterator[Obstacle]:
+    """Yield a call that sets or restores one of torch's generators on this input. A program holds no such call."""
+    calls, made = calls_named(suite, ("manual_seed", "set_rng_state", "fork_rng"), patches), list[ast.Call]()
+    if calls:
+        probed(suite, patches, calls, lambda call, _: made.append(call))(sample)
+    for outer, call in ((key, call) for call in made[:1] for key in calls if call in calls[key]):
+        frame = frame_of(patches.source(outer.path).function_at(call.lineno) or outer, call)
+        message = "export drops this call, so the program draws other numbers; draw them once, into a buffer"
+        yield Obstacle(Kind.MISMATCH, message, (frame,))
 
 
 def _questions(function: ast.AST) -> list[ast.Call]:

@@ -29,6 +29,9 @@ from autofix.torch_private import (
     written_arguments,
 )
 
+SEED = 0x5A1F_93C7
+"""Unlike 0 or 42, no model sets this one itself. That would pass for a program that draws anew in each call."""
+
 
 class ParameterGuard(TorchDispatchMode):
     """Undoes in-place writes to parameters, which copies of a module share with the original."""
@@ -128,7 +131,7 @@ class Runner:
         return tree_map_only(torch.Tensor, torch.clone, result) if writes else result
 
     @contextlib.contextmanager
-    def fresh_state(self, seed: int = 0) -> Iterator[None]:
+    def fresh_state(self, seed: int = SEED) -> Iterator[None]:
         on_cuda = self.device.type == "cuda"
         with torch.random.fork_rng(devices=[self.device] if on_cuda else []):
             torch.default_generator.manual_seed(seed)

@@ -17,7 +17,7 @@ from autofix.job import Job
 from autofix.rebuild.state import reachable
 from autofix.running.compare import Comparison, no_noise
 from autofix.running.placement import on_device
-from autofix.running.runner import Runner
+from autofix.running.runner import SEED, Runner
 from autofix.running.suite import Suite
 from autofix.torch_private import tree_map_only
 from autofix.torch_private.causes import summary
@@ -173,7 +173,7 @@ def results_of(
 
 def call(function: Callable[..., Any], sample: Sample, device: torch.device, **more: Any) -> Any:
     inputs = sample.to(device).fresh()
-    torch.default_generator.manual_seed(0)
+    torch.default_generator.manual_seed(SEED)
     with torch.no_grad():
         return function(*inputs.args, **inputs.kwargs, **more)
 
