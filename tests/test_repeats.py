@@ -45,3 +45,17 @@ def test_check_names_the_input(load):
 def test_model_that_tells_the_example_from_a_clone_is_refused(load, body, example, cause):
     with pytest.raises(autofix.RepairError, match=cause):
         autofix.repair(**job_for(load, f"def forward(self, q, k):\n    {body}", example), examples=8)
+
+
+def test_model_that_would_tell_one_tensor_from_two_is_inconclusive(load):
+    code = "def forward(self, q, k):\n    scores = q @ k.T\n    return scores.tril() if q is k else scores"
+    job = job_for(load, code, "torch.randn(5, 4), torch.randn(7, 4)", "({0: n}, {0: m})")
+    with pytest.raises(autofix.RepairError, match="`q` and `k` are one tensor") as raised:
+        autofix.repair(**job, examples=24)
+    assert raised.value.report.verdict == "inconclusive"
+
+
+def test_shortcut_for_one_tensor_is_no_obstacle(load):
+    code = "def forward(self, q, k):\n    h = self.linear(q)\n    return h + (h if q is k else self.linear(k))"
+    job = job_for(load, code, "torch.randn(5, 4), torch.randn(5, 4)")
+    assert autofix.report(autofix.repair(**job, examples=8)).verdict == "unchanged"

@@ -11,6 +11,7 @@ from typing import Any
 
 from autofix.diagnose import divergence
 from autofix.diagnose.copies import writes_past_copies
+from autofix.diagnose.eager_only import skipped_tests
 from autofix.diagnose.early_stop import is_merely_tiny
 from autofix.diagnose.export import Program, as_it_is, export
 from autofix.diagnose.frozen import formatted_sizes, frozen_tests, typed_values
@@ -42,6 +43,7 @@ from autofix.torch_private.causes import summary
 from autofix.verification.boundaries import on_boundaries
 from autofix.verification.devices import Elsewhere, compare_elsewhere
 from autofix.verification.empty import add_empty_inputs
+from autofix.verification.example import differences_with_one_tensor
 from autofix.verification.functions import Alone, FunctionFuzzer
 from autofix.verification.sweep import other_sizes
 from autofix.verification.verifier import Excused, Failure, Verifier
@@ -245,6 +247,7 @@ class Examiner:
             program.guards.swallowed(),
             frozen_tests(suite, attempt.patches, excused.samples),
             divergence.onnx_branches(suite, attempt.patches, (case.sample for case in suite.observed)),
+            divergence.seedings(suite, attempt.patches, suite.reference.example) if suite.reference.is_random else (),
             dropped_handlers(suite, attempt.patches),
             formatted_sizes(suite, attempt.patches),
             typed_values(suite, attempt.patches),
@@ -257,6 +260,8 @@ class Examiner:
         )
         frozen = list(itertools.islice(unseen, 1))
         doubts = [*attempt.doubts(self._target), *(str(each.public(attempt.patches)) for each in frozen)]
+        doubts += [str(each.public(PatchSet())) for each in itertools.islice(skipped_tests(suite), 1)]
+        doubts += differences_with_one_tensor(suite, self.verifier())
         return Finding(
             [*frozen, *(guard for guard in program.untried if not guard.is_torchs_own), *assumed],
             holds=True,

@@ -1,7 +1,10 @@
-"""Checks that plain clones of the example's tensors may stand in for them, as they do in every run and in a program."""
+"""Checks that plain clones may stand in for the inputs' tensors, as they do in every run and in a program."""
 
 from __future__ import annotations
 
+import ast
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +13,12 @@ from torch import nn
 from autofix.errors import InputError
 from autofix.inputs.sample import Sample
 from autofix.job import Job
+from autofix.observe.facts import record
+from autofix.observe.probes import executed_functions
 from autofix.running.reference import Reference
+from autofix.running.suite import Suite
+from autofix.source.files import FunctionId
+from autofix.source.patchset import PatchSet
 from autofix.torch_private import tree_flatten, tree_unflatten
 from autofix.verification.verifier import Verifier
 
@@ -27,19 +35,67 @@ def require_same_with_clones(job: Job, reference: Reference, names: list[str]) -
     if not lost:
         return
 
-    def as_given(_: nn.Module, args: Any, kwargs: Any) -> Any:
-        clones, structure = tree_flatten((args, kwargs))
+    def as_given(clones: list[Any]) -> list[Any]:
         like = {key: _like(given[index], clones[index]) for key, index in firsts.items()}
-        return tree_unflatten([like.get(id(leaf), clone) for leaf, clone in zip(given, clones)], structure)
+        return [like.get(id(leaf), clone) for leaf, clone in zip(given, clones)]
 
-    module, verifier = reference.copy(), Verifier(reference, names, job.rtol, job.atol)
-    module.register_forward_pre_hook(as_given, prepend=True, with_kwargs=True)
-    failure = verifier.check("eager", reference.runner(module), reference.example, effects=False)
-    if failure and failure.error is None:
+    if _differs(Verifier(reference, names, job.rtol, job.atol), reference.example, as_given):
         raise InputError(
             f"in the example {' and '.join(lost)}, and a plain clone gives another result; a program sees only shapes "
             "and values, so pass plain tensors and make the difference an argument"
         )
+
+
+def differences_with_one_tensor(suite: Suite, verifier: Verifier) -> list[str]:
+    """Return a doubt if the original tells, by a test such as `q is k`, that a call gives two inputs one tensor."""
+    leaves, names = suite.reference.example.leaves, suite.shapes.names
+    tensors = [index for index, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+    if len(tensors) < 2 or not _compares_identities(suite):
+        return []
+    for first, second in itertools.combinations(tensors, 2):
+
+        def repeated(leaves: list[Any], first: int = first, second: int = second) -> list[Any]:
+            return [*leaves[:second], leaves[first], *leaves[second + 1 :]]
+
+        samples = (case.sample for case in suite.cases if not case.sample.traits)
+        alike = (each for each in samples if _form(each.leaves[first]) == _form(each.leaves[second]))
+        for sample in itertools.islice(alike, suite.reference.budget.scaled(4, 1)):
+            if _differs(verifier, sample.with_leaves(repeated(sample.leaves)).fresh(), repeated):
+                return [
+                    f"the original gives another result if `{names[first]}` and `{names[second]}` are one tensor; a "
+                    "program sees only shapes and values, so make the difference an argument"
+                ]
+    return []
+
+
+def _compares_identities(suite: Suite) -> bool:
+    sides: dict[FunctionId, list[ast.expr]] = {}
+    for key, function in executed_functions(suite, PatchSet()).items():
+        for node in ast.walk(function):
+            match node:
+                case ast.Compare(left, [ast.Is() | ast.IsNot(), *_], [right, *_]) if not isinstance(
+                    right, ast.Constant
+                ):
+                    sides.setdefault(key, []).append(left)
+    seen = record(suite, PatchSet(), sides) if sides else {}
+    return any(value.is_tensor for runs in seen.values() for run in runs for value in run)
+
+
+def _differs(verifier: Verifier, sample: Sample, change: Callable[[list[Any]], list[Any]]) -> bool:
+    """Tell whether the original gives another result if it gets these leaves in place of the sample's clones."""
+
+    def changed(_: nn.Module, args: Any, kwargs: Any) -> Any:
+        clones, structure = tree_flatten((args, kwargs))
+        return tree_unflatten(change(clones), structure)
+
+    module = verifier.reference.copy()
+    module.register_forward_pre_hook(changed, prepend=True, with_kwargs=True)
+    failure = verifier.check("eager", verifier.reference.runner(module), sample, effects=False)
+    return failure is not None and failure.error is None
+
+
+def _form(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype
 
 
 def _lost(tensor: torch.Tensor) -> str:
