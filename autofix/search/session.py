@@ -38,7 +38,12 @@ from autofix.search.stateful import with_state
 from autofix.search.verdict import describe_state, late_report, repair_report
 from autofix.source.patchset import PatchSet
 from autofix.targets import target_of
-from autofix.torch_private import forget_control_flow, keeping_validation, listing_operators_once
+from autofix.torch_private import (
+    forget_control_flow,
+    keeping_torch_function,
+    keeping_validation,
+    listing_operators_once,
+)
 from autofix.verification.devices import without_tf32
 from autofix.verification.example import require_same_with_clones
 from autofix.verification.feedback import check_feedback
@@ -64,6 +69,7 @@ def contained() -> Iterator[None]:
             without_tf32(),
             cpu_by_default(),
             keeping_validation(),
+            keeping_torch_function(),
             listing_operators_once(),
             quiet(),
             torch.inference_mode(False),

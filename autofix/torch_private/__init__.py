@@ -325,6 +325,11 @@ def leaving_vmap() -> Iterator[None]:
         torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
 
 
+def keeping_torch_function() -> Any:
+    """Return a context that undoes what a failed trace of a loop leaves: `__torch_function__` off for the thread."""
+    return torch._C._EnableTorchFunction()
+
+
 def python_source(scripted: Any, names: Mapping[str, Any]) -> Any:
     """Return the function that `torch.jit.script` compiled, or the class among `names`, or None."""
     if not isinstance(scripted, torch.jit.RecursiveScriptModule):

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_unflatten as tree_unflatten
 
 from autofix.deadline import check_time
 from autofix.frames import is_model_code
-from autofix.torch_private import is_unbacked, leaving_vmap
+from autofix.torch_private import is_unbacked, keeping_torch_function, leaving_vmap
 from autofix.torch_private.stacks import RawFrame, live_stack, raw_frame
 
 _TERMS_PER_NODE = 5
@@ -120,6 +120,7 @@ class ExportWatch:
         captured = SimpleNamespace(extract=lambda: SimpleNamespace(summary=node_stack))
         with (
             leaving_vmap(),
+            keeping_torch_function(),
             # Dynamo switches this off for the whole process, which would hide it from later exports.
             mock.patch.object(
                 torch.distributions.Distribution, "_validate_args", torch.distributions.Distribution._validate_args
