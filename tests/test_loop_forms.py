@@ -416,3 +416,18 @@ def test_write_that_would_always_run_is_not_verified(load, body, select):
 def test_cut_that_the_program_refuses_is_listed(load, given, result, assumed):
     job = job_for(load, f"def forward(self, {given[0]}):\n    return torch.stack({result})", *given[1:])
     assert assumed in str(autofix.report(autofix.repair(**job, examples=12)).assumptions)
+
+
+def test_loop_tests_the_length_of_its_list_before_a_value(load):
+    code = """
+    def forward(self, x):
+        h, tokens = x.sum(0), [1]
+        while len(tokens) < 12 and tokens[-1] != 2:
+            h = h.roll(1)
+            tokens.append(int(h.argmax()))
+        return torch.tensor(tokens)
+    """
+    job = job_for(load, code, *ROWS[1:])
+    program = exported(autofix.repair(**job, examples=12), job)
+    assert program(torch.eye(4)[[3, 3]]).tolist() == [1, 0, 1, 2]
+    assert program(torch.zeros(3, 4)).tolist() == [1] + [0] * 11

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ast
 import struct
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from autofix.analysis.names import loads, same
+from autofix.analysis.names import loads, read, same
 from autofix.analysis.purity import definition, first_effect
 from autofix.patterns.branches import runtime
 from autofix.patterns.branches.untaken import may_not_run_on, watched
@@ -42,8 +43,12 @@ class Predicate:
 
 
 class Predicates:
-    def __init__(self, site: Site, replace: dict[ast.AST, str] | None = None) -> None:
-        self._site, self._facts, self._replace = site, site.facts, replace or {}
+    def __init__(self, site: Site, replace: dict[ast.AST, str] | None = None, traced: Collection[str] = ()) -> None:
+        """`traced` are variables that an operator will carry, even if every run gave them the same values."""
+        self._site, self._facts, self._replace, self._traced = site, site.facts, replace or {}, {*traced}
+
+    def _is_static(self, node: ast.expr) -> bool:
+        return self._facts.is_static(node) and self._traced.isdisjoint(read(node))
 
     def _code(self, node: ast.expr) -> str:
         return self._site.code(node, self._replace)
@@ -95,7 +100,7 @@ class Predicates:
             return Predicate(f"{atom(code)} {'==' if negate else '!='} 0", False)
         if any(value.is_tensor for value in facts.values(test)):
             return self._tensor(f"torch.as_tensor({code}).bool()", negate)
-        if facts.is_static(test):
+        if self._is_static(test):
             return Predicate(
                 f"not {atom(code)}" if negate else code if facts.is_a(test, bool) else f"bool({code})", False
             )
@@ -192,7 +197,7 @@ class Predicates:
         if not rest:
             return head
         tail, needs_all = self._joined(rest, is_and, negate), is_and != negate
-        if self._facts.is_static(first):
+        if self._is_static(first):
             return (
                 Predicate(f"{atom(head.code)} {'and' if needs_all else 'or'} {atom(tail.code)}", False)
                 if not tail.is_tensor

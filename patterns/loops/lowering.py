@@ -291,7 +291,7 @@ class LoopLowering:
         return lines(*code)
 
     def _test(self, done: str, parameters: list[str]) -> str:
-        loop, predicates = self._loop, Predicates(self._site, self._replace)
+        loop, predicates = self._loop, Predicates(self._site, self._replace, [*self._state.carried, *self._state.grown])
         parts = [Predicate(f"torch.sym_not({done})", False)] if done else []
         if isinstance(loop, ast.While) and not isinstance(loop.test, ast.Constant):
             parts.append(predicates.of(loop.test))
