@@ -49,6 +49,7 @@ CANARIES = [
     (Cause.ALIASING, BRANCH.format("y")),
     (Cause.CARRIED_METADATA, LOOP.format("y[1:] * 2")),
     (Cause.STORED_CONSTANT, BRANCH.format("y * torch.tensor(0.5)")),
+    (Cause.CHECK_INSIDE, BRANCH.format("y @ torch.linalg.inv(torch.eye(4)).clone()")),
     (Cause.FAKE_CALL, BRANCH.format("y.view(-1, 2) @ y")),
     (Cause.PENDING_UNBACKED, WINDOW + LOOP.format("raised(y.clone(), i.clone().item())")),
     (Cause.UNTRACED, "return x @ self.linear.weight.data"),
@@ -66,6 +67,14 @@ def test_cause_of_a_real_error(load, cause, body):
 def test_every_cause_that_torch_raises_has_a_canary():
     not_from_torch = {Cause.REJECTED, Cause.DIVERGES, Cause.EXPORT_BRANCH, Cause.STRIDES}
     assert {cause for cause, _ in CANARIES} == set(Cause) - not_from_torch
+
+
+def test_failed_trace_of_a_loop_leaves_torch_function_on(load):
+    loop = LOOP.format("y + rows").replace(", x))", ", x.new_zeros(x.argmin().item(), 4)))")
+    error, _ = failure(load, f"rows = torch.ones(4, 4)\n    {loop}")
+    assert "Ne(4, u0)" in str(error)
+    with torch.device("meta"):
+        assert torch.ones(1).is_meta
 
 
 def first_obstacle(load, body, **options):

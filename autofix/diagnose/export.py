@@ -22,6 +22,7 @@ from autofix import progress, torch_private
 from autofix.diagnose.early_stop import EarlyStop, Stopped, turned_away, while_decomposing
 from autofix.diagnose.guards import Guards
 from autofix.diagnose.handlers import at_caught_call
+from autofix.diagnose.inner_checks import inner_check
 from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
 from autofix.diagnose.outer_variables import keeping_outer_variables
 from autofix.diagnose.replay import failing_node
@@ -161,11 +162,13 @@ def export(
         try:
             with watch.watching():
                 lowered = exported.run_decompositions()
-        except Exception:
+        except Exception as error:
             # If the back end fails too, torch's own error is the one that says where and why.
             with contextlib.suppress(Rejected):
                 if not target.needs_lowered:
                     return Program(exported, exported, deployed(exported, exported), guards, *rest)
+            if cause_of(error) is Cause.CHECK_INSIDE and (found := inner_check(exported, patches)):
+                return found
             raise
         is_narrowed = stops_at_guards and guards.has_restated()
         guard = _guard_in_the_way(lowered, guards, suite, not suite.is_changed_by(patches)) if is_narrowed else None

@@ -50,6 +50,8 @@ class Cause(enum.Enum):
     """An iteration may change the shape, dtype or strides of a carried value."""
     STORED_CONSTANT = enum.auto()
     """The graph of a branch or loop body holds a constant tensor, which cannot be decomposed."""
+    CHECK_INSIDE = enum.auto()
+    """An operator in a branch or loop body checks its own result, as `linalg.inv` does, which cannot be decomposed."""
     FAKE_CALL = enum.auto()
     """An operator fails on Dynamo's fake tensors, as `.item()` of a view may in a loop body."""
     PENDING_UNBACKED = enum.auto()
@@ -78,6 +80,7 @@ _PHRASES = (
     ("same metadata", Cause.CARRIED_METADATA),
     ("Pending unbacked", Cause.PENDING_UNBACKED),
     ("FunctionalTensor", Cause.STORED_CONSTANT),
+    ("is not in the constants dictionary", Cause.CHECK_INSIDE),
     ("input mutation", Cause.EFFECT),
     ("side effect", Cause.EFFECT),
     ("aliasing", Cause.ALIASING),

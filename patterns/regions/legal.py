@@ -10,12 +10,14 @@ import torch
 
 from autofix.analysis.names import parameters, read
 from autofix.patterns.integers.signs import reachable_stop
+from autofix.patterns.regions.runtime import _linalg
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.site import Site, atom
 
 Replace = dict[ast.AST, str]
 VIEW_METHODS = {"T": "t()", "mT": "transpose(-2, -1)", "data": "detach()"}
 MAKERS = (torch.tensor, torch.as_tensor, torch.Tensor, torch.FloatTensor, torch.LongTensor, torch.IntTensor)
+CHECKED = ("inv", "solve", "cholesky")
 _SIZED = {
     "view", "reshape", "expand", "repeat", "narrow", "arange", "zeros", "ones", "full", "empty", "new_zeros",
     "new_ones", "new_full", "new_empty", "topk", "pad", "roll", "select",
@@ -33,7 +35,7 @@ class Legal:
         """Whether an index that is assigned through is first made positive."""
 
     def of(self, code: Iterable[ast.AST], *rules: Callable[[ast.AST], str | None]) -> Replace:
-        """Apply these rules, or else all, from the inside out."""
+        """Apply these rules, or else those that a body always needs, from the inside out."""
         rules = rules or (self.parent, self.view, self.constant, self.select, self.item)
         for node in code:
             if node not in self.replace:
@@ -93,6 +95,16 @@ class Legal:
         maker = f"{atom(self._code(method.args[0]))}.new_full" if method else "torch.full"
         number = self._code(item) if facts.is_number(item) else f"{atom(self._code(item))}.clone().item()"
         return f"{maker}({', '.join(['()', number, *(f'{key}={value}' for key, value in options.items())])})"
+
+    def linalg(self, node: ast.AST) -> str | None:
+        site, inverse = self._site, self._site.operation(node, "inverse")
+        names = (name for name in CHECKED if site.calls(node, getattr(torch.linalg, name)))
+        if not isinstance(node, ast.Call) or not (name := "inv" if inverse else next(names, "")):
+            return None
+        if any(each.arg in ("out", "input", None) for each in node.keywords):
+            return None
+        options = [f"{each.arg}={self._code(each.value)}" for each in node.keywords]
+        return f'{site.helper(_linalg)}("{name}", {", ".join([*map(self._code, (inverse or node).args), *options])})'
 
     def select(self, node: ast.AST) -> str | None:
         if isinstance(node, ast.AugAssign) and self.replace.get(node.target, "").count(".select("):

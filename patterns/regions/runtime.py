@@ -45,3 +45,12 @@ def _forget_traces():
             for inner in getattr(operator, "__wrapped__", operator).__code__.co_consts:
                 if hasattr(inner, "co_name"):
                     torch._dynamo.reset_code(inner)
+
+
+def _linalg(name, *args, **kwargs):
+    """Call that function of `torch.linalg`, with a check for failure that a branch or loop can hold."""
+    if not torch.compiler.is_exporting():
+        return getattr(torch.linalg, name)(*args, **kwargs)
+    result, info = getattr(torch.linalg, name + "_ex")(*args, **kwargs)
+    torch._check(info.abs().sum().item() == 0)
+    return result
