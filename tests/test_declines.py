@@ -496,12 +496,6 @@ ROWS = [
             state = F.pad(state, (0, 1, 0, 1)) + row.sum()
         return state
     """),
-    Row("loop-to-while", "starts as None in a loop that may not run", FIXED, """
-        last, x = None, x.clamp(-9, 9) + 20
-        while x.max() > 1:
-            x, last = x / 2 if last is None else (x + last) / 8, x
-        return x
-    """),
     Row("loop-to-while", "has no bound on its iterations", FIXED, """
         x = x.sigmoid() + 4
         while x[-1].max() > 1:

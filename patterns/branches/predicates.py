@@ -48,7 +48,8 @@ class Predicates:
         self._site, self._facts, self._replace, self._traced = site, site.facts, replace or {}, {*traced}
 
     def _is_static(self, node: ast.expr) -> bool:
-        return self._facts.is_static(node) and self._traced.isdisjoint(read(node))
+        is_identity = isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Is | ast.IsNot)
+        return self._facts.is_static(node) and (is_identity or self._traced.isdisjoint(read(node)))
 
     def _code(self, node: ast.expr) -> str:
         return self._site.code(node, self._replace)

@@ -115,17 +115,12 @@ class LoopLowering:
         step, results = site.fresh("step"), carried + [self._row] * bool(stacks)
         header, body = f"def {step}({', '.join([index, *carried, *fixed, *lists])})", self._body(done)
         functions = [block(header, item, body, f"return {unpacked(results)}") + "\n"]
-        count = count if stacks else self.first.require(edit, count, self._before)
+        is_peeled = bool(state.starts_as_none) and not stacks
+        is_tested = is_peeled and isinstance(loop, ast.While)
+        count = count if stacks or is_tested else self.first.require(edit, count, self._before)
         options = {"fixed": fixed and tuple_of(fixed), "count": count, "test": self._test(done, [*carried, *fixed])}
         options["written"] = str(len(state.written) or "")
-        if state.starts_as_none and not stacks:
-            if not count:
-                raise Decline(f"`{state.starts_as_none[0]}` starts as None in a loop that may not run")
-            peeled = f"{unpacked(carried)} = {step}({', '.join(['0', *carried, *fixed, *lists])})"
-            self._before.append(
-                block(f"if {EXPORTING} or {atom(count)} >= 1", peeled) if self.first.is_checked else peeled
-            )
-            options["start"] = "1"
+        options["start"] = "1" * is_peeled
         if lists:
             options |= self._list_options(count, tables)
             edit.notes.append("a loop operator copies its buffers in each iteration, so long loops can cost over 2x")
@@ -156,8 +151,20 @@ class LoopLowering:
             runner, arguments = site.helper(runtime._resizing), [run, sizes, *arguments[:2], *filter(None, [test])]
         targets = carried + state.grown * bool(stacks)
         call = call_code(f"{unpacked(targets)} = {runner}" if targets else runner, arguments, loop.col_offset)
+        if is_peeled:
+            first = f"{unpacked(carried)} = {step}({', '.join(['0', *carried, *fixed, *lists])})"
+            call = self._after_first_iteration(first, call, count)
         code = lines(*functions, *self._before, call, aftermath(site, loop, done))
         return self._resolver.finish(edit.replace_statements(loop, loop, code))
+
+    def _after_first_iteration(self, first: str, rest: str, count: str) -> str:
+        """Run the first iteration outside the operator, which cannot carry None."""
+        match self._loop:
+            case ast.While(ast.Constant(test)) if test:
+                return lines(first, rest)
+            case ast.While(test):
+                return block(f"if {self._site.code(test)}", first, rest)
+        return lines(block(f"if {EXPORTING} or {atom(count)} >= 1", first) if self.first.is_checked else first, rest)
 
     def _is_updated_later(self) -> bool:
         """Tell whether code after the loop writes to a carried tensor in place."""

@@ -52,11 +52,11 @@ class LoopState:
             name for name in self.variables.values if name not in bound(site.function.body)
         }
         self.unbound = [name for name in self.carried if name not in known]
-        reads_first = liveness.before[loop.body[0]]
+        reads_first = liveness.before[loop.body[0]] | set(read(loop.test) if isinstance(loop, ast.While) else ())
         initial = self.variables.values
         self.start_empty = [name for name in self.carried if any(value is None for value in initial.get(name, []))]
         self.starts_as_none = [name for name in self.start_empty if name in reads_first]
-        """Those that start as None, and that an iteration reads before it sets them."""
+        """Those that start as None, and that an iteration or the test reads before they are set."""
         self.reshaped: set[str] = set()
         """After `changes`: the variables whose first iteration changes more than the type of a single number."""
         self._local = {*targets, *bound(loop.body), *self.carried, *self.grown}
