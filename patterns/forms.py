@@ -25,11 +25,21 @@ def mixed_forms(site: Site, choice: ast.expr, options: Iterable[ast.expr]) -> st
 
 def shared_option(site: Site, choice: ast.expr, options: Iterable[ast.expr]) -> str:
     """Return why it matters that the program's choice is a copy, and Python's one of the options itself, or nothing."""
-    held = [each for each in options if viewed(each) and site.facts.is_tensor(each)]
+    held = [each for each in options if viewed(each) and site.facts.is_tensor(each) and not _is_used_up(site, choice)]
     # The samples may never have chosen the option that a write to the result would reach.
     if written := next((each for each in held if site.is_written_later(each) or site.is_written_later(choice)), None):
         return f"`{ast.unparse(choice)}` may be `{ast.unparse(written)}` itself, which is written in place; clone it"
     return ""
+
+
+def _is_used_up(site: Site, node: ast.expr) -> bool:
+    """Tell whether the tensor's values are read at once, before anything could write to it, and it is then dropped."""
+    match site.parents.get(node):
+        case ast.BinOp(_, _, right):
+            return right is node or isinstance(right, ast.Constant | ast.Name)
+        case ast.Assign([ast.Subscript(ast.Name() as owner, index)]):
+            return site.facts.is_tensor(owner) and not any(isinstance(each, ast.Call) for each in ast.walk(index))
+    return False
 
 
 def shows_form(site: Site, node: ast.expr, may_be_number: bool = False, seen: frozenset[str] = frozenset()) -> bool:

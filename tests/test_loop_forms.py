@@ -431,3 +431,41 @@ def test_loop_tests_the_length_of_its_list_before_a_value(load):
     program = exported(autofix.repair(**job, examples=12), job)
     assert program(torch.eye(4)[[3, 3]]).tolist() == [1, 0, 1, 2]
     assert program(torch.zeros(3, 4)).tolist() == [1] + [0] * 11
+
+
+def test_first_test_of_a_loop_sees_none_and_not_zeros(load):
+    code = """
+    def forward(self, x):
+        current, previous = ((x.nan_to_num(0, 0, 0).clamp(-9, 9).sum() * 1e4).long() * 7919 % 100003)[None], None
+        current = (current - 7919).abs()
+        while previous is None or not torch.equal(current, previous):
+            previous, current = current, current // 2 + 3
+        return current
+    """
+    job = job_for(load, code, *ROWS[1:])
+    x = torch.zeros(2, 4).index_put((torch.tensor(0), torch.tensor(0)), torch.tensor(1.5e-4))
+    assert exported(autofix.repair(**job, examples=12), job)(x).tolist() == [5]
+
+
+@pytest.mark.breadth
+def test_table_is_filled_from_its_own_entries(load):
+    code = """
+    def forward(self, x):
+        cost = x.clone()
+        for i in range(1, x.shape[0]):
+            for j in range(1, x.shape[1]):
+                cost[i, j] = x[i, j] + min(cost[i - 1, j], cost[i, j - 1])
+        return cost
+    """
+    job = job_for(
+        load, code, "torch.randn(3, 4)", "({0: torch.export.Dim('h', max=6), 1: torch.export.Dim('w', max=6)},)"
+    )
+    program = exported(autofix.repair(**job, examples=8), job)
+    assert program(torch.tensor([[0.0, 5, 1], [2, 1, 1]])).tolist() == [[0, 5, 1], [2, 3, 2]]
+
+
+@pytest.mark.parametrize("body", ["return (x > 0) & (x.shape[0] < 8)", "y = x > 0; y &= x.shape[0] < 8; return y"])
+def test_flag_of_a_size_joins_a_mask(load, body):
+    job = job_for(load, f"def forward(self, x):\n    {body}", *ROWS[1:])
+    program = exported(autofix.repair(**job, examples=12), job)
+    assert [program(torch.ones(rows, 4)).sum() for rows in (7, 8)] == [28, 0]

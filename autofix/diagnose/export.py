@@ -193,13 +193,15 @@ def export(
         if isinstance(failure, Stopped) and not guards.pinning(case.sample for case in suite.cases):
             # The original takes no other size either, so the pin is not the whole story.
             return export(build, example, spec, job, target, patches, suite, adapt, stops_at_guards, written)
+    return _traced_back(failure, guards, suite, patches, stops_at_guards)
+
+
+def _traced_back(
+    failure: Exception | Stopped, guards: Guards, suite: Suite, patches: PatchSet, stops_at_guards: bool
+) -> Obstacle:
+    """Return the blocker with its sources."""
     if stops_at_guards and cause_of(failure) is Cause.SIZE_GUARD:
         aim_at_guards(guards, suite, patches)  # a fix removes the guard, so it must hold where the guard does not
-    return _traced_back(failure, guards, suite, patches)
-
-
-def _traced_back(failure: Exception | Stopped, guards: Guards, suite: Suite, patches: PatchSet) -> Obstacle:
-    """Return the blocker with its sources."""
     samples = [case.sample for case in suite.cases]
     obstacle, earlier = _blamed(failure, guards, samples, patches), guards.tested_remainder(samples)
     # An error in the code that pads is mended first, so that the test may then be needless.

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 import sympy
 
-from autofix.patterns.regions.legal import Legal
+from autofix.analysis.names import read
+from autofix.patterns.regions.legal import Legal, Replace
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Cause, Example, Kind, Pattern
@@ -78,18 +79,47 @@ class IndexToSelect(Pattern):
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
-        for call in site.nearby(ast.Call) if _trips_on_sign(site) else ():
-            selected = site.operation(call, "select")
-            if selected and len(selected.args) == 3 and isinstance(site.parents[call], ast.Subscript):
-                owner, dim, index = selected.args
-                place = f"{site.helper(runtime._place)}({site.code(index)}, {site.atom(owner)}.shape[{site.code(dim)}])"
-                yield site.edit(f"`{ast.unparse(index)}` counts from the front").replace(index, place)
+        trips = _trips_on_sign(site)
+        for call in site.nearby(ast.Call) if trips else ():
+            if isinstance(site.parents[call], ast.Subscript) and (new := _placed(site, call)):
+                yield site.edit(f"`{ast.unparse(next(iter(new)))}` counts from the front").replace_all(new)
         legal = Legal(site)
         # An assignment fails even with a lone index, if that may be negative.
-        legal.counts_from_the_front = _trips_on_sign(site)
+        legal.counts_from_the_front = trips
         new = legal.of(site.function.body, legal.select)
         if site.is_innermost and any(site.frame.covers(node) or site.frame.within(node) for node in new):
             yield site.edit("indexing by a traced number becomes `select`").replace_all(new)
+        elif site.is_innermost and trips and (bodies := _bodies_passed(site)):
+            yield from _all_from_the_front(site, bodies)
+
+
+def _bodies_passed(site: Site) -> list[ast.FunctionDef]:
+    """Return the bodies that the blocked statement hands to an operator. Decomposing names no line within them."""
+    return [x for x in site.everywhere(ast.FunctionDef) if site.is_added(x) and x.name in read(site.statement)]
+
+
+def _all_from_the_front(site: Site, bodies: list[ast.FunctionDef]) -> Iterator[Edit]:
+    legal = Legal(site)
+    legal.counts_from_the_front = True
+    stores = [x for body in bodies for x in ast.walk(body) if isinstance(x, ast.Subscript)]
+    for store in (each for each in stores if isinstance(each.ctx, ast.Store)):
+        chain, view = list[ast.Call](), store.value
+        while isinstance(view, ast.Call) and isinstance(view.func, ast.Attribute):
+            chain, view = [view, *chain], view.func.value
+        for call in chain:
+            legal.replace |= _placed(site, call)
+        legal.of([store], legal.select)
+    if legal.replace:
+        yield site.edit("the indices that are assigned through count from the front").replace_all(legal.replace)
+
+
+def _placed(site: Site, call: ast.Call) -> Replace:
+    """Return the index of a `select`, made positive."""
+    selected = site.operation(call, "select")
+    if not selected or len(selected.args) != 3 or runtime._place.__name__ in read(selected.args[2]):
+        return {}
+    owner, dim, index = selected.args
+    return {index: f"{site.helper(runtime._place)}({site.code(index)}, {site.atom(owner)}.shape[{site.code(dim)}])"}
 
 
 def _trips_on_sign(site: Site) -> bool:

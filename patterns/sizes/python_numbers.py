@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from autofix.analysis.names import same
 from autofix.patterns.forms import mixed_forms, shared_option
 from autofix.patterns.integers.digits import is_divided_by, may_pass_int64, rounded_option, shows_saturation
 from autofix.patterns.integers.magnitudes import INT64_BITS, bits
@@ -28,6 +29,7 @@ class PythonNumbers(Pattern):
     """`int`, `float`, `len`, `min`, `max`, `divmod` and `math` on sizes and tensor values get their symbolic forms.
 
     Python's own versions need a concrete number, which pins a size to the example's or stops export.
+    A traced bool beside a tensor, as in `mask & (step < 8)`, becomes a tensor.
     `isinstance(size, int)` learns to accept a traced size. A `max` or `min` of sizes that a test reads is computed from
     their distance, if decomposing would otherwise keep only the example's side of it. A `torch.div` of integers
     that is only used as a size stays an integer. `//` of a float from a tensor is computed from the exact remainder.
@@ -93,6 +95,8 @@ class PythonNumbers(Pattern):
                 replacements[call] = code
         for test in site.everywhere(ast.Compare):
             replacements |= _widened_type_comparison(site, test)
+        for flag in _flags_beside_tensors(site):
+            replacements[flag] = f"torch.scalar_tensor({site.code(flag, replacements)}, dtype=torch.bool)"
         # Python's result is a float if the exponent is negative, so export asks.
         match site.node:
             case ast.BinOp(_, ast.Pow() | ast.LShift()) if site.facts.is_a(site.node, int):
@@ -112,6 +116,17 @@ class PythonNumbers(Pattern):
                 risks = rounded_option, mixed_precision, mixed_forms, shared_option
                 edit.doubts += filter(None, (each(site, node, node.args) for each in risks))
         yield edit
+
+
+def _flags_beside_tensors(site: Site) -> Iterator[ast.expr]:
+    """Yield the blocked operation's Python bool, as in `mask & (step < 8)`. An operator asks for its truth."""
+    for node in (*site.nearby(ast.BinOp), site.statement) if site.frame.column is None else [site.node]:
+        match node:
+            case ast.BinOp(left, _, right) | ast.AugAssign(left, _, right):
+                for flag, other in ((left, right), (right, left))[isinstance(node, ast.AugAssign) :]:
+                    uses = [each for each in site.everywhere(type(other)) if same(each, other)]
+                    if site.facts.is_a(flag, bool) and any(map(site.facts.is_tensor, uses)):
+                        yield flag
 
 
 def _power(site: Site, node: ast.BinOp, inner: dict[ast.expr, str]) -> str:
