@@ -1,60 +1,19 @@
 from __future__ import annotations
 
 import ast
-import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
 
 import numpy
 import torch
 
-from autofix.analysis.names import argument, bound, loads
-from autofix.patterns.integers.signs import definition, is_never_negative, reachable_stop
+from autofix.analysis.names import bound, loads
 from autofix.patterns.libraries import runtime_numbers as numbers
+from autofix.patterns.libraries.numpy_calls import Calls
 from autofix.patterns.libraries.numpy_receivers import receivers
-from autofix.patterns.libraries.numpy_scalars import Scalars, torch_dtype
-from autofix.patterns.sizes import runtime
+from autofix.patterns.libraries.numpy_scalars import torch_dtype
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site, atom
-
-_RENAMED = {
-    "power": "pow", "absolute": "abs", "max": "amax", "min": "amin", "expand_dims": "unsqueeze", "concatenate": "cat",
-    "rint": "round", "around": "round", "mod": "remainder", "copy": "clone", "dot": "matmul",
-    "repeat": "repeat_interleave", "ascontiguousarray": "contiguous", "take_along_axis": "take_along_dim",
-}  # fmt: skip
-_ELEMENTWISE = {
-    "sin", "cos", "tan", "tanh", "exp", "expm1", "log", "log1p", "log2", "log10", "sqrt", "abs", "sign", "square",
-    "floor", "ceil", "round", "pow", "maximum", "minimum", "arctan2", "arctan", "hypot", "remainder", "isnan",
-    "isfinite", "isinf", "logical_and", "logical_or", "logical_not",
-}  # fmt: skip
-_ALIKE = {
-    "sum", "mean", "std", "var", "prod", "amax", "amin", "argmax", "argmin", "cumsum", "cumprod", "any", "all",
-    "diff", "clip", "where", "stack", "cat", "hstack", "vstack", "unsqueeze", "squeeze", "reshape", "flatten",
-    "swapaxes", "moveaxis", "roll", "tile", "outer", "matmul", "einsum", "tril", "triu", "zeros_like", "ones_like",
-    "full_like", "nan_to_num", "argsort", "clone", "repeat_interleave", "take_along_dim", "broadcast_to",
-    "count_nonzero", "searchsorted", "nansum", "nanmean", "argwhere", "isin", "item", "tolist", "contiguous", "ravel",
-}  # fmt: skip
-_FACTORIES = {"arange", "zeros", "ones", "full", "empty", "eye"}
-_KEYWORDS = {
-    "axis": "dim",
-    "keepdims": "keepdim",
-    "ddof": "correction",
-    "a_min": "min",
-    "a_max": "max",
-    "k": "diagonal",
-}
-_WINDOWS = {"hanning": 0.5, "hamming": 0.54}
-_JOINING = {"where", "stack", "cat", "hstack", "vstack", "outer", "matmul", "einsum", "diff"}
-_SHARED_OPERANDS = {
-    **dict.fromkeys(("clip", "where", "swapaxes", "moveaxis", "roll", "repeat_interleave", "take_along_dim"), 3),
-    "diff": 5, "nan_to_num": 1, "einsum": math.inf, "reshape": math.inf,
-}  # fmt: skip
-"""How many leading arguments mean the same to numpy and to torch, where that is not two."""
-_FLATTENING = {"cumsum", "cumprod"}
-_MOST_STEPS = 2048
-"""The roundings of that many float32 additions stay under 1e-4 of the sum."""
 
 
 class NumpyToTorch(Pattern):
@@ -130,44 +89,8 @@ class NumpyToTorch(Pattern):
         yield edit.replace_all(new)
 
 
-@dataclass
-class _Call:
-    """A numpy call in torch's words, with the array first."""
-
-    node: ast.Call
-    name: str
-    operands: list[ast.expr]
-    codes: list[str]
-    options: dict[Any, str]
-    dtype: str | None
-
-    @property
-    def first(self) -> str:
-        return atom(self.codes[0])
-
-    @property
-    def rest(self) -> str:
-        return ", ".join([*self.codes[1:], *(f"{key}={value}" for key, value in self.options.items())])
-
-    def spelled(self) -> str:
-        if hasattr(torch.Tensor, self.name) and self.name not in ("where", *_FACTORIES):
-            return f"{self.first}.{self.name}({self.rest})"
-        return f"torch.{self.name}({self.codes[0]}{', ' * bool(self.rest)}{self.rest})"
-
-
-class _Translator(Scalars):
+class _Translator(Calls):
     """Arrays become tensors, and numpy's scalars Python numbers."""
-
-    def _tensor(self, node: ast.expr, dtype: str | None = None) -> str:
-        code = self._code(node)
-        if self._is_array(node) or self._facts.is_tensor(node):
-            return code if dtype in (None, self._dtype(node)) else f"{atom(code)}.to({dtype})"
-        if self.is_numpy(node) and isinstance(node, ast.Call | ast.Subscript) and code.endswith(").item()"):
-            scalar = code.removesuffix(".item()")
-            return scalar if dtype in (None, self._dtype(node)) else f"{scalar}.to({dtype})"
-        if self._facts.is_number(node):
-            return f"torch.scalar_tensor({code}, dtype={dtype or self._dtype(node)})"
-        return f"torch.tensor({code}, dtype={dtype})"
 
     def translated(self) -> dict[ast.AST, str]:
         """Return the new code for the whole function."""
@@ -281,34 +204,6 @@ class _Translator(Scalars):
                     self._compare_as_numpy(*pair)
         return code
 
-    def _widen(self, *operands: ast.expr) -> None:
-        """Bring arrays to float64. numpy takes it for integers beside floats, where torch takes float32."""
-        for each in (part for operand in operands for part in getattr(operand, "elts", [operand])):
-            if self._is_array(each) and self._dtype(each) != "torch.float64":
-                self.replace[each] = f"{atom(self._code(each))}.double()"
-            elif any(len({item.dtype for item in value.items}) > 1 for value in self._facts.values(each)):
-                self.replace[each] = f"[array.double() for array in {self._code(each)}]"
-
-    def _match_scalars(self, dtype: str, *operands: ast.expr) -> None:
-        """Bring arrays to the result's dtype. A numpy scalar widens it, and a Python number does not."""
-        if any(self._facts.is_a(each, numpy.generic) for each in operands):
-            self.replace |= {each: self._tensor(each, dtype) for each in operands if self._is_array(each)}
-
-    def _promote(self, node: ast.Call, name: str, operands: list[ast.expr]) -> None:
-        """Give the operands of a function that joins or compares several the dtype that numpy works in."""
-        if name in ("searchsorted", "isin"):
-            values = [value for each in operands[:2] for value in self._facts.values(each)[:1]]
-            kinds = [value.dtype or value.type for value in values if value.is_number or value.type is numpy.ndarray]
-            if kinds and numpy.result_type(*kinds) == numpy.float64:
-                self._widen(*operands[:2])
-        elif name in _JOINING and self.is_numpy(node) and self._dtype(node) == "torch.float64":
-            joined = operands[name == "where" :]
-            self._widen(*joined, *(each.value for each in node.keywords))
-            if name == "where" and all(map(self._facts.is_number, joined)):
-                self.replace[joined[0]] = self._tensor(joined[0], "torch.float64")
-        elif name == "where" and self._is_array(node):
-            self._match_scalars(self._dtype(node), *operands[1:])
-
     def _compare_as_numpy(self, *sides: ast.expr) -> None:
         """Bring both sides to the dtype in which numpy compares them, where torch or Python would choose another."""
         values = [value for side in sides for value in self._facts.values(side)[:1]]
@@ -330,12 +225,6 @@ class _Translator(Scalars):
         limits = numpy.iinfo(dtype.removeprefix("torch."))
         return self._facts.is_static(side) and self._facts.always(side, lambda x: limits.min <= x.plain <= limits.max)
 
-    def _is_numpys(self, function: ast.expr) -> bool:
-        found = self._site.resolve(function)
-        return isinstance(found, numpy.ufunc) or (
-            callable(found) and str(getattr(found, "__module__", "")).startswith("numpy")
-        )
-
     def _back_to_torch(self, call: ast.Call, data: ast.expr) -> str | None:
         site = self._site
         makers = (torch.from_numpy, torch.as_tensor, torch.tensor, torch.Tensor, torch.FloatTensor, torch.LongTensor)
@@ -346,185 +235,3 @@ class _Translator(Scalars):
         return (
             atom(code) + (f".to({site.code(device)})" if device else "") + ".clone()" * site.calls(call, torch.tensor)
         )
-
-    def _call(self, node: ast.Call, name: str, operands: list[ast.expr]) -> str:
-        self._promote(node, _RENAMED.get(name, name), operands)
-        options = {_KEYWORDS.get(each.arg or "", each.arg): self._code(each.value) for each in node.keywords}
-        dtype = self._dtype(node) if self.is_numpy(node) else None
-        call = _Call(node, _RENAMED.get(name, name), operands, [self._code(each) for each in operands], options, dtype)
-        form = _FORMS.get(name) or _FORMS.get(call.name)
-        if (code := form and form(self, call)) is None:
-            raise Decline(f"`{ast.unparse(node.func)}` has no entry in the table of torch equivalents")
-        is_scalar = self._facts.is_a(node, numpy.generic) and not code.startswith("torch.sym_")
-        return f"{atom(code)}.item()" if is_scalar else code
-
-    def _converted(self, call: _Call) -> str:
-        source = call.operands[0]
-        code = self._tensor(source, call.dtype)
-        copies = call.name in ("astype", "array") and call.options.get("copy") not in ("False", "None")
-        is_same = (self._is_array(source) or self._facts.is_tensor(source)) and code == call.codes[0]
-        return f"{atom(code)}.clone()" if copies and is_same else code
-
-    def _flat_copy(self, call: _Call) -> str:
-        return f"{call.spelled()}.clone()"
-
-    def _copied(self, call: _Call) -> str:
-        # An array's own `copy` is in row order, and so `ravel` and `reshape` give views of it.
-        if (self._facts.rank(call.node) or 0) > 1 and not self._is_numpys(call.node.func):
-            call.options["memory_format"] = "torch.contiguous_format"
-        return self._alike(call)
-
-    def _linspace(self, call: _Call) -> str | None:
-        count, endpoint = argument(call.node, 2, "num"), argument(call.node, 3, "endpoint") or ast.Constant(True)
-        if not count or not isinstance(endpoint, ast.Constant):
-            return None
-        steps, has_end = atom(self._code(count)), endpoint.value
-        gaps = f"torch.sym_max({steps} - 1, 1)" if has_end else steps
-        first, last = map(atom, call.codes[:2])
-        # In numpy's order of operations, since the result is often truncated.
-        places = f"torch.arange({steps}, dtype=torch.float64)"
-        values = f"{places} * (torch.scalar_tensor({last} - {first}, dtype=torch.float64) / {gaps}) + {first}"
-        if has_end:
-            values = f"torch.where({places} == {gaps}, {last}, {values})"
-        return f"({values}){'.floor()' * ('int' in str(call.dtype))}.to({call.dtype})"
-
-    def _window(self, call: _Call) -> str:
-        size, level = call.codes[0], _WINDOWS[call.name]
-        if not is_never_negative(self._site, call.operands[0], lambda x: definition(self._site, x)):
-            size = f"torch.sym_max({size}, 0)"  # numpy's window is then empty
-        angle = f"2 * torch.pi * torch.arange({size}, dtype=torch.float64) / torch.sym_max({call.first} - 1, 1)"
-        return f"torch.where(torch.scalar_tensor({size}) == 1, 1, {level} - {1 - level:.2f} * ({angle}).cos())"
-
-    def _elementwise(self, call: _Call) -> str:
-        # A size stays symbolic this way. A value may be infinite or NaN, which only a tensor can round.
-        is_size = self._facts.is_number(call.operands[0]) and not self._facts.follows_data(call.operands[0])
-        if call.name in ("ceil", "floor") and is_size:
-            rounded = f"{call.first} // 1" if call.name == "floor" else f"-(-{call.first} // 1)"
-            return f"torch.sym_float({rounded})"
-        call.codes = [self._tensor(each, None if call.dtype == "torch.bool" else call.dtype) for each in call.operands]
-        if call.name == "remainder" and "int" in str(call.dtype) and not self._is_safe_divisor(call.operands[1]):
-            return f"{self._site.helper(numbers._whole_remainder)}({call.codes[0]}, {call.rest})"
-        if call.name == "sign" and "float" in str(call.dtype):  # torch's sign of NaN is 0
-            return f"({call.spelled()} + {call.first}.clamp(0, 0))"
-        return call.spelled()
-
-    def _transposed(self, call: _Call) -> str:
-        axes = ", ".join(call.codes[1:]) or ", ".join(map(str, reversed(range(self._facts.rank(call.node) or 0))))
-        return f"{call.first}.permute({axes})"
-
-    def _made(self, call: _Call) -> str | None:
-        kept = {"full": 2, "arange": 3, "eye": 2}.get(call.name, 1)
-        if any(self._facts.is_number(each) for each in call.operands[kept:]):  # only a dtype or an order may be dropped
-            return None
-        if call.name == "full" and self._facts.is_number(call.operands[0]):
-            call.codes[0] = f"({call.codes[0]},)"
-        call.codes = call.codes[:kept]
-        call.options["dtype"] = str(call.dtype)
-        return call.spelled()
-
-    def _range(self, call: _Call) -> str | None:
-        site, facts, ends = self._site, self._facts, call.operands[:2]
-        given = argument(call.node, 2, "step")
-        if not ends or call.options.keys() - {"step", "dtype"}:
-            return None
-        parts = [*[ast.Constant(0)] * (2 - len(ends)), *ends, given or ast.Constant(1)]
-        start, stop, step = (self._number(each) for each in parts)
-        if not all(facts.is_integral(each) or facts.is_a(each, numpy.integer) for each in parts):
-            return f"{site.helper(numbers._float_range)}({start}, {stop}, {step}, {call.dtype})"
-        call.codes[len(ends) - 1] = reachable_stop(site, parts, [start, stop, step])
-        return self._made(call)
-
-    def _number(self, node: ast.expr) -> str:
-        if isinstance(node, ast.Constant):
-            return repr(node.value)
-        return self._code(node) if self._facts.is_number(node) else f"{atom(self._code(node))}.item()"
-
-    def _meshgrid(self, call: _Call) -> str:
-        call.options.setdefault("indexing", '"xy"')
-        return f"tuple([axis.clone() for axis in {call.spelled()}])"
-
-    def _flipped(self, call: _Call) -> str:
-        stores = (each for each in self._site.everywhere(ast.Subscript) if isinstance(each.ctx, ast.Store))
-        writes: list[ast.expr | ast.stmt] = [*stores, *self._site.everywhere(ast.AugAssign)]
-        if any((each.end_lineno or 0) >= call.node.lineno for each in writes):
-            raise Decline("numpy's `flip` is a view and torch's a copy, and the function writes in place after it")
-        axis = call.options.get("dim", call.codes[1] if len(call.codes) > 1 else None)
-        axes = ", ".join(map(str, range(self._facts.rank(call.node) or 1))) if axis is None else axis
-        return f"{call.first}.flip(({axes},))"
-
-    def _quantile(self, call: _Call) -> str | None:
-        if len(call.operands) < 2 or not call.options.keys() <= {"dim", "keepdim"}:
-            return None
-        call.codes[1] = self._tensor(call.operands[1], "torch.float64") + " / 100" * (call.name == "percentile")
-        return f"{self._site.helper(numbers._quantile)}({call.first}.double(), {call.rest}).to({call.dtype})"
-
-    def _median(self, call: _Call) -> str:
-        # numpy's median averages the two middle values. torch's takes the lower, and its midpoint of infinities is NaN.
-        axis = call.options.get("dim", call.codes[1] if len(call.codes) > 1 else None)
-        values = self._tensor(call.operands[0], call.dtype)
-        values = f"{self._site.helper(numbers._or_nan)}({values}{f', {axis}' if axis else ''})"
-        operands = [values, "torch.scalar_tensor(0.5, dtype=torch.float64)", call.rest, "midpoint=True"]
-        return f"{self._site.helper(numbers._quantile)}({', '.join(filter(None, operands))})"
-
-    def _norm(self, call: _Call) -> str:
-        has_order = argument(call.node, 1, "ord") is not None
-        return f"{self._site.helper(numbers._norm) if has_order else 'torch.linalg.norm'}({call.codes[0]}, {call.rest})"
-
-    def _unique(self, call: _Call) -> str | None:
-        if call.rest:
-            return None
-        is_float = "float" in str(call.dtype)
-        return f"{self._site.helper(runtime._unique)}({call.codes[0]})" if is_float else f"{call.first}.unique()"
-
-    def _alike(self, call: _Call) -> str:
-        name, codes, options = call.name, call.codes, call.options
-        if len(codes) > _SHARED_OPERANDS.get(name, 2):
-            raise Decline(f"torch reads the last argument of `{ast.unparse(call.node)}` otherwise; pass it by keyword")
-        if not isinstance(call.operands[0], ast.List | ast.Tuple) and name not in ("where", "einsum"):
-            widened = call.dtype if name in ("mean", "std", "var", "prod", "sum", "clip") else None
-            codes[0] = self._tensor(call.operands[0], widened)
-        if name in ("std", "var"):
-            options.setdefault("correction", "0")
-        if name in _FLATTENING and len(codes) == 1 and "dim" not in options:
-            call.codes = [f"{call.first}.flatten()", "0"]
-        # numpy sums pairwise only along the last axis.
-        axis = options.get("dim", codes[1] if len(codes) > 1 else "-1")
-        is_running = name in _FLATTENING or (name in ("sum", "mean", "std", "var") and axis != "-1")
-        is_running &= name in _FLATTENING or axis != str((self._facts.rank(call.operands[0]) or 0) - 1)
-        if is_running and call.dtype in ("torch.float32", "torch.float16") and self._may_be_long(call.operands[0]):
-            self.doubts.append(
-                f"numpy rounds `{name}` at each step and torch does not, so the two drift apart over a long axis; "
-                f"compute it in float64, or declare sizes of at most {_MOST_STEPS}"
-            )
-        if name == "roll" and "dim" in options:
-            options["dims"] = options.pop("dim")
-        return call.spelled()
-
-    def _may_be_long(self, node: ast.expr) -> bool:
-        highs = [high for _, high in self._site.dimension_names.values()]
-        return self._facts.varies(node) and any(high is None or high > _MOST_STEPS for high in highs)
-
-
-_FORMS: dict[str, Callable[[_Translator, _Call], str | None]] = {
-    **dict.fromkeys(_ALIKE, _Translator._alike),
-    **dict.fromkeys(_ELEMENTWISE, _Translator._elementwise),
-    **dict.fromkeys(_FACTORIES, _Translator._made),
-    **dict.fromkeys(_WINDOWS, _Translator._window),
-    **dict.fromkeys(("astype", "array", "asarray", "float32", "float64", "int32", "int64"), _Translator._converted),
-    **dict.fromkeys(("quantile", "percentile"), _Translator._quantile),
-    "arange": _Translator._range,
-    "flatten": _Translator._flat_copy,
-    "copy": _Translator._copied,
-    "linspace": _Translator._linspace,
-    "transpose": _Translator._transposed,
-    "meshgrid": _Translator._meshgrid,
-    "flip": _Translator._flipped,
-    "median": _Translator._median,
-    "unique": _Translator._unique,
-    "norm": _Translator._norm,
-    "sort": lambda _, call: f"{call.first}.sort({call.rest}).values",
-    "ptp": lambda _, call: f"({call.first}.amax({call.rest}) - {call.first}.amin({call.rest}))",
-    "flatnonzero": lambda _, call: f"{call.first}.flatten().nonzero()[:, 0]",
-    "nonzero": lambda _, call: f"{call.first}.nonzero(as_tuple=True)",
-}
-"""By numpy's name, or else by torch's. A form returns None for arguments that it does not know."""
