@@ -107,3 +107,17 @@ def test_limit_on_a_product_of_sizes_is_listed_or_absent(load, call, is_limited)
     job = job_for(load, f"def forward(self, x):\n    return x[0] / {call}", "torch.rand(12, 16)", shapes)
     assumptions = autofix.report(autofix.repair(**job, examples=8)).assumptions
     assert any("16777216" in each for each in assumptions) == is_limited
+
+
+def test_branch_for_one_row_is_not_dropped_because_the_other_raises_there(load):
+    code = """
+    def forward(self, x):
+        if x.shape[0] > 1:
+            assert isinstance(x.shape[0], torch.SymInt) or x.shape[0] > 1
+            return x.sin()
+        return x.sin().clamp(min=-2)
+    """
+    job = job_for(load, code, "torch.randn(5, 4)", "({0: torch.export.Dim.DYNAMIC},)")
+    with pytest.raises(autofix.RepairError, match="silently keeps only one branch") as raised:
+        autofix.repair(**job, examples=12, select=["python-numbers"])
+    assert raised.value.report.verdict == "inconclusive"

@@ -53,6 +53,7 @@ EXACT = {
     "sum of bytes": ("return sum(v + 1 for v in values).float()", f"({WHOLE}).to(torch.uint8)", 254),
     "numpy's round": ("return ids * round(values.numpy()[1], 2)", f"({FLOATS}).double()", 2.675),
     "chained comparison": slow("return ids if 0.1 <= values.numpy()[1] <= 0.3 else -ids", FLOATS, 0.3),
+    "numpy's scalar among numbers": slow("return ids * float(values.numpy()[1] in (0.1, 0.3))", FLOATS, 0.3),
     "constant past the dtype": slow(
         "return torch.from_numpy(values.numpy() != self.missing)", f"({WHOLE}).short()", 99_999 - 2**17
     ),
@@ -84,6 +85,8 @@ DOUBTED = {
         "roots = values.numpy() ** (1 / 3)\nreturn torch.from_numpy(roots.astype(np.int64))", "last bit"
     ),
     "sum of numpy's scalars": slow("a = values.numpy()\nreturn ids * int(sum([a[0], a[1]]) * 100)", "numpy's scalars"),
+    "pow of numpy's scalars": slow("return ids * float(pow(values.numpy()[0], 3))", "numpy's scalars"),
+    "divmod of numpy's scalars": slow("return ids * float(divmod(values.numpy()[0], 0.5)[0])", "numpy's scalars"),
     "dtype that an item decides": slow(f"{HALVED}return torch.tensor(weights).cumsum(0).float()", "give it a dtype"),
 }
 
@@ -97,6 +100,26 @@ def test_what_a_rare_value_would_round_otherwise_is_inconclusive(load, body, dou
     }
     report = autofix.report(autofix.repair(**job_with(load, body, FLOATS, 1), **options))
     assert report.verdict == "inconclusive" and doubt in " ".join(report.notes)
+
+
+@pytest.mark.breadth
+def test_choice_between_a_tensor_and_a_number_is_not_vectorised_on_the_way_to_an_integer(load):
+    job = job_with(load, "return torch.tensor([math.ceil(min(v, 9.6) * 5) for v in values])", FLOATS, 90)
+    with pytest.raises(autofix.RepairError) as refusal:
+        autofix.repair(**job, examples=12, select=["length-loop"])
+    assert "is computed in float64 from `9.6`" in refusal.value.report.declined["length-loop"]
+
+
+@pytest.mark.breadth
+def test_quotient_of_a_number_that_may_be_a_float_is_not_made_whole(load):
+    code = """
+    def forward(self, x):
+        step = 2.5 if self.training else 2
+        count = math.ceil(x.shape[0] / step)
+        return x * count if count > 1 else -x
+    """
+    repaired = autofix.repair(**job_for(load, code, "torch.ones(5)", "({0: n},)"), examples=12)
+    assert repaired.train()(torch.ones(3)).tolist() == [2, 2, 2]
 
 
 def test_empty_filler_does_not_make_floats_of_integers(load):
