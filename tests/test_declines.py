@@ -496,6 +496,13 @@ ROWS = [
             state = F.pad(state, (0, 1, 0, 1)) + row.sum()
         return state
     """),
+    Row("loop-to-while", "keeps a view of", X, """
+        total, sums = torch.zeros(4), []
+        for row in x:
+            total += row
+            sums.append(total[:2])
+        return torch.stack(sums)
+    """),
     Row("loop-to-while", "has no bound on its iterations", FIXED, """
         x = x.sigmoid() + 4
         while x[-1].max() > 1:

@@ -23,10 +23,10 @@ class LoopToWhile(Pattern):
 
     Why it is right: the operator runs the same body under the same test, and carries every variable that is read later.
     The program checks the size of each buffer. Python integers are carried as int64, which is listed
-    as an assumption for one that is multiplied without a bound. If the body or the test reads a variable that starts as
-    None, the first iteration runs ahead of the operator. Any other such variable, and one that the first iteration
-    broadcasts, has its later form from the start. Where the code after the loop could tell, a count of 0 gets a branch
-    of its own. Failing that, the program checks that there is an iteration, and the report lists that as an assumption.
+    as an assumption for one that is multiplied without a bound. A variable that starts as None, or whose type or shape
+    the first iteration changes, has its later form from the start. If the body or the test could tell, the first
+    iteration runs ahead of the operator. Where the code after the loop could tell, a count of 0 gets a branch of its
+    own. Failing that, the program checks that there is an iteration, and the report lists that as an assumption.
     Where the variable is only added to a tensor of its later shape, export checks that.
     """
 

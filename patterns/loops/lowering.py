@@ -115,7 +115,7 @@ class LoopLowering:
         step, results = site.fresh("step"), carried + [self._row] * bool(stacks)
         header, body = f"def {step}({', '.join([index, *carried, *fixed, *lists])})", self._body(done)
         functions = [block(header, item, body, f"return {unpacked(results)}") + "\n"]
-        is_peeled = bool(state.starts_as_none) and not stacks
+        is_peeled = bool(state.peeled) and not stacks
         is_tested = is_peeled and isinstance(loop, ast.While)
         count = count if stacks or is_tested else self.first.require(edit, count, self._before)
         options = {"fixed": fixed and tuple_of(fixed), "count": count, "test": self._test(done, [*carried, *fixed])}
@@ -124,7 +124,7 @@ class LoopLowering:
         if lists:
             options |= self._list_options(count, tables)
             edit.notes.append("a loop operator copies its buffers in each iteration, so long loops can cost over 2x")
-        elif needs_settling and not state.starts_as_none and not stacks:
+        elif needs_settling and not state.peeled and not stacks:
             options["settle"] = "True"
             if self.first.may_be_missing(count) and self.first.may_fail():
                 options["trial"] = f"{site.helper(runtime._without_running, *ANYTHING)}({step})"
@@ -158,7 +158,7 @@ class LoopLowering:
         return self._resolver.finish(edit.replace_statements(loop, loop, code))
 
     def _after_first_iteration(self, first: str, rest: str, count: str) -> str:
-        """Run the first iteration outside the operator, which cannot carry None."""
+        """Run the first iteration outside the operator, which carries each variable in one form."""
         match self._loop:
             case ast.While(ast.Constant(test)) if test:
                 return lines(first, rest)
@@ -228,7 +228,7 @@ class LoopLowering:
         options["tables"] = str(len(tables) or "")
         options["least"] = "1" * any([needs_a_round(site, name, self._loop) for name in state.tables])
         is_over_pieces = self._items is not None and self._items.are_pieces()
-        if state.starts_as_none:
+        if state.peeled:
             return options
         if self.first.may_be_missing(count):
             return options | {"trial": site.helper(runtime._shapes_only)}

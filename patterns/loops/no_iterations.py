@@ -97,7 +97,7 @@ class FirstIteration:
                 before.append(f"{(variable := site.fresh('count'))} = {count}")
                 count = variable
             check = f"{count} >= 1"
-        self.is_checked, self.fallback = True, None if self._state.starts_as_none else Way.DOUBT
+        self.is_checked, self.fallback = True, None if self._state.peeled else Way.DOUBT
         before.append(block(f"if {EXPORTING}", f"torch._check({check})"))
         if self.is_assumed:  # on sizes the check is a guard, which may turn no valid input away
             edit.assumptions.append(f"the loop that sets `{name}` runs at least once; the program raises otherwise")
@@ -152,7 +152,7 @@ class FirstIteration:
         changed += state.start_empty
         if self._joins_items() or any(_fails_on(site, loop, x, state.variables.values.get(x, [])) for x in changed):
             return []
-        return [*state.starts_as_none, *(name for name in changed if _absorbers(site, loop, name) != [])]
+        return [*state.peeled, *(name for name in changed if _absorbers(site, loop, name) != [])]
 
     def _absorb(self, edit: Edit, names: list[str]) -> bool:
         """Have export check that each later read is broadcast anyway. Return False if one does not seem to be."""
@@ -163,7 +163,7 @@ class FirstIteration:
         lists, tensors = {*state.grown, *state.tables}, [tensor for tensor, _ in pairs]
         is_taken = any(lists & {*read(site.statement_of(each))} for each in tensors)
         is_nested = any(sum(each in tensors for each in site.ancestors(tensor)) > 1 for tensor in tensors)
-        if state.starts_as_none or None in found or is_taken or is_nested:
+        if state.peeled or None in found or is_taken or is_nested:
             return False
         for tensor, name in pairs:
             edit.replace(tensor, f"{site.helper(runtime._covering)}({site.code(tensor)}, {name})")

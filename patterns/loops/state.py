@@ -13,6 +13,8 @@ from autofix.analysis.effects import effects_of
 from autofix.analysis.liveness import Liveness, jumps, maybe_bound_before
 from autofix.analysis.names import assigned_values, bound, own_nodes, read
 from autofix.patterns.lists.collected import growths_of
+from autofix.patterns.loops.first_forms import asks_for_type, sees_broadcast
+from autofix.patterns.loops.kept_views import holder_of_a_view
 from autofix.patterns.loops.tables import table_grown_by
 from autofix.patterns.ragged.resolver import CATS
 from autofix.rewrite.pattern import Decline
@@ -55,10 +57,16 @@ class LoopState:
         reads_first = liveness.before[loop.body[0]] | set(read(loop.test) if isinstance(loop, ast.While) else ())
         initial = self.variables.values
         self.start_empty = [name for name in self.carried if any(value is None for value in initial.get(name, []))]
-        self.starts_as_none = [name for name in self.start_empty if name in reads_first]
-        """Those that start as None, and that an iteration or the test reads before they are set."""
+        self.peeled = [name for name in self.start_empty if name in reads_first]
+        """Those for which the first iteration must run ahead of the operator, since it or the test reads their None.
+
+        After `changes`, also those whose first type or shape it could tell from the later one.
+        """
         self.reshaped: set[str] = set()
         """After `changes`: the variables whose first iteration changes more than the type of a single number."""
+        for name in self.written:
+            if holder := holder_of_a_view(site, loop, name, {*self.carried} & reads_first - {name}, self.grown):
+                raise Decline(f"`{holder}` keeps a view of `{name}`, to which a later iteration may write")
         self._local = {*targets, *bound(loop.body), *self.carried, *self.grown}
 
     def fixed(self, code: list[ast.AST], skipping: set[str]) -> list[str]:
@@ -79,12 +87,12 @@ class LoopState:
 
     def changes(self) -> tuple[bool, dict[str, tuple[int, int]]]:
         """Return whether the first iteration changes a type, and each resized variable with its growth."""
-        needs_settling, steps = bool(self.unbound), dict[tuple[str, int], set[int]]()
+        needs_settling, steps, retyped = bool(self.unbound), dict[tuple[str, int], set[int]](), set[str]()
         for rounds in self._rounds() if self.carried else []:
             for index, (first, second) in enumerate(zip(rounds, rounds[1:])):
                 for name in self.carried:
                     a, b = first.get(name), second.get(name)
-                    needs_settling |= _form(a) != _form(b)
+                    retyped.update([name] * (_form(a) != _form(b)))
                     if _form(a) != _form(b) and not (_is_scalar(a) and _is_scalar(b)):
                         self.reshaped.add(name)
                     if isinstance(a, int | float) and isinstance(b, torch.Tensor) and not _holds(b.dtype, a):
@@ -101,7 +109,15 @@ class LoopState:
                 if name in resized:
                     raise Decline(f"`{name}` changes size along several axes")
                 resized[name] = axis, max(*differences, 0)
-        return needs_settling, resized
+        started = (name for name in self.carried if name not in (*self.start_empty, *self.unbound, *self.peeled))
+        self.peeled += [name for name in started if self._tells_first_form(name, name in retyped)]
+        return needs_settling or bool(retyped), resized
+
+    def _tells_first_form(self, name: str, is_retyped: bool) -> bool:
+        site, loop = self._site, self._loop
+        return (is_retyped and asks_for_type(site, loop, name)) or (
+            name in self.reshaped and sees_broadcast(site, loop, name)
+        )
 
     def is_bounded(self, name: str, growth: int) -> bool:
         """Tell whether the code shows that no iteration adds more than that to the variable's size."""

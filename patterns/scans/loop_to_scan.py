@@ -117,7 +117,7 @@ class _Scan:
         for name in state.grown:
             if len([use for use in loads(loop.body) if use.id == name]) > len(growths_of(site, name, loop.body)):
                 raise Decline(f"an iteration looks back at the items of `{name}`")
-        if odd := [*resized, *state.tables, *state.unbound, *state.starts_as_none]:
+        if odd := [*resized, *state.tables, *state.unbound, *state.peeled]:
             raise Decline(f"`{odd[0]}` is not a tensor of one shape from the start")
         if shared := _changed_through_alias(site, loop, self._carried):
             raise Decline(f"the loop updates `{shared}` in place while another variable or a list may hold it")

@@ -1,0 +1,55 @@
+"""What a loop's first iteration sees of its variables, and what one iteration leaves for the next."""
+
+import pytest
+import torch
+from support import exported, job_for, patterns_of
+
+import autofix
+
+RARE = "((row.nan_to_num(0, 0, 0).clamp(-9, 9).sum() * 1e4).long() * 7919 % 100003 == 7919)"
+X = torch.tensor([[1.5e-4, 0, 0, 0], [0, 0, 0, 0]])
+"""Only its first row is rare."""
+
+
+def job_of(load, start, step, result="total"):
+    code = f"def forward(self, x):\n    {start}\n    for row in x:\n        {step}\n    return {result}"
+    return job_for(load, code, "torch.randn(5, 4)", "({0: n},)")
+
+
+@pytest.mark.parametrize(
+    ("start", "step", "want"),
+    [
+        ("total = torch.ones(1)", f"total = total + 0 * row + total.sum() * {RARE}", 2),
+        ("total = 0", f"total = total + 0 * row + {RARE} * isinstance(total, int)", 1),
+    ],
+    ids=["sum before the broadcast", "type"],
+)
+def test_first_iteration_sees_the_initial_form(load, start, step, want):
+    job = job_of(load, start, step)
+    assert exported(autofix.repair(**job, examples=12), job)(X).tolist() == [want] * 4
+
+
+def test_pointwise_use_of_the_initial_form_stays_a_scan(load):
+    step = "total, top = 0.5 * total + row, torch.maximum(top.abs(), row); last = total.sum() + top"
+    job = job_of(load, "total, top, last = 0, torch.ones(1), torch.zeros(4)", step, "last")
+    assert patterns_of(autofix.report(autofix.repair(**job, examples=12))) == ["loop-to-scan"]
+
+
+def test_variable_that_keeps_a_written_tensor_is_refused(load):
+    step = f"h += {RARE}; total = total + last; last = h"
+    with pytest.raises(autofix.RepairError, match="`last` keeps a view of `h`"):
+        autofix.repair(**job_of(load, "h, last, total = torch.zeros(4), torch.zeros(4), 0", step), examples=12)
+
+
+@pytest.mark.breadth
+def test_view_of_the_iterations_own_row_is_carried(load):
+    code = """
+    def forward(self, x):
+        out, last = torch.zeros_like(x), torch.zeros(4)
+        for t in range(x.shape[0]):
+            out[t] = last + x[t]
+            last = out[t]
+        return out
+    """
+    job = job_for(load, code, "torch.randn(5, 4)", "({0: n},)")
+    assert exported(autofix.repair(**job, examples=12), job)(torch.ones(3, 4))[:, 0].tolist() == [1, 2, 3]
