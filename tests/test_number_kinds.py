@@ -122,6 +122,20 @@ def test_quotient_of_a_number_that_may_be_a_float_is_not_made_whole(load):
     assert repaired.train()(torch.ones(3)).tolist() == [2, 2, 2]
 
 
+def test_numbers_read_from_a_tensor_take_no_gradient_along(load):
+    code = "def forward(self, x):\n    return x * torch.tensor([value / 2 for value in x.tolist()])"
+    repaired = autofix.repair(**job_for(load, code, "torch.randn(5)", "({0: n},)"), examples=12)
+    x = torch.tensor([2.0, 6.0], requires_grad=True)
+    assert torch.autograd.grad(repaired(x).sum(), x)[0].tolist() == [1, 3]
+
+
+def test_stable_argsort_keeps_the_order_of_ties(load):
+    code = "def forward(self, x):\n    return torch.from_numpy(np.argsort(x.numpy(), kind='stable'))"
+    job = job_for(load, code, "torch.randn(5)", "({0: n},)")
+    order = exported(autofix.repair(**job, examples=12), job)(torch.arange(40.0) % 2)
+    assert order.tolist() == [*range(0, 40, 2), *range(1, 40, 2)]
+
+
 def test_empty_filler_does_not_make_floats_of_integers(load):
     body = "spare = -len(ids) % 4\nif spare > 0:\n    values = torch.cat([values, torch.zeros(spare)])\n"
     job = job_with(load, body + "return values.long()", WHOLE, 2**24 + 1)

@@ -279,6 +279,9 @@ class Calls(Scalars):
                 f"numpy rounds `{name}` at each step and torch does not, so the two drift apart over a long axis; "
                 f"compute it in float64, or declare sizes of at most {_MOST_STEPS}"
             )
+        if name == "argsort" and options.get("kind", "").strip("\"'") in ("stable", "mergesort"):
+            options["stable"] = "True"
+            del options["kind"]
         if name == "roll" and "dim" in options:
             options["dims"] = options.pop("dim")
         return call.spelled()

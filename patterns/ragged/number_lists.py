@@ -61,6 +61,7 @@ def rewrite_use(site: Site, edit: Edit, use: ast.expr, tensor: str, shared: bool
             elif "dtype" not in options and shared:
                 options["dtype"] = "torch.long"
             options = {"device": "torch.get_default_device()", **options, **({"copy": "True"} if shared else {})}
+            owner += ".detach()" * (dtype != torch.long and not facts.always(use, _holds_integers))
             edit.replace(parent, f"{owner}.to({', '.join(f'{key}={value}' for key, value in options.items())})")
             return
         if site.calls(parent, len, sum, max, min) and len(parent.args) == 1 and not parent.keywords:
