@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy
 import torch
 
 from autofix.analysis.names import Code, bound, own_nodes, parameters, root_name
@@ -24,6 +25,15 @@ _PURE_BUILTINS = (
     "slice sorted str sum tuple type zip getattr hasattr"
 )
 _PURE_METHODS = {"format", "join", "items", "keys", "values", "get", "count", "index", "strip", "startswith"}
+_PURE_IN_NUMPY = (
+    "all allclose amax amin any arange argmax argmin argsort argwhere around array array2string array_equal asarray "
+    "average bincount clip concatenate count_nonzero cumprod cumsum diag diff dot eye finfo flatnonzero float32 "
+    "float64 full histogram int32 int64 isclose isin isscalar linspace max mean median min nanmax nanmean nanmedian "
+    "nanmin nanstd nansum ndim nonzero norm ones ones_like percentile prod ptp quantile ravel reshape round shape size "
+    "sort squeeze stack std sum trace transpose tril triu unique var where zeros zeros_like"
+)
+_WRITING_METHODS = ("add", "sort", "put", "resize", "backward", "register_hook")
+"""Tensors have these, and they change a set, a list, an array or the tensor's gradient."""
 _LOGGING = {"debug", "info", "warn", "warning", "error", "critical", "exception", "log", "isEnabledFor"}
 MOST_DEPTH = 4
 _MAY_SHARE = {
@@ -147,6 +157,8 @@ def first_effect(
             return node
         if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
             return node
+        if isinstance(node, ast.Name | ast.Attribute) and isinstance(resolve(node), Iterator):  # reading uses it up
+            return node
         if isinstance(node, ast.Call) and not _is_pure(node, resolve, is_harmless, depth):
             return node
     return None
@@ -161,12 +173,21 @@ def _is_pure(call: ast.Call, resolve: Resolve, is_harmless: Callable[[ast.AST], 
     if found := definition(callee):
         return depth < MOST_DEPTH and not first_effect(found[0].body, found[1], is_harmless, depth + 1)
     if callee is None or isinstance(getattr(callee, "__self__", None), torch.Tensor | str | dict):
-        is_tensors = hasattr(torch.Tensor, name) and name not in ("add", "sort", "backward", "register_hook")
+        is_tensors = hasattr(torch.Tensor, name) and name not in _WRITING_METHODS
         return isinstance(call.func, ast.Attribute) and (is_tensors or name in _PURE_METHODS)
     if any(callee is getattr(builtins, each) for each in _PURE_BUILTINS.split()):
         return True
     package = str(getattr(callee, "__module__", "")).partition(".")[0]
+    if package == "numpy":
+        return _only_reads_arrays(call, callee)
     is_setting = name.startswith(("set", "manual_seed", "seed", "_check", "_assert")) or "rand" in name
-    return (
-        package in ("torch", "math", "numpy", "time") and not is_setting and not isinstance(callee, torch.nn.Sequential)
-    )
+    return package in ("torch", "math", "time") and not is_setting and not isinstance(callee, torch.nn.Sequential)
+
+
+def _only_reads_arrays(call: ast.Call, callee: Any) -> bool:
+    """numpy does not mark the functions that write to an argument, and takes `out` by position too."""
+    if isinstance(callee, numpy.ufunc):
+        return len(call.args) <= callee.nin
+    names = getattr(getattr(inspect.unwrap(callee), "__code__", None), "co_varnames", ())
+    given = {*names[: len(call.args)], *(each.arg for each in call.keywords)}
+    return getattr(callee, "__name__", None) in _PURE_IN_NUMPY.split() and given.isdisjoint(("out", "overwrite_input"))

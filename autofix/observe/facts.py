@@ -10,7 +10,7 @@ import itertools
 import logging
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +29,7 @@ VALUES_PER_RUN = 48
 ITEMS_KEPT = 8
 FACTS_KEPT = 12
 COSTLY_SECONDS_PER_OPERATION = 2e-4
+_SPENT: Iterator[Any] = iter(())
 _READS_VALUES = {"item", "tolist", "numpy"}
 _METADATA = {
     "shape",
@@ -54,7 +55,7 @@ class Value:
     dtype: Any = None
     shape: tuple[int, ...] | None = None
     plain: Any = None
-    """A number, string, dtype, class, function or module, as it was."""
+    """A number, string, dtype, class, function or module, as it was. For any iterator, an empty one."""
     length: int | None = None
     items: tuple[Value, ...] = ()
     is_view: bool = field(default=False, compare=False)
@@ -90,7 +91,7 @@ def summarise(value: Any, depth: int = 0) -> Value:
         function = getattr(value, "__func__", value)
         is_fresh = "<locals>" in getattr(function, "__qualname__", "<locals>")
         return Value(type(value), plain=getattr(function, "__code__", None) if is_fresh else function)
-    return Value(type(value))
+    return Value(type(value), plain=_SPENT if isinstance(value, Iterator) else None)
 
 
 class _Recorder:

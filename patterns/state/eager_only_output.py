@@ -4,12 +4,12 @@ import ast
 from collections.abc import Iterator
 
 from autofix.analysis.liveness import Liveness
-from autofix.analysis.names import Code, bound, loads, own_nodes
+from autofix.analysis.names import Code, argument, bound, loads, own_nodes
 from autofix.analysis.purity import definition, first_effect, is_output
 from autofix.analysis.reflection import has_setter, may_read_by_name
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Example, Pattern
-from autofix.rewrite.readers import functions_in_use, mentions
+from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.readers import Reach, functions_in_use, mentions
 from autofix.rewrite.site import Site
 from autofix.rewrite.toolkit import block, has_other_name
 
@@ -17,6 +17,7 @@ _MAKE_NEW = {
     "int", "float", "len", "list", "item", "tolist", "clone", "sum", "mean", "tensor", "zeros", "zeros_like",
     "new_zeros",
 }  # fmt: skip
+_WARNING_FILTERS = ("catch_warnings", "simplefilter", "filterwarnings")
 
 
 class EagerOnlyOutput(Pattern):
@@ -27,7 +28,8 @@ class EagerOnlyOutput(Pattern):
     a computed name. It has no setter. Eager mode keeps all of it.
 
     Why it is right: every call in the skipped code, and in the helpers that it calls, is known to change nothing but
-    those statistics, and no other code reads the variables that it binds.
+    those statistics, and no other code reads the variables that it binds. A warning stays if the model records or
+    catches warnings.
     """
 
     name = "eager-only-output"
@@ -76,6 +78,10 @@ class EagerOnlyOutput(Pattern):
             skipped |= more
         if site.statement not in skipped:
             return
+        if _may_warn(site, skipped) and any(
+            _hears_warnings(x) for each in functions_in_use(site) for x in ast.walk(each)
+        ):
+            raise Decline("the model records or catches warnings, so one may change its result")
         edit = site.edit("output that needs tensor values is skipped under export")
         edit.notes.append("the exported program does not print, log or keep statistics")
         outermost = [each for each in statements if each in skipped and site.parents[each] not in skipped]
@@ -87,6 +93,25 @@ class EagerOnlyOutput(Pattern):
         for run in runs:
             edit.replace_statements(run[0], run[-1], block("if not torch.compiler.is_exporting()", site.block(run)))
         yield edit
+
+
+def _may_warn(site: Site, code: set[ast.stmt]) -> bool:
+    reached = [*code, *(each.node for each in Reach(site).of(code, site.globals))]
+    return any(_called_name(node) == "warn" for each in reached for node in ast.walk(each))
+
+
+def _hears_warnings(node: ast.AST) -> bool:
+    match node:
+        case ast.Call(_, arguments, keywords) if _called_name(node) in _WARNING_FILTERS:
+            values = [*arguments, *(each.value for each in keywords)]
+            return argument(node, 9, "record") is not None or "'error'" in map(ast.unparse, values)
+        case ast.ExceptHandler(ast.expr() as kinds):
+            return "Warning" in ast.unparse(kinds)
+    return False
+
+
+def _called_name(node: ast.AST) -> str:
+    return getattr(node.func, "attr", getattr(node.func, "id", "")) if isinstance(node, ast.Call) else ""
 
 
 def _is_output(site: Site, statement: ast.stmt) -> bool:
@@ -132,9 +157,7 @@ def _is_never_shared(site: Site, name: str) -> bool:
 def _is_new(value: ast.expr) -> bool:
     if isinstance(value, ast.Tuple | ast.List):
         return all(map(_is_new, value.elts))
-    if isinstance(value, ast.Call):
-        return ast.unparse(value.func).rpartition(".")[2] in _MAKE_NEW
-    return isinstance(value, ast.Constant | ast.BinOp | ast.Compare | ast.ListComp)
+    return _called_name(value) in _MAKE_NEW or isinstance(value, ast.Constant | ast.BinOp | ast.Compare | ast.ListComp)
 
 
 def _is_pure(site: Site, code: Code) -> bool:
