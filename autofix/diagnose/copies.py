@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import itertools
 from collections import defaultdict
@@ -29,7 +30,7 @@ from autofix.torch_private import (
     written_arguments,
 )
 
-_COPYING = ("cond", "while_loop", "scan", "clone", "index_select", "where")
+_COPYING = ("cond", "while_loop", "scan", "clone", "index", "index_select", "where")
 
 
 def writes_past_copies(suite: Suite, patches: PatchSet, program: ExportedProgram) -> Iterator[Obstacle]:
@@ -47,7 +48,12 @@ def writes_past_copies(suite: Suite, patches: PatchSet, program: ExportedProgram
     frames = {node: frame_of(key, node) for key, found in callees.items() for node in found}
     if not frames:
         return
-    module = probed_module(suite, patches, callees, lambda node, helper: copies.of_results(helper, frames[node]))
+    nodes = {key: [*found, *_indexed_by(found, patches.function(key))] for key, found in callees.items()}
+
+    def change(node: Any, value: Any) -> Any:
+        return copies.of_results(value, frames[node]) if node in frames else copies.of_slice(value)
+
+    module = probed_module(suite, patches, nodes, change)
     runner = suite.reference.runner(module)
     # Export also runs the writes that eager mode skips, or that stand in a branch which is not taken.
     for case, is_exporting in itertools.product(suite.observed, (False, True)):
@@ -58,6 +64,12 @@ def writes_past_copies(suite: Suite, patches: PatchSet, program: ExportedProgram
             message = "under export this gives a copy, which misses a later write in place; write first, or clone"
             yield Obstacle(Kind.MISMATCH, message, (copies.found,))
             return
+
+
+def _indexed_by(helpers: list[ast.Name], function: ast.FunctionDef) -> Iterator[ast.Subscript]:
+    for node in ast.walk(function):
+        if isinstance(node, ast.Subscript) and any(each in helpers for each in loads(node.slice)):
+            yield from [node] * isinstance(node.ctx, ast.Load)
 
 
 def _writes_near_a_copy(node: Any) -> bool:
@@ -112,14 +124,21 @@ class _Copies(TorchDispatchMode):
         self._written: list[torch.Tensor] = []
         self._kept: list[torch.Tensor] = []
         """No address may be used twice."""
+        self._gather: Frame | None = None
+        """The helper that has just given a slice, for which export gets an index tensor."""
         self.found: Frame | None = None
 
     def of_results(self, helper: Callable[..., Any], frame: Frame) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
+            if kwargs.get("written") and _reads_through_alias(helper, frame, args, kwargs):
+                self.found = self.found or frame
             start = len(self._written)
             # Eager mode shows what shares memory. What a helper writes to, it hands back under export too.
             with contextlib.nullcontext() if kwargs.get("written") else as_in_eager_mode():
                 result = helper(*args, **kwargs)
+            if isinstance(result, slice):
+                with as_if_exporting():
+                    self._gather = frame if torch.is_tensor(helper(*args, **kwargs)) else None
             self.read(args if kwargs.get("written") else ())  # a branch that writes gets each operand apart
             own = set(map(memory_of, self._written[start:]))
             if all(memory_of(each) in own for each in _tensors(result)):
@@ -127,6 +146,21 @@ class _Copies(TorchDispatchMode):
             return tree_map_only(torch.Tensor, lambda x: x if memory_of(x) in own else self._copy(x, frame), result)
 
         return call
+
+    def apart(self, operands: Any, frame: Frame) -> Any:
+        """Return a copy of each operand, or None unless two of them overlap."""
+        given = enumerate(_tensors(operands))
+        if not (pairs := [(i, j) for (i, a), (j, b) in itertools.permutations(given, 2) if _overlap(a, b)]):
+            return None
+        copies = tree_map_only(torch.Tensor, torch.clone, operands)
+        memory = list(map(memory_of, _tensors(copies)))
+        for first, second in pairs:
+            self._twins[memory[first]][memory[second]] = frame
+        return copies
+
+    def of_slice(self, value: Any) -> Any:
+        frame, self._gather = self._gather, None
+        return self._copy(value, frame) if frame else value
 
     def _copy(self, tensor: torch.Tensor, frame: Frame) -> torch.Tensor:
         if not _tensors(tensor):
@@ -148,6 +182,27 @@ class _Copies(TorchDispatchMode):
             self._written.append(tensor)
             self._stale |= self._twins[memory_of(tensor)]
         return func(*args, **(kwargs or {}))
+
+
+def _reads_through_alias(helper: Callable[..., Any], frame: Frame, args: Any, kwargs: Any) -> bool:
+    """Tell whether a loop, or either branch, writes to one operand and then reads another that overlaps it."""
+    for first in args[:1] if callable(args[0]) else (True, False):
+        watch = _Copies()
+        if operands := watch.apart((args[1:], kwargs), frame):
+            with watch, as_in_eager_mode(), contextlib.suppress(Exception):  # a branch that is not taken may raise
+                helper(first, *operands[0], **operands[1])
+        if watch.found:
+            return True
+    return False
+
+
+def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if memory_of(first) != memory_of(second) or first.element_size() != second.element_size():
+        return memory_of(first) == memory_of(second)
+    marks = torch.zeros(first.untyped_storage().nbytes() // first.element_size(), dtype=torch.bool)
+    own, other = (marks.as_strided(each.shape, each.stride(), each.storage_offset()) for each in (first, second))
+    own.fill_(True)
+    return bool(other.any())
 
 
 def _reads_values(operator: Any) -> bool:

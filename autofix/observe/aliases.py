@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import contextlib
+import itertools
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from autofix.analysis.effects import changed_by
 from autofix.analysis.names import bound, own_nodes, root_name
 from autofix.observe.facts import Facts
 from autofix.observe.probes import probed
+from autofix.running.emulation import as_if_exporting
 from autofix.running.suite import Suite
 from autofix.source.files import FunctionId
 from autofix.source.locate import extent
@@ -28,8 +31,11 @@ def is_written_later(suite: Suite, patches: PatchSet, key: FunctionId, facts: Fa
                 made.append((each, tensor_version(each)))  # a view shares this counter with its base
 
     runner = probed(suite, patches, {key: [node]}, see)
-    for case in [*suite.observed[:3], *suite.witnesses]:
-        runner(case.sample)
+    # A lowered branch hands its writes back whether it is taken or not.
+    has_writes = any("writes" in each.needs for each in patches.files.values())
+    for case, is_exporting in itertools.product([*suite.observed[:3], *suite.witnesses], sorted({False, has_writes})):
+        with as_if_exporting() if is_exporting else contextlib.nullcontext():
+            runner(case.sample)
         if any(tensor_version(tensor) != version for tensor, version in made):
             return True
         made.clear()
