@@ -23,8 +23,7 @@ def python_failure(site: Site, code: Iterable[ast.AST]) -> str:
     nodes = list(code)
     if found := next((node for node in nodes if _may_raise(node, site.facts, site.function)), None):
         return _shown(found)
-    reach, passed = Reach(site), {node.value for node in nodes if isinstance(node, ast.Attribute)}
-    keys = [each.key for node in nodes for each in reach.of_node(node, site.globals, node in passed)]
+    keys = [each.key for each in Reach(site).of_nodes(nodes, site.globals)]
     for key, facts in facts_of_each(site.suite, site.patches, keys).items():
         function = site.patches.function(key)
         if found := next((node for node in ast.walk(function) if _may_raise(node, facts, function)), None):

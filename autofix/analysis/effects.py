@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -96,6 +96,19 @@ def changed_by(node: ast.AST, facts: Facts, tensors: set[str]) -> list[ast.expr]
         case ast.Call(ast.Name("setattr"), [owner, *_]):
             return [owner]
     return []
+
+
+def stored_into(function: ast.FunctionDef) -> Iterator[ast.Name | ast.Attribute]:
+    """Yield each attribute that the function sets, and each holder of a container that it may change."""
+    for node in ast.walk(function):
+        place = node if isinstance(getattr(node, "ctx", None), ast.Store | ast.Del) else None
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+            # A tensor's `add` and `sort` change nothing.
+            place = node.func.value if node.func.attr in _CONTAINER_CHANGES - {"add", "sort"} | _LIST_GROWTH else None
+        while isinstance(place, ast.Subscript):
+            place = place.value
+        if isinstance(place, ast.Attribute) or (isinstance(place, ast.Name) and place is not node):
+            yield place
 
 
 def _may_be_view(node: ast.expr, facts: Facts) -> bool:

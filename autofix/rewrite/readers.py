@@ -5,11 +5,13 @@ from __future__ import annotations
 import ast
 import inspect
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
+from autofix.analysis.effects import stored_into
+from autofix.analysis.names import bound, parameters
 from autofix.analysis.purity import definition
 from autofix.rewrite.site import Site
 from autofix.rewrite.toolkit import FunctionId, function_of
@@ -39,7 +41,10 @@ class Reach:
 
     def of(self, code: Iterable[ast.AST], names: Mapping[str, Any]) -> Iterator[Callee]:
         """Yield each function that the code may lead to, unless it came before. `names` are the code's globals."""
-        nodes = [node for each in code for node in ast.walk(each)]
+        return self.of_nodes([node for each in code for node in ast.walk(each)], names)
+
+    def of_nodes(self, nodes: Collection[ast.AST], names: Mapping[str, Any]) -> Iterator[Callee]:
+        """The same for nodes without their parts."""
         passed = {node.value for node in nodes if isinstance(node, ast.Attribute)}
         for node in nodes:
             yield from self.of_node(node, names, node in passed)
@@ -66,6 +71,9 @@ class Reach:
                 yield None, value
 
     def _of_value(self, value: Any, owner: type | None) -> Iterator[Callee]:
+        if type(value) in (list, tuple, dict):
+            for item in filter(callable, value.values() if isinstance(value, dict) else value):
+                yield from self._of_value(item, None)
         if isinstance(value, torch.nn.Module):
             for part in value.modules():
                 hooks = (*part._forward_pre_hooks.values(), *part._forward_hooks.values())
@@ -95,6 +103,30 @@ def functions_in_use(site: Site) -> list[ast.FunctionDef]:
                 found += [function, *(each.node for each in callees)]
         _IN_USE[site] = list(dict.fromkeys(found))
     return _IN_USE[site]
+
+
+def left_behind(site: Site, callees: Collection[ast.FunctionDef], is_given_containers: bool) -> str:
+    """Return an attribute or container that these functions change and other code reads, or nothing.
+
+    That code can tell how often they ran, and on what.
+    """
+    changed = [(each, place) for each in callees for place in stored_into(each)]
+    others = [each for each in functions_in_use(site) if each not in callees] if changed else []
+    nodes = (node for each in others for node in ast.walk(each) if isinstance(node, ast.Name | ast.Attribute))
+    read = {_last_name(node) for node in nodes if isinstance(node.ctx, ast.Load)}
+    for function, place in changed:
+        name, signature = _last_name(place), function.args
+        if isinstance(place, ast.Name) and name in parameters(function):
+            is_seen = is_given_containers and name not in (x.arg for x in (signature.vararg, signature.kwarg) if x)
+        else:
+            is_seen = name in read and (isinstance(place, ast.Attribute) or name not in bound(function.body))
+        if is_seen:
+            return ast.unparse(place)
+    return ""
+
+
+def _last_name(node: ast.Name | ast.Attribute) -> str:
+    return node.id if isinstance(node, ast.Name) else node.attr
 
 
 def mentions(code: ast.AST, attribute: str) -> Iterator[ast.Attribute | ast.Constant]:

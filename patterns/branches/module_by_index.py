@@ -20,7 +20,7 @@ class ModuleByIndex(Pattern):
     for every submodule; eager mode runs only the one.
 
     Why it is right: the gather keeps the result of the submodule that was picked. If one of them may raise on values,
-    as a lookup or an `assert` may, the verdict is `inconclusive`.
+    as a lookup or an `assert` may, or changes a list or attribute that other code reads, the verdict is `inconclusive`.
     """
 
     name = "module-by-index"

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from autofix.analysis.names import bound, read
+from autofix.analysis.names import bound, loads, read
 from autofix.patterns.failures import python_failure
+from autofix.rewrite.readers import Reach, left_behind
 from autofix.rewrite.site import Site
 from autofix.rewrite.toolkit import Raising, has_own_call, probed_module
 
@@ -27,10 +28,16 @@ def doubts_about(
     An operator that fails on the inputs' shapes needs none, since export then adds a guard. With `copies`, writes go
     to copies. `code` names the Python that runs untaken, if that is not all of the lines.
     """
-    on_lines = (x for x in ast.walk(site.function) if isinstance(x, ast.expr | ast.stmt) and x.lineno in lines)
+    on_lines = [x for x in ast.walk(site.function) if isinstance(x, ast.expr | ast.stmt) and x.lineno in lines]
     before = {*site.ancestors(choice), *ast.walk(choice)}
-    if failure := python_failure(site, ast.walk(code) if code else [x for x in on_lines if x not in before]):
+    untaken = [*ast.walk(code)] if code else [x for x in on_lines if x not in before]
+    if failure := python_failure(site, untaken):
         return [f"`{failure}` runs whatever `{ast.unparse(choice)}` is, and may raise where it was skipped"]
+    callees = [each.node for each in Reach(site).of_nodes(untaken, site.globals)]
+    given = (each for call in on_lines if isinstance(call, ast.Call) for each in loads([*call.args, *call.keywords]))
+    uses = [use for name in {each.id for each in given} for use in site.reads_of(name)]  # the lines may not have run
+    if place := left_behind(site, callees, any(site.facts.is_a(use, list | dict | set) for use in uses)):
+        return [f"`{place}` is changed whatever `{ast.unparse(choice)}` is, and other code reads it"]
     for option in options:
         for watch in _watched(site, lines, choice, option):
             if watch.found:

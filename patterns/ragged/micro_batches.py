@@ -20,7 +20,7 @@ class MicroBatches(Pattern):
     Eager mode keeps its micro-batches and their lower peak memory.
 
     Why it is right: the body is traced with a symbolic count of rows, and each operator on the way to its result is
-    known to treat every row alone.
+    known to treat every row alone. It sets no attribute that other code reads.
     """
 
     name = "micro-batches"

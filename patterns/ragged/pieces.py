@@ -11,11 +11,12 @@ from unittest import mock
 import sympy
 import torch
 
-from autofix.analysis.names import bound, loads
+from autofix.analysis.names import bound, loads, read
 from autofix.analysis.rows import Rows, RowTracker
 from autofix.patterns.integers.corners import corners
 from autofix.patterns.ragged.representation import Mapped
 from autofix.rewrite.pattern import Decline
+from autofix.rewrite.readers import left_behind
 from autofix.rewrite.site import Scope, Site, atom
 from autofix.rewrite.toolkit import (
     CallGraph,
@@ -113,6 +114,9 @@ def why_mixed(
     functions = [site.patches.function(key) for key in called.executed if not is_installed(key.path)]
     if test := next((test for each in (ast.parse(code), *functions) for test in _open_tests(each)), None):
         return f"it branches on `{ast.unparse(test)}`, and only one branch was traced"
+    is_given_containers = any(isinstance(scope.get(name), list | dict | set) for name in read(ast.parse(code)))
+    if place := left_behind(site, functions, is_given_containers):
+        return f"it changes `{place}`, which other code reads"
     return tracker.why_mixed(result, result_axis, count)
 
 
