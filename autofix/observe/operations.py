@@ -25,6 +25,7 @@ _MOVES = {
 }  # fmt: skip
 _MOVES_BY_TABLE = {"index", "index_select", "index_put", "masked_fill", "add", "mul"}
 _LOOKUPS = ("index", "gather", "scatter", "embedding", "take", "one_hot", "nll_loss", "put")
+_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne", "isin", "bucketize", "searchsorted")
 _DIVISIONS = ("floor_divide", "remainder", "fmod")
 _FAILING = ("bincount", "repeat_interleave", "multinomial", "bernoulli", "_assert", "_linalg_check", "_linalg_svd")
 _SELECTIONS = ("nonzero", "masked_select", "_unique", "unique_")
@@ -154,6 +155,20 @@ class Raising(Arithmetic):
                 return count
             count += is_own or frame.f_code.co_name == "forward"
         return None
+
+
+class Comparisons(TorchDispatchMode):
+    """Collects the dtype in which each pair of tensors with different dtypes is compared, which no result shows."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dtypes: set[tuple[torch.dtype, ...]] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        pair = [each for each in args[:2] if torch.is_tensor(each)]
+        if str(func).split(".")[1].removesuffix("_") in _COMPARISONS and len({each.dtype for each in pair}) > 1:
+            self.dtypes.add((pair[0].dtype, pair[1].dtype, torch.result_type(*pair)))
+        return func(*args, **(kwargs or {}))
 
 
 class BusyLines(TorchDispatchMode):

@@ -11,7 +11,7 @@ from autofix.inputs.sample import Trait
 from autofix.inputs.shapes import Linear, Refinement, Symbol
 from autofix.observe.coverage import Watched, find_rare_outcomes
 from autofix.observe.facts import ITEMS_KEPT, Facts, Value, facts_of_each, record
-from autofix.observe.operations import NEED_ENTRIES, Arithmetic, Raising
+from autofix.observe.operations import NEED_ENTRIES, Arithmetic, Comparisons, Raising
 from autofix.observe.probes import forced, probed, probed_module, record_calls
 from autofix.observe.risks import OF_NUMBERS, OF_OPERATORS, risk_of
 from autofix.padding.graphs import CannotPad, is_dynamic, operator_name, shape_of
@@ -40,6 +40,7 @@ __all__ = [
     "CannotPad",
     "Case",
     "Comparison",
+    "Comparisons",
     "ExportWatch",
     "Facts",
     "Frame",

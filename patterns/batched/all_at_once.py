@@ -13,7 +13,7 @@ from autofix.analysis.names import bound, loads, own_nodes, read
 from autofix.patterns.batched.chunks import full_and_last
 from autofix.patterns.batched.evaluator import Evaluator
 from autofix.patterns.batched.offsets import offset_of
-from autofix.patterns.batched.outputs import appended, evaluator_for, is_private, uses_of_values
+from autofix.patterns.batched.outputs import appended, evaluator_for, is_layer, is_private, uses_of_values
 from autofix.patterns.batched.program import Batched, Level, moved
 from autofix.patterns.branches.predicates import Predicates
 from autofix.patterns.branches.untaken import watched
@@ -170,7 +170,7 @@ def _as_split(site: Site, node: ast.ListComp) -> Edit | None:
     """Respell a list of mere cuts as a `split` of one tensor, which other patterns follow to wherever it goes."""
     resolver = Resolver(site, site.statement_of(node))
     items = resolver.resolve(node)
-    if not isinstance(items, Mapped) or any(_is_layer(site, each) for each in ast.walk(node.elt)):
+    if not isinstance(items, Mapped) or any(is_layer(site, each) for each in ast.walk(node.elt)):
         return None
     if packed_axis(site, items) is not None or not site.facts.is_tensor(node.elt) or site.is_written_later(node.elt):
         return None
@@ -239,7 +239,7 @@ def _looped(site: Site, loop: ast.For, items: Items, resolver: Resolver, takes_w
     endings += [appended(site, edit, name, loop, value) for name, value in lists.items()]
     code = evaluator.program.code(*endings)
     # A list that other code still needs would stay in the way. Copying means the same in eager mode.
-    if resolver.leaves_blocker() and not lists and not any(_is_layer(site, node) for node in own_nodes(loop.body)):
+    if resolver.leaves_blocker() and not lists and not any(is_layer(site, node) for node in own_nodes(loop.body)):
         return resolver.finish(edit.replace_statements(loop, loop, code))
     return resolver.under_export(edit, code)
 
@@ -251,13 +251,6 @@ def _stored(statement: ast.stmt) -> ast.Subscript | None:
         ):
             return target
     return None
-
-
-def _is_layer(site: Site, node: ast.AST) -> bool:
-    """Tell whether it is a call that training mode may change."""
-    if not isinstance(node, ast.Call) or site.calls(node, len, int, torch.repeat_interleave):
-        return False
-    return not site.facts.is_tensor(getattr(node.func, "value", node.func))
 
 
 def _require_no_effects(site: Site, body: list[ast.stmt], near: ast.stmt, allowed: set[str]) -> None:

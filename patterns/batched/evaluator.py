@@ -13,7 +13,7 @@ from autofix.analysis.rows import ConvolutionTracker, RowTracker
 from autofix.patterns.batched import runtime
 from autofix.patterns.batched.cuts import Cuts
 from autofix.patterns.batched.program import Batched, Level, Program, moved
-from autofix.patterns.batched.tracing import needs_full_width, takes_any_count, takes_any_rank
+from autofix.patterns.batched.tracing import compares_alike, needs_full_width, takes_any_count, takes_any_rank
 from autofix.patterns.batched.within import Within
 from autofix.patterns.ragged.pieces import require_independent_rows
 from autofix.patterns.ragged.representation import (
@@ -407,7 +407,9 @@ class Evaluator:
         if direct := self._direct(node, leaves):
             return Batched(direct, Level.EACH)
         mapped, scope = f"torch.vmap(lambda {', '.join(given)}: {code})", self._scope_with(given)
-        if takes_any_count(self.site, scope, f"{mapped}({', '.join(given)})", list(given)):
+        if takes_any_count(self.site, scope, call := f"{mapped}({', '.join(given)})", list(given)):
+            if not compares_alike(self.site, scope, code, call, list(given)):
+                raise Decline(f"`{ast.unparse(node)}` compares with a 0-d tensor, which `vmap` promotes otherwise")
             return Batched(f"{mapped}({', '.join(value.code for value in given.values())})", Level.EACH)
         operands = [each for each in _operands(node) if self.depends(each)]
         if may_divide and any(each not in leaves for each in operands):

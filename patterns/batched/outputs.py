@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ast
-import re
+
+import torch
 
 from autofix.analysis.liveness import Liveness
-from autofix.analysis.names import assigned_values, bound, loads
+from autofix.analysis.names import argument, assigned_values, bound, loads
 from autofix.patterns.batched.evaluator import Evaluator
 from autofix.patterns.batched.program import Batched, Level, Program, moved
 from autofix.patterns.lists.collected import plan, rewrite_readers
@@ -16,7 +17,7 @@ from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site, atom
 
-_FACTORY = r"(zeros|ones|empty|full)(_like)?$|\.clone$|\.new(_empty)?\(.*\)\.(fill|zero)_$"
+_FACTORIES = [form.format(name) for name in ("zeros", "ones", "empty", "full") for form in ("{}", "{}_like", "new_{}")]
 
 
 def evaluator_for(site: Site, resolver: Resolver, code: ast.AST, takes_windows: bool) -> Evaluator:
@@ -28,6 +29,13 @@ def evaluator_for(site: Site, resolver: Resolver, code: ast.AST, takes_windows: 
     device = next(tensors, None) or some_device(site, site.function.body[0])
     reserved = live.before[consumer] | live.after[consumer] | {name.id for name in outer}
     return Evaluator(Program(site, resolver.scopes(), reserved, f"{device}.device"), resolver, takes_windows)
+
+
+def is_layer(site: Site, node: ast.AST) -> bool:
+    """Tell whether it is a call that training mode may change."""
+    if not isinstance(node, ast.Call) or site.calls(node, len, int, torch.repeat_interleave):
+        return False
+    return not site.facts.is_tensor(getattr(node.func, "value", node.func))
 
 
 def uses_of_values(site: Site, name: str, code: ast.AST) -> list[ast.Name]:
@@ -42,10 +50,18 @@ def is_private(site: Site, name: str, loop: ast.stmt) -> bool:
     for statement in reversed(siblings[: siblings.index(loop)]):
         if isinstance(statement, ast.Assign) and len(statement.targets) == 1 and name in bound(statement):
             (made,) = assigned_values(statement, name)
-            return isinstance(made, ast.Call) and bool(re.search(_FACTORY, ast.unparse(made.func)))
+            return _is_new(site, made)
         if name in bound(statement) or uses_of_values(site, name, statement):
             return False
     return False
+
+
+def _is_new(site: Site, made: ast.expr) -> bool:
+    if (filled := site.operation(made, "fill_", "zero_")) and filled.args:
+        return _is_new(site, filled.args[0])
+    call = site.operation(made, *_FACTORIES, "clone", "new")
+    is_alias = call and ast.unparse(call.func) == "new" and any(map(site.facts.rank, call.args[1:]))
+    return call is not None and not is_alias and argument(call, 9, "out") is None
 
 
 def appended(site: Site, edit: Edit, name: str, loop: ast.stmt, value: Batched) -> str:

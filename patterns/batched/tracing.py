@@ -8,7 +8,14 @@ import torch
 from torch import nn
 
 from autofix.rewrite.site import Scope, Site
-from autofix.rewrite.toolkit import ExportWatch, is_python_test, raise_shortage, symbolic, with_symbolic_size
+from autofix.rewrite.toolkit import (
+    Comparisons,
+    ExportWatch,
+    is_python_test,
+    raise_shortage,
+    symbolic,
+    with_symbolic_size,
+)
 
 TRACED_COUNT = 13
 _ANY_RANK = (
@@ -43,6 +50,20 @@ def _stays_symbolic(
 
 def takes_any_count(site: Site, scope: Scope, code: str, names: list[str]) -> bool:
     return _stays_symbolic(site, scope, code, dict.fromkeys(names, 0), TRACED_COUNT)[0] is True
+
+
+def compares_alike(site: Site, scope: Scope, single: str, mapped: str, names: list[str]) -> bool:
+    """Tell whether `vmap` compares in the dtypes that one iteration does. To it, a 0-d tensor has an axis."""
+    found = []
+    for code, count in ((single, ()), (mapped, (2,))):
+        given = {name: scope[name].new_ones((*count, *scope[name].shape[1:])) for name in names}
+        try:
+            with Comparisons() as comparisons:
+                site.run(code, scope, given)
+        except Exception as error:  # what came before it still counts
+            raise_shortage(error)
+        found.append(comparisons.dtypes)
+    return found[1] <= found[0]
 
 
 def needs_full_width(site: Site, scope: Scope, code: str, name: str, axis: int) -> bool:

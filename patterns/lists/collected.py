@@ -11,8 +11,9 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from autofix.analysis.effects import list_growth
-from autofix.analysis.liveness import JUMPS, jumps
+from autofix.analysis.liveness import JUMPS, Liveness, jumps
 from autofix.analysis.names import Code, assigned_values, bound, loads, own_nodes, parameters, read
+from autofix.analysis.purity import viewed
 from autofix.patterns.lists import runtime
 from autofix.patterns.ragged.number_lists import is_tested, rewrite_use
 from autofix.patterns.ragged.resolver import CATS, axis_of, written_axis
@@ -109,6 +110,7 @@ def plan(site: Site, name: str, statement: ast.stmt) -> Collected:
         return Collected(name, [], _outer_dim(site, name))
     uses, runs = _uses_after(site, name, statement), _items(site, name)
     items = [item for run in runs for item in run]
+    _require_unchanged_items(site, name, statement, uses)
     if items and all(item.type is tuple and all(part.type is int for part in item.items) for item in items):
         return Collected(name, uses, None, holds_numbers=True)
     if not items or not all(item.is_tensor or item.is_number for item in items):
@@ -129,6 +131,16 @@ def plan(site: Site, name: str, statement: ast.stmt) -> Collected:
     if len(uneven) > 1:
         raise Decline(f"the items of `{name}` differ in size along several axes")
     return Collected(name, uses, min(uneven), site.fresh(f"{name}_lengths")) if uneven else Collected(name, uses, None)
+
+
+def _require_unchanged_items(site: Site, name: str, statement: ast.stmt, uses: list[ast.Name]) -> None:
+    """Decline a later change to an item. Each reader gets a copy of its own, which would miss it."""
+    appended = (viewed(operand) for _, operand, _ in growths_of(site, name, statement))
+    holders = {each.id for each in appended if each} & Liveness(site.function).after[statement]
+    later = [use for each in holders for use in site.reads_of(each) if extent(use)[0] >= extent(statement)[1]]
+    is_stored = any(isinstance(getattr(site.parents[use], "ctx", None), ast.Store | ast.Del) for use in uses)
+    if is_stored or (len(uses + later) > 1 and any(map(site.is_written_later, uses + later))):
+        raise Decline(f"an item of `{name}` is replaced or written to once the list is complete")
 
 
 def _outer_dim(site: Site, name: str) -> int | None:

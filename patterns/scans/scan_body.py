@@ -13,6 +13,7 @@ from autofix.analysis.effects import list_growth
 from autofix.analysis.liveness import Liveness
 from autofix.analysis.names import bound, loads, own_nodes, read
 from autofix.patterns.batched.evaluator import Evaluator
+from autofix.patterns.batched.outputs import is_layer
 from autofix.patterns.batched.program import Level
 from autofix.patterns.branches.predicates import Predicates
 from autofix.patterns.branches.untaken import doubts_about
@@ -71,7 +72,13 @@ class ScanBody:
 
         is_work = any(isinstance(each, ast.Call | ast.Subscript) for each in ast.walk(node))
         is_free = is_work and self._is_free(node) and self._facts.is_tensor(node)
-        return is_free and size(node) <= MOST_GROWTH * inputs(node)
+        return is_free and size(node) <= MOST_GROWTH * inputs(node) and not self._may_write(node)
+
+    def _may_write(self, node: ast.expr) -> bool:
+        """Tell whether a layer may write to a row, which code that stays in the loop would then see too early."""
+        layers = (each for each in ast.walk(node) if is_layer(self._site, each))
+        rows = {x for x in loads(layers) if self._evaluator.depends(x) and self._facts.is_tensor(x)}
+        return any(map(self._site.is_written_later, rows))
 
     def _all_rows(self, node: ast.expr) -> str | None:
         try:
