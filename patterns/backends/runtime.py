@@ -8,6 +8,8 @@ def _searchsorted(sorted_sequence, input, *, out_int32=False, right=False, side=
     """`torch.searchsorted`; under export, by counting the entries that come before each value."""
     if not torch.compiler.is_exporting():
         return torch.searchsorted(sorted_sequence, input, out_int32=out_int32, right=right, side=side)
+    if isinstance(input, torch.Tensor) and input.dim() == 0:  # with an axis it would promote the entries
+        input = input.to(torch.result_type(sorted_sequence, input))
     values = input[..., None] if isinstance(input, torch.Tensor) else input
     entries = sorted_sequence if sorted_sequence.dim() == 1 else sorted_sequence[..., None, :]
     comes_after = entries > values if right or side == "right" else entries >= values

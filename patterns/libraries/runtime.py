@@ -88,7 +88,8 @@ def _pack_padded(input, lengths, batch_first=False, enforce_sorted=True):
     if not torch.compiler.is_exporting():
         return torch.nn.utils.rnn.pack_padded_sequence(input, lengths, batch_first, enforce_sorted)
     torch._check(((lengths >= 1) & (lengths.long() <= input.shape[int(batch_first)])).all().long().item() > 0)
-    return input.transpose(0, int(batch_first)), lengths.long()
+    # Copies, as torch's own are: the caller may write to its tensors.
+    return input.transpose(0, int(batch_first)).clone(memory_format=torch.contiguous_format), lengths.long().clone()
 
 
 def _pad_packed(sequence, batch_first=False, padding_value=0.0, total_length=None):
@@ -100,7 +101,7 @@ def _pad_packed(sequence, batch_first=False, padding_value=0.0, total_length=Non
     time = torch.arange(length, device=values.device)
     is_padding = (time[:, None] >= lengths.to(values.device))[(..., *[None] * (values.dim() - 2))]
     padded = values.index_select(0, time.clamp(max=values.shape[0] - 1)).masked_fill(is_padding, padding_value)
-    return padded.transpose(0, int(batch_first)), lengths.cpu()
+    return padded.transpose(0, int(batch_first)), lengths.cpu().clone()
 
 
 def _with_autograd(function, *inputs):
