@@ -6,10 +6,11 @@ from collections.abc import Iterator
 
 from torch import distributions, nn
 
-from autofix.analysis.names import argument
+from autofix.analysis.names import argument, read
+from autofix.analysis.purity import definition
 from autofix.patterns.libraries import runtime
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import EXPORTING, Cause, Example, Kind, Pattern
+from autofix.rewrite.pattern import EXPORTING, Cause, Decline, Example, Kind, Pattern
 from autofix.rewrite.site import Site
 
 # Each layer's hints that a mask is causal. Where one is None, the layer compares the mask with a causal one.
@@ -28,7 +29,8 @@ class TorchsOwnChecks(Pattern):
     off for the length of the call.
 
     Why it is right: validation only raises, on inputs that are not valid. A mask that is found to be causal only lets
-    attention pick a kernel, and the mask itself gives the same result.
+    attention pick a kernel, and the mask itself gives the same result. A layer of your own may only pass that hint
+    on, together with the mask.
     """
 
     name = "torchs-own-checks"
@@ -100,7 +102,23 @@ def _hints(site: Site, call: ast.Call) -> dict[str, ast.expr | None]:
     kind = next((each for each in _HINTS if layers and all(isinstance(layer, each) for layer in layers)), None)
     found = _still_on(call, layers[0].forward, _HINTS[kind]) if kind else {}
     # A hint that is true stands in for the mask, so it stays.
-    return {name: given for name, given in found.items() if given is None or ast.unparse(given) == "None"}
+    found = {name: given for name, given in found.items() if given is None or ast.unparse(given) == "None"}
+    kinds = {base for layer in layers for part in layer.modules() for base in type(part).__mro__} if found else ()
+    methods = (definition(each) for kind in kinds for each in vars(kind).values() if inspect.isfunction(each))
+    if not any(_acts_on_hint(method[0]) for method in methods if method):
+        return found
+    if site.node is call:
+        raise Decline(f"a layer of `{ast.unparse(call.func)}` reads whether the mask is causal")
+    return {}
+
+
+def _acts_on_hint(method: ast.FunctionDef) -> bool:
+    """Tell whether it does more with a hint than pass it on beside a mask."""
+    calls = (node for node in ast.walk(method) if isinstance(node, ast.Call))
+    operands = ([*call.args, *(each.value for each in call.keywords)] for call in calls)
+    passed = {each for given in operands if any(name.endswith("mask") for name in read(given)) for each in given}
+    uses = (node for node in ast.walk(method) if isinstance(node, ast.Name | ast.Constant) and node not in passed)
+    return any(ast.unparse(each).strip("'").endswith("is_causal") for each in uses)
 
 
 def _still_on(call: ast.Call, callee: object, names: tuple[str, ...] | list[str]) -> dict[str, ast.expr | None]:

@@ -189,6 +189,22 @@ def _are_places(site: Site, loop: ast.For, lookup: ast.Subscript) -> bool:
     return not (effects.other or effects.grown or kept & set(bound(skipped)))
 
 
+def _acts_as_int(site: Site, node: ast.AST) -> bool:
+    """Tell whether an int would do in place of this 0-d tensor. As a key, for one, a tensor equals only itself."""
+    match parent := site.parents[node]:
+        case ast.BinOp(_, ast.Add() | ast.Sub() | ast.Mult()) if site.facts.is_integral(parent):
+            return bool(site.facts.rank(parent)) or _acts_as_int(site, parent)
+        case ast.Tuple():
+            return isinstance(site.parents[parent], ast.Subscript) and _acts_as_int(site, parent)
+        case ast.Subscript(table):
+            return not site.facts.is_a(table, dict)
+        case ast.Compare(_, [ast.In() | ast.NotIn()], [table]):
+            return site.facts.is_a(table, list | tuple | range)
+        case ast.Compare(_, [operator]):
+            return not isinstance(operator, ast.Is | ast.IsNot)
+    return isinstance(parent, ast.Slice | ast.FormattedValue) or site.calls(parent, int, range)
+
+
 def _over_all(site: Site, loop: ast.For, items: Rows, resolver: Resolver, lookup: ast.Subscript) -> Edit:
     if ast.unparse(loop.target) in Liveness(site.function).after[loop]:
         raise Decline(f"`{ast.unparse(loop.target)}` is read after the loop, and would hold the table's last index")
@@ -208,10 +224,13 @@ def _over_all(site: Site, loop: ast.For, items: Rows, resolver: Resolver, lookup
                 node = site.parents[parent]
             else:
                 break
-        if node is not use:
-            statement = site.parents[node]
-            is_rebinding = isinstance(statement, ast.Assign) and ast.unparse(statement.targets[0]) == name
-            replace[statement if is_rebinding else node] = "" if is_rebinding else name
+        statement = site.parents[node]
+        if node is not use and isinstance(statement, ast.Assign) and ast.unparse(statement.targets[0]) == name:
+            replace[statement] = ""
+        elif use.id == name and site.facts.rank(node) == 0 and not _acts_as_int(site, node):
+            replace[node] = f"torch.tensor({name}, dtype={chosen}.dtype, device={chosen}.device)"
+        elif node is not use:
+            replace[node] = name
         elif use.id == name and rank:
             replace[use] = f"{chosen}.new_full({(1,) * rank}, {name})"
     body = [statement for statement in loop.body if replace.get(statement) != ""]

@@ -155,6 +155,11 @@ def _other_user(site: Site, region: Sequence[ast.stmt], stores: dict[ast.AST, Pl
         for node in later:
             if site.calls(node, getattr, hasattr) and tuple(map(ast.unparse, node.args[:2])) == place:
                 return node, place
+            if isinstance(node, ast.Attribute) and node.attr == name and ast.unparse(node.value) != place[0]:
+                owner = site.facts.resolve(node.value)
+                owners = {value.type for value in site.facts.values(node.value)} or {type(owner)} - {type(None)}
+                if not (owners and kinds) or owners & kinds:  # the same object may have another name
+                    return node, place
             nested = [local[node.id]] if isinstance(node, ast.Name) and node.id in local else []
             callees = [*reach.of_node(node, site.globals, isinstance(site.parents[node], ast.Attribute))]
             callees += [*(Callee(each, None, site.outer_key) for each in nested), *reach.of(nested, site.globals)]
