@@ -1072,7 +1072,40 @@ ROWS = [
         return torch.from_numpy(values)
     """, layers="spreads=False"),
 
+    Row("torchs-own-checks", "reads whether the mask is causal", Given("x, mask", "torch.rand(3, 4), torch.eye(3)"), """
+        class Block(nn.TransformerEncoderLayer):
+            def forward(self, x, src_mask=None, src_key_padding_mask=None, is_causal=False):
+                return x.cumsum(0) if is_causal else x
+
+        def forward(self, x, mask):
+            return self.encoder(x, mask)
+    """, "encoder=nn.TransformerEncoder(self.Block(4, 1, 4), 1)"),
+    Row("all-at-once", "is replaced or written to once the list is complete", X, """
+        rows = []
+        for row in x:
+            rows.append(row * 2)
+        rows[-1] = rows[-1].clamp(max=1e30)
+        return torch.stack(rows)
+    """),
+    Row("loop-to-scan", "is replaced or written to once the list is complete", X, """
+        state, rows = x.new_zeros(4), []
+        for row in x:
+            state = state + row
+            rows.append(state)
+        return state.clamp_(max=1e30), torch.stack(rows)
+    """),
+    Row("all-at-once", "which `vmap` promotes otherwise", X, """
+        return torch.stack([row > row.double().mean() for row in x])
+    """),
+
     # state
+    Row("eager-only-output", "records or catches warnings", X, """
+        import warnings
+        with warnings.catch_warnings(record=True) as caught:
+            if x.sum() > 0:
+                warnings.warn("large")
+        return x * len(caught)
+    """),
     Row("fresh-cache", "ships with an entry for", X, """
         if x.shape[0] not in self.gains:
             self.gains[x.shape[0]] = torch.ones(())
