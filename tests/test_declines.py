@@ -496,6 +496,25 @@ ROWS = [
             state = F.pad(state, (0, 1, 0, 1)) + row.sum()
         return state
     """),
+    Row("loop-to-while", "that it also reads by another name", X, """
+        state = {"h": torch.zeros(4)}
+        same = state
+        for row in x:
+            state["h"] = row
+            state["h"] = same["h"] * 2
+        return state["h"]
+    """),
+    Row("branch-to-cond", "which other code may hold, and then returns", FIXED, """
+        def update(self, state, x):
+            if x.sum() > 0:
+                state[0] = x * 2
+                return x
+            return -x
+
+        def forward(self, x):
+            state = [x]
+            return self.update(state, x) + state[0]
+    """),
     Row("loop-to-while", "keeps a view of", X, """
         total, sums = torch.zeros(4), []
         for row in x:

@@ -41,6 +41,42 @@ def test_variable_that_keeps_a_written_tensor_is_refused(load):
         autofix.repair(**job_of(load, "h, last, total = torch.zeros(4), torch.zeros(4), 0", step), examples=12)
 
 
+@pytest.mark.parametrize(
+    ("region", "pattern"),
+    [
+        ("for row in x:", "loop-to-scan"),
+        pytest.param("for row in x:", "loop-to-while", marks=pytest.mark.breadth),
+        ("row = x[0]\n        if x.sum() > 0:", "branch-to-cond"),
+        ("row = x[0]\n        if x.sum() > 0:", "branch-to-select"),
+    ],
+)
+def test_assignment_into_a_callers_list_reaches_the_caller(load, region, pattern):
+    code = f"""
+    def update(self, state, x):
+        {region}
+            state[0] = state[0] + {RARE}
+
+    def forward(self, x):
+        state = [torch.zeros(4)]
+        self.update(state, x)
+        return state[0]
+    """
+    job = job_for(load, code, "torch.randn(5, 4)", "({0: n},)")
+    program = exported(autofix.repair(**job, examples=12, select=[pattern]), job)
+    assert program(X).tolist() == [1] * 4
+    assert program(X - torch.tensor([[0], [1]])).tolist() == [pattern.startswith("loop")] * 4
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize(
+    ("step", "want"), [("total += row[0] > 0", 1), ("total += row[0].item() > 0", 1), ("total += row.sum() + 2", 4)]
+)
+def test_total_that_starts_as_a_number_is_updated_in_place(load, step, want):
+    job = job_of(load, "total = 0", step, "x * 0 + total")
+    program = exported(autofix.repair(**job, examples=12, select=["loop-to-while", "python-numbers"]), job)
+    assert program(X).round().unique().tolist() == [want]
+
+
 @pytest.mark.breadth
 def test_view_of_the_iterations_own_row_is_carried(load):
     code = """

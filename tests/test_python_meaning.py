@@ -415,3 +415,10 @@ def test_chunks_count_as_complete_only_at_sizes_that_give_them_all():
                 assert len(_all_chunks(torch.ones(size), 5)) == len(torch.ones(size).chunk(5))
             else:
                 pytest.raises(NotImplementedError, _all_chunks, torch.ones(size), 5)
+
+
+def test_count_of_zero_gives_way_to_its_default(load):
+    job = job_for(load, "def forward(self, x):\n    return x / (int((x > 0).sum()) or 4)", "torch.randn(3)")
+    program = exported(autofix.repair(**job, examples=12), job)
+    assert program(torch.tensor([2.0, 4, -8])).tolist() == [1, 2, -4]
+    assert program(torch.tensor([0.0, -4, -8])).tolist() == [0, -1, -2]

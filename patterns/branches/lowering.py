@@ -18,6 +18,7 @@ from autofix.patterns.branches.predicates import Predicates, blocked_test, is_se
 from autofix.patterns.integers.digits import rounded_option
 from autofix.patterns.integers.precision import mixed_precision
 from autofix.patterns.lists.collected import accept_optional_items
+from autofix.patterns.regions.containers import held_elsewhere, writing_back
 from autofix.patterns.regions.crossing import ANYTHING, needs_of, needs_of_variables, shared_tensors
 from autofix.patterns.regions.legal import Legal
 from autofix.patterns.regions.scalars import move_scalars
@@ -126,7 +127,10 @@ class _Statement:
         self._code = self._bodies[0] + self._bodies[1]
         self._containers: list[str] = []
         first, second = map(self._effects, self._bodies)
-        live = set() if self._returns else Liveness(site.function).after[branch]
+        self._shared = held_elsewhere(site, branch, self._containers)
+        if self._shared and self._returns:
+            raise Decline(f"a branch assigns into `{self._shared[0]}`, which other code may hold, and then returns")
+        live = set() if self._returns else Liveness(site.function).after[branch] | {*self._shared}
         self._results = [name for name in dict.fromkeys(first.rebound + second.rebound) if name in live]
         self._written = list(dict.fromkeys(first.written + second.written))
         self._grown = list(dict.fromkeys(first.grown + second.grown))
@@ -191,6 +195,7 @@ class _Statement:
         counts = {"written": len(self._written), "grown": len(self._grown)}
         target = "return " if self._returns else f"{tuple_code(self._results)} = " if self._results else ""
         call = _call(site, branch, self._style, functions, self._operands, self._needs(), target, counts)
+        call = writing_back(site, self._variables, self._shared, call)
         for name in self._grown:
             accept_optional_items(site, edit, name, branch)
         return edit.replace_statements(branch, self._last(), lines(*definitions, call))
@@ -232,8 +237,15 @@ class _Statement:
         replace, ending = dict(self._legal), "" if self._returns else f"return {tuple_code(self._results)}"
         if ending and body and (value := self._final_value(body[-1])) and len(body) > 1 and not self._has_comments:
             replace[body[-1]], ending = f"return {site.code(value, self._legal)}", ""
-        parts = [site.block(first, replace), closing, *(site.block(run, replace) for run in rest), ending]
+        # Export traces both branches, and neither may see what the other assigns.
+        assigned = (self._variables.container_assigned_by(x) for x in own_nodes(body) if _is_stored(x))
+        copies = [f"{each} = {each}.copy()" for each in dict.fromkeys(assigned) if each in self._operands]
+        parts = [*copies, site.block(first, replace), closing, *(site.block(run, replace) for run in rest), ending]
         return block(f"def {name}({', '.join(parameters)})", *parts, comment=opening)
+
+
+def _is_stored(node: ast.AST) -> bool:
+    return isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load)
 
 
 def _lambda(parameters: list[str], value: str) -> str:

@@ -30,6 +30,7 @@ from autofix.patterns.ragged.representation import (
     is_plain_count,
 )
 from autofix.patterns.ragged.resolver import Resolver
+from autofix.patterns.regions.containers import writing_back
 from autofix.patterns.regions.crossing import ANYTHING, needs_of_variables, shared_tensors
 from autofix.patterns.regions.legal import Legal
 from autofix.patterns.regions.scalars import move_scalars
@@ -132,7 +133,9 @@ class LoopLowering:
         self._needs |= needs_of_variables(site, [*state.carried, *(each for each in fixed if each in site.local_names)])
         self._needs |= {"numbers"} if {*fixed} & self._hoisted.numbers else set()
         self._needs |= {name for name, used in (("fixed", fixed), ("writes", state.written)) if used}
-        self._needs |= {"numbers"} if done or self._extra_state else set()
+        initial = (value for name in state.carried for value in state.variables.values.get(name, []))
+        starts_as_number = any(isinstance(value, int | float) for value in initial)
+        self._needs |= {"numbers"} if done or self._extra_state or starts_as_number else set()
         self._needs |= {*ANYTHING} if lists or (state.unbound and not stacks) else set()
         self._needs |= {*ANYTHING} if "settle" in options and state.start_empty else set()
         self._needs |= {"updated"} if self._is_updated_later() else set()
@@ -154,6 +157,7 @@ class LoopLowering:
         if is_peeled:
             first = f"{unpacked(carried)} = {step}({', '.join(['0', *carried, *fixed, *lists])})"
             call = self._after_first_iteration(first, call, count)
+        call = writing_back(site, state.variables, state.shared, call)
         code = lines(*functions, *self._before, call, aftermath(site, loop, done))
         return self._resolver.finish(edit.replace_statements(loop, loop, code))
 
@@ -187,7 +191,8 @@ class LoopLowering:
         return self._site.fresh("index")
 
     def _body(self, done: str) -> str:
-        return without_jumps(self._site, self._loop.body, done, self._replace)
+        copies = (f"{name} = {self._site.helper(runtime._writable)}({name})" for name in self._state.totals)
+        return lines(*copies, without_jumps(self._site, self._loop.body, done, self._replace))
 
     def _fixed(self, item: str) -> list[str]:
         """Return what the step only reads, and cannot close over."""

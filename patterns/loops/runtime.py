@@ -21,6 +21,11 @@ def _settled(before, after):
     return after if before is None else before
 
 
+def _writable(value):
+    """Return a carried value that `+=` may update. A loop operator lets nothing write to its inputs."""
+    return value.clone() if torch.compiler.is_exporting() and isinstance(value, torch.Tensor) else value
+
+
 def _shapes_only(one_round, values):
     """Infer the output shapes of one iteration without running it, for a loop that may have no iterations.
 

@@ -17,6 +17,7 @@ from autofix.patterns.loops.first_forms import asks_for_type, sees_broadcast
 from autofix.patterns.loops.kept_views import holder_of_a_view
 from autofix.patterns.loops.tables import table_grown_by
 from autofix.patterns.ragged.resolver import CATS
+from autofix.patterns.regions.containers import held_elsewhere
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site
 from autofix.rewrite.variables import Variables
@@ -41,6 +42,7 @@ class LoopState:
             else:
                 raise Decline(f"the loop changes `{ast.unparse(node)}`, which outlives it")
         self.tables = list(dict.fromkeys(tables))
+        self.containers, self.shared = updated_lists, held_elsewhere(site, loop, updated_lists)
 
         liveness = Liveness(site.function)
         returned = read(jumps(loop.body, ast.Return))
@@ -64,10 +66,20 @@ class LoopState:
         """
         self.reshaped: set[str] = set()
         """After `changes`: the variables whose first iteration changes more than the type of a single number."""
-        for name in self.written:
+        self.totals = [name for name in self.carried if self._is_total(name)]
+        """Those that start as Python numbers, and that `+=` or its kin makes tensors and then updates in place."""
+        for name in (*self.written, *self.totals):
             if holder := holder_of_a_view(site, loop, name, {*self.carried} & reads_first - {name}, self.grown):
                 raise Decline(f"`{holder}` keeps a view of `{name}`, to which a later iteration may write")
         self._local = {*targets, *bound(loop.body), *self.carried, *self.grown}
+
+    def _is_total(self, name: str) -> bool:
+        facts, body = self._site.facts, self._loop.body
+        updates = (x.value for x in own_nodes(body) if isinstance(x, ast.AugAssign) and name in bound(x.target))
+        is_number = all(isinstance(value, int | float) for value in self.variables.values.get(name, [None]))
+        return (
+            is_number and any(map(facts.is_tensor, updates)) and all(map(facts.is_number, assigned_values(body, name)))
+        )
 
     def fixed(self, code: list[ast.AST], skipping: set[str]) -> list[str]:
         """The tensors and data-dependent numbers that `code` only reads."""

@@ -21,6 +21,7 @@ from autofix.patterns.loops.state import LoopState
 from autofix.patterns.ragged.representation import Items, Range, is_plain_count
 from autofix.patterns.ragged.resolver import Resolver
 from autofix.patterns.regions import runtime as regions
+from autofix.patterns.regions.containers import writing_back
 from autofix.patterns.scans.scan_body import Output, ScanBody
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
@@ -117,7 +118,13 @@ class _Scan:
         for name in state.grown:
             if len([use for use in loads(loop.body) if use.id == name]) > len(growths_of(site, name, loop.body)):
                 raise Decline(f"an iteration looks back at the items of `{name}`")
-        if odd := [*resized, *state.tables, *state.unbound, *state.peeled]:
+        if odd := [
+            *resized,
+            *state.tables,
+            *state.unbound,
+            *state.peeled,
+            *state.containers * self._settles,
+        ]:
             raise Decline(f"`{odd[0]}` is not a tensor of one shape from the start")
         if shared := _changed_through_alias(site, loop, self._carried):
             raise Decline(f"the loop updates `{shared}` in place while another variable or a list may hold it")
@@ -183,6 +190,7 @@ class _Scan:
         results = tuple_of([name for pair in zip(names, flags) for name in pair if name])
         head = f"{tuple_of(state)}, {results if outputs else '_'} = torch._higher_order_ops.scan"
         call = call_code(head, [step, first, tuple_of(given)], loop.col_offset + 4)
+        call = writing_back(site, self._state.variables, self._state.shared, call)
         if real:
             names, flags = ([each and f"{each}[{real}]" for each in group] for group in (names, flags))
             counter = evaluator.names[ast.unparse(loop.target)]

@@ -38,7 +38,8 @@ class ScanBody:
     def __init__(self, site: Site, loop: ast.For, evaluator: Evaluator, stores: Sequence[ast.stmt]) -> None:
         self._site, self._facts, self._loop, self._evaluator, self._stores = site, site.facts, loop, evaluator, stores
         names = [node.id for node in own_nodes(loop.body) if isinstance(node, ast.Name) and bound(node)]
-        self._changing = {*names, *(name.id for each in stores for name in loads(each)[:1])}
+        entries = [x for x in own_nodes(loop.body) if isinstance(x, ast.Subscript) and isinstance(x.ctx, ast.Store)]
+        self._changing = {*names, *(name.id for each in entries for name in loads(each)[:1])}
         self._bound_once = {name for name in names if names.count(name) == 1} - Liveness(site.function).before[
             loop.body[0]
         ]
@@ -173,7 +174,8 @@ class ScanBody:
             return f"{renamed.get(statement.target.id, statement.target.id)} = {value}"
         if not is_in_branch:
             return site.block([statement], replace)
-        if not isinstance(statement, ast.Assign) or not bound(statement):
+        is_stored = any(isinstance(x, ast.Subscript) for x in own_nodes(getattr(statement, "targets", [])))
+        if not isinstance(statement, ast.Assign) or not bound(statement) or is_stored:
             raise Decline(f"`{ast.unparse(statement).splitlines()[0]}` cannot run when its branch is not taken")
         targets = [node for node in own_nodes(statement.targets) if isinstance(node, ast.Name)]
         renamed |= {each.id: each.id if each.id in self._bound_once else site.fresh(each.id) for each in targets}

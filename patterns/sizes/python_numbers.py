@@ -29,7 +29,7 @@ class PythonNumbers(Pattern):
     """`int`, `float`, `len`, `min`, `max`, `divmod` and `math` on sizes and tensor values get their symbolic forms.
 
     Python's own versions need a concrete number, which pins a size to the example's or stops export.
-    A traced bool beside a tensor, as in `mask & (step < 8)`, becomes a tensor.
+    A traced bool in arithmetic becomes a tensor, as in `mask & (step < 8)`, or else 1 or 0.
     `isinstance(size, int)` learns to accept a traced size. A `max` or `min` of sizes that a test reads is computed from
     their distance, if decomposing would otherwise keep only the example's side of it. A `torch.div` of integers
     that is only used as a size stays an integer. `//` of a float from a tensor is computed from the exact remainder.
@@ -95,8 +95,7 @@ class PythonNumbers(Pattern):
                 replacements[call] = code
         for test in site.everywhere(ast.Compare):
             replacements |= _widened_type_comparison(site, test)
-        for flag in _flags_beside_tensors(site):
-            replacements[flag] = f"torch.scalar_tensor({site.code(flag, replacements)}, dtype=torch.bool)"
+        replacements |= dict(_flags_in_arithmetic(site, replacements))
         # Python's result is a float if the exponent is negative, so export asks.
         match site.node:
             case ast.BinOp(_, ast.Pow() | ast.LShift()) if site.facts.is_a(site.node, int):
@@ -118,15 +117,21 @@ class PythonNumbers(Pattern):
         yield edit
 
 
-def _flags_beside_tensors(site: Site) -> Iterator[ast.expr]:
-    """Yield the blocked operation's Python bool, as in `mask & (step < 8)`. An operator asks for its truth."""
+def _flags_in_arithmetic(site: Site, inner: dict[ast.expr, str]) -> Iterator[tuple[ast.expr, str]]:
+    """Yield the blocked operation's Python bool with its new code, as in `mask & (step < 8)` or `count + (v > 0)`."""
     for node in (*site.nearby(ast.BinOp), site.statement) if site.frame.column is None else [site.node]:
-        match node:
-            case ast.BinOp(left, _, right) | ast.AugAssign(left, _, right):
-                for flag, other in ((left, right), (right, left))[isinstance(node, ast.AugAssign) :]:
-                    uses = [each for each in site.everywhere(type(other)) if same(each, other)]
-                    if site.facts.is_a(flag, bool) and any(map(site.facts.is_tensor, uses)):
-                        yield flag
+        if not isinstance(node, ast.BinOp | ast.AugAssign):
+            continue
+        left, right = (node.left, node.right) if isinstance(node, ast.BinOp) else (node.target, node.value)
+        for flag, other in (pair for pair in ((left, right), (right, left)) if site.facts.is_a(pair[0], bool)):
+            uses = [
+                other,
+                *(x for x in site.everywhere(type(other)) if same(x, other) and not site.facts.values(other)),
+            ]
+            if any(map(site.facts.is_tensor, uses)):
+                yield flag, f"torch.scalar_tensor({site.code(flag, inner)}, dtype=torch.bool)"
+            elif isinstance(node.op, ast.Add | ast.Sub | ast.Mult) and any(map(site.facts.is_number, uses)):
+                yield flag, f"torch.sym_ite({site.code(flag, inner)}, 1, 0)"
 
 
 def _power(site: Site, node: ast.BinOp, inner: dict[ast.expr, str]) -> str:
