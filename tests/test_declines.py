@@ -515,6 +515,11 @@ ROWS = [
             state = [x]
             return self.update(state, x) + state[0]
     """),
+    Row("branch-to-select", "changes a container, and export traces both branches", FIXED, """
+        stack = [x, x * 2]
+        y = stack.pop() if x.sum() > 0 else x
+        return stack[-1] + y
+    """),
     Row("loop-to-while", "keeps a view of", X, """
         total, sums = torch.zeros(4), []
         for row in x:

@@ -15,7 +15,18 @@ if TYPE_CHECKING:
     from autofix.observe.facts import Facts
 
 _LIST_GROWTH = {"append", "extend"}
-_CONTAINER_CHANGES = {"insert", "pop", "remove", "clear", "update", "setdefault", "sort", "reverse", "add"}
+CONTAINER_CHANGES = {
+    "insert",
+    "pop",
+    "remove",
+    "clear",
+    "update",
+    "setdefault",
+    "sort",
+    "reverse",
+    "add",
+    *_LIST_GROWTH,
+}
 _MODULE_CHANGES = {"register_buffer", "register_parameter", "add_module"}
 
 
@@ -90,7 +101,7 @@ def changed_by(node: ast.AST, facts: Facts, tensors: set[str]) -> list[ast.expr]
             return [each for each in written if not isinstance(each, ast.Call | ast.BinOp) or _may_be_view(each, facts)]
         case ast.Call(ast.Attribute(owner, method)):
             is_in_place = method.endswith("_") and not method.endswith("__") and not facts.is_a(owner, type(ast))
-            is_container = method in _CONTAINER_CHANGES | _LIST_GROWTH and facts.is_a(owner, list | dict | set)
+            is_container = method in CONTAINER_CHANGES and facts.is_a(owner, list | dict | set)
             if (is_in_place or is_container or method in _MODULE_CHANGES) and not isinstance(owner, ast.BinOp):
                 return [owner] if not isinstance(owner, ast.Call) or _may_be_view(owner, facts) else []
         case ast.Call(ast.Name("setattr"), [owner, *_]):
@@ -104,7 +115,7 @@ def stored_into(function: ast.FunctionDef) -> Iterator[ast.Name | ast.Attribute]
         place = node if isinstance(getattr(node, "ctx", None), ast.Store | ast.Del) else None
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
             # A tensor's `add` and `sort` change nothing.
-            place = node.func.value if node.func.attr in _CONTAINER_CHANGES - {"add", "sort"} | _LIST_GROWTH else None
+            place = node.func.value if node.func.attr in CONTAINER_CHANGES - {"add", "sort"} else None
         while isinstance(place, ast.Subscript):
             place = place.value
         if isinstance(place, ast.Attribute) or (isinstance(place, ast.Name) and place is not node):

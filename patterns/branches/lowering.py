@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, MutableSequence, Sequence
 from dataclasses import dataclass
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 import torch
 
-from autofix.analysis.effects import Effects, effects_of
+from autofix.analysis.effects import CONTAINER_CHANGES, Effects, effects_of
 from autofix.analysis.liveness import Liveness, always_leaves, jumps, maybe_bound_before, needed_by, surely_bound
-from autofix.analysis.names import COMPREHENSIONS, assigned_values, bound, own_nodes, parameters, read
+from autofix.analysis.names import COMPREHENSIONS, assigned_values, bound, own_nodes, parameters, read, same
 from autofix.patterns.branches import runtime
 from autofix.patterns.branches.predicates import Predicates, blocked_test, is_settled
 from autofix.patterns.integers.digits import rounded_option
@@ -91,6 +91,7 @@ def lower_branch(site: Site, branch: ast.If | ast.IfExp, style: Style) -> Edit:
     if isinstance(branch, ast.IfExp):
         if not all(map(_can_be_merged, site.facts.values(branch))):
             raise Decline(f"`{ast.unparse(branch)}` is neither a tensor nor a number")
+        _require_unchanged_containers(site, branch)
         return _lower_expression(site, branch, style, edit)
     if jumps(branch, ast.Break, ast.Continue):
         raise Decline("a branch leaves the loop around it")
@@ -99,6 +100,18 @@ def lower_branch(site: Site, branch: ast.If | ast.IfExp, style: Style) -> Edit:
     if any(side and isinstance(side[-1], ast.Raise) for side in (branch.body, branch.orelse)):
         raise Decline("a branch raises")
     return _Statement(site, branch, style).lowered(edit)
+
+
+def _require_unchanged_containers(site: Site, branch: ast.IfExp) -> None:
+    for node in own_nodes([branch.body, branch.orelse]):
+        match node:
+            # By its other uses, since no input need have run this one.
+            case ast.Call(ast.Attribute(owner, method)) if method in CONTAINER_CHANGES:
+                uses = (each for each in site.everywhere(type(owner)) if same(each, owner))
+                kinds = {value.type for each in uses for value in site.facts.values(each)}
+                is_unknown = not kinds and site.resolve(owner) is None and not hasattr(torch.Tensor, method)
+                if is_unknown or any(issubclass(kind, MutableSequence | MutableMapping | set) for kind in kinds):
+                    raise Decline(f"`{ast.unparse(node)}` changes a container, and export traces both branches")
 
 
 def _choices(site: Site, branch: ast.If | ast.IfExp) -> Iterator[tuple[ast.expr, list[ast.expr]]]:
