@@ -89,3 +89,28 @@ def test_view_of_the_iterations_own_row_is_carried(load):
     """
     job = job_for(load, code, "torch.randn(5, 4)", "({0: n},)")
     assert exported(autofix.repair(**job, examples=12), job)(torch.ones(3, 4))[:, 0].tolist() == [1, 2, 3]
+
+
+@pytest.mark.breadth
+def test_flag_for_the_first_iteration_is_a_branch(load):
+    job = job_of(
+        load, "is_first, total = True, torch.zeros(4)", "total = row * 3 if is_first else total + row; is_first = False"
+    )
+    assert exported(autofix.repair(**job, examples=12), job)(torch.ones(3, 4)).tolist() == [5] * 4
+
+
+@pytest.mark.breadth
+def test_loop_stops_once_it_is_near_its_previous_value(load):
+    code = """
+    def forward(self, x):
+        previous = None
+        for _ in range(8):
+            x = x / 2
+            if previous is not None and (x - previous).abs().max() < 0.3:
+                break
+            previous = x
+        return x
+    """
+    job = job_for(load, code, "torch.randn(2)")
+    program = exported(autofix.repair(**job, examples=12), job)
+    assert [program(torch.tensor([start, 0.0]))[0] for start in (0.5, 8)] == [0.125, 0.25]

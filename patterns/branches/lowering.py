@@ -87,7 +87,7 @@ def lower_branch(site: Site, branch: ast.If | ast.IfExp, style: Style) -> Edit:
     edit.watched.append(branch.test)
     doubts = {each(site, *choice) for choice in _choices(site, branch) for each in (rounded_option, mixed_precision)}
     edit.doubts += sorted(doubts - {""})
-    edit.predicates[branch.test] = Predicates(site).of(branch.test).code
+    edit.predicates[branch.test] = _test_code(site, branch)
     if isinstance(branch, ast.IfExp):
         if not all(map(_can_be_merged, site.facts.values(branch))):
             raise Decline(f"`{ast.unparse(branch)}` is neither a tensor nor a number")
@@ -100,6 +100,11 @@ def lower_branch(site: Site, branch: ast.If | ast.IfExp, style: Style) -> Edit:
     if any(side and isinstance(side[-1], ast.Raise) for side in (branch.body, branch.orelse)):
         raise Decline("a branch raises")
     return _Statement(site, branch, style).lowered(edit)
+
+
+def _test_code(site: Site, branch: ast.If | ast.IfExp) -> str:
+    predicate = Predicates(site).of(branch.test)
+    return predicate.if_settled or predicate.code
 
 
 def _require_unchanged_containers(site: Site, branch: ast.IfExp) -> None:
@@ -317,7 +322,7 @@ def _call(
     elif style.expects_unbacked:
         functions = [f"{site.helper(runtime._with_flat_results, *ANYTHING)}({function})" for function in functions]
     operator = site.helper(style.operator, *needs, *(["operands"] if operands and style.is_traced_apart else []))
-    arguments = [Predicates(site).of(branch.test).code, *functions, *operands, *options]
+    arguments = [_test_code(site, branch), *functions, *operands, *options]
     return call_code(target + operator, arguments, branch.col_offset)
 
 

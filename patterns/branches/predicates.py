@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from autofix.analysis.names import loads, read, same
+from autofix.analysis.names import loads, parameters, read, same
 from autofix.analysis.purity import definition, first_effect
 from autofix.patterns.branches import runtime
 from autofix.patterns.branches.untaken import may_not_run_on, watched
@@ -34,6 +34,8 @@ _NEED_ELEMENTS = {"max", "min", "amax", "amin", "argmax", "argmin", "item"}
 class Predicate:
     code: str
     is_tensor: bool
+    if_settled: str = ""
+    """Other code for it, which gives a Python bool where a setting decides. `torch.cond` then traces one branch."""
 
     def as_tensor(self) -> str:
         return self.code if self.is_tensor else f"torch.scalar_tensor({self.code}, dtype=torch.bool)"
@@ -49,7 +51,8 @@ class Predicates:
 
     def _is_static(self, node: ast.expr) -> bool:
         is_identity = isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Is | ast.IsNot)
-        return self._facts.is_static(node) and (is_identity or self._traced.isdisjoint(read(node)))
+        is_carried = not self._traced.isdisjoint(read(node)) or _reads_an_operand(self._site, node)
+        return self._facts.is_static(node) and (is_identity or not is_carried)
 
     def _code(self, node: ast.expr) -> str:
         return self._site.code(node, self._replace)
@@ -226,9 +229,11 @@ class Predicates:
         return self._facts.is_static(node) and not self._looks_like_tensor(node)
 
     def _guarded_tensor(self, head: Predicate, tail: Predicate, needs_all: bool) -> Predicate:
-        settled = f"torch.tensor({not needs_all})"
-        sides = (tail.code, settled) if needs_all else (settled, tail.code)
-        return Predicate(f"{sides[0]} if {head.code} else {sides[1]}", True)
+        def chosen(settled: str) -> str:
+            sides = (tail.code, settled) if needs_all else (settled, tail.code)
+            return f"{sides[0]} if {head.code} else {sides[1]}"
+
+        return Predicate(chosen(f"torch.tensor({not needs_all})"), True, chosen(str(not needs_all)))
 
     def never_raises(self, node: ast.expr) -> bool:
         facts = self._facts
@@ -317,9 +322,15 @@ def is_settled(site: Site, test: ast.expr) -> bool:
     """Tell whether export knows the test. One that no input has changed may still be what it stumbled on."""
     if not site.facts.is_static(test):
         return False
-    reads_a_size = any(site.facts.is_tensor(node) for node in ast.walk(test))
+    is_traced = any(site.facts.is_tensor(node) for node in ast.walk(test)) or _reads_an_operand(site, test)
     is_blocked = site.is_innermost and site.obstacle.cause is Cause.NEEDS_BOOL and test in site.header(site.statement)
-    return not (is_blocked and reads_a_size)
+    return not (is_blocked and is_traced)
+
+
+def _reads_an_operand(site: Site, test: ast.expr) -> bool:
+    """Tell whether it reads a number that a branch or loop operator passes to its body, and so holds in a tensor."""
+    operands = parameters(site.function) if site.is_added(site.function) else []
+    return any(use.id in operands and site.facts.is_number(use) for use in loads(test))
 
 
 def blocked_test(site: Site, *kinds: Any) -> Any:
