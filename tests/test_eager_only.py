@@ -5,7 +5,7 @@ from support import job_for
 
 import autofix
 
-RARE = "(x.nan_to_num(0, 0, 0).clamp(-9, 9) * 1e6).long().sum() * 7919 % 1000003 == 5"
+RARE = "(((x.nan_to_num(0, 0, 0).clamp(-9, 9) * 1e6).long().sum() * 7919 + 77) % 1000003).sqrt() < 1"
 
 
 def job_of(load, body):
@@ -33,6 +33,7 @@ def test_branch_that_no_input_takes_is_inconclusive(load, body):
         (RARE, "print(x.max())"),
         (RARE, "x = x.clone()"),
         ("x.sum() > 0", "x = x * 1"),
+        ("(x == x.new_tensor(7.25).sin()).all()", "x = torch.full_like(x, 7.25).sin()"),
     ],
 )
 def test_check_or_shortcut_that_inputs_take_is_no_obstacle(load, test, branch):

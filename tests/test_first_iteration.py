@@ -11,6 +11,10 @@ X = torch.tensor([[1.5e-4, 0, 0, 0], [0, 0, 0, 0]])
 """Only its first row is rare."""
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.breadth)
+
+
 def job_of(load, start, step, result="total"):
     code = f"def forward(self, x):\n    {start}\n    for row in x:\n        {step}\n    return {result}"
     return job_for(load, code, "torch.randn(5, 4)", "({0: n},)")
@@ -21,8 +25,10 @@ def job_of(load, start, step, result="total"):
     [
         ("total = torch.ones(1)", f"total = total + 0 * row + total.sum() * {RARE}", 2),
         ("total = 0", f"total = total + 0 * row + {RARE} * isinstance(total, int)", 1),
+        slow("total = last = torch.ones(1)", f"total, last = last + total.sum() * {RARE}, row * 0 + 2", 2),
+        slow("total = 200", f"total = (row > 9e99).byte() + total // 2 + {RARE} * (total * 2 // 100)", 52),
     ],
-    ids=["sum before the broadcast", "type"],
+    ids=["sum before the broadcast", "type", "size handed on", "narrow dtype"],
 )
 def test_first_iteration_sees_the_initial_form(load, start, step, want):
     job = job_of(load, start, step)

@@ -1,4 +1,7 @@
-"""Finds tests on values that the author's own code skips under export, and whose other branch no input took."""
+"""Finds thresholds that the author's own code skips under export, and whose other branch no input took.
+
+Tests of masks are left out. Libraries skip a shortcut for a full mask in this way, and a costly model may draw none.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from autofix.analysis.purity import is_output, resolver
 from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.inputs.sample import Sample
 from autofix.observe.coverage import truth
-from autofix.observe.facts import facts_of_each
+from autofix.observe.facts import Facts, facts_of_each
 from autofix.observe.operations import Arithmetic
 from autofix.observe.probes import calls_named, executed_functions, forced, probed
 from autofix.running.compare import Comparison, no_noise
@@ -57,12 +60,26 @@ def _matters(suite: Suite, key: FunctionId, test: ast.expr, side: bool, sample: 
 
 
 def _tests_on_values(suite: Suite) -> dict[FunctionId, list[ast.expr]]:
-    """Return the tests, or their operands of `and` and `or`, that look at a tensor's values."""
+    """Return the tests, or their operands of `and` and `or`, that compare floats from a tensor with a bound."""
     functions = executed_functions(suite, PatchSet())
-    found = {key: [*_deciding(suite, key, function)] for key, function in functions.items()}
+    found = {key: [x for x in _deciding(suite, key, each) if _ordered(x)] for key, each in functions.items()}
     facts = facts_of_each(suite, PatchSet(), [key for key, tests in found.items() if tests])
-    found = {key: [x for x in found[key] if each.is_tensor(x) or each.follows_data(x)] for key, each in facts.items()}
+    found = {
+        key: [x for x in found[key] if any(_is_measured(each, y) for y in _ordered(x))] for key, each in facts.items()
+    }
     return {key: tests for key, tests in found.items() if tests}
+
+
+def _ordered(test: ast.expr) -> list[ast.expr]:
+    comparisons = (each for each in ast.walk(test) if isinstance(each, ast.Compare))
+    bounds = (each for each in comparisons if isinstance(each.ops[0], ast.Lt | ast.LtE | ast.Gt | ast.GtE))
+    return [side for each in bounds for side in (each.left, *each.comparators)]
+
+
+def _is_measured(facts: Facts, node: ast.expr) -> bool:
+    return (
+        not facts.is_integral(node) if facts.is_tensor(node) else facts.is_a(node, float) and facts.follows_data(node)
+    )
 
 
 def _deciding(suite: Suite, key: FunctionId, function: ast.FunctionDef) -> Iterator[ast.expr]:

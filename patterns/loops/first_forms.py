@@ -26,9 +26,12 @@ def asks_for_type(site: Site, loop: ast.For | ast.While, name: str) -> bool:
 def sees_broadcast(site: Site, loop: ast.For | ast.While, name: str) -> bool:
     """Tell whether an operator that is not pointwise may get the variable before it has met a larger tensor."""
     flow = _Flow(site)
+    small = {name}
+    # A variable may pass its size to another, which the next iteration reads.
+    while (more := small | flow.after(loop.body, small)) != small:
+        small = more
     if isinstance(loop, ast.While):
-        flow.reaches(loop.test, {name})
-    flow.after(loop.body, {name})
+        flow.reaches(loop.test, small)
     return flow.is_seen
 
 

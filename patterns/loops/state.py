@@ -100,6 +100,7 @@ class LoopState:
     def changes(self) -> tuple[bool, dict[str, tuple[int, int]]]:
         """Return whether the first iteration changes a type, and each resized variable with its growth."""
         needs_settling, steps, retyped = bool(self.unbound), dict[tuple[str, int], set[int]](), set[str]()
+        narrowed = set[str]()
         for rounds in self._rounds() if self.carried else []:
             for index, (first, second) in enumerate(zip(rounds, rounds[1:])):
                 for name in self.carried:
@@ -109,6 +110,7 @@ class LoopState:
                         self.reshaped.add(name)
                     if isinstance(a, int | float) and isinstance(b, torch.Tensor) and not _holds(b.dtype, a):
                         raise Decline(f"`{name}` starts as {a}, which its later dtype cannot hold")
+                    narrowed.update([name] * (isinstance(a, int | float) and _is_narrow(b, a)))
                     if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor) and a.dim() == b.dim():
                         for axis, (old, new) in enumerate(zip(a.shape, b.shape)):
                             is_broadcast = index == 0 and old == 1 != new
@@ -122,7 +124,7 @@ class LoopState:
                     raise Decline(f"`{name}` changes size along several axes")
                 resized[name] = axis, max(*differences, 0)
         started = (name for name in self.carried if name not in (*self.start_empty, *self.unbound, *self.peeled))
-        self.peeled += [name for name in started if self._tells_first_form(name, name in retyped)]
+        self.peeled += [name for name in started if name in narrowed or self._tells_first_form(name, name in retyped)]
         return needs_settling or bool(retyped), resized
 
     def _tells_first_form(self, name: str, is_retyped: bool) -> bool:
@@ -167,6 +169,13 @@ def _holds(dtype: torch.dtype, number: float) -> bool:
         return not math.isfinite(number) or abs(number) <= torch.finfo(dtype).max
     low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
     return low <= number <= high and number == int(number)
+
+
+def _is_narrow(value: Any, number: float) -> bool:
+    """Tell whether arithmetic on the number may wrap around or round otherwise once it is such a tensor."""
+    if not isinstance(value, torch.Tensor) or value.element_size() > 2:
+        return False
+    return number not in (0, 1, math.inf, -math.inf) if value.is_floating_point() else value.dtype != torch.bool
 
 
 def _is_scalar(value: Any) -> bool:
