@@ -5,7 +5,8 @@ from __future__ import annotations
 import ast
 from collections.abc import Container, Sequence
 
-from autofix.analysis.names import Code, bound, loads, own_nodes, parameters
+from autofix.analysis.closures import closures_by_holder, late_reads
+from autofix.analysis.names import Code, bound, declared, loads, own_nodes, parameters
 
 JUMPS = (ast.Break, ast.Continue, ast.Return)
 
@@ -17,9 +18,13 @@ class Liveness:
         self.before: dict[ast.stmt, set[str]] = {}
         self.after: dict[ast.stmt, set[str]] = {}
         # A nested function may be called at any later time, and sees the variable as it is then.
-        closures = [node for node in own_nodes(function.body) if isinstance(node, ast.FunctionDef | ast.Lambda)]
-        self._closures = {getattr(node, "name", ""): self._read(node) for node in closures}
-        self._block(function.body, set(), set(), set())
+        self._closures = {
+            name: {use.id for each in closures for use in late_reads(each) if use not in ignore}
+            for name, closures in closures_by_holder(function).items()
+        }
+        self._closures |= dict.fromkeys(("locals", "eval"), {*parameters(function), *bound(function.body)})
+        self._outer = declared(function.body, ast.Global, ast.Nonlocal)
+        self._block(function.body, self._outer, set(), set())
 
     def _read(self, code: Code) -> set[str]:
         return {name.id for name in loads(code) if name not in self._ignore}
@@ -37,7 +42,7 @@ class Liveness:
     def _statement(self, node: ast.stmt, live: set[str], on_break: set[str], on_continue: set[str]) -> set[str]:
         match node:
             case ast.Return() | ast.Raise():
-                return self._used(node)
+                return self._used(node) | self._outer
             case ast.Break():
                 return on_break
             case ast.Continue():

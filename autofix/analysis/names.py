@@ -39,6 +39,11 @@ def bound(code: Code) -> list[str]:
     return list(dict.fromkeys(found))
 
 
+def declared(code: Code, *kinds: type[ast.Global | ast.Nonlocal]) -> set[str]:
+    """Return the names that the code's own `global` or `nonlocal` statements give to another scope."""
+    return {name for node in own_nodes(code) if isinstance(node, kinds) for name in node.names}
+
+
 def assigned_values(code: Code, name: str) -> list[ast.expr]:
     """Return what the code's plain assignments give the variable. For `a, b = f()`, that is the whole call."""
     found = []
@@ -64,7 +69,7 @@ def loads(code: Code) -> list[ast.Name]:
         elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
             found += [node.target, *loads(node.value)]
         elif isinstance(node, _FUNCTIONS):
-            local = {*parameters(node), *bound(node.body)}
+            local = {*parameters(node), *bound(node.body)} - declared(node.body, ast.Nonlocal)
             found += loads(node.args) + [name for name in loads(node.body) if name.id not in local]
         elif isinstance(node, COMPREHENSIONS):
             local = set(bound(generator.target for generator in node.generators))

@@ -10,7 +10,7 @@ import torch
 
 from autofix.analysis.effects import effects_of
 from autofix.analysis.liveness import always_leaves, jumps
-from autofix.analysis.names import bound, own_nodes, parameters, read
+from autofix.analysis.names import bound, declared, own_nodes, parameters, read
 from autofix.patterns.order import require_movable
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
@@ -92,14 +92,11 @@ def _local_definition(site: Site, call: ast.Call) -> ast.FunctionDef | None:
     return None
 
 
-def _shared_names(callee: ast.FunctionDef) -> set[str]:
-    return {name for node in own_nodes(callee.body) if isinstance(node, ast.Nonlocal) for name in node.names}
-
-
 def _shares_state(site: Site, callee: ast.FunctionDef) -> bool:
     """Whether it changes what is around it, or reads what the blocked statement changes."""
     effects = effects_of(callee.body, site.facts, set())
-    return bool(_shared_names(callee) or effects.grown or effects.other or {*read(callee)} & {*bound(site.statement)})
+    changes = declared(callee.body, ast.Nonlocal) or effects.grown or effects.other
+    return bool(changes or {*read(callee)} & {*bound(site.statement)})
 
 
 def _is_optional(site: Site, call: ast.Call) -> bool:
@@ -198,7 +195,7 @@ def inlined_call(site: Site, call: ast.Call, callee: ast.FunctionDef) -> Edit:
     declarations = [node for node in ast.walk(callee) if isinstance(node, ast.Global | ast.Nonlocal)]
     if any(not is_nested or isinstance(node, ast.Global) or node not in callee.body for node in declarations):
         raise Decline(f"`{callee.name}` assigns to variables of another scope")
-    shared = _shared_names(callee)
+    shared = declared(callee.body, ast.Nonlocal)
     local = set(bound(callee.body)) - shared
     # A closure sees the caller's own variables, but took its defaults from them earlier.
     outer = read(callee.args) if is_nested else set(read(callee.body)) - local - set(parameters(callee))
