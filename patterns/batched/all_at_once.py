@@ -24,6 +24,7 @@ from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.pad_segments import packed_axis, padding_options
 from autofix.patterns.ragged.representation import Items, Mapped
 from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of, consumers
+from autofix.patterns.regions.scopes import require_own_variables
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site, atom
@@ -205,6 +206,7 @@ def _looped(site: Site, loop: ast.For, items: Items, resolver: Resolver, takes_w
     found = {name: offset_of(site, loop, name) for name in sorted(local & needed)}
     if carried := [name for name, offset in found.items() if offset is None]:
         raise Decline(f"`{carried[0]}` passes from one iteration to the next, or to the code after the loop")
+    require_own_variables(site, [loop])
     offsets = {offset.update: offset for offset in found.values() if offset}
     stores = {each: target for each in loop.body if (target := _stored(each))}
     buffers = [ast.unparse(target.value) for target in stores.values()]

@@ -21,6 +21,7 @@ from autofix.patterns.lists.collected import accept_optional_items
 from autofix.patterns.regions.crossing import ANYTHING, needs_of, needs_of_variables, shared_tensors
 from autofix.patterns.regions.legal import Legal
 from autofix.patterns.regions.scalars import move_scalars
+from autofix.patterns.regions.scopes import SharedContainers, require_own_variables
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site, atom
@@ -126,7 +127,11 @@ class _Statement:
         self._code = self._bodies[0] + self._bodies[1]
         self._containers: list[str] = []
         first, second = map(self._effects, self._bodies)
-        live = set() if self._returns else Liveness(site.function).after[branch]
+        for body in self._bodies:
+            require_own_variables(site, body)
+        region = [branch, *(statement for run in rest for statement in run)]
+        self._shared = SharedContainers(site, region, self._variables)
+        live = set() if self._returns else Liveness(site.function).after[branch] | {*self._shared.names}
         self._results = [name for name in dict.fromkeys(first.rebound + second.rebound) if name in live]
         self._written = list(dict.fromkeys(first.written + second.written))
         self._grown = list(dict.fromkeys(first.grown + second.grown))
@@ -193,7 +198,8 @@ class _Statement:
         call = _call(site, branch, self._style, functions, self._operands, self._needs(), target, counts)
         for name in self._grown:
             accept_optional_items(site, edit, name, branch)
-        return edit.replace_statements(branch, self._last(), lines(*definitions, call))
+        before, after = self._shared.around()
+        return edit.replace_statements(branch, self._last(), lines(*definitions, before, call, after))
 
     def _last(self) -> ast.stmt:
         return self._site.siblings(self._branch)[-1] if self._returns else self._branch
@@ -233,7 +239,10 @@ class _Statement:
         if ending and body and (value := self._final_value(body[-1])) and len(body) > 1 and not self._has_comments:
             replace[body[-1]], ending = f"return {site.code(value, self._legal)}", ""
         parts = [site.block(first, replace), closing, *(site.block(run, replace) for run in rest), ending]
-        return block(f"def {name}({', '.join(parameters)})", *parts, comment=opening)
+        # Where both branches run, neither may see what the other assigns.
+        copied = [] if self._style.is_traced_apart or not body else [x for x in self._operands if x in self._containers]
+        copies = (f"{each} = {each}.copy()" for each in copied)
+        return block(f"def {name}({', '.join(parameters)})", *copies, *parts, comment=opening)
 
 
 def _lambda(parameters: list[str], value: str) -> str:
@@ -298,6 +307,7 @@ def _call(
 
 def _lower_expression(site: Site, branch: ast.IfExp, style: Style, edit: Edit) -> Edit:
     sides = [branch.body, branch.orelse]
+    require_own_variables(site, sides)
     variables = Variables(site, site.statement_of(branch))
     comprehensions = (node for node in site.ancestors(branch) if isinstance(node, COMPREHENSIONS))
     inner = set(bound(generator.target for node in comprehensions for generator in node.generators))

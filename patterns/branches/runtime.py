@@ -86,7 +86,7 @@ def _chosen(flag, first, second):
     if NEEDS.objects and first is None and second is None:
         return None
     if NEEDS.objects and isinstance(first, dict):
-        return type(first)(**{key: _chosen(flag, first[key], second[key]) for key in first})
+        return type(first)(**{key: _chosen(flag, first[key], second[key]) for key in {**first, **second}})
     if isinstance(first, (tuple, list)):
         return type(first)([_chosen(flag, a, b) for a, b in zip(first, second, strict=True)])
     if NEEDS.numbers and not isinstance(first, torch.Tensor) and not isinstance(second, torch.Tensor):

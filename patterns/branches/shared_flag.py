@@ -13,6 +13,7 @@ from autofix.patterns.branches import runtime
 from autofix.patterns.branches.lowering import blocked_branch, tuple_code
 from autofix.patterns.regions.crossing import ANYTHING, symbols_in_strides
 from autofix.patterns.regions.legal import Legal
+from autofix.patterns.regions.scopes import require_own_variables
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Kind, Pattern
 from autofix.rewrite.site import Site
@@ -109,6 +110,7 @@ class SharedFlag(Pattern):
         effects = effects_of(region, site.facts, variables.tensors)
         if flag.id in bound(region) or effects.written or effects.grown or effects.other:
             raise Decline(f"the code that tests `{flag.id}` rebinds it, or changes something from before it")
+        require_own_variables(site, region)
 
         live = set() if returns else Liveness(site.function).after[region[-1]]
         results = [name for name in bound(region) if name in live]

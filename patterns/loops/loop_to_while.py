@@ -7,6 +7,7 @@ from autofix.analysis.liveness import jumps
 from autofix.patterns.lists.collected import growths_of
 from autofix.patterns.loops.lowering import LoopLowering, blocked_loops
 from autofix.patterns.loops.no_iterations import Way, with_early_return
+from autofix.patterns.regions.scopes import in_step
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
@@ -115,7 +116,7 @@ class LoopToWhile(Pattern):
             way: Way | None = Way.ABSORB
             while way:
                 lowering = LoopLowering(site, loop, items, resolver, way)
-                edit = lowering.edit(f"`{header}` becomes torch.while_loop")
+                edit = in_step(site, loop, lowering.edit(f"`{header}` becomes torch.while_loop"))
                 if lowering.first.is_assumed and (exact := with_early_return(site, loop)):
                     yield exact
                 yield edit

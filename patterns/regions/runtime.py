@@ -31,6 +31,14 @@ def _unboxed(value):
     return value["<number>"].item() if isinstance(value, dict) else value
 
 
+def _refilled(container, result):
+    """Return the list or dict with the items of `result`, which a branch or loop has handed back in its place."""
+    if container is not result:
+        container.clear()
+        (container.update if isinstance(container, dict) else container.extend)(result)
+    return container
+
+
 def _unbacked(size, least=0):
     """Return the size as one that export knows nothing of, so that it draws no conclusions from the example."""
     size = torch.scalar_tensor(size, dtype=torch.long).item()

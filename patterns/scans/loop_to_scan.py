@@ -21,6 +21,7 @@ from autofix.patterns.loops.state import LoopState
 from autofix.patterns.ragged.representation import Items, Range, is_plain_count
 from autofix.patterns.ragged.resolver import Resolver
 from autofix.patterns.regions import runtime as regions
+from autofix.patterns.regions.scopes import in_step
 from autofix.patterns.scans.scan_body import Output, ScanBody
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
@@ -102,7 +103,7 @@ class LoopToScan(Pattern):
     def rewrite(self, site: Site) -> Iterator[Edit]:
         for loop, items, resolver in blocked_loops(site):
             if isinstance(loop, ast.For) and items and not jumps(loop.body, *JUMPS) and not loop.orelse:
-                yield _Scan(site, loop, items, resolver).edit()
+                yield in_step(site, loop, _Scan(site, loop, items, resolver).edit())
 
 
 class _Scan:
