@@ -24,7 +24,7 @@ _PURE_BUILTINS = (
     "abs all any bool dict divmod enumerate float format int isinstance len list max min range repr reversed round set "
     "slice sorted str sum tuple type zip getattr hasattr"
 )
-_PURE_METHODS = {"format", "join", "items", "keys", "values", "get", "count", "index", "strip", "startswith"}
+_PURE_METHODS = {"format", "join", "items", "keys", "values", "get", "count", "index", "copy", "strip", "startswith"}
 _PURE_IN_NUMPY = (
     "all allclose amax amin any arange argmax argmin argsort argwhere around array array2string array_equal asarray "
     "average bincount clip concatenate count_nonzero cumprod cumsum diag diff dot eye finfo flatnonzero float32 "

@@ -27,12 +27,13 @@ class Callee(NamedTuple):
 
 
 class Reach:
-    """Follows names, so `x.run` may be any `run` that the model's modules and their objects have."""
+    """Follows names, so `x.run` may be any `run` that the model's modules, their objects or a variable have."""
 
     def __init__(self, site: Site) -> None:
         self._site, self._parts = site, list(site.suite.reference.pristine.modules())
         held = (value for part in self._parts for value in vars(part).values())
-        self._classes = {base: None for each in (*self._parts, *held) for base in type(each).__mro__}
+        local = (value.type for name in site.everywhere(ast.Name) for value in site.facts.values(name)[:1])
+        self._classes = {base: None for each in (*map(type, (*self._parts, *held)), *local) for base in each.__mro__}
         self._members: dict[str, list[Any]] = {}
         for part in self._parts:
             for name, value in (*part.named_children(), *vars(part).items()):

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, MutableMapping, MutableSequence, MutableSet
 from typing import Any
 
 import torch
 
-from autofix.analysis.names import bound, loads, read
+from autofix.analysis.effects import list_growth
+from autofix.analysis.names import bound, loads, read, root_name
+from autofix.analysis.purity import definition, first_effect
 from autofix.patterns.failures import python_failure
 from autofix.rewrite.readers import Reach, left_behind
 from autofix.rewrite.site import Site
 from autofix.rewrite.toolkit import Raising, has_own_call, probed_module
+
+_CONTAINERS = MutableSequence | MutableMapping | MutableSet
 
 
 def doubts_about(
@@ -36,7 +42,8 @@ def doubts_about(
     callees = [each.node for each in Reach(site).of_nodes(untaken, site.globals)]
     given = (each for call in on_lines if isinstance(call, ast.Call) for each in loads([*call.args, *call.keywords]))
     uses = [use for name in {each.id for each in given} for use in site.reads_of(name)]  # the lines may not have run
-    if place := left_behind(site, callees, any(site.facts.is_a(use, list | dict | set) for use in uses)):
+    place = left_behind(site, callees, any(site.facts.is_a(use, _CONTAINERS) for use in uses))
+    if place := place or _changed_container(site, choice, untaken):
         return [f"`{place}` is changed whatever `{ast.unparse(choice)}` is, and other code reads it"]
     for option in options:
         for watch in _watched(site, lines, choice, option):
@@ -45,6 +52,33 @@ def doubts_about(
             if watch.write and not copies:
                 return [f"`{watch.write}` runs whatever `{ast.unparse(choice)}` is, and changes a tensor in place"]
     return []
+
+
+def _changed_container(site: Site, choice: ast.expr, untaken: list[Any]) -> str:
+    """Return a container from before the choice that this code is not known only to read, also where it never ran."""
+    helpers, scopes = site.patches.patch(site.source.path).helpers, site.scopes(site.statement_of(choice))[:1]
+    made = bound(each for each in untaken if isinstance(each, ast.Assign))
+    for node in untaken:
+        if list_growth(node, site.facts) or list_growth(site.parents.get(node, node), site.facts):
+            continue  # the list's readers are told which items count
+        match node:
+            case ast.AugAssign(target):
+                operands: list[ast.expr] = [target]
+            case ast.Call(callee, arguments) if ast.unparse(callee) not in helpers:
+                found = site.facts.resolve(callee)
+                is_followed = definition(found) or isinstance(found, torch.nn.Module | type)
+                if is_followed or not first_effect(node, site.facts.resolve, lambda each: each is not node):  # noqa: B023
+                    continue
+                operands = [getattr(callee, "value", callee), *arguments]
+            case _:
+                continue
+        for operand, scope in itertools.product(operands, scopes):
+            is_path = not any(isinstance(each, ast.Call) for each in ast.walk(operand))
+            if is_path and (root := root_name(operand)) and root.id not in made:
+                with contextlib.suppress(Exception):  # the path may exist only inside the branch
+                    if isinstance(site.run(f"found = {ast.unparse(operand)}", scope)["found"], _CONTAINERS):
+                        return ast.unparse(operand)
+    return ""
 
 
 def watched(site: Site, code: ast.stmt | ast.expr) -> list[Raising]:
