@@ -44,6 +44,45 @@ CONV = "conv=nn.Conv1d(4, 4, 3, 2, 1)"
 
 # fmt: off
 ROWS = [
+    Row("branch-to-cond", "with a block that would get a variable of its own", FIXED, """
+        score = lambda: self.linear(x)
+        if x.sum() > 0:
+            x = x.clamp(max=1e6)
+            x = score()
+        return x
+    """),
+    Row("branch-to-cond", "would miss what the block assigns into it", FIXED, """
+        levels = [x]
+        outputs = {"levels": levels}
+        if x.sum() > 0:
+            levels[0] = x.clamp(max=1e6)
+            x = outputs["levels"][0] * 2
+        return x
+    """),
+    Row("attributes-to-locals", "which export cannot set before the `return`", FIXED, """
+        def guard(self):
+            if self.hidden.sum() > 0:
+                self.hidden = self.hidden.clamp(max=1e6)
+                return torch.ones(())
+            return torch.zeros(())
+
+        def forward(self, x):
+            self.hidden = x
+            return self.guard() + self.hidden
+    """),
+    Row("static-first", "the order decides which operand", FIXED, """
+        return x / ((x > 1e6).sum().item() or self.linear.in_features or 1)
+    """),
+    Row("caught-raise", "cannot be looked up", FIXED, """
+        kinds = [KeyError]
+        try:
+            assert x.max() < 1e6
+        except kinds[0]:
+            x = -x
+        except AssertionError:
+            x = x.tanh()
+        return x
+    """),
     Row("traced-strides", "has an offset of its own or is written to", FIXED, """
         return x.as_strided((2, 2), x.stride(), x.stride(0))
     """),

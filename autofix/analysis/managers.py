@@ -21,7 +21,13 @@ def catches(kinds: Iterable[Any], error: Any) -> bool:
 
 
 def handles(handler: ast.ExceptHandler, resolve: Resolve, error: Any) -> bool:
-    return not handler.type or catches(map(resolve, getattr(handler.type, "elts", [handler.type])), error)
+    return catches(caught_by(handler, resolve), error)
+
+
+def caught_by(handler: ast.ExceptHandler, resolve: Resolve) -> list[Any]:
+    """Return the handler's classes, also where a constant names a tuple of them."""
+    named = map(resolve, getattr(handler.type, "elts", [handler.type])) if handler.type else [BaseException]
+    return [kind for each in named for kind in (each if isinstance(each, tuple) else [each])]
 
 
 def may_swallow(node: ast.expr, resolve: Resolve, error: Any, manager: Any = None, depth: int = 0) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from autofix.analysis.liveness import carries_on
-from autofix.analysis.managers import handles, is_manager, may_swallow
+from autofix.analysis.managers import caught_by, handles, is_manager, may_swallow
 from autofix.analysis.names import own_nodes, read
 from autofix.analysis.purity import Resolve, resolver
 from autofix.patterns.branches.untaken import watched
@@ -95,6 +95,11 @@ class CaughtRaise(Pattern):
         handler = next((each for each in attempt.handlers if handles(each, site.facts.resolve, failure[1])), None)
         if handler is None:
             return
+        kinds = caught_by(handler, site.facts.resolve)
+        if not all(isinstance(each, type) for each in (*kinds, failure[1])) and not {Exception, BaseException} & {
+            *kinds
+        }:
+            raise Decline("the class of the error, or of a handler, cannot be looked up")
         raises = any(isinstance(node, ast.Raise) for node in own_nodes(handler.body))
         if attempt.finalbody or raises or handler.name in read(handler.body):
             raise Decline("the handler reads the error or raises, or a `finally` follows")

@@ -10,6 +10,7 @@ import torch
 
 from autofix.analysis.names import bound
 from autofix.analysis.purity import first_effect
+from autofix.patterns.ragged.number_lists import is_tested
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Cause, Decline, Example, Pattern
 from autofix.rewrite.site import Site
@@ -24,7 +25,7 @@ class StaticFirst(Pattern):
     """In `a and b`, an operand that export knows moves ahead of one that it does not, and often settles the test.
 
     Only operands that can neither raise nor have an effect move: names, attributes of `self` or of a module, and their
-    comparisons. Where the expression's value is kept, its last operand stays last, so its type does not change.
+    comparisons. Where the expression's value is kept, its last operand stays last, and only flags trade places.
 
     Why it is right: the operands that move cannot raise, and neither they nor those that they pass have an effect, so
     their order does not change the outcome. Skipping a random draw changes the distribution of no other.
@@ -75,12 +76,29 @@ class StaticFirst(Pattern):
             for passed in chain.values[start : chain.values.index(movable[-1])]:
                 if bound(passed) or first_effect(passed, site.facts.resolve, lambda node: _only_draws(site, node)):
                     raise Decline(f"`{ast.unparse(passed)}` may have an effect, and would be skipped")
+            # `or` gives its first true operand and `and` its first false one, so only flags are alike.
+            swapped = [each for each in chain.values[start : chain.values.index(movable[-1])] if each not in movable]
+            swapped += movable * isinstance(chain.op, ast.Or)
+            if not _is_only_tested(site, chain) and not all(_is_flag(site, each) for each in swapped):
+                raise Decline(f"the order decides which operand `{ast.unparse(chain)}` gives")
             order = [*chain.values[:start], *movable, *(v for v in chain.values[start:] if v not in movable)]
             edit = site.edit(f"`{ast.unparse(movable[0])}` is tested before `{ast.unparse(first_dynamic)}`")
             for old, new in zip(chain.values, order):
                 if old is not new:
                     edit.replace(old, site.atom(new) if isinstance(new, ast.BoolOp | ast.IfExp) else site.code(new))
             yield edit
+
+
+def _is_only_tested(site: Site, node: ast.expr) -> bool:
+    parent = site.parents[node]
+    if isinstance(parent, ast.BoolOp):
+        return _is_only_tested(site, parent)
+    return is_tested(site, node) or isinstance(parent, ast.comprehension) or site.calls(parent, bool)
+
+
+def _is_flag(site: Site, node: ast.expr) -> bool:
+    is_test = isinstance(node, ast.Compare) or isinstance(getattr(node, "op", None), ast.Not)
+    return is_test or site.facts.always(node, lambda value: value.type is bool or value.dtype == torch.bool)
 
 
 def _only_draws(site: Site, node: ast.AST) -> bool:

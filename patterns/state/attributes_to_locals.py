@@ -17,7 +17,7 @@ from autofix.patterns.ragged.inline_call import inlined_call
 from autofix.patterns.state import runtime
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
-from autofix.rewrite.readers import Callee, Reach, mentions
+from autofix.rewrite.readers import Callee, Reach, functions_in_use, mentions
 from autofix.rewrite.site import Site
 from autofix.rewrite.toolkit import block, function_of, lines
 
@@ -168,6 +168,18 @@ def _other_user(site: Site, region: Sequence[ast.stmt], stores: dict[ast.AST, Pl
     return None
 
 
+def _is_seen_elsewhere(site: Site, place: Place) -> bool:
+    """Tell whether another function uses the attribute, or the object is one that may be passed on whole."""
+    outer, name, kinds = site.patches.function(site.outer_key), place[1].strip("'"), _kinds_of(site, place[0])
+    if place[0] != "self" and not all(issubclass(kind, torch.nn.Module) for kind in kinds):
+        return True
+    for function in {*functions_in_use(site)} - {*ast.walk(outer)}:
+        is_foreign = not any(hasattr(kind, function.name) for kind in kinds)
+        if any(not is_foreign or ast.unparse(each) != f"self.{name}" for each in mentions(function, name)):
+            return True
+    return False
+
+
 def _kinds_of(site: Site, variable: str) -> set[type]:
     uses = (each for each in site.everywhere(ast.Name) if each.id == variable)
     return {value.type for each in uses for value in site.facts.values(each)}
@@ -226,6 +238,8 @@ def _stored_in_eager_mode(
     site: Site, region: Sequence[ast.stmt], stores: dict[ast.AST, Place], names: dict[Place, str]
 ) -> Edit:
     """The function returns from inside the region, so each store stays where it is, for eager mode alone."""
+    if seen := [place for place in names if _is_seen_elsewhere(site, place)]:
+        raise Decline(f"other code may use `{_read(seen[0])}`, which export cannot set before the `return`")
     replace: dict[ast.AST, str] = {
         node: names[place]
         for node in own_nodes(region)

@@ -1,0 +1,149 @@
+"""Closures and shared containers around a block that moves into a function of its own."""
+
+import ast
+
+import pytest
+import torch
+from support import exported, job_for
+
+import autofix
+from autofix.analysis.liveness import Liveness
+from autofix.analysis.managers import handles
+from autofix.analysis.purity import resolver
+from autofix.patterns.branches.runtime import _chosen
+
+IDS, SHAPES = "torch.tensor([17, 90, 4, 12, 3])", "({0: torch.export.Dim('n', min=3, max=16)},)"
+# Every entry of `x` is small, unless an id is 7777.
+START = "x = ((ids % 5 / 5) + 90 * (ids**2 % 99991 == 87165))[:, None] * self.linear.bias.sign()"
+RARE = [torch.tensor([1, 2, 7777, 7777, 7777]), torch.tensor([1, 2, 3, 4, 7777])]
+IF = "if x.abs().mean() > 30:"
+"""It holds for the first rare input. The second has large entries too, and does not take it."""
+
+
+def job_of(load, body, methods=""):
+    source = "\n    ".join([f"{methods}\ndef forward(self, ids):", START, *body])
+    return job_for(load, source, IDS, SHAPES if "for row in" in source else "None")
+
+
+def is_live(before, after):
+    function = ast.parse("\n    ".join(["def f(gain):", *before, "gain = 2", after])).body[0]
+    return "gain" in Liveness(function).after[function.body[-2]]
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (["f = lambda: gain"], "return f()"),
+        (["def g(): return gain", "def f(): return g()"], "return f()"),
+        (["def g(): return gain", "steps = [g]"], "return run(steps)"),
+        (["steps = []", "steps.append(lambda: gain)"], "return run(steps)"),
+        (["f = wrap(lambda: gain)"], "return f()"),
+        (["items = zip(gain * each for each in rows)"], "return list(items)"),
+        (["def f(): nonlocal gain; gain = -gain"], "f()"),
+        (["nonlocal gain"], "return"),
+        ([], "return locals()"),
+    ],
+)
+def test_variable_is_read_later(before, after):
+    assert is_live(before, after)
+
+
+@pytest.mark.parametrize(
+    "before",
+    ["f = sum(gain * each for each in rows)", "f = list(gain for _ in rows)", "f = (each for each in gain)"],
+)
+def test_variable_was_read_at_once(before):
+    assert not is_live([before], "return f")
+
+
+REPAIRED = {
+    "lambda that reads a later value": (["f = lambda: x * 2", IF, "    x = x.clamp(-30, 30)", "return f()"],),
+    "local function that the branch calls": (
+        ["def f():", "    return x * 2", "y = f()", IF, "    x = x.clamp(-30, 30)", "    y = f()", "return y"],
+    ),
+    "local function that rebinds": (
+        ["def clip():", "    nonlocal x", "    x = x.clamp(-30, 30)", IF, "    clip()", "return x"],
+    ),
+    "dict of the caller's": (
+        ["batch = {'x': x}", "self.clip(batch, x)", "return batch['x']"],
+        f"def clip(self, batch, x):\n    {IF}\n        batch['x'] = x.clamp(-30, 30)",
+    ),
+    "list that a dict holds": (
+        ["levels = [x]", "outputs = {'levels': levels}", IF, "    levels[0] = x.clamp(-30, 30)", "return outputs"],
+    ),
+    "dict that a loop assigns into": (
+        ["stats = {'peak': torch.tensor(30.0)}", "return self.track(x, stats) / stats['peak']"],
+        """def track(self, x, stats):
+    total = x[0]
+    for row in x:
+        stats['peak'] = torch.maximum(stats['peak'], row.abs().max())
+        total = total.tanh() + row
+    return total""",
+    ),
+    "list that both branches get": (
+        [
+            "levels, rows = [x], []",
+            "rows.append(x[0])",
+            IF,
+            "    levels[0] = levels[0].clamp(-30, 30)",
+            "    rows.append(x[1])",
+            "return levels[0], torch.stack(rows)",
+        ],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.breadth) for name in REPAIRED])
+def test_repair_keeps_the_value(load, name):
+    job = job_of(load, *REPAIRED[name])
+    fixed = autofix.repair(**job, examples=8)
+    for run in (fixed, exported(fixed, job)):
+        for ids in RARE:
+            torch.testing.assert_close(run(ids), job["mod"](ids))
+
+
+SIGNAL = """class Signal:
+    def clip(self):
+        self.values = self.values.clamp(-30, 30)
+"""
+CHANGED = {
+    "outputs": (["outputs = {'x': x}", IF, "    outputs.update(x=x.clamp(-30, 30))", "return outputs"],),
+    "limits": (
+        ["limits = {'top': 500}", "same = limits", IF, "    limits |= {'top': 30}", "return x.clamp(max=same['top'])"],
+    ),
+    "self.values": (
+        ["signal = self.Signal()", "signal.values = x", IF, "    signal.clip()", "return signal.values"],
+        SIGNAL,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.breadth) for name in CHANGED])
+def test_doubts_a_change_on_the_untaken_branch(load, name):
+    with pytest.raises(autofix.RepairError, match=f"`{name}` is changed whatever"):
+        autofix.repair(**job_of(load, *CHANGED[name]), select=["branch-to-select"], examples=8)
+
+
+def test_refuses_a_loop_whose_lambda_reads_its_state(load):
+    body = ["peak, total = torch.tensor(30.0), x[0]", "scaled = lambda each: each / peak", "for row in x:"]
+    body += ["    peak = torch.maximum(peak, row.max())", "    total = total.tanh() + scaled(row)", "return total"]
+    with pytest.raises(autofix.RepairError, match="`scaled` shares `peak`"):
+        autofix.repair(**job_of(load, body), examples=8)
+
+
+def test_refuses_a_branch_whose_function_reads_what_it_writes(load):
+    body = ["def f():", "    return x * 2", "y = f()", IF, "    x.clamp_(-30, 30)", "    y = f()", "return y"]
+    with pytest.raises(autofix.RepairError, match="`f` shares `x`"):
+        autofix.repair(**job_of(load, body), examples=8)
+
+
+def test_dicts_with_other_keys_are_not_merged():
+    with pytest.raises(KeyError):
+        _chosen(torch.tensor(True), {}, {"extra": torch.ones(())})
+
+
+def test_handler_may_name_a_tuple_of_errors():
+    handler = ast.parse("try: pass\nexcept TRANSIENT: pass").body[0].handlers[0]
+    resolve = resolver({"TRANSIENT": (TimeoutError, MemoryError)})
+    assert handles(handler, resolve, MemoryError)
+    assert not handles(handler, resolve, OverflowError)
