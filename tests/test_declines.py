@@ -76,7 +76,7 @@ ROWS = [
     Row("caught-raise", "cannot be looked up", FIXED, """
         kinds = [KeyError]
         try:
-            assert x.max() < 1e6
+            assert x.isnan().sum() >= 0
         except kinds[0]:
             x = -x
         except AssertionError:
