@@ -44,6 +44,45 @@ CONV = "conv=nn.Conv1d(4, 4, 3, 2, 1)"
 
 # fmt: off
 ROWS = [
+    Row("branch-to-cond", "with a block that would get a variable of its own", FIXED, """
+        score = lambda: self.linear(x)
+        if x.sum() > 0:
+            x = x.clamp(max=1e6)
+            x = score()
+        return x
+    """),
+    Row("branch-to-cond", "would miss what the block assigns into it", FIXED, """
+        levels = [x]
+        outputs = {"levels": levels}
+        if x.sum() > 0:
+            levels[0] = x.clamp(max=1e6)
+            x = outputs["levels"][0] * 2
+        return x
+    """),
+    Row("attributes-to-locals", "which export cannot set before the `return`", FIXED, """
+        def guard(self):
+            if self.hidden.sum() > 0:
+                self.hidden = self.hidden.clamp(max=1e6)
+                return torch.ones(())
+            return torch.zeros(())
+
+        def forward(self, x):
+            self.hidden = x
+            return self.guard() + self.hidden
+    """),
+    Row("static-first", "the order decides which operand", FIXED, """
+        return x / ((x > 1e6).sum().item() or self.linear.in_features or 1)
+    """),
+    Row("caught-raise", "cannot be looked up", FIXED, """
+        kinds = [KeyError]
+        try:
+            assert x.isnan().sum() >= 0
+        except kinds[0]:
+            x = -x
+        except AssertionError:
+            x = x.tanh()
+        return x
+    """),
     Row("traced-strides", "has an offset of its own or is written to", FIXED, """
         return x.as_strided((2, 2), x.stride(), x.stride(0))
     """),
@@ -495,25 +534,6 @@ ROWS = [
         for row in x:
             state = F.pad(state, (0, 1, 0, 1)) + row.sum()
         return state
-    """),
-    Row("loop-to-while", "that it also reads by another name", X, """
-        state = {"h": torch.zeros(4)}
-        same = state
-        for row in x:
-            state["h"] = row
-            state["h"] = same["h"] * 2
-        return state["h"]
-    """),
-    Row("branch-to-cond", "which other code may hold, and then returns", FIXED, """
-        def update(self, state, x):
-            if x.sum() > 0:
-                state[0] = x * 2
-                return x
-            return -x
-
-        def forward(self, x):
-            state = [x]
-            return self.update(state, x) + state[0]
     """),
     Row("branch-to-select", "changes a container, and export traces both branches", FIXED, """
         stack = [x, x * 2]

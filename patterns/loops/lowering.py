@@ -30,7 +30,6 @@ from autofix.patterns.ragged.representation import (
     is_plain_count,
 )
 from autofix.patterns.ragged.resolver import Resolver
-from autofix.patterns.regions.containers import writing_back
 from autofix.patterns.regions.crossing import ANYTHING, needs_of_variables, shared_tensors
 from autofix.patterns.regions.legal import Legal
 from autofix.patterns.regions.scalars import move_scalars
@@ -157,7 +156,6 @@ class LoopLowering:
         if is_peeled:
             first = f"{unpacked(carried)} = {step}({', '.join(['0', *carried, *fixed, *lists])})"
             call = self._after_first_iteration(first, call, count)
-        call = writing_back(site, state.variables, state.shared, call)
         code = lines(*functions, *self._before, call, aftermath(site, loop, done))
         return self._resolver.finish(edit.replace_statements(loop, loop, code))
 

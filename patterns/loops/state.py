@@ -17,7 +17,6 @@ from autofix.patterns.loops.first_forms import asks_for_type, sees_broadcast
 from autofix.patterns.loops.kept_views import holder_of_a_view
 from autofix.patterns.loops.tables import table_grown_by
 from autofix.patterns.ragged.resolver import CATS
-from autofix.patterns.regions.containers import held_elsewhere
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site
 from autofix.rewrite.variables import Variables
@@ -42,7 +41,7 @@ class LoopState:
             else:
                 raise Decline(f"the loop changes `{ast.unparse(node)}`, which outlives it")
         self.tables = list(dict.fromkeys(tables))
-        self.containers, self.shared = updated_lists, held_elsewhere(site, loop, updated_lists)
+        self.containers = updated_lists
 
         liveness = Liveness(site.function)
         returned = read(jumps(loop.body, ast.Return))

@@ -21,7 +21,7 @@ from autofix.patterns.loops.state import LoopState
 from autofix.patterns.ragged.representation import Items, Range, is_plain_count
 from autofix.patterns.ragged.resolver import Resolver
 from autofix.patterns.regions import runtime as regions
-from autofix.patterns.regions.containers import writing_back
+from autofix.patterns.regions.scopes import in_step
 from autofix.patterns.scans.scan_body import Output, ScanBody
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
@@ -103,7 +103,7 @@ class LoopToScan(Pattern):
     def rewrite(self, site: Site) -> Iterator[Edit]:
         for loop, items, resolver in blocked_loops(site):
             if isinstance(loop, ast.For) and items and not jumps(loop.body, *JUMPS) and not loop.orelse:
-                yield _Scan(site, loop, items, resolver).edit()
+                yield in_step(site, loop, _Scan(site, loop, items, resolver).edit())
 
 
 class _Scan:
@@ -190,7 +190,6 @@ class _Scan:
         results = tuple_of([name for pair in zip(names, flags) for name in pair if name])
         head = f"{tuple_of(state)}, {results if outputs else '_'} = torch._higher_order_ops.scan"
         call = call_code(head, [step, first, tuple_of(given)], loop.col_offset + 4)
-        call = writing_back(site, self._state.variables, self._state.shared, call)
         if real:
             names, flags = ([each and f"{each}[{real}]" for each in group] for group in (names, flags))
             counter = evaluator.names[ast.unparse(loop.target)]
