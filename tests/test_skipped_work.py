@@ -273,3 +273,36 @@ def test_alias_from_the_other_branch_still_sees_a_later_write(load):
         """
     with pytest.raises(autofix.RepairError, match="may change something where the test is false"):
         autofix.repair(**job_for(load, source, *ROWS), examples=24, select=["needless-branch"])
+
+
+@pytest.mark.breadth
+def test_rows_selected_before_a_branch_are_not_stored_through_a_cleared_mask(load):
+    code = """
+    def forward(self, x):
+        mask = (x.nan_to_num(0, 0, 0).clamp(-9, 9) * 1e4).long() * 7919 % 100003 != 7919
+        chosen, y = x[mask], x.clone()
+        if chosen.shape[0] * 7 % 23 != 14:
+            y[mask] = chosen * 2
+        return y
+    """
+    job = job_for(load, code, "torch.randn(5)")
+    program = exported(autofix.repair(**job, examples=12, allow_inconclusive=True), job)
+    x = torch.tensor([1.5e-4, 1.5e-4, 1.5e-4, 1, 2])
+    assert torch.equal(program(x), x)
+
+
+@pytest.mark.breadth
+def test_method_that_only_fills_in_its_own_default_may_run_untaken(load):
+    code = """
+    def settle(self):
+        self.gain = self.gain or 2
+
+    def forward(self, x):
+        if x.sum() > 0:
+            self.settle()
+            x = x * self.gain
+        return x
+    """
+    job = job_for(load, code, "torch.ones(2)", layers="gain=2")
+    program = exported(autofix.repair(**job, examples=12, select=["branch-to-select"]), job)
+    assert [program(torch.full((2,), value))[0] for value in (3.0, -3.0)] == [6, -3]

@@ -13,6 +13,7 @@ import torch
 from autofix.analysis.effects import stored_into
 from autofix.analysis.names import bound, parameters
 from autofix.analysis.purity import definition
+from autofix.observe.probes import executed_functions
 from autofix.rewrite.site import Site
 from autofix.rewrite.toolkit import FunctionId, function_of
 
@@ -121,9 +122,20 @@ def left_behind(site: Site, callees: Collection[ast.FunctionDef], is_given_conta
             is_seen = is_given_containers and name not in (x.arg for x in (signature.vararg, signature.kwarg) if x)
         else:
             is_seen = name in read and (isinstance(place, ast.Attribute) or name not in bound(function.body))
-        if is_seen:
+        if is_seen and not _settles_itself(site, function, place, others):
             return ast.unparse(place)
     return ""
+
+
+def _settles_itself(site: Site, function: ast.FunctionDef, place: ast.expr, others: list[ast.FunctionDef]) -> bool:
+    """Tell whether a method without arguments, which has run, is the attribute's only writer.
+
+    It then either changes nothing, as one that fills in a default does, or the attribute is found as state.
+    """
+    is_own = isinstance(place, ast.Attribute) and [ast.unparse(place.value)] == parameters(function)
+    has_run = function in executed_functions(site.suite, site.patches).values()
+    written = (each for other in others for each in stored_into(other))
+    return is_own and has_run and ast.unparse(place).rpartition(".")[2] not in map(_last_name, written)
 
 
 def _last_name(node: ast.Name | ast.Attribute) -> str:

@@ -119,8 +119,11 @@ def _always_taken(site: Site, form: Skipping) -> Edit:
         raise Decline(f"`{ast.unparse(changing).splitlines()[0]}` may change something where the test is false")
     if failure := python_failure(site, neutral.untested()):
         raise Decline(f"Python may raise at `{failure}` where the test is false")
-    operand = neutral.unselected_operand() or neutral.other_selection()
-    if operand and any(each.found for statement in form.work for each in watched(site, statement)):
+    selection = neutral.other_selection()
+    operand = neutral.unselected_operand() or selection
+    # What was selected before the branch keeps its rows, and no longer fits the cleared mask.
+    is_unmatched = bool(selection) and neutral.empties_a_mask
+    if operand and (is_unmatched or any(x.found for statement in form.work for x in watched(site, statement))):
         raise Decline(f"an operator may raise on `{ast.unparse(operand)}` where the test is false")
     edit = site.edit(
         f"under export, the body of `if {ast.unparse(branch.test)}` {'never' if form.is_inverted else 'always'} runs"

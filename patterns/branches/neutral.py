@@ -28,6 +28,8 @@ class Neutral(Amounts):
         super().__init__(site, form)
         self._selections: list[ast.expr] = []
         """The masks and indices that select nothing where the test is false."""
+        self.empties_a_mask = False
+        """Whether the patch clears a mask that selects something where the test is false."""
 
     def first_change(self) -> ast.stmt | None:
         """Return the first statement that may change something where the test is false."""
@@ -249,6 +251,7 @@ class Neutral(Amounts):
         is_flags = self._facts.dtype(mask) == torch.bool
         if tested and len(tested.args) == 1 and is_flags and same(tested.args[0], mask) and self._is_unchanged(mask):
             return True
+        self.empties_a_mask = True
         masked = f"{self._site.atom(mask)} {'&' if is_flags else '*'} {self._flag()}"
         for node in (each for each in own_nodes(self._form.work) if isinstance(each, ast.expr) and same(each, mask)):
             is_enclosed = not isinstance(
