@@ -75,11 +75,9 @@ def _choice_of_numbers(site: Site, node: ast.expr) -> str:
     """Return `count or 1` as a conditional expression, if its first operand can be evaluated twice."""
     match node:
         case ast.BoolOp(ast.Or(), [first, second]) if site.facts.always(node, lambda x: x.type in (int, float)):
-            if not bound(first) and not first_effect(first, site.facts.resolve, lambda _: False):
-                return (
-                    f"({site.atom(first)} if {site.atom(first)} != 0 else {site.atom(second)})"
-                    * site.facts.is_number(first)
-                )
+            is_repeatable = not bound(first) and not first_effect(first, site.facts.resolve, lambda _: False)
+            if is_repeatable and site.facts.is_number(first):
+                return f"({site.atom(first)} if {site.atom(first)} != 0 else {site.atom(second)})"
     return ""
 
 
