@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, MutableMapping, MutableSequence, MutableSet, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -14,6 +14,7 @@ from autofix.analysis.purity import written_in_place
 if TYPE_CHECKING:
     from autofix.observe.facts import Facts
 
+CONTAINERS = MutableSequence | MutableMapping | MutableSet
 _LIST_GROWTH = {"append", "extend"}
 CONTAINER_CHANGES = {
     "insert",

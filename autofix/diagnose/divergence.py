@@ -71,9 +71,12 @@ class Branches:
         return next(key for key, tests in self._tests.items() if test in tests)
 
     def frame(self, test: ast.expr) -> Frame:
-        key = self._patches.source(self.outer(test).path).function_at(test.lineno)
-        assert key is not None
-        return frame_of(key, test)
+        return _innermost_frame(self._patches, self.outer(test), test)
+
+
+def _innermost_frame(patches: PatchSet, outer: FunctionId, node: ast.expr) -> Frame:
+    """Return the node's place, in the nested function that holds it if there is one."""
+    return frame_of(patches.source(outer.path).function_at(node.lineno) or outer, node)
 
 
 def _diverging_tests(
@@ -115,8 +118,9 @@ def _export_tests(
                 is_same = line_of(now.lineno) == call.lineno and ast.unparse(now) == ast.unparse(call)
                 if is_same and not _is_harmless(suite, PatchSet(), key, call, {exported[call]}, failing):
                     message = "the model takes another branch under export, which gives another result"
-                    inner = patches.source(key.path).function_at(now.lineno) or key
-                    yield Obstacle(Kind.MISMATCH, message, (frame_of(inner, now),), cause=Cause.EXPORT_BRANCH)
+                    yield Obstacle(
+                        Kind.MISMATCH, message, (_innermost_frame(patches, key, now),), cause=Cause.EXPORT_BRANCH
+                    )
 
 
 def onnx_branches(suite: Suite, patches: PatchSet, samples: Iterable[Sample]) -> Iterator[Obstacle]:
@@ -139,7 +143,7 @@ def onnx_branches(suite: Suite, patches: PatchSet, samples: Iterable[Sample]) ->
         want, got = (runner(sample, as_if_exporting()) for runner in runners)
         if not (want.error or got.error) and Comparison().difference(got.result, want.result, no_noise):
             outer = next(key for key in calls if asked[0] in calls[key])
-            frame = frame_of(patches.source(outer.path).function_at(asked[0].lineno) or outer, asked[0])
+            frame = _innermost_frame(patches, outer, asked[0])
             message = "the model takes another branch in `torch.onnx.export`, which gives another result"
             yield Obstacle(Kind.MISMATCH, message, (frame,), cause=Cause.EXPORT_BRANCH)
             return
@@ -151,7 +155,7 @@ def seedings(suite: Suite, patches: PatchSet, sample: Sample) -> Iterator[Obstac
     if calls:
         probed(suite, patches, calls, lambda call, _: made.append(call))(sample)
     for outer, call in ((key, call) for call in made[:1] for key in calls if call in calls[key]):
-        frame = frame_of(patches.source(outer.path).function_at(call.lineno) or outer, call)
+        frame = _innermost_frame(patches, outer, call)
         message = "export drops this call, so the program draws other numbers; draw them once, into a buffer"
         yield Obstacle(Kind.MISMATCH, message, (frame,))
 

@@ -23,7 +23,7 @@ from autofix.diagnose.early_stop import EarlyStop, Stopped, turned_away, while_d
 from autofix.diagnose.guards import Guards
 from autofix.diagnose.handlers import at_caught_call
 from autofix.diagnose.inner_checks import inner_check
-from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
+from autofix.diagnose.obstacle import Kind, Obstacle, model_frames, node_frames
 from autofix.diagnose.outer_variables import keeping_outer_variables
 from autofix.diagnose.replay import failing_node
 from autofix.diagnose.roundings import with_roundings
@@ -43,7 +43,7 @@ from autofix.source.locate import function_of
 from autofix.source.patchset import PatchSet
 from autofix.targets.base import Deployed, Exported, Rejected, Target, all_nodes, operator_of
 from autofix.torch_private.causes import Cause, cause_of, summary, undecided_condition
-from autofix.torch_private.stacks import error_stack, is_python_test, parse_stack
+from autofix.torch_private.stacks import error_stack, is_python_test
 from autofix.torch_private.watch import ExportWatch
 
 EXPORT_WORK = 100
@@ -174,9 +174,9 @@ def export(
         guard = _guard_in_the_way(lowered, guards, suite, not suite.is_changed_by(patches)) if is_narrowed else None
         return guard or Program(exported, lowered, deployed(exported, lowered), guards, *rest)
     except Rejected as rejected:
-        stack = parse_stack(rejected.node.meta.get("stack_trace") or "" if rejected.node else "")
+        frames = node_frames(rejected.node, patches) if rejected.node else ()
         operator = operator_of(rejected.node) if rejected.node else ""
-        return Obstacle(Kind.TARGET, str(rejected), model_frames(stack, patches), operator=operator)
+        return Obstacle(Kind.TARGET, str(rejected), frames, operator=operator)
     except InputError:
         raise
     except (Exception, Stopped) as error:

@@ -127,7 +127,9 @@ def left_behind(site: Site, callees: Collection[ast.FunctionDef], is_given_conta
     return ""
 
 
-def _settles_itself(site: Site, function: ast.FunctionDef, place: ast.expr, others: list[ast.FunctionDef]) -> bool:
+def _settles_itself(
+    site: Site, function: ast.FunctionDef, place: ast.Name | ast.Attribute, others: list[ast.FunctionDef]
+) -> bool:
     """Tell whether a method without arguments, which has run, is the attribute's only writer.
 
     It then either changes nothing, as one that fills in a default does, or the attribute is found as state.
@@ -135,7 +137,7 @@ def _settles_itself(site: Site, function: ast.FunctionDef, place: ast.expr, othe
     is_own = isinstance(place, ast.Attribute) and [ast.unparse(place.value)] == parameters(function)
     has_run = function in executed_functions(site.suite, site.patches).values()
     written = (each for other in others for each in stored_into(other))
-    return is_own and has_run and ast.unparse(place).rpartition(".")[2] not in map(_last_name, written)
+    return is_own and has_run and _last_name(place) not in map(_last_name, written)
 
 
 def _last_name(node: ast.Name | ast.Attribute) -> str:

@@ -1,4 +1,4 @@
-"""Finds random numbers that a program would not repeat: Python's, numpy's, and torch's after the model seeds it."""
+"""Finds a draw from Python's or numpy's random generators that can change a result. Export keeps the one it saw."""
 
 from __future__ import annotations
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterator, MutableMapping, MutableSequence, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 import torch
 
-from autofix.analysis.effects import CONTAINER_CHANGES, Effects, effects_of
+from autofix.analysis.effects import CONTAINER_CHANGES, CONTAINERS, Effects, effects_of
 from autofix.analysis.liveness import Liveness, always_leaves, jumps, maybe_bound_before, needed_by, surely_bound
 from autofix.analysis.names import COMPREHENSIONS, assigned_values, bound, own_nodes, parameters, read, same
 from autofix.patterns.branches import runtime
@@ -115,7 +115,7 @@ def _require_unchanged_containers(site: Site, branch: ast.IfExp) -> None:
                 uses = (each for each in site.everywhere(type(owner)) if same(each, owner))
                 kinds = {value.type for each in uses for value in site.facts.values(each)}
                 is_unknown = not kinds and site.resolve(owner) is None and not hasattr(torch.Tensor, method)
-                if is_unknown or any(issubclass(kind, MutableSequence | MutableMapping | set) for kind in kinds):
+                if is_unknown or any(issubclass(kind, CONTAINERS) for kind in kinds):
                     raise Decline(f"`{ast.unparse(node)}` changes a container, and export traces both branches")
 
 

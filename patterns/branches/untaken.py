@@ -5,20 +5,18 @@ from __future__ import annotations
 import ast
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, MutableMapping, MutableSequence, MutableSet
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
-from autofix.analysis.effects import list_growth
+from autofix.analysis.effects import CONTAINERS, list_growth
 from autofix.analysis.names import bound, loads, read, root_name
 from autofix.analysis.purity import definition, first_effect
 from autofix.patterns.failures import python_failure
 from autofix.rewrite.readers import Reach, left_behind
 from autofix.rewrite.site import Site
 from autofix.rewrite.toolkit import Raising, has_own_call, probed_module
-
-_CONTAINERS = MutableSequence | MutableMapping | MutableSet
 
 
 def doubts_about(
@@ -42,7 +40,7 @@ def doubts_about(
     callees = [each.node for each in Reach(site).of_nodes(untaken, site.globals)]
     given = (each for call in on_lines if isinstance(call, ast.Call) for each in loads([*call.args, *call.keywords]))
     uses = [use for name in {each.id for each in given} for use in site.reads_of(name)]  # the lines may not have run
-    place = left_behind(site, callees, any(site.facts.is_a(use, _CONTAINERS) for use in uses))
+    place = left_behind(site, callees, any(site.facts.is_a(use, CONTAINERS) for use in uses))
     if place := place or _changed_container(site, choice, untaken):
         return [f"`{place}` is changed whatever `{ast.unparse(choice)}` is, and other code reads it"]
     for option in options:
@@ -76,7 +74,7 @@ def _changed_container(site: Site, choice: ast.expr, untaken: list[Any]) -> str:
             is_path = not any(isinstance(each, ast.Call) for each in ast.walk(operand))
             if is_path and (root := root_name(operand)) and root.id not in made:
                 with contextlib.suppress(Exception):  # the path may exist only inside the branch
-                    if isinstance(site.run(f"found = {ast.unparse(operand)}", scope)["found"], _CONTAINERS):
+                    if isinstance(site.run(f"found = {ast.unparse(operand)}", scope)["found"], CONTAINERS):
                         return ast.unparse(operand)
     return ""
 
