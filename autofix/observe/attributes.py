@@ -80,7 +80,8 @@ def same_forms(first: list[Any] | None, second: list[Any] | None) -> bool:
 def _same(first: Any, second: Any) -> bool:
     if first is second or not (isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor)):
         return first is second or (type(first) is type(second) and first == second)
-    return first.shape == second.shape and bool(((first == second) | (first.isnan() & second.isnan())).all())
+    is_alike = first.shape == second.shape and first.device == second.device
+    return is_alike and bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
 class FromValues(TorchDispatchMode):

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import functools
+import sys
 from dataclasses import replace
+from types import CodeType, FrameType
+from typing import Any
 
 import torch
 
 from autofix.diagnose.export import Program, export
 from autofix.errors import InputError
+from autofix.frames import is_model_code
 from autofix.inputs.sample import Sample
 from autofix.job import Job
 from autofix.rebuild.modules import copy_module
@@ -22,18 +26,40 @@ from autofix.verification.devices import device_name, home_of
 
 
 def on_cpu(job: Job) -> Job:
-    """Return the job with copies on the CPU; the job itself if it is there already, or its model cannot run there."""
+    """Return the job with copies on the CPU; the job itself if its model cannot run there, or runs other code."""
     if job.home == CPU:
         return job
     example = Sample(job.args, job.kwargs).to(CPU)
     try:
         module = Placement(CPU).module(job.module)
-        results = flatten(Reference(module, example, CPU).first_result).values()
+        hosted = Reference(module, example, CPU)
     except (InputError, RuntimeError, TypeError):
         return job
-    if any(isinstance(each, torch.Tensor) and each.device != CPU for each in results):
+    if any(isinstance(each, torch.Tensor) and each.device != CPU for each in flatten(hosted.first_result).values()):
+        return job
+    if _instructions_run(hosted) != _instructions_run(Reference.of(job)):
         return job
     return replace(job, module=module, args=example.args, kwargs=example.kwargs, origin=job)
+
+
+def _instructions_run(reference: Reference) -> set[tuple[CodeType, int]]:
+    instructions = set()
+
+    def trace(frame: FrameType, event: str, argument: Any) -> Any:
+        if not is_model_code(frame.f_code.co_filename):
+            return None
+        frame.f_trace_opcodes = True
+        instructions.add((frame.f_code, frame.f_lasti))
+        return trace
+
+    previous = sys.gettrace()
+    sys._getframe().f_trace_opcodes = True  # Python 3.12 reports none unless some frame asks before tracing starts
+    sys.settrace(trace)
+    try:
+        reference.run(reference.example)
+    finally:
+        sys.settrace(previous)
+    return instructions
 
 
 def brought_home(result: Result, job: Job) -> Result:

@@ -54,6 +54,41 @@ def test_model_that_runs_only_on_the_device_meets_no_bad_index_there(load):
     assert list(autofix.report(autofix.repair(**job, examples=8)).largest_errors) == ["sim:0 float32"]
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "if x.is_cpu:\n        return x\n    return torch.stack([row[row > 0].sum() for row in x])",
+        "if x.is_cpu:\n        return torch.tensor(sorted(set(x.flatten().tolist())))\n    return x.flatten()",
+        "return x if x.is_cpu else x * math.floor(x.sum())",
+        "if len(x) > 5 and not x.is_cpu:\n        x = torch.stack([row[row > 0].sum() * row for row in x])\n    return x",
+    ],
+    ids=["blocker on the device", "blocker on the CPU", "one line", "not for the example"],
+)
+def test_model_that_runs_other_code_on_the_cpu_is_searched_on_its_device(load, body):
+    job = placed(job_for(load, f"def forward(self, x):\n    {body}", "torch.randn(3, 4)", "({0: n},)"))
+    program, x = autofix.report(autofix.repair(**job, examples=8)).exported_program, torch.randn(7, 4).to(SIM)
+    assert_same(program.module()(x), job["mod"](x))
+
+
+def test_state_that_only_the_device_keeps_is_found(load):
+    source = "def forward(self, x):\n    self.last = x if x.is_cpu else x + self.last\n    return self.last"
+    job = placed(job_for(load, source, "torch.randn(4)", "None", "last=torch.zeros(4).to('sim')"))
+    with pytest.raises(autofix.RepairError, match="`last`"):
+        autofix.repair(**job, target="onnx", examples=8)
+
+
+def test_attribute_that_moves_to_the_device_in_the_first_call(load):
+    source = """
+    def forward(self, x):
+        if self.table.device != x.device:
+            self.table = self.table.to(x.device)
+        return x + self.table
+    """
+    job = placed(job_for(load, source, "torch.randn(4)", "None", "table=torch.randn(4)"))
+    program = autofix.report(autofix.repair(**job, examples=8)).exported_program
+    assert_same(program.module()(*job["args"]), job["mod"](*job["args"]))
+
+
 @pytest.mark.parametrize("lookup", ["x[i]", "x.gather(0, i)", "x.index_put((i,), x[:1])", "x.scatter(0, i, 1.0)"])
 def test_bad_index_raises_on_the_host(lookup):
     with IndexGuard(), pytest.raises(IndexError, match="out of range for a size of 3"):
