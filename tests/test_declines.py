@@ -474,7 +474,7 @@ ROWS = [
 
     # loops
     Row("comprehension-to-loop", "is evaluated only under a condition", X, """
-        return torch.stack([row.tanh() for row in x]) if x.dim() == 2 else x
+        return torch.stack(x.dim() == 2 and [row.tanh() for row in x] or [x])
     """),
     Row("comprehension-to-loop", "may be left before its end", X, """
         flags = (row.tanh().sum() > 0 for row in x)

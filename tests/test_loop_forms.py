@@ -469,3 +469,14 @@ def test_flag_of_a_size_joins_a_mask(load, body):
     job = job_for(load, f"def forward(self, x):\n    {body}", *ROWS[1:])
     program = exported(autofix.repair(**job, examples=12), job)
     assert [program(torch.ones(rows, 4)).sum() for rows in (7, 8)] == [28, 0]
+
+
+@pytest.mark.breadth
+def test_comprehension_in_one_side_of_a_conditional_expression(load):
+    code = """
+    def forward(self, x, lengths):
+        return 2 * (x[:, 0] if x.sum() < 0 else torch.stack([r[:k].sum(0) for r, k in zip(x, lengths.tolist())]))
+    """
+    job = job_for(load, code, *PADDED[1:])
+    program, x, lengths = exported(autofix.repair(**job, examples=12), job), torch.ones(2, 5, 4), torch.tensor([5, 2])
+    assert [program(each, lengths)[:, 0].tolist() for each in (x, -x)] == [[10, 4], [-2, -2]]

@@ -78,7 +78,7 @@ class PlainBranches(Pattern):
         if isinstance(site.statement, ast.Match):
             yield _from_match(site, site.statement)
         elif isinstance(choice := blocked_branch(site), ast.IfExp):
-            yield _from_choice(site, choice)
+            yield choice_as_statement(site, choice)
         elif (branch := blocked_test(site, ast.If)) and bound(branch.test):
             yield _bound_before(site, branch)
 
@@ -96,7 +96,7 @@ def _bound_before(site: Site, branch: ast.If) -> Edit:
     return site.edit(f"`{name}` is bound before the test").replace_statements(branch, branch, code)
 
 
-def _from_choice(site: Site, choice: ast.IfExp) -> Edit:
+def choice_as_statement(site: Site, choice: ast.IfExp) -> Edit:
     statement = site.statement_of(choice)
     is_simple = isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Return | ast.Expr)
     if not is_simple or not site.runs_once(choice):

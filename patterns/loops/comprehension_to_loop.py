@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from autofix.analysis.effects import list_growth
 from autofix.analysis.liveness import Liveness
 from autofix.analysis.names import COMPREHENSIONS, bound, own_nodes, read
+from autofix.patterns.branches.plain_branches import choice_as_statement
 from autofix.patterns.branches.untaken import may_not_run_on
 from autofix.patterns.order import require_movable
 from autofix.patterns.ragged.resolver import Resolver
@@ -20,7 +21,8 @@ class ComprehensionToLoop(Pattern):
     """A comprehension over a sequence of dynamic length is written as a `for` loop, which loop-to-while then lowers.
 
     `extend` with such a sequence becomes a loop of `append` in the same way. The loop's variables are renamed where
-    they would overwrite the function's own. Under `any` or `all`, the loop breaks at the item that decides.
+    they would overwrite the function's own. Under `any` or `all`, the loop breaks at the item that decides. A
+    conditional expression around it first becomes an `if` statement.
 
     Why it is right: Python defines a comprehension as this loop.
     """
@@ -98,6 +100,11 @@ def _is_blocked(site: Site, node: ast.ListComp | ast.GeneratorExp) -> bool:
 
 def _as_loop(site: Site, node: ast.ListComp | ast.GeneratorExp) -> Edit:
     statement = site.statement_of(node)
+    path = list(site.ancestors(node))
+    if choices := [each for each in path if isinstance(each, ast.IfExp) and each.test not in path]:
+        edit = choice_as_statement(site, choices[-1])
+        edit.still_blocked = site.code(node.generators[0].iter)
+        return edit
     if not site.runs_once(node):
         raise Decline("the comprehension is evaluated only under a condition")
     require_movable(site, node)

@@ -60,7 +60,7 @@ def test_model_that_runs_only_on_the_device_meets_no_bad_index_there(load):
         "if x.is_cpu:\n        return x\n    return torch.stack([row[row > 0].sum() for row in x])",
         "if x.is_cpu:\n        return torch.tensor(sorted(set(x.flatten().tolist())))\n    return x.flatten()",
         "return x if x.is_cpu else x * math.floor(x.sum())",
-        "if len(x) > 5 and not x.is_cpu:\n        x = torch.stack([row[row > 0].sum() * row for row in x])\n    return x",
+        "if len(x) > 5 and not x.is_cpu:\n        x = torch.stack([r[r > 0].sum() * r for r in x])\n    return x",
     ],
     ids=["blocker on the device", "blocker on the CPU", "one line", "not for the example"],
 )
