@@ -422,3 +422,14 @@ def test_count_of_zero_gives_way_to_its_default(load):
     program = exported(autofix.repair(**job, examples=12), job)
     assert program(torch.tensor([2.0, 4, -8])).tolist() == [1, 2, -4]
     assert program(torch.tensor([0.0, -4, -8])).tolist() == [0, -1, -2]
+
+
+@pytest.mark.parametrize(
+    ("write", "want"),
+    [("y[i] = 0.0", [[1, 2], [0, 0]]), ("y[i, j] += 1.0", [[1, 2], [3, 5]]), ("y[i - 2] = y[0]", [[1, 2], [1, 2]])],
+)
+def test_write_at_an_index_that_is_a_scalar_tensor(load, write, want):
+    body = f"y, i, j = x.clone(), x[:, 0].argmax(), x[0].argmax()\n    {write}\n    return y"
+    job = job_for(load, f"def forward(self, x):\n    {body}", "torch.randn(5, 2)", "({0: n},)")
+    program = exported(autofix.repair(**job, examples=8), job)
+    assert program(torch.tensor([[1.0, 2], [3, 4]])).tolist() == want

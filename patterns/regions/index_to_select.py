@@ -17,7 +17,8 @@ class IndexToSelect(Pattern):
     """Inside control flow, `x[:, t]` with a traced `t` becomes `x.select(1, t)`.
 
     torch cannot trace a data-dependent number among several indices there. `select` gives the same view, so
-    assignments through it reach the same memory.
+    assignments through it reach the same memory. An assignment at an index that is a 0-dim tensor, such as an `argmax`,
+    needs this anywhere.
 
     Why it is right: an integer index is a `select`, and a negative one is counted from the end first.
     """
@@ -80,17 +81,25 @@ class IndexToSelect(Pattern):
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         trips = _trips_on_sign(site)
-        for call in site.nearby(ast.Call) if trips else ():
-            if isinstance(site.parents[call], ast.Subscript) and (new := _placed(site, call)):
+        for subscript in site.nearby(ast.Subscript) if trips else ():
+            if new := _placed(site, subscript):
                 yield site.edit(f"`{ast.unparse(next(iter(new)))}` counts from the front").replace_all(new)
         legal = Legal(site)
         # An assignment fails even with a lone index, if that may be negative.
-        legal.counts_from_the_front = trips
+        is_by_tensor = site.obstacle.cause is Cause.NEEDS_NUMBER and _has_scalar_tensor_index(site, site.node)
+        legal.counts_from_the_front = trips or is_by_tensor
         new = legal.of(site.function.body, legal.select)
+        if is_by_tensor and site.node not in new:  # torch 2.11 cannot even read at such an index
+            new = legal.of([each.slice for each in site.everywhere(ast.Subscript)], legal.item)
         if site.is_innermost and any(site.frame.covers(node) or site.frame.within(node) for node in new):
             yield site.edit("indexing by a traced number becomes `select`").replace_all(new)
         elif site.is_innermost and trips and (bodies := _bodies_passed(site)):
             yield from _all_from_the_front(site, bodies)
+
+
+def _has_scalar_tensor_index(site: Site, node: ast.AST) -> bool:
+    facts = site.facts
+    return isinstance(node, ast.Subscript) and facts.is_tensor(node.value) and facts.rank(node.slice) == 0
 
 
 def _bodies_passed(site: Site) -> list[ast.FunctionDef]:
@@ -103,23 +112,23 @@ def _all_from_the_front(site: Site, bodies: list[ast.FunctionDef]) -> Iterator[E
     legal.counts_from_the_front = True
     stores = [x for body in bodies for x in ast.walk(body) if isinstance(x, ast.Subscript)]
     for store in (each for each in stores if isinstance(each.ctx, ast.Store)):
-        chain, view = list[ast.Call](), store.value
-        while isinstance(view, ast.Call) and isinstance(view.func, ast.Attribute):
-            chain, view = [view, *chain], view.func.value
-        for call in chain:
-            legal.replace |= _placed(site, call)
+        legal.replace |= _placed(site, store)
         legal.of([store], legal.select)
     if legal.replace:
         yield site.edit("the indices that are assigned through count from the front").replace_all(legal.replace)
 
 
-def _placed(site: Site, call: ast.Call) -> Replace:
-    """Return the index of a `select`, made positive."""
-    selected = site.operation(call, "select")
-    if not selected or len(selected.args) != 3 or runtime._place.__name__ in read(selected.args[2]):
-        return {}
-    owner, dim, index = selected.args
-    return {index: f"{site.helper(runtime._place)}({site.code(index)}, {site.atom(owner)}.shape[{site.code(dim)}])"}
+def _placed(site: Site, subscript: ast.Subscript) -> Replace:
+    """Return the index of each `select` that leads up to the subscript, made positive."""
+    chain, view, new = list[ast.Call](), subscript.value, Replace()
+    while isinstance(view, ast.Call) and isinstance(view.func, ast.Attribute):
+        chain, view = [view, *chain], view.func.value
+    for selected in filter(None, (site.operation(call, "select") for call in chain)):
+        if len(selected.args) == 3 and runtime._place.__name__ not in read(selected.args[2]):
+            owner, dim, index = selected.args
+            size = f"{site.atom(owner)}.shape[{site.code(dim)}]"
+            new[index] = f"{site.helper(runtime._place)}({site.code(index)}, {size})"
+    return new
 
 
 def _trips_on_sign(site: Site) -> bool:
