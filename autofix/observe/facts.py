@@ -76,8 +76,8 @@ Run = dict[ast.AST, list[Value]]
 def summarise(value: Any, depth: int = 0) -> Value:
     if isinstance(value, torch.Tensor | numpy.ndarray):
         shape = None if getattr(value, "is_nested", False) else tuple(value.shape)
-        is_shared, is_sparse = isinstance(value, torch.Tensor) and is_view(value), getattr(value, "is_sparse", False)
-        return Value(type(value), value.dtype, shape, is_view=is_shared, is_sparse=is_sparse)
+        is_shared = is_view(value) if isinstance(value, torch.Tensor) else value.base is not None
+        return Value(type(value), value.dtype, shape, is_view=is_shared, is_sparse=getattr(value, "is_sparse", False))
     if isinstance(value, list | tuple | range):
         items = tuple(summarise(item, depth + 1) for item in value[:ITEMS_KEPT]) if depth < 2 else ()
         return Value(type(value), length=len(value), items=items)

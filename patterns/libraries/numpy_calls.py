@@ -265,7 +265,9 @@ class Calls(Scalars):
             raise Decline(f"torch reads the last argument of `{ast.unparse(call.node)}` otherwise; pass it by keyword")
         if not isinstance(call.operands[0], ast.List | ast.Tuple) and name not in ("where", "einsum"):
             widened = call.dtype if name in ("mean", "std", "var", "prod", "sum", "clip") else None
-            codes[0] = self._tensor(call.operands[0], widened)
+            is_bytes = name in ("any", "all") and self._facts.dtype(call.operands[0]) == numpy.uint8
+            # Of bytes, torch's `any` and `all` give bytes, and `~` of those is never 0.
+            codes[0] = self._tensor(call.operands[0], "torch.bool" if is_bytes else widened)
         if name in ("std", "var"):
             options.setdefault("correction", "0")
         if name in _FLATTENING and len(codes) == 1 and "dim" not in options:
@@ -284,7 +286,8 @@ class Calls(Scalars):
             del options["kind"]
         if name == "roll" and "dim" in options:
             options["dims"] = options.pop("dim")
-        return call.spelled()
+        is_widened = name == "einsum" and "int" in str(call.dtype) and call.dtype != "torch.int64"
+        return f"{call.spelled()}.to({call.dtype})" if is_widened else call.spelled()  # numpy's sum wraps around
 
     def _may_be_long(self, node: ast.expr) -> bool:
         highs = [high for _, high in self._site.dimension_names.values()]

@@ -108,10 +108,19 @@ class _Translator(Calls):
             else:
                 self.doubt_python(node)
             self.doubt_last_bit(node)
+            if self._may_overlap_target(node):
+                self.replace[node] = f"{atom(self._code(node))}.clone()"
             if self.is_taken_apart(node):
                 self.replace[node] = f"{atom(self._code(node))}.tolist()"
         updates = {each: code for each in site.everywhere(ast.AugAssign) if (code := self.update(each))}
         return dict([*self.replace.items(), *updates.items()])
+
+    def _may_overlap_target(self, node: ast.expr) -> bool:
+        """Tell whether it is a view that is written into an array. numpy reads all of it first, and torch does not."""
+        match self._site.parents[node]:
+            case ast.AugAssign(_, _, value) | ast.Assign([ast.Subscript()], value) if value is node:
+                return self._is_array(node) and any(each.is_view for each in self._facts.values(node))
+        return False
 
     def _asks_for_type(self, node: ast.expr) -> bool:
         """Tell whether the code around it reads numpy's class or dtype, other than to pass the dtype on."""
