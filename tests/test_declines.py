@@ -1029,6 +1029,12 @@ ROWS = [
             x = x.clamp(-1e30, 1e30)
         return x
     """),
+    Row("needless-branch", "a layer would change its input", X, """
+        chosen, y, h = x[:, 0] > 0, x.clone(), x.sigmoid()
+        if chosen.any():
+            y[chosen] = self.expert(h)[chosen]
+        return y + h
+    """, "expert=nn.Sequential(nn.ReLU6(inplace=True), nn.Linear(4, 4))"),
     Row("needless-branch", "an operator may raise on", X, """
         chosen, y, place = x[:, 0] > 0, x.clone(), x[0].argmax()[None]
         if chosen.any():

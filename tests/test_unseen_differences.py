@@ -49,3 +49,17 @@ NUMPY = {
 @pytest.mark.parametrize("body", NUMPY.values(), ids=NUMPY)
 def test_numpy_keeps_its_meaning(load, body):
     assert_exact(job_with(load, FLAGS + body))
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize("work", ["self.expert(h)[loud]", "self.expert(h[loud])"], ids=["whole", "selection"])
+def test_skipped_layer_does_not_write_to_its_input(load, work):
+    body = f"""
+        h, y, loud = x.abs() + 100 * excess[:, None], x.clone(), x[:, 0] > 0.1
+        if loud.any():
+            y[loud] = {work}
+        return y + h
+    """
+    job = job_with(load, body)
+    job["mod"].requires_grad_(False)
+    assert_exact(job)

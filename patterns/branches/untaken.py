@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from autofix.analysis.effects import CONTAINERS, list_growth
-from autofix.analysis.names import bound, loads, read, root_name
+from autofix.analysis.names import bound, loads, own_nodes, read, root_name
 from autofix.analysis.purity import definition, first_effect
 from autofix.patterns.failures import python_failure
 from autofix.rewrite.readers import Reach, left_behind
@@ -83,6 +83,15 @@ def watched(site: Site, code: ast.stmt | ast.expr) -> list[Raising]:
     """Return what the operators on the code's lines did in a few runs."""
     first = code.body[0] if isinstance(code, ast.For) else code
     return list(_watched(site, range(first.lineno, (code.end_lineno or 0) + 1)))
+
+
+def hidden_write(site: Site, choice: ast.expr, option: bool, code: list[ast.stmt]) -> str:
+    """Return an operator by which a layer that the code calls changes a tensor from before that code, or nothing."""
+    calls = (node for node in own_nodes(code) if isinstance(node, ast.Call))
+    if not any(site.facts.is_a(call.func, torch.nn.Module) for call in calls):
+        return ""
+    watches = _watched(site, range(code[0].lineno, (code[-1].end_lineno or 0) + 1), choice, option)
+    return next((each.hidden_write for each in watches if each.hidden_write), "")
 
 
 def may_not_run_on(site: Site, items: ast.expr) -> bool:
