@@ -63,3 +63,20 @@ def test_skipped_layer_does_not_write_to_its_input(load, work):
     job = job_with(load, body)
     job["mod"].requires_grad_(False)
     assert_exact(job)
+
+
+MARGIN = "v = (0.9 - match).sqrt().mean().item()\n"
+SETTLED = {
+    "unequal to itself": "if v != v:\n    v = 1.0\nreturn x * v",
+    "magnitude": pytest.param("return x if 0 <= abs(v) else -x", marks=pytest.mark.breadth),
+    "below infinity": pytest.param("is_number = v <= math.inf\nreturn x * is_number", marks=pytest.mark.breadth),
+    "within a branch": pytest.param(
+        "if x.sum() < 9:\n    w = (0.9 - match).sqrt().sum().item()\n    x = x if w == w else -x\nreturn x",
+        marks=pytest.mark.breadth,
+    ),
+}
+
+
+@pytest.mark.parametrize("body", SETTLED.values(), ids=SETTLED)
+def test_comparison_that_only_nan_fails_is_kept(load, body):
+    assert_exact(job_with(load, MARGIN + body))

@@ -20,6 +20,7 @@ from autofix.diagnose.inexact import inexact_operators
 from autofix.diagnose.obstacle import Kind, Obstacle, StaleCode
 from autofix.diagnose.rare_values import rare_differences
 from autofix.diagnose.replay import failing_node
+from autofix.diagnose.settled import settled_comparisons
 from autofix.diagnose.squeezes import untried_squeezes
 from autofix.diagnose.strides import tests_of_strides, views_by_strides, writes_by_strides
 from autofix.errors import RepairError, is_debugging, raise_shortage
@@ -251,6 +252,7 @@ class Examiner:
             dropped_handlers(suite, attempt.patches),
             formatted_sizes(suite, attempt.patches),
             typed_values(suite, attempt.patches),
+            settled_comparisons(program.settled, attempt.patches),
             rare_differences(program, attempt.patches),
             untried_squeezes(suite, attempt.patches, program.exported, cases, job.sizes != "exact"),
             writes_by_strides(suite, attempt.patches, program.exported),

@@ -33,6 +33,7 @@ class PythonNumbers(Pattern):
     `isinstance(size, int)` learns to accept a traced size. A `max` or `min` of sizes that a test reads is computed from
     their distance, if decomposing would otherwise keep only the example's side of it. A `torch.div` of integers
     that is only used as a size stays an integer. `//` of a float from a tensor is computed from the exact remainder.
+    A comparison that export would settle by algebra, such as the NaN test `v != v`, is made on a tensor.
 
     Why it is right: each form has Python's meaning. `int` truncates towards zero, division stays in float64, and `min`
     and `max` pass over a NaN that does not come first. A float past int64 stays exact, or gives the nearest int64 where
@@ -86,6 +87,8 @@ class PythonNumbers(Pattern):
             yield from _without_extremes(site)
         if site.obstacle.operator == "sym_float":
             yield from _exact_quotients(site)
+        if site.obstacle.cause is Cause.DIVERGES and site.is_innermost:
+            yield from _compared_as_tensor(site)
         replacements: dict[ast.expr, str] = {}
         quotients: list[ast.Call] = []
         for call in sorted(site.everywhere(ast.Call), key=lambda node: len(ast.dump(node))):
@@ -151,6 +154,18 @@ def _is_width_of_a_size(site: Site, exponent: ast.expr) -> bool:
         case ast.Call(ast.Attribute(size, "bit_length")) | ast.Call(ast.Name(runtime._bit_length.__name__), [size]):
             return bits(site, size) < INT64_BITS
     return False
+
+
+def _compared_as_tensor(site: Site) -> Iterator[Edit]:
+    """Respell a comparison of a tensor's float, such as `v != v`, which export settles as if there were no NaN."""
+    match site.node:
+        case ast.Compare(left, [ast.Eq() | ast.NotEq() | ast.Lt() | ast.LtE() | ast.Gt() | ast.GtE()], [right]) as test:
+            facts = site.facts
+            floats = [x for x in (left, right) if facts.is_a(x, float) and not facts.is_static(x)]
+            if floats and facts.is_a(test, bool):
+                tensor = f"torch.scalar_tensor({site.code(floats[0])}, dtype=torch.float64)"
+                edit = site.edit(f"`{ast.unparse(test)}` compares a tensor, which may be NaN")
+                yield edit.replace(test, f"({site.code(test, {floats[0]: tensor})}).item()")
 
 
 def _exact_quotients(site: Site) -> Iterator[Edit]:
