@@ -1035,6 +1035,12 @@ ROWS = [
             y[chosen] = self.expert(h)[chosen]
         return y + h
     """, "expert=nn.Sequential(nn.ReLU6(inplace=True), nn.Linear(4, 4))"),
+    Row("branch-to-cond", "which gets only a copy", X, """
+        y, h = x.clone(), x.sigmoid()
+        if x.sum() > 0:
+            y += [layer(h) for layer in self.layers][1]
+        return y + h
+    """, "layers=nn.ModuleList([nn.Linear(4, 4), nn.ReLU6(inplace=True)])"),
     Row("needless-branch", "an operator may raise on", X, """
         chosen, y, place = x[:, 0] > 0, x.clone(), x[0].argmax()[None]
         if chosen.any():

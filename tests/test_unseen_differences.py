@@ -16,7 +16,7 @@ excess = F.relu(match - 0.9)
 """
 LAYERS = (
     "template=nn.Buffer(F.normalize(torch.arange(48.0).sin(), dim=0)), "
-    "expert=nn.Sequential(nn.ReLU6(inplace=True), nn.Linear(48, 48))"
+    "expert=nn.Sequential(nn.Identity(), nn.ReLU6(inplace=True), nn.Linear(48, 48))"
 )
 ORDINARY = torch.randn(6, 48, generator=torch.Generator().manual_seed(0)).index_fill(1, torch.tensor(0), 0)
 MATCHING = ORDINARY.index_copy(0, torch.tensor([0, 3]), F.normalize(torch.arange(48.0).sin(), dim=0).expand(2, 48))
@@ -51,18 +51,38 @@ def test_numpy_keeps_its_meaning(load, body):
     assert_exact(job_with(load, FLAGS + body))
 
 
-@pytest.mark.breadth
-@pytest.mark.parametrize("work", ["self.expert(h)[loud]", "self.expert(h[loud])"], ids=["whole", "selection"])
-def test_skipped_layer_does_not_write_to_its_input(load, work):
+WORK = {
+    "whole tensor": "y[loud] = self.expert(h)[loud]",
+    "selection": "y[loud] = self.expert(h[loud])",
+}
+
+
+def gated(load, work, test):
     body = f"""
-        h, y, loud = x.abs() + 100 * excess[:, None], x.clone(), x[:, 0] > 0.1
+        h, y, loud = x.abs() + 100 * excess[:, None], x.clone(), {test}
         if loud.any():
-            y[loud] = {work}
+            {work}
         return y + h
     """
     job = job_with(load, body)
     job["mod"].requires_grad_(False)
-    assert_exact(job)
+    return job
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize("test", ["x[:, 0] > 0.1", "x[:, 1] > 0.1"], ids=["skipped", "taken"])
+@pytest.mark.parametrize("work", WORK.values(), ids=WORK)
+def test_layer_writes_to_its_input_only_where_the_branch_is_taken(load, work, test):
+    assert_exact(gated(load, work, test))
+
+
+def test_write_through_an_idle_dropout_is_doubted(load):
+    body = "h = x.abs() + 100 * excess[:, None]\nreturn F.relu6(F.dropout(h, training=False), inplace=True) + h"
+    job = job_with(load, body)
+    fixed = autofix.repair(**job, examples=12, allow_inconclusive=True)
+    assert not torch.allclose(exported(fixed, job)(MATCHING), job["mod"](MATCHING))
+    assert autofix.report(fixed).verdict == "inconclusive"
+    assert "`dropout` returns its input" in str(autofix.report(fixed))
 
 
 MARGIN = "v = (0.9 - match).sqrt().mean().item()\n"

@@ -79,13 +79,33 @@ def written_in_place(call: ast.Call, resolve: Resolve, depth: int = 0) -> list[a
     is_flagged = ast.unparse(keywords.get("inplace", ast.Constant(False))) != "False" or any(
         isinstance(each, ast.Constant) and each.value is True for each in _inplace_arguments(call, callee)
     )
-    if is_flagged or getattr(callee, "inplace", False) is True or (is_torchs and name.endswith("_")):
+    if is_flagged or _starts_in_place(callee, depth) or (is_torchs and name.endswith("_")):
         return call.args[:1]
     if depth > MOST_DEPTH or (found := definition(callee)) is None:
         return []
     names = parameters(found[0])[isinstance(callee, torch.nn.Module) or inspect.ismethod(callee) :]
     given = dict(zip(names, call.args)) | keywords
     return [given[name] for name in _written_parameters(*found, depth + 1) if name in given]
+
+
+def _starts_in_place(layer: Any, depth: int) -> bool:
+    """Tell whether a layer writes to its input. In a `Sequential`, any before the first new tensor may."""
+    if not isinstance(layer, torch.nn.Sequential):
+        return getattr(layer, "inplace", False) is True
+    call = ast.Call(ast.Name("layer"), [ast.Name("input")], [])
+    for each in layer:
+        if written_in_place(call, resolver({"layer": each}), depth + 1):
+            return True
+        if not _hands_on(each):
+            break
+    return False
+
+
+def _hands_on(layer: torch.nn.Module) -> bool:
+    if isinstance(layer, torch.nn.Sequential):
+        return all(map(_hands_on, layer))
+    is_dropout = type(layer).__module__ == torch.nn.Dropout.__module__
+    return is_dropout or isinstance(layer, torch.nn.Identity | torch.nn.Flatten | torch.nn.Unflatten)
 
 
 def _inplace_arguments(call: ast.Call, callee: Any) -> list[ast.expr]:

@@ -23,6 +23,8 @@ def rare_differences(program: Program, patches: PatchSet) -> Iterator[Obstacle]:
             kind, message = Kind.MISMATCH, "export broadcasts and promotes what `min` or `max` chooses between"
         elif any(misses_a_write(node, each) for each in operands):
             kind, message = Kind.MISMATCH, "export copies what `min` or `max` chooses, and so misses a later write"
+        elif _is_idle_dropout(node) and misses_a_write(node, node.args[0]):  # type: ignore[arg-type]
+            kind, message = Kind.MISMATCH, "export copies where `dropout` returns its input, and misses a later write"
         elif _floors_rounded_quotient(node):
             kind, message = Kind.MISMATCH, "export floors the rounded quotient, so `11.0 // 2.2` is not 4"
         elif reason := program.target.rare_difference(node):
@@ -41,6 +43,10 @@ def rare_differences(program: Program, patches: PatchSet) -> Iterator[Obstacle]:
 
 def _is_at(frame: Frame, code: ast.AST) -> bool:
     return isinstance(code, ast.expr | ast.AugAssign) and frame.covers(code)
+
+
+def _is_idle_dropout(node: torch.fx.Node) -> bool:
+    return operator_of(node).endswith("dropout") and len(node.args) == 3 and not all(node.args[1:])
 
 
 def _is_floor_division(code: ast.AST) -> bool:

@@ -13,8 +13,10 @@ import torch
 from autofix.analysis.effects import CONTAINER_CHANGES, CONTAINERS, Effects, effects_of
 from autofix.analysis.liveness import Liveness, always_leaves, jumps, maybe_bound_before, needed_by, surely_bound
 from autofix.analysis.names import COMPREHENSIONS, assigned_values, bound, own_nodes, parameters, read, same
+from autofix.analysis.purity import written_in_place
 from autofix.patterns.branches import runtime
 from autofix.patterns.branches.predicates import Predicates, blocked_test, is_settled
+from autofix.patterns.branches.untaken import hidden_write
 from autofix.patterns.integers.digits import rounded_option
 from autofix.patterns.integers.precision import mixed_precision
 from autofix.patterns.lists.collected import accept_optional_items
@@ -158,6 +160,8 @@ class _Statement:
         self._needed = [needed_by(body, set(self._results)) - (new - {*self._results}) for body in self._bodies]
         if unbound := set().union(*self._needed) & new:
             raise Decline(f"`{min(unbound)}` is bound in one branch only")
+        if self._written or style.hides_sizes:
+            self._require_known_writes()
         self._operands = self._passed()
         self._has_comments = site.source.comments(site.source.span(branch)[0], compound_end(site.source, self._last()))
         legal = Legal(site)
@@ -173,6 +177,15 @@ class _Statement:
         if changed := changed + (found.grown if self._style.is_traced_apart else []):
             raise Decline(f"a branch changes `{changed[0]}`, which outlives it")
         return found
+
+    def _require_known_writes(self) -> None:
+        """Decline a write that the source does not show. Every tensor is passed as a copy, which would keep it."""
+        site = self._site
+        for outcome, body in zip((True, False), self._bodies):
+            calls = (node for node in own_nodes(body) if isinstance(node, ast.Call))
+            is_known = any(written_in_place(call, site.facts.resolve) for call in calls)
+            if not is_known and (write := hidden_write(site, self._branch.test, outcome, body)):
+                raise Decline(f"a layer runs `{write}` on a tensor from before the branch, which gets only a copy")
 
     def _passed(self) -> list[str]:
         """Return the variables that the functions take as operands. They close over the others."""
