@@ -34,6 +34,12 @@ def has_setter(kind: type, attribute: str) -> bool:
     return is_described or (inspect.isfunction(store) and not store.__module__.startswith("torch."))
 
 
+def is_read_by_torch(kind: type, attribute: str) -> bool:
+    """Tell whether a method that the class inherits from torch names the attribute, as `Dropout.forward` does `p`."""
+    methods = (each for base in kind.__mro__ if base.__module__.startswith("torch.") for each in vars(base).values())
+    return any(attribute in each.__code__.co_names for each in methods if inspect.isfunction(each))
+
+
 def _as_pattern(text: ast.expr) -> str:
     """Return a regular expression for every string that the expression may give."""
     match text:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from autofix.analysis.liveness import Liveness
 from autofix.analysis.names import Code, argument, bound, loads, own_nodes
 from autofix.analysis.purity import definition, first_effect, is_output
-from autofix.analysis.reflection import has_setter, may_read_by_name
+from autofix.analysis.reflection import has_setter, is_read_by_torch, may_read_by_name
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.readers import Reach, functions_in_use, mentions
@@ -25,7 +25,7 @@ class EagerOnlyOutput(Pattern):
 
     The tests, loops and variables that serve only them are skipped too. A statistic is an attribute that the model
     counts up or appends to, holds under no other name, and never otherwise reads, even in code that no input ran or by
-    a computed name. It has no setter. Eager mode keeps all of it.
+    a computed name. It has no setter, and no method inherited from torch names it. Eager mode keeps all of it.
 
     Why it is right: every call in the skipped code, and in the helpers that it calls, is known to change nothing but
     those statistics, and no other code reads the variables that it binds. A warning stays if the model records or
@@ -169,7 +169,8 @@ def _is_never_read(site: Site, attribute: ast.Attribute) -> bool:
     if ast.unparse(attribute.value) != "self":
         return False
     owners = {value.type for value in site.facts.values(attribute.value)}
-    if any(has_setter(each, attribute.attr) for each in owners or map(type, site.suite.reference.pristine.modules())):
+    owners = owners or {*map(type, site.suite.reference.pristine.modules())}
+    if any(has_setter(each, attribute.attr) or is_read_by_torch(each, attribute.attr) for each in owners):
         return False
     for function in functions_in_use(site):
         if may_read_by_name(function, attribute.attr, function in site.source.functions.values()):
