@@ -5,7 +5,7 @@ import textwrap
 import pytest
 import torch
 import torch.nn.functional as F
-from support import exported, job_for
+from support import HEADER, exported, job_for
 
 import autofix
 
@@ -100,3 +100,68 @@ SETTLED = {
 @pytest.mark.parametrize("body", SETTLED.values(), ids=SETTLED)
 def test_comparison_that_only_nan_fails_is_kept(load, body):
     assert_exact(job_with(load, MARGIN + body))
+
+
+CLASSES = {
+    "identity": "return x * (1 - excess[:, None]) if type(excess) is torch.Tensor else x",
+    "lookup": pytest.param(
+        "return x * (1 - excess[:, None]) ** {torch.Tensor: 1}.get(excess.__class__, 0)", marks=pytest.mark.breadth
+    ),
+    "parameter": pytest.param(
+        "w = self.expert[2].bias\nreturn x + w * excess[:, None] if type(w) is nn.Parameter else x",
+        marks=pytest.mark.breadth,
+    ),
+    "on every input": pytest.param("return x.exp() if type(x) == torch.Tensor else x", marks=pytest.mark.breadth),
+}
+
+
+@pytest.mark.parametrize("body", CLASSES.values(), ids=CLASSES)
+def test_tensor_keeps_its_exact_class(load, body):
+    assert_exact(job_with(load, body))
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize(
+    "body",
+    ["return x[0] if type(x) in (list, tuple) else x.exp()", "h = x.exp()\nh.data = h\nreturn h"],
+    ids=["class that no tensor has", "data that stays"],
+)
+def test_harmless_spelling_is_left_alone(load, body):
+    assert autofix.report(autofix.repair(**job_with(load, body), examples=12)).verdict == "unchanged"
+
+
+@pytest.mark.parametrize("scale", [1, pytest.param(100, marks=pytest.mark.breadth)], ids=["seldom", "often"])
+def test_assignment_to_data_is_named(load, scale):
+    job = job_with(load, f"h = {scale} * x + 100 * excess[:, None]\nh.data = h.clamp(-2, 2)\nreturn h")
+    with pytest.raises(autofix.RepairError, match="export drops an assignment to `.data`"):
+        autofix.repair(**job, examples=12)
+
+
+def test_selections_that_are_seldom_filled_broadcast(load):
+    body = """
+        hits = (100 * excess).clamp(max=1).long()
+        return (x[hits.bool()] - 2 * x[(hits * (hits.cumsum(0) == 1)).bool()]).sum(0)
+    """
+    assert_exact(job_with(load, body))
+
+
+@pytest.mark.breadth
+def test_product_of_a_tensors_entries_stays_a_tensor(load):
+    assert_exact(job_with(load, "return x / len(x) + float(math.prod(1 - excess[:3]))"))
+
+
+SHRINK = """
+class Shrink(nn.Softshrink):
+    def forward(self, x):
+        self.lambd = 0.5 + F.relu(F.normalize(x.nan_to_num(0.0, 0.0, 0.0)).sum(1) - 6.5).max().item()
+        print(f"peak {x.max().item():.2f}")
+        return super().forward(x)
+"""
+
+
+@pytest.mark.breadth
+def test_setting_that_torchs_own_forward_reads_is_no_statistic(load):
+    with pytest.raises(autofix.RepairError, match="a blocker remains") as refusal:
+        autofix.repair(load(HEADER + SHRINK).Shrink().eval(), (ORDINARY,), examples=12)
+    assert "\n-        print(" in refusal.value.report.diff
+    assert "\n-        self.lambd" not in refusal.value.report.diff

@@ -8,13 +8,15 @@ from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
+import torch
+
 from autofix.analysis.names import bound, read
 from autofix.diagnose.divergence import Branches
 from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.inputs.sample import Sample
 from autofix.observe.facts import Facts, facts_of, record
 from autofix.observe.operations import Arithmetic
-from autofix.observe.probes import executed_functions, forced
+from autofix.observe.probes import executed_functions, forced, probed_module
 from autofix.running.emulation import as_if_exporting
 from autofix.running.runner import Runner
 from autofix.running.suite import Suite
@@ -80,6 +82,45 @@ def typed_values(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:
             is_tested = any(value.type is bool if is_of_flag else value.is_number for value in facts.values(subject))
             if is_tested and (not facts.is_static(subject) if is_measured else facts.follows_data(subject)):
                 yield Obstacle(Kind.MISMATCH, "under export this value is no Python number", (frame_of(key, test),))
+
+
+class FakeTensor(torch.Tensor):
+    """Stands for the class that tensors have under export."""
+
+
+def typed_tensors(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:
+    """Yield each `type(x)` of a tensor that leads to other arithmetic if it gives a subclass, as under export."""
+    nodes = {key: found for key, each in executed_functions(suite, patches).items() if (found := [*_classes_in(each)])}
+    if not nodes:
+        return
+    asked, faked = dict[ast.AST, None](), list[ast.AST]()
+
+    def change(node: ast.AST, kind: Any) -> Any:
+        if kind is not torch.Tensor and kind is not torch.nn.Parameter:
+            return kind
+        asked[node] = None
+        return FakeTensor if node in faked else kind
+
+    runner = suite.reference.runner(probed_module(suite, patches, nodes, change))
+    for sample in [suite.reference.example, *(case.sample for case in suite.witnesses[-2:])]:
+        asked.clear()
+        faked.clear()
+        own = _arithmetic(runner, sample)
+        for key, node in [(key, node) for key, found in nodes.items() for node in found if node in asked]:
+            faked[:] = [node]
+            if _arithmetic(runner, sample) != own:
+                yield Obstacle(Kind.MISMATCH, "under export a tensor has another class", (frame_of(key, node),))
+
+
+def _classes_in(node: ast.AST) -> Iterator[ast.expr]:
+    """Yield what asks for the exact class of a value other than `self`, apart from messages."""
+    match node:
+        case ast.Raise():
+            return
+        case ast.Call(ast.Name("type"), [subject]) | ast.Attribute(subject, "__class__", ast.Load()):
+            yield from [node] * (ast.unparse(subject) != "self")
+    for child in ast.iter_child_nodes(node):
+        yield from _classes_in(child)
 
 
 def _may_be_measured(function: ast.FunctionDef, flag: ast.expr) -> bool:

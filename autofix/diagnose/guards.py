@@ -170,6 +170,11 @@ class Guards:
                 return Obstacle(Kind.MISMATCH, said, frames, cause=Cause.OPERATOR_GUARD, is_torchs_own=True)
         return None
 
+    def equated(self) -> list[tuple[Frame, ...]]:
+        """Return where an operator took two sizes that depend on data for equal."""
+        made = (stack for text, stack in self._watch.assertions.items() if len({*re.findall(r"\bu\d+\b", text)}) > 1)
+        return [*filter(None, (model_frames(stack, self._patches) for stack in made if not is_python_test(stack)))]
+
     def maker_of_pending(self, message: str) -> tuple[Frame, ...]:
         """Return where the first unbacked size that this message names was made."""
         stacks = self._watch.unbacked

@@ -37,7 +37,8 @@ def noting_settled(note: Callable[[list[RawFrame]], None]) -> Iterator[None]:
         return call
 
     depth = len(live_stack(sys._getframe(), 0)) - 2  # the frames so far are the caller's, and never to be patched
-    with mock.patch.multiple(torch.SymFloat, **{name: watched(getattr(torch.SymFloat, name)) for name in _COMPARISONS}):
+    methods: dict[str, Any] = {name: watched(getattr(torch.SymFloat, name)) for name in _COMPARISONS}
+    with mock.patch.multiple(torch.SymFloat, **methods):
         yield
 
 

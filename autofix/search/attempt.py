@@ -10,11 +10,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from autofix.diagnose import divergence
+from autofix.diagnose.broadcasts import untried_broadcasts
 from autofix.diagnose.copies import writes_past_copies
 from autofix.diagnose.eager_only import skipped_tests
 from autofix.diagnose.early_stop import is_merely_tiny
 from autofix.diagnose.export import Program, as_it_is, export
-from autofix.diagnose.frozen import formatted_sizes, frozen_tests, typed_values
+from autofix.diagnose.frozen import formatted_sizes, frozen_tests, typed_tensors, typed_values
 from autofix.diagnose.handlers import dropped_handlers
 from autofix.diagnose.inexact import inexact_operators
 from autofix.diagnose.obstacle import Kind, Obstacle, StaleCode
@@ -23,6 +24,7 @@ from autofix.diagnose.replay import failing_node
 from autofix.diagnose.settled import settled_comparisons
 from autofix.diagnose.squeezes import untried_squeezes
 from autofix.diagnose.strides import tests_of_strides, views_by_strides, writes_by_strides
+from autofix.diagnose.untraced import swapped_data
 from autofix.errors import RepairError, is_debugging, raise_shortage
 from autofix.inputs.sample import Sample
 from autofix.inputs.shapes import read_shapes
@@ -252,6 +254,9 @@ class Examiner:
             dropped_handlers(suite, attempt.patches),
             formatted_sizes(suite, attempt.patches),
             typed_values(suite, attempt.patches),
+            () if job.strict else typed_tensors(suite, attempt.patches),
+            () if job.strict else swapped_data(suite, attempt.patches),
+            untried_broadcasts(suite, attempt.patches, program.guards),
             settled_comparisons(program.settled, attempt.patches),
             rare_differences(program, attempt.patches),
             untried_squeezes(suite, attempt.patches, program.exported, cases, job.sizes != "exact"),
@@ -326,7 +331,9 @@ class Examiner:
             sample = failure.sample.to(self._job.home)
             found.append(failing_node(program.module, program.guards, sample, attempt.patches, failure.error))
         if not found or found[0].cause not in (Cause.OPERATOR_GUARD, Cause.SIZE_GUARD):
-            suspects = divergence.suspects(self._suite, attempt.patches, failure.sample)
+            suite, patches = self._suite, attempt.patches
+            unseen = typed_tensors(suite, patches), swapped_data(suite, patches)
+            suspects = itertools.chain(divergence.suspects(suite, patches, failure.sample), *unseen)
             found = [*itertools.islice(suspects, MAX_SUSPECTS), *found]
             # A caught error leaves the wrong side in the program, which then miscomputes far more often than it raises.
             swallowed = program.guards.swallowed()[:1]

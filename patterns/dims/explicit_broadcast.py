@@ -67,13 +67,18 @@ class ExplicitBroadcast(Pattern):
         if not isinstance(node, ast.BinOp) or isinstance(node.op, ast.MatMult) or not site.runs_once(node):
             return
         shared = range(-min(facts.rank(side) or 0 for side in (node.left, node.right)), 0)
-        if axes := [str(axis) for axis in shared if all(facts.length_varies(x, axis) for x in (node.left, node.right))]:
+        if axes := [str(axis) for axis in shared if all(_is_dynamic(site, x, axis) for x in (node.left, node.right))]:
             require_movable(site, node)
             left, right = site.fresh("left"), site.fresh("right")
             operands = ", ".join([site.code(node.left), site.code(node.right), *axes])
             edit = site.edit(f"the operands of `{ast.unparse(node)}` may broadcast")
             edit.insert_before(site.statement, f"{left}, {right} = {site.helper(runtime._broadcast)}({operands})")
             yield edit.replace(node.left, left).replace(node.right, right)
+
+
+def _is_dynamic(site: Site, tensor: ast.expr, axis: int) -> bool:
+    """Tell whether inputs change the size, or it is that of a selection which they all leave empty."""
+    return site.facts.length_varies(tensor, axis) or site.facts.always(tensor, lambda x: x.shape and not x.shape[axis])
 
 
 def _spread_mask(site: Site, call: ast.Call) -> Iterator[Edit]:

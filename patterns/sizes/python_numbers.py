@@ -34,6 +34,7 @@ class PythonNumbers(Pattern):
     their distance, if decomposing would otherwise keep only the example's side of it. A `torch.div` of integers
     that is only used as a size stays an integer. `//` of a float from a tensor is computed from the exact remainder.
     A comparison that export would settle by algebra, such as the NaN test `v != v`, is made on a tensor.
+    `type(x)` of a traced tensor gives `Tensor` or `Parameter`, as in eager mode.
 
     Why it is right: each form has Python's meaning. `int` truncates towards zero, division stays in float64, and `min`
     and `max` pass over a NaN that does not come first. A float past int64 stays exact, or gives the nearest int64 where
@@ -89,6 +90,7 @@ class PythonNumbers(Pattern):
             yield from _exact_quotients(site)
         if site.obstacle.cause is Cause.DIVERGES and site.is_innermost:
             yield from _compared_as_tensor(site)
+            yield from _with_eager_type(site)
         replacements: dict[ast.expr, str] = {}
         quotients: list[ast.Call] = []
         for call in sorted(site.everywhere(ast.Call), key=lambda node: len(ast.dump(node))):
@@ -166,6 +168,14 @@ def _compared_as_tensor(site: Site) -> Iterator[Edit]:
                 tensor = f"torch.scalar_tensor({site.code(floats[0])}, dtype=torch.float64)"
                 edit = site.edit(f"`{ast.unparse(test)}` compares a tensor, which may be NaN")
                 yield edit.replace(test, f"({site.code(test, {floats[0]: tensor})}).item()")
+
+
+def _with_eager_type(site: Site) -> Iterator[Edit]:
+    match site.node:
+        case ast.Call(ast.Name("type"), [subject]) | ast.Attribute(subject, "__class__"):
+            if any(value.is_tensor for value in site.facts.values(subject)):
+                edit = site.edit(f"`{ast.unparse(site.node)}` gives the class that it does in eager mode")
+                yield edit.replace(site.node, f"{site.helper(runtime_arithmetic._eager_type)}({site.code(subject)})")
 
 
 def _exact_quotients(site: Site) -> Iterator[Edit]:
@@ -290,7 +300,8 @@ def _log(call: _Call) -> str | None:
 
 
 def _math(call: _Call) -> str | None:
-    if len(call.codes) > 1 or not hasattr(torch, call.name):
+    # `math.prod` multiplies a tensor's rows, and gives a tensor.
+    if len(call.codes) > 1 or not hasattr(torch, call.name) or call.name == "prod":
         return None
     tensor = f"{call.tensor}.double()" if call.tensor else f"torch.scalar_tensor({call.number}, dtype=torch.float64)"
     return f"{tensor}.{call.name}().item()"

@@ -35,3 +35,10 @@ def _isqrt(number):
     number = torch.scalar_tensor(number, dtype=torch.long)
     root = number.double().sqrt().long()
     return (root - (root * root > number).long()).item()
+
+
+def _eager_type(value):
+    """`type(value)`, as it is in eager mode. Export traces with a subclass of `Tensor`."""
+    if not torch.compiler.is_exporting() or type(value).__name__ != "FakeTensor":
+        return type(value)
+    return torch.nn.Parameter if isinstance(value, torch.nn.Parameter) else torch.Tensor
