@@ -50,7 +50,7 @@ HOLD = "out[t] = torch.where(x[t].abs() > 30, x[t - 1], x[t])"
 REFUSED = {
     "layer that clips a row in place": (
         "loop-to-scan",
-        "input mutation",
+        "changes `self.clip.row.`, which outlives it",
         ["state = x.new_zeros(4)", "for row in x:", "    state = (state + row) * self.clip(row)", "return state"],
         "",
         "clip=nn.Sequential(nn.Hardtanh(-20, 20, inplace=True), nn.Sigmoid())",

@@ -26,8 +26,8 @@ def build():
     return {{{{"mod": Model(), "args": (torch.full((3,), {SECRET}),)}}}}
 """
 GATE = MODEL.format("x.sin() if x.sum() > 0 else x.cos()")
-WRONG = MODEL.format("x if type(x) is not torch.Tensor else x + 1")
-WRONG_ON_THE_EXAMPLE = MODEL.format("x if type(x) is not torch.Tensor else x + ((x.exp() - 2.0941).abs() < 1e-4).all()")
+WRONG = MODEL.format("x if hasattr(x, 'fake_mode') else x + 1")
+WRONG_ON_THE_EXAMPLE = MODEL.format("x if hasattr(x, 'fake_mode') else x + ((x.exp() - 2.0941).abs() < 1e-4).all()")
 
 
 @pytest.fixture
