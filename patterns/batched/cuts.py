@@ -12,6 +12,7 @@ import torch
 from autofix.analysis.names import argument
 from autofix.patterns.batched import runtime
 from autofix.patterns.batched.program import Batched, Level, Segments, moved
+from autofix.patterns.ragged.vectorise import may_be_on_host
 from autofix.patterns.regions.legal import indexed_axis
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import atom
@@ -100,7 +101,8 @@ class Cuts:
         rest = [part for part in subscript.parts if part is not subscript.index]
         if subscript.index:
             axis = indexed_axis(self._site, subscript.parts, subscript.index)
-            rows = f"{atom(moved(whole.code, axis, 0))}[{self._evaluator.number(subscript.index)}]"
+            move = f".to({self._program.device})" * may_be_on_host(self._site, node.value)
+            rows = f"{atom(moved(whole.code, axis, 0))}{move}[{self._evaluator.number(subscript.index)}]"
             whole = Batched(rows, Level.EACH)
         others = [":" if part is subscript.cut else self._part(part) for part in rest]
         if any(each not in (":", "...") for each in others):

@@ -12,7 +12,7 @@ from autofix.patterns.batched.evaluator import Evaluator
 from autofix.patterns.batched.program import Batched, Level, Program, moved
 from autofix.patterns.lists.collected import plan, rewrite_readers
 from autofix.patterns.ragged.resolver import Resolver
-from autofix.patterns.ragged.vectorise import some_device
+from autofix.patterns.ragged.vectorise import may_be_on_host, some_device
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site, atom
@@ -25,8 +25,9 @@ def evaluator_for(site: Site, resolver: Resolver, code: ast.AST, takes_windows: 
     statements = [consumer, *(each for parts in resolver.definitions.values() for each in parts)]
     local = {node.id for each in statements for node in ast.walk(each) if isinstance(node, ast.Name) and bound(node)}
     outer = [name for name in loads([code, *statements]) if name.id not in local]
-    tensors = (name.id for name in outer if site.facts.is_tensor(name) and name.id in site.local_names)
-    device = next(tensors, None) or some_device(site, site.function.body[0])
+    tensors = [name for name in outer if site.facts.is_tensor(name) and name.id in site.local_names]
+    tensors.sort(key=lambda name: may_be_on_host(site, name))
+    device = tensors[0].id if tensors else some_device(site, site.function.body[0])
     reserved = live.before[consumer] | live.after[consumer] | {name.id for name in outer}
     return Evaluator(Program(site, resolver.scopes(), reserved, f"{device}.device"), resolver, takes_windows)
 

@@ -13,6 +13,7 @@ from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.pieces import inlined
 from autofix.patterns.ragged.representation import Hoisted, Mapped, Range, bindings
 from autofix.patterns.ragged.resolver import Resolver
+from autofix.patterns.ragged.vectorise import some_device
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
 from autofix.rewrite.site import Site
@@ -152,7 +153,7 @@ def _merged(site: Site, loop: ast.For, outer: Mapped, resolver: Resolver) -> Edi
     listed = f"[{counted.count()} for {site.code(loop.target)} in {site.code(loop.iter)}]"
     code = lines(
         *hoisted.statements(),
-        f"{counts} = torch.tensor({listed}, dtype=torch.long)",
+        f"{counts} = torch.tensor({listed}, dtype=torch.long, device={some_device(site, loop, of_data=True)}.device)",
         f"{rows}, {places} = {site.helper(runtime._places)}({counts})",
         block(f"for {row}, {place} in zip({rows}.tolist(), {places}.tolist())", *body, site.block(inner.body)),
     )

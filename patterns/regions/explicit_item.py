@@ -3,7 +3,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from autofix.patterns.regions.legal import Legal, in_callees
+from autofix.patterns.regions.legal import Legal, in_callees, trips_on_scalar_index
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Cause, Example, Kind, Pattern
 from autofix.rewrite.site import Site
@@ -14,7 +14,7 @@ class ExplicitItem(Pattern):
     """A 0-d tensor used as an index, a bound or a size is read with `.clone().item()` inside control flow.
 
     Within `torch.cond` and `torch.while_loop`, torch does not turn such a tensor into a number by itself, and cannot
-    read a number from a view. The value is the same.
+    read a number from a view. torch 2.11 needs such an index read outside them too.
 
     Why it is right: Python reads the same number from the tensor wherever it needs one.
     """
@@ -60,7 +60,7 @@ class ExplicitItem(Pattern):
             _is_lowered_block(site, frame.function) or _is_in_lambda(site, frame) for frame in site.obstacle.frames
         )
         is_view_error = site.obstacle.cause is Cause.FAKE_CALL
-        if not site.is_innermost or not (in_operator or is_view_error):
+        if not site.is_innermost or not (in_operator or is_view_error or trips_on_scalar_index(site, ast.Load)):
             return
         legal = Legal(site)
 

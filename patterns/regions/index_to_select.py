@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import sympy
 
 from autofix.analysis.names import read
-from autofix.patterns.regions.legal import Legal, Replace
+from autofix.patterns.regions.legal import Legal, Replace, trips_on_scalar_index
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Cause, Example, Kind, Pattern
@@ -86,20 +86,12 @@ class IndexToSelect(Pattern):
                 yield site.edit(f"`{ast.unparse(next(iter(new)))}` counts from the front").replace_all(new)
         legal = Legal(site)
         # An assignment fails even with a lone index, if that may be negative.
-        is_by_tensor = site.obstacle.cause is Cause.NEEDS_NUMBER and _has_scalar_tensor_index(site, site.node)
-        legal.counts_from_the_front = trips or is_by_tensor
+        legal.counts_from_the_front = trips or trips_on_scalar_index(site, ast.Store)
         new = legal.of(site.function.body, legal.select)
-        if is_by_tensor and site.node not in new:  # torch 2.11 cannot even read at such an index
-            new = legal.of([each.slice for each in site.everywhere(ast.Subscript)], legal.item)
         if site.is_innermost and any(site.frame.covers(node) or site.frame.within(node) for node in new):
             yield site.edit("indexing by a traced number becomes `select`").replace_all(new)
         elif site.is_innermost and trips and (bodies := _bodies_passed(site)):
             yield from _all_from_the_front(site, bodies)
-
-
-def _has_scalar_tensor_index(site: Site, node: ast.AST) -> bool:
-    facts = site.facts
-    return isinstance(node, ast.Subscript) and facts.is_tensor(node.value) and facts.rank(node.slice) == 0
 
 
 def _bodies_passed(site: Site) -> list[ast.FunctionDef]:

@@ -12,6 +12,7 @@ from autofix.analysis.names import parameters, read
 from autofix.patterns.integers.signs import reachable_stop
 from autofix.patterns.regions.runtime import _linalg
 from autofix.patterns.sizes import runtime
+from autofix.rewrite.pattern import Cause
 from autofix.rewrite.site import Site, atom
 
 Replace = dict[ast.AST, str]
@@ -184,6 +185,14 @@ def in_callees(
             new |= legal.of(functions[key].body, functools.partial(rule, legal))
         if len(new) > known:
             yield dict(new)
+
+
+def trips_on_scalar_index(site: Site, use: type[ast.expr_context]) -> bool:
+    """Tell whether export stopped at such a use of a tensor, at an index that is a 0-d tensor."""
+    match site.node:
+        case ast.Subscript(owner, index, context) if site.obstacle.cause is Cause.NEEDS_NUMBER:
+            return isinstance(context, use) and site.facts.is_tensor(owner) and site.facts.rank(index) == 0
+    return False
 
 
 def is_view_attribute(node: ast.AST) -> bool:

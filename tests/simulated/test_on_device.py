@@ -5,7 +5,7 @@ import re
 import pytest
 import simdevice
 import torch
-from support import ROOT, corpus_case, job_for
+from support import ROOT, corpus_case, job_for, patterns_of
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import autofix
@@ -159,6 +159,39 @@ def test_padded_program_makes_no_transfer_and_takes_lengths_from_the_host(load, 
     simdevice.transfers.clear()
     results = fixed(*args, **kwargs), program(*args, **kwargs)
     assert not simdevice.transfers and {each.device for each in tree_leaves(results)} == {SIM}
+
+
+LOOPS = {
+    "prefixes by index": "return torch.stack([self.linear(x[i, : lengths[i]]).sum(0) for i in range(x.shape[0])])",
+    "lengths first": """out = torch.zeros_like(x)
+    for i, n in enumerate(lengths):
+        out[i, :n] = self.conv(x[i, :n].T).T
+    return out""",
+    "mask on the host": """mask = torch.zeros(x.shape[:2], dtype=torch.bool)
+    for i, n in enumerate(lengths.tolist()):
+        mask[i, :n] = True
+    return x * mask.to(x.device)[..., None]""",
+    "windows": """windows = []
+    for row in range(x.shape[0]):
+        length = int(lengths[row])
+        for start in range(0, length, 4):
+            windows.append(x[row, start : min(start + 4, length)])
+    return pad_sequence(windows)""",
+}
+
+
+@pytest.mark.parametrize("body", LOOPS.values(), ids=LOOPS)
+def test_loop_that_runs_at_once_takes_lengths_from_either_device(load, body):
+    inputs, layers = (
+        "torch.randn(3, 6, 4), torch.tensor([6, 2, 5])",
+        "linear=nn.Linear(4, 4), conv=nn.Conv1d(4, 4, 3, padding=1)",
+    )
+    job = job_for(load, f"def forward(self, x, lengths):\n    {body}", inputs, "({0: n, 1: m}, {0: n})", layers)
+    fixed, (x, lengths), want = autofix.repair(**job, examples=8), job["args"], job["mod"](*job["args"])
+    assert "all-at-once" in patterns_of(autofix.report(fixed))
+    for args in (on_sim(x), lengths), on_sim((x, lengths)):
+        program = torch.export.export(fixed.to(SIM), args, dynamic_shapes=autofix.report(fixed).dynamic_shapes)
+        assert_same(program.module()(*args), want)
 
 
 def patched(text, diff):
