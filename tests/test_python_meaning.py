@@ -433,3 +433,33 @@ def test_write_at_an_index_that_is_a_scalar_tensor(load, write, want):
     job = job_for(load, f"def forward(self, x):\n    {body}", "torch.randn(5, 2)", "({0: n},)")
     program = exported(autofix.repair(**job, examples=8), job)
     assert program(torch.tensor([[1.0, 2], [3, 4]])).tolist() == want
+
+
+SEARCHES = {
+    "count and in": ("return torch.tensor([ids.count(2), ids.count(258), 258 in ids, 7 not in ids])", [3, 0, 0, 1]),
+    "index": ("return x[: ids.index(0) if 0 in ids else 1]", [2, 2]),
+    "runs": ("return torch.tensor([k for k, _ in itertools.groupby(ids) if k != 0], dtype=torch.long)", [2, 2, 1]),
+    "distinct": ("return torch.tensor(sorted(set(ids)))", [0, 1, 2]),
+}
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize(("line", "want"), SEARCHES.values(), ids=SEARCHES)
+def test_search_in_a_list_of_narrow_ids(load, line, want):
+    source = f"def forward(self, x):\n    ids = x.tolist()\n    {line}"
+    job = job_for(load, source, "torch.tensor([3, 0, 2, 1], dtype=torch.uint8)", "({0: n},)")
+    program = exported(autofix.repair(**job, examples=12), job)
+    assert program(torch.tensor([2, 2, 0, 2, 1, 0], dtype=torch.uint8)).tolist() == want
+
+
+@pytest.mark.breadth
+def test_handler_of_a_missing_item_is_not_dropped(load):
+    source = """
+    def forward(self, x):
+        try:
+            return x + (x > 1e9).long().tolist().index(0)
+        except ValueError:
+            return x
+    """
+    with pytest.raises(autofix.RepairError):
+        autofix.repair(**job_for(load, source, "torch.randn(5)", "({0: n},)"), examples=12)

@@ -38,6 +38,8 @@ def risk_of(node: ast.AST, facts: Facts, function: Any) -> tuple[Errors, list[as
             return (ZeroDivisionError, OverflowError), [left, right]
         case ast.BinOp(_, ast.LShift() | ast.RShift(), right) if not facts.is_tensor(node):
             return (ValueError,), [right]
+        case ast.Call(ast.Attribute(items, "index"), [item]) if facts.is_a(items, list | tuple):
+            return (ValueError,), [items, item]
         case ast.Call(callee, operands):
             found = facts.resolve(callee)
             if validates(node, facts):

@@ -61,7 +61,7 @@ def rewrite_use(site: Site, edit: Edit, use: ast.expr, tensor: str, shared: bool
             elif "dtype" not in options and shared:
                 options["dtype"] = "torch.long"
             options = {"device": "torch.get_default_device()", **options, **({"copy": "True"} if shared else {})}
-            owner += ".detach()" * (dtype != torch.long and not facts.always(use, _holds_integers))
+            owner += ".detach()" * (dtype != torch.long and not facts.always(use, holds_integers))
             edit.replace(parent, f"{owner}.to({', '.join(f'{key}={value}' for key, value in options.items())})")
             return
         if site.calls(parent, len, sum, max, min) and len(parent.args) == 1 and not parent.keywords:
@@ -70,7 +70,7 @@ def rewrite_use(site: Site, edit: Edit, use: ast.expr, tensor: str, shared: bool
         if site.calls(parent, any, all):
             edit.replace(parent, f"{owner}.bool().{site.resolve(parent.func).__name__}().item()")
             return
-        if site.calls(parent, set) and site.calls(site.parents[parent], len) and facts.always(use, _holds_integers):
+        if site.calls(parent, set) and site.calls(site.parents[parent], len) and facts.always(use, holds_integers):
             edit.replace(site.parents[parent], f"{owner}.unique().shape[0]")
             return
         if site.calls(parent, sorted) and {each.arg for each in parent.keywords} <= {"reverse"}:
@@ -152,7 +152,7 @@ def is_tested(site: Site, use: ast.expr) -> bool:
     return getattr(parent, "test", None) is use or isinstance(getattr(parent, "op", None), ast.Not)
 
 
-def _holds_integers(value: Value) -> bool:
+def holds_integers(value: Value) -> bool:
     """A set keeps tensors, and NaN, apart by identity."""
     return all(item.type is int for item in value.items)
 

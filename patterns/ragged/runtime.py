@@ -91,6 +91,14 @@ def _without_nan(numbers):
     return numbers
 
 
+def _first_place(matches):
+    """`matches.tolist().index(True)`."""
+    if not torch.compiler.is_exporting():
+        return matches.tolist().index(True)
+    torch._check(matches.sum().item() > 0)
+    return (matches.cumsum(0) == 0).sum().item()
+
+
 def _chunk_lengths(lengths, size):
     """Return the lengths of the chunks that `split(size)` makes of each segment in turn."""
     counts = ((lengths + size - 1) // size).clamp(min=1)
