@@ -228,6 +228,13 @@ def test_strict_export(load):
     torch.testing.assert_close(program.module()(-torch.ones(2, 4)), torch.ones(2, 4))
 
 
+def test_strict_export_of_a_loop_that_pins_a_size(load):
+    job = job_for(load, "def forward(self, x): return torch.stack([row - row.max() for row in x])", *ROWS)
+    fixed = autofix.repair(**job, strict=True, examples=8)
+    program = torch.export.export(fixed, job["args"], dynamic_shapes=job["dynamic_shapes"], strict=True)
+    assert program.module()(torch.arange(28.0).view(7, 4)).tolist() == [[-3, -2, -1, 0]] * 7
+
+
 def test_onnx_target_runs_in_onnx_runtime():
     pytest.importorskip("onnxruntime")
     report = autofix.report(autofix.repair(**corpus_case("ones_mask").build(), target="onnx", examples=40))

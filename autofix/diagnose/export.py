@@ -225,13 +225,17 @@ def _traced(
     note_stored: Callable[[Iterator[str]], None] = lambda _: None,
 ) -> ExportedProgram:
     inputs = example.fresh()
-    hook = module.register_forward_pre_hook(
-        lambda _, args, kwargs: watch.note_inputs(_in_order(example, args, kwargs)), with_kwargs=True
+
+    def note_inputs(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        watch.note_inputs(_in_order(example, args, kwargs))
+
+    hook: contextlib.AbstractContextManager[Any] = (
+        watch.noting_fakes_of(inputs.leaves)
+        if strict
+        else module.register_forward_pre_hook(note_inputs, with_kwargs=True)
     )
     # Export puts the attributes back when it is done. A twin's table of hooks takes no handle.
     hooks = {} if strict else {id(watch): lambda traced, *_: note_stored(with_traced_numbers(traced))}
-    if strict:
-        hook.remove()
     with hook, mock.patch.dict(module._forward_hooks, hooks), watch.watching(), callers_default(_device_of(example)):
         return torch.export.export(module, inputs.args, inputs.kwargs, dynamic_shapes=spec, strict=strict)
 

@@ -14,6 +14,7 @@ from unittest import mock
 
 import sympy
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.fx.experimental import symbolic_shapes
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_unflatten as tree_unflatten
@@ -66,6 +67,18 @@ class ExportWatch:
                 if isinstance(size, torch.SymInt) and isinstance(size.node._expr, sympy.Symbol):
                     self.axes.setdefault(size.node._expr, (index, axis))
                     self._environment = size.node.shape_env
+
+    def noting_fakes_of(self, leaves: list[Any]) -> contextlib.AbstractContextManager[Any]:
+        """Note these inputs as Dynamo makes them symbolic. It would trace a hook, and not run it."""
+        convert = FakeTensorMode.from_tensor
+
+        def from_tensor(mode: Any, tensor: torch.Tensor, **kwargs: Any) -> Any:
+            fake = convert(mode, tensor, **kwargs)
+            if self._environment in (None, mode.shape_env):
+                self.note_inputs([fake if leaf is tensor else None for leaf in leaves])
+            return fake
+
+        return mock.patch.object(FakeTensorMode, "from_tensor", from_tensor)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
