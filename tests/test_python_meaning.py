@@ -463,3 +463,16 @@ def test_handler_of_a_missing_item_is_not_dropped(load):
     """
     with pytest.raises(autofix.RepairError):
         autofix.repair(**job_for(load, source, "torch.randn(5)", "({0: n},)"), examples=12)
+
+
+@pytest.mark.breadth
+def test_list_of_ids_becomes_a_tensor_inside_a_branch(load):
+    source = """
+    def forward(self, x):
+        if x.sum() > 0:
+            x = x * torch.tensor([k + 1 for k in x.argmax(1).tolist()])[:, None]
+        return x
+    """
+    job = job_for(load, source, "torch.randn(5, 2)", "({0: n},)")
+    fixed = autofix.repair(**job, examples=12, ignore=["loop-to-while", "loop-to-scan", "branch-to-select"])
+    assert exported(fixed, job)(torch.tensor([[1.0, 2], [4, 3]])).tolist() == [[2, 4], [4, 3]]

@@ -60,7 +60,8 @@ def rewrite_use(site: Site, edit: Edit, use: ast.expr, tensor: str, shared: bool
                 options["dtype"] = "torch.get_default_dtype()" if dtype in (torch.float32, None) else str(dtype)
             elif "dtype" not in options and shared:
                 options["dtype"] = "torch.long"
-            options = {"device": "torch.get_default_device()", **options, **({"copy": "True"} if shared else {})}
+            # Dynamo cannot trace `torch.get_default_device()`.
+            options = {"device": "torch.empty(0).device", **options, **({"copy": "True"} if shared else {})}
             owner += ".detach()" * (dtype != torch.long and not facts.always(use, holds_integers))
             edit.replace(parent, f"{owner}.to({', '.join(f'{key}={value}' for key, value in options.items())})")
             return

@@ -285,4 +285,4 @@ def _tensor_of(numbers, dtype=None, device=None):
         if held.dtype == torch.bool
         else torch.long
     )
-    return held.to(device or torch.get_default_device(), dtype or own, copy=True)
+    return held.to(device or torch.empty(0).device, dtype or own, copy=True)
