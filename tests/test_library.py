@@ -235,6 +235,12 @@ def test_strict_export_of_a_loop_that_pins_a_size(load):
     assert program.module()(torch.arange(28.0).view(7, 4)).tolist() == [[-3, -2, -1, 0]] * 7
 
 
+def test_strict_export_tells_an_operators_guard_from_a_test(load):
+    job = job_for(load, "def forward(self, x): return x.view(-1, 4).sum(1)", "torch.randn(12)", "({0: n},)")
+    program = autofix.report(autofix.repair(**job, strict=True, examples=8)).exported_program
+    assert program.module()(torch.ones(20)).tolist() == [4] * 5
+
+
 def test_onnx_target_runs_in_onnx_runtime():
     pytest.importorskip("onnxruntime")
     report = autofix.report(autofix.repair(**corpus_case("ones_mask").build(), target="onnx", examples=40))

@@ -480,3 +480,20 @@ def test_comprehension_in_one_side_of_a_conditional_expression(load):
     job = job_for(load, code, *PADDED[1:])
     program, x, lengths = exported(autofix.repair(**job, examples=12), job), torch.ones(2, 5, 4), torch.tensor([5, 2])
     assert [program(each, lengths)[:, 0].tolist() for each in (x, -x)] == [[10, 4], [-2, -2]]
+
+
+@pytest.mark.breadth
+def test_flag_that_starts_as_a_constant_is_tested_inside_a_branch(load):
+    code = """
+    def forward(self, x):
+        if x.sum() > 0:
+            done = False
+            for scale in (2, 3):
+                if not done:
+                    x = x * scale
+                    done = x.max().item() > 5
+        return x
+    """
+    job = job_for(load, code, *ROWS[1:])
+    program = exported(autofix.repair(**job, examples=12, select=["branch-to-cond"]), job)
+    assert [program(torch.full((2, 4), value)).max() for value in (1.0, 4.0, -1.0)] == [6, 8, -1]

@@ -62,5 +62,8 @@ def is_python_test(stack: list[RawFrame]) -> bool:
 
 
 def below_model(stack: list[RawFrame]) -> list[RawFrame]:
-    last = max((index for index, frame in enumerate(stack) if is_model_code(frame[0])), default=-1)
-    return stack[last + 1 :]
+    own = [index for index, frame in enumerate(stack) if is_model_code(frame[0])]
+    tracing = [index for index, frame in enumerate(stack) if frame[0].endswith("symbolic_convert.py")]
+    if own and tracing and tracing[-1] < own[0]:  # under strict export, Dynamo runs in the model's place
+        return stack[tracing[-1] + 1 : own[0]]
+    return stack[max(own, default=-1) + 1 :]

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from autofix.analysis.names import loads, parameters, read, same
+from autofix.analysis.names import assigned_values, loads, parameters, read, same
 from autofix.analysis.purity import definition, first_effect
 from autofix.patterns.branches import runtime
 from autofix.patterns.branches.untaken import may_not_run_on, watched
@@ -110,6 +110,8 @@ class Predicates:
             )
         if facts.values(test) and not facts.is_a(test, bool):
             raise Decline(f"`{ast.unparse(test)}` is neither a tensor nor a number")
+        if negate and any(isinstance(x, ast.Constant) for x in assigned_values(self._site.function.body, code)):
+            return Predicate(f"{code} == False", False)  # Dynamo cannot trace `sym_not` of a constant
         return Predicate(f"torch.sym_not({code})" if negate else code, False)
 
     def _likeness(self, call: ast.Call) -> str:

@@ -64,7 +64,7 @@ class JumpsToFlags(Pattern):
                     done = (x.abs().mean() < 0.4).item()
                     return x, done
 
-                x, done = _cond(torch.sym_not(done), if_true, lambda done: (x, done), done)
+                x, done = _cond(done == False, if_true, lambda done: (x, done), done)
             return x
         """
 
