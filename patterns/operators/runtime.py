@@ -283,8 +283,9 @@ def _adaptive_pool(name, input, output_size):
             inside = ((places + 1) * count > bins * length) & (places * count < (bins + 1) * length)
             if is_max:
                 input = torch.where(inside, values, float("-inf")).amax(-1).movedim(-1, axis)
-            else:
-                input = (torch.where(inside, values, 0).sum(-1) / inside.sum(-1)).movedim(-1, axis)
+            else:  # a sum in float16 would overflow long before the mean does
+                total = torch.where(inside, values, 0).sum(-1, dtype=torch.promote_types(input.dtype, torch.float32))
+                input = (total / inside.sum(-1)).to(input.dtype).movedim(-1, axis)
     return input
 
 
