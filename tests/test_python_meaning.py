@@ -61,6 +61,19 @@ EXACT = {
     "shift behind and": slow("return x if k >= 0 and (5 >> k) & 1 else -x", WHOLE, -3),
     "power behind and": slow("return x if k > 0 and k**-1.0 < 0.6 else -x", POSITIVE, 0),
     "any of map": slow("return x if any(map(self.is_one, (values[:1], values[1:2]))) else -x", WHOLE, 777),
+    "powers of 2 beside a float": (
+        "return torch.tensor([min(0.01 * 2**v, 1e25) + 3.0 / (1 << v) for v in values.tolist()])",
+        WHOLE,
+        70,
+    ),
+    "power of 2 beside a float": ("return x * min(0.01 * 2**k, 1e25)", WHOLE, 70),
+    "negative power of 2 beside a float": slow("return x * float(2**k)", WHOLE, -3),
+    "carried power of 2 beside a float": slow(
+        "count, waits = 0, []\nfor v in torch.arange(k + 2):\n    count = count + 1 if v > 0 else 0\n"
+        "    waits.append(min(0.01 * 2**count, 30.0))\nreturn torch.tensor(waits)",
+        WHOLE,
+        70,
+    ),
     "isqrt": ("return x * (math.isqrt(values[1].item()) % 7)", WHOLE, 10**18 - 1),
     "large float": (
         "return x[: math.ceil(values[1])].sum(0) * min(int(values[1]), 3) + int(values[1]) % 7",

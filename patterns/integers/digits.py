@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
+from autofix.patterns.integers.kinds import kinds_of
 from autofix.patterns.integers.magnitudes import bits, shows_wrapping, sources
 from autofix.rewrite.site import Site
 
@@ -48,6 +49,20 @@ def _is_small(site: Site, node: ast.expr) -> bool:
 
 def _is_float(site: Site, node: ast.expr) -> bool:
     return site.facts.always(node, lambda x: x.dtype.is_floating_point if x.is_tensor else issubclass(x.type, float))
+
+
+def is_float_scale(site: Site, power: ast.BinOp) -> bool:
+    """Tell whether this is a power of 2 that Python makes a float of at once. float64 then holds it exactly."""
+    match power:
+        case ast.BinOp(ast.Constant(2), ast.Pow()) | ast.BinOp(ast.Constant(1), ast.LShift()):
+            parent = site.parents.get(power, power)
+        case _:
+            return False
+    if not site.suite.target.keeps_checks:  # ONNX, for one, computes Python's floats in float32
+        return False
+    if isinstance(parent, ast.BinOp) and parent is not power:
+        return kinds_of(site, parent.right if parent.left is power else parent.left) == {float}
+    return site.calls(parent, float, torch.sym_float)
 
 
 def may_pass_int64(site: Site, value: ast.expr, rounding: ast.expr) -> bool:

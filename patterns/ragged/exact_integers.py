@@ -7,7 +7,7 @@ from typing import Protocol
 
 import torch
 
-from autofix.patterns.integers.digits import may_pass_int64, shows_saturation
+from autofix.patterns.integers.digits import is_float_scale, may_pass_int64, shows_saturation
 from autofix.patterns.integers.functions import Magnitudes, Number
 from autofix.patterns.integers.magnitudes import INT64_BITS, bits, shows_wrapping
 from autofix.patterns.ragged import runtime
@@ -64,6 +64,8 @@ class ExactIntegers:
     def _power(self, node: ast.BinOp) -> str:
         site, is_shift = self._site, isinstance(node.op, ast.LShift)
         left, exponent = self._loop.code(node.left), self._loop.code(node.right)
+        if is_float_scale(site, node):
+            return f"2.0 ** {atom(exponent)}.double()"
         if most := self._most_useful_exponent(node):
             exponent = f"{atom(exponent)}.clamp(max={most})"
         if self._loop.guard:

@@ -10,7 +10,13 @@ import torch
 
 from autofix.analysis.names import same
 from autofix.patterns.forms import mixed_forms, shared_option
-from autofix.patterns.integers.digits import is_divided_by, may_pass_int64, rounded_option, shows_saturation
+from autofix.patterns.integers.digits import (
+    is_divided_by,
+    is_float_scale,
+    may_pass_int64,
+    rounded_option,
+    shows_saturation,
+)
 from autofix.patterns.integers.magnitudes import INT64_BITS, bits
 from autofix.patterns.integers.precision import mixed_precision
 from autofix.patterns.integers.signs import definition, is_never_negative
@@ -35,6 +41,7 @@ class PythonNumbers(Pattern):
     that is only used as a size stays an integer. `//` of a float from a tensor is computed from the exact remainder.
     A comparison that export would settle by algebra, such as the NaN test `v != v`, is made on a tensor.
     `type(x)` of a traced tensor gives `Tensor` or `Parameter`, as in eager mode.
+    A power of 2 that meets a float at once, as in `0.01 * 2**tries`, is computed in float64, so it may pass int64.
 
     Why it is right: each form has Python's meaning. `int` truncates towards zero, division stays in float64, and `min`
     and `max` pass over a NaN that does not come first. A float past int64 stays exact, or gives the nearest int64 where
@@ -141,6 +148,8 @@ def _flags_in_arithmetic(site: Site, inner: dict[ast.expr, str]) -> Iterator[tup
 
 def _power(site: Site, node: ast.BinOp, inner: dict[ast.expr, str]) -> str:
     left, exponent = site.code(node.left, inner), site.code(node.right, inner)
+    if is_float_scale(site, node):
+        return f"{site.helper(runtime_arithmetic._float_scale)}({exponent})"
     is_shift = isinstance(node.op, ast.LShift)
     base = "2" if is_shift else left
     needed = [] if base == "2" and _is_width_of_a_size(site, node.right) else ["stays within int64"]

@@ -30,6 +30,13 @@ def _float_quotient(number, divisor):
     return (number // divisor).item()
 
 
+def _float_scale(exponent):
+    """`2**exponent` on its way to a float. Under export it is one already, since it may pass int64."""
+    if not torch.compiler.is_exporting():
+        return 2**exponent
+    return (2.0 ** torch.scalar_tensor(exponent, dtype=torch.float64)).item()
+
+
 def _isqrt(number):
     """`math.isqrt`. Past 2**52, the float root of a number just below a square is rounded up to a whole one."""
     number = torch.scalar_tensor(number, dtype=torch.long)
