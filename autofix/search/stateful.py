@@ -157,7 +157,7 @@ class StatefulRepair:
         self._describe(result, code, initial)
         if result.module is not None and {*result.state.names} <= survey.held:
             self._finish(result, layout, initial)
-        elif result.module is None:
+        elif result.module is None and result.report.reason:
             result.report.reason += f"; the model keeps state between calls in {State(layout.paths).listed}"
         # Later calls run code that a first call does not.
         suite.calls, suite.objects = result.suite.calls, result.suite.objects
