@@ -44,8 +44,14 @@ def unreached_uses(suite: Suite, patches: PatchSet) -> tuple[set[str], set[str]]
             for name, owner, is_write in uses:
                 if not facts.reached(owner) and not _is_switched_off(function, owner, facts):
                     (written if is_write else read).add(name)
-        written |= {each.attr for each in _given_read_numbers(suite, key, function) if isinstance(each, ast.Attribute)}
-    return read, written
+    return read, written | holders_of_read_numbers(suite)
+
+
+def holders_of_read_numbers(suite: Suite) -> set[str]:
+    """Return the names of the attributes that are given a number read from a tensor."""
+    functions = executed_functions(suite, PatchSet()).items()
+    targets = (each for key, function in functions for each in _given_read_numbers(suite, key, function))
+    return {each.attr for each in targets if isinstance(each, ast.Attribute)}
 
 
 def _given_read_numbers(suite: Suite, key: FunctionId, function: ast.FunctionDef) -> Iterator[ast.expr]:

@@ -32,7 +32,13 @@ from autofix.source.locate import Frame, frame_of
 from autofix.source.patchset import PatchSet
 from autofix.verification.clocks import frozen_clock
 from autofix.verification.draws import frozen_draw
-from autofix.verification.hidden_state import outside_state, read_among, shared_with_globals, unreached_uses
+from autofix.verification.hidden_state import (
+    holders_of_read_numbers,
+    outside_state,
+    read_among,
+    shared_with_globals,
+    unreached_uses,
+)
 from autofix.verification.opaque_state import opaque_state
 from autofix.verification.sequences import RARE_INPUTS, Sequences, call, first_difference, play, results_of
 
@@ -195,6 +201,9 @@ def _state_names(
     # A write may stand in a branch that the example does not take.
     from_values = [name for each in (reference.example, *sequences.rare) for name in _from_values(suite, each)]
     written |= dict.fromkeys(from_values)
+    # A number may settle on one value, such as 0.0 after None, on every input at hand.
+    holders = holders_of_read_numbers(suite)
+    from_values += [name for name in written if name.rpartition(".")[2] in holders]
     once, twice, other = (contents(after(*calls)) for calls in (alike[:1], alike[:1] * 2, alike[-1:]))
     rare = sequences.rare if written else []
     repeats = [(once, twice), (once, other), *((contents(after(x)), contents(after(x, x))) for x in rare)]
