@@ -1,11 +1,14 @@
-"""Tells whether an expression may be computed ahead of its statement."""
+"""Tells whether an expression may be computed ahead of its statement, or more than once."""
 
 from __future__ import annotations
 
 import ast
 from collections.abc import Sequence
 
-from autofix.analysis.effects import changed_by
+import torch
+
+from autofix.analysis.effects import changed_by, stored_into
+from autofix.analysis.purity import definition, first_effect
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.readers import Reach
 from autofix.rewrite.site import Site
@@ -40,6 +43,21 @@ def overtaken(site: Site, node: ast.expr) -> ast.expr | None:
         if used & its_changed or changed & its_used:
             return each
     return None
+
+
+def is_repeatable(site: Site, node: ast.expr) -> bool:
+    """Tell whether evaluating the expression once more gives the same value, and changes nothing."""
+
+    def is_followed(each: ast.AST) -> bool:
+        callee = site.facts.resolve(each.func) if isinstance(each, ast.Call) else None
+        return isinstance(callee, torch.nn.Module) or bool(definition(callee))
+
+    if first_effect(node, site.facts.resolve, is_followed):
+        return False
+    if not any(map(is_followed, ast.walk(node))):
+        return True
+    stores = (place for each in Reach(site).of([node], site.globals) for place in stored_into(each.node))
+    return not (_writes(site, node) or _attributes(site, node)[1] or any(isinstance(x, ast.Attribute) for x in stores))
 
 
 def _writes(site: Site, code: ast.expr) -> bool:

@@ -15,6 +15,7 @@ from autofix.analysis.purity import definition, first_effect
 from autofix.patterns.branches import runtime
 from autofix.patterns.branches.untaken import may_not_run_on, watched
 from autofix.patterns.failures import may_be_empty, python_failure
+from autofix.patterns.order import is_repeatable
 from autofix.patterns.regions.crossing import ANYTHING
 from autofix.patterns.sizes import runtime as sizes
 from autofix.rewrite.pattern import Cause, Decline, Kind
@@ -59,6 +60,8 @@ class Predicates:
 
     def of(self, test: ast.expr, negate: bool = False) -> Predicate:
         site, facts = self._site, self._facts
+        for operand in (each for each in self._repeated(test) if not is_repeatable(site, each)):
+            raise Decline(f"`{ast.unparse(operand)}` has an effect, and would be evaluated more than once")
         match test:
             case ast.UnaryOp(ast.Not(), operand):
                 return self.of(operand, not negate)
@@ -91,6 +94,17 @@ class Predicates:
                 parts = [self._compared(a, op, b, negate) for a, op, b in zip([left, *rights], ops, rights)]
                 return _combined(parts, not negate)
         return self._truth(test, negate)
+
+    def _repeated(self, test: ast.expr) -> list[ast.expr]:
+        """Return the operands that Python evaluates once, and the test's new form several times."""
+        match test:
+            case ast.Compare(left, [ast.In() | ast.NotIn()], [right]):
+                return [] if self._facts.is_tensor(right) else [left]
+            case ast.Compare(_, _, rights):
+                return rights[:-1]
+            case ast.BinOp(left, ast.BitXor(), right) if all(self._facts.is_a(x, bool) for x in (left, right)):
+                return [left, right]
+        return []
 
     def _truth(self, test: ast.expr, negate: bool) -> Predicate:
         """Return the test of a value that is no comparison and no logical operator."""

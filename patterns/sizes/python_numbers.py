@@ -20,6 +20,7 @@ from autofix.patterns.integers.digits import (
 from autofix.patterns.integers.magnitudes import INT64_BITS, bits
 from autofix.patterns.integers.precision import mixed_precision
 from autofix.patterns.integers.signs import definition, is_never_negative
+from autofix.patterns.order import is_repeatable
 from autofix.patterns.ragged.runtime import _saturated
 from autofix.patterns.ranks import runtime as ranks
 from autofix.patterns.sizes import runtime, runtime_arithmetic
@@ -301,6 +302,12 @@ def _whole(call: _Call, tensor: str) -> str:
     return f"{site.helper(_saturated)}({tensor}).item()"
 
 
+def _divmod(call: _Call) -> str | None:
+    if not all(is_repeatable(call.site, each) for each in call.node.args):
+        return None
+    return "({0} // {1}, {0} % {1})".format(*map(atom, call.codes))
+
+
 def _log(call: _Call) -> str | None:
     if call.tensor or len(call.codes) == 1:
         return _math(call)
@@ -320,7 +327,7 @@ _FORMS: dict[Any, Callable[[_Call], str | None]] = {
     int: _int,
     float: _float,
     bool: _bool,
-    divmod: lambda call: "({0} // {1}, {0} % {1})".format(*map(atom, call.codes)),
+    divmod: _divmod,
     **dict.fromkeys((min, max), lambda call: _extreme(call) if len(call.codes) > 1 else None),
     **dict.fromkeys((math.ceil, math.floor, math.trunc, round), _rounded),
     math.pow: lambda call: None if call.tensor else f"torch.sym_float({call.number}) ** {atom(call.codes[1])}",
