@@ -1035,6 +1035,22 @@ ROWS = [
             y[chosen] = self.expert(h)[chosen]
         return y + h
     """, "expert=nn.Sequential(nn.ReLU6(inplace=True), nn.Linear(4, 4))"),
+    Row("needless-branch", "changed where the test is false", X, """
+        class Meter(nn.Module):
+            def forward(self, x):
+                self.total = self.total + x.sum(0)
+                return x + self.total
+
+        def forward(self, x):
+            chosen, y, self.meter.total = x[:, 0] > 0, x.clone(), x[0]
+            if chosen.any():
+                y[chosen] = self.meter(x)[chosen]
+            return y
+    """, "meter=self.Meter()"),
+    Row("branch-to-cond", "would be evaluated more than once", X, """
+        rows = [x[0], x[-1]]
+        return x if -1 < rows.pop().sum() < 1 else -x
+    """),
     Row("branch-to-cond", "which gets only a copy", X, """
         y, h = x.clone(), x.sigmoid()
         if x.sum() > 0:

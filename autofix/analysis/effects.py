@@ -110,6 +110,16 @@ def changed_by(node: ast.AST, facts: Facts, tensors: set[str]) -> list[ast.expr]
     return []
 
 
+def set_by_name(node: ast.AST) -> ast.Attribute | None:
+    """Return the attribute that a call may set: `register_buffer`, or a function that is called as `setattr` is."""
+    match node:
+        case ast.Call(ast.Name(function), [owner, ast.Constant(str(name)), _], []) if function != "getattr":
+            return ast.Attribute(owner, name) if name.isidentifier() else None
+        case ast.Call(ast.Attribute(owner, method), [ast.Constant(str(name)), *_]) if method in _MODULE_CHANGES:
+            return ast.Attribute(owner, name)
+    return None
+
+
 def stored_into(function: ast.FunctionDef) -> Iterator[ast.Name | ast.Attribute]:
     """Yield each attribute that the function sets, and each holder of a container that it may change."""
     for node in ast.walk(function):
@@ -117,6 +127,7 @@ def stored_into(function: ast.FunctionDef) -> Iterator[ast.Name | ast.Attribute]
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
             # A tensor's `add` and `sort` change nothing.
             place = node.func.value if node.func.attr in CONTAINER_CHANGES - {"add", "sort"} else None
+        place = set_by_name(node) or place
         while isinstance(place, ast.Subscript):
             place = place.value
         if isinstance(place, ast.Attribute) or (isinstance(place, ast.Name) and place is not node):

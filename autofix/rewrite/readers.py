@@ -107,12 +107,15 @@ def functions_in_use(site: Site) -> list[ast.FunctionDef]:
     return _IN_USE[site]
 
 
-def left_behind(site: Site, callees: Collection[ast.FunctionDef], is_given_containers: bool) -> str:
-    """Return an attribute or container that these functions change and other code reads, or nothing.
+def left_behind(
+    site: Site, callees: Collection[ast.FunctionDef], is_given_containers: bool, carried: Collection[str] = ()
+) -> str:
+    """Return an attribute or container that these functions change and later code reads, or nothing.
 
-    That code can tell how often they ran, and on what.
+    That code, which may be their own next call, can tell how often they ran, and on what.
+    `carried` are attributes for which a fix passes variables.
     """
-    changed = [(each, place) for each in callees for place in stored_into(each)]
+    changed = [(each, place) for each in callees for place in stored_into(each) if _last_name(place) not in carried]
     others = [each for each in functions_in_use(site) if each not in callees] if changed else []
     nodes = (node for each in others for node in ast.walk(each) if isinstance(node, ast.Name | ast.Attribute))
     read = {_last_name(node) for node in nodes if isinstance(node.ctx, ast.Load)}
@@ -124,7 +127,40 @@ def left_behind(site: Site, callees: Collection[ast.FunctionDef], is_given_conta
             is_seen = name in read and (isinstance(place, ast.Attribute) or name not in bound(function.body))
         if is_seen and not _settles_itself(site, function, place, others):
             return ast.unparse(place)
+        if isinstance(place, ast.Attribute) and _is_read_next_time(site, name, callees, others):
+            return ast.unparse(place)
     return ""
+
+
+def _is_read_next_time(
+    site: Site, name: str, callees: Collection[ast.FunctionDef], others: list[ast.FunctionDef]
+) -> bool:
+    """Tell whether the functions read back an attribute that may be more than a cache.
+
+    It may if the model has state, if other code sets it too, or if a call reads what the last one left.
+    """
+    if not any(_is_loaded(x) for each in callees for x in mentions(each, name)):
+        return False
+    if site.suite.state_attributes or any(name == _last_name(x) for each in others for x in stored_into(each)):
+        return True
+    return any(_reads_last_value(each, name) for each in callees)
+
+
+def _reads_last_value(function: ast.FunctionDef, name: str) -> bool:
+    """Tell whether a store builds on the attribute, or replaces it after a read and with no test, as no cache does."""
+    for node in ast.walk(function):
+        match node:
+            case ast.AugAssign(target) if any(mentions(target, name)):
+                return True
+            case ast.Assign([target], value) if any(mentions(target, name)):
+                earlier = function.body[: function.body.index(node)] if node in function.body else []
+                if any(x for each in (value, *earlier) for x in mentions(each, name) if _is_loaded(x)):
+                    return True
+    return False
+
+
+def _is_loaded(node: ast.AST) -> bool:
+    return isinstance(getattr(node, "ctx", None), ast.Load)
 
 
 def _settles_itself(

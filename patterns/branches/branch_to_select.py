@@ -19,6 +19,7 @@ class BranchToSelect(Pattern):
 
     Why it is right: `where` takes nothing from the branch that is dropped, not even NaN, and each writes to copies.
     If a branch may raise on values, as a lookup or a division of Python's numbers may, the verdict is `inconclusive`.
+    So it is if a branch calls a layer that keeps state, which would advance whichever branch is taken.
     """
 
     name = "branch-to-select"

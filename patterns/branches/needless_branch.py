@@ -10,7 +10,7 @@ from autofix.patterns.branches.lowering import blocked_branch
 from autofix.patterns.branches.neutral import Neutral
 from autofix.patterns.branches.predicates import Predicates
 from autofix.patterns.branches.skipping import Skipping, operand_code, skipping_forms
-from autofix.patterns.branches.untaken import hidden_write, watched
+from autofix.patterns.branches.untaken import changed_by_callees, hidden_write, watched
 from autofix.patterns.failures import python_failure
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Decline, Example, Pattern
@@ -27,7 +27,7 @@ class NeedlessBranch(Pattern):
     Why it is right: each statement pads by an amount, slices, or writes through a selection. Where the test is false,
     the amount is 0, the slice is whole and the selection is empty: by the test itself, or because the patch says so.
     The branch stays if its work may raise there, as Python's division or the `max` of another selection may,
-    or if one of its layers writes in place to a tensor from before the branch.
+    or if one of its layers writes in place to a tensor from before the branch, or sets an attribute that is read later.
     """
 
     name = "needless-branch"
@@ -122,6 +122,8 @@ def _always_taken(site: Site, form: Skipping) -> Edit:
         raise Decline(f"Python may raise at `{failure}` where the test is false")
     if write := hidden_write(site, branch.test, not form.is_inverted, form.work):
         raise Decline(f"a layer would change its input with `{write}` where the test is false")
+    if place := changed_by_callees(site, nodes := [*own_nodes(form.work)], nodes):
+        raise Decline(f"a layer would leave `{place}` changed where the test is false")
     selection = neutral.other_selection()
     operand = neutral.unselected_operand() or selection
     # What was selected before the branch keeps its rows, and no longer fits the cleared mask.

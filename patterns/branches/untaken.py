@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -37,11 +37,7 @@ def doubts_about(
     untaken = [*ast.walk(code)] if code else [x for x in on_lines if x not in before]
     if failure := python_failure(site, untaken):
         return [f"`{failure}` runs whatever `{ast.unparse(choice)}` is, and may raise where it was skipped"]
-    callees = [each.node for each in Reach(site).of_nodes(untaken, site.globals)]
-    given = (each for call in on_lines if isinstance(call, ast.Call) for each in loads([*call.args, *call.keywords]))
-    uses = [use for name in {each.id for each in given} for use in site.reads_of(name)]  # the lines may not have run
-    place = left_behind(site, callees, any(site.facts.is_a(use, CONTAINERS) for use in uses))
-    if place := place or _changed_container(site, choice, untaken):
+    if place := changed_by_callees(site, untaken, on_lines) or _changed_container(site, choice, untaken):
         return [f"`{place}` is changed whatever `{ast.unparse(choice)}` is, and other code reads it"]
     for option in options:
         for watch in _watched(site, lines, choice, option):
@@ -50,6 +46,30 @@ def doubts_about(
             if watch.write and not copies:
                 return [f"`{watch.write}` runs whatever `{ast.unparse(choice)}` is, and changes a tensor in place"]
     return []
+
+
+def changed_by_callees(site: Site, untaken: Collection[ast.AST], calls: Iterable[ast.AST]) -> str:
+    """Return what the functions that these nodes lead to leave for later code. `calls` hand them their arguments."""
+    callees = [each.node for each in Reach(site).of_nodes(untaken, site.globals)]
+    given = (each for call in calls if isinstance(call, ast.Call) for each in loads([*call.args, *call.keywords]))
+    uses = [use for name in {each.id for each in given} for use in site.reads_of(name)]  # the lines may not have run
+    is_given_containers = any(site.facts.is_a(use, CONTAINERS) for use in uses)
+    return left_behind(site, callees, is_given_containers, _carried(site, untaken))
+
+
+def _carried(site: Site, nodes: Collection[ast.AST]) -> set[str]:
+    """Return the attributes that stateless-calls has made variables of, for a call among these nodes."""
+    called = {ast.unparse(each.func) for each in nodes if isinstance(each, ast.Call)}
+    made = (each for each in site.parents if isinstance(each, ast.Assign) and called.intersection(bound(each)))
+    calls = [each.value for each in made if calls_helper(site, each.value, "_stateless")]
+    return {ast.literal_eval(path).rpartition(".")[2] for call in calls for path in getattr(call, "args", [])[1:]}
+
+
+def calls_helper(site: Site, node: ast.AST, *helpers: str) -> bool:
+    """Tell whether an earlier fix wrote this call of one of the helpers, whose name may have got a number."""
+    name = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+    is_copied = name in site.patches.patch(site.source.path).helpers
+    return is_copied and name.rstrip("0123456789").removesuffix("_") in helpers
 
 
 def _changed_container(site: Site, choice: ast.expr, untaken: list[Any]) -> str:

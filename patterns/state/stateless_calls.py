@@ -9,6 +9,7 @@ import torch
 
 from autofix.analysis.liveness import JUMPS, jumps
 from autofix.analysis.names import bound, own_nodes, root_name
+from autofix.patterns.branches.untaken import changed_by_callees
 from autofix.patterns.state import runtime
 from autofix.patterns.state.attributes_to_locals import blocked_block, stored_by
 from autofix.rewrite.edit import Edit
@@ -184,6 +185,9 @@ def _stores_in(site: Site, region: ast.stmt) -> _Stores:
         runner = probed(site.suite, site.patches, {site.outer_key: [region, *calls, *(x.func for x in calls)]}, see)
         for case in [*site.suite.observed[:2], *site.suite.witnesses[-2:]]:
             runner(case.sample)
+        if not found.calls and changed_by_callees(site, nodes := [*own_nodes(region)], nodes):
+            for case in site.suite.observed[2:]:  # the first may not take the branch
+                runner(case.sample)
     if others:
         raise Decline(f"a call sets `{found.owner}.{others[0]}` to something that is no tensor")
     return found
