@@ -125,9 +125,8 @@ def left_behind(
             is_seen = is_given_containers and name not in (x.arg for x in (signature.vararg, signature.kwarg) if x)
         else:
             is_seen = name in read and (isinstance(place, ast.Attribute) or name not in bound(function.body))
-        if is_seen and not _settles_itself(site, function, place, others):
-            return ast.unparse(place)
-        if isinstance(place, ast.Attribute) and _is_read_next_time(site, name, callees, others):
+        is_seen = is_seen or (isinstance(place, ast.Attribute) and _is_read_next_time(site, name, callees, others))
+        if is_seen and (name in site.suite.state_attributes or not _settles_itself(site, function, place, others)):
             return ast.unparse(place)
     return ""
 
