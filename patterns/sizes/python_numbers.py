@@ -10,10 +10,17 @@ import torch
 
 from autofix.analysis.names import same
 from autofix.patterns.forms import mixed_forms, shared_option
-from autofix.patterns.integers.digits import is_divided_by, may_pass_int64, rounded_option, shows_saturation
+from autofix.patterns.integers.digits import (
+    is_divided_by,
+    is_float_scale,
+    may_pass_int64,
+    rounded_option,
+    shows_saturation,
+)
 from autofix.patterns.integers.magnitudes import INT64_BITS, bits
 from autofix.patterns.integers.precision import mixed_precision
 from autofix.patterns.integers.signs import definition, is_never_negative
+from autofix.patterns.order import is_repeatable
 from autofix.patterns.ragged.runtime import _saturated
 from autofix.patterns.ranks import runtime as ranks
 from autofix.patterns.sizes import runtime, runtime_arithmetic
@@ -35,6 +42,7 @@ class PythonNumbers(Pattern):
     that is only used as a size stays an integer. `//` of a float from a tensor is computed from the exact remainder.
     A comparison that export would settle by algebra, such as the NaN test `v != v`, is made on a tensor.
     `type(x)` of a traced tensor gives `Tensor` or `Parameter`, as in eager mode.
+    A power of 2 that meets a float at once, as in `0.01 * 2**tries`, is computed in float64, so it may pass int64.
 
     Why it is right: each form has Python's meaning. `int` truncates towards zero, division stays in float64, and `min`
     and `max` pass over a NaN that does not come first. A float past int64 stays exact, or gives the nearest int64 where
@@ -141,6 +149,8 @@ def _flags_in_arithmetic(site: Site, inner: dict[ast.expr, str]) -> Iterator[tup
 
 def _power(site: Site, node: ast.BinOp, inner: dict[ast.expr, str]) -> str:
     left, exponent = site.code(node.left, inner), site.code(node.right, inner)
+    if is_float_scale(site, node):
+        return f"{site.helper(runtime_arithmetic._float_scale)}({exponent})"
     is_shift = isinstance(node.op, ast.LShift)
     base = "2" if is_shift else left
     needed = [] if base == "2" and _is_width_of_a_size(site, node.right) else ["stays within int64"]
@@ -292,6 +302,12 @@ def _whole(call: _Call, tensor: str) -> str:
     return f"{site.helper(_saturated)}({tensor}).item()"
 
 
+def _divmod(call: _Call) -> str | None:
+    if not all(is_repeatable(call.site, each) for each in call.node.args):
+        return None
+    return "({0} // {1}, {0} % {1})".format(*map(atom, call.codes))
+
+
 def _log(call: _Call) -> str | None:
     if call.tensor or len(call.codes) == 1:
         return _math(call)
@@ -311,7 +327,7 @@ _FORMS: dict[Any, Callable[[_Call], str | None]] = {
     int: _int,
     float: _float,
     bool: _bool,
-    divmod: lambda call: "({0} // {1}, {0} % {1})".format(*map(atom, call.codes)),
+    divmod: _divmod,
     **dict.fromkeys((min, max), lambda call: _extreme(call) if len(call.codes) > 1 else None),
     **dict.fromkeys((math.ceil, math.floor, math.trunc, round), _rounded),
     math.pow: lambda call: None if call.tensor else f"torch.sym_float({call.number}) ** {atom(call.codes[1])}",
