@@ -164,6 +164,8 @@ class Examiner:
         self._agreed: tuple[Attempt | None, list[Case]] = None, []
         self.builder = functools.lru_cache(maxsize=4)(self._builder)
         self._counts: dict[Watched, Counter[str]] = {}
+        self.has_failed_elsewhere = False
+        """Whether an attempt held here, and not on another device."""
 
     def _builder(self, attempt: Attempt) -> Builder:
         return Builder(self._suite.reference.copy, self._suite.calls, attempt.patches)
@@ -241,6 +243,7 @@ class Examiner:
         cases = [case for case in suite.cases if case.sample not in refused]
         if job.sizes == "exact":
             elsewhere = compare_elsewhere(job, suite, builder.build, attempt.spec, attempt.patches, cases=cases)
+        self.has_failed_elsewhere |= elsewhere.problem is not None
         if isinstance(elsewhere.problem, Obstacle):
             return Finding([elsewhere.problem])
         if elsewhere.problem:

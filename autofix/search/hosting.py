@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections import defaultdict
 from dataclasses import replace
 from types import CodeType, FrameType
 from typing import Any
@@ -37,19 +38,20 @@ def on_cpu(job: Job) -> Job:
         return job
     if any(isinstance(each, torch.Tensor) and each.device != CPU for each in flatten(hosted.first_result).values()):
         return job
-    if _instructions_run(hosted) != _instructions_run(Reference.of(job)):
+    here, there = _instructions_run(hosted), _instructions_run(Reference.of(job))
+    if any(there.get(code) != here[code] for code in here):  # a device may run Python code of its own as well
         return job
     return replace(job, module=module, args=example.args, kwargs=example.kwargs, origin=job)
 
 
-def _instructions_run(reference: Reference) -> set[tuple[CodeType, int]]:
-    instructions = set()
+def _instructions_run(reference: Reference) -> dict[CodeType, set[int]]:
+    instructions: dict[CodeType, set[int]] = defaultdict(set)
 
     def trace(frame: FrameType, event: str, argument: Any) -> Any:
         if not is_model_code(frame.f_code.co_filename):
             return None
         frame.f_trace_opcodes = True
-        instructions.add((frame.f_code, frame.f_lasti))
+        instructions[frame.f_code].add(frame.f_lasti)
         return trace
 
     previous = sys.gettrace()

@@ -156,14 +156,19 @@ def run_repair(
                 break
         return _finished(job, suite, engines[-1], ending, always_generates)
 
-    with running(job, lambda: engines[-1].furthest if engines else None):
-        job = on_cpu(job)
+    def repair(job: Job, suite: Suite | None, held: Ending | None) -> Result:
         if suite is None or suite.reference.device != job.home:
             suite, held = prepare(job), None
         suite.target, held = target_of(job), None if job.origin else held
         with keeping_outer_variables(suite):
             result = with_state(job, suite, functools.partial(search, job, suite, held), prepare, search)
             return brought_home(result, job)
+
+    with running(job, lambda: engines[-1].furthest if engines else None):
+        result = repair(hosted := on_cpu(job), suite, held)
+        if result.module is None and hosted.origin and any(each.examiner.has_failed_elsewhere for each in engines):
+            return repair(job, suite, held)  # patterns must watch the code at fault, and the CPU may not run it
+        return result
 
 
 def _finished(job: Job, suite: Suite, engine: Engine, ending: Ending, always_generates: bool) -> Result:

@@ -23,6 +23,7 @@ from autofix.observe.probes import executed_functions
 from autofix.rebuild.calls import CallGraph
 from autofix.rebuild.closures import captured
 from autofix.rebuild.state import reachable
+from autofix.running.placement import on_device
 from autofix.running.suite import Suite
 from autofix.source.files import FunctionId
 from autofix.source.patchset import PatchSet
@@ -149,7 +150,7 @@ def outside_state(suite: Suite, pairs: Sequence[tuple[Sample, Sample]]) -> list[
     module, flow = suite.reference.copy(), FromValues(inputs.leaves)
 
     def followed(recording: Any) -> None:
-        with torch.no_grad(), recording, flow:
+        with torch.no_grad(), on_device(suite.reference.device), recording, flow:
             module(*inputs.args, **inputs.kwargs)
 
     return list(dict.fromkeys(name for (_, name), leaves in after(followed).items() if flow.reach(leaves)))

@@ -26,6 +26,7 @@ from autofix.observe.attributes import (
     tables,
 )
 from autofix.observe.probes import executed_functions
+from autofix.running.placement import on_device
 from autofix.running.suite import Suite
 from autofix.source.files import FunctionId
 from autofix.source.locate import Frame, frame_of
@@ -159,7 +160,7 @@ def _from_values(suite: Suite, sample: Sample) -> list[str]:
     """Return the attributes that a call computes from its inputs' values, though every sample may give the same."""
     reference, module = suite.reference, suite.reference.copy()
     inputs = sample.to(reference.device).fresh()
-    with torch.no_grad(), FromValues(inputs.leaves) as flow:
+    with torch.no_grad(), on_device(reference.device), FromValues(inputs.leaves) as flow:
         module(*inputs.args, **inputs.kwargs)
     return [name for name, leaves in contents(module).items() if flow.reach(leaves)]
 

@@ -116,8 +116,10 @@ def test_copy_for_the_cpu_takes_no_memory_on_the_device(monkeypatch):
     assert Placement(torch.device("cpu")).module(model).weight.device.type == "cpu" and not made
 
 
-def test_default_device(load):
-    job = placed(job_for(load, "def forward(self, x): return x + torch.arange(4)", "torch.randn(3, 4)", "({0: n},)"))
+@pytest.mark.parametrize("given", ["x", "x.to('sim')"], ids=["searched on the CPU", "searched on the device"])
+def test_default_device(load, given):
+    source = f"def forward(self, x): return {given} + torch.arange(4)"
+    job = placed(job_for(load, source, "torch.randn(3, 4)", "({0: n},)"))
     torch.set_default_device(SIM)
     try:
         assert "sim:0 float32" in autofix.report(autofix.repair(**job, examples=6)).largest_errors
