@@ -27,7 +27,6 @@ from autofix.diagnose.obstacle import Kind, Obstacle, model_frames, node_frames
 from autofix.diagnose.outer_variables import keeping_outer_variables
 from autofix.diagnose.replay import failing_node
 from autofix.diagnose.roundings import with_roundings
-from autofix.diagnose.settled import noting_settled
 from autofix.diagnose.untraced import at_its_source
 from autofix.diagnose.untried import aim_at_guards
 from autofix.errors import InputError, error_chain, raise_shortage
@@ -44,7 +43,7 @@ from autofix.source.locate import function_of
 from autofix.source.patchset import PatchSet
 from autofix.targets.base import Deployed, Exported, Rejected, Target, all_nodes, operator_of
 from autofix.torch_private.causes import Cause, cause_of, summary, undecided_condition
-from autofix.torch_private.stacks import RawFrame, error_stack, is_python_test
+from autofix.torch_private.stacks import error_stack, is_python_test
 from autofix.torch_private.watch import ExportWatch
 
 EXPORT_WORK = 100
@@ -76,8 +75,6 @@ class Program:
     is_as_written: bool = False
     stored_numbers: frozenset[str] = frozenset()
     """The attributes in which the trace left a number that follows the inputs."""
-    settled: tuple[list[RawFrame], ...] = ()
-    """Where the trace settled a comparison of a tensor's float by algebra."""
 
     @functools.cached_property
     def run(self) -> Callable[..., Any]:
@@ -127,7 +124,7 @@ def export(
 
     With `written`, the files' own code is exported. With `held`, that program is only handed to the target.
     """
-    watch, weight, stored, settled = ExportWatch(), 1, set[str](), list[list[RawFrame]]()
+    watch, weight, stored = ExportWatch(), 1, set[str]()
 
     @contextlib.contextmanager
     def fresh_module() -> Iterator[nn.Module]:
@@ -149,7 +146,7 @@ def export(
         progress.stage("exporting")
         if stops_at_guards:
             watch.checkpoint = EarlyStop(watch, suite, patches)
-        with fresh_module() as module, target.exporting(), noting_settled(settled.append):
+        with fresh_module() as module, target.exporting():
             exported = _traced(module, example, spec, job.strict, watch, stored.update)
         guards, untried = Guards(watch, suite.shapes, patches), []
         if stops_at_guards:
@@ -158,7 +155,7 @@ def export(
             if found := _before_decomposing(exported, guards, suite, patches, watch.work):
                 return found
         progress.stage("decomposing")
-        rest = target, adapt, untried, bool(written), frozenset(stored), tuple(settled)
+        rest = target, adapt, untried, bool(written), frozenset(stored)
         weight = VERIFYING_WEIGHT
         guards = Guards(watch, suite.shapes, patches)
         watch.checkpoint = while_decomposing(watch, suite, patches) if stops_at_guards else lambda: None

@@ -27,7 +27,7 @@ from autofix.torch_private.watch import ExportWatch, Guard
 
 class Guards:
     def __init__(self, watch: ExportWatch, shapes: Shapes, patches: PatchSet) -> None:
-        self._watch, self._shapes, self._patches = watch, shapes, patches
+        self.watch, self._shapes, self._patches = watch, shapes, patches
         self._restated: set[sympy.Basic] = set()
 
     @functools.cached_property
@@ -38,11 +38,11 @@ class Guards:
     def _known(self) -> list[tuple[Guard, sympy.Basic]]:
         """Each guard with its condition over the dimensions' names."""
         renamed = {}
-        for symbol, at in self._watch.axes.items():
+        for symbol, at in self.watch.axes.items():
             if form := self._shapes.axes.get(at):
                 renamed[symbol] = form.scale * self._symbols[form.symbol] + form.offset
         conditions: dict[sympy.Basic, Guard] = {}
-        for guard in self._watch.guards:
+        for guard in self.watch.guards:
             if guard.expression.free_symbols <= renamed.keys():
                 conditions.setdefault(guard.expression.xreplace(renamed), self._origin(guard))
         return [(guard, condition) for condition, guard in conditions.items() if condition != sympy.true]
@@ -58,7 +58,7 @@ class Guards:
             return [frame[:2] for frame in each.stack if is_model_code(frame[0])]
 
         call = model_lines(guard)
-        inside = (each for each in self._watch.inner_guards if model_lines(each)[: len(call)] == call)
+        inside = (each for each in self.watch.inner_guards if model_lines(each)[: len(call)] == call)
         alike = [each for each in inside if _are_alike(each.expression, guard.expression)]
         return max([guard, *alike], key=lambda each: len(model_lines(each)))
 
@@ -67,7 +67,7 @@ class Guards:
         if not isinstance(guard.expression, sympy.Rel):
             return guard
         gap = guard.expression.lhs - guard.expression.rhs
-        for earlier in self._watch.guards:
+        for earlier in self.watch.guards:
             extremes = (each for each in sympy.preorder_traversal(earlier.expression) if _is_extreme(each))
             if any(
                 sympy.expand(a - b - gap) == 0 for each in extremes for a, b in itertools.permutations(each.args, 2)
@@ -125,13 +125,13 @@ class Guards:
         """Where the model took a remainder that may be part of the condition; without one, any remainder."""
         if condition is not None and "Mod(" not in str(condition):
             return ()
-        taken = self._watch.remainders
+        taken = self.watch.remainders
         places = (place for place in taken if condition is None or taken[place] & condition.free_symbols)
         return model_frames(places, self._patches)
 
     def undecided_dimensions(self) -> frozenset[str]:
         """Return the dimensions in the last condition that export could not decide."""
-        axes = map(self._watch.axes.get, self._watch.undecided_symbols)
+        axes = map(self.watch.axes.get, self.watch.undecided_symbols)
         return frozenset(self._shapes.axes[at].symbol for at in axes if at in self._shapes.axes)
 
     def violated_by(self, samples: Iterable[Sample]) -> Obstacle | None:
@@ -148,7 +148,7 @@ class Guards:
 
     def swallowed(self) -> list[Obstacle]:
         message = "export cannot decide this condition, and the model catches the error"
-        stacks = dict.fromkeys(model_frames(stack, self._patches) for stack in self._watch.undecided)
+        stacks = dict.fromkeys(model_frames(stack, self._patches) for stack in self.watch.undecided)
         caught = (frames for frames in stacks if any(map(self._is_in_try, frames)))
         return [Obstacle(Kind.DATA, message, frames, cause=Cause.NEEDS_BOOL) for frames in caught]
 
@@ -162,7 +162,7 @@ class Guards:
 
     def asserted(self, message: str | None = None) -> Obstacle | None:
         """Return the operator that took two sizes for equal: this message's, or else the first with an input's."""
-        for text, stack in self._watch.assertions.items():
+        for text, stack in self.watch.assertions.items():
             is_meant = f"expression {text} on node" in message if message else re.search(r"\bs\d+\b", text)
             if is_meant and not is_python_test(stack):
                 frames = model_frames(stack, self._patches)
@@ -172,12 +172,12 @@ class Guards:
 
     def equated(self) -> list[tuple[Frame, ...]]:
         """Return where an operator took two sizes that depend on data for equal."""
-        made = (stack for text, stack in self._watch.assertions.items() if len({*re.findall(r"\bu\d+\b", text)}) > 1)
+        made = (stack for text, stack in self.watch.assertions.items() if len({*re.findall(r"\bu\d+\b", text)}) > 1)
         return [*filter(None, (model_frames(stack, self._patches) for stack in made if not is_python_test(stack)))]
 
     def maker_of_pending(self, message: str) -> tuple[Frame, ...]:
         """Return where the first unbacked size that this message names was made."""
-        stacks = self._watch.unbacked
+        stacks = self.watch.unbacked
         own = next((stacks[name] for name in re.findall(r"\bu\d+\b", message) if name in stacks), [])
         # Decomposing makes each size again, and then no line of the model is running.
         alike = (stack for stack in stacks.values() if stack[-1:] == own[-1:])

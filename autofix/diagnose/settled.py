@@ -3,43 +3,12 @@
 from __future__ import annotations
 
 import ast
-import contextlib
-import sys
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
-from unittest import mock
-
-import sympy
-import torch
+from collections.abc import Iterable, Iterator
 
 from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
 from autofix.source.locate import frame_of
 from autofix.source.patchset import PatchSet
-from autofix.torch_private import is_unbacked, symbolic
-from autofix.torch_private.stacks import RawFrame, live_stack
-
-_COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
-
-
-@contextlib.contextmanager
-def noting_settled(note: Callable[[list[RawFrame]], None]) -> Iterator[None]:
-    """Hand `note` the stack of each such comparison. It leaves no node and no guard."""
-
-    def watched(compare: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-        def call(left: Any, right: Any) -> Any:
-            result = compare(left, right)
-            symbols = (x for side in (left, right) for x in getattr(symbolic(side), "free_symbols", ()))
-            is_settled = isinstance(result, bool) or symbolic(result) in (sympy.true, sympy.false)
-            if is_settled and any(is_unbacked(each) and not each.is_integer for each in symbols):
-                note(live_stack(sys._getframe(1), depth))
-            return result
-
-        return call
-
-    depth = len(live_stack(sys._getframe(), 0)) - 2  # the frames so far are the caller's, and never to be patched
-    methods: dict[str, Any] = {name: watched(getattr(torch.SymFloat, name)) for name in _COMPARISONS}
-    with mock.patch.multiple(torch.SymFloat, **methods):
-        yield
+from autofix.torch_private.stacks import RawFrame
 
 
 def settled_comparisons(stacks: Iterable[list[RawFrame]], patches: PatchSet) -> Iterator[Obstacle]:

@@ -260,7 +260,7 @@ class Examiner:
             () if job.strict else typed_tensors(suite, attempt.patches),
             () if job.strict else swapped_data(suite, attempt.patches),
             untried_broadcasts(suite, attempt.patches, program.guards),
-            settled_comparisons(program.settled, attempt.patches),
+            settled_comparisons(program.guards.watch.settled, attempt.patches),
             rare_differences(program, attempt.patches),
             untried_squeezes(suite, attempt.patches, program.exported, cases, job.sizes != "exact"),
             writes_by_strides(suite, attempt.patches, program.exported),

@@ -21,11 +21,12 @@ from torch.utils._pytree import tree_unflatten as tree_unflatten
 
 from autofix.deadline import check_time
 from autofix.frames import is_model_code
-from autofix.torch_private import is_unbacked, keeping_torch_function, leaving_vmap
+from autofix.torch_private import is_unbacked, keeping_torch_function, leaving_vmap, symbolic
 from autofix.torch_private.stacks import RawFrame, live_stack, raw_frame
 
 _TERMS_PER_NODE = 5
 """sympy takes as long over this many terms of a guard as export takes to trace a node."""
+_COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ class ExportWatch:
         """Where export could not decide a condition. If it went on, the model caught the error."""
         self.undecided_symbols: set[sympy.Basic] = set()
         """The symbols of the last such condition. The error itself has the example's sizes in their place."""
+        self.settled: list[list[RawFrame]] = []
+        """Where algebra settled a comparison of a tensor's float. That leaves no node and no guard."""
         self.axes: dict[sympy.Basic, tuple[int, int]] = {}
         """Symbol to input leaf and axis."""
         self.work = 0
@@ -120,6 +123,19 @@ class ExportWatch:
             self.unbacked.setdefault(str(size), live_stack(sys._getframe(1), depth))
             return size
 
+        def recording_settled(compare: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+            def call(left: Any, right: Any) -> Any:
+                result = compare(left, right)
+                symbols = (x for side in (left, right) for x in getattr(symbolic(side), "free_symbols", ()))
+                is_settled = isinstance(result, bool) or symbolic(result) in (sympy.true, sympy.false)
+                if is_settled and any(is_unbacked(each) and not each.is_integer for each in symbols):
+                    self.settled.append(live_stack(sys._getframe(1), depth))
+                return result
+
+            return call
+
+        comparisons: dict[str, Any] = {name: recording_settled(getattr(torch.SymFloat, name)) for name in _COMPARISONS}
+
         def node_stack() -> traceback.StackSummary:
             """Export would read every frame, and keep only those named `forward`. A node may come from any function."""
             check_time()
@@ -142,6 +158,7 @@ class ExportWatch:
             mock.patch.object(symbolic_shapes.ShapeEnv, "_make_data_dependent_error", record_undecided),
             mock.patch.object(symbolic_shapes.ShapeEnv, "create_unbacked_symint", record_unbacked),
             mock.patch.object(torch.SymInt, "__mod__", record_remainder),
+            mock.patch.multiple(torch.SymFloat, **comparisons),
             mock.patch.object(torch.fx.proxy, "CapturedTraceback", captured),
             mock.patch.object(torch.fx.proxy.TracerBase, "_filter_traceback_frames", lambda _, x: x, create=True),
         ):

@@ -12,7 +12,7 @@ import torch
 from autofix.analysis.names import argument
 from autofix.patterns.batched import runtime
 from autofix.patterns.batched.program import Batched, Level, Segments, moved
-from autofix.patterns.ragged.vectorise import may_be_on_host
+from autofix.patterns.devices import may_be_on_host
 from autofix.patterns.regions.legal import indexed_axis
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import atom

@@ -10,9 +10,9 @@ from autofix.analysis.liveness import Liveness
 from autofix.analysis.names import argument, assigned_values, bound, loads
 from autofix.patterns.batched.evaluator import Evaluator
 from autofix.patterns.batched.program import Batched, Level, Program, moved
+from autofix.patterns.devices import may_be_on_host, some_device
 from autofix.patterns.lists.collected import plan, rewrite_readers
 from autofix.patterns.ragged.resolver import Resolver
-from autofix.patterns.ragged.vectorise import may_be_on_host, some_device
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site, atom

@@ -8,12 +8,12 @@ from autofix.analysis.effects import list_growth
 from autofix.analysis.liveness import Liveness, needed_by
 from autofix.analysis.names import bound, own_nodes, read
 from autofix.analysis.purity import first_effect
+from autofix.patterns.devices import some_device
 from autofix.patterns.loops.lowering import blocked_loops
 from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.pieces import inlined
 from autofix.patterns.ragged.representation import Hoisted, Mapped, Range, bindings
 from autofix.patterns.ragged.resolver import Resolver
-from autofix.patterns.ragged.vectorise import some_device
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
 from autofix.rewrite.site import Site

@@ -11,12 +11,13 @@ from autofix.analysis.effects import effects_of, list_growth
 from autofix.analysis.liveness import Liveness, always_leaves, jumps, needed_by
 from autofix.analysis.names import argument, bound, loads, own_nodes
 from autofix.analysis.purity import viewed
+from autofix.patterns.devices import some_device
 from autofix.patterns.forms import shows_dtype
 from autofix.patterns.integers.kinds import items_of, kinds_of
 from autofix.patterns.integers.magnitudes import INT64_BITS, SIZE_BITS, bits, shows_wrapping
 from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.resolver import Resolver, starts_empty
-from autofix.patterns.ragged.vectorise import Vectoriser, both, numbers_of, some_device
+from autofix.patterns.ragged.vectorise import Vectoriser, both, numbers_of
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site, atom
