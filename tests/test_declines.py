@@ -59,6 +59,13 @@ ROWS = [
             x = outputs["levels"][0] * 2
         return x
     """),
+    Row("branch-to-cond", "an object from before it", FIXED, """
+        table = {"gains": [1.0]}
+        if x.sum() > 1e6:
+            gains = table["gains"]
+            gains += [2.0]
+        return x * table["gains"][-1]
+    """),
     Row("attributes-to-locals", "which export cannot set before the `return`", FIXED, """
         def guard(self):
             if self.hidden.sum() > 0:

@@ -60,6 +60,12 @@ def test_draw_before_a_test_of_training_is_skipped(load, test):
     assert exported(repaired, job)(torch.ones(5, 4)).eq(2).all()
 
 
+def test_draw_that_only_decides_what_is_logged_is_no_obstacle(load):
+    code = "def forward(self, x):\n    if random.random() < 0.01:\n        logging.debug(x.mean())\n    return x * 2"
+    model = load(model_source(code) + IMPORTS).Model().eval()
+    assert autofix.report(autofix.repair(model, (torch.ones(5, 4),), examples=12)).verdict in ("unchanged", "verified")
+
+
 def test_generators_are_left_as_they_were(load):
     before = random.getstate(), numpy.random.get_state()[1].tolist()
     autofix.repair(**job_of(load, "self.training"), examples=12)

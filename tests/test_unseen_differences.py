@@ -32,7 +32,7 @@ def assert_exact(job):
     fixed = autofix.repair(**job, examples=12)
     for run in (fixed, exported(fixed, job)):
         for x in (ORDINARY, MATCHING):
-            torch.testing.assert_close(run(x), job["mod"](x))
+            torch.testing.assert_close(run(x), job["mod"](x), equal_nan=True)
 
 
 FLAGS = "flags = np.stack([match.numpy() > 0.9, match.numpy() > 0.95], axis=1)\n"
@@ -90,6 +90,8 @@ SETTLED = {
     "unequal to itself": "if v != v:\n    v = 1.0\nreturn x * v",
     "magnitude": pytest.param("return x if 0 <= abs(v) else -x", marks=pytest.mark.breadth),
     "below infinity": pytest.param("is_number = v <= math.inf\nreturn x * is_number", marks=pytest.mark.breadth),
+    "minus itself": pytest.param("return x if v - v == 0 else -x", marks=pytest.mark.breadth),
+    "times zero": "return x + 0 * v",
     "within a branch": pytest.param(
         "if x.sum() < 9:\n    w = (0.9 - match).sqrt().sum().item()\n    x = x if w == w else -x\nreturn x",
         marks=pytest.mark.breadth,
@@ -98,7 +100,7 @@ SETTLED = {
 
 
 @pytest.mark.parametrize("body", SETTLED.values(), ids=SETTLED)
-def test_comparison_that_only_nan_fails_is_kept(load, body):
+def test_float_that_algebra_would_remove_is_kept(load, body):
     assert_exact(job_with(load, MARGIN + body))
 
 
@@ -135,6 +137,58 @@ def test_assignment_to_data_is_named(load, scale):
     job = job_with(load, f"h = {scale} * x + 100 * excess[:, None]\nh.data = h.clamp(-2, 2)\nreturn h")
     with pytest.raises(autofix.RepairError, match="export drops an assignment to `.data`"):
         autofix.repair(**job, examples=12)
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize(
+    "store", ["h.data = h + excess[:, None]", "g = h * 2\n    g.data = g + excess[:, None]\n    h = g"]
+)
+def test_assignment_to_data_on_an_untaken_branch_is_named(load, store):
+    job = job_with(load, f"h = x + 1\nif excess.sum() > 0:\n    {store}\nreturn h")
+    with pytest.raises(autofix.RepairError, match="export drops an assignment to `.data`"):
+        autofix.repair(**job, examples=12)
+
+
+def test_update_of_data_is_kept(load):
+    assert_exact(job_with(load, "h = x * 2\nh.data *= 1 - excess[:, None]\nreturn h"))
+
+
+OWN_OBJECTS = {
+    "attribute": "c = collections.UserDict()\n    c.gain = 0.0\n    c.gain = 2.0\n    h += c.gain * excess[:, None]",
+    "real part": "z = torch.complex(h, h)\n    z.real = h + excess[:, None]\n    h = z.abs()",
+}
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize("code", OWN_OBJECTS.values(), ids=OWN_OBJECTS)
+def test_store_to_an_object_that_an_untaken_branch_makes_is_kept(load, code):
+    assert_exact(job_with(load, f"h = x + 1\nif excess.sum() > 0:\n    {code}\nreturn h"))
+
+
+CHANGES = {
+    "item": "gains = table['a']\n    gains[0] = 1.0",
+    "append": pytest.param("gains = table.get('a')\n    gains.append(1.0)", marks=pytest.mark.breadth),
+}
+
+
+@pytest.mark.parametrize("code", CHANGES.values(), ids=CHANGES)
+def test_untaken_branch_may_not_change_an_object_under_another_name(load, code):
+    body = f"table = {{'a': [0.0]}}\nif excess.sum() > 0.15:\n    {code}\nreturn x + table['a'][-1] * excess[:, None]"
+    with pytest.raises(autofix.RepairError, match="changes `gains`, an object from before it"):
+        autofix.repair(**job_with(load, body), examples=12)
+
+
+OUTSIDE = {
+    "draw": ("random.random()", "draws a random number"),
+    "draw in a tensor": ("torch.from_numpy(np.random.rand(48)).float()", "draws a random number"),
+    "clock": ("(time.time() % 7)", "depends on the clock"),
+}
+
+
+@pytest.mark.parametrize("number, message", OUTSIDE.values(), ids=OUTSIDE)
+def test_draw_or_time_that_only_rare_values_show_is_refused(load, number, message):
+    with pytest.raises(autofix.RepairError, match=message):
+        autofix.repair(**job_with(load, f"import random, time\nreturn x + excess[:, None] * {number}"), examples=12)
 
 
 def test_selections_that_are_seldom_filled_broadcast(load):

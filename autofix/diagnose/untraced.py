@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,13 +12,14 @@ import torch
 
 from autofix.analysis.names import own_nodes
 from autofix.analysis.purity import resolver
-from autofix.diagnose.obstacle import Kind, Obstacle
+from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
 from autofix.observe.facts import record
-from autofix.observe.probes import executed_functions, probed
+from autofix.observe.probes import executed_functions
 from autofix.running.suite import Suite
 from autofix.source.files import FunctionId
 from autofix.source.locate import frame_of
 from autofix.source.patchset import PatchSet
+from autofix.torch_private.stacks import RawFrame
 
 _MAKERS = (copy.copy, copy.deepcopy, torch.autograd.Variable, torch.nn.Parameter, torch.autograd.grad)
 
@@ -47,36 +48,13 @@ def _suspects(suite: Suite, key: FunctionId, function: ast.FunctionDef) -> Itera
         match node:
             case ast.Attribute(_, "data", ast.Load()) if node not in eager_only:
                 yield node
+            case ast.AugAssign(ast.Attribute(owner, "data")):
+                yield owner
             case ast.Call(callee) if any(resolve(callee) is each for each in _MAKERS):
                 yield node
 
 
-def swapped_data(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:
-    """Yield each `x.data = value` that gives a tensor other memory. It runs no operator, so export keeps the old."""
-    stores = {
-        (key, target.value): (node, target)
-        for key, function in executed_functions(suite, patches).items()
-        for node in ast.walk(function)
-        if isinstance(node, ast.Assign)
-        for target in ast.walk(ast.Tuple(node.targets))
-        if isinstance(target, ast.Attribute) and target.attr == "data" and isinstance(target.ctx, ast.Store)
-    }
-    for (key, owner), (statement, target) in stores.items():
-        if _swaps_memory(suite, patches, key, owner, statement.value):
-            message = "export drops an assignment to `.data`; assign to the variable, or write in place with `copy_`"
-            yield Obstacle(Kind.MISMATCH, message, (frame_of(key, target),))
-
-
-def _swaps_memory(suite: Suite, patches: PatchSet, key: FunctionId, owner: ast.expr, value: ast.expr) -> bool:
-    given, swaps = list[Any](), list[bool]()
-
-    def see(node: ast.expr, found: Any) -> None:
-        if node is value:  # Python computes it first
-            given[:] = [found]
-        elif torch.is_tensor(found):
-            swaps.append(not any(torch.is_tensor(each) and found.is_set_to(each) for each in given))
-
-    runner = probed(suite, patches, {key: [owner, value]}, see)
-    for case in [*suite.observed[:2], *suite.witnesses]:
-        runner(case.sample)
-    return any(swaps)
+def swapped_data(stacks: Iterable[list[RawFrame]], patches: PatchSet) -> Iterator[Obstacle]:
+    """Yield each `x.data = value` that gave a tensor other memory in the trace. The program keeps the old."""
+    message = "export drops an assignment to `.data`; assign to the variable, or write in place with `copy_`"
+    return (Obstacle(Kind.MISMATCH, message, model_frames(stack, patches)) for stack in stacks)

@@ -18,7 +18,7 @@ from autofix.padding.graphs import CannotPad, is_dynamic, operator_name, shape_o
 from autofix.padding.needs import Mask, masks_for
 from autofix.rebuild.calls import CallGraph
 from autofix.rebuild.modules import has_own_call
-from autofix.rebuild.state import has_other_name
+from autofix.rebuild.state import has_other_name, reachable
 from autofix.running.compare import Comparison, no_noise
 from autofix.running.suite import OBSERVED, Case
 from autofix.source.files import FunctionId
@@ -89,6 +89,7 @@ __all__ = [
     "plainest_at",
     "probed",
     "probed_module",
+    "reachable",
     "python_source",
     "raise_shortage",
     "record",

@@ -21,7 +21,7 @@ from autofix.diagnose.inexact import inexact_operators
 from autofix.diagnose.obstacle import Kind, Obstacle, StaleCode
 from autofix.diagnose.rare_values import rare_differences
 from autofix.diagnose.replay import failing_node
-from autofix.diagnose.settled import settled_comparisons
+from autofix.diagnose.settled import settled_floats
 from autofix.diagnose.squeezes import untried_squeezes
 from autofix.diagnose.strides import tests_of_strides, views_by_strides, writes_by_strides
 from autofix.diagnose.untraced import swapped_data
@@ -258,9 +258,9 @@ class Examiner:
             formatted_sizes(suite, attempt.patches),
             typed_values(suite, attempt.patches),
             () if job.strict else typed_tensors(suite, attempt.patches),
-            () if job.strict else swapped_data(suite, attempt.patches),
+            swapped_data(program.guards.watch.swaps, attempt.patches),
             untried_broadcasts(suite, attempt.patches, program.guards),
-            settled_comparisons(program.guards.watch.settled, attempt.patches),
+            settled_floats(program.guards.watch.settled, attempt.patches),
             rare_differences(program, attempt.patches),
             untried_squeezes(suite, attempt.patches, program.exported, cases, job.sizes != "exact"),
             writes_by_strides(suite, attempt.patches, program.exported),
@@ -335,7 +335,7 @@ class Examiner:
             found.append(failing_node(program.module, program.guards, sample, attempt.patches, failure.error))
         if not found or found[0].cause not in (Cause.OPERATOR_GUARD, Cause.SIZE_GUARD):
             suite, patches = self._suite, attempt.patches
-            unseen = typed_tensors(suite, patches), swapped_data(suite, patches)
+            unseen = typed_tensors(suite, patches), swapped_data(program.guards.watch.swaps, patches)
             suspects = itertools.chain(divergence.suspects(suite, patches, failure.sample), *unseen)
             found = [*itertools.islice(suspects, MAX_SUSPECTS), *found]
             # A caught error leaves the wrong side in the program, which then miscomputes far more often than it raises.

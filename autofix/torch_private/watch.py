@@ -14,7 +14,7 @@ from unittest import mock
 
 import sympy
 import torch
-from torch._subclasses import FakeTensorMode
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental import symbolic_shapes
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_unflatten as tree_unflatten
@@ -27,6 +27,7 @@ from autofix.torch_private.stacks import RawFrame, live_stack, raw_frame
 _TERMS_PER_NODE = 5
 """sympy takes as long over this many terms of a guard as export takes to trace a node."""
 _COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
+_CANCELLING = ("__add__", "__radd__", "__sub__", "__rsub__", "__mul__", "__rmul__")
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,9 @@ class ExportWatch:
         self.undecided_symbols: set[sympy.Basic] = set()
         """The symbols of the last such condition. The error itself has the example's sizes in their place."""
         self.settled: list[list[RawFrame]] = []
-        """Where algebra settled a comparison of a tensor's float. That leaves no node and no guard."""
+        """Where algebra removed a tensor's float, as from `v != v` or `v - v`. That leaves no node and no guard."""
+        self.swaps: list[list[RawFrame]] = []
+        """Where `x.data = value` gave a tensor other memory. It runs no operator."""
         self.axes: dict[sympy.Basic, tuple[int, int]] = {}
         """Symbol to input leaf and axis."""
         self.work = 0
@@ -123,18 +126,23 @@ class ExportWatch:
             self.unbacked.setdefault(str(size), live_stack(sys._getframe(1), depth))
             return size
 
-        def recording_settled(compare: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        def recording_settled(operator: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
             def call(left: Any, right: Any) -> Any:
-                result = compare(left, right)
-                symbols = (x for side in (left, right) for x in getattr(symbolic(side), "free_symbols", ()))
-                is_settled = isinstance(result, bool) or symbolic(result) in (sympy.true, sympy.false)
-                if is_settled and any(is_unbacked(each) and not each.is_integer for each in symbols):
+                result = operator(left, right)
+                if result is not NotImplemented and (_floats_in(left) | _floats_in(right)) - _floats_in(result):
                     self.settled.append(live_stack(sys._getframe(1), depth))
                 return result
 
             return call
 
-        comparisons: dict[str, Any] = {name: recording_settled(getattr(torch.SymFloat, name)) for name in _COMPARISONS}
+        methods: dict[str, Any] = {x: recording_settled(getattr(torch.SymFloat, x)) for x in _COMPARISONS + _CANCELLING}
+
+        data: Any = torch.Tensor.data
+
+        def record_swap(tensor: torch.Tensor, value: torch.Tensor) -> None:
+            if is_model_code(sys._getframe(1).f_code.co_filename) and _place_of(tensor) != _place_of(value):
+                self.swaps.append(live_stack(sys._getframe(1), depth))
+            data.__set__(tensor, value)
 
         def node_stack() -> traceback.StackSummary:
             """Export would read every frame, and keep only those named `forward`. A node may come from any function."""
@@ -158,8 +166,20 @@ class ExportWatch:
             mock.patch.object(symbolic_shapes.ShapeEnv, "_make_data_dependent_error", record_undecided),
             mock.patch.object(symbolic_shapes.ShapeEnv, "create_unbacked_symint", record_unbacked),
             mock.patch.object(torch.SymInt, "__mod__", record_remainder),
-            mock.patch.multiple(torch.SymFloat, **comparisons),
+            mock.patch.multiple(torch.SymFloat, **methods),
+            mock.patch.object(FakeTensor, "data", property(data.__get__, record_swap)),
             mock.patch.object(torch.fx.proxy, "CapturedTraceback", captured),
             mock.patch.object(torch.fx.proxy.TracerBase, "_filter_traceback_frames", lambda _, x: x, create=True),
         ):
             yield
+
+
+def _floats_in(value: Any) -> set[sympy.Basic]:
+    """Return the floats from tensors that a traced number depends on."""
+    return {x for x in getattr(symbolic(value), "free_symbols", ()) if is_unbacked(x) and not x.is_integer}
+
+
+def _place_of(tensor: torch.Tensor) -> tuple[int, str]:
+    """Return the tensor's memory, and as text its place there. Comparing traced sizes would add guards."""
+    with torch._C.DisableTorchFunction():
+        return tensor.untyped_storage()._cdata, str((tensor.shape, tensor.stride(), tensor.storage_offset()))

@@ -14,7 +14,7 @@ from autofix.observe.probes import calls_named, probed_module
 from autofix.running.suite import Suite
 from autofix.source.locate import frame_of
 from autofix.source.patchset import PatchSet
-from autofix.verification.sequences import RARE_INPUTS, Sequences, first_difference, play
+from autofix.verification.sequences import RARE_INPUTS, Played, Sequences
 
 STEP, STEPS = 15 * 86400 + 3600 + 151.3, 24
 """In seconds. The steps pass each hour of the day, each day of the week and each month."""
@@ -38,10 +38,13 @@ def frozen_clock(job: Job, suite: Suite, sequences: Sequences) -> Obstacle | Non
     for sample in (suite.reference.example, *sequences.rare[: budget.scaled(RARE_INPUTS, 0)]):
         read.clear()
         seconds = 0.0
-        now = play(runner, [sample])
-        for step in range(budget.scaled(STEPS, 2) if read else 0):
+        runner(sample)
+        if not read:
+            continue
+        now = Played(runner, sample)
+        for step in range(budget.scaled(STEPS, 2)):
             seconds = STEP * (step + 1)
-            if first_difference(job, play(runner, [sample]), now):
+            if Played(runner, sample).differs_from(now, job):
                 message = "the result depends on the clock, and export keeps the time that it saw; pass the time in"
                 key = next(key for key in nodes if read[0] in nodes[key])
                 return Obstacle(Kind.MISMATCH, message, (frame_of(key, read[0]),))

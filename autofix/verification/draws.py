@@ -19,9 +19,10 @@ from autofix.inputs.sample import Sample
 from autofix.job import Job
 from autofix.observe.probes import calls_named, probed, probed_module
 from autofix.rebuild.state import reachable
+from autofix.running.runner import Runner
 from autofix.running.suite import Suite
 from autofix.source.patchset import PatchSet
-from autofix.verification.sequences import RARE_INPUTS, Sequences, first_difference, play
+from autofix.verification.sequences import RARE_INPUTS, Played, Sequences
 
 LOWEST, HIGHEST = 0, 0x12DD9BB3
 """The Mersenne Twister tempers these words into 32 bits of 0, and 32 bits of 1."""
@@ -45,19 +46,17 @@ def frozen_draw(job: Job, suite: Suite, sequences: Sequences) -> Obstacle | None
     for sample in (suite.reference.example, *sequences.rare[: suite.reference.budget.scaled(RARE_INPUTS, 0)]):
         with _pinned(twisters, LOWEST):
             before = pickle.dumps([*map(_state, twisters)])
-            lowest = play(run, [sample])
+            run(sample)
             has_drawn = before != pickle.dumps([*map(_state, twisters)])
-        with _pinned(twisters, HIGHEST):
-            differs = has_drawn and bool(first_difference(job, play(run, [sample]), lowest))
-        differs = differs or (has_drawn and _differs_between(job, suite, sample, twisters, lowest))
+        differs = has_drawn and _matters(job, suite, sample, twisters)
         if differs or pickle.dumps(others) != start or _makes_unseeded(suite, sample):
             message = "the model draws a random number with Python or numpy, and export keeps the one that it saw"
             return Obstacle(Kind.MISMATCH, f"{message}; draw with torch, or pass the number in")
     return None
 
 
-def _differs_between(job: Job, suite: Suite, sample: Sample, twisters: list[Any], lowest: list[Any]) -> bool:
-    """Put the draws on and beside each constant within their range, as in `randint(0, 9999) == 7`."""
+def _matters(job: Job, suite: Suite, sample: Sample, twisters: list[Any]) -> bool:
+    """Put the draws at both ends, then on and beside each constant between them, as in `randint(0, 9999) == 7`."""
     drawn: dict[ast.Call, list[float]] = defaultdict(list)
     aim = None
 
@@ -68,17 +67,21 @@ def _differs_between(job: Job, suite: Suite, sample: Sample, twisters: list[Any]
         is_possible = aim is not None and min(drawn[call], default=aim) < aim < max(drawn[call], default=aim)
         return type(value)(aim) if is_possible else value  # type: ignore[call-arg]
 
-    runner = suite.reference.runner(probed_module(suite, PatchSet(), calls_named(suite, _DRAWING), moved))
-    for word in (LOWEST, HIGHEST):
+    def played(runner: Runner, word: int) -> Played:
         with _pinned(twisters, word):
-            runner(sample)
+            return Played(runner, sample)
+
+    if played(suite.reference.run, HIGHEST).differs_from(played(suite.reference.run, LOWEST), job):
+        return True
+    runner = suite.reference.runner(probed_module(suite, PatchSet(), calls_named(suite, _DRAWING), moved))
+    played(runner, HIGHEST)
+    lowest = played(runner, LOWEST)
     marks = sorted(suite.constants.thresholds)
     aims = [*marks, *((low + high) / 2 for low, high in itertools.pairwise(marks))]
     aims = [each for each in aims if any(min(values) < each < max(values) for values in drawn.values())]
-    for aim in aims[: suite.reference.budget.scaled(MOST_AIMS, 1)]:  # noqa: B007
-        with _pinned(twisters, LOWEST):
-            if first_difference(job, play(runner, [sample]), lowest):
-                return True
+    for aim in aims[: suite.reference.budget.scaled(MOST_AIMS, 1)]:  # noqa: B007, SIM110
+        if played(runner, LOWEST).differs_from(lowest, job):
+            return True
     return False
 
 

@@ -14,6 +14,7 @@ from hypothesis import strategies
 from autofix.inputs import generate
 from autofix.inputs.sample import Sample, Trait
 from autofix.job import Job
+from autofix.observe.lineage import Lineage
 from autofix.rebuild.state import reachable
 from autofix.running.compare import Comparison, no_noise
 from autofix.running.placement import on_device
@@ -153,6 +154,20 @@ def play(runner: Runner, calls: Calls, state: Tensors | None = None) -> list[Any
     """Return each call's result, up to and with the first error."""
     with runner.fresh_state():
         return results_of(runner.function, calls, runner.device, state)
+
+
+class Played:
+    """One call's result, with the operators and constants that led to it."""
+
+    def __init__(self, runner: Runner, sample: Sample) -> None:
+        with Lineage() as lineage:
+            self._results = play(runner, [sample])
+        self._lineage = lineage.of(self._results)
+
+    def differs_from(self, other: Played, job: Job) -> bool:
+        """Tell whether the results differ, or might on other values."""
+        is_made_otherwise = self._lineage != other._lineage and not isinstance(other._results[0], Exception)
+        return is_made_otherwise or bool(first_difference(job, self._results, other._results))
 
 
 def results_of(

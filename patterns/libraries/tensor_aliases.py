@@ -57,8 +57,16 @@ class TensorAliases(Pattern):
         for node in sorted(site.everywhere(ast.expr), key=lambda node: len(ast.dump(node))):
             if site.facts.is_tensor(node) and (code := _detached(site, node, new)):
                 new[node] = code
-        if site.node in new:
-            yield site.edit(f"`{ast.unparse(site.node)}` becomes `detach()`").replace_all(new)
+        for update in site.everywhere(ast.AugAssign):
+            match update.target:
+                case ast.Attribute(owner, "data") if site.facts.is_tensor(owner):
+                    new[update.target] = f"{_written_data(site.atom(owner, new))}[...]"
+        if blocked := [node for node in (site.node, getattr(site.statement, "target", None)) if node in new]:
+            yield site.edit(f"`{ast.unparse(blocked[0])}` becomes `detach()`").replace_all(new)
+
+
+def _written_data(tensor: str) -> str:
+    return f"({tensor}.detach() if {EXPORTING} else {tensor}.data)"
 
 
 def _detached(site: Site, node: ast.expr, new: dict[ast.AST, str]) -> str | None:
@@ -66,7 +74,7 @@ def _detached(site: Site, node: ast.expr, new: dict[ast.AST, str]) -> str | None
         case ast.Attribute(owner, "data") if site.facts.is_tensor(owner):
             code = site.atom(owner, new)
             if site.is_written_later(node) and not site.tells_export_apart(site.parents[node]):
-                return f"({code}.detach() if {EXPORTING} else {code}.data)"
+                return _written_data(code)
             return None if site.tells_export_apart(site.parents[node]) else f"{code}.detach()"
         case ast.Call(_, [owner], []) if site.calls(node, copy.copy, copy.deepcopy, torch.autograd.Variable):
             return f"{site.atom(owner, new)}.detach()" + ".clone()" * site.calls(node, copy.deepcopy)

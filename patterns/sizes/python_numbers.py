@@ -30,6 +30,7 @@ from autofix.rewrite.pattern import Cause, Example, Pattern
 from autofix.rewrite.site import Site, atom
 
 _SYMBOLIC_TYPES = {int: "torch.SymInt", float: "torch.SymFloat"}
+_SETTLED = (ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.Add, ast.Sub, ast.Mult)
 
 
 class PythonNumbers(Pattern):
@@ -40,7 +41,7 @@ class PythonNumbers(Pattern):
     `isinstance(size, int)` learns to accept a traced size. A `max` or `min` of sizes that a test reads is computed from
     their distance, if decomposing would otherwise keep only the example's side of it. A `torch.div` of integers
     that is only used as a size stays an integer. `//` of a float from a tensor is computed from the exact remainder.
-    A comparison that export would settle by algebra, such as the NaN test `v != v`, is made on a tensor.
+    What export would settle by algebra, such as the NaN test `v != v` or `0 * v`, is computed with a tensor.
     `type(x)` of a traced tensor gives `Tensor` or `Parameter`, as in eager mode.
     A power of 2 that meets a float at once, as in `0.01 * 2**tries`, is computed in float64, so it may pass int64.
 
@@ -97,7 +98,7 @@ class PythonNumbers(Pattern):
         if site.obstacle.operator == "sym_float":
             yield from _exact_quotients(site)
         if site.obstacle.cause is Cause.DIVERGES and site.is_innermost:
-            yield from _compared_as_tensor(site)
+            yield from _computed_as_tensor(site)
             yield from _with_eager_type(site)
         replacements: dict[ast.expr, str] = {}
         quotients: list[ast.Call] = []
@@ -168,16 +169,15 @@ def _is_width_of_a_size(site: Site, exponent: ast.expr) -> bool:
     return False
 
 
-def _compared_as_tensor(site: Site) -> Iterator[Edit]:
-    """Respell a comparison of a tensor's float, such as `v != v`, which export settles as if there were no NaN."""
-    match site.node:
-        case ast.Compare(left, [ast.Eq() | ast.NotEq() | ast.Lt() | ast.LtE() | ast.Gt() | ast.GtE()], [right]) as test:
-            facts = site.facts
-            floats = [x for x in (left, right) if facts.is_a(x, float) and not facts.is_static(x)]
-            if floats and facts.is_a(test, bool):
+def _computed_as_tensor(site: Site) -> Iterator[Edit]:
+    """Respell what export settles as if a tensor's float could not be NaN, such as `v != v` or `0 * v`."""
+    match node := site.node:
+        case ast.Compare(left, [op], [right]) | ast.BinOp(left, op, right) if isinstance(op, _SETTLED):
+            floats = [x for x in (left, right) if site.facts.is_a(x, float) and not site.facts.is_static(x)]
+            if floats and site.facts.is_a(node, bool | float):
                 tensor = f"torch.scalar_tensor({site.code(floats[0])}, dtype=torch.float64)"
-                edit = site.edit(f"`{ast.unparse(test)}` compares a tensor, which may be NaN")
-                yield edit.replace(test, f"({site.code(test, {floats[0]: tensor})}).item()")
+                edit = site.edit(f"`{ast.unparse(node)}` is computed with a tensor, which may be NaN")
+                yield edit.replace(node, f"({site.code(node, {floats[0]: tensor})}).item()")
 
 
 def _with_eager_type(site: Site) -> Iterator[Edit]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 
 from autofix.analysis.liveness import jumps
-from autofix.analysis.names import own_nodes, parameters
+from autofix.analysis.names import bound, own_nodes, parameters
 from autofix.analysis.reflection import has_setter
 from autofix.patterns.branches.lowering import blocked_branch
 from autofix.patterns.loops.jumps import without_jumps
@@ -104,7 +104,8 @@ class AttributesToLocals(Pattern):
             siblings = site.siblings(branch)
             region = siblings[siblings.index(branch) :]  # type: ignore[assignment]
         stores = {node: place for node in own_nodes(region) if (place := stored_by(site, node))}
-        stores = {node: place for node, place in stores.items() if not _is_skipped(site, node)}
+        # No variable from before the block can stand for an attribute of an object that the block itself picks.
+        stores = {x: place for x, place in stores.items() if not _is_skipped(site, x) and place[0] not in bound(region)}
         if not stores:
             return
         for place in stores.values():
