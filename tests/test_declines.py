@@ -59,7 +59,7 @@ ROWS = [
             x = outputs["levels"][0] * 2
         return x
     """),
-    Row("branch-to-cond", "an object from before it", FIXED, """
+    Row("branch-to-cond", "held before it", FIXED, """
         table = {"gains": [1.0]}
         if x.sum() > 1e6:
             gains = table["gains"]

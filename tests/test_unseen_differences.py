@@ -174,7 +174,7 @@ CHANGES = {
 @pytest.mark.parametrize("code", CHANGES.values(), ids=CHANGES)
 def test_untaken_branch_may_not_change_an_object_under_another_name(load, code):
     body = f"table = {{'a': [0.0]}}\nif excess.sum() > 0.15:\n    {code}\nreturn x + table['a'][-1] * excess[:, None]"
-    with pytest.raises(autofix.RepairError, match="changes `gains`, an object from before it"):
+    with pytest.raises(autofix.RepairError, match="changes what `table` held before it"):
         autofix.repair(**job_with(load, body), examples=12)
 
 

@@ -28,7 +28,7 @@ CONTAINER_CHANGES = {
     "add",
     *_LIST_GROWTH,
 }
-_MODULE_CHANGES = {"register_buffer", "register_parameter", "add_module"}
+_MODULE_CHANGES = {"register_buffer", "register_parameter", "add_module", "train", "eval"}
 
 
 @dataclass

@@ -20,6 +20,7 @@ from autofix.rebuild.calls import CallGraph
 from autofix.rebuild.modules import has_own_call
 from autofix.rebuild.state import has_other_name, reachable
 from autofix.running.compare import Comparison, no_noise
+from autofix.running.emulation import as_if_exporting
 from autofix.running.suite import OBSERVED, Case
 from autofix.source.files import FunctionId
 from autofix.source.helpers import NEEDS
@@ -63,6 +64,7 @@ __all__ = [
     "Trait",
     "Value",
     "Watched",
+    "as_if_exporting",
     "block",
     "branch_comments",
     "call_code",

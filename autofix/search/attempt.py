@@ -10,20 +10,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from autofix.diagnose import divergence
-from autofix.diagnose.broadcasts import untried_broadcasts
-from autofix.diagnose.copies import writes_past_copies
 from autofix.diagnose.eager_only import skipped_tests
 from autofix.diagnose.early_stop import is_merely_tiny
 from autofix.diagnose.export import Program, as_it_is, export
-from autofix.diagnose.frozen import formatted_sizes, frozen_tests, typed_tensors, typed_values
-from autofix.diagnose.handlers import dropped_handlers
+from autofix.diagnose.frozen import typed_tensors
 from autofix.diagnose.inexact import inexact_operators
 from autofix.diagnose.obstacle import Kind, Obstacle, StaleCode
-from autofix.diagnose.rare_values import rare_differences
 from autofix.diagnose.replay import failing_node
-from autofix.diagnose.settled import settled_floats
 from autofix.diagnose.squeezes import untried_squeezes
-from autofix.diagnose.strides import tests_of_strides, views_by_strides, writes_by_strides
+from autofix.diagnose.strides import views_by_strides
+from autofix.diagnose.unseen import found_in_runs, found_in_trace
 from autofix.diagnose.untraced import swapped_data
 from autofix.errors import RepairError, is_debugging, raise_shortage
 from autofix.inputs.sample import Sample
@@ -50,6 +46,7 @@ from autofix.verification.example import differences_with_one_tensor
 from autofix.verification.functions import Alone, FunctionFuzzer
 from autofix.verification.sweep import other_sizes
 from autofix.verification.verifier import Excused, Failure, Verifier
+from autofix.verification.weights import differences_with_other_weights
 
 MAX_SUSPECTS = 6
 
@@ -251,27 +248,16 @@ class Examiner:
         assumed = [obstacle for each in excused.empty[:1] for obstacle in self._explain(attempt, program, each)]
         unseen = itertools.chain(
             program.guards.swallowed(),
-            frozen_tests(suite, attempt.patches, excused.samples),
-            divergence.onnx_branches(suite, attempt.patches, (case.sample for case in suite.observed)),
-            divergence.seedings(suite, attempt.patches, suite.reference.example) if suite.reference.is_random else (),
-            dropped_handlers(suite, attempt.patches),
-            formatted_sizes(suite, attempt.patches),
-            typed_values(suite, attempt.patches),
-            () if job.strict else typed_tensors(suite, attempt.patches),
-            swapped_data(program.guards.watch.swaps, attempt.patches),
-            untried_broadcasts(suite, attempt.patches, program.guards),
-            settled_floats(program.guards.watch.settled, attempt.patches),
-            rare_differences(program, attempt.patches),
+            found_in_runs(suite, attempt.patches, excused.samples, suite.reference.is_random, job.strict),
+            found_in_trace(suite, attempt.patches, program),
             untried_squeezes(suite, attempt.patches, program.exported, cases, job.sizes != "exact"),
-            writes_by_strides(suite, attempt.patches, program.exported),
             views_by_strides(suite, attempt.patches, program, self._miscomputes),
-            tests_of_strides(suite, attempt.patches),
-            writes_past_copies(suite, attempt.patches, program.exported),
         )
         frozen = list(itertools.islice(unseen, 1))
         doubts = [*attempt.doubts(self._target), *(str(each.public(attempt.patches)) for each in frozen)]
         doubts += [str(each.public(PatchSet())) for each in itertools.islice(skipped_tests(suite), 1)]
         doubts += differences_with_one_tensor(suite, self.verifier())
+        doubts += [] if doubts else differences_with_other_weights(job, suite, program, cases)
         return Finding(
             [*frozen, *(guard for guard in program.untried if not guard.is_torchs_own), *assumed],
             holds=True,

@@ -12,18 +12,22 @@ from torch import nn
 from autofix import progress
 from autofix.analysis.names import read, same
 from autofix.diagnose.export import Program, export
+from autofix.diagnose.unseen import found_in_runs
 from autofix.errors import InputError
 from autofix.inputs.sample import Sample
 from autofix.job import Job
 from autofix.observe.coverage import Watched
-from autofix.observe.probes import probed_module
+from autofix.observe.probes import probed_module, record_calls
 from autofix.rebuild.builder import Builder
 from autofix.rewrite.edit import Edit
 from autofix.running.reference import Reference
 from autofix.running.suite import Case, Suite
 from autofix.search.attempt import Attempt, Finding
 from autofix.source.patchset import PatchSet
+from autofix.verification.clocks import frozen_clock
+from autofix.verification.draws import frozen_draw
 from autofix.verification.forced_graph import with_outcomes
+from autofix.verification.sequences import Sequences
 from autofix.verification.verifier import Excused, Verifier
 
 Forced = dict[Watched, bool]
@@ -43,6 +47,7 @@ def force_unreached(job: Job, suite: Suite, attempt: Attempt, finding: Finding) 
                 if agreed := _forced_runs(job, suite, attempt, finding.program, watched, forced):
                     counts[f"forced {outcome}"] = agreed
                     ways_in += [forced] * bool(own)
+                    finding.doubts += _unseen_when_forced(job, suite, attempt.patches, finding, forced) if own else []
                     break
 
 
@@ -87,13 +92,27 @@ def _forced_runs(
     if in_graph and not verifier.eager(in_graph, cases):
         return len(cases)
     # A nested operator, or a test that export saw as a plain value, is forced in the source and exported anew.
-    edit = Edit(attempt.patches.source(watched.function.path), "")
-    for call, outcome in in_repair.items():
-        edit.replace(call.args[0], f"torch.full((), {outcome})")
-    patches = edit.applied_to(attempt.patches)
+    patches = _forced_patches(attempt.patches, forced)
     build, example = Builder(suite.reference.copy, suite.calls, patches).build, reference.example.to(job.home)
     program = export(build, example, attempt.spec, job, target, patches, suite)
     return len(cases) if isinstance(program, Program) and not verifier.program(program, cases, Excused()) else 0
+
+
+def _unseen_when_forced(job: Job, suite: Suite, patches: PatchSet, finding: Finding, forced: Forced) -> list[str]:
+    """Return a doubt about the lines that only forcing reaches. A factor of 0 may have hidden a difference."""
+    patches = _forced_patches(patches, forced)
+    record_calls(suite, patches)
+    sequences, excused = Sequences(job, suite), finding.excused.samples
+    found = next(found_in_runs(suite, patches, excused, is_random=True, is_strict=job.strict), None)
+    found = found or frozen_draw(job, suite, sequences, patches) or frozen_clock(job, suite, sequences, patches)
+    return [str(found.public(patches))] if found else []
+
+
+def _forced_patches(patches: PatchSet, forced: Forced) -> PatchSet:
+    edit = Edit(patches.source(next(iter(forced)).function.path), "")
+    for call, outcome in (_forced_calls(patches, forced) or {}).items():
+        edit.replace(call.args[0], f"torch.full((), {outcome})")
+    return edit.applied_to(patches)
 
 
 def _forced_original(suite: Suite, forced: Forced) -> nn.Module | None:

@@ -126,8 +126,8 @@ def run_verify_file(job: Job, source: Path | ExportedProgram, input_names: Seque
             found = sequences.difference({f"in {artifact.title}": artifact.run}, True)
             message = f"{found}; the model keeps state in {state.listed}"
             problem = Obstacle(Kind.STATE, message, write_of(state.names[0], suite, PatchSet())) if found else problem
-        problem = state.problem or problem or frozen_draw(job, suite, sequences)
-        if problem := problem or frozen_clock(job, suite, sequences):
+        problem = state.problem or problem or frozen_draw(job, suite, sequences, PatchSet())
+        if problem := problem or frozen_clock(job, suite, sequences, PatchSet()):
             return replace(report, reason="a blocker remains", blockers=[problem.public(PatchSet())])
         describe_evidence(report, job, suite, artifact.title, verifier.comparison.largest_error, Elsewhere(), excused)
         report.notes += notes

@@ -23,9 +23,9 @@ _NANOSECONDS = tuple(f"{name}_ns" for name in _SECONDS)
 _DATES, _FIELDS = ("now", "utcnow", "today"), ("localtime", "gmtime")
 
 
-def frozen_clock(job: Job, suite: Suite, sequences: Sequences) -> Obstacle | None:
+def frozen_clock(job: Job, suite: Suite, sequences: Sequences, patches: PatchSet) -> Obstacle | None:
     """Return an obstacle at a reading of the clock if the result is another at a later time."""
-    if not (calls := calls_named(suite, (*_SECONDS, *_NANOSECONDS, *_DATES, *_FIELDS))):
+    if not (calls := calls_named(suite, (*_SECONDS, *_NANOSECONDS, *_DATES, *_FIELDS), patches)):
         return None
     nodes = {key: [call.func for call in found] for key, found in calls.items()}
     read, seconds = list[ast.expr](), 0.0
@@ -34,7 +34,7 @@ def frozen_clock(job: Job, suite: Suite, sequences: Sequences) -> Obstacle | Non
         read.extend([node] if (clock := _ahead(callee, seconds)) else [])
         return clock or callee
 
-    runner, budget = suite.reference.runner(probed_module(suite, PatchSet(), nodes, ahead)), suite.reference.budget
+    runner, budget = suite.reference.runner(probed_module(suite, patches, nodes, ahead)), suite.reference.budget
     for sample in (suite.reference.example, *sequences.rare[: budget.scaled(RARE_INPUTS, 0)]):
         read.clear()
         seconds = 0.0

@@ -120,7 +120,9 @@ def check_state(job: Job, suite: Suite, patches: PatchSet, build: Callable[[], A
         job, suite, patches, sequences := Sequences(job, suite), program.stored_numbers if program else ()
     )
     if program and not state.problem:
-        state.problem = frozen_draw(job, suite, sequences) or frozen_clock(job, suite, sequences)
+        state.problem = frozen_draw(job, suite, sequences, PatchSet()) or frozen_clock(
+            job, suite, sequences, PatchSet()
+        )
     if state.problem or job.state == "reset" or not (state.names or suite.reference.run.has_written):
         return state
     kept = program.lowered.graph_signature.buffers_to_mutate.values() if program and program.target.keeps_state else ()

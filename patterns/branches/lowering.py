@@ -15,7 +15,7 @@ from autofix.analysis.liveness import Liveness, always_leaves, jumps, maybe_boun
 from autofix.analysis.names import COMPREHENSIONS, assigned_values, bound, own_nodes, parameters, read, same
 from autofix.analysis.purity import written_in_place
 from autofix.patterns.branches import runtime
-from autofix.patterns.branches.borrowed import changed_through_variable
+from autofix.patterns.branches.borrowed import changed_object
 from autofix.patterns.branches.predicates import Predicates, blocked_test, is_settled
 from autofix.patterns.branches.untaken import calls_helper, hidden_write
 from autofix.patterns.integers.digits import rounded_option
@@ -150,10 +150,8 @@ class _Statement:
         first, second = map(self._effects, self._bodies)
         for outcome, body in zip((True, False), self._bodies):
             require_own_variables(site, body)
-            if owner := changed_through_variable(
-                site, branch, outcome, body, {*self._containers, *first.grown, *second.grown}
-            ):
-                raise Decline(f"a branch changes `{owner}`, an object from before it")
+            if owner := changed_object(site, branch, outcome, body, {*self._containers, *first.grown, *second.grown}):
+                raise Decline(f"a branch changes what `{owner}` held before it")
         region = [branch, *(statement for run in rest for statement in run)]
         self._shared = SharedContainers(site, region, self._variables)
         live = set() if self._returns else Liveness(site.function).after[branch] | {*self._shared.names}
