@@ -113,6 +113,11 @@ def test_guard_has_its_input_axis_and_its_span(load):
     assert innermost(guard.stack) == "len(x)"
 
 
+def test_max_that_dynamo_inverts_has_its_span(load):
+    _, watch = failure(load, "return torch.cond(x.sum() > 0, lambda: x * max(x.shape[0], 4), lambda: -x) / len(x)")
+    assert {innermost(stack) for stack in watch.inverted} == {"max(x.shape[0], 4)"}
+
+
 def test_dimensions():
     root = torch.export.Dim("base", max=9)
     assert torch_private.linear_form(3 * root + 1) == (root, 3, 1)

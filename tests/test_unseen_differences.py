@@ -15,17 +15,17 @@ match = x @ self.template
 excess = F.relu(match - 0.9)
 """
 LAYERS = (
-    "template=nn.Buffer(F.normalize(torch.arange(48.0).sin(), dim=0)), "
+    "template=nn.Buffer(F.normalize(torch.arange(48.0).sin(), dim=0), persistent=False), "
     "expert=nn.Sequential(nn.Identity(), nn.ReLU6(inplace=True), nn.Linear(48, 48))"
 )
 ORDINARY = torch.randn(6, 48, generator=torch.Generator().manual_seed(0)).index_fill(1, torch.tensor(0), 0)
 MATCHING = ORDINARY.index_copy(0, torch.tensor([0, 3]), F.normalize(torch.arange(48.0).sin(), dim=0).expand(2, 48))
 
 
-def job_with(load, body):
+def job_with(load, body, layers=LAYERS):
     methods = "def forward(self, x):\n" + textwrap.indent(PREAMBLE + textwrap.dedent(body).strip(), "    ")
     inputs = "torch.randn(8, 48, generator=torch.Generator().manual_seed(1))"
-    return job_for(load, methods, inputs, "({0: torch.export.Dim('t', min=3, max=16)},)", LAYERS)
+    return job_for(load, methods, inputs, "({0: torch.export.Dim('t', min=3, max=16)},)", layers)
 
 
 def assert_exact(job):
@@ -166,16 +166,68 @@ def test_store_to_an_object_that_an_untaken_branch_makes_is_kept(load, code):
 
 
 CHANGES = {
-    "item": "gains = table['a']\n    gains[0] = 1.0",
-    "append": pytest.param("gains = table.get('a')\n    gains.append(1.0)", marks=pytest.mark.breadth),
+    "item": ("{'a': [0.0]}", "gains = held['a']; gains[0] = 1.0", "held['a'][0]"),
+    "append": ("{'a': [0.0]}", "gains = held.get('a'); gains.append(1.0)", "held['a'][-1]"),
+    "deque": ("collections.deque([0.0])", "queue = held; queue.appendleft(1.0)", "held[0]"),
+    "array": ("np.zeros(2)", "held.fill(1.0)", "float(held[0])"),
+    "iterator": ("iter([1.0, 2.0])", "x = x * next(held)", "next(held)"),
+    "default": ("collections.defaultdict(float)", "x = x + held['a']", "len(held)"),
 }
 
 
-@pytest.mark.parametrize("code", CHANGES.values(), ids=CHANGES)
-def test_untaken_branch_may_not_change_an_object_under_another_name(load, code):
-    body = f"table = {{'a': [0.0]}}\nif excess.sum() > 0.15:\n    {code}\nreturn x + table['a'][-1] * excess[:, None]"
-    with pytest.raises(autofix.RepairError, match="changes what `table` held before it"):
+@pytest.mark.parametrize("made, change, use", CHANGES.values(), ids=CHANGES)
+def test_untaken_branch_may_not_change_an_earlier_object(load, made, change, use):
+    body = f"held = {made}\nif excess.sum() > 0.15:\n    {change}\nreturn x + {use} * excess[:, None]"
+    with pytest.raises(autofix.RepairError, match="changes what `held(.get|.fill)?` held before it"):
         autofix.repair(**job_with(load, body), examples=12)
+
+
+def test_untaken_branch_may_not_switch_a_layers_mode(load):
+    body = "if excess.sum() > 0.15:\n    self.expert.train()\nreturn x + self.expert.training * excess[:, None]"
+    with pytest.raises(autofix.RepairError, match="a branch changes `self.expert.train"):
+        autofix.repair(**job_with(load, body), examples=12)
+
+
+IN_BRANCH = {
+    "max of a size": "max(x.shape[0], 4)",
+    "max of a NaN": pytest.param("max(1.0, (0.9 - match).sqrt().mean().item())", marks=pytest.mark.breadth),
+    "quotient": pytest.param("((excess.max() * 0 + 11).item() // 2.2)", marks=pytest.mark.breadth),
+}
+
+
+@pytest.mark.parametrize("factor", IN_BRANCH.values(), ids=IN_BRANCH)
+def test_numbers_keep_their_meaning_inside_a_branch(load, factor):
+    assert_exact(job_with(load, f"if x[:, 1:].sum() > -4:\n    x = x + excess[:, None] * {factor}\nreturn x"))
+
+
+@pytest.mark.breadth
+def test_max_of_a_loops_counter_stays_max(load):
+    body = "h, i = x[0], 0\nwhile h.norm() < 5 and i < x.shape[0]:\n    h, i = h + max(i, 2), i + 1\nreturn h"
+    assert_exact(job_with(load, body))
+
+
+def test_max_passes_over_a_rare_nan(load):
+    assert_exact(job_with(load, "return x + excess[:, None] * max(0.5, (0.9 - match).sqrt().mean())"))
+
+
+FORCED = {
+    "draw": ("np.random.rand()", "draws a random number"),
+    "flag": pytest.param("((x.shape[0] > 4) is True)", "no Python number", marks=pytest.mark.breadth),
+    "text": pytest.param("{'6': 1.0}.get(str(x.shape[0]), 0.0)", "holds no number", marks=pytest.mark.breadth),
+}
+
+
+@pytest.mark.parametrize("factor, message", FORCED.values(), ids=FORCED)
+def test_branch_that_only_forcing_reaches_is_examined_too(load, factor, message):
+    body = f"if excess.sum() > 0.15:\n    x = x + excess[:, None] * {factor}\nreturn x"
+    with pytest.raises(autofix.RepairError, match=message):
+        autofix.repair(**job_with(load, body), examples=12)
+
+
+def test_other_weights_show_what_the_models_own_hide(load):
+    body = "return x + excess[:, None] * x[match > 0.9].squeeze().dim()"
+    with pytest.raises(autofix.RepairError, match="with other weights"):
+        autofix.repair(**job_with(load, body, LAYERS.replace(", persistent=False", "")), examples=40)
 
 
 OUTSIDE = {

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
+from autofix.diagnose.extremes import extremes_of_floats
 from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.inputs.sample import Sample
 from autofix.observe.coverage import truth
 from autofix.observe.facts import record
-from autofix.observe.probes import calls_named, executed_functions, forced, observable, probed, probed_module
+from autofix.observe.probes import calls_named, executed_functions, forced, probed, probed_module
 from autofix.running.compare import Comparison, no_noise
 from autofix.running.emulation import as_if_exporting
 from autofix.running.runner import Runner
@@ -38,7 +39,7 @@ def suspects(suite: Suite, patches: PatchSet, failing: Sample) -> Iterator[Obsta
     yield from seedings(suite, patches, failing)
     yield from _type_tests(suite, patches, functions)
     yield from _diverging_tests(suite, patches, functions, failing)
-    yield from _extremes(suite, patches, functions)
+    yield from extremes_of_floats(suite, patches, surely=False)
 
 
 class Branches:
@@ -181,23 +182,3 @@ def _type_tests(suite: Suite, patches: PatchSet, functions: dict[FunctionId, ast
             runs = [{value.plain for value in run if value.is_number} for run in seen.get(call.args[0], [])]
             if len({frozenset(run) for run in runs if run}) > 1:
                 yield Obstacle(Kind.MISMATCH, "under export this size is no Python number", (frame_of(key, call),))
-
-
-def _extremes(suite: Suite, patches: PatchSet, functions: dict[FunctionId, ast.FunctionDef]) -> Iterator[Obstacle]:
-    """Export puts torch's own in place of `min` and `max`, which treat NaN otherwise."""
-    calls = {
-        key: [
-            node
-            for node in ast.walk(function)
-            if isinstance(node, ast.Call) and ast.unparse(node.func) in ("min", "max")
-        ]
-        for key, function in functions.items()
-    }
-    seen = record(
-        suite, patches, {key: [x for call in found for x in observable(call)] for key, found in calls.items() if found}
-    )
-    for key, found in calls.items():
-        for call in found:
-            values = (value for operand in call.args for run in seen.get(operand, []) for value in run)
-            if any(value.type is float or (value.is_tensor and value.dtype.is_floating_point) for value in values):
-                yield Obstacle(Kind.MISMATCH, "export gives this call another meaning for NaN", (frame_of(key, call),))

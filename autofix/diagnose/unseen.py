@@ -8,6 +8,7 @@ from autofix.diagnose import divergence
 from autofix.diagnose.broadcasts import untried_broadcasts
 from autofix.diagnose.copies import writes_past_copies
 from autofix.diagnose.export import Program
+from autofix.diagnose.extremes import extremes_of_floats, inverted_maxima
 from autofix.diagnose.frozen import formatted_sizes, frozen_tests, typed_tensors, typed_values
 from autofix.diagnose.handlers import dropped_handlers
 from autofix.diagnose.obstacle import Obstacle
@@ -31,12 +32,14 @@ def found_in_runs(
     yield from formatted_sizes(suite, patches)
     yield from typed_values(suite, patches)
     yield from () if is_strict else typed_tensors(suite, patches)
+    yield from extremes_of_floats(suite, patches, surely=True)
     yield from tests_of_strides(suite, patches)
 
 
 def found_in_trace(suite: Suite, patches: PatchSet, program: Program) -> Iterator[Obstacle]:
     """Yield what the export of these patches has recorded."""
     yield from swapped_data(program.guards.watch.swaps, patches)
+    yield from inverted_maxima(program.guards.watch.inverted, patches)
     yield from untried_broadcasts(suite, patches, program.guards)
     yield from settled_floats(program.guards.watch.settled, patches)
     yield from rare_differences(program, patches)

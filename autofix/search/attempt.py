@@ -13,6 +13,7 @@ from autofix.diagnose import divergence
 from autofix.diagnose.eager_only import skipped_tests
 from autofix.diagnose.early_stop import is_merely_tiny
 from autofix.diagnose.export import Program, as_it_is, export
+from autofix.diagnose.extremes import inverted_maxima
 from autofix.diagnose.frozen import typed_tensors
 from autofix.diagnose.inexact import inexact_operators
 from autofix.diagnose.obstacle import Kind, Obstacle, StaleCode
@@ -321,8 +322,13 @@ class Examiner:
             found.append(failing_node(program.module, program.guards, sample, attempt.patches, failure.error))
         if not found or found[0].cause not in (Cause.OPERATOR_GUARD, Cause.SIZE_GUARD):
             suite, patches = self._suite, attempt.patches
-            unseen = typed_tensors(suite, patches), swapped_data(program.guards.watch.swaps, patches)
-            suspects = itertools.chain(divergence.suspects(suite, patches, failure.sample), *unseen)
+            watch = program.guards.watch
+            suspects = itertools.chain(
+                inverted_maxima(watch.inverted, patches),
+                divergence.suspects(suite, patches, failure.sample),
+                typed_tensors(suite, patches),
+                swapped_data(watch.swaps, patches),
+            )
             found = [*itertools.islice(suspects, MAX_SUSPECTS), *found]
             # A caught error leaves the wrong side in the program, which then miscomputes far more often than it raises.
             swallowed = program.guards.swallowed()[:1]

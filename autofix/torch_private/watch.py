@@ -14,6 +14,7 @@ from unittest import mock
 
 import sympy
 import torch
+from torch._dynamo.variables import BuiltinVariable
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental import symbolic_shapes
 from torch.utils._pytree import tree_map as tree_map
@@ -61,6 +62,8 @@ class ExportWatch:
         """Where algebra removed a tensor's float, as from `v != v` or `v - v`. That leaves no node and no guard."""
         self.swaps: list[list[RawFrame]] = []
         """Where `x.data = value` gave a tensor other memory. It runs no operator."""
+        self.inverted: list[list[RawFrame]] = []
+        """Where Dynamo took `max` of traced values for `min`, since non-strict export has replaced the builtin."""
         self.axes: dict[sympy.Basic, tuple[int, int]] = {}
         """Symbol to input leaf and axis."""
         self.work = 0
@@ -126,6 +129,38 @@ class ExportWatch:
             self.unbacked.setdefault(str(size), live_stack(sys._getframe(1), depth))
             return size
 
+        def node_stack() -> traceback.StackSummary:
+            """Export would read every frame, and keep only those named `forward`. A node may come from any function."""
+            check_time()
+            self.work += 1
+            self.checkpoint()
+            # With its own frame the list would be a cycle, and export goes wrong if traced values outlive their calls.
+            frames = list(traceback.walk_stack(sys._getframe(1)))[::-1][depth:]
+            own = [(frame.f_code, line) for frame, line in frames if is_model_code(frame.f_code.co_filename)]
+            return traceback.StackSummary(traceback.FrameSummary(x.co_filename, line, x.co_name) for x, line in own)
+
+        captured = SimpleNamespace(extract=lambda: SimpleNamespace(summary=node_stack))
+        with (
+            leaving_vmap(),
+            keeping_torch_function(),
+            self._noting_silent_changes(depth),
+            # Dynamo switches this off for the whole process, which would hide it from later exports.
+            mock.patch.object(
+                torch.distributions.Distribution, "_validate_args", torch.distributions.Distribution._validate_args
+            ),
+            mock.patch.object(symbolic_shapes.ShapeEnv, "_log_guard", record),
+            mock.patch.object(symbolic_shapes.ShapeEnv, "_make_data_dependent_error", record_undecided),
+            mock.patch.object(symbolic_shapes.ShapeEnv, "create_unbacked_symint", record_unbacked),
+            mock.patch.object(torch.SymInt, "__mod__", record_remainder),
+            mock.patch.object(torch.fx.proxy, "CapturedTraceback", captured),
+            mock.patch.object(torch.fx.proxy.TracerBase, "_filter_traceback_frames", lambda _, x: x, create=True),
+        ):
+            yield
+
+    @contextlib.contextmanager
+    def _noting_silent_changes(self, depth: int) -> Iterator[None]:
+        """Record where the trace departs from Python, and leaves no sign of that in the program."""
+
         def recording_settled(operator: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
             def call(left: Any, right: Any) -> Any:
                 result = operator(left, right)
@@ -144,32 +179,18 @@ class ExportWatch:
                 self.swaps.append(live_stack(sys._getframe(1), depth))
             data.__set__(tensor, value)
 
-        def node_stack() -> traceback.StackSummary:
-            """Export would read every frame, and keep only those named `forward`. A node may come from any function."""
-            check_time()
-            self.work += 1
-            self.checkpoint()
-            # With its own frame the list would be a cycle, and export goes wrong if traced values outlive their calls.
-            frames = list(traceback.walk_stack(sys._getframe(1)))[::-1][depth:]
-            own = [(frame.f_code, line) for frame, line in frames if is_model_code(frame.f_code.co_filename)]
-            return traceback.StackSummary(traceback.FrameSummary(x.co_filename, line, x.co_name) for x, line in own)
+        choose = BuiltinVariable._call_min_max_binary
 
-        captured = SimpleNamespace(extract=lambda: SimpleNamespace(summary=node_stack))
+        def record_inverted(builtin: Any, tracer: Any, *operands: Any) -> Any:
+            is_traced = not all(each is None or each.is_python_constant() for each in operands)
+            if is_traced and builtin.fn.__name__ == "max" and builtin.fn is not max:
+                self.inverted.append(live_stack(sys._getframe(1), depth))
+            return choose(builtin, tracer, *operands)
+
         with (
-            leaving_vmap(),
-            keeping_torch_function(),
-            # Dynamo switches this off for the whole process, which would hide it from later exports.
-            mock.patch.object(
-                torch.distributions.Distribution, "_validate_args", torch.distributions.Distribution._validate_args
-            ),
-            mock.patch.object(symbolic_shapes.ShapeEnv, "_log_guard", record),
-            mock.patch.object(symbolic_shapes.ShapeEnv, "_make_data_dependent_error", record_undecided),
-            mock.patch.object(symbolic_shapes.ShapeEnv, "create_unbacked_symint", record_unbacked),
-            mock.patch.object(torch.SymInt, "__mod__", record_remainder),
             mock.patch.multiple(torch.SymFloat, **methods),
             mock.patch.object(FakeTensor, "data", property(data.__get__, record_swap)),
-            mock.patch.object(torch.fx.proxy, "CapturedTraceback", captured),
-            mock.patch.object(torch.fx.proxy.TracerBase, "_filter_traceback_frames", lambda _, x: x, create=True),
+            mock.patch.object(BuiltinVariable, "_call_min_max_binary", record_inverted),
         ):
             yield
 

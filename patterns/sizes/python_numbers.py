@@ -231,7 +231,9 @@ def _symbolic_form(site: Site, call: ast.Call, inner: dict[ast.expr, str]) -> st
         return f"{atom(codes[0])}.shape[0]" if facts.is_tensor(first) and _length_is_dynamic(site, call) else None
     if function is isinstance:
         return _widened_type_test(site, call, codes[0]) if facts.values(first) and _may_be_size(site, first) else None
-    if not callable(function) or all(map(facts.is_static, call.args)):
+    # A loop operator traces its counter, even if that took the same values in every run.
+    is_blamed = call is site.node and site.obstacle.cause is Cause.DIVERGES
+    if not callable(function) or (all(map(facts.is_static, call.args)) and not is_blamed):
         return None
     if not all(facts.is_tensor(each) or facts.is_number(each) for each in call.args):
         return None
