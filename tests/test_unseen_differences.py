@@ -225,7 +225,7 @@ def test_branch_that_only_forcing_reaches_is_examined_too(load, factor, message)
 
 
 def test_other_weights_show_what_the_models_own_hide(load):
-    body = "return x + excess[:, None] * x[match > 0.9].squeeze().dim()"
+    body = "if excess.sum() > 0:\n    x = x + excess[:, None] * x[match > 0.9].squeeze().dim()\nreturn x"
     with pytest.raises(autofix.RepairError, match="with other weights"):
         autofix.repair(**job_with(load, body, LAYERS.replace(", persistent=False", "")), examples=40)
 
