@@ -96,7 +96,9 @@ def corpus_case(name):
 def exported(fixed, job):
     """The program as a user would get it: from an export of their own."""
     shapes = autofix.report(fixed).dynamic_shapes
-    program = torch.export.export(fixed, job["args"], job.get("kwargs"), dynamic_shapes=shapes)
+    program = torch.export.export(
+        fixed, job["args"], job.get("kwargs"), dynamic_shapes=shapes, strict=job.get("strict", False)
+    )
     return program.run_decompositions().module()
 
 

@@ -115,7 +115,7 @@ def test_guard_has_its_input_axis_and_its_span(load):
 
 def test_max_that_dynamo_inverts_has_its_span(load):
     _, watch = failure(load, "return torch.cond(x.sum() > 0, lambda: x * max(x.shape[0], 4), lambda: -x) / len(x)")
-    assert {innermost(stack) for stack in watch.inverted} == {"max(x.shape[0], 4)"}
+    assert {(kind.name, innermost(stack)) for kind, stack in watch.departures} == {("INVERTED", "max(x.shape[0], 4)")}
 
 
 def test_dimensions():

@@ -51,6 +51,11 @@ def test_numpy_keeps_its_meaning(load, body):
     assert_exact(job_with(load, FLAGS + body))
 
 
+def test_numpy_keeps_its_meaning_under_strict_export(load):
+    job = job_with(load, FLAGS + NUMPY["any of bytes"]) | {"strict": True}
+    torch.testing.assert_close(exported(autofix.repair(**job, examples=12), job)(MATCHING), job["mod"](MATCHING))
+
+
 WORK = {
     "whole tensor": "y[loud] = self.expert(h)[loud]",
     "selection": "y[loud] = self.expert(h[loud])",
@@ -202,7 +207,7 @@ def test_numbers_keep_their_meaning_inside_a_branch(load, factor):
 
 @pytest.mark.breadth
 def test_max_of_a_loops_counter_stays_max(load):
-    body = "h, i = x[0], 0\nwhile h.norm() < 5 and i < x.shape[0]:\n    h, i = h + max(i, 2), i + 1\nreturn h"
+    body = "h, i = x[0], 0\nwhile h.norm() < 5 and i < x.shape[0]:\n    h, i = h + max(i, 2) / 4, i + 1\nreturn h"
     assert_exact(job_with(load, body))
 
 

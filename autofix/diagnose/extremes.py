@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
+from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.observe.facts import Facts, Value, record
 from autofix.observe.probes import executed_functions, observable
 from autofix.running.suite import Suite
 from autofix.source.locate import frame_of
 from autofix.source.patchset import PatchSet
-from autofix.torch_private.stacks import RawFrame
 
 
 def extremes_of_floats(suite: Suite, patches: PatchSet, surely: bool) -> Iterator[Obstacle]:
@@ -27,12 +26,6 @@ def extremes_of_floats(suite: Suite, patches: PatchSet, surely: bool) -> Iterato
             floats = [each for each in call.args[surely:] if any(map(_is_float, facts.values(each)))]
             if any(not surely or facts.is_tensor(each) or facts.follows_data(each) for each in floats):
                 yield Obstacle(Kind.MISMATCH, "export gives this call another meaning for NaN", (frame_of(key, call),))
-
-
-def inverted_maxima(stacks: Iterable[list[RawFrame]], patches: PatchSet) -> Iterator[Obstacle]:
-    places = dict.fromkeys(model_frames(stack, patches) for stack in stacks)
-    message = "inside a branch or loop operator, export computes `min` where the code says `max`"
-    return (Obstacle(Kind.MISMATCH, message, frames) for frames in places if frames)
 
 
 def _calls_in(function: ast.FunctionDef) -> list[ast.Call]:

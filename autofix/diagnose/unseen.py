@@ -7,15 +7,14 @@ from collections.abc import Container, Iterator
 from autofix.diagnose import divergence
 from autofix.diagnose.broadcasts import untried_broadcasts
 from autofix.diagnose.copies import writes_past_copies
+from autofix.diagnose.departures import departures
 from autofix.diagnose.export import Program
-from autofix.diagnose.extremes import extremes_of_floats, inverted_maxima
+from autofix.diagnose.extremes import extremes_of_floats
 from autofix.diagnose.frozen import formatted_sizes, frozen_tests, typed_tensors, typed_values
 from autofix.diagnose.handlers import dropped_handlers
 from autofix.diagnose.obstacle import Obstacle
 from autofix.diagnose.rare_values import rare_differences
-from autofix.diagnose.settled import settled_floats
 from autofix.diagnose.strides import tests_of_strides, writes_by_strides
-from autofix.diagnose.untraced import swapped_data
 from autofix.inputs.sample import Sample
 from autofix.running.suite import Suite
 from autofix.source.patchset import PatchSet
@@ -38,10 +37,8 @@ def found_in_runs(
 
 def found_in_trace(suite: Suite, patches: PatchSet, program: Program) -> Iterator[Obstacle]:
     """Yield what the export of these patches has recorded."""
-    yield from swapped_data(program.guards.watch.swaps, patches)
-    yield from inverted_maxima(program.guards.watch.inverted, patches)
+    yield from departures(program.guards.watch, patches)
     yield from untried_broadcasts(suite, patches, program.guards)
-    yield from settled_floats(program.guards.watch.settled, patches)
     yield from rare_differences(program, patches)
     yield from writes_by_strides(suite, patches, program.exported)
     yield from writes_past_copies(suite, patches, program.exported)

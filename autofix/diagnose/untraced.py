@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,14 +12,13 @@ import torch
 
 from autofix.analysis.names import own_nodes
 from autofix.analysis.purity import resolver
-from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
+from autofix.diagnose.obstacle import Obstacle
 from autofix.observe.facts import record
 from autofix.observe.probes import executed_functions
 from autofix.running.suite import Suite
 from autofix.source.files import FunctionId
 from autofix.source.locate import frame_of
 from autofix.source.patchset import PatchSet
-from autofix.torch_private.stacks import RawFrame
 
 _MAKERS = (copy.copy, copy.deepcopy, torch.autograd.Variable, torch.nn.Parameter, torch.autograd.grad)
 
@@ -52,9 +51,3 @@ def _suspects(suite: Suite, key: FunctionId, function: ast.FunctionDef) -> Itera
                 yield owner
             case ast.Call(callee) if any(resolve(callee) is each for each in _MAKERS):
                 yield node
-
-
-def swapped_data(stacks: Iterable[list[RawFrame]], patches: PatchSet) -> Iterator[Obstacle]:
-    """Yield each `x.data = value` that gave a tensor other memory in the trace. The program keeps the old."""
-    message = "export drops an assignment to `.data`; assign to the variable, or write in place with `copy_`"
-    return (Obstacle(Kind.MISMATCH, message, model_frames(stack, patches)) for stack in stacks)

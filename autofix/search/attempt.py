@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from autofix.diagnose import divergence
+from autofix.diagnose.departures import departures
 from autofix.diagnose.eager_only import skipped_tests
 from autofix.diagnose.early_stop import is_merely_tiny
 from autofix.diagnose.export import Program, as_it_is, export
-from autofix.diagnose.extremes import inverted_maxima
 from autofix.diagnose.frozen import typed_tensors
 from autofix.diagnose.inexact import inexact_operators
 from autofix.diagnose.obstacle import Kind, Obstacle, StaleCode
@@ -21,7 +21,6 @@ from autofix.diagnose.replay import failing_node
 from autofix.diagnose.squeezes import untried_squeezes
 from autofix.diagnose.strides import views_by_strides
 from autofix.diagnose.unseen import found_in_runs, found_in_trace
-from autofix.diagnose.untraced import swapped_data
 from autofix.errors import RepairError, is_debugging, raise_shortage
 from autofix.inputs.sample import Sample
 from autofix.inputs.shapes import read_shapes
@@ -322,12 +321,10 @@ class Examiner:
             found.append(failing_node(program.module, program.guards, sample, attempt.patches, failure.error))
         if not found or found[0].cause not in (Cause.OPERATOR_GUARD, Cause.SIZE_GUARD):
             suite, patches = self._suite, attempt.patches
-            watch = program.guards.watch
             suspects = itertools.chain(
-                inverted_maxima(watch.inverted, patches),
+                departures(program.guards.watch, patches),
                 divergence.suspects(suite, patches, failure.sample),
                 typed_tensors(suite, patches),
-                swapped_data(watch.swaps, patches),
             )
             found = [*itertools.islice(suspects, MAX_SUSPECTS), *found]
             # A caught error leaves the wrong side in the program, which then miscomputes far more often than it raises.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import sys
 import traceback
 from collections import defaultdict
@@ -14,7 +15,7 @@ from unittest import mock
 
 import sympy
 import torch
-from torch._dynamo.variables import BuiltinVariable
+from torch._dynamo.variables import BuiltinVariable, TensorVariable
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental import symbolic_shapes
 from torch.utils._pytree import tree_map as tree_map
@@ -39,6 +40,16 @@ class Guard:
     stack: list[RawFrame]
 
 
+class Departure(enum.Enum):
+    """How a trace may differ from Python, and leave no sign of that in the program."""
+
+    SETTLED = "export settles this by algebra, which does not hold for NaN or infinity"
+    SWAPPED = "export drops an assignment to `.data`; assign to the variable, or write in place with `copy_`"
+    INVERTED = "inside a branch or loop operator, export computes `min` where the code says `max`"
+    """Dynamo does not know the builtin once non-strict export has replaced it."""
+    TRANSLATED = "Dynamo translates numpy here, and not every function keeps its meaning"
+
+
 class ExportWatch:
     """Collects what export's own errors leave out: guards with their stacks, and the input behind each symbol."""
 
@@ -58,12 +69,7 @@ class ExportWatch:
         """Where export could not decide a condition. If it went on, the model caught the error."""
         self.undecided_symbols: set[sympy.Basic] = set()
         """The symbols of the last such condition. The error itself has the example's sizes in their place."""
-        self.settled: list[list[RawFrame]] = []
-        """Where algebra removed a tensor's float, as from `v != v` or `v - v`. That leaves no node and no guard."""
-        self.swaps: list[list[RawFrame]] = []
-        """Where `x.data = value` gave a tensor other memory. It runs no operator."""
-        self.inverted: list[list[RawFrame]] = []
-        """Where Dynamo took `max` of traced values for `min`, since non-strict export has replaced the builtin."""
+        self.departures: list[tuple[Departure, list[RawFrame]]] = []
         self.axes: dict[sympy.Basic, tuple[int, int]] = {}
         """Symbol to input leaf and axis."""
         self.work = 0
@@ -143,7 +149,7 @@ class ExportWatch:
         with (
             leaving_vmap(),
             keeping_torch_function(),
-            self._noting_silent_changes(depth),
+            self._noting_departures(depth),
             # Dynamo switches this off for the whole process, which would hide it from later exports.
             mock.patch.object(
                 torch.distributions.Distribution, "_validate_args", torch.distributions.Distribution._validate_args
@@ -158,14 +164,15 @@ class ExportWatch:
             yield
 
     @contextlib.contextmanager
-    def _noting_silent_changes(self, depth: int) -> Iterator[None]:
-        """Record where the trace departs from Python, and leaves no sign of that in the program."""
+    def _noting_departures(self, depth: int) -> Iterator[None]:
+        def note(departure: Departure) -> None:
+            self.departures.append((departure, live_stack(sys._getframe(2), depth)))
 
         def recording_settled(operator: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
             def call(left: Any, right: Any) -> Any:
                 result = operator(left, right)
                 if result is not NotImplemented and (_floats_in(left) | _floats_in(right)) - _floats_in(result):
-                    self.settled.append(live_stack(sys._getframe(1), depth))
+                    note(Departure.SETTLED)
                 return result
 
             return call
@@ -176,7 +183,7 @@ class ExportWatch:
 
         def record_swap(tensor: torch.Tensor, value: torch.Tensor) -> None:
             if is_model_code(sys._getframe(1).f_code.co_filename) and _place_of(tensor) != _place_of(value):
-                self.swaps.append(live_stack(sys._getframe(1), depth))
+                note(Departure.SWAPPED)
             data.__set__(tensor, value)
 
         choose = BuiltinVariable._call_min_max_binary
@@ -184,10 +191,17 @@ class ExportWatch:
         def record_inverted(builtin: Any, tracer: Any, *operands: Any) -> Any:
             is_traced = not all(each is None or each.is_python_constant() for each in operands)
             if is_traced and builtin.fn.__name__ == "max" and builtin.fn is not max:
-                self.inverted.append(live_stack(sys._getframe(1), depth))
+                note(Departure.INVERTED)
             return choose(builtin, tracer, *operands)
 
+        to_numpy = TensorVariable.method_numpy
+
+        def record_translated(*args: Any, **kwargs: Any) -> Any:
+            note(Departure.TRANSLATED)
+            return to_numpy(*args, **kwargs)
+
         with (
+            mock.patch.object(TensorVariable, "method_numpy", record_translated),
             mock.patch.multiple(torch.SymFloat, **methods),
             mock.patch.object(FakeTensor, "data", property(data.__get__, record_swap)),
             mock.patch.object(BuiltinVariable, "_call_min_max_binary", record_inverted),
