@@ -1,5 +1,7 @@
 """Sides of a branch that no input can reach."""
 
+import textwrap
+
 import pytest
 import torch
 from support import job_for
@@ -73,3 +75,22 @@ def test_wrong_side_in_the_returned_program_is_not_verified(load, monkeypatch):
     with pytest.raises(autofix.RepairError) as caught:
         repair_unreached(load)
     assert caught.value.report.verdict == "inconclusive" and "x * 4" in caught.value.report.diff
+
+
+CANARY = "((ids * 40503) ^ (ids >> 5)) % 1000003 == 17"
+
+
+def canary_job(load, body):
+    code = "def forward(self, x, ids):\n" + textwrap.indent(f"rare = {CANARY}\n{body}", "    ")
+    return job_for(load, code, "torch.randn(5, 4), torch.arange(5)", "({0: n}, {0: n})")
+
+
+def test_comparison_that_no_input_changes_is_negated(load):
+    job = canary_job(load, "return x + rare[:, None] * len(str(x.shape[0] * 100))")
+    with pytest.raises(autofix.RepairError, match="no input changes the outcome of .*with the opposite one, output"):
+        autofix.repair(**job, examples=12)
+
+
+def test_negating_leaves_a_right_repair_verified(load):
+    job = canary_job(load, "assert (ids >= ids.min()).all()\nreturn x[~rare].sum(0) / len(x)")
+    assert autofix.report(autofix.repair(**job, examples=12)).verdict == "verified"

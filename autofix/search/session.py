@@ -31,6 +31,7 @@ from autofix.search.attempt import Attempt, Examiner, Finding
 from autofix.search.engine import Ending, Engine
 from autofix.search.forcing import force_unreached
 from autofix.search.hosting import brought_home, on_cpu
+from autofix.search.negating import negate_one_sided
 from autofix.search.objects import first_run, with_registrations
 from autofix.search.padded import PaddingStage
 from autofix.search.result import Result
@@ -178,6 +179,7 @@ def _finished(job: Job, suite: Suite, engine: Engine, ending: Ending, always_gen
         raise_shortage(ending.finding.failure.error)
     if ending.finding.holds:
         force_unreached(job, suite, ending.attempt, ending.finding)
+        negate_one_sided(job, suite, ending.attempt, ending.finding)
     build, padding = engine.examiner.builder(ending.attempt).build, None
     if job.sizes != "exact" and ending.finding.holds:
         stage = PaddingStage(job, suite, engine.examiner, ending.attempt, ending.finding)
