@@ -18,7 +18,7 @@ import numpy
 import torch
 
 from autofix.analysis.names import bound, parameters
-from autofix.analysis.purity import resolver
+from autofix.analysis.purity import definition, resolver
 from autofix.observe.probes import executed_functions, observable, probed
 from autofix.running.suite import Case, Suite
 from autofix.source.files import Function, FunctionId
@@ -151,6 +151,26 @@ def facts_of_each(suite: Suite, patches: PatchSet, keys: Iterable[FunctionId]) -
     return {key: Facts(suite, patches, key, {n: seen[n] for n in own if n in seen}) for key, own in nodes.items()}
 
 
+def _gives_a_value(helper: Any) -> bool:
+    """Tell whether a function of the model's may turn a tensor's value into a number, though no input changes it."""
+    if (found := definition(helper)) is None:
+        return False
+    for node in ast.walk(found[0]):
+        match node:
+            case ast.Call(ast.Attribute(_, name)) if name in _READS_VALUES:
+                return True
+            case ast.Call(ast.Name("int" | "float" | "bool"), [argument]):
+                words = {getattr(each, "attr", getattr(each, "id", "")) for each in ast.walk(argument)}
+                if words.isdisjoint({"len", *_METADATA}) and words & {*parameters(found[0])} - {"self"}:
+                    return True
+    return False
+
+
+def _paired(target: ast.expr, value: ast.expr) -> list[tuple[ast.expr, ast.expr]]:
+    are_tuples = isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple) and len(target.elts) == len(value.elts)
+    return list(zip(target.elts, value.elts)) if are_tuples else [(target, value)]  # type: ignore[attr-defined]
+
+
 class Facts:
     """That a value is static is a hypothesis: it means that no observed input changed the value."""
 
@@ -158,9 +178,20 @@ class Facts:
         self, suite: Suite, patches: PatchSet, key: FunctionId, seen: dict[Any, list[list[Value]]] | None = None
     ) -> None:
         self._function: Function = patches.function(key)
-        self._path = key.path
+        self._path, self._traced = key.path, set[ast.Name]()
         self._seen = record(suite, patches, {key: list(observable(self._function))}) if seen is None else seen
         self._input_sizes = [tuple(suite.shapes.sizes_of(case.sample).values()) for case in suite.observed]
+
+    def knowing(self, unbacked: Collection[str]) -> Facts:
+        """Return the facts, given that a trace found data in these variables. No input may have changed them."""
+        uses = (each for each in self._seen if isinstance(each, ast.Name) and each.id in unbacked)
+        if not (missed := {each for each in uses if self.is_number(each) and self.is_static(each)}):
+            return self
+        twin = copy.copy(self)
+        twin._traced = missed
+        for cached in ("_dynamic_names", "_data_names"):
+            vars(twin).pop(cached, None)
+        return twin
 
     def runs(self, node: ast.AST) -> list[list[Value]]:
         if isinstance(node, ast.Constant):
@@ -271,7 +302,10 @@ class Facts:
                 return True
             case ast.Call(ast.Name("int" | "float" | "bool"), [argument]):
                 return self.is_tensor(argument)
-        return False
+            case ast.Call(callee, operands, keywords) if self.is_number(node):
+                given = [*operands, *(each.value for each in keywords)]
+                return any(map(self.is_tensor, given)) and _gives_a_value(self.resolve(callee))
+        return node in self._traced
 
     def _any_source(self, node: ast.AST, names: frozenset[str], is_source: Callable[[ast.AST], bool]) -> bool:
         if is_source(node):
@@ -310,11 +344,12 @@ class Facts:
         """Numbers assigned from a source, which may have kept one value in every run by chance."""
         names: frozenset[str] = frozenset()
         assignments = [
-            (target.id, node.value)
+            (name.id, value)
             for node in ast.walk(self._function)
-            if isinstance(node, ast.Assign | ast.AugAssign)
+            if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign) and node.value
             for target in (node.targets if isinstance(node, ast.Assign) else [node.target])
-            if isinstance(target, ast.Name) and not self.is_tensor(node.value)
+            for name, value in _paired(target, node.value)
+            if isinstance(name, ast.Name) and not self.is_tensor(value)
         ]
         while True:
             more = names | {name for name, value in assignments if self._any_source(value, names, is_source)}

@@ -32,7 +32,7 @@ from autofix.source.files import FunctionId
 from autofix.source.helpers import features_of, specialised
 from autofix.source.locate import Frame, extent, frame_of
 from autofix.source.patchset import PatchSet
-from autofix.torch_private import tree_map_only
+from autofix.torch_private import is_unbacked, tree_map_only
 
 Node = TypeVar("Node", bound=ast.AST)
 Scope = dict[str, Any]
@@ -142,7 +142,13 @@ class Site:
         facts = facts_of(self.suite, self.patches, self.outer_key)
         one_sided = [test for test in tests_in(self.statement) if self._is_one_sided(test, facts)]
         find_rare_outcomes(self.suite, [Watched(self.patches, self.outer_key, test, test) for test in one_sided])
-        return facts_of(self.suite, self.patches, self.outer_key)
+        return facts_of(self.suite, self.patches, self.outer_key).knowing(self.unbacked_names)
+
+    @functools.cached_property
+    def unbacked_names(self) -> set[str]:
+        """The variables that held a number from the data when export failed."""
+        traced = self.obstacle.sizes.get(self.frame.function, {})
+        return {name for name, size in traced.items() if any(map(is_unbacked, size.free_symbols))}
 
     def _is_one_sided(self, test: ast.expr, facts: Facts) -> bool:
         holder: Any = self.parents[test]

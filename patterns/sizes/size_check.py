@@ -95,7 +95,7 @@ class SizeCheck(Pattern):
             edit = site.edit(f"export is told that `{code}`")
             if _is_enforced(site, fact, variables, names, [scope for _, scope in scopes[:3]]):
                 yield edit.insert_before(site.statement, f"torch._check({code})")
-            elif _only_rules_out_empty(fact):
+            elif _only_rules_out_empty(fact) and all(names[each.name].is_integer for each in variables):
                 edit.assumptions.append(f"`{code}` in {site.frame.function.qualname}; the program raises otherwise")
                 yield edit.insert_before(
                     site.statement, block("if torch.compiler.is_exporting()", f"torch._check({code})")
