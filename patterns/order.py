@@ -1,4 +1,4 @@
-"""Tells whether an expression may be computed ahead of its statement, or more than once."""
+"""Tells whether an expression may be computed earlier or later than it stands, or more than once."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from autofix.analysis.effects import changed_by, stored_into
+from autofix.analysis.names import own_nodes, parameters
 from autofix.analysis.purity import definition, first_effect
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.readers import Reach
@@ -58,6 +59,69 @@ def is_repeatable(site: Site, node: ast.expr) -> bool:
         return True
     stores = (place for each in Reach(site).of([node], site.globals) for place in stored_into(each.node))
     return not (_writes(site, node) or _attributes(site, node)[1] or any(isinstance(x, ast.Attribute) for x in stores))
+
+
+def changed_under(site: Site, reader: Sequence[ast.AST], others: Sequence[ast.AST]) -> str:
+    """Return an attribute or a container that the `others` may change and the `reader` may read, or nothing.
+
+    Both count with what they call. What a function changes that both call is its cache, or is found as state.
+    """
+    nodes, own = list(own_nodes(others)), [node for each in reader for node in ast.walk(each)]
+    places = [each for node in nodes for each in changed_by(node, site.facts, set())]
+    places += [node.target for node in nodes if isinstance(node, ast.AugAssign) and site.facts.is_a(node.value, list)]
+    stores = {each.node: found for each in Reach(site).of(others, site.globals) if (found := _stores(each.node))}
+    if not places and not stores:
+        return ""
+    callees = [each.node for each in Reach(site).of(reader, site.globals)]
+    for function, found in (each for each in stores.items() if each[0] not in callees):
+        places += [each for each in found if not isinstance(_holder(each), ast.Name)]
+        if any(getattr(_holder(each), "id", "") in parameters(function) for each in found):
+            calls = (node for node in nodes if isinstance(node, ast.Call))
+            given = (x for call in calls for x in (*call.args, *(each.value for each in call.keywords)))
+            places += [each for each in given if site.facts.is_a(each, list | dict | set)]
+    inner = [node for each in callees for node in ast.walk(each) if isinstance(node, ast.Attribute)]
+    return next((ast.unparse(each) for each in places if _is_read(site, each, [*own, *inner])), "")
+
+
+def _stores(function: ast.FunctionDef) -> list[ast.expr]:
+    in_place = (
+        node.func.value
+        for node in ast.walk(function)
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr.endswith("_")
+    )
+    return [*stored_into(function), *(each for each in in_place if isinstance(_holder(each), ast.Attribute))]
+
+
+def _holder(place: ast.expr) -> ast.expr:
+    """Return the variable or attribute that holds a place: `self.rows` for `self.rows.data[0].view(-1)`."""
+    match place:
+        case ast.Subscript(owner) | ast.Call(ast.Attribute(owner)) | ast.Attribute(owner, "data"):
+            return _holder(owner)
+    return place
+
+
+def _is_read(site: Site, place: ast.expr, nodes: Sequence[ast.AST]) -> bool:
+    holder = _holder(place)
+    uses: Sequence[ast.Name | ast.Attribute]
+    if isinstance(holder, ast.Attribute):
+        uses = [each for each in nodes if isinstance(each, ast.Attribute) and each.attr == holder.attr]
+    elif isinstance(holder, ast.Name) and site.facts.is_a(holder, list | dict | set):
+        pairs = ([*each.targets, each.value] for each in site.everywhere(ast.Assign))
+        aliases = [{x.id for x in each if isinstance(x, ast.Name)} for each in pairs]
+        names = {holder.id}.union(*(each for each in aliases if holder.id in each))
+        uses = [each for each in nodes if isinstance(each, ast.Name) and each.id in names]
+    else:
+        return False
+    key = _key_taken(site, holder)
+    keys = (_key_taken(site, each) for each in uses if isinstance(each.ctx, ast.Load))
+    return any(None in (key, other) or key == other for other in keys)
+
+
+def _key_taken(site: Site, holder: ast.expr) -> str | None:
+    match site.parents.get(holder):
+        case ast.Subscript(owner, ast.Constant(str(key))) if owner is holder:
+            return key
+    return None
 
 
 def _writes(site: Site, code: ast.expr) -> bool:

@@ -6,15 +6,15 @@ import itertools
 from collections.abc import Iterator
 
 from autofix.analysis.liveness import jumps
-from autofix.analysis.names import bound, loads, own_nodes, parameters
+from autofix.analysis.names import bound, loads, own_nodes, parameters, read
 from autofix.patterns.branches.untaken import watched
 from autofix.patterns.failures import python_failure
 from autofix.patterns.loops.lowering import blocked_loops
-from autofix.patterns.order import require_movable
+from autofix.patterns.order import changed_under, require_movable
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
-from autofix.rewrite.toolkit import block, lines
+from autofix.rewrite.toolkit import block, extent, lines
 
 _STOPPING = ("next", "any", "all", "zip", "islice", "takewhile")
 
@@ -22,7 +22,8 @@ _STOPPING = ("next", "any", "all", "zip", "islice", "takewhile")
 class PlainLoops(Pattern):
     """`reduce`, `next` over a generator, `itertools.count` and `yield` become loops that other patterns know.
 
-    A function that yields then makes all its items before the first is used, so it must end by itself.
+    A function that yields then makes all its items before the first is used, so it must end by itself. Until the last
+    is used, it and its caller may not change what the other reads.
 
     Why it is right: each loop is the definition of the function that it replaces. If a caller may stop early and a
     later iteration may raise or sets an attribute, the verdict is `inconclusive`.
@@ -114,6 +115,8 @@ def _listed(site: Site) -> Edit:
     shared = [*given, *(part for node in yields for part in getattr(node.value, "elts", [node.value]))]
     if written := next((x for x in shared if x and site.facts.is_tensor(x) and site.is_written_later(x)), None):
         raise Decline(f"`{ast.unparse(written)}` is written in place, so it matters when each item is made")
+    if place := _changed_meanwhile(site):
+        raise Decline(f"`{place}` changes before the generator is done, so its items cannot be made ahead")
     edit = site.edit(f"`{site.function.name}` collects what it yielded")
     if _may_be_left(site) and (risk := _risk_of_running_on(site)):
         edit.doubts.append(f"`{site.function.name}` runs to its end although its caller may stop early, and {risk}")
@@ -123,6 +126,41 @@ def _listed(site: Site) -> Edit:
         edit.replace(node, f"{items}.{'append' if isinstance(node, ast.Yield) else 'extend'}({site.code(node.value)})")
     edit.insert_before(body[1 if ast.get_docstring(site.function) else 0], f"{items} = []")
     return edit.insert_after(body[-1], f"return iter({items})")
+
+
+def _changed_meanwhile(site: Site) -> str:
+    """Return what a caller changes and the generator reads, or the reverse, before the last item is taken."""
+    for key in site.suite.calls.executed:
+        function = site.patches.source(key.path).functions.get(key)
+        for call in own_nodes(function.body) if function else ():
+            if not isinstance(call, ast.Call) or ast.unparse(call.func).rpartition(".")[2] != site.function.name:
+                continue
+            caller = site.beside(key)
+            others, is_local = _meanwhile(caller, call), site.function in caller.parents
+            made = [call, *site.function.body * is_local]
+            if rebound := sorted({*bound(others)} & {*read(site.function)} if is_local else ()):
+                return rebound[0]
+            if place := changed_under(caller, made, others) or changed_under(caller, others, made):
+                return place
+    return ""
+
+
+def _meanwhile(site: Site, items: ast.expr) -> list[ast.AST]:
+    """Return the code of the function that may run after an iterator is made, and before it is exhausted."""
+    parent = site.parents[items]
+    if site.calls(parent, zip, enumerate, iter, itertools.islice, itertools.chain):
+        return _meanwhile(site, parent)
+    if isinstance(parent, ast.Starred) or site.calls(parent, list, tuple, sorted, sum, min, max):
+        return []
+    if isinstance(parent, ast.For):
+        return [parent.target, *parent.body]
+    if isinstance(parent, ast.comprehension) and not isinstance(whole := site.parents[parent], ast.GeneratorExp):
+        return [each for each in ast.iter_child_nodes(whole) if each is not parent] + [*parent.ifs]
+    statement = site.statement_of(items)
+    uses = [site.statement_of(use) for name in bound(statement) for use in site.reads_of(name)]
+    end = max((extent(each)[1] for each in uses), default=extent(site.function)[1])
+    later = (each for each in own_nodes(site.function.body) if isinstance(each, ast.stmt))
+    return [each for each in later if extent(statement)[1] <= extent(each)[0] < end]
 
 
 def _may_be_left(site: Site) -> bool:

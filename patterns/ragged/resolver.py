@@ -14,7 +14,7 @@ from autofix.analysis.effects import effects_of, list_growth, sharing_memory
 from autofix.analysis.liveness import Liveness, jumps, needed_by
 from autofix.analysis.names import argument, bound, loads, own_nodes, read
 from autofix.patterns.integers import signs
-from autofix.patterns.order import require_movable
+from autofix.patterns.order import changed_under, require_movable
 from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.representation import (
     Chunks,
@@ -111,6 +111,8 @@ class Resolver:
 
     def _descends(self, step: ast.expr) -> bool | None:
         signs = {value.is_tensor or value.plain < 0 for value in self.facts.values(step)}
+        if not self.site.unbacked_names.isdisjoint(read(step)):
+            return None
         if self.facts.is_static(step):
             return (self.facts.constant(step) or 0) < 0
         return None if True in signs or self.facts.follows_data(step) else False
@@ -206,6 +208,8 @@ class Resolver:
             target, value = found.targets[0], found.value  # type: ignore[assignment]
         else:
             return None
+        if not isinstance(value, ast.GeneratorExp) and changed_under(self.site, [value], self._ahead(found)):
+            return None
         self._follow(name, found, [found])
         if isinstance(target, ast.Name):
             return self.resolve(value)
@@ -254,6 +258,9 @@ class Resolver:
         statement = self.site.statement_of(where)
         if self._is_overwritten([*outer, *loads(getattr(where, "generators", None) or where.iter)], statement):  # type: ignore[attr-defined]
             return None
+        moved = [*body, element, *([where.iter] if isinstance(where, ast.For) else [])]
+        if changed_under(self.site, moved, self._between(statement)):
+            return None
         return Mapped(source, target, tuple(body), element, self._stabilised(outer, statement, is_read_late=True))
 
     def _between(self, statement: ast.stmt) -> list[ast.stmt]:
@@ -262,6 +269,10 @@ class Resolver:
         others = (node for node in own_nodes(self.site.function.body) if isinstance(node, ast.stmt))
         body = self.consumer.body if isinstance(self.consumer, ast.For | ast.While) else []
         return [*(node for node in others if start <= extent(node)[0] and extent(node)[1] <= end), *body]
+
+    def _ahead(self, statement: ast.stmt) -> list[ast.stmt]:
+        """Return the statements that run after this one and before the consumer starts."""
+        return [each for each in self._between(statement) if each not in getattr(self.consumer, "body", [])]
 
     def _is_overwritten(self, code: Sequence[ast.AST], statement: ast.stmt) -> bool:
         """Tell whether a tensor that the code reads is written in place before the consumer is done."""
@@ -319,8 +330,7 @@ class Resolver:
 
     def _stabilised(self, names: list[ast.Name], statement: ast.stmt, is_read_late: bool = False) -> dict[ast.AST, str]:
         """With `is_read_late`, a loop that consumes the items reads these variables in its body."""
-        inside = [] if is_read_late else getattr(self.consumer, "body", [])
-        statements = [each for each in self._between(statement) if each not in inside]
+        statements = self._between(statement) if is_read_late else self._ahead(statement)
         is_own = statement is not self.consumer and isinstance(statement, ast.Assign | ast.AugAssign | ast.AnnAssign)
         rebound = set(bound([*statements, statement] if is_own else statements))
         for name in names:
