@@ -6,10 +6,12 @@ from collections.abc import Iterator
 import torch
 from torch.nn.utils.rnn import pack_sequence, unpad_sequence
 
+from autofix.analysis.closures import Closure, late_reads
 from autofix.analysis.effects import effects_of
 from autofix.analysis.liveness import jumps
 from autofix.analysis.names import argument, assigned_values, own_nodes
 from autofix.patterns.loops.lowering import blocked_loops
+from autofix.patterns.ragged.number_lists import is_tested
 from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
@@ -183,12 +185,14 @@ def _prepends(site: Site, edit: Edit, loop: ast.For | ast.While) -> bool:
             ):
                 if [*map(ast.unparse, assigned_values(site.function.body, name))][:1] not in (["[]"], ["list()"]):
                     continue
-                edit.replace(call, f"{name}.append({site.code(item)})")
                 after: ast.stmt = loop
+                _require_plain_uses(site, name, after, "insert")
+                edit.replace(call, f"{name}.append({site.code(item)})")
             case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "reverse"), [])) if extent(node)[0] > extent(loop)[1]:
                 if site.parents[node] not in site.ancestors(loop):
                     continue
                 after = node
+                _require_plain_uses(site, name, after, "append", "extend", "reverse")
                 edit.remove(node)
             case _:
                 continue
@@ -196,6 +200,38 @@ def _prepends(site: Site, edit: Edit, loop: ast.For | ast.While) -> bool:
             edit.replace(use, f"{name}[::-1]")
         found = True
     return found
+
+
+def _require_plain_uses(site: Site, name: str, after: ast.stmt, *methods: str) -> None:
+    """Decline unless the list is made in this block, and only the reads that follow the statement see its order."""
+
+    def block_of(node: ast.AST) -> list[ast.stmt]:
+        statement = site.statement_of(node)
+        return block_of(outer) if isinstance(outer := site.parents[statement], ast.With) else site.siblings(statement)
+
+    def is_plain(use: ast.Name) -> bool:
+        parent = site.parents[use]
+        if any(isinstance(each, Closure) and use in late_reads(each) for each in list(site.ancestors(use))[:-1]):
+            return False
+        if use not in later:
+            is_last = "reverse" in methods and isinstance(parent, ast.Subscript) and extent(use) < extent(after)
+            is_own = getattr(parent, "attr", "") in methods and (
+                parent.attr != "reverse" or after in site.ancestors(use)
+            )
+            return is_last or is_own or site.calls(parent, len) or is_tested(site, use)
+        is_changed = isinstance(parent, ast.Attribute) or not isinstance(getattr(parent, "ctx", ast.Load()), ast.Load)
+        return not is_changed and any(each in block for each in site.ancestors(use))
+
+    block, later = block_of(after), _later_reads(site, name, after)
+    stores = [each for each in site.everywhere(ast.Name) if each.id == name and isinstance(each.ctx, ast.Store)]
+    first = max((each for each in stores if extent(each) < extent(after)), key=extent, default=None)
+    last = min((each for each in stores if extent(each) > extent(after)), key=extent, default=None)
+    start, end = site.statement_of(first or after), extent(site.statement_of(last or site.function))[1]
+    values = [] if getattr(start, "targets", [])[1:] else [*assigned_values(start, name)]
+    is_new = any(isinstance(each, ast.List | ast.ListComp) or site.calls(each, list) for each in values)
+    uses = (use for use in site.reads_of(name) if extent(start)[1] <= extent(use)[0] < end)
+    if not is_new or any(block_of(each) is not block for each in (first, last) if each) or not all(map(is_plain, uses)):
+        raise Decline(f"other code may see the order of `{name}`, so it cannot be read backwards instead")
 
 
 def _tuples(site: Site, edit: Edit, loop: ast.For | ast.While) -> bool:
