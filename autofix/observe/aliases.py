@@ -33,7 +33,9 @@ def is_written_later(suite: Suite, patches: PatchSet, key: FunctionId, facts: Fa
     runner = probed(suite, patches, {key: [node]}, see)
     # A lowered branch hands its writes back whether it is taken or not.
     has_writes = any("writes" in each.needs for each in patches.files.values())
-    for case, is_exporting in itertools.product([*suite.observed[:3], *suite.witnesses], sorted({False, has_writes})):
+    reaching = [case for case, values in zip(suite.observed, facts.runs(node)) if values]
+    cases = dict.fromkeys([*suite.observed[:3], *reaching[:1], *suite.witnesses])
+    for case, is_exporting in itertools.product(cases, sorted({False, has_writes})):
         with as_if_exporting() if is_exporting else contextlib.nullcontext():
             runner(case.sample)
         if any(tensor_version(tensor) != version for tensor, version in made):

@@ -6,6 +6,7 @@ import ast
 
 import torch
 
+from autofix.analysis.effects import changed_by
 from autofix.analysis.names import argument, bound, loads, own_nodes, read, same
 from autofix.analysis.purity import first_effect, is_output
 from autofix.patterns.branches.amounts import Amounts
@@ -100,7 +101,7 @@ class Neutral(Amounts):
                 stale = (name for name, held in self._locals.items() if {*bound(target)} & {*read(held)})
                 self._locals |= dict.fromkeys(stale, ast.Constant(None))
             case ast.Assign([ast.Name(name)], ast.Call() as value) if self._is_padding_helper(value, name):
-                is_neutral = not self._is_copied_too_early(value)
+                is_neutral = not self._is_copied_too_early(value, ast.Name(name))
             case ast.Assign([ast.Name(name) as target], value) if same(self._defined(target), ast.Constant(0)):
                 is_neutral = self._is_pure(value) and self._is_zero(value)
                 self._still_zero.add(name)
@@ -137,9 +138,13 @@ class Neutral(Amounts):
         is_known = remainder is not None and self._is_unchanged(remainder) and self._is_unchanged(call)
         return is_known and self._is_pure(operands) and pads_by_nothing(self._site, call, name, remainder)
 
-    def _is_copied_too_early(self, value: ast.expr) -> bool:
+    def _is_copied_too_early(self, value: ast.expr, base: ast.expr) -> bool:
+        """Tell whether a later write to the value, or to the `base` that it now copies, would miss the other."""
         is_copy = not isinstance(value, ast.Subscript) and not self._facts.is_a(value, int)
-        return is_copy and self._site.is_written_later(value)
+        uses = (each for each in own_nodes(self._form.work) if isinstance(each, ast.expr) and same(each, base))
+        sources = [each for each in uses if self._facts.is_tensor(each)][:1]
+        is_in_place = any(changed_by(each, self._facts, set()) for each in ast.walk(value))
+        return is_copy and any(map(self._site.is_written_later, [value, *([] if is_in_place else sources)]))
 
     def _is_pure(self, code: ast.expr | list[ast.expr]) -> bool:
         """What a submodule keeps from a call is found as state."""
@@ -152,12 +157,12 @@ class Neutral(Amounts):
     def _stands_for(self, value: ast.expr, name: str) -> bool:
         """Tell whether the value can take the place of what the other branch gives."""
         other = self._unassigned[name]
-        is_neutral = self._gives(value, other) and not self._is_copied_too_early(other)
+        is_neutral = self._gives(value, other) and not self._is_copied_too_early(other, other)
         del self._unassigned[name]
         return is_neutral
 
     def _gives(self, value: ast.expr, base: ast.expr) -> bool:
-        return self._keeps(value, base) and self._is_pure(value) and not self._is_copied_too_early(value)
+        return self._keeps(value, base) and self._is_pure(value) and not self._is_copied_too_early(value, base)
 
     def _keeps(self, value: ast.expr, base: ast.expr) -> bool:
         """Tell whether the expression equals `base` where the test is false."""
