@@ -268,6 +268,11 @@ class Calls(Scalars):
             is_bytes = name in ("any", "all") and self._facts.dtype(call.operands[0]) == numpy.uint8
             # Of bytes, torch's `any` and `all` give bytes, and `~` of those is never 0.
             codes[0] = self._tensor(call.operands[0], "torch.bool" if is_bytes else widened)
+        # torch would wrap a number into a narrow array's dtype, and numpy does not.
+        is_wrapping = name in ("clip", "isin", "searchsorted") and self._may_not_fit(call)
+        if is_wrapping:
+            wide = (self._tensor(x, "torch.int64") if self._is_array(x) else self._code(x) for x in call.operands)
+            codes[:] = wide
         if name in ("std", "var"):
             options.setdefault("correction", "0")
         if name in _FLATTENING and len(codes) == 1 and "dim" not in options:
@@ -281,13 +286,25 @@ class Calls(Scalars):
                 f"numpy rounds `{name}` at each step and torch does not, so the two drift apart over a long axis; "
                 f"compute it in float64, or declare sizes of at most {_MOST_STEPS}"
             )
+        if name == "cumprod" and call.dtype == "torch.float32":
+            call.codes[0] = (
+                f"{self._site.helper(numbers._sticking)}({call.codes[0]}, {options.get('dim') or call.codes[1]})"
+            )
         if name == "argsort" and options.get("kind", "").strip("\"'") in ("stable", "mergesort"):
             options["stable"] = "True"
             del options["kind"]
         if name == "roll" and "dim" in options:
             options["dims"] = options.pop("dim")
         is_widened = name == "einsum" and "int" in str(call.dtype) and call.dtype != "torch.int64"
+        is_widened |= is_wrapping and name == "clip"
         return f"{call.spelled()}.to({call.dtype})" if is_widened else call.spelled()  # numpy's sum wraps around
+
+    def _may_not_fit(self, call: _Call) -> bool:
+        given = [*call.operands, *(each.value for each in call.node.keywords)]
+        whole = [each for each in given if self._facts.is_a(each, int | numpy.integer)]
+        dtypes = {self._dtype(each) for each in given if self._is_array(each)}
+        is_narrow = all("int" in each for each in dtypes) and not any(self._facts.is_a(x, float) for x in given)
+        return is_narrow and not all(self._fits(x, dtype) for x in whole for dtype in dtypes - {"torch.int64"})
 
     def _may_be_long(self, node: ast.expr) -> bool:
         highs = [high for _, high in self._site.dimension_names.values()]

@@ -51,11 +51,19 @@ class Scalars:
             else self._site.code(node, self.replace)
         )
 
-    def _is_safe_divisor(self, node: ast.expr) -> bool:
-        """Tell whether it is a constant or a setting, and not 0."""
+    def _fits(self, side: ast.expr, dtype: str) -> bool:
+        if not self._facts.is_number(side):
+            return True
+        limits = numpy.iinfo(dtype.removeprefix("torch."))
+        return self._is_fixed(side) and self._facts.always(side, lambda x: limits.min <= x.plain <= limits.max)
+
+    def _is_fixed(self, node: ast.expr) -> bool:
+        """Tell whether it is a constant or a setting."""
         is_setting = isinstance(node, ast.Attribute) and self._facts.is_a(node.value, torch.nn.Module)
-        is_fixed = is_setting or not self._site.local_names & {*read(node)}
-        return is_fixed and self._facts.always(node, lambda value: value.is_number and value.plain != 0)
+        return is_setting or not self._site.local_names & {*read(node)}
+
+    def _is_safe_divisor(self, node: ast.expr) -> bool:
+        return self._is_fixed(node) and self._facts.always(node, lambda value: value.is_number and value.plain != 0)
 
     def _may_divide_integers_by_0(self, node: ast.BinOp) -> bool:
         is_whole = self.is_numpy(node) and "int" in self._dtype(node)

@@ -228,12 +228,6 @@ class _Translator(Calls):
             elif not any(map(self._is_array, sides)) and common != "torch.float64":
                 self.replace[side] = f"{self._tensor(side, common)}.item()"
 
-    def _fits(self, side: ast.expr, dtype: str) -> bool:
-        if not self._facts.is_number(side):
-            return True
-        limits = numpy.iinfo(dtype.removeprefix("torch."))
-        return self._facts.is_static(side) and self._facts.always(side, lambda x: limits.min <= x.plain <= limits.max)
-
     def _back_to_torch(self, call: ast.Call, data: ast.expr) -> str | None:
         site = self._site
         makers = (torch.from_numpy, torch.as_tensor, torch.tensor, torch.Tensor, torch.FloatTensor, torch.LongTensor)

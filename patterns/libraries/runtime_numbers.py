@@ -23,6 +23,13 @@ def _float_range(start, stop, step, dtype):
     return first + torch.arange(count, dtype=dtype) * (second - first)
 
 
+def _sticking(factors, dim):
+    """Return factors whose `cumprod` stays 0 or infinite once it is, as numpy's does. torch's runs in float64."""
+    sizes = factors.cumprod(dim).abs()
+    is_lost = (sizes == 0) | sizes.isinf()
+    return torch.where(is_lost & (is_lost.cumsum(dim) == 1), factors * sizes, factors)
+
+
 def _or_nan(values, dim=None):
     """Return the values, with one NaN along `dim` if they have none. numpy's median of nothing is NaN."""
     size = values.numel() if dim is None else values.shape[dim]
