@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy
 import torch
 
 from autofix.analysis.names import own_nodes
@@ -15,10 +16,13 @@ from autofix.analysis.purity import resolver
 from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.observe.facts import record
 from autofix.observe.probes import executed_functions, probed
+from autofix.rebuild.builder import Builder
+from autofix.rebuild.state import memory_of, reachable
 from autofix.running.suite import Suite
 from autofix.source.files import FunctionId
 from autofix.source.locate import frame_of
 from autofix.source.patchset import PatchSet
+from autofix.torch_private import TorchDispatchMode, written_arguments
 
 _MAKERS = (copy.copy, copy.deepcopy, torch.autograd.Variable, torch.nn.Parameter, torch.autograd.grad)
 
@@ -80,3 +84,31 @@ def _swaps_memory(suite: Suite, patches: PatchSet, key: FunctionId, owner: ast.e
     for case in [*suite.observed[:2], *suite.witnesses]:
         runner(case.sample)
     return any(swaps)
+
+
+def written_arrays(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:
+    """Yield a write through a tensor to an array that the module holds. Export keeps a copy of its first values."""
+    if not any(isinstance(each, numpy.ndarray) for each in reachable(suite.reference.pristine)):
+        return
+    module = Builder(suite.reference.copy, suite.calls, patches).build()
+    buffers = set(map(memory_of, module.buffers()))
+    arrays = [each for each in reachable(module) if isinstance(each, numpy.ndarray)]
+    runner = suite.reference.runner(module)
+    for case in [*suite.observed[:2], *suite.witnesses]:
+        runner(case.sample, watch := _ArrayWrites(arrays, buffers))
+        if watch.has_written:
+            message = "the model writes in place to a numpy array that it holds, and a program does not; use a buffer"
+            yield Obstacle(Kind.MISMATCH, message, ())
+            return
+
+
+class _ArrayWrites(TorchDispatchMode):
+    def __init__(self, arrays: list[numpy.ndarray], buffers: set[int]) -> None:
+        super().__init__()
+        self._bounds, self._buffers = [(each.ctypes.data, each.ctypes.data + each.nbytes) for each in arrays], buffers
+        self.has_written = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for memory in {*map(memory_of, written_arguments(func, args))} - self._buffers:
+            self.has_written |= any(start <= memory < end for start, end in self._bounds)
+        return func(*args, **(kwargs or {}))

@@ -24,7 +24,7 @@ from autofix.diagnose.replay import failing_node
 from autofix.diagnose.settled import settled_comparisons
 from autofix.diagnose.squeezes import untried_squeezes
 from autofix.diagnose.strides import tests_of_strides, views_by_strides, writes_by_strides
-from autofix.diagnose.untraced import swapped_data
+from autofix.diagnose.untraced import swapped_data, written_arrays
 from autofix.errors import RepairError, is_debugging, raise_shortage
 from autofix.inputs.sample import Sample
 from autofix.inputs.shapes import read_shapes
@@ -259,6 +259,7 @@ class Examiner:
             typed_values(suite, attempt.patches),
             () if job.strict else typed_tensors(suite, attempt.patches),
             () if job.strict else swapped_data(suite, attempt.patches),
+            written_arrays(suite, attempt.patches),
             untried_broadcasts(suite, attempt.patches, program.guards),
             settled_comparisons(program.settled, attempt.patches),
             rare_differences(program, attempt.patches),
