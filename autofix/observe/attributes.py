@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from autofix.rebuild.state import reachable
-from autofix.torch_private import TorchDispatchMode, symbolic, tree_leaves
+from autofix.torch_private import TorchDispatchMode, symbolic, tree_leaves, tree_map_only
 
 _INTERNAL = set(vars(nn.Module()))
 _OVERWRITING = {"copy_", "zero_", "fill_", "clear"}
@@ -103,6 +103,29 @@ class FromValues(TorchDispatchMode):
         if not name.startswith("new_") and not name.endswith("_like") and self.reach((args, kwargs)):
             self._mark(result)
         return result
+
+
+class OtherSelections(FromValues):
+    """Makes each mask from the inputs' values select all or nothing, and moves each whole number read from them."""
+
+    def __init__(self, inputs: Any, selects_all: bool) -> None:
+        super().__init__(inputs)
+        self._selects_all = selects_all
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "").partition(".")[0]
+        if name == "_local_scalar_dense" and self.reach(args) and isinstance(number := func(*args), int):
+            return self._selects_all if isinstance(number, bool) else number + (1 if self._selects_all else -1)
+        if name in ("index", "index_put_", "masked_select", "nonzero"):
+            start = len(args) > 1
+            args = (*args[:start], tree_map_only(torch.Tensor, self._forced, args[start]), *args[start + 1 :])
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+    def _forced(self, mask: torch.Tensor) -> torch.Tensor:
+        if mask.dtype != torch.bool or not self.reach(mask):
+            return mask
+        self._mark(forced := torch.full_like(mask, self._selects_all))
+        return forced
 
 
 def _storages(tree: Any) -> list[Any]:

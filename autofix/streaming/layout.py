@@ -29,6 +29,7 @@ from autofix.streaming import runtime
 from autofix.streaming.sharing import written_while_shared
 from autofix.torch_private import NamedAxis, tree_map_only
 from autofix.verification.sequences import Calls, Sequences, call
+from autofix.verification.state import SIZED_BY_VALUES, sized_by_values
 
 MOST_PHASES, FEW_PHASES = 17, 4
 Axis = tuple[str, int]
@@ -107,6 +108,7 @@ class Survey:
         self._own = list(self._moments(repeated))
         self._all = [*self._own, *(each for calls in usual for each in self._moments(calls))]
         self._joined = self._find_joined(example)
+        self._selected = sized_by_values(suite, self.paths)
 
     def _walk(self, calls: Calls) -> Iterator[dict[str, Any]]:
         module = self._suite.reference.copy()
@@ -222,6 +224,8 @@ class Survey:
         layouts = self._distinct([layout for _, layout in parts])
         sizes = _sizes([(moment, tensors) for moment, (tensors, _) in zip(self._all, parts)])
         dynamic = {axis: trace for axis, trace in sizes.items() if len({*trace} - {None}) > 1}
+        if unseen := self._selected - {(self._path_of(key), axis) for key, axis in dynamic}:
+            raise CannotPass(min(unseen)[0], SIZED_BY_VALUES)
         for calls in range(1, len(self._own)):
             latest = {key: x for tensors, _ in parts[: calls + 1] for key, x in tensors.items()}
             has_all = all(each in [layout for _, layout in parts[: calls + 1]] for each in layouts)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 from collections.abc import Callable, Collection, Iterator
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,6 +19,7 @@ from autofix.inputs.sample import Sample
 from autofix.job import Job
 from autofix.observe.attributes import (
     FromValues,
+    OtherSelections,
     contents,
     is_read,
     reads_only_own_entries,
@@ -42,6 +44,8 @@ from autofix.verification.hidden_state import (
 )
 from autofix.verification.opaque_state import opaque_state
 from autofix.verification.sequences import RARE_INPUTS, Sequences, call, first_difference, play, results_of
+
+SIZED_BY_VALUES = "has a size that tensor values decide, and that none of the inputs changed"
 
 
 @dataclass
@@ -127,6 +131,10 @@ def check_state(job: Job, suite: Suite, patches: PatchSet, build: Callable[[], A
     lost = [name for name in state.names if name not in kept and not (kept and is_twin(job.module))]
     if program and lost:
         return replace(state, problem=not_kept(lost, suite, patches))
+    if program and (resized := sized_by_values(suite, state.names)):
+        name = min(resized)[0]
+        message = f"the model keeps state between calls in {state.listed}, and `{name}` {SIZED_BY_VALUES}"
+        return replace(state, problem=Obstacle(Kind.STATE, message, write_of(name, suite, patches)))
     functions = {"in eager mode": build()}
     # If neither side keeps anything, each call is a first one, and those have been compared.
     if program and (state.names or _writes_to_itself(program)):
@@ -136,6 +144,29 @@ def check_state(job: Job, suite: Suite, patches: PatchSet, build: Callable[[], A
         frames = write_of(state.names[0], suite, patches) if state.names else ()
         return replace(state, problem=Obstacle(Kind.STATE, message, frames))
     return state
+
+
+def sized_by_values(suite: Suite, paths: Collection[str]) -> set[tuple[str, int]]:
+    """Return the axes in these attributes that take another size if masks and counts come out otherwise."""
+    reference, found = suite.reference, set[tuple[str, int]]()
+
+    def shapes(selects_all: bool | None) -> list[dict[str, list[torch.Size]]]:
+        module, inputs = reference.copy(), [reference.example.to(reference.device).fresh() for _ in range(2)]
+        forcing, after = OtherSelections([each.leaves for each in inputs], bool(selects_all)), []
+        with suppress(Exception):  # no input may come out in this way
+            for given in inputs:
+                with torch.no_grad(), on_device(reference.device), nullcontext() if selects_all is None else forcing:
+                    module(*given.args, **given.kwargs)
+                held = contents(module)
+                after.append({path: [x.shape for x in held.get(path, ()) if torch.is_tensor(x)] for path in paths})
+        return after
+
+    usual = shapes(None) if paths else []
+    for own, other in (pair for each in (True, False) if paths for pair in zip(usual, shapes(each))):
+        for path in (each for each in paths if [*map(len, own[each])] == [*map(len, other[each])]):
+            sizes = (enumerate(zip(*pair)) for pair in zip(own[path], other[path]))
+            found |= {(path, axis) for axes in sizes for axis, (a, b) in axes if a != b}
+    return found
 
 
 def _writes_to_itself(program: Program) -> bool:
