@@ -44,17 +44,23 @@ class _Guarded:
 def dropped_handlers(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:
     """Yield each block that carries on after an operator, or Python's arithmetic, has raised on some values."""
     blocks = list(_guarded(suite, patches))
-    if catching := [each for each in blocks if each.catches(OF_OPERATORS)]:
-        yield from _raising_operators(suite, patches, catching)
-    # A fix turns arithmetic that raises into operators that do not, so this looks at the author's code.
-    reached = [(each, _reached(suite, each)) for each in _guarded(suite, PatchSet()) if each.catches(OF_NUMBERS)]
+    for found, block in _raising_operators(suite, patches, blocks):
+        yield _obstacle(found, block)
+    # A fix may skip an operator that raises, or turn arithmetic that does into operators that do not.
+    originals = list(_guarded(suite, PatchSet()))
+    for found, block in _raising_operators(suite, PatchSet(), originals) if suite.is_changed_by(patches) else ():
+        yield _obstacle(found, _as_patched(block, blocks, patches))
+    reached = [(each, _reached(suite, each)) for each in originals if each.catches(OF_NUMBERS)]
     facts = facts_of_each(suite, PatchSet(), {key: None for _, code in reached for key in code})
     for block, code in reached:
         if found := _raising_arithmetic(block, code, facts):
-            patch, line = patches.patch(block.key.path), block.body[0].lineno
-            alike = [each for each in blocks if each.key.path == block.key.path]
-            shown = min(alike, key=lambda each: abs(patch.original_line(each.body[0].lineno) - line), default=None)
-            yield _obstacle(found, shown)
+            yield _obstacle(found, _as_patched(block, blocks, patches))
+
+
+def _as_patched(block: _Guarded, patched: list[_Guarded], patches: PatchSet) -> _Guarded | None:
+    patch, line = patches.patch(block.key.path), block.body[0].lineno
+    alike = [each for each in patched if each.key.path == block.key.path]
+    return min(alike, key=lambda each: abs(patch.original_line(each.body[0].lineno) - line), default=None)
 
 
 def at_caught_call(obstacle: Obstacle, suite: Suite, patches: PatchSet) -> Obstacle:
@@ -98,7 +104,9 @@ def _is_own_manager(maker: Any) -> bool:
     return code is not None and is_model_code(code.co_filename)
 
 
-def _raising_operators(suite: Suite, patches: PatchSet, blocks: list[_Guarded]) -> Iterator[Obstacle]:
+def _raising_operators(suite: Suite, patches: PatchSet, blocks: list[_Guarded]) -> Iterator[tuple[str, _Guarded]]:
+    if not (blocks := [each for each in blocks if each.catches(OF_OPERATORS)]):
+        return
     runner = suite.reference.runner(Builder(suite.reference.copy, suite.calls, patches).build())
     for case in [*suite.observed[:1], *suite.witnesses]:
         runner(case.sample, busy := BusyLines())
@@ -107,7 +115,7 @@ def _raising_operators(suite: Suite, patches: PatchSet, blocks: list[_Guarded]) 
             if not busy.lines.isdisjoint((block.key.path, line) for line in lines):
                 runner(case.sample, watch := Raising(runner.held, block.key.path, lines))
                 if watch.found:
-                    yield _obstacle(watch.found, block)
+                    yield watch.found, block
 
 
 def _reached(suite: Suite, block: _Guarded) -> dict[FunctionId, list[ast.AST]]:

@@ -17,6 +17,8 @@ from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
 from autofix.rewrite.toolkit import OF_NUMBERS, OF_OPERATORS, FunctionId, block, lines, probed
 
+_APPLYING = ("map", "filter", "iter", "starmap", "takewhile", "dropwhile", "filterfalse", "accumulate")
+
 
 class CaughtRaise(Pattern):
     """A `try` that only runs a check, with a handler for its failure, becomes an `if`.
@@ -145,6 +147,8 @@ def is_caught(site: Site, guard: ast.If | ast.Assert) -> bool:
     raised = (node.exc for node in own_nodes(guard) if isinstance(node, ast.Raise) and node.exc)
     error = next((site.facts.resolve(getattr(each, "func", each)) for each in raised), AssertionError)
     routes = site.suite.calls.routes_to({frame.function for frame in site.obstacle.frames})
+    if error is StopIteration and any(_may_iterate(site, key) for key in routes):
+        return True
     for key, callees in routes.items():
         frames = [each for each in site.obstacle.frames if each.function == key]
         for node in ast.walk(site.patches.source(key.path).functions.get(key, ast.Pass())):
@@ -153,6 +157,17 @@ def is_caught(site: Site, guard: ast.If | ast.Assert) -> bool:
             calls = (ast.unparse(each.func) for each in own_nodes(node.body) if isinstance(each, ast.Call))
             is_around = any(frame.within(each) for frame in frames for each in node.body) or callees & {*calls}
             if is_around and _swallows(site, key, node, error):
+                return True
+    return False
+
+
+def _may_iterate(site: Site, key: FunctionId) -> bool:
+    """Tell whether the function is an iterator's step or makes one of another function. `StopIteration` ends those."""
+    for node in ast.walk(site.patches.patch(key.path).original.functions.get(key, ast.Pass())):
+        match node:
+            case ast.FunctionDef("__next__"):
+                return True
+            case ast.Call(callee, [_, _, *_]) if ast.unparse(callee).rpartition(".")[2] in _APPLYING:
                 return True
     return False
 
