@@ -672,6 +672,17 @@ ROWS = [
         def forward(self, x):
             return sum(self.rows(x))
     """),
+    Row("plain-loops", "so its items cannot be made ahead", X, """
+        def rows(self, x, mixer):
+            for row in x:
+                yield row * mixer["gain"]
+
+        def forward(self, x):
+            mixer = {"gain": x.new_ones(())}
+            rows = self.rows(x, mixer)
+            mixer["gain"] = mixer["gain"].clamp(max=9)
+            return sum(rows)
+    """),
     Row("plain-loops", "takes values from its caller", X, """
         def rows(self, x):
             for row in x:
@@ -988,6 +999,15 @@ ROWS = [
         for keeps in (False, True):
             y = pad_sequence([clip.sum(1, keepdim=keeps) for clip in x.split(lengths.tolist())])
         return y
+    """),
+    Row("plain-lists", "cannot be read backwards instead", X, """
+        rates = [0.5, 0.5]
+        for _ in range(2):
+            total = rates[0]
+            for row in x:
+                total = total + row
+            rates.reverse()
+        return total
     """),
     Row("plain-lists", "transposes its input in place", BATCH, """
         return torch.cat(nn.utils.rnn.unpad_sequence(x.transpose(0, 1), lengths))

@@ -165,3 +165,134 @@ def test_setting_that_torchs_own_forward_reads_is_no_statistic(load):
         autofix.repair(load(HEADER + SHRINK).Shrink().eval(), (ORDINARY,), examples=12)
     assert "\n-        print(" in refusal.value.report.diff
     assert "\n-        self.lambd" not in refusal.value.report.diff
+
+
+FOUND = "found = excess.sum() > 0\n"
+BYTES = "pixels, far = (x[:, 0].abs() * 200).byte().numpy(), 300 * int(found)\n"
+SWEEP = """
+    def sweep(first, step):
+        level = x.new_zeros(48)
+        for t in range(first, first + step * x.shape[0], step):
+            level = (level / 2 + x[t]).tanh()
+        return level
+
+    back = int(found)
+    return sweep(back * (x.shape[0] - 1), 1 - 2 * back)
+"""
+EXACT = {
+    "bound outside the dtype": BYTES + "return torch.from_numpy(np.clip(pixels, 9 - far, 99))",
+    "number outside the dtype": BYTES + "return x + int(np.searchsorted(np.sort(pixels), far))",
+    "running product that underflows": """
+        factors = (1e3 * excess * torch.arange(x.shape[0]).sub(2).clamp(-1, 0.8) - 20 * found).exp()
+        return torch.from_numpy(np.cumprod(factors.numpy())).log()
+    """,
+    "direction from a caller": SWEEP,
+    "NaN from a caller": """
+        def scaled(share):
+            return x * max(0.25, share)
+
+        weight = (~found).float()
+        return scaled((weight / weight).item())
+    """,
+    "entry that changes before the list is joined": """
+        options = {"scale": x.new_ones(())}
+        rows = [row.sum() / options["scale"] for row in x]
+        options["scale"] = options["scale"] + found
+        return torch.stack(rows)
+    """,
+    "list that is reversed for the next sweep": """
+        rates, level = [x.new_full((), 0.5), 0.5 - found / 4], x.new_zeros(48)
+        for _ in range(2):
+            rate = rates[0]
+            for row in x:
+                level = level + rate * (row - level).tanh()
+            rates.reverse()
+        return level
+    """,
+}
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize("body", EXACT.values(), ids=EXACT)
+def test_value_that_no_input_changes_is_not_relied_on(load, body):
+    assert_exact(job_with(load, FOUND + textwrap.dedent(body).strip()))
+
+
+REMEMBERED = "y = x + self.memory.mean(0)\nself.memory = {}\nreturn y"
+REFUSED = {
+    "source of a padded copy is written": (
+        """
+        blocks = x
+        if x.shape[0] % 4:
+            blocks = F.pad(blocks, (0, 0, 0, 4 - x.shape[0] % 4))
+        x.masked_fill_(found, 0)
+        return blocks.sum(0)
+        """,
+        "misses a later write",
+    ),
+    "local generator reads a rebound variable": (
+        """
+        def rows():
+            for row in x:
+                yield row * gain
+
+        gain = x.new_ones(())
+        items = rows()
+        gain = gain + found
+        return sum(items)
+        """,
+        "cannot be made ahead",
+    ),
+    "StopIteration ends a map": (
+        """
+        def admitted(value):
+            if value > 0:
+                raise StopIteration
+            return value + 1
+
+        for gain in map(admitted, excess[:2].unbind()):
+            x = x * gain
+        return x
+        """,
+        "the model goes on",
+    ),
+    "skipped operand raises into a handler": (
+        """
+        kept = x[(~found).expand(x.shape[0])]
+        try:
+            if kept.max() > 3 and self.training:
+                x = x / 3
+        except RuntimeError:
+            x = x * 0
+        return x
+        """,
+        "export drops this handler",
+    ),
+    "array is written": (
+        "y = x + torch.from_numpy(self.hits * 2)\nself.hits[:] = found.numpy()\nreturn y",
+        "numpy array",
+    ),
+    "mask sizes the state": (REMEMBERED.format("torch.cat([self.memory, x[excess > 0]])"), "tensor values decide"),
+    "count sizes the state": (REMEMBERED.format("x[: 2 + int(found)].clone()"), "tensor values decide"),
+}
+
+
+def remembering(load, body):
+    job = job_with(load, FOUND + textwrap.dedent(body).strip())
+    job["mod"].memory, job["mod"].hits = torch.zeros(2, 48), torch.zeros(48).numpy()
+    return job
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize(("body", "reason"), REFUSED.values(), ids=REFUSED)
+def test_effect_that_no_input_shows_is_refused(load, body, reason):
+    with pytest.raises(autofix.RepairError, match=reason):
+        autofix.repair(**remembering(load, body), examples=12)
+
+
+@pytest.mark.breadth
+def test_state_that_keeps_its_size_may_take_a_selection(load):
+    job = remembering(load, REMEMBERED.format("torch.cat([self.memory, x[excess > 0]])[-2:]"))
+    program = exported(autofix.repair(**job, examples=12), job)
+    for x in (MATCHING, ORDINARY):
+        torch.testing.assert_close(program(x), job["mod"](x))
