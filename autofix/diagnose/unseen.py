@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterator
 
 from autofix.diagnose import divergence
+from autofix.diagnose.arrays import written_arrays
 from autofix.diagnose.broadcasts import untried_broadcasts
 from autofix.diagnose.copies import writes_past_copies
 from autofix.diagnose.departures import departures
@@ -32,6 +33,7 @@ def found_in_runs(
     yield from typed_values(suite, patches)
     yield from () if is_strict else typed_tensors(suite, patches)
     yield from extremes_of_floats(suite, patches, surely=True)
+    yield from written_arrays(suite, patches)
     yield from tests_of_strides(suite, patches)
 
 
