@@ -40,6 +40,7 @@ NUMPY = {
     "any of bytes": "return torch.from_numpy((~flags.astype(np.uint8).any(axis=1)).astype(np.float32) > 0)",
     "all of bytes": "return torch.from_numpy((~np.all(flags.astype(np.uint8), 1)).astype(np.float32) > 0)",
     "einsum of bytes": "return torch.from_numpy(np.einsum('ij->i', flags.astype(np.uint8) * 200).astype(np.float32))",
+    "array without axes": "k = (match > 0.9).sum().numpy()\nreturn x + (k / 3 * 1e8 % 1) * (-k / 3 * 1e8 % 1)",
     "overlapping update": "a = flags.astype(np.float32)\na[1:, 0] += a[:-1, 0]\nreturn torch.from_numpy(a)",
     "overlapping store": "a = flags.astype(np.float32)\nb = a[:-1, 0]\na[1:, 0] = b\nreturn torch.from_numpy(a)",
 }
@@ -49,6 +50,12 @@ NUMPY = {
 @pytest.mark.parametrize("body", NUMPY.values(), ids=NUMPY)
 def test_numpy_keeps_its_meaning(load, body):
     assert_exact(job_with(load, FLAGS + body))
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize("function", ["np.sign", "np.ptp"])
+def test_numpy_call_evaluates_its_operand_once(load, function):
+    assert_exact(job_with(load, f"h = x.clone()\nreturn h * torch.tensor({function}(h.add_(excess[:, None]).numpy()))"))
 
 
 def test_numpy_keeps_its_meaning_under_strict_export(load):
@@ -96,6 +103,7 @@ SETTLED = {
     "magnitude": pytest.param("return x if 0 <= abs(v) else -x", marks=pytest.mark.breadth),
     "below infinity": pytest.param("is_number = v <= math.inf\nreturn x * is_number", marks=pytest.mark.breadth),
     "minus itself": pytest.param("return x if v - v == 0 else -x", marks=pytest.mark.breadth),
+    "remainder": pytest.param("return x if excess.sum().item() % 1 == 0 else -x", marks=pytest.mark.breadth),
     "times zero": "return x + 0 * v",
     "within a branch": pytest.param(
         "if x.sum() < 9:\n    w = (0.9 - match).sqrt().sum().item()\n    x = x if w == w else -x\nreturn x",

@@ -20,6 +20,7 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental import symbolic_shapes
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_unflatten as tree_unflatten
+from torch.utils._sympy.functions import Mod, PythonMod
 
 from autofix.deadline import check_time
 from autofix.frames import is_model_code
@@ -43,7 +44,7 @@ class Guard:
 class Departure(enum.Enum):
     """How a trace may differ from Python, and leave no sign of that in the program."""
 
-    SETTLED = "export settles this by algebra, which does not hold for NaN or infinity"
+    SETTLED = "export settles this by algebra, which does not hold for every float"
     SWAPPED = "export drops an assignment to `.data`; assign to the variable, or write in place with `copy_`"
     INVERTED = "inside a branch or loop operator, export computes `min` where the code says `max`"
     """Dynamo does not know the builtin once non-strict export has replaced it."""
@@ -171,7 +172,10 @@ class ExportWatch:
         def recording_settled(operator: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
             def call(left: Any, right: Any) -> Any:
                 result = operator(left, right)
-                if result is not NotImplemented and (_floats_in(left) | _floats_in(right)) - _floats_in(result):
+                is_removed = result is not NotImplemented and (_floats_in(left) | _floats_in(right)) - _floats_in(
+                    result
+                )
+                if is_removed or _compares_remainder(result):
                     note(Departure.SETTLED)
                 return result
 
@@ -212,6 +216,12 @@ class ExportWatch:
 def _floats_in(value: Any) -> set[sympy.Basic]:
     """Return the floats from tensors that a traced number depends on."""
     return {x for x in getattr(symbolic(value), "free_symbols", ()) if is_unbacked(x) and not x.is_integer}
+
+
+def _compares_remainder(value: Any) -> bool:
+    """Export bounds `v % 1` as it would for integers, and so takes it for 0."""
+    remainders = value.node.expr.atoms(PythonMod, Mod) if isinstance(value, torch.SymBool) else ()
+    return any(each.free_symbols & _floats_in(value) for each in remainders)
 
 
 def _place_of(tensor: torch.Tensor) -> tuple[int, str]:

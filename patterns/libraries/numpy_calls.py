@@ -187,8 +187,8 @@ class Calls(Scalars):
         call.codes = [self._tensor(each, None if call.dtype == "torch.bool" else call.dtype) for each in call.operands]
         if call.name == "remainder" and "int" in str(call.dtype) and not self._is_safe_divisor(call.operands[1]):
             return f"{self._site.helper(numbers._whole_remainder)}({call.codes[0]}, {call.rest})"
-        if call.name == "sign" and "float" in str(call.dtype):  # torch's sign of NaN is 0
-            return f"({call.spelled()} + {call.first}.clamp(0, 0))"
+        if call.name == "sign" and "float" in str(call.dtype):
+            return f"{self._site.helper(numbers._sign)}({call.codes[0]})"
         return call.spelled()
 
     def _transposed(self, call: _Call) -> str:
@@ -329,7 +329,7 @@ _FORMS: dict[str, Callable[[Calls, _Call], str | None]] = {
     "unique": Calls._unique,
     "norm": Calls._norm,
     "sort": lambda _, call: f"{call.first}.sort({call.rest}).values",
-    "ptp": lambda _, call: f"({call.first}.amax({call.rest}) - {call.first}.amin({call.rest}))",
+    "ptp": lambda calls, call: f"{calls._site.helper(numbers._peak_to_peak)}({call.codes[0]}, {call.rest})",
     "flatnonzero": lambda _, call: f"{call.first}.flatten().nonzero()[:, 0]",
     "nonzero": lambda _, call: f"{call.first}.nonzero(as_tuple=True)",
 }

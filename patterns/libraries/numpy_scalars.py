@@ -81,6 +81,8 @@ class Scalars:
         """Tell whether Python's numbers would round otherwise than numpy's scalars, not wrap around, or raise."""
         if not self._facts.is_a(node, numpy.generic) or self._stays_numpy(node):
             return False
+        if self._is_array(node.left) or self._is_array(node.right):  # one with no axes, which becomes a tensor
+            return True
         if self._facts.is_a(node, numpy.bool_):
             return isinstance(node.op, ast.Add | ast.Mult)
         if not self._facts.is_a(node, numpy.float64 | numpy.int64):

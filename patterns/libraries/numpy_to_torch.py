@@ -200,6 +200,8 @@ class _Translator(Calls):
                 if isinstance(op, ast.Div) and self._facts.is_number(left) and ast.unparse(left) not in ("1", "1.0"):
                     # torch would multiply a number by the reciprocal, which rounds twice.
                     self.replace[left] = self._tensor(left, self._dtype(node))
+            case ast.UnaryOp(_, operand) if self._is_array(operand) and self._facts.is_a(node, numpy.generic):
+                code = f"({self._code(node)}).item()"
             case ast.UnaryOp(ast.Invert(), operand) if self._facts.is_a(node, numpy.bool_):
                 code = f"torch.sym_not({self._code(operand)})"
             case ast.BinOp(left, _, right) if self._differs_in_python(node):

@@ -30,6 +30,15 @@ def _sticking(factors, dim):
     return torch.where(is_lost & (is_lost.cumsum(dim) == 1), factors * sizes, factors)
 
 
+def _sign(values):
+    """numpy's `sign`, which keeps NaN. torch's gives 0."""
+    return values.sign() + values.clamp(0, 0)
+
+
+def _peak_to_peak(values, *args, **kwargs):
+    return values.amax(*args, **kwargs) - values.amin(*args, **kwargs)
+
+
 def _or_nan(values, dim=None):
     """Return the values, with one NaN along `dim` if they have none. numpy's median of nothing is NaN."""
     size = values.numel() if dim is None else values.shape[dim]
