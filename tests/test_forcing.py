@@ -94,3 +94,16 @@ def test_comparison_that_no_input_changes_is_negated(load):
 def test_negating_leaves_a_right_repair_verified(load):
     job = canary_job(load, "assert (ids >= ids.min()).all()\nreturn x[~rare].sum(0) / len(x)")
     assert autofix.report(autofix.repair(**job, examples=12)).verdict == "verified"
+
+
+@pytest.mark.breadth
+def test_loop_that_other_weights_keep_from_ending_is_no_obstacle(load):
+    code = """
+        def forward(self, x):
+            x = x.nan_to_num(0.0, 0.0, 0.0).clamp(-4, 4)
+            while x.abs().max() > 1:
+                x = (x * self.rate.max()).clamp(-4, 4)
+            return x
+    """
+    job = job_for(load, code, "torch.full((5, 4), 3.0)", layers="rate=nn.Buffer(torch.full((64,), 0.5))")
+    assert autofix.report(autofix.repair(**job, examples=12, timeout=100)).verdict == "verified"

@@ -188,6 +188,16 @@ class Reference:
 
         return of_output
 
+    def runs_like_it(self, module: nn.Module) -> bool:
+        """Tell whether a variant of the model gets through the example at a usual cost. Its loops may never end."""
+        return self.runner(module)(self.example, Meter(self.budget.usual)).error is None
+
+    def variant(self, module: nn.Module) -> Reference | None:
+        """Return the judge for such a variant, if it can be one."""
+        with contextlib.suppress(InputError):
+            return Reference(module, self.example, self.device) if self.runs_like_it(module) else None
+        return None
+
     def placed(self, placement: Placement) -> Reference:
         assert placement.device is not None
         return Reference(placement.module(self.pristine), placement.sample(self.example), placement.device)

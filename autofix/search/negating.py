@@ -13,14 +13,12 @@ import torch
 from autofix import progress
 from autofix.analysis.names import same
 from autofix.diagnose.export import Program, export
-from autofix.errors import InputError
 from autofix.inputs.sample import describe
 from autofix.job import Job
 from autofix.observe.probes import executed_functions, probed, probed_module
 from autofix.rebuild.builder import Builder
 from autofix.rewrite.edit import Edit
 from autofix.running.emulation import as_if_exporting
-from autofix.running.reference import Reference
 from autofix.running.suite import Suite
 from autofix.search.attempt import Attempt, Finding
 from autofix.source.files import FunctionId
@@ -41,8 +39,8 @@ def negate_one_sided(job: Job, suite: Suite, attempt: Attempt, finding: Finding)
     outcomes = _only_outcomes(suite, places)
     places = {test: places[test] for test in outcomes if _is_kept(suite, attempt.patches, test, places[test])}
     # One that guards a `raise` would turn every input away.
-    places = {test: key for test, key in places.items() if _negated_original(suite, {test: key})}
-    if not places or (reference := _negated_original(suite, places)) is None:
+    places = {x: key for x, key in places.items() if suite.reference.runs_like_it(_negated_original(suite, {x: key}))}
+    if not places or (reference := suite.reference.variant(_negated_original(suite, places))) is None:
         return
     progress.stage("negating a comparison that no input changes")
     patches = _negated(attempt.patches, places)
@@ -114,12 +112,8 @@ def _by_function(places: Places) -> dict[FunctionId, list[ast.Compare]]:
     return {key: [test for test in places if places[test] == key] for key in places.values()}
 
 
-def _negated_original(suite: Suite, places: Places) -> Reference | None:
-    module = probed_module(suite, PatchSet(), _by_function(places), lambda _, value: ~value)
-    try:
-        return Reference(module, suite.reference.example, suite.reference.device)
-    except InputError:
-        return None
+def _negated_original(suite: Suite, places: Places) -> torch.nn.Module:
+    return probed_module(suite, PatchSet(), _by_function(places), lambda _, value: ~value)
 
 
 def _negated(patches: PatchSet, places: Places) -> PatchSet:

@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from autofix.diagnose.export import Program
-from autofix.errors import InputError
 from autofix.inputs.sample import describe
 from autofix.job import Job
 from autofix.rebuild.modules import copy_module
@@ -31,9 +30,7 @@ def differences_with_other_weights(job: Job, suite: Suite, program: Program, cas
         return []
     generator = torch.Generator().manual_seed(job.seed)
     new = {id(each): _redrawn(each, generator) for each in dict.fromkeys(own.values())}
-    try:
-        other = Reference(copy_module(reference.pristine, replaced=new), reference.example, reference.device)
-    except InputError:
+    if (other := reference.variant(copy_module(reference.pristine, replaced=new))) is None:
         return []
     module = program.exported.module()
     _load(module, own, new)
