@@ -80,6 +80,17 @@ def loads(code: Code) -> list[ast.Name]:
     return found
 
 
+def occurrences(code: Code) -> list[ast.Name]:
+    """Return the names to replace when a variable is renamed. A lambda's parameters are not that variable."""
+    found: list[ast.Name] = []
+    for node in nodes_of(code):
+        if isinstance(node, ast.Lambda):
+            found += occurrences(node.args) + [x for x in occurrences(node.body) if x.id not in parameters(node)]
+        else:
+            found += [node] if isinstance(node, ast.Name) else occurrences(ast.iter_child_nodes(node))
+    return found
+
+
 def read(code: Code) -> list[str]:
     return list(dict.fromkeys(name.id for name in loads(code)))
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from autofix.analysis.effects import list_growth
 from autofix.analysis.liveness import Liveness
-from autofix.analysis.names import COMPREHENSIONS, bound, own_nodes, read
+from autofix.analysis.names import COMPREHENSIONS, bound, occurrences, own_nodes, read
 from autofix.patterns.branches.plain_branches import choice_as_statement
 from autofix.patterns.branches.untaken import may_not_run_on
 from autofix.patterns.order import require_movable
@@ -114,7 +114,7 @@ def _as_loop(site: Site, node: ast.ListComp | ast.GeneratorExp) -> Edit:
         name: site.fresh(name) for name in bound(generator.target for generator in node.generators) if name in taken
     }
     outside = set(ast.walk(node.generators[0].iter))
-    replace = {n: names[n.id] for n in ast.walk(node) if isinstance(n, ast.Name) and n.id in names and n not in outside}
+    replace = {n: names[n.id] for n in occurrences(node) if n.id in names and n not in outside}
 
     growth = list_growth(statement, site.facts)
     extends = growth is not None and growth[1] is node and not growth[2]

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 
 from autofix.analysis.liveness import jumps
-from autofix.analysis.names import bound, loads, own_nodes, parameters, read
+from autofix.analysis.names import bound, loads, occurrences, own_nodes, parameters, read
 from autofix.patterns.branches.untaken import watched
 from autofix.patterns.failures import python_failure
 from autofix.patterns.loops.lowering import blocked_loops
@@ -203,7 +203,7 @@ def _reducing(site: Site, call: ast.Call) -> Edit:
     match function:
         case ast.Lambda(ast.arguments(args=[first, second]), body) if not bound(body):
             names = {first.arg: total, second.arg: item}
-            used = (node for node in ast.walk(body) if isinstance(node, ast.Name) and node.id in names)
+            used = (node for node in occurrences(body) if node.id in names)
             step = site.code(body, {node: names[node.id] for node in used})
         case _:
             step = f"{site.atom(function)}({total}, {item})"
@@ -218,8 +218,8 @@ def _reducing(site: Site, call: ast.Call) -> Edit:
 def _searching(site: Site, call: ast.Call, items: ast.GeneratorExp) -> Edit:
     (source,), found = items.generators, site.fresh("found")
     names = {name: site.fresh(name) for name in bound(source.target)}
-    inside = (node for part in (items.elt, source.target, *source.ifs) for node in ast.walk(part))
-    replace = {node: names[node.id] for node in inside if isinstance(node, ast.Name) and node.id in names}
+    inside = occurrences([items.elt, source.target, *source.ifs])
+    replace = {node: names[node.id] for node in inside if node.id in names}
     hit = lines(f"{found} = {site.code(items.elt, replace)}", "break")
     for test in reversed(source.ifs):
         hit = block(f"if {site.code(test, replace)}", hit)

@@ -3,7 +3,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from autofix.analysis.names import bound, loads, own_nodes
+from autofix.analysis.names import bound, loads, occurrences, own_nodes
 from autofix.patterns.ragged.resolver import Resolver
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
@@ -88,7 +88,7 @@ class InlineList(Pattern):
         kept = {variable: site.fresh(f"{variable}_before") for variable in kept}
         own = {each: site.fresh(each) for each in bound(part.target for part in items.generators) if each in rebound}
         renamed = {each: kept[each.id] for each in loads(items) if each.id in kept}
-        names = (each for each in ast.walk(items) if isinstance(each, ast.Name) and each not in renamed)
+        names = (each for each in occurrences(items) if each not in renamed)
         code = site.code(items, renamed | {each: own[each.id] for each in names if each.id in own})
         edit = site.edit(f"`{name}` is written out at each use")
         if len([use for use in later if site.facts.reached(use)]) > 1:
