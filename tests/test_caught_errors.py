@@ -35,6 +35,7 @@ GUARDED = {
     "division": ("try:\n        zoom = 2 / gap\n    except ArithmeticError:\n        pass", "inconclusive"),
     "suppress": ("with suppress(ZeroDivisionError):\n        zoom = 2 / gap", "inconclusive"),
     "helper": ("try:\n        zoom = self.inverse(gap)\n    except Exception:\n        pass", "inconclusive"),
+    "finally": ("try:\n        zoom = 2 / gap\n    finally:\n        return x * zoom", "inconclusive"),
     "other error": ("try:\n        zoom = 2 / gap\n    except AttributeError:\n        pass", "unchanged"),
 }
 
@@ -71,3 +72,17 @@ def test_own_context_manager_that_swallows_an_operators_error_is_inconclusive(lo
     """)
     with pytest.raises(autofix.RepairError, match="export drops this handler"):
         autofix.repair(module.Model(), (torch.randn(3),), examples=12)
+
+
+def test_finally_that_returns_ends_exports_error_and_the_models(load):
+    source = """
+        def forward(self, x):
+            try:
+                assert x.sum() < 1e30
+                x = x + (x - 85.3).square().mul(-1e9).exp()
+            finally:
+                return x
+    """
+    with pytest.raises(autofix.RepairError, match="the model catches the error") as caught:
+        autofix.repair(**job_for(load, source, "torch.randn(3)", "None"), examples=8, select=["raise-to-check"])
+    assert not caught.value.report.fixes

@@ -127,6 +127,11 @@ def jumps(body: Code, *kinds: type) -> list[ast.stmt]:
     return [node for node in found if isinstance(node, ast.Return) or node not in inner]
 
 
+def drops_errors(attempt: ast.Try) -> bool:
+    """Tell whether its `finally` may jump, which ends any error that is on its way."""
+    return bool(jumps(attempt.finalbody, *JUMPS))
+
+
 def carries_on(handler: ast.ExceptHandler) -> bool:
     """Tell whether some path through the handler ends without raising."""
     leaves_early = jumps(handler.body, ast.Return, ast.Break, ast.Continue)

@@ -10,7 +10,7 @@ import textwrap
 from collections.abc import Iterable
 from typing import Any
 
-from autofix.analysis.liveness import JUMPS, carries_on, jumps
+from autofix.analysis.liveness import carries_on, drops_errors, jumps
 from autofix.analysis.names import bound, own_nodes, parameters
 from autofix.analysis.purity import MOST_DEPTH, Resolve, resolver
 
@@ -66,7 +66,7 @@ def _resumes(generator: Any, error: Any, depth: int) -> bool:
         if isinstance(node, ast.With):
             if any(may_swallow(each.context_expr, resolve, error, depth=depth + 1) for each in node.items):
                 return True
-        elif jumps(node.finalbody, *JUMPS) or any(handles(x, resolve, error) and carries_on(x) for x in node.handlers):
+        elif drops_errors(node) or any(handles(x, resolve, error) and carries_on(x) for x in node.handlers):
             return True
     return any(isinstance(each, ast.YieldFrom) for each in own_nodes(function.body))
 

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import sympy
 
+from autofix.analysis.liveness import drops_errors
 from autofix.diagnose.obstacle import Kind, Obstacle, model_frames
 from autofix.frames import is_model_code
 from autofix.inputs.sample import Sample, Trait
@@ -156,7 +157,9 @@ class Guards:
         """torch catches some of these errors itself, to no harm."""
         nodes = ast.walk(self._patches.function(frame.function))
         catching = (
-            node for node in nodes if isinstance(node, ast.With) or (isinstance(node, ast.Try) and node.handlers)
+            node
+            for node in nodes
+            if isinstance(node, ast.With) or (isinstance(node, ast.Try) and (node.handlers or drops_errors(node)))
         )
         return any(frame.within(statement) for node in catching for statement in node.body)
 

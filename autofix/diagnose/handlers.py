@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from autofix.analysis.liveness import carries_on
+from autofix.analysis.liveness import carries_on, drops_errors
 from autofix.analysis.managers import is_manager, may_swallow
 from autofix.analysis.names import own_nodes
 from autofix.analysis.purity import resolver
@@ -86,6 +86,7 @@ def _guarded(suite: Suite, patches: PatchSet) -> Iterator[_Guarded]:
             resolve = resolver(vars(builtins) | suite.globals.get(key.path, {}))
             if isinstance(node, ast.Try):
                 named = [each.type or ast.Name("Exception") for each in node.handlers if carries_on(each)]
+                named += [ast.Name("Exception")] * drops_errors(node)
             else:
                 calls = [each.context_expr for each in node.items if isinstance(each.context_expr, ast.Call)]
                 named = [kind for call in calls if resolve(call.func) is contextlib.suppress for kind in call.args]

@@ -5,7 +5,7 @@ import builtins
 from collections.abc import Iterator
 from typing import Any
 
-from autofix.analysis.liveness import carries_on
+from autofix.analysis.liveness import carries_on, drops_errors
 from autofix.analysis.managers import caught_by, handles, is_manager, may_swallow
 from autofix.analysis.names import own_nodes, read
 from autofix.analysis.purity import Resolve, resolver
@@ -177,7 +177,7 @@ def _swallows(site: Site, key: FunctionId, node: ast.Try | ast.With | ast.Functi
     if key != site.outer_key:
         resolve = resolver(vars(builtins) | site.suite.globals.get(key.path, {}))
     if isinstance(node, ast.Try):
-        return any(handles(each, resolve, error) and carries_on(each) for each in node.handlers)
+        return drops_errors(node) or any(handles(x, resolve, error) and carries_on(x) for x in node.handlers)
     if isinstance(node, ast.FunctionDef):
         made = (each for each in node.decorator_list if is_manager(resolve(getattr(each, "func", each))))
         return any(may_swallow(each, resolve, error) for each in made)
