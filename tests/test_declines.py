@@ -257,6 +257,19 @@ ROWS = [
         np.flip(values, 0)[0] = 0
         return torch.from_numpy(values)
     """),
+    Row("numpy-to-torch", "`flip` is a view", X, """
+        def cap(self, values):
+            values[0] = values[0].clip(-1e6, 1e6)
+
+        def forward(self, x):
+            values = x.numpy() * 2
+            self.cap(np.flip(values, 0))
+            return torch.from_numpy(values)
+    """),
+    Row("numpy-to-torch", "write it between the brackets", X, """
+        where = 0, slice(None), [1, 0]
+        return torch.from_numpy((x.numpy()[None] * 2)[where])
+    """),
     # batched
     *(Row("all-at-once", reason, PACKED, f"return {join}([{item} for g in x.split(lengths.tolist())])")
       for reason, join, item in [

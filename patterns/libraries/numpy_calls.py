@@ -11,13 +11,15 @@ from typing import Any
 import numpy
 import torch
 
+from autofix.analysis.effects import CONTAINER_CHANGES, changed_by
 from autofix.analysis.names import argument
 from autofix.patterns.integers.signs import definition, is_never_negative, reachable_stop
 from autofix.patterns.libraries import runtime_numbers as numbers
+from autofix.patterns.libraries.numpy_receivers import receivers
 from autofix.patterns.libraries.numpy_scalars import Scalars
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.pattern import Decline
-from autofix.rewrite.site import atom
+from autofix.rewrite.site import Site, atom
 
 _RENAMED = {
     "power": "pow", "absolute": "abs", "max": "amax", "min": "amin", "expand_dims": "unsqueeze", "concatenate": "cat",
@@ -53,6 +55,8 @@ _SHARED_OPERANDS = {
 }  # fmt: skip
 """How many leading arguments mean the same to numpy and to torch, where that is not two."""
 _FLATTENING = {"cumsum", "cumprod"}
+_LOOPS = ast.For | ast.While
+_FUNCTIONS = ast.FunctionDef | ast.Lambda
 _MOST_STEPS = 2048
 """The roundings of that many float32 additions stay under 1e-4 of the sum."""
 
@@ -227,13 +231,28 @@ class Calls(Scalars):
         return f"tuple([axis.clone() for axis in {call.spelled()}])"
 
     def _flipped(self, call: _Call) -> str:
-        stores = (each for each in self._site.everywhere(ast.Subscript) if isinstance(each.ctx, ast.Store))
-        writes: list[ast.expr | ast.stmt] = [*stores, *self._site.everywhere(ast.AugAssign)]
-        if any((each.end_lineno or 0) >= call.node.lineno for each in writes):
-            raise Decline("numpy's `flip` is a view and torch's a copy, and the function writes in place after it")
+        is_copied = getattr(self._site.parents[call.node], "attr", "") == "copy"
+        if not is_copied and self._may_write_after(call.node):
+            raise Decline("numpy's `flip` is a view and torch's a copy, and the code writes in place after it")
         axis = call.options.get("dim", call.codes[1] if len(call.codes) > 1 else None)
         axes = ", ".join(map(str, range(self._facts.rank(call.node) or 1))) if axis is None else axis
         return f"{call.first}.flip(({axes},))"
+
+    def _may_write_after(self, node: ast.expr) -> bool:
+        """Tell whether this function may then write in place, or any that it shares an array with."""
+        site = self._site
+        start = min(each.lineno for each in site.ancestors(node) if each is node or isinstance(each, _LOOPS))
+        for write in _writes_in(site):
+            is_deferred = any(isinstance(each, _FUNCTIONS) for each in list(site.ancestors(write))[:-1])
+            if is_deferred or (write.end_lineno or 0) >= start:
+                return True
+        return any(map(_writes_in, receivers(site)))
+
+    def _dot(self, call: _Call) -> str | None:
+        # `matmul` takes leading axes for a batch, and `dot` keeps those of both operands.
+        if len(call.operands) != 2 or (self._facts.rank(call.operands[1]) or 0) <= 2:
+            return self._alike(call)
+        return None if call.options else f"torch.tensordot({', '.join(call.codes)}, ([-1], [-2]))"
 
     def _quantile(self, call: _Call) -> str | None:
         if len(call.operands) < 2 or not call.options.keys() <= {"dim", "keepdim"}:
@@ -311,6 +330,13 @@ class Calls(Scalars):
         return self._facts.varies(node) and any(high is None or high > _MOST_STEPS for high in highs)
 
 
+def _writes_in(site: Site) -> list[ast.expr | ast.stmt]:
+    stores = (each for each in site.everywhere(ast.Subscript) if isinstance(each.ctx, ast.Store))
+    calls = (each for each in site.everywhere(ast.Call) if changed_by(each, site.facts, set()))
+    in_place = (each for each in calls if getattr(each.func, "attr", "") not in CONTAINER_CHANGES)
+    return [*stores, *in_place, *site.everywhere(ast.AugAssign)]
+
+
 _FORMS: dict[str, Callable[[Calls, _Call], str | None]] = {
     **dict.fromkeys(_ALIKE, Calls._alike),
     **dict.fromkeys(_ELEMENTWISE, Calls._elementwise),
@@ -324,6 +350,7 @@ _FORMS: dict[str, Callable[[Calls, _Call], str | None]] = {
     "linspace": Calls._linspace,
     "transpose": Calls._transposed,
     "meshgrid": Calls._meshgrid,
+    "dot": Calls._dot,
     "flip": Calls._flipped,
     "median": Calls._median,
     "unique": Calls._unique,

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy
 import torch
@@ -14,6 +14,7 @@ from autofix.patterns.libraries.numpy_scalars import torch_dtype
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site, atom
+from autofix.rewrite.toolkit import Value
 
 
 class NumpyToTorch(Pattern):
@@ -103,6 +104,8 @@ class _Translator(Calls):
         for node in sorted(site.everywhere(ast.expr), key=lambda node: len(ast.dump(node))):
             if self._asks_for_type(node):
                 raise Decline(f"`{ast.unparse(site.parents[node])}` would get another answer from a tensor or a number")
+            if isinstance(node, ast.Subscript) and self._is_array(node.value):
+                self._index_as_numpy(node.slice)
             if code := self._of_call(node) if isinstance(node, ast.Call) else self._of_operator(node):
                 self.replace[node] = code
             else:
@@ -114,6 +117,15 @@ class _Translator(Calls):
                 self.replace[node] = f"{atom(self._code(node))}.tolist()"
         updates = {each: code for each in site.everywhere(ast.AugAssign) if (code := self.update(each))}
         return dict([*self.replace.items(), *updates.items()])
+
+    def _index_as_numpy(self, index: ast.expr) -> None:
+        """Make arrays of the integers in `a[0, :, picks]`. numpy counts them as such, and so puts that axis first."""
+        if isinstance(index, ast.Tuple):
+            apart = _integers_apart([next(iter(self._facts.values(each)), None) for each in index.elts])
+            for part in (index.elts[place] for place in apart):
+                self.replace[part] = f"torch.full((1,), {self._number(part)}, dtype=torch.long)"
+        elif any(value.type is tuple and _integers_apart(value.items) for value in self._facts.values(index)):
+            raise Decline(f"torch orders the axes of `{ast.unparse(index)}` otherwise; write it between the brackets")
 
     def _may_overlap_target(self, node: ast.expr) -> bool:
         """Tell whether it is a view that is written into an array. numpy reads all of it first, and torch does not."""
@@ -240,3 +252,12 @@ class _Translator(Calls):
         return (
             atom(code) + (f".to({site.code(device)})" if device else "") + ".clone()" * site.calls(call, torch.tensor)
         )
+
+
+def _integers_apart(index: Sequence[Value | None]) -> list[int]:
+    """Return the places of the integers, if the index holds an array too and a slice stands among them."""
+    known = {place: each for place, each in enumerate(index) if each}
+    integers = [place for place, each in known.items() if each.is_number or each.shape == ()]
+    arrays = [place for place, each in known.items() if each.shape or each.length is not None]
+    both = integers + arrays
+    return integers if arrays and max(both) - min(both) >= len(both) else []
