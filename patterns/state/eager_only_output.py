@@ -1,10 +1,11 @@
 from __future__ import annotations
 
 import ast
+from collections import defaultdict
 from collections.abc import Iterator
 
 from autofix.analysis.liveness import Liveness
-from autofix.analysis.names import Code, argument, bound, loads, own_nodes
+from autofix.analysis.names import Code, argument, bound, loads, own_nodes, parameters, same
 from autofix.analysis.purity import definition, first_effect, is_output
 from autofix.analysis.reflection import has_setter, is_read_by_torch, may_read_by_name
 from autofix.rewrite.edit import Edit
@@ -161,7 +162,22 @@ def _is_new(value: ast.expr) -> bool:
 
 
 def _is_pure(site: Site, code: Code) -> bool:
+    if any(isinstance(node, ast.Subscript) and _shows_new_keys(site, node.value) for node in own_nodes(code)):
+        return False
     return first_effect(code, site.facts.resolve, lambda node: _is_statistic(site, node)) is None
+
+
+def _shows_new_keys(site: Site, table: ast.expr) -> bool:
+    """Tell whether it is a `defaultdict`, to which a lookup adds the key, and some code reads more than its items."""
+    kinds = {value.type for use in site.everywhere(type(table)) if same(use, table) for value in site.facts.values(use)}
+    if not any(issubclass(kind, defaultdict) for kind in (*kinds, type(site.facts.resolve(table)))):
+        return False
+    name = ast.unparse(table).rpartition(".")[2]
+    nodes = [node for function in functions_in_use(site) for node in ast.walk(function)]
+    indexed = {node.value for node in nodes if isinstance(node, ast.Subscript)}
+    reads = (node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Load) and node not in indexed)
+    has_other_names = not name.isidentifier() or name in parameters(site.function)
+    return has_other_names or any(getattr(node, "attr", getattr(node, "id", "")) == name for node in reads)
 
 
 def _is_never_read(site: Site, attribute: ast.Attribute) -> bool:
