@@ -1,5 +1,7 @@
 """Types, setters and limits that change what a line means, on inputs that are seldom drawn."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -121,3 +123,79 @@ def test_branch_for_one_row_is_not_dropped_because_the_other_raises_there(load):
     with pytest.raises(autofix.RepairError, match="silently keeps only one branch") as raised:
         autofix.repair(**job, examples=12, select=["python-numbers"])
     assert raised.value.report.verdict == "inconclusive"
+
+
+DAMPED = """
+    {top}
+    def forward(self, ids):
+        hits, size = (ids**2 % 99991 == 87165).long(), ids.shape[0]
+        {code}
+        return hits
+"""
+TYPE_TESTS = {
+    "alias": ("", "hits = hits * 2 if isinstance(size, SCALARS) else hits"),
+    "numpy": ("", "hits = hits * 2 if np.isscalar(size) else hits"),
+    "match": ("", "match size:\n            case int():\n                hits = hits * 2"),
+    "function": ("", "hits = hits * factor(size)"),
+    "method": (
+        "factor = functools.singledispatchmethod(lambda *_: 1)\n    factor.register(int, lambda *_: 2)\n",
+        "hits = hits * self.factor(size)",
+    ),
+}
+
+
+@pytest.mark.parametrize(("top", "code"), TYPE_TESTS.values(), ids=TYPE_TESTS)
+def test_traced_size_is_no_int(load, top, code):
+    job = job_for(load, DAMPED.format(top=top, code=code), *IDS)
+    factor = functools.singledispatch(lambda _: 1)
+    factor.register(int, lambda _: 2)
+    type(job["mod"]).forward.__globals__.update(SCALARS=(int, float), factor=factor)
+    with pytest.raises(autofix.RepairError, match="no Python number"):
+        autofix.repair(**job, select=["fixed-count"], examples=8)
+
+
+@pytest.mark.parametrize(("other", "fixes"), [("hits", ["python-numbers"]), ("hits.clone() * 2", [])])
+def test_type_test_of_a_size_is_widened_if_it_matters(load, other, fixes):
+    job = job_for(load, DAMPED.format(top="", code=f"hits = hits * 2 if isinstance(size, int) else {other}"), *IDS)
+    repaired = autofix.repair(**job, examples=8)
+    assert list(patterns_of(autofix.report(repaired))) == fixes
+    assert exported(repaired, job)(RARE).tolist() == [2, 0]
+
+
+GRID = "grid = ((ids**2 % 99991 == 87165).sum() * torch.arange(8).view(2, 2, 2)).numpy()"
+NUMPY_AXES = {
+    "integer apart from an array": "grid = grid[-1, :, np.array([1, 0])]",
+    "store through both": "grid[1, ..., [1, 0]] = grid[0]",
+    "dot of stacks": "grid = np.dot(grid[0], grid)",
+}
+
+
+@pytest.mark.parametrize("code", NUMPY_AXES.values(), ids=NUMPY_AXES)
+def test_axes_keep_numpys_order(load, code):
+    job = job_for(load, f"def forward(self, ids):\n    {GRID}\n    {code}\n    return torch.from_numpy(grid)", *IDS)
+    assert torch.equal(exported(autofix.repair(**job, examples=8), job)(RARE), job["mod"](RARE))
+
+
+def test_logged_lookup_that_adds_a_key_is_not_skipped(load):
+    source = """
+        def forward(self, ids):
+            parts = collections.defaultdict(int, hits=(ids**2 % 99991 == 87165) * 2)
+            print(f"{{ids.tolist()[0]}} {{parts['other']}}")
+            return {}
+        """
+    options = {"select": ["eager-only-output"], "examples": 8}
+    autofix.repair(**job_for(load, source.format('parts["hits"]'), *IDS), **options)
+    with pytest.raises(autofix.RepairError) as refusal:
+        autofix.repair(**job_for(load, source.format('parts["hits"] // len(parts)'), *IDS), **options)
+    assert not patterns_of(refusal.value.report)
+
+
+@pytest.mark.breadth
+def test_lambda_keeps_its_own_parameter_when_a_variable_is_renamed(load):
+    source = """
+        def forward(self, ids):
+            hits = (ids**2 % 99991 == 87165).long()
+            return functools.reduce(lambda a, b: (lambda a: a * 3)(b) + a, [each for each in hits.flip(0)])
+        """
+    job = job_for(load, source, *IDS)
+    assert exported(autofix.repair(**job, examples=8), job)(RARE) == 3

@@ -3,26 +3,41 @@
 from __future__ import annotations
 
 import ast
+import builtins
+import functools
+import inspect
 import re
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Container, Iterator, Mapping
+from typing import Any, NamedTuple, get_args
 
+import numpy
 import torch
 
 from autofix.analysis.names import bound, read
+from autofix.analysis.purity import Resolve, resolver
 from autofix.diagnose.divergence import Branches
 from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.inputs.sample import Sample
-from autofix.observe.facts import Facts, facts_of, record
+from autofix.observe.facts import Facts, Value, facts_of, record
 from autofix.observe.operations import Arithmetic
 from autofix.observe.probes import executed_functions, forced, probed_module
 from autofix.running.emulation import as_if_exporting
 from autofix.running.runner import Runner
 from autofix.running.suite import Suite
 from autofix.source.files import FunctionId
-from autofix.source.locate import frame_of
+from autofix.source.locate import Frame, frame_of
 from autofix.source.patchset import PatchSet
+
+_SYMBOLS: dict[type, type] = {int: torch.SymInt, float: torch.SymFloat}
+
+
+class _TypeTest(NamedTuple):
+    test: ast.expr
+    subject: ast.expr
+    is_of_flag: bool = False
+    passes_it_on: bool = False
+    """Whether the code that the test chooses gets the subject from it, as in `match` and `singledispatch`."""
 
 
 def frozen_tests(suite: Suite, patches: PatchSet, refused: Container[Sample]) -> Iterator[Obstacle]:
@@ -61,27 +76,74 @@ def dropped_branches(
                     yield test, raises
 
 
-def _arithmetic(runner: Runner, sample: Sample) -> tuple[Any, bool]:
+def _arithmetic(runner: Runner, sample: Sample, counts_factors: bool = False) -> tuple[Any, bool]:
     with as_if_exporting():
-        outcome = runner(sample, counted := Arithmetic(runner.held))
+        outcome = runner(sample, counted := Arithmetic(runner.held, counts_factors))
     return counted.seen, outcome.error is not None
 
 
-def typed_values(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:
-    """Yield each test of the type of a tensor's number or a traced flag, as `is True` is. Export has a symbol."""
-    functions = executed_functions(suite, patches)
-    nodes = (node for each in functions.values() for node in ast.walk(each))
-    reads_values = any(isinstance(node, ast.Attribute) and node.attr in ("item", "tolist") for node in nodes)
-    tests = {key: found for key, each in functions.items() if (found := dict(_tests_for_numbers(each)))}
-    subjects = {key: [subject for subject, _ in found.values()] for key, found in tests.items()}
-    seen = record(suite, patches, subjects) if tests and reads_values else {}
+def _deciding(
+    suite: Suite, patches: PatchSet, nodes: Mapping[FunctionId, list[ast.expr]], exported: Callable[[Any, Any], Any]
+) -> Iterator[Frame]:
+    """Yield each expression that leads to other arithmetic if it gives `exported(node, value)` instead."""
+    if not any(nodes.values()):
+        return
+    asked, faked = dict[ast.AST, None](), list[ast.AST]()
+
+    def change(node: ast.AST, value: Any) -> Any:
+        if (other := exported(node, value)) is not value:
+            asked[node] = None
+        return other if node in faked else value
+
+    runner = suite.reference.runner(probed_module(suite, patches, nodes, change))
+    for sample in [suite.reference.example, *(case.sample for case in suite.witnesses[-2:])]:
+        asked.clear()
+        faked.clear()
+        own = _arithmetic(runner, sample, counts_factors=True)
+        for key, node in [(key, node) for key, found in nodes.items() for node in found if node in asked]:
+            faked[:] = [node]
+            if _arithmetic(runner, sample, counts_factors=True) != own:
+                yield frame_of(key, node)
+
+
+def typed_values(suite: Suite, patches: PatchSet, is_strict: bool) -> Iterator[Obstacle]:
+    """Yield each test of the type of a traced number or flag, as `is True` is. Export has a symbol.
+
+    A test of a size counts only if it leads to other arithmetic, and not under Dynamo, where a size is an `int`.
+    """
+    functions, message = executed_functions(suite, patches), "under export this value is no Python number"
+    scopes = {key: vars(builtins) | suite.globals.get(key.path, {}) for key in functions}
+    tests = {key: found for key, each in functions.items() if (found := [*_tests_for_numbers(each, scopes[key])])}
+    seen = record(suite, patches, {key: [x.subject for x in found] for key, found in tests.items()}) if tests else {}
+    sizes: dict[FunctionId, list[ast.expr]] = defaultdict(list)
     for key, found in tests.items():
-        for test, (subject, is_of_flag) in found.items():
+        for test, subject, is_of_flag, passes_it_on in found:
             is_measured = is_of_flag and _may_be_measured(functions[key], subject)
             facts = facts_of(suite, patches, key) if is_measured else Facts(suite, patches, key, seen)
-            is_tested = any(value.type is bool if is_of_flag else value.is_number for value in facts.values(subject))
-            if is_tested and (not facts.is_static(subject) if is_measured else facts.follows_data(subject)):
-                yield Obstacle(Kind.MISMATCH, "under export this value is no Python number", (frame_of(key, test),))
+            if not any(value.type is bool if is_of_flag else value.is_number for value in facts.values(subject)):
+                continue
+            is_size = not is_of_flag and not is_strict and facts.varies(subject, _number_in)
+            is_traced = not facts.is_static(subject) if is_measured else facts.follows_data(subject)
+            if (is_traced and (is_measured or _reads_values(functions))) or (is_size and passes_it_on):
+                yield Obstacle(Kind.MISMATCH, message, (frame_of(key, test),))
+            elif is_size:
+                sizes[key].append(subject)
+    for frame in _deciding(suite, patches, sizes, _as_symbol):
+        yield Obstacle(Kind.MISMATCH, message, (frame,))
+
+
+def _reads_values(functions: Mapping[FunctionId, ast.FunctionDef]) -> bool:
+    nodes = (node for each in functions.values() for node in ast.walk(each))
+    return any(isinstance(node, ast.Attribute) and node.attr in ("item", "tolist") for node in nodes)
+
+
+def _number_in(value: Value) -> Any:
+    return value.plain if value.type in _SYMBOLS else None
+
+
+def _as_symbol(_: ast.AST, value: Any) -> Any:
+    """Return an object that has a traced number's class, and is good for nothing else."""
+    return object.__new__(_SYMBOLS[type(value)]) if type(value) in _SYMBOLS else value
 
 
 class FakeTensor(torch.Tensor):
@@ -91,25 +153,12 @@ class FakeTensor(torch.Tensor):
 def typed_tensors(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:
     """Yield each `type(x)` of a tensor that leads to other arithmetic if it gives a subclass, as under export."""
     nodes = {key: found for key, each in executed_functions(suite, patches).items() if (found := [*_classes_in(each)])}
-    if not nodes:
-        return
-    asked, faked = dict[ast.AST, None](), list[ast.AST]()
 
-    def change(node: ast.AST, kind: Any) -> Any:
-        if kind is not torch.Tensor and kind is not torch.nn.Parameter:
-            return kind
-        asked[node] = None
-        return FakeTensor if node in faked else kind
+    def exported(_: ast.AST, kind: Any) -> Any:
+        return FakeTensor if kind is torch.Tensor or kind is torch.nn.Parameter else kind
 
-    runner = suite.reference.runner(probed_module(suite, patches, nodes, change))
-    for sample in [suite.reference.example, *(case.sample for case in suite.witnesses[-2:])]:
-        asked.clear()
-        faked.clear()
-        own = _arithmetic(runner, sample)
-        for key, node in [(key, node) for key, found in nodes.items() for node in found if node in asked]:
-            faked[:] = [node]
-            if _arithmetic(runner, sample) != own:
-                yield Obstacle(Kind.MISMATCH, "under export a tensor has another class", (frame_of(key, node),))
+    for frame in _deciding(suite, patches, nodes, exported):
+        yield Obstacle(Kind.MISMATCH, "under export a tensor has another class", (frame,))
 
 
 def _classes_in(node: ast.AST) -> Iterator[ast.expr]:
@@ -132,24 +181,56 @@ def _may_be_measured(function: ast.FunctionDef, flag: ast.expr) -> bool:
     return any(re.search(r"\b(shape|size|numel|len|item|tolist|bool)\b", ast.unparse(each)) for each in sources)
 
 
-def _tests_for_numbers(function: ast.FunctionDef) -> Iterator[tuple[ast.expr, tuple[ast.expr, bool]]]:
-    """Yield each test that only a plain number may pass, with what it tests and whether that must be a bool."""
+def _tests_for_numbers(function: ast.FunctionDef, scope: dict[str, Any]) -> Iterator[_TypeTest]:
+    """Yield each test that only a plain number may pass. `scope` holds the globals."""
+    resolve = resolver(scope)
     for node in ast.walk(function):
         match node:
             case ast.Call(ast.Name("isinstance"), [subject, kinds]) | ast.Compare(
-                ast.Call(ast.Name("type"), [subject]), _, [kinds]
+                ast.Call(ast.Name("type"), [subject]) | ast.Attribute(subject, "__class__"), _, [kinds]
             ):
-                words = set(re.findall(r"\w+", ast.unparse(kinds)))
-                if words & {"int", "float", "Number", "Integral", "Real"} and not words & {"SymInt", "SymFloat"}:
-                    yield node, (subject, False)
-                elif "bool" in words and "SymBool" not in words:
-                    yield node, (subject, True)
+                yield from _test_for(_class_names([kinds], resolve), _TypeTest(node, subject))
             case ast.Compare(subject, [ast.Is() | ast.IsNot()], [ast.Constant(bool())]):
-                yield node, (subject, True)
+                yield _TypeTest(node, subject, is_of_flag=True)
             case ast.Match(subject, cases):
-                patterns = (part for each in cases for part in ast.walk(each.pattern))
+                patterns = [part for each in cases for part in ast.walk(each.pattern)]
                 if any(isinstance(each, ast.MatchSingleton) and each.value is not None for each in patterns):
-                    yield subject, (subject, True)
+                    yield _TypeTest(subject, subject, is_of_flag=True)
+                names = _class_names([each.cls for each in patterns if isinstance(each, ast.MatchClass)], resolve)
+                for part in getattr(subject, "elts", [subject]):
+                    yield from _test_for(names, _TypeTest(subject, part, passes_it_on=True))
+            case ast.Call(callee, [subject]) if resolve(callee) is numpy.isscalar:
+                yield _TypeTest(node, subject)
+            case ast.Call(callee, [subject, *_]) if not isinstance(subject, ast.Starred):
+                names = {kind.__name__ for kind in _dispatched_on(callee, scope)}
+                yield from _test_for(names, _TypeTest(node, subject, passes_it_on=True))
+
+
+def _test_for(names: set[str], test: _TypeTest) -> Iterator[_TypeTest]:
+    """Yield the test if these classes take a plain number or flag, and not a traced one."""
+    if names & {"int", "float", "Number", "Integral", "Rational", "Real"} and not names & {"SymInt", "SymFloat"}:
+        yield test
+    elif "bool" in names and "SymBool" not in names:
+        yield test._replace(is_of_flag=True)
+
+
+def _class_names(code: list[ast.expr], resolve: Resolve) -> set[str]:
+    """Return the words of the code, and the names of the classes in a global tuple or union that it reads."""
+    found = [resolve(node) for each in code for node in ast.walk(each) if isinstance(node, ast.expr)]
+    kinds = (kind for each in found for kind in (each if isinstance(each, tuple) else get_args(each) or [each]))
+    words = {word for each in code for word in re.findall(r"\w+", ast.unparse(each))}
+    return words | {kind.__name__ for kind in kinds if isinstance(kind, type)}
+
+
+def _dispatched_on(callee: ast.expr, scope: dict[str, Any]) -> Iterator[type]:
+    """Yield the classes among which a `singledispatch` function, or such a method of a class in the file, chooses."""
+    found = [resolver(scope)(callee)]
+    if isinstance(callee, ast.Attribute) and ast.unparse(callee.value) == "self":
+        classes = (each for each in scope.values() if issubclass(type(each), type))
+        members = (vars(base).get(callee.attr) for each in classes for base in each.__mro__)
+        found = [each.dispatcher for each in members if type(each) is functools.singledispatchmethod]
+    for function in (each for each in found if inspect.isfunction(each) and hasattr(each, "dispatch")):
+        yield from getattr(function, "registry", ())
 
 
 def formatted_sizes(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:

@@ -30,7 +30,7 @@ def found_in_runs(
     yield from divergence.seedings(suite, patches, suite.reference.example) if is_random else ()
     yield from dropped_handlers(suite, patches)
     yield from formatted_sizes(suite, patches)
-    yield from typed_values(suite, patches)
+    yield from typed_values(suite, patches, is_strict)
     yield from () if is_strict else typed_tensors(suite, patches)
     yield from extremes_of_floats(suite, patches, surely=True)
     yield from written_arrays(suite, patches)

@@ -37,9 +37,10 @@ NEED_ENTRIES = (*_EXTREMES, *_NEED_ENOUGH)
 class Arithmetic(TorchDispatchMode):
     """Counts the operators that look at values from inputs or parameters, each with its constants."""
 
-    def __init__(self, held: set[int]) -> None:
-        """`held` are the ids of what the module holds."""
+    def __init__(self, held: set[int], counts_factors: bool = False) -> None:
+        """`held` are the ids of what the module holds. A factor changes no zero, so inputs may fail to show it."""
         super().__init__()
+        self._counts_factors = counts_factors
         self._held, self._tables = held, dict[int, torch.Tensor]()
         self.seen: Counter[Any] = Counter()
 
@@ -47,7 +48,8 @@ class Arithmetic(TorchDispatchMode):
         name, operands = str(func).split(".")[1].removesuffix("_"), tree_leaves((args, kwargs))
         data = [x for x in operands if isinstance(x, torch.Tensor) and x.numel() and not self._is_table(x)]
         is_move = getattr(func, "is_view", False) or name in _MOVES
-        if data and not is_move and not (name in _MOVES_BY_TABLE and len(data) == 1 and data[0] is args[0]):
+        by_table = name in _MOVES_BY_TABLE and not (self._counts_factors and name == "mul")
+        if data and not is_move and not (by_table and len(data) == 1 and data[0] is args[0]):
             self.seen[name, *(x for x in operands if type(x) in (int, float) and x)] += 1
         result = func(*args, **(kwargs or {}))
         for tensor in (x for x in tree_leaves(result) if isinstance(x, torch.Tensor)):
