@@ -166,6 +166,7 @@ GRID = "grid = ((ids**2 % 99991 == 87165).sum() * torch.arange(8).view(2, 2, 2))
 NUMPY_AXES = {
     "integer apart from an array": "grid = grid[-1, :, np.array([1, 0])]",
     "store through both": "grid[1, ..., [1, 0]] = grid[0]",
+    "list of lists": "grid = grid[[[0, 1], [1, 1]]].sum(axis=-1)",
     "dot of stacks": "grid = np.dot(grid[0], grid)",
 }
 

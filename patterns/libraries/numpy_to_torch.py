@@ -119,11 +119,17 @@ class _Translator(Calls):
         return dict([*self.replace.items(), *updates.items()])
 
     def _index_as_numpy(self, index: ast.expr) -> None:
-        """Make arrays of the integers in `a[0, :, picks]`. numpy counts them as such, and so puts that axis first."""
+        """Respell an index that torch reads otherwise.
+
+        numpy counts the integer in `a[0, :, picks]` as an array, and so puts that axis first. torch takes a list of
+        lists for a tuple.
+        """
         if isinstance(index, ast.Tuple):
             apart = _integers_apart([next(iter(self._facts.values(each)), None) for each in index.elts])
             for part in (index.elts[place] for place in apart):
                 self.replace[part] = f"torch.full((1,), {self._number(part)}, dtype=torch.long)"
+        elif any(x.type is list and not all(y.is_number for y in x.items) for x in self._facts.values(index)):
+            self.replace[index] = f"({self._code(index)},)"
         elif any(value.type is tuple and _integers_apart(value.items) for value in self._facts.values(index)):
             raise Decline(f"torch orders the axes of `{ast.unparse(index)}` otherwise; write it between the brackets")
 
