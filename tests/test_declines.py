@@ -897,6 +897,12 @@ ROWS = [
             total = total + count * counted(row)
         return total
     """),
+    Row("inline-list", "cannot be computed again", X, """
+        options = {"limit": 1e6}
+        pairs = [(row.clamp(max=options["limit"]), row.cos()) for row in x]
+        options["limit"] = 1e9
+        return torch.stack([first for first, _ in pairs])
+    """),
     Row("inline-list", "changes after it is built", X, """
         pairs = [(row, -row) for row in x]
         pairs.reverse()

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from autofix.analysis.names import bound, loads, occurrences, own_nodes
+from autofix.patterns.order import changed_under
 from autofix.patterns.ragged.resolver import Resolver
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
@@ -81,7 +82,7 @@ class InlineList(Pattern):
         if any(Resolver(site, site.statement_of(use)).definition(use) is not definition for use in later):
             raise Decline(f"`{name}` changes after it is built")
         if changed := _changed_later(site, items):
-            raise Decline(f"`{ast.unparse(changed)}` is written later, so `{name}` cannot be computed again")
+            raise Decline(f"`{changed}` is written later, so `{name}` cannot be computed again")
         stores = [each for each in own_nodes(site.function.body) if isinstance(each, ast.Name) and bound(each)]
         rebound = {each.id for each in stores if extent(each)[0] > extent(definition)[1]}
         kept = {each.id: "" for each in loads(items) if each.id in rebound}
@@ -99,15 +100,16 @@ class InlineList(Pattern):
         yield edit
 
 
-def _changed_later(site: Site, items: ast.ListComp) -> ast.expr | None:
-    """Return a tensor or an attribute that the comprehension reads or makes, and that later code changes."""
+def _changed_later(site: Site, items: ast.ListComp) -> str:
+    """Return a tensor, container or attribute that the comprehension reads or makes, and that later code changes."""
     later = (each for each in site.everywhere(ast.Attribute) if extent(each)[0] > extent(items)[1])
     stored = {ast.unparse(each) for each in later if not isinstance(each.ctx, ast.Load)}
     for node in (items.elt, *(each for each in ast.walk(items) if isinstance(each, ast.Name | ast.Attribute))):
         holds_tensors = site.facts.is_tensor(node) or site.facts.is_a(node, list | tuple)
         if ast.unparse(node) in stored or (holds_tensors and site.is_written_later(node)):
-            return node
-    return None
+            return ast.unparse(node)
+    statements = (each for each in own_nodes(site.function.body) if isinstance(each, ast.stmt))
+    return changed_under(site, [items], [each for each in statements if extent(each)[0] > extent(items)[1]])
 
 
 def _fits_no_buffer(site: Site, items: ast.ListComp) -> bool:
