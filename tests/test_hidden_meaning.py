@@ -135,6 +135,9 @@ DAMPED = """
 TYPE_TESTS = {
     "alias": ("", "hits = hits * 2 if isinstance(size, SCALARS) else hits"),
     "numpy": ("", "hits = hits * 2 if np.isscalar(size) else hits"),
+    "local": ("", "kinds = int\n        hits = hits * 2 if isinstance(size, kinds) else hits"),
+    "attribute": ("", "hits = hits * 2 if hasattr(size, 'denominator') else hits"),
+    "table": ("", "hits = hits * {int: 2}.get(type(size), 1)"),
     "match": ("", "match size:\n            case int():\n                hits = hits * 2"),
     "function": ("", "hits = hits * factor(size)"),
     "method": (

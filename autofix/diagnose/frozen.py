@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, get_args
 import numpy
 import torch
 
-from autofix.analysis.names import bound, read
+from autofix.analysis.names import bound, parameters, read
 from autofix.analysis.purity import Resolve, resolver
 from autofix.diagnose.divergence import Branches
 from autofix.diagnose.obstacle import Kind, Obstacle
@@ -38,6 +38,8 @@ class _TypeTest(NamedTuple):
     is_of_flag: bool = False
     passes_it_on: bool = False
     """Whether the code that the test chooses gets the subject from it, as in `match` and `singledispatch`."""
+    is_sure: bool = True
+    """Whether the source shows that a traced number fails it."""
 
 
 def frozen_tests(suite: Suite, patches: PatchSet, refused: Container[Sample]) -> Iterator[Obstacle]:
@@ -115,20 +117,21 @@ def typed_values(suite: Suite, patches: PatchSet, is_strict: bool) -> Iterator[O
     scopes = {key: vars(builtins) | suite.globals.get(key.path, {}) for key in functions}
     tests = {key: found for key, each in functions.items() if (found := [*_tests_for_numbers(each, scopes[key])])}
     seen = record(suite, patches, {key: [x.subject for x in found] for key, found in tests.items()}) if tests else {}
-    sizes: dict[FunctionId, list[ast.expr]] = defaultdict(list)
+    tried: dict[FunctionId, list[ast.expr]] = defaultdict(list)
     for key, found in tests.items():
-        for test, subject, is_of_flag, passes_it_on in found:
+        for test, subject, is_of_flag, passes_it_on, is_sure in found:
             is_measured = is_of_flag and _may_be_measured(functions[key], subject)
             facts = facts_of(suite, patches, key) if is_measured else Facts(suite, patches, key, seen)
             if not any(value.type is bool if is_of_flag else value.is_number for value in facts.values(subject)):
                 continue
             is_size = not is_of_flag and not is_strict and facts.varies(subject, _number_in)
             is_traced = not facts.is_static(subject) if is_measured else facts.follows_data(subject)
-            if (is_traced and (is_measured or _reads_values(functions))) or (is_size and passes_it_on):
+            is_traced = is_traced and (is_measured or _reads_values(functions))
+            if (is_traced and is_sure) or (is_size and passes_it_on):
                 yield Obstacle(Kind.MISMATCH, message, (frame_of(key, test),))
-            elif is_size:
-                sizes[key].append(subject)
-    for frame in _deciding(suite, patches, sizes, _as_symbol):
+            elif is_size or (is_traced and not is_strict):
+                tried[key].append(subject)
+    for frame in _deciding(suite, patches, tried, _as_symbol):
         yield Obstacle(Kind.MISMATCH, message, (frame,))
 
 
@@ -183,9 +186,16 @@ def _may_be_measured(function: ast.FunctionDef, flag: ast.expr) -> bool:
 
 def _tests_for_numbers(function: ast.FunctionDef, scope: dict[str, Any]) -> Iterator[_TypeTest]:
     """Yield each test that only a plain number may pass. `scope` holds the globals."""
-    resolve = resolver(scope)
+    resolve = resolver(scope | dict.fromkeys([*parameters(function), *bound(function.body)]))
+    for call in (each for each in _classes_in(function) if isinstance(each, ast.Call)):
+        yield _TypeTest(call, call.args[0], is_sure=False)
     for node in ast.walk(function):
         match node:
+            case ast.Call(ast.Name("isinstance"), [subject, ast.Name() | ast.Attribute() as x]) if resolve(x) is None:
+                yield _TypeTest(node, subject, is_sure=False)
+            case ast.Call(ast.Name("hasattr"), [subject, ast.Constant(str(name))]):
+                if any(hasattr(plain, name) != hasattr(symbol, name) for plain, symbol in _SYMBOLS.items()):
+                    yield _TypeTest(node, subject, is_sure=False)
             case ast.Call(ast.Name("isinstance"), [subject, kinds]) | ast.Compare(
                 ast.Call(ast.Name("type"), [subject]) | ast.Attribute(subject, "__class__"), _, [kinds]
             ):
