@@ -203,3 +203,9 @@ def test_lambda_keeps_its_own_parameter_when_a_variable_is_renamed(load):
         """
     job = job_for(load, source, *IDS)
     assert exported(autofix.repair(**job, examples=8), job)(RARE) == 3
+
+
+def test_branch_for_one_row_that_only_scales_is_not_dropped(load):
+    source = DAMPED.format(top="", code="hits = hits * 2 if size > 1 else hits")
+    job = job_for(load, source, *IDS)
+    assert exported(autofix.repair(**job, examples=8), job)(RARE[:1]) == 1

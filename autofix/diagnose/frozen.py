@@ -78,9 +78,9 @@ def dropped_branches(
                     yield test, raises
 
 
-def _arithmetic(runner: Runner, sample: Sample, counts_factors: bool = False) -> tuple[Any, bool]:
+def _arithmetic(runner: Runner, sample: Sample) -> tuple[Any, bool]:
     with as_if_exporting():
-        outcome = runner(sample, counted := Arithmetic(runner.held, counts_factors))
+        outcome = runner(sample, counted := Arithmetic(runner.held))
     return counted.seen, outcome.error is not None
 
 
@@ -101,10 +101,10 @@ def _deciding(
     for sample in [suite.reference.example, *(case.sample for case in suite.witnesses[-2:])]:
         asked.clear()
         faked.clear()
-        own = _arithmetic(runner, sample, counts_factors=True)
+        own = _arithmetic(runner, sample)
         for key, node in [(key, node) for key, found in nodes.items() for node in found if node in asked]:
             faked[:] = [node]
-            if _arithmetic(runner, sample, counts_factors=True) != own:
+            if _arithmetic(runner, sample) != own:
                 yield frame_of(key, node)
 
 

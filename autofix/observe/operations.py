@@ -37,10 +37,9 @@ NEED_ENTRIES = (*_EXTREMES, *_NEED_ENOUGH)
 class Arithmetic(TorchDispatchMode):
     """Counts the operators that look at values from inputs or parameters, each with its constants."""
 
-    def __init__(self, held: set[int], counts_factors: bool = False) -> None:
-        """`held` are the ids of what the module holds. A factor changes no zero, so inputs may fail to show it."""
+    def __init__(self, held: set[int]) -> None:
+        """`held` are the ids of what the module holds."""
         super().__init__()
-        self._counts_factors = counts_factors
         self._held, self._tables = held, dict[int, torch.Tensor]()
         self.seen: Counter[Any] = Counter()
 
@@ -48,7 +47,9 @@ class Arithmetic(TorchDispatchMode):
         name, operands = str(func).split(".")[1].removesuffix("_"), tree_leaves((args, kwargs))
         data = [x for x in operands if isinstance(x, torch.Tensor) and x.numel() and not self._is_table(x)]
         is_move = getattr(func, "is_view", False) or name in _MOVES
-        by_table = name in _MOVES_BY_TABLE and not (self._counts_factors and name == "mul")
+        # A factor changes no zero, so inputs may fail to show it.
+        is_scaled = name == "mul" and any(type(x) in (int, float) and x != 1 for x in operands)
+        by_table = name in _MOVES_BY_TABLE and not is_scaled
         if data and not is_move and not (by_table and len(data) == 1 and data[0] is args[0]):
             self.seen[name, *(x for x in operands if type(x) in (int, float) and x)] += 1
         result = func(*args, **(kwargs or {}))
