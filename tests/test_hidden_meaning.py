@@ -209,3 +209,17 @@ def test_branch_for_one_row_that_only_scales_is_not_dropped(load):
     source = DAMPED.format(top="", code="hits = hits * 2 if size > 1 else hits")
     job = job_for(load, source, *IDS)
     assert exported(autofix.repair(**job, examples=8), job)(RARE[:1]) == 1
+
+
+@pytest.mark.parametrize(
+    ("test", "verdict"),
+    [
+        ("torch.is_grad_enabled()", "inconclusive"),
+        ("y.requires_grad", "inconclusive"),
+        ("torch.is_grad_enabled() and self.training", "unchanged"),
+    ],
+)
+def test_branch_that_inference_does_not_take(load, test, verdict):
+    code = f"y = hits * self.linear.bias[0]\n        hits = y * 2 if {test} else y"
+    job = job_for(load, DAMPED.format(top="", code=code), *IDS)
+    assert autofix.report(autofix.repair(**job, examples=8, allow_inconclusive=True)).verdict == verdict

@@ -16,12 +16,12 @@ import torch
 
 from autofix.analysis.names import bound, parameters, read
 from autofix.analysis.purity import Resolve, resolver
-from autofix.diagnose.divergence import Branches
+from autofix.diagnose.divergence import Branches, tests_in
 from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.inputs.sample import Sample
 from autofix.observe.facts import Facts, Value, facts_of, record
 from autofix.observe.operations import Arithmetic
-from autofix.observe.probes import executed_functions, forced, probed_module
+from autofix.observe.probes import executed_functions, forced, probed, probed_module
 from autofix.running.emulation import as_if_exporting
 from autofix.running.runner import Runner
 from autofix.running.suite import Suite
@@ -162,6 +162,35 @@ def typed_tensors(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:
 
     for frame in _deciding(suite, patches, nodes, exported):
         yield Obstacle(Kind.MISMATCH, "under export a tensor has another class", (frame,))
+
+
+def tests_of_gradients(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:
+    """Yield each question about gradients that leads to other arithmetic in a trace with them than in inference."""
+    functions = executed_functions(suite, patches)
+    nodes = {key: found for key, each in functions.items() if (found := [*_gradient_questions(each)])}
+    without, with_gradients = answers = [dict[ast.AST, Any](), dict[ast.AST, Any]()]
+    for seen, around in zip(answers, (None, torch.enable_grad())) if nodes else ():
+        probed(suite, patches, nodes, seen.setdefault)(suite.reference.example, around)
+
+    def exported(node: ast.AST, value: Any) -> Any:
+        return with_gradients.get(node, value) if value is without.get(node) else value
+
+    for frame in _deciding(suite, patches, nodes, exported):
+        message = "export traces with gradients on, and so takes another branch here than inference does"
+        yield Obstacle(Kind.MISMATCH, message, (frame,))
+
+
+def _gradient_questions(function: ast.FunctionDef) -> Iterator[ast.expr]:
+    """Yield those that a test asks, itself or through a variable."""
+    tests = tests_in(function)
+    tested = {*read(tests)}
+    assigned = [each.value for each in ast.walk(function) if isinstance(each, ast.Assign) and tested & {*bound(each)}]
+    for node in dict.fromkeys(node for each in (*tests, *assigned) for node in ast.walk(each)):
+        match node:
+            case ast.Attribute(_, "requires_grad" | "grad_fn" | "is_leaf") | ast.Call(
+                ast.Attribute(_, "is_grad_enabled") | ast.Name("is_grad_enabled")
+            ):
+                yield node
 
 
 def _classes_in(node: ast.AST) -> Iterator[ast.expr]:

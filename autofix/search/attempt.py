@@ -14,7 +14,7 @@ from autofix.diagnose.departures import departures
 from autofix.diagnose.eager_only import skipped_tests
 from autofix.diagnose.early_stop import is_merely_tiny
 from autofix.diagnose.export import Program, as_it_is, export
-from autofix.diagnose.frozen import typed_tensors
+from autofix.diagnose.frozen import tests_of_gradients, typed_tensors
 from autofix.diagnose.inexact import inexact_operators
 from autofix.diagnose.obstacle import Kind, Obstacle, StaleCode
 from autofix.diagnose.replay import failing_node
@@ -249,6 +249,7 @@ class Examiner:
         unseen = itertools.chain(
             program.guards.swallowed(),
             found_in_runs(suite, attempt.patches, excused.samples, suite.reference.is_random, job.strict),
+            tests_of_gradients(suite, attempt.patches) if job.exports_with_grad else (),
             found_in_trace(suite, attempt.patches, program),
             untried_squeezes(suite, attempt.patches, program.exported, cases, job.sizes != "exact"),
             views_by_strides(suite, attempt.patches, program, self._miscomputes),
