@@ -223,3 +223,9 @@ def test_branch_that_inference_does_not_take(load, test, verdict):
     code = f"y = hits * self.linear.bias[0]\n        hits = y * 2 if {test} else y"
     job = job_for(load, DAMPED.format(top="", code=code), *IDS)
     assert autofix.report(autofix.repair(**job, examples=8, allow_inconclusive=True)).verdict == verdict
+
+
+def test_type_test_is_not_mended_by_running_both_branches(load):
+    job = job_for(load, DAMPED.format(top="", code=TYPE_TESTS["numpy"][1]), *IDS)
+    with pytest.raises(autofix.RepairError, match="no Python number"):
+        autofix.repair(**job, select=["branch-to-select"], examples=8)

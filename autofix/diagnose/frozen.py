@@ -97,14 +97,21 @@ def _deciding(
             asked[node] = None
         return other if node in faked else value
 
+    def arithmetic(sample: Sample) -> Any:
+        """A fix may run both branches under export, so only eager mode shows which one is kept."""
+        eager = Arithmetic(runner.held)
+        if patches.files:
+            runner(sample, eager)
+        asked.clear()  # what only eager mode asks does not count
+        return eager.seen, _arithmetic(runner, sample)
+
     runner = suite.reference.runner(probed_module(suite, patches, nodes, change))
     for sample in [suite.reference.example, *(case.sample for case in suite.witnesses[-2:])]:
-        asked.clear()
         faked.clear()
-        own = _arithmetic(runner, sample)
+        own = arithmetic(sample)
         for key, node in [(key, node) for key, found in nodes.items() for node in found if node in asked]:
             faked[:] = [node]
-            if _arithmetic(runner, sample) != own:
+            if arithmetic(sample) != own:
                 yield frame_of(key, node)
 
 
