@@ -401,7 +401,7 @@ ROWS = [
             raise ValueError("not a number")
         return x
     """),
-    Row("branch-to-cond", "a branch changes", FIXED, """
+    Row("branch-to-cond", "a branch changes `", FIXED, """
         parts = [x]
         if x.sum() > 0:
             parts.append(-x)
