@@ -257,6 +257,19 @@ ROWS = [
         np.flip(values, 0)[0] = 0
         return torch.from_numpy(values)
     """),
+    Row("numpy-to-torch", "`flip` is a view", X, """
+        def cap(self, values):
+            values[0] = values[0].clip(-1e6, 1e6)
+
+        def forward(self, x):
+            values = x.numpy() * 2
+            self.cap(np.flip(values, 0))
+            return torch.from_numpy(values)
+    """),
+    Row("numpy-to-torch", "write it between the brackets", X, """
+        where = 0, slice(None), [1, 0]
+        return torch.from_numpy((x.numpy()[None] * 2)[where])
+    """),
     # batched
     *(Row("all-at-once", reason, PACKED, f"return {join}([{item} for g in x.split(lengths.tolist())])")
       for reason, join, item in [
@@ -388,7 +401,7 @@ ROWS = [
             raise ValueError("not a number")
         return x
     """),
-    Row("branch-to-cond", "a branch changes", FIXED, """
+    Row("branch-to-cond", "a branch changes `", FIXED, """
         parts = [x]
         if x.sum() > 0:
             parts.append(-x)
@@ -883,6 +896,12 @@ ROWS = [
         for row in x:
             total = total + count * counted(row)
         return total
+    """),
+    Row("inline-list", "cannot be computed again", X, """
+        options = {"limit": 1e6}
+        pairs = [(row.clamp(max=options["limit"]), row.cos()) for row in x]
+        options["limit"] = 1e9
+        return torch.stack([first for first, _ in pairs])
     """),
     Row("inline-list", "changes after it is built", X, """
         pairs = [(row, -row) for row in x]

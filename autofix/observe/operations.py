@@ -47,7 +47,10 @@ class Arithmetic(TorchDispatchMode):
         name, operands = str(func).split(".")[1].removesuffix("_"), tree_leaves((args, kwargs))
         data = [x for x in operands if isinstance(x, torch.Tensor) and x.numel() and not self._is_table(x)]
         is_move = getattr(func, "is_view", False) or name in _MOVES
-        if data and not is_move and not (name in _MOVES_BY_TABLE and len(data) == 1 and data[0] is args[0]):
+        # A factor changes no zero, so inputs may fail to show it.
+        is_scaled = name == "mul" and any(type(x) in (int, float) and x != 1 for x in operands)
+        by_table = name in _MOVES_BY_TABLE and not is_scaled
+        if data and not is_move and not (by_table and len(data) == 1 and data[0] is args[0]):
             self.seen[name, *(x for x in operands if type(x) in (int, float) and x)] += 1
         result = func(*args, **(kwargs or {}))
         for tensor in (x for x in tree_leaves(result) if isinstance(x, torch.Tensor)):
