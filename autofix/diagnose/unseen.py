@@ -10,7 +10,6 @@ from autofix.diagnose.broadcasts import untried_broadcasts
 from autofix.diagnose.copies import writes_past_copies
 from autofix.diagnose.departures import departures
 from autofix.diagnose.export import Program
-from autofix.diagnose.extremes import extremes_of_floats
 from autofix.diagnose.frozen import formatted_sizes, frozen_tests, typed_tensors, typed_values
 from autofix.diagnose.handlers import dropped_handlers
 from autofix.diagnose.obstacle import Obstacle
@@ -32,7 +31,6 @@ def found_in_runs(
     yield from formatted_sizes(suite, patches)
     yield from typed_values(suite, patches, is_strict)
     yield from () if is_strict else typed_tensors(suite, patches)
-    yield from extremes_of_floats(suite, patches, surely=True)
     yield from written_arrays(suite, patches)
     yield from tests_of_strides(suite, patches)
 

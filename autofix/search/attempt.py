@@ -14,6 +14,7 @@ from autofix.diagnose.departures import departures
 from autofix.diagnose.eager_only import skipped_tests
 from autofix.diagnose.early_stop import is_merely_tiny
 from autofix.diagnose.export import Program, as_it_is, export
+from autofix.diagnose.extremes import extremes_of_floats
 from autofix.diagnose.frozen import tests_of_gradients, typed_tensors
 from autofix.diagnose.inexact import inexact_operators
 from autofix.diagnose.obstacle import Kind, Obstacle, StaleCode
@@ -251,6 +252,7 @@ class Examiner:
             found_in_runs(suite, attempt.patches, excused.samples, suite.reference.is_random, job.strict),
             tests_of_gradients(suite, attempt.patches) if job.exports_with_grad else (),
             found_in_trace(suite, attempt.patches, program),
+            extremes_of_floats(suite, attempt.patches, surely=True),
             untried_squeezes(suite, attempt.patches, program.exported, cases, job.sizes != "exact"),
             views_by_strides(suite, attempt.patches, program, self._miscomputes),
         )

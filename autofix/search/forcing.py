@@ -12,6 +12,7 @@ from torch import nn
 from autofix import progress
 from autofix.analysis.names import read, same
 from autofix.diagnose.export import Program, export
+from autofix.diagnose.extremes import extremes_of_floats
 from autofix.diagnose.unseen import found_in_runs
 from autofix.errors import InputError
 from autofix.inputs.sample import Sample
@@ -104,6 +105,7 @@ def _unseen_when_forced(job: Job, suite: Suite, patches: PatchSet, finding: Find
     record_calls(suite, patches)
     sequences, excused = Sequences(job, suite), finding.excused.samples
     found = next(found_in_runs(suite, patches, excused, is_random=True, is_strict=job.strict), None)
+    found = found or next(extremes_of_floats(suite, patches, surely=True), None)
     found = found or frozen_draw(job, suite, sequences, patches) or frozen_clock(job, suite, sequences, patches)
     return [str(found.public(patches))] if found else []
 
