@@ -10,11 +10,13 @@ from autofix.diagnose.broadcasts import untried_broadcasts
 from autofix.diagnose.copies import writes_past_copies
 from autofix.diagnose.departures import departures
 from autofix.diagnose.export import Program
-from autofix.diagnose.frozen import formatted_sizes, frozen_tests, typed_tensors, typed_values
+from autofix.diagnose.frozen import frozen_tests
 from autofix.diagnose.handlers import dropped_handlers
 from autofix.diagnose.obstacle import Obstacle
 from autofix.diagnose.rare_values import rare_differences
 from autofix.diagnose.strides import tests_of_strides, writes_by_strides
+from autofix.diagnose.texts import formatted_sizes
+from autofix.diagnose.type_tests import typed_tensors, typed_values
 from autofix.inputs.sample import Sample
 from autofix.running.suite import Suite
 from autofix.source.patchset import PatchSet

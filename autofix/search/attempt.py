@@ -15,12 +15,13 @@ from autofix.diagnose.eager_only import skipped_tests
 from autofix.diagnose.early_stop import is_merely_tiny
 from autofix.diagnose.export import Program, as_it_is, export
 from autofix.diagnose.extremes import extremes_of_floats
-from autofix.diagnose.frozen import tests_of_gradients, typed_tensors
+from autofix.diagnose.frozen import tests_of_gradients
 from autofix.diagnose.inexact import inexact_operators
 from autofix.diagnose.obstacle import Kind, Obstacle, StaleCode
 from autofix.diagnose.replay import failing_node
 from autofix.diagnose.squeezes import untried_squeezes
 from autofix.diagnose.strides import views_by_strides
+from autofix.diagnose.type_tests import typed_tensors
 from autofix.diagnose.unseen import found_in_runs, found_in_trace
 from autofix.errors import RepairError, is_debugging, raise_shortage
 from autofix.inputs.sample import Sample
