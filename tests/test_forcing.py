@@ -107,3 +107,8 @@ def test_loop_that_other_weights_keep_from_ending_is_no_obstacle(load):
     """
     job = job_for(load, code, "torch.full((5, 4), 3.0)", layers="rate=nn.Buffer(torch.full((64,), 0.5))")
     assert autofix.report(autofix.repair(**job, examples=12, timeout=100)).verdict == "verified"
+
+
+def test_negating_does_not_blame_the_models_own_path_for_export(load):
+    body = "kept = ids <= ids.max()\nreturn x * kept[:, None] if torch.compiler.is_exporting() else x.clone()"
+    assert autofix.report(autofix.repair(**canary_job(load, body), examples=12)).verdict == "unchanged"

@@ -12,7 +12,9 @@ import numpy
 import torch
 from torch import nn
 
+from autofix.inputs.sample import Sample
 from autofix.rebuild.state import reachable
+from autofix.running.placement import on_device
 from autofix.torch_private import TorchDispatchMode, symbolic, tree_leaves, tree_map_only
 
 _INTERNAL = set(vars(nn.Module()))
@@ -85,12 +87,17 @@ def _same(first: Any, second: Any) -> bool:
 
 
 class FromValues(TorchDispatchMode):
-    """Follows which memory holds something computed from the values of the `inputs`, and not just from their sizes."""
+    """Follows which memory holds something computed from the inputs' values, and not just from their sizes."""
 
-    def __init__(self, inputs: Any) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self._storages: dict[int, Any] = {}
-        self._mark(inputs)
+
+    def run(self, module: nn.Module, sample: Sample, device: torch.device) -> None:
+        inputs = sample.to(device).fresh()
+        self._mark(inputs.leaves)
+        with torch.no_grad(), on_device(device), self:
+            module(*inputs.args, **inputs.kwargs)
 
     def _mark(self, tree: Any) -> None:
         self._storages |= {id(storage): storage for storage in _storages(tree)}
@@ -108,8 +115,8 @@ class FromValues(TorchDispatchMode):
 class OtherSelections(FromValues):
     """Makes each mask from the inputs' values select all or nothing, and moves each whole number read from them."""
 
-    def __init__(self, inputs: Any, selects_all: bool) -> None:
-        super().__init__(inputs)
+    def __init__(self, selects_all: bool) -> None:
+        super().__init__()
         self._selects_all = selects_all
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -15,6 +15,7 @@ from autofix.analysis.names import same
 from autofix.diagnose.export import Program, export
 from autofix.inputs.sample import describe
 from autofix.job import Job
+from autofix.observe.attributes import FromValues
 from autofix.observe.probes import executed_functions, probed, probed_module
 from autofix.rebuild.builder import Builder
 from autofix.rewrite.edit import Edit
@@ -53,7 +54,13 @@ def negate_one_sided(job: Job, suite: Suite, attempt: Attempt, finding: Finding)
     verifier = Verifier(reference, suite.shapes.names, job.rtol, job.atol)
     runner = reference.runner(program.undecomposed)
     for sample in itertools.islice((case.sample for case in suite.cheap if not case.sample.traits), INPUTS):
-        if (failure := verifier.check("exported program", runner, sample)) and not (failure.error and may_refuse):
+        failure = verifier.check("exported program", runner, sample, want := reference.outcome(sample))
+        if failure is None or (failure.error and may_refuse):
+            continue
+        # The model's own path for export may count on what the comparison means.
+        with as_if_exporting():
+            is_its_own = verifier.check("eager", reference.run, sample, want)
+        if not is_its_own:
             tests, found = ", ".join(f"`{ast.unparse(test)}`" for test in places), failure.difference
             shown = f"{found.output} {found.text} on {describe(sample, suite.shapes.names)}"
             finding.doubts.append(f"no input changes the outcome of {tests}; with the opposite one, {shown}")
@@ -61,9 +68,20 @@ def negate_one_sided(job: Job, suite: Suite, attempt: Attempt, finding: Finding)
 
 
 def _comparisons(suite: Suite) -> Places:
+    """Return the model's comparisons, apart from those that the example shows not to look at its values."""
     functions = executed_functions(suite, PatchSet()).items()
     tests = ((x, key) for key, function in functions for x in ast.walk(function) if isinstance(x, ast.Compare))
-    return {test: key for test, key in tests if len(test.ops) == 1 and isinstance(test.ops[0], _ORDERS)}
+    places = {test: key for test, key in tests if len(test.ops) == 1 and isinstance(test.ops[0], _ORDERS)}
+    flow, of_values = FromValues(), dict[ast.Compare, bool]()
+
+    def see(test: ast.Compare, value: Any) -> Any:
+        of_values[test] = of_values.get(test, False) or flow.reach(value)
+        return value
+
+    if places:
+        module = probed_module(suite, PatchSet(), _by_function(places), see)
+        flow.run(module, suite.reference.example, suite.reference.device)
+    return {test: key for test, key in places.items() if of_values.get(test, True)}
 
 
 def _only_outcomes(suite: Suite, places: Places) -> dict[ast.Compare, bool]:

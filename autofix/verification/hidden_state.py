@@ -23,7 +23,6 @@ from autofix.observe.probes import executed_functions
 from autofix.rebuild.calls import CallGraph
 from autofix.rebuild.closures import captured
 from autofix.rebuild.state import reachable
-from autofix.running.placement import on_device
 from autofix.running.suite import Suite
 from autofix.source.files import FunctionId
 from autofix.source.patchset import PatchSet
@@ -146,12 +145,11 @@ def outside_state(suite: Suite, pairs: Sequence[tuple[Sample, Sample]]) -> list[
     targets = (each for key, function in functions.items() for each in _given_read_numbers(suite, key, function))
     if numbers := [root.id for each in targets if (root := root_name(each)) and root.id in watched]:
         return list(dict.fromkeys(numbers))
-    inputs = suite.reference.example.to(suite.reference.device).fresh()
-    module, flow = suite.reference.copy(), FromValues(inputs.leaves)
+    module, flow = suite.reference.copy(), FromValues()
 
     def followed(recording: Any) -> None:
-        with torch.no_grad(), on_device(suite.reference.device), recording, flow:
-            module(*inputs.args, **inputs.kwargs)
+        with recording:
+            flow.run(module, suite.reference.example, suite.reference.device)
 
     return list(dict.fromkeys(name for (_, name), leaves in after(followed).items() if flow.reach(leaves)))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 from collections.abc import Callable, Collection, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -28,7 +28,6 @@ from autofix.observe.attributes import (
     tables,
 )
 from autofix.observe.probes import executed_functions
-from autofix.running.placement import on_device
 from autofix.running.suite import Suite
 from autofix.source.files import FunctionId
 from autofix.source.locate import Frame, frame_of
@@ -153,12 +152,11 @@ def sized_by_values(suite: Suite, paths: Collection[str]) -> set[tuple[str, int]
     reference, found = suite.reference, set[tuple[str, int]]()
 
     def shapes(selects_all: bool | None) -> list[dict[str, list[torch.Size]]]:
-        module, inputs = reference.copy(), [reference.example.to(reference.device).fresh() for _ in range(2)]
-        forcing, after = OtherSelections([each.leaves for each in inputs], bool(selects_all)), []
+        module, after = reference.copy(), []
+        flow = FromValues() if selects_all is None else OtherSelections(selects_all)
         with suppress(Exception):  # no input may come out in this way
-            for given in inputs:
-                with torch.no_grad(), on_device(reference.device), nullcontext() if selects_all is None else forcing:
-                    module(*given.args, **given.kwargs)
+            for _ in range(2):
+                flow.run(module, reference.example, reference.device)
                 held = contents(module)
                 after.append({path: [x.shape for x in held.get(path, ()) if torch.is_tensor(x)] for path in paths})
         return after
@@ -191,10 +189,8 @@ def _after(suite: Suite, *calls: Sample) -> nn.Module:
 
 def _from_values(suite: Suite, sample: Sample) -> list[str]:
     """Return the attributes that a call computes from its inputs' values, though every sample may give the same."""
-    reference, module = suite.reference, suite.reference.copy()
-    inputs = sample.to(reference.device).fresh()
-    with torch.no_grad(), on_device(reference.device), FromValues(inputs.leaves) as flow:
-        module(*inputs.args, **inputs.kwargs)
+    module, flow = suite.reference.copy(), FromValues()
+    flow.run(module, sample, suite.reference.device)
     return [name for name, leaves in contents(module).items() if flow.reach(leaves)]
 
 
