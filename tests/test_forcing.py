@@ -112,3 +112,9 @@ def test_loop_that_other_weights_keep_from_ending_is_no_obstacle(load):
 def test_negating_does_not_blame_the_models_own_path_for_export(load):
     body = "kept = ids <= ids.max()\nreturn x * kept[:, None] if torch.compiler.is_exporting() else x.clone()"
     assert autofix.report(autofix.repair(**canary_job(load, body), examples=12)).verdict == "unchanged"
+
+
+@pytest.mark.breadth
+def test_comparison_under_vmap_is_no_obstacle(load):
+    job = canary_job(load, "return torch.vmap(lambda row: row * (row > 5))(x)")
+    assert autofix.report(autofix.repair(**job, examples=12)).verdict == "unchanged"

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import job_for, patterns_of
+from support import exported, job_for, patterns_of
 
 import autofix
 
@@ -229,3 +229,20 @@ def test_mask_is_drawn_for_a_batch_that_may_be_empty(load):
     job = job_for(load, source, inputs, "({0: (b := torch.export.Dim('b', max=8))}, {0: b})")
     program = autofix.report(autofix.repair(**job, examples=12)).exported_program.module()
     assert program(torch.ones(1, 3), torch.tensor([[1, 1, 0]])).tolist() == [[1, 1, 0]]
+
+
+OWN_OPERATORS = {
+    "branch": "torch.cond(x.sum() > 0, true_fn=lambda: x + 1, false_fn=lambda: x * 2)",
+    "loop": pytest.param(
+        "torch.while_loop(lambda i, h: i < 3, lambda i, h: (i + 1, h * 2), (torch.tensor(0), x))[1]",
+        marks=pytest.mark.breadth,
+    ),
+}
+
+
+@pytest.mark.parametrize("call", OWN_OPERATORS.values(), ids=OWN_OPERATORS)
+def test_model_may_call_an_operator_itself(load, call):
+    job = job_for(load, f"def forward(self, x):\n    return {call} / len(x)", "torch.randn(5, 4)", "({0: n},)")
+    program = exported(autofix.repair(**job, examples=12), job)
+    for x in (torch.ones(3, 4), -torch.ones(7, 4)):
+        torch.testing.assert_close(program(x), job["mod"](x))

@@ -1,4 +1,4 @@
-"""Runs the form that patched code takes under export on real tensors, with no tracing."""
+"""Runs branch and loop operators, and the form that patched code takes under export, on real tensors."""
 
 from __future__ import annotations
 
@@ -11,15 +11,21 @@ import torch
 
 from autofix.torch_private import tree_flatten, tree_leaves, tree_unflatten, with_scan
 
-
-def _cond(predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], operands: Any = ()) -> Any:
-    return (if_true if predicate else if_false)(*operands)
+_COND, _WHILE_LOOP = torch.cond, torch.while_loop
 
 
-def _while_loop(goes_on: Callable[..., Any], body: Callable[..., Any], carried: Any) -> Any:
-    while goes_on(*carried):
-        carried = body(*carried)
-    return carried
+def _cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Any = ()) -> Any:
+    if torch.compiler.is_dynamo_compiling():
+        return _COND(pred, true_fn, false_fn, operands)
+    return (true_fn if pred else false_fn)(*operands)
+
+
+def _while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carried_inputs: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling():
+        return _WHILE_LOOP(cond_fn, body_fn, carried_inputs)
+    while cond_fn(*carried_inputs):
+        carried_inputs = body_fn(*carried_inputs)
+    return carried_inputs
 
 
 def _scan(step: Callable[..., Any], state: Any, rows: Any, reverse: bool = False) -> Any:
@@ -33,10 +39,21 @@ def _scan(step: Callable[..., Any], state: Any, rows: Any, reverse: bool = False
 
 
 @contextlib.contextmanager
+def plain_operators() -> Iterator[None]:
+    """Run `torch.cond` and `torch.while_loop` as Python. Their own eager form compiles, and no mode can watch it."""
+    before = torch.cond, torch.while_loop
+    torch.cond, torch.while_loop = _cond, _while_loop  # `mock` is slow for what wraps every run
+    try:
+        yield
+    finally:
+        torch.cond, torch.while_loop = before
+
+
+@contextlib.contextmanager
 def as_if_exporting() -> Iterator[None]:
     with (
         mock.patch.multiple(torch.compiler, is_exporting=lambda: True, is_compiling=lambda: True),
-        mock.patch.multiple(torch, cond=_cond, while_loop=_while_loop),
+        plain_operators(),
         with_scan(_scan),
     ):
         yield

@@ -14,6 +14,7 @@ from torch import nn
 from autofix.inputs.sample import Sample
 from autofix.rebuild.modules import copy_module
 from autofix.rebuild.state import reachable
+from autofix.running.emulation import plain_operators
 from autofix.torch_private import TorchDispatchMode, is_fake, named_arguments
 
 CPU = torch.device("cpu")
@@ -145,5 +146,5 @@ def _guarded(function: Any) -> Any:
 @contextlib.contextmanager
 def on_device(device: torch.device) -> Iterator[None]:
     """Return the context in which to run a model there."""
-    with callers_default(device), IndexGuard() if device != CPU else contextlib.nullcontext():
+    with callers_default(device), plain_operators(), IndexGuard() if device != CPU else contextlib.nullcontext():
         yield

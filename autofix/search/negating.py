@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import itertools
 import re
 from collections import defaultdict
@@ -80,7 +81,8 @@ def _comparisons(suite: Suite) -> Places:
 
     if places:
         module = probed_module(suite, PatchSet(), _by_function(places), see)
-        flow.run(module, suite.reference.example, suite.reference.device)
+        with contextlib.suppress(Exception):  # a tensor under `vmap` has no memory to follow
+            flow.run(module, suite.reference.example, suite.reference.device)
     return {test: key for test, key in places.items() if of_values.get(test, True)}
 
 
