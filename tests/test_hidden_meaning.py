@@ -147,16 +147,18 @@ TYPE_TESTS = {
 }
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize(("top", "code"), TYPE_TESTS.values(), ids=TYPE_TESTS)
 def test_traced_size_is_no_int(load, top, code):
     job = job_for(load, DAMPED.format(top=top, code=code), *IDS)
-    factor = functools.singledispatch(lambda _: 1)
-    factor.register(int, lambda _: 2)
+    factor = functools.singledispatch(callable)  # a lambda would make this file a part of the model
+    factor.register(int, bool)
     type(job["mod"]).forward.__globals__.update(SCALARS=(int, float), factor=factor)
     with pytest.raises(autofix.RepairError, match="no Python number"):
         autofix.repair(**job, select=["fixed-count"], examples=8)
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize(("other", "fixes"), [("hits", ["python-numbers"]), ("hits.clone() * 2", [])])
 def test_type_test_of_a_size_is_widened_if_it_matters(load, other, fixes):
     job = job_for(load, DAMPED.format(top="", code=f"hits = hits * 2 if isinstance(size, int) else {other}"), *IDS)

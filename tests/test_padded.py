@@ -19,6 +19,7 @@ REPEATS = """
 REPEATS_INPUTS = "torch.randn(2, 4), torch.tensor([30, 12])", "(None, {0: n})"
 
 
+@pytest.mark.breadth
 def test_chunked_encoder_gets_the_bound_from_its_inputs_and_masks():
     job = corpus_case("chunked_encoder").build()
     fixed = autofix.repair(**job, sizes="padded", target="tensorrt", examples=60)

@@ -57,6 +57,7 @@ def test_empty_selection_gives_the_originals_result(load, body):
         torch.testing.assert_close(program(x), job["mod"](x))
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("body", [WEIGHTED, SKIPPED_PEAK], ids=["sizes that belong together", "failure in a branch"])
 def test_check_that_the_original_does_not_enforce_is_an_assumption(load, body):
     fixed = autofix.repair(**job_with(load, body), examples=12, ignore=["pinning-operators"], allow_inconclusive=True)

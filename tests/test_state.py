@@ -349,3 +349,9 @@ def test_late_effect_of_state_that_no_snapshot_sees_is_refused(load, monkeypatch
 def test_constant_or_unread_statistic_there_is_no_state(load, kept, code):
     repaired = autofix.repair(opaque_model(load, kept, code), (torch.ones(3),), examples=8)
     assert autofix.report(repaired).verdict == "unchanged"
+
+
+def test_meta_tensor_in_a_global_is_no_state(load):
+    job = job_for(load, "def forward(self, x):\n    return x.to(LIKE[0].dtype)", "torch.randn(5, 4)")
+    type(job["mod"]).forward.__globals__["LIKE"] = [torch.ones(1, device="meta")]
+    assert autofix.report(autofix.repair(**job, examples=12)).verdict == "unchanged"

@@ -58,6 +58,7 @@ def test_numpy_call_evaluates_its_operand_once(load, function):
     assert_exact(job_with(load, f"h = x.clone()\nreturn h * torch.tensor({function}(h.add_(excess[:, None]).numpy()))"))
 
 
+@pytest.mark.breadth
 def test_numpy_keeps_its_meaning_under_strict_export(load):
     job = job_with(load, FLAGS + NUMPY["any of bytes"]) | {"strict": True}
     torch.testing.assert_close(exported(autofix.repair(**job, examples=12), job)(MATCHING), job["mod"](MATCHING))
@@ -162,6 +163,7 @@ def test_assignment_to_data_on_an_untaken_branch_is_named(load, store):
         autofix.repair(**job, examples=12)
 
 
+@pytest.mark.breadth
 def test_update_of_data_is_kept(load):
     assert_exact(job_with(load, "h = x * 2\nh.data *= 1 - excess[:, None]\nreturn h"))
 
@@ -188,6 +190,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("made, change, use", CHANGES.values(), ids=CHANGES)
 def test_untaken_branch_may_not_change_an_earlier_object(load, made, change, use):
     body = f"held = {made}\nif excess.sum() > 0.15:\n    {change}\nreturn x + {use} * excess[:, None]"
@@ -195,6 +198,7 @@ def test_untaken_branch_may_not_change_an_earlier_object(load, made, change, use
         autofix.repair(**job_with(load, body), examples=12)
 
 
+@pytest.mark.breadth
 def test_untaken_branch_may_not_switch_a_layers_mode(load):
     body = "if excess.sum() > 0.15:\n    self.expert.train()\nreturn x + self.expert.training * excess[:, None]"
     with pytest.raises(autofix.RepairError, match="a branch changes `self.expert.train"):
@@ -219,6 +223,7 @@ def test_max_of_a_loops_counter_stays_max(load):
     assert_exact(job_with(load, body))
 
 
+@pytest.mark.breadth
 def test_max_passes_over_a_rare_nan(load):
     assert_exact(job_with(load, "return x + excess[:, None] * max(0.5, (0.9 - match).sqrt().mean())"))
 
@@ -237,6 +242,7 @@ def test_branch_that_only_forcing_reaches_is_examined_too(load, factor, message)
         autofix.repair(**job_with(load, body), examples=12)
 
 
+@pytest.mark.breadth
 def test_other_weights_show_what_the_models_own_hide(load):
     body = "if excess.sum() > 0:\n    x = x + excess[:, None] * x[match > 0.9].squeeze().dim()\nreturn x"
     with pytest.raises(autofix.RepairError, match="with other weights"):
@@ -250,6 +256,7 @@ OUTSIDE = {
 }
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("number, message", OUTSIDE.values(), ids=OUTSIDE)
 def test_draw_or_time_that_only_rare_values_show_is_refused(load, number, message):
     with pytest.raises(autofix.RepairError, match=message):

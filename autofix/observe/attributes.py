@@ -83,7 +83,7 @@ def _same(first: Any, second: Any) -> bool:
     if first is second or not (isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor)):
         return first is second or (type(first) is type(second) and first == second)
     is_alike = first.shape == second.shape and first.device == second.device
-    return is_alike and bool(((first == second) | (first.isnan() & second.isnan())).all())
+    return is_alike and (first.is_meta or bool(((first == second) | (first.isnan() & second.isnan())).all()))
 
 
 class FromValues(TorchDispatchMode):
