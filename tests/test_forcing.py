@@ -118,3 +118,9 @@ def test_negating_does_not_blame_the_models_own_path_for_export(load):
 def test_comparison_under_vmap_is_no_obstacle(load):
     job = canary_job(load, "return torch.vmap(lambda row: row * (row > 5))(x)")
     assert autofix.report(autofix.repair(**job, examples=12)).verdict == "unchanged"
+
+
+def test_weight_without_axes_is_drawn_anew(load):
+    code, layers = "def forward(self, x):\n    return x * self.gain", "gain=nn.Parameter(torch.ones(()))"
+    job = job_for(load, code, "torch.ones(5, 4)", layers=layers)
+    assert autofix.report(autofix.repair(**job, examples=12)).verdict == "unchanged"

@@ -111,7 +111,7 @@ CHANGED = {
     "limits": (
         ["limits = {'top': 500}", "same = limits", IF, "    limits |= {'top': 30}", "return x.clamp(max=same['top'])"],
     ),
-    "self.values": (
+    "signal": (
         ["signal = self.Signal()", "signal.values = x", IF, "    signal.clip()", "return signal.values"],
         SIGNAL,
     ),
@@ -119,8 +119,8 @@ CHANGED = {
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.breadth) for name in CHANGED])
-def test_doubts_a_change_on_the_untaken_branch(load, name):
-    with pytest.raises(autofix.RepairError, match=f"`{name}` is changed whatever"):
+def test_declines_a_change_on_the_untaken_branch(load, name):
+    with pytest.raises(autofix.RepairError, match=f"changes what `{name}` held before it"):
         autofix.repair(**job_of(load, *CHANGED[name]), select=["branch-to-select"], examples=8)
 
 

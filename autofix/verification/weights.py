@@ -57,7 +57,7 @@ def _redrawn(weight: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     """Add noise as large as the largest entry, or as 1 in a vector. What is never negative, as a variance, stays so."""
     values = weight.detach()
     finite = values.nan_to_num(0, 0, 0).abs()
-    scale = max(float(finite.max()) if values.numel() else 0, 1 / max(values[:1].numel(), 1) ** 0.5)
+    scale = max(float(finite.max()) if values.numel() else 0, 1 / max(values.shape[1:].numel(), 1) ** 0.5)
     drawn = values + scale * torch.randn(values.shape, generator=generator).to(values)
     drawn = drawn if (values < 0).any() else drawn.abs()
     return nn.Parameter(drawn, weight.requires_grad) if isinstance(weight, nn.Parameter) else drawn
