@@ -29,8 +29,11 @@ def extremes_of_floats(suite: Suite, patches: PatchSet, surely: bool) -> Iterato
 
 
 def _calls_in(function: ast.FunctionDef) -> list[ast.Call]:
-    calls = (node for node in ast.walk(function) if isinstance(node, ast.Call))
-    return [call for call in calls if getattr(call.func, "id", "") in ("min", "max")]
+    return [node for node in ast.walk(function) if isinstance(node, ast.Call) and is_extreme(node)]
+
+
+def is_extreme(code: ast.AST) -> bool:
+    return getattr(getattr(code, "func", None), "id", "") in ("min", "max")
 
 
 def _is_float(value: Value) -> bool:

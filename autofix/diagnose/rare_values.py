@@ -9,6 +9,7 @@ import torch
 
 from autofix.diagnose.copies import misses_a_write
 from autofix.diagnose.export import Program
+from autofix.diagnose.extremes import is_extreme
 from autofix.diagnose.obstacle import Kind, Obstacle, node_frames
 from autofix.source.locate import Frame, frame_of
 from autofix.source.patchset import PatchSet
@@ -34,7 +35,7 @@ def rare_differences(program: Program, patches: PatchSet) -> Iterator[Obstacle]:
         frames = node_frames(node, patches)
         code = [x for frame in frames[-1:] for x in ast.walk(patches.function(frame.function)) if _is_at(frame, x)]
         # torch divides too, by sizes that it knows to be safe.
-        is_written = _is_extreme if is_choice else _is_floor_division
+        is_written = is_extreme if is_choice else _is_floor_division
         if any(map(is_written, code)) or (not is_choice and isinstance(value_of(node), torch.Tensor | tuple | list)):
             yield Obstacle(kind, message, frames, operator=operator_of(node))
         elif frames and node.graph is not program.exported.graph:
@@ -48,10 +49,6 @@ def _in_bodies(function: ast.FunctionDef) -> Iterator[ast.AST]:
     """Yield the code of the nested functions. A node in a branch or loop operator names only the line of its call."""
     bodies = (x for x in ast.walk(function) if isinstance(x, ast.FunctionDef | ast.Lambda) and x is not function)
     return (node for body in bodies for node in ast.walk(body) if isinstance(node, ast.expr | ast.AugAssign))
-
-
-def _is_extreme(code: ast.AST) -> bool:
-    return getattr(getattr(code, "func", None), "id", "") in ("min", "max")
 
 
 def _is_at(frame: Frame, code: ast.AST) -> bool:

@@ -9,7 +9,6 @@ import torch
 
 from autofix.analysis.names import bound, parameters, read
 from autofix.rewrite.site import Site
-from autofix.torch_private import is_unbacked
 
 
 class Variables:
@@ -37,10 +36,8 @@ class Variables:
         ]
         symbolic = {n.id for n in reads if (facts.follows_data(n) if from_data_only else not facts.is_static(n))}
         symbolic |= self._from_operators()
-        traced = self._site.obstacle.sizes.get(self._site.frame.function, {})  # an earlier fix may have hidden a size
-        symbolic |= {
-            name.partition("[")[0] for name, value in traced.items() if any(map(is_unbacked, value.free_symbols))
-        }
+        # An earlier fix may have hidden a size.
+        symbolic |= {name.partition("[")[0] for name in self._site.unbacked_names}
         return [name for name in names if name in symbolic]
 
     def _from_operators(self) -> set[str]:

@@ -125,7 +125,7 @@ def _count_like(test: ast.Compare, tree: ast.AST) -> int:
     def form(node: ast.AST) -> str:
         return re.sub(r"id='\w+'", "", ast.dump(node))
 
-    return sum(form(node) == form(test) for node in ast.walk(tree) if isinstance(node, ast.Compare))
+    return [form(node) for node in ast.walk(tree) if isinstance(node, ast.Compare)].count(form(test))
 
 
 def _by_function(places: Places) -> dict[FunctionId, list[ast.Compare]]:
