@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
+from autofix.analysis.names import bound
 from autofix.diagnose.obstacle import Kind, Obstacle, node_frames
 from autofix.running.suite import Case, Suite
 from autofix.source.patchset import PatchSet
@@ -20,13 +22,13 @@ def untried_squeezes(
 ) -> Iterator[Obstacle]:
     """Yield each one that dropped its axis on none of the inputs, so that no comparison shows whether that matters.
 
-    An exact program drops the axis too, but the axes after it were numbered while it was there.
+    An exact program drops the axis too, but the axes were counted and numbered while it was there.
     """
     pending = {
         (value.dim(), axis): node
         for node in all_nodes(program)
         if operator_of(node).rstrip("_") == "squeeze" and (value := node.args[0].meta.get("val")) is not None  # type: ignore[union-attr]
-        if is_padded or node.meta["val"].dim() > 1
+        if is_padded or node.meta["val"].dim() > 1 or _asks_for_rank(node, patches)
         for axis in _axes(value, node.args[1:])
         if any(map(is_unbacked, getattr(symbolic(value.shape[axis]), "free_symbols", ())))
     }
@@ -37,6 +39,20 @@ def untried_squeezes(
     for node in (pending[key] for key in pending if key not in watch.axes):
         message = f"`squeeze` drops this axis where its size is 1, and {keeper} keeps it; name the axis to drop"
         yield Obstacle(Kind.MISMATCH, message, node_frames(node, patches))
+
+
+def _asks_for_rank(squeeze: torch.fx.Node, patches: PatchSet) -> bool:
+    """Tell whether the model reads how many axes are left, as in `if index.dim() == 0`. The trace has one answer."""
+    for frame in node_frames(squeeze, patches):
+        function = patches.function(frame.function)
+        statements = [x for x in ast.walk(function) if isinstance(x, ast.Assign) and frame.within(x)]
+        for node in ast.walk(function):
+            match node:
+                case ast.Attribute(tensor, "dim" | "ndim" | "ndimension") | ast.Call(
+                    ast.Name("len"), [ast.Attribute(tensor, "shape") | ast.Call(ast.Attribute(tensor, "size"))]
+                ) if "squeeze(" in ast.unparse(tensor) or ast.unparse(tensor) in bound(statements):
+                    return True
+    return False
 
 
 def _axes(tensor: torch.Tensor, given: Any) -> list[int]:

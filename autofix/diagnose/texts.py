@@ -3,38 +3,40 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from autofix.diagnose.obstacle import Kind, Obstacle
-from autofix.observe.facts import record
+from autofix.observe.facts import Value, facts_of_each, record
 from autofix.observe.probes import executed_functions
 from autofix.running.suite import Suite
-from autofix.source.files import FunctionId
 from autofix.source.locate import frame_of
 from autofix.source.patchset import PatchSet
 
+_TAKING_APART = ("startswith", "endswith", "find", "split", "encode", "isdigit")
+
 
 def formatted_sizes(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:
-    """Yield each text that follows the input and is looked up or compared."""
+    """Yield each text that follows the input and is looked up, compared or taken apart."""
     functions = executed_functions(suite, patches)
-    made = _varying_texts(suite, patches, {key: [*_formatted(each)] for key, each in functions.items()})
-    used = _varying_texts(suite, patches, {key: [*_keys(each)] for key, each in functions.items()} if made else {})
+    formatted = {key: found for key, each in functions.items() if (found := [*_formatted(each)])}
+    made = {
+        (key, node): _texts(facts.runs(node))
+        for key, facts in facts_of_each(suite, patches, formatted).items()
+        for node in formatted[key]
+        if len(_texts(facts.runs(node))) > 1 or any(not facts.is_tensor(x) and facts.follows_data(x) for x in ast.walk(node))
+    }
+    keys = {key: found for key, each in functions.items() if made and (found := [*_keys(each)])}
+    used = [*map(_texts, record(suite, patches, keys).values())] if keys else []
     for (key, node), texts in made.items():
-        if any(text in whole for text in texts for wholes in used.values() for whole in wholes):
-            yield Obstacle(Kind.MISMATCH, "under export this text holds no number to look up", (frame_of(key, node),))
+        # A text that no input changes may still hold a number from the data.
+        wholes = {whole for runs in used if len(runs) > 1 or len(texts) == 1 for run in runs for whole in run}
+        if any(text in whole for run in texts for text in run for whole in wholes):
+            message = "under export this text holds no number to look up or take apart"
+            yield Obstacle(Kind.MISMATCH, message, (frame_of(key, node),))
 
 
-def _varying_texts(
-    suite: Suite, patches: PatchSet, nodes: Mapping[FunctionId, list[ast.expr]]
-) -> dict[tuple[FunctionId, ast.expr], set[str]]:
-    """Return the texts of each expression for which they differ between inputs."""
-    nodes = {key: found for key, found in nodes.items() if found}
-    seen, varying = record(suite, patches, nodes) if nodes else {}, {}
-    for key, node in ((key, node) for key, found in nodes.items() for node in found):
-        runs = {frozenset(value.plain for value in run if value.type is str) for run in seen.get(node, []) if run}
-        if len(runs) > 1:
-            varying[key, node] = set[str]().union(*runs)
-    return varying
+def _texts(runs: list[list[Value]]) -> set[frozenset[str]]:
+    return {frozenset(value.plain for value in run if value.type is str) for run in runs if run}
 
 
 def _formatted(node: ast.AST) -> Iterator[ast.expr]:
@@ -55,7 +57,7 @@ def _formatted(node: ast.AST) -> Iterator[ast.expr]:
 
 
 def _keys(function: ast.FunctionDef) -> Iterator[ast.expr]:
-    """Yield what is looked up or compared, where a miss raises nothing. In a cache it only costs time."""
+    """Yield what is looked up, compared or taken apart, where a miss raises nothing. In a cache it only costs time."""
     nodes, lookups = list(ast.walk(function)), list[tuple[ast.expr | None, ast.expr]]()
     stores = (each for each in nodes if isinstance(each, ast.Subscript) and isinstance(each.ctx, ast.Store))
     filled = {ast.unparse(each.value) for each in stores}
@@ -74,6 +76,14 @@ def _keys(function: ast.FunctionDef) -> Iterator[ast.expr]:
                 lookups += [(table, key), (table, table)]
             case ast.Compare(left, _, rights):
                 lookups += [(None, side) for side in (left, *rights)]
-            case ast.Match(text) | ast.Call(ast.Attribute(text, "startswith" | "endswith" | "find")):
+            case (
+                ast.Match(text)
+                | ast.Call(ast.Name("len" | "hash" | "list" | "sorted" | "map"), [*_, text])
+                | ast.Subscript(text, ctx=ast.Load())
+                | ast.For(_, text)
+                | ast.comprehension(_, text)
+            ) if not isinstance(text, ast.Starred):
+                lookups.append((None, text))
+            case ast.Call(ast.Attribute(text, name)) if name in _TAKING_APART:
                 lookups.append((None, text))
     yield from (key for owner, key in lookups if owner is None or ast.unparse(owner) not in filled)

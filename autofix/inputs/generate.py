@@ -42,9 +42,8 @@ def _contained() -> Iterator[None]:
             none = type(providers._local_constants)()
             stack.enter_context(mock.patch.object(providers, "_get_local_constants", lambda: none))
             stack.enter_context(mock.patch.object(providers, "CONSTANTS_CACHE", LRUCache(1024)))
-        if not gc.get_freeze_count():
-            gc.freeze()  # its first run asks for a full collection, which takes a second with torch loaded
-            stack.callback(gc.unfreeze)
+        # Its first run asks for a full collection, which takes a second with torch loaded.
+        stack.enter_context(mock.patch.object(gc, "collect", lambda *_: 0))
         yield
 
 

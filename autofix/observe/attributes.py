@@ -113,7 +113,10 @@ class FromValues(TorchDispatchMode):
 
 
 class OtherSelections(FromValues):
-    """Makes each mask from the inputs' values select all or nothing, and moves each whole number read from them."""
+    """Makes each mask from the inputs' values select all or nothing, and moves each whole number read from them.
+
+    For `unique`, all entries differ or none does.
+    """
 
     def __init__(self, selects_all: bool) -> None:
         super().__init__()
@@ -126,6 +129,10 @@ class OtherSelections(FromValues):
         if name in ("index", "index_put_", "masked_select", "nonzero"):
             start = len(args) > 1
             args = (*args[:start], tree_map_only(torch.Tensor, self._forced, args[start]), *args[start + 1 :])
+        elif "unique" in name and self.reach(args[0]):
+            places = torch.arange(args[0].numel(), device=args[0].device).view(args[0].shape)
+            self._mark(entries := (places * self._selects_all).to(args[0].dtype))
+            args = (entries, *args[1:])
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     def _forced(self, mask: torch.Tensor) -> torch.Tensor:

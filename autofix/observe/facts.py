@@ -310,6 +310,8 @@ class Facts:
     def _any_source(self, node: ast.AST, names: frozenset[str], is_source: Callable[[ast.AST], bool]) -> bool:
         if is_source(node):
             return True
+        if isinstance(node, ast.Attribute | ast.Subscript) and self.is_number(node) and ast.unparse(node) in names:
+            return True
         if self.is_tensor(node) or (self.values(node) and self._is_opaque(node)):
             return False
         if isinstance(node, ast.Name):
@@ -341,15 +343,15 @@ class Facts:
         return self._spread(self._is_from_data)
 
     def _spread(self, is_source: Callable[[ast.AST], bool]) -> frozenset[str]:
-        """Numbers assigned from a source, which may have kept one value in every run by chance."""
+        """Variables, attributes and entries assigned from a source. They may have kept one value in every run by chance."""
         names: frozenset[str] = frozenset()
         assignments = [
-            (name.id, value)
+            (ast.unparse(place), value)
             for node in ast.walk(self._function)
             if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign) and node.value
             for target in (node.targets if isinstance(node, ast.Assign) else [node.target])
-            for name, value in _paired(target, node.value)
-            if isinstance(name, ast.Name) and not self.is_tensor(value)
+            for place, value in _paired(target, node.value)
+            if not self.is_tensor(value)
         ]
         while True:
             more = names | {name for name, value in assignments if self._any_source(value, names, is_source)}

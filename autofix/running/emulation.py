@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from autofix.torch_private import tree_flatten, tree_leaves, tree_unflatten, with_scan
+from autofix.torch_private import tree_flatten, tree_leaves, tree_unflatten, with_scan, without_compiling
 
 _COND, _WHILE_LOOP = torch.cond, torch.while_loop
 
@@ -44,7 +44,8 @@ def plain_operators() -> Iterator[None]:
     before = torch.cond, torch.while_loop
     torch.cond, torch.while_loop = _cond, _while_loop  # `mock` is slow for what wraps every run
     try:
-        yield
+        with without_compiling(_cond, _while_loop):
+            yield
     finally:
         torch.cond, torch.while_loop = before
 

@@ -19,6 +19,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._guards import detect_fake_mode
 from torch._higher_order_ops import scan
+from torch._higher_order_ops import utils as operator_utils
 from torch._prims_common import is_contiguous_or_false
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 from torch.export import dynamic_shapes as shapes_module
@@ -176,6 +177,23 @@ def converted_axes(model: Any, args: Any, kwargs: Any, axes: Any, inputs: Any, o
 def with_scan(function: Callable[..., Any]) -> Any:
     """Return a context in which patched code calls this function in place of torch's `scan`."""
     return mock.patch("torch._higher_order_ops.scan", function)
+
+
+@contextlib.contextmanager
+def without_compiling(cond: Callable[..., Any], while_loop: Callable[..., Any]) -> Iterator[None]:
+    """Call these in place of compiling an operator in eager mode, however its function was imported."""
+    before = getattr(operator_utils, "_hop_compile_and_call", print)
+
+    def call(wrapper: Callable[..., Any], args: Any, *others: Any, **options: Any) -> Any:
+        if wrapper.__name__ == "_while_loop_op_wrapper":
+            return tuple(while_loop(*args[:3]))
+        return cond(*args) if wrapper.__name__ == "_cond_op_wrapper" else before(wrapper, args, *others, **options)
+
+    vars(operator_utils)["_hop_compile_and_call"] = call
+    try:
+        yield
+    finally:
+        vars(operator_utils)["_hop_compile_and_call"] = before
 
 
 def saying_exporting() -> Any:
@@ -344,13 +362,24 @@ def keeping_validation() -> Any:
     return mock.patch.object(base, "_validate_args", base._validate_args)
 
 
-def listing_operators_once() -> Any:
+class _Unchecked:
+    def __class_getitem__(cls, parameters: Any) -> Any:
+        return cls
+
+
+@contextlib.contextmanager
+def listing_operators_once() -> Iterator[None]:
     """Return a context in which decomposing does not look up every operator again for each namespace.
 
     That is a tenth of a small repair. An operator that is registered meanwhile is looked up by whoever calls it.
     """
     utils, name = importlib.import_module("torch._export.utils"), "_materialize_cpp_cia_ops"
-    return mock.patch.object(utils, name, functools.cache(getattr(utils, name, print)), create=True)
+    with (
+        mock.patch.object(utils, name, functools.cache(getattr(utils, name, print)), create=True),
+        # Each of the thousands of kernels that it registers evaluates an annotation, for another twentieth.
+        mock.patch.object(torch._ops, "Callable", _Unchecked, create=True),
+    ):
+        yield
 
 
 def named_backend(name: str) -> Callable[..., Any]:

@@ -16,6 +16,7 @@ from unittest import mock
 import sympy
 import torch
 from torch._dynamo.variables import BuiltinVariable, TensorVariable
+from torch._export import non_strict_utils
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental import symbolic_shapes
 from torch.utils._pytree import tree_map as tree_map
@@ -48,6 +49,7 @@ class Departure(enum.Enum):
     SWAPPED = "export drops an assignment to `.data`; assign to the variable, or write in place with `copy_`"
     INVERTED = "inside a branch or loop operator, export computes `min` where the code says `max`"
     """Dynamo does not know the builtin once non-strict export has replaced it."""
+    REDUCED = "export gives `min` and `max` of these items another meaning for NaN"
     TRANSLATED = "Dynamo translates numpy here, and not every function keeps its meaning"
 
 
@@ -198,6 +200,20 @@ class ExportWatch:
                 note(Departure.INVERTED)
             return choose(builtin, tracer, *operands)
 
+        extreme, extreme_in_dynamo = non_strict_utils._tensor_min_max, BuiltinVariable._call_min_max_seq
+
+        def record_reduced(*args: Any, **kwargs: Any) -> Any:
+            result = extreme(*args, **kwargs)
+            if len(args) == 1 and "key" not in kwargs and _is_traced_float(result):
+                note(Departure.REDUCED)
+            return result
+
+        def record_reduced_in_dynamo(*args: Any) -> Any:
+            result = extreme_in_dynamo(*args)
+            if hasattr(result, "proxy") and _is_traced_float(result.proxy.node.meta.get("example_value")):
+                note(Departure.REDUCED)
+            return result
+
         to_numpy = TensorVariable.method_numpy
 
         def record_translated(*args: Any, **kwargs: Any) -> Any:
@@ -209,6 +225,8 @@ class ExportWatch:
             mock.patch.multiple(torch.SymFloat, **methods),
             mock.patch.object(FakeTensor, "data", property(data.__get__, record_swap)),
             mock.patch.object(BuiltinVariable, "_call_min_max_binary", record_inverted),
+            mock.patch.object(BuiltinVariable, "_call_min_max_seq", record_reduced_in_dynamo),
+            mock.patch.object(non_strict_utils, "_tensor_min_max", record_reduced),
         ):
             yield
 
@@ -216,6 +234,10 @@ class ExportWatch:
 def _floats_in(value: Any) -> set[sympy.Basic]:
     """Return the floats from tensors that a traced number depends on."""
     return {x for x in getattr(symbolic(value), "free_symbols", ()) if is_unbacked(x) and not x.is_integer}
+
+
+def _is_traced_float(value: Any) -> bool:
+    return value.is_floating_point() if isinstance(value, torch.Tensor) else bool(_floats_in(value))
 
 
 def _compares_remainder(value: Any) -> bool:

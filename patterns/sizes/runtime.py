@@ -104,7 +104,7 @@ def _power(base, exponent):
 def _extreme(pick, best, *others):
     """`min` or `max` of numbers and one-element tensors. As in Python, NaN wins only if it comes first."""
     if not torch.compiler.is_exporting():
-        return pick(best, *others)
+        return pick([best, *others])
     has_tensor = any([isinstance(each, torch.Tensor) for each in (best, *others)])
     if not has_tensor:
         best, *others = [torch.scalar_tensor(each, dtype=torch.float64) for each in (best, *others)]
