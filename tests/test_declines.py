@@ -44,6 +44,50 @@ CONV = "conv=nn.Conv1d(4, 4, 3, 2, 1)"
 
 # fmt: off
 ROWS = [
+    Row("edited-list", "is used outside the block that makes the list", X, """
+        if x.shape[1] > 2:
+            ids = x.argmax(1).tolist()
+            ids.append(1)
+        return torch.tensor(ids)
+    """),
+    Row("edited-list", "a handler may catch what an edit of", X, """
+        ids = x.argmax(1).tolist()
+        try:
+            ids.pop()
+        except IndexError:
+            x = -x
+        return x.T[ids]
+    """),
+    Row("edited-list", "other code may hold the list", X, """
+        first = [1]
+        ids = x.argmax(1).tolist()
+        x = x.T[ids]
+        ids = first
+        ids.append(2)
+        return x[:, 0].sum() + sum(first)
+    """),
+    Row("edited-list", "is not an edit that a tensor of ids can follow", X, """
+        ids = x.argmax(1).tolist()
+        ids.insert(1, 2)
+        return torch.tensor(ids)
+    """),
+    Row("edited-list", "does not compare the length or the item to drop", X, """
+        ids = x.argmax(1).tolist()
+        while sum(ids) > 6:
+            ids.pop()
+        return x.T[ids]
+    """),
+    Row("edited-list", "may put something other than an integer into", X, """
+        ids = x.argmax(1).tolist()
+        ids.append(0.5)
+        return torch.tensor(ids)
+    """),
+    Row("edited-list", "other code may keep or change the list", X, """
+        ids = x.argmax(1).tolist()
+        kept = {"ids": ids}
+        ids.append(2)
+        return torch.tensor(kept["ids"])
+    """),
     Row("branch-to-cond", "with a block that would get a variable of its own", FIXED, """
         score = lambda: self.linear(x)
         if x.sum() > 0:

@@ -422,3 +422,55 @@ def test_state_that_keeps_its_size_may_take_a_selection(load):
     program = exported(autofix.repair(**job, examples=12), job)
     for x in (MATCHING, ORDINARY):
         torch.testing.assert_close(program(x), job["mod"](x))
+
+
+HIDDEN = {
+    "length of a text": ("return x + excess[:, None] * len(str(x.shape[0]))", "no number to look up or take apart"),
+    "text of a count": (
+        "count = (excess > 0).sum().item()\nreturn x + excess[:, None] * len(f'{count * 100 + 100}'[2:].strip('0'))",
+        "no number to look up or take apart",
+    ),
+    "rank after squeeze": (
+        "places = (excess > 0).nonzero().squeeze()\nreturn x + excess[:, None] * places.dim()",
+        "`squeeze` drops this axis",
+    ),
+    "selections of one row": (
+        "first = match[excess >= 0][:1]\nkept = match[(excess > 0) | (torch.arange(x.shape[0]) == 0)]\n"
+        "return x + torch.where(kept > 0, kept, first).sum()",
+        "a length of 1 would broadcast",
+    ),
+}
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize(("body", "message"), HIDDEN.values(), ids=HIDDEN)
+def test_difference_behind_a_factor_of_zero_is_doubted(load, body, message):
+    with pytest.raises(autofix.RepairError, match=message):
+        autofix.repair(**job_with(load, body), examples=12)
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize("strict", [False, True])
+def test_min_of_tensors_passes_over_a_later_nan(load, strict):
+    body = "root = (1 - 20 * excess).sqrt()\nreturn x * min(root[place] for place in (1, 0))"
+    assert_exact(job_with(load, body) | {"strict": strict})
+
+
+@pytest.mark.breadth
+def test_count_in_a_dict_follows_the_data(load):
+    body = "counts = {}\ncounts['n'] = (excess > 0).sum().item()\nreturn x * {0: 1.0, 1: 2.0}.get(counts['n'], 3.0)"
+    assert_exact(job_with(load, body))
+
+
+@pytest.mark.breadth
+def test_state_that_unique_sizes_is_refused(load):
+    body = "self.seen = torch.cat([self.seen, (excess * 25).long()]).unique()\nreturn x * self.seen.numel()"
+    with pytest.raises(autofix.RepairError, match="keeps state between calls in `seen`"):
+        autofix.repair(**job_with(load, body, LAYERS + ", seen=nn.Buffer(torch.zeros(1).long())"), examples=12)
+
+
+@pytest.mark.breadth
+def test_model_may_import_the_operators_by_name(load):
+    job = job_with(load, "x = cond(x.sum() > 0, torch.sin, torch.cos, (x,))\nreturn x if match.max() > 0.2 else -x")
+    job["mod"].forward.__globals__["cond"] = torch.cond
+    assert_exact(job)

@@ -23,7 +23,8 @@ def formatted_sizes(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:
         (key, node): _texts(facts.runs(node))
         for key, facts in facts_of_each(suite, patches, formatted).items()
         for node in formatted[key]
-        if len(_texts(facts.runs(node))) > 1 or any(not facts.is_tensor(x) and facts.follows_data(x) for x in ast.walk(node))
+        if len(_texts(facts.runs(node))) > 1
+        or any(not facts.is_tensor(x) and facts.follows_data(x) for x in ast.walk(node))
     }
     keys = {key: found for key, each in functions.items() if made and (found := [*_keys(each)])}
     used = [*map(_texts, record(suite, patches, keys).values())] if keys else []

@@ -343,7 +343,7 @@ class Facts:
         return self._spread(self._is_from_data)
 
     def _spread(self, is_source: Callable[[ast.AST], bool]) -> frozenset[str]:
-        """Variables, attributes and entries assigned from a source. They may have kept one value in every run by chance."""
+        """Variables, attributes and entries assigned from a source. They may have kept one value by chance."""
         names: frozenset[str] = frozenset()
         assignments = [
             (ast.unparse(place), value)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from autofix.analysis.names import own_nodes
 from autofix.patterns.order import require_movable
 from autofix.patterns.ragged import runtime
-from autofix.patterns.ragged.number_lists import holds_integers, holds_numbers, rewrite_use
+from autofix.patterns.ragged.number_lists import holds_integers, holds_numbers, place_of_extreme, rewrite_use
 from autofix.patterns.ragged.representation import Rows
 from autofix.patterns.ragged.resolver import Resolver
 from autofix.rewrite.edit import Edit
@@ -19,13 +19,13 @@ class ListSearch(Pattern):
     """`in`, `index` and `count` on a list of ids, and its distinct entries, read the tensor that it came from.
 
     The distinct entries are `sorted(set(ids))`, or the keys of `itertools.groupby(ids)`. The list must hold integers,
-    since Python finds a NaN by identity.
+    since Python finds a NaN by identity; `scores.index(max(scores))` may hold floats.
 
     Why it is right: each form compares the same integers, in int64. The program checks that `index` finds its item.
     """
 
     name = "list-search"
-    rank = 162
+    rank = 159
     examples = (
         Example(
             """
@@ -81,6 +81,7 @@ class ListSearch(Pattern):
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         for node in own_nodes(site.function.body):
+            yield from _index_of_extreme(site, node)
             if not isinstance(node, ast.expr) or not (ids := _searched(site, node)):
                 continue
             resolver = Resolver(site, site.statement_of(node))
@@ -91,6 +92,23 @@ class ListSearch(Pattern):
                 edit = site.edit(f"`{ast.unparse(node)}` reads the tensor that its list came from")
                 _respell(site, edit, node, f"{atom(rows.tensor)}.long()")
                 yield resolver.finish(edit)
+
+
+def _index_of_extreme(site: Site, node: ast.AST) -> Iterator[Edit]:
+    """`scores.index(max(scores))` suits floats too: a NaN that wins is the first item itself."""
+    match node:
+        case ast.Call(ast.Attribute(ast.Name(name) as scores, "index"), [ast.Call(_, [ast.Name(same)], []) as best]):
+            resolver = Resolver(site, site.statement_of(node))
+            rows = (
+                same == name
+                and site.calls(best, min, max)
+                and resolver.resolve(best.args[0])
+                and resolver.resolve(scores)
+            )
+            if isinstance(rows, Rows) and rows.as_numbers and rows.rank == 1 and resolver.touches_blocker():
+                place = place_of_extreme(site, best, rows.tensor, site.facts.is_a(best, int))
+                edit = site.edit(f"`{ast.unparse(node)}` reads the tensor that its list came from")
+                yield resolver.finish(edit.replace(node, f"{place}.item()"))
 
 
 def _searched(site: Site, node: ast.expr) -> ast.expr | None:

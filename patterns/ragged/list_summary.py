@@ -9,7 +9,7 @@ import torch
 from autofix.analysis.names import argument, own_nodes
 from autofix.patterns.failures import may_be_empty
 from autofix.patterns.forms import shows_form
-from autofix.patterns.ragged.number_lists import rewrite_use, without_nan
+from autofix.patterns.ragged.number_lists import holds_integers, place_of_extreme, rewrite_use, without_nan
 from autofix.patterns.ragged.pad_segments import as_packed, in_place_of, packed_axis
 from autofix.patterns.ragged.representation import Items, Mapped, Range, Rows
 from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of, consumers
@@ -22,8 +22,8 @@ from autofix.rewrite.site import Site, atom
 class ListSummary(Pattern):
     """`len`, `sum`, `max`, `any`, `sorted`, `torch.tensor`, `cat` and the like read the tensor that a list came from.
 
-    That also covers `min`, `all`, `len(set(...))` and `stack`. The list is never built, so its length may be dynamic.
-    Work done on each segment before a `cat` moves to the packed tensor if it treats every frame alone.
+    That also covers `min`, a `key`, `all`, `len(set(...))` and `stack`. The list is never built, so its length may be
+    dynamic. Work done on each segment before a `cat` moves to the packed tensor if it treats every frame alone.
 
     Why it is right: each call has a tensor form with the same meaning. Work that moves is traced with a symbolic
     length, and each of its operators is known to treat every frame alone. Training mode keeps the segments apart.
@@ -90,9 +90,8 @@ class ListSummary(Pattern):
             if not is_plain or (site.facts.is_tensor(call.args[0]) and not site.calls(call, sum, max, min)):
                 continue
             edit = site.edit(f"`{ast.unparse(call.func)}` reads the tensor that its list came from")
-            if site.calls(call, sorted) and (key := argument(call, 1, "key")):
-                if code := _sorted_by(site, call, items, key):
-                    rewrite_use(site, edit, call, code, shared=False)
+            if site.calls(call, sorted, min, max) and (key := argument(call, 1, "key")):
+                if _by_key(site, edit, call, items, key, resolver):
                     yield resolver.finish(edit)
             elif code := _summary(site, call, items, resolver):
                 if site.calls(call, sum) and _may_show_no_items(site, call, resolver):
@@ -169,19 +168,32 @@ def _over_packed(site: Site, items: Items, resolver: Resolver) -> Items:
     return items
 
 
-def _sorted_by(site: Site, call: ast.Call, items: Items, key: ast.expr) -> str | None:
-    """Numbers in the order of a key that is arithmetic on each."""
-    if not isinstance(key, ast.Lambda) or len(key.args.args) != 1 or not isinstance(items, Rows | Range):
-        return None
-    vectoriser, name = Vectoriser(site), key.args.args[0].arg
+def _by_key(site: Site, edit: Edit, call: ast.Call, items: Items, key: ast.expr, resolver: Resolver) -> bool:
+    """Rewrite `sorted`, `min` or `max` of numbers whose key is arithmetic on each, or an entry of a list."""
+    if not isinstance(items, Rows | Range) or argument(call, 2, "default"):
+        return False
+    name = key.args.args[0].arg if isinstance(key, ast.Lambda) and len(key.args.args) == 1 else site.fresh("item")
+    vectoriser = Vectoriser(site)
     vectoriser.bind(ast.Name(name), items, site.statement_of(call))
-    reverse = argument(call, 2, "reverse")
-    order = f"argsort(stable=True{f', descending={site.code(reverse)}' if reverse else ''})"
     if not (numbers := vectoriser.vectors[name]):
-        return None
-    keys = vectoriser.code(key.body)
-    keys = atom(keys) if site.facts.is_integral(key.body) else without_nan(site, keys, call.args[0])
-    return f"{atom(numbers)}[{keys}.{order}]"
+        return False
+    match key:
+        case ast.Lambda(_, body) if vectoriser.is_vector(body):
+            keys, are_whole = vectoriser.code(body), site.facts.is_integral(body)
+        case ast.Attribute(table, "__getitem__") if (
+            isinstance(rows := resolver.resolve(table), Rows) and rows.rank == 1
+        ):
+            keys, are_whole = f"{atom(rows.tensor)}[{numbers}]", site.facts.always(table, holds_integers)
+        case _:
+            return False
+    if site.calls(call, sorted):
+        keys = atom(keys) if are_whole else without_nan(site, keys, call.args[0])
+        order = "".join(f", descending={site.code(each.value)}" for each in call.keywords if each.arg == "reverse")
+        rewrite_use(site, edit, call, f"{atom(numbers)}[{keys}.argsort(stable=True{order})]", shared=False)
+    else:
+        chosen = f"{atom(numbers)}[{place_of_extreme(site, call, keys, are_whole)}]"
+        edit.replace(call, chosen + ("" if site.facts.is_tensor(call) else ".item()"))
+    return True
 
 
 def _summary(site: Site, call: ast.Call, items: Items, resolver: Resolver) -> str | None:

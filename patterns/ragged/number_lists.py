@@ -140,6 +140,12 @@ def _reduced(site: Site, call: ast.Call, tensor: str) -> str:
     return f"{owner}.{name}(){'' if facts.is_tensor(call) else '.item()'}"
 
 
+def place_of_extreme(site: Site, call: ast.Call, keys: str, are_whole: bool) -> str:
+    """Return the code for the place of what Python's `min` or `max` chooses. Like it, `argmax` takes the first."""
+    ordered = f"{atom(keys)}.long()" if are_whole else f"{site.helper(runtime._nan_as_first)}({keys})"
+    return f"{ordered}.arg{site.resolve(call.func).__name__}()"
+
+
 def without_nan(site: Site, keys: str, source: ast.expr) -> str:
     """Return the code for floats that are sorted by, behind a check."""
     return f"{site.helper(runtime._without_nan, assumes=f'`{ast.unparse(source)}` is sorted without NaN')}({keys})"

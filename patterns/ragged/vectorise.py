@@ -42,6 +42,7 @@ _ELEMENTWISE = {
     "to",
     "cpu",
     "detach",
+    "clone",
     "div",
     "remainder",
 }
