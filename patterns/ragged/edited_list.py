@@ -24,8 +24,8 @@ _READERS = (len, sum, min, max, any, all, sorted, set, list, tuple, torch.tensor
 class EditedList(Pattern):
     """A list of ids from `tolist()` stays a tensor while it is cut, joined, padded or sorted.
 
-    That covers slices, `+`, `*ids`, `accumulate`, `or`, `append`, `extend`, `insert(0, x)`, `pop`, `sort` and `reverse`,
-    also under an `if`. A `while` that only drops items from one end becomes one mask.
+    That covers slices, `+`, `*ids`, `accumulate`, `or`, `append`, `extend`, `insert(0, x)`, `pop`, `sort` and
+    `reverse`, also under an `if`. A `while` that only drops items from one end becomes one mask.
 
     Why it is right: the tensor holds the same integers in the same order after each statement. No other name reaches
     the list, so binding the variable anew is the same as changing the list.
