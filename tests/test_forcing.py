@@ -87,7 +87,7 @@ def canary_job(load, body):
 
 def test_comparison_that_no_input_changes_is_negated(load):
     job = canary_job(load, "return x + rare[:, None] * (type(x.shape[0]).__name__ == 'int')")
-    with pytest.raises(autofix.RepairError, match="no input changes the outcome of .*with the opposite one, output"):
+    with pytest.raises(autofix.RepairError, match="no input changes the outcome of .*with another one, output"):
         autofix.repair(**job, examples=12)
 
 
