@@ -15,11 +15,14 @@ EDITS = {
     "trailing": "while len(ids) > 1 and ids[-1] == 0:\n    ids.pop()",
     "leading": "while ids and ids[0] < 2:\n    ids.pop(0)",
     "padded": "ids = [each for each in ids if each != 0][:2]\nids += [7] * (2 - len(ids))",
+    "special": "ids = [each for each in ids if each not in {0, 2}]",
+    "filter": "ids = list(filter(lambda each: each != 1, ids))",
     "offsets": "ids.sort(reverse=True)\nids = [0, *itertools.accumulate(ids)]",
 }
 CHOICES = {
     "key": "max(range(len(scores)), key=lambda i: scores[i])",
     "method as key": "min(range(len(scores)), key=scores.__getitem__)",
+    "bisect": "bisect.bisect([0.0, 0.0, 1.0], scores[0]) + 10 * bisect.bisect_left([0, 1], scores[0])",
     "index": "scores.index(max(scores))",
 }
 
@@ -43,5 +46,5 @@ def test_edit_gives_the_same_ids(load, edit):
 @pytest.mark.breadth
 @pytest.mark.parametrize("choice", CHOICES.values(), ids=CHOICES)
 def test_choice_has_pythons_ties_and_nan(load, choice):
-    body = f"scores = x.tolist()\nreturn torch.ones(1) * {choice}"
+    body = f"import bisect\nscores = x.tolist()\nreturn torch.ones(1) * {choice}"
     assert_as_python(load, body, "torch.randn(5)", (0.0, 1.0, NAN))

@@ -51,7 +51,7 @@ def negate_one_sided(job: Job, suite: Suite, attempt: Attempt, finding: Finding)
     found = _candidates(suite)
     outcomes = _only_outcomes(suite, found)
     raised = changeable(_first_zeros(suite, {x: found[x] for x in outcomes if isinstance(x, ast.Call)}))
-    tests = {each: found[each] for each in outcomes if isinstance(each, ast.Compare)}
+    tests: Places = {each: found[each] for each in outcomes if isinstance(each, ast.Compare)}
     # Raising a value may already change a comparison that reads it.
     after = _only_outcomes(suite, tests, raised) if raised else outcomes
     places = raised | changeable(each for each in tests if after.get(each) == outcomes[each])

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pack_sequence, unpad_sequence
 from autofix.analysis.closures import Closure, late_reads
 from autofix.analysis.effects import effects_of
 from autofix.analysis.liveness import jumps
-from autofix.analysis.names import argument, assigned_values, own_nodes
+from autofix.analysis.names import argument, assigned_values, bound, own_nodes
 from autofix.patterns.loops.lowering import blocked_loops
 from autofix.patterns.ragged.number_lists import is_tested
 from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of
@@ -22,9 +22,9 @@ from autofix.rewrite.toolkit import extent, lines
 class PlainLists(Pattern):
     """Other spellings of building and joining a list become `append`, `cat` and `stack`, which other patterns know.
 
-    It covers `insert(0, x)` and `reverse()`, tuples grown with `+`, `map`, `first, *rest = items`, `vstack`, `hstack`,
-    `column_stack`, `pack_sequence` and `unpad_sequence`, and a tensor that grows by `cat` while the loop reads only its
-    last row.
+    It covers `insert(0, x)` and `reverse()`, tuples grown with `+`, `map`, `filter`, `first, *rest = items`, `vstack`,
+    `hstack`, `column_stack`, `pack_sequence` and `unpad_sequence`, and a tensor that grows by `cat` while the loop
+    reads only its last row.
 
     Why it is right: each pair of spellings gives the same items in the same order, by the definition of Python and
     torch. A `map` that may not be read to its end becomes a generator, which is as lazy.
@@ -102,6 +102,8 @@ class PlainLists(Pattern):
                 items = f"{site.atom(call.args[0])}({item}) for {item} in {site.code(call.args[1])}"
                 edit.replace(call, f"[{items}]" if _is_exhausted(site, call) else f"({items})")
                 changed.append(True)
+            elif site.calls(call, filter) and (is_near or _touches(site, call, call.args[-1])):
+                changed.append(_filtered(site, edit, call))
             elif site.calls(call, torch.vstack, torch.row_stack, torch.hstack, torch.column_stack) and call.args:
                 is_dynamic = site.facts.length_varies(call.args[0]) and (is_near or _touches(site, call, call.args[0]))
                 changed.append(is_dynamic and _plain_join(site, edit, call))
@@ -117,6 +119,14 @@ class PlainLists(Pattern):
                 changed.append(bool(edit.replace_statements(site.statement, site.statement, code)))
         if any(changed):
             yield edit
+
+
+def _filtered(site: Site, edit: Edit, call: ast.Call) -> bool:
+    match call.args:
+        case [ast.Lambda(ast.arguments([], [ast.arg(item)], None, [], [], None, []), test), source] if not bound(test):
+            items = f"{item} for {item} in {site.atom(source)} if {site.atom(test)}"
+            return bool(edit.replace(call, f"[{items}]" if _is_exhausted(site, call) else f"({items})"))
+    return False
 
 
 def _is_exhausted(site: Site, call: ast.Call) -> bool:

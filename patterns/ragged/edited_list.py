@@ -98,6 +98,10 @@ def _holds_ids(site: Site, node: ast.expr) -> bool:
     return is_list and site.facts.always(node, holds_integers)
 
 
+def _is_plain(cut: ast.Slice) -> bool:
+    return cut.step is None or ast.unparse(cut) == "::-1"
+
+
 def _terms(node: ast.expr) -> list[ast.expr]:
     is_sum = isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add)
     return [*_terms(node.left), *_terms(node.right)] if is_sum else [node]  # type: ignore[attr-defined]
@@ -130,7 +134,7 @@ class _Ids:
         if any(isinstance(each, ast.For | ast.While) and self._end_dropped(each) is None for each in around):
             return False
         is_joined = any(not isinstance(self._outermost(use), ast.Name | ast.Subscript) for use in self._mentions)
-        return len(self._changes) > 1 or is_joined or isinstance(self._start.value, ast.BoolOp)
+        return len(self._changes) > 1 or is_joined or isinstance(self._start.value, ast.BoolOp | ast.BinOp)
 
     def rewritten(self) -> dict[ast.AST, str]:
         site, new = self._site, dict[ast.AST, str]()
@@ -207,7 +211,7 @@ class _Ids:
     def _outermost(self, node: ast.expr) -> ast.expr:
         """Return the largest list that slices, joins and running sums make of this one."""
         match parent := self._site.parents[node]:
-            case ast.Subscript(owner, ast.Slice(step=None), ast.Load()) if owner is node:
+            case ast.Subscript(owner, ast.Slice() as cut, ast.Load()) if owner is node and _is_plain(cut):
                 return self._outermost(parent)
             case ast.BinOp(_, ast.Add()):
                 return self._outermost(parent)
@@ -233,8 +237,8 @@ class _Ids:
         match node:
             case ast.Name(self._name):
                 return self._name
-            case ast.Subscript(owner, ast.Slice(step=None) as cut):
-                return f"{atom(self._tensor(owner))}[{self._code(cut)}]"
+            case ast.Subscript(owner, ast.Slice() as cut) if _is_plain(cut):
+                return atom(self._tensor(owner)) + (".flip(0)" if cut.step else f"[{self._code(cut)}]")
             case ast.BinOp(_, ast.Add()):
                 return f"torch.cat([{', '.join(map(self._tensor, _terms(node)))}])"
             case ast.List(items) if not any(isinstance(each, ast.Starred) for each in items):

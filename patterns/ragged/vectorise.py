@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
-from autofix.analysis.names import assigned_values, bound, loads
+from autofix.analysis.names import assigned_values, bound, loads, read
 from autofix.patterns.devices import some_device
 from autofix.patterns.failures import python_failure
 from autofix.patterns.integers.digits import rounded_option
@@ -46,6 +46,7 @@ _ELEMENTWISE = {
     "div",
     "remainder",
 }
+_MOST_MEMBERS = 1024
 _ROUNDINGS = (math.ceil, math.floor, math.trunc, round)
 
 
@@ -318,6 +319,10 @@ class Vectoriser:
                 return f"-{atom(self.code(operand))}"
             case ast.Compare(_, ops) if all(type(op) in _OPERATORS for op in ops):
                 return self._compared(node)
+            case ast.Compare(item, [ast.In() | ast.NotIn() as op], [table]) if self._is_among_integers(item, table):
+                ids = atom(self.code(item))
+                found = f"({ids}[:, None] == {ids}.new_tensor([*{self._site.atom(table)}])).any(1)"
+                return f"~{found}" if isinstance(op, ast.NotIn) else found
             case ast.IfExp(test, body, orelse):
                 self._require_digits(node, [body, orelse])
                 return self._chosen(self.test(test), body, orelse)
@@ -329,6 +334,21 @@ class Vectoriser:
             case ast.Call():
                 return self._call(node)
         raise Decline(f"`{ast.unparse(node)}` is not arithmetic on one number in each iteration")
+
+    def _is_among_integers(self, item: ast.expr, table: ast.expr) -> bool:
+        """Tell whether Python's integers are sought in a few fixed ones."""
+        is_fixed = self._facts.is_static(table) and not self.is_vector(table) and table not in self._renamed
+        if not is_fixed or self.is_uniform(item) or self.kinds(item) != {int} or self._is_flag(item):
+            return False
+        site = self._site
+        if not self._facts.is_a(table, list | tuple | set | frozenset | dict) or set(read(table)) & set(
+            bound(site.function.body)
+        ):
+            return False
+        tables = [
+            site.run(f"found = {site.code(table)}", each)["found"] for each in site.scopes(site.statement_of(table))[:1]
+        ]
+        return any(len(each) <= _MOST_MEMBERS and {*map(type, each)} <= {int} for each in tables)
 
     def _arithmetic(self, node: ast.BinOp) -> str:
         left, op, right = node.left, node.op, node.right

@@ -49,3 +49,13 @@ def _eager_type(value):
     if not torch.compiler.is_exporting() or type(value).__name__ != "FakeTensor":
         return type(value)
     return torch.nn.Parameter if isinstance(value, torch.nn.Parameter) else torch.Tensor
+
+
+def _bisected(table, number, right=False):
+    """`bisect_left` or `bisect_right`. As there, NaN comes before or after every entry."""
+    if list(table) != sorted(table):
+        raise ValueError("bisect needs a sorted list")
+    is_float = any([isinstance(each, (float, torch.SymFloat)) for each in (number, *table)])
+    number = torch.scalar_tensor(number, dtype=torch.float64 if is_float else torch.long)
+    passed = [~(number < entry) if right else number > entry for entry in table]
+    return sum(passed, torch.zeros((), dtype=torch.long)).item()
