@@ -321,8 +321,8 @@ class Vectoriser:
                 return self._compared(node)
             case ast.Compare(item, [ast.In() | ast.NotIn() as op], [table]) if self._is_among_integers(item, table):
                 ids = atom(self.code(item))
-                found = f"({ids}[:, None] == {ids}.new_tensor([*{self._site.atom(table)}])).any(1)"
-                return f"~{found}" if isinstance(op, ast.NotIn) else found
+                is_in = f"({ids}[:, None] == {ids}.new_tensor([*{self._site.atom(table)}])).any(1)"
+                return f"~{is_in}" if isinstance(op, ast.NotIn) else is_in
             case ast.IfExp(test, body, orelse):
                 self._require_digits(node, [body, orelse])
                 return self._chosen(self.test(test), body, orelse)
