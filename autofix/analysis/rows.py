@@ -78,6 +78,11 @@ def _in_index(given: Arguments, name: str, axis: int, rank: int) -> bool:
     return name == "indices" or axis >= len(indices) or indices[axis] is None
 
 
+def _in_gather(given: Arguments, name: str, axis: int, rank: int) -> bool:
+    """Each row of the index reads the row at its own place, so a fixed table would be read by position."""
+    return axis in symbolic_axes(given["self"]) and _beside_dim(given, name, axis, rank)
+
+
 def _in_product(given: Arguments, name: str, axis: int, rank: int) -> bool:
     first, second = [key for key, value in given.items() if isinstance(value, torch.Tensor)][-2:]
     return (name, axis) not in ((first, rank - 1), (second, max(rank - 2, 0)))
@@ -93,7 +98,7 @@ _RULES: list[tuple[str, Rule]] = [
     (
         "sum mean prod amax amin max min argmax argmin any all std var var_mean std_mean logsumexp linalg_vector_norm "
         "_softmax _log_softmax _safe_softmax cumsum cumprod sort topk flip roll select split split_with_sizes unbind "
-        "cat glu gather _fft_r2c _fft_c2c _fft_c2r",
+        "cat glu _fft_r2c _fft_c2c _fft_c2r",
         _beside_dim,
     ),
     (
@@ -104,6 +109,7 @@ _RULES: list[tuple[str, Rule]] = [
     ("mm bmm addmm baddbmm mv", _in_product),
     ("convolution", _in_convolution),
     ("_scaled_dot_product_flash_attention_for_cpu", _in_attention),
+    ("gather", _in_gather),
     ("slice", _in_slice),
     ("squeeze", _in_squeeze),
     ("index", _in_index),
@@ -209,7 +215,10 @@ class RowTracker(TorchDispatchMode):
                 return None  # a layer may be merging its leading axes
             behind = kind.width * math.prod(source.shape[symbolic_axes(source)[0] + 1 :])
             width, rest = divmod(int(behind), int(math.prod(result.shape[axes[0] + 1 :])))
-            return Rows(width) if width and not rest else None
+            # In `view(2, -1, 2)` of four columns, the first half of the rows is one entry of the leading axis.
+            size: Any = symbolic(result.shape[axes[0]])
+            is_whole = width and not rest and (size / (min(size.free_symbols, key=str) * width)).is_Integer
+            return Rows(width) if is_whole else None
         is_pointwise = torch.Tag.pointwise in func.tags and torch.Tag.nondeterministic_seeded not in func.tags
         rule = _TABLE.get(name) or (_anywhere if is_pointwise else None)
         axis, rank = symbolic_axes(operands[0][1])[0], operands[0][1].dim()
