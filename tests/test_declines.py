@@ -877,6 +877,43 @@ ROWS = [
             F = 2
             return pad_sequence(self.clips(x, lengths)) * F
     """),
+    Row("inline-call", "was computed at the helper's definition", PACKED, """
+        def clips(self, x, lengths, gains=torch.rand(4)):
+            return (x * gains).split(lengths.tolist())
+
+        def forward(self, x, lengths):
+            return pad_sequence(self.clips(x, lengths))
+    """),
+    Row("pad-segments", "each of its uses would get a tensor of its own", PACKED, """
+        clips = []
+        for clip in x.split(lengths.tolist()):
+            hidden = self.linear(clip)
+            active = F.relu(hidden, inplace=True)
+            clips.append(hidden + active)
+        return pad_sequence(clips)
+    """),
+    Row("micro-batches", "would hold one batch of all rows", X, """
+        parts = [self.linear(batch) for batch in x.split(2)]
+        return torch.cat(parts) + parts[-1].sum(0)
+    """),
+    Row("numpy-to-torch", "for an empty tuple of axes", FIXED, """
+        return torch.from_numpy(x.numpy().sum(axis=tuple(range(2, x.dim()))))
+    """),
+    Row("scripted-call", "which its class's `forward` would not run", FIXED, """
+        def forward(self, x):
+            return self.limiter(x)
+
+        class Limiter(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.register_forward_hook(Model.halved)
+
+            def forward(self, x):
+                return x / x.max() if x.max() > 1 else x
+
+        def halved(module, inputs: tuple[torch.Tensor], output):
+            return output / 2
+    """, layers="limiter=torch.jit.script(self.Limiter())"),
     Row("inline-call", "a function inside `", PACKED, """
         def clips(self, frames, lengths):
             scaled = lambda frames: frames * 2

@@ -54,9 +54,13 @@ def install(module: nn.Module, clones: Clones) -> nn.Module:
     return module
 
 
+def has_hooks(layer: nn.Module) -> bool:
+    return bool(layer._forward_hooks or layer._forward_pre_hooks)
+
+
 def has_own_call(layer: nn.Module) -> bool:
     """Tell whether a call of the layer runs more than its class's `forward`."""
-    return bool(layer._forward_hooks or layer._forward_pre_hooks) or "forward" in vars(layer)
+    return has_hooks(layer) or "forward" in vars(layer)
 
 
 def stand_in(module: nn.Module, clones: Clones) -> nn.Module:

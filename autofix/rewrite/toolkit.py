@@ -12,12 +12,12 @@ from autofix.inputs.shapes import Linear, Refinement, Symbol
 from autofix.observe.coverage import Watched, find_rare_outcomes
 from autofix.observe.facts import ITEMS_KEPT, Facts, Value, facts_of_each, record
 from autofix.observe.operations import NEED_ENTRIES, Arithmetic, Comparisons, Raising
-from autofix.observe.probes import forced, probed, probed_module, record_calls
+from autofix.observe.probes import executed_functions, forced, probed, probed_module, record_calls
 from autofix.observe.risks import OF_NUMBERS, OF_OPERATORS, risk_of
 from autofix.padding.graphs import CannotPad, is_dynamic, operator_name, shape_of
 from autofix.padding.needs import Mask, masks_for
 from autofix.rebuild.calls import CallGraph
-from autofix.rebuild.modules import has_own_call
+from autofix.rebuild.modules import has_hooks, has_own_call
 from autofix.rebuild.state import has_other_name, reachable
 from autofix.running.compare import Comparison, no_noise
 from autofix.running.emulation import as_if_exporting
@@ -69,6 +69,7 @@ __all__ = [
     "branch_comments",
     "call_code",
     "compound_end",
+    "executed_functions",
     "extent",
     "facts_of_each",
     "find_rare_outcomes",
@@ -76,6 +77,7 @@ __all__ = [
     "frame_of",
     "function_of",
     "guards_at_failure",
+    "has_hooks",
     "has_other_name",
     "has_own_call",
     "is_dynamic",

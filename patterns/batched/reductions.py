@@ -47,10 +47,11 @@ def reduction_of(site: Site, node: ast.expr) -> Reduction | None:
         return None
     if isinstance(axes, bool) or (name in _SOFT and dim is None):
         return None
-    given = argument(call, 9, "unbiased", "correction")
+    unbiased, given = argument(call, 9, "unbiased"), argument(call, 9, "correction")
+    correction = f"int({site.code(unbiased)})" if unbiased else site.code(given) if given else "1"
     axes = tuple(axis % rank for axis in ([axes] if isinstance(axes, int) else axes))
     name = {"max": "amax", "min": "amin"}.get(name, name)
-    return Reduction(name, call.args[0], axes, keeps_axes, f"int({site.code(given)})" if given else "1")
+    return Reduction(name, call.args[0], axes, keeps_axes, correction)
 
 
 def reduced(program: Program, reduction: Reduction, packed: Batched) -> Batched:

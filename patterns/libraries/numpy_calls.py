@@ -100,6 +100,11 @@ class Calls(Scalars):
             return f"torch.scalar_tensor({code}, dtype={dtype or self._dtype(node)})"
         return f"torch.tensor({code}, dtype={dtype})"
 
+    def _operand(self, node: ast.expr, dtype: str | None) -> str:
+        """Return it as a tensor of the result's dtype. A complex one stays so where that is real, as for `abs`."""
+        is_complex = self.is_numpy(node) and "complex" in self._dtype(node)
+        return self._tensor(node, None if is_complex and "complex" not in str(dtype) else dtype)
+
     def _is_numpys(self, function: ast.expr) -> bool:
         found = self._site.resolve(function)
         return isinstance(found, numpy.ufunc) or (
@@ -139,13 +144,18 @@ class Calls(Scalars):
         options = {_KEYWORDS.get(each.arg or "", each.arg): self._code(each.value) for each in node.keywords}
         dtype = self._dtype(node) if self.is_numpy(node) else None
         call = _Call(node, _RENAMED.get(name, name), operands, [self._code(each) for each in operands], options, dtype)
+        given = [*operands[1:], *(each.value for each in node.keywords if each.arg == "axis")]
+        if name != "reshape" and any(x.type is tuple and not x.length for y in given for x in self._facts.values(y)):
+            raise Decline(f"for an empty tuple of axes `{ast.unparse(node.func)}` takes none, and torch takes all")
         form = _FORMS.get(name) or _FORMS.get(call.name)
         if (code := form and form(self, call)) is None:
             raise Decline(f"`{ast.unparse(node.func)}` has no entry in the table of torch equivalents")
         is_scalar = self._facts.is_a(node, numpy.generic) and not code.startswith("torch.sym_")
         return f"{atom(code)}.item()" if is_scalar else code
 
-    def _converted(self, call: _Call) -> str:
+    def _converted(self, call: _Call) -> str | None:
+        if "ndmin" in call.options:
+            return None
         source = call.operands[0]
         code = self._tensor(source, call.dtype)
         copies = call.name in ("astype", "array") and call.options.get("copy") not in ("False", "None")
@@ -188,7 +198,7 @@ class Calls(Scalars):
         if call.name in ("ceil", "floor") and is_size:
             rounded = f"{call.first} // 1" if call.name == "floor" else f"-(-{call.first} // 1)"
             return f"torch.sym_float({rounded})"
-        call.codes = [self._tensor(each, None if call.dtype == "torch.bool" else call.dtype) for each in call.operands]
+        call.codes = [self._operand(each, None if call.dtype == "torch.bool" else call.dtype) for each in call.operands]
         if call.name == "remainder" and "int" in str(call.dtype) and not self._is_safe_divisor(call.operands[1]):
             return f"{self._site.helper(numbers._whole_remainder)}({call.codes[0]}, {call.rest})"
         if call.name == "sign" and "float" in str(call.dtype):
@@ -196,7 +206,8 @@ class Calls(Scalars):
         return call.spelled()
 
     def _transposed(self, call: _Call) -> str:
-        axes = ", ".join(call.codes[1:]) or ", ".join(map(str, reversed(range(self._facts.rank(call.node) or 0))))
+        axes = ", ".join(call.codes[1:]) or call.options.get("axes")
+        axes = axes or ", ".join(map(str, reversed(range(self._facts.rank(call.node) or 0))))
         return f"{call.first}.permute({axes})"
 
     def _made(self, call: _Call) -> str | None:
@@ -286,7 +297,7 @@ class Calls(Scalars):
             widened = call.dtype if name in ("mean", "std", "var", "prod", "sum", "clip") else None
             is_bytes = name in ("any", "all") and self._facts.dtype(call.operands[0]) == numpy.uint8
             # Of bytes, torch's `any` and `all` give bytes, and `~` of those is never 0.
-            codes[0] = self._tensor(call.operands[0], "torch.bool" if is_bytes else widened)
+            codes[0] = self._operand(call.operands[0], "torch.bool" if is_bytes else widened)
         # torch would wrap a number into a narrow array's dtype, and numpy does not.
         is_wrapping = name in ("clip", "isin", "searchsorted") and self._may_not_fit(call)
         if is_wrapping:

@@ -235,6 +235,10 @@ class _Translator(Calls):
 
     def _compare_as_numpy(self, *sides: ast.expr) -> None:
         """Bring both sides to the dtype in which numpy compares them, where torch or Python would choose another."""
+        # numpy compares with each item of a list. To a tensor, a list is only some other object.
+        for side in (each for each in sides if self._facts.is_a(each, list | tuple | range)):
+            if self._is_array(self._site.parents[side]):
+                self.replace[side] = f"{self._site.helper(numbers._as_array)}({self._code(side)})"
         values = [value for side in sides for value in self._facts.values(side)[:1]]
         if len(values) < 2 or not all(each.is_number or each.type is numpy.ndarray for each in values):
             return

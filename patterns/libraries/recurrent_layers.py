@@ -6,10 +6,11 @@ import re
 from collections.abc import Iterator
 
 from torch import nn
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from autofix.analysis.names import argument, parameters
 from autofix.patterns.libraries import runtime
+from autofix.patterns.libraries.stand_ins import inspections
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Kind, Pattern
 from autofix.rewrite.site import Site
@@ -26,6 +27,7 @@ class RecurrentLayers(Pattern):
     back end rejects the `scan`, or the length depends on data, it is a slower `while_loop`.
 
     Why it is right: each step is the layer's documented formula. Dropout between layers is off in eval mode.
+    If the model takes a packed batch apart, or tests for its class, the verdict is `inconclusive`.
     """
 
     name = "recurrent-layers"
@@ -157,6 +159,8 @@ def _lowered(site: Site, layers: list[ast.Call], packing: list[ast.Call], as_loo
         if inherited:
             edit.insert_behind(_last_operand(site, call), f", forward={site.code(call.func)}")
         edit.insert_at(start, f"{owner}, ")
+    if packing:
+        edit.doubts += inspections(site, lambda value: issubclass(value.type, PackedSequence), tuple)
     for call in packing:
         is_packing = site.calls(call, pack_padded_sequence)
         edit.replace(call.func, site.helper(runtime._pack_padded if is_packing else runtime._pad_packed))

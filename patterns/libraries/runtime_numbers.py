@@ -14,6 +14,12 @@ def _whole_remainder(dividend, divisor):
     return torch.remainder(dividend, divisor + (divisor == 0))
 
 
+def _as_array(numbers):
+    """Return a list as the tensor that numpy would make of it, in which floats are float64."""
+    tensor = torch.tensor(numbers)
+    return torch.tensor(numbers, dtype=torch.float64) if tensor.is_floating_point() else tensor
+
+
 def _float_range(start, stop, step, dtype):
     """numpy's `arange` for floats, which steps by the distance between its first two values, and may be empty."""
     if not torch.fx.experimental.symbolic_shapes.statically_known_true(stop >= start if step > 0 else stop <= start):

@@ -1,4 +1,4 @@
-"""Finds the arithmetic on numbers for which TorchScript gives infinity or NaN, where Python raises."""
+"""Finds where TorchScript differs from Python: in arithmetic on which Python raises, and in copying arguments."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ _PARTIAL = {
     "atanh", "sinh", "cosh", "gamma", "lgamma", "round",
 }  # fmt: skip
 _DIVISIONS = ("div", "floordiv", "remainder", "fmod")
+_MAKERS = ("prim::ListConstruct", "prim::DictConstruct", "aten::list", "aten::size", "aten::copy", "aten::slice")
 _SIZES = ("aten::size", "aten::len", "aten::numel", "aten::dim", "prim::Constant", "prim::GetAttr")
 
 
@@ -31,6 +32,12 @@ def partial_operations(scripted: Any) -> Iterator[Operation]:
         if not is_square and any(map(_may_follow_values, operands[name in _DIVISIONS :])):
             place = re.search(r'File "(.*)", line (\d+)', node.sourceRange())
             yield Operation(name, place[1], int(place[2])) if place else Operation(name, "", 0)
+
+
+def changes_given_container(scripted: Any) -> bool:
+    """Tell whether it may change a list or dict other than one that it has just made."""
+    changes = (node for node in _nodes(scripted.inlined_graph) if re.search(r"(\]|\))\(\w!", node.schema()))
+    return any(next(node.inputs()).node().kind() not in _MAKERS for node in changes)
 
 
 def _nodes(block: Any) -> Iterator[Any]:

@@ -2,15 +2,17 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
+from autofix.analysis.names import argument, same
 from autofix.patterns.libraries import runtime
-from autofix.patterns.libraries.script_numbers import Operation, partial_operations
+from autofix.patterns.libraries.script_numbers import Operation, changes_given_container, partial_operations
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
-from autofix.rewrite.toolkit import python_source, record_calls
+from autofix.rewrite.toolkit import has_hooks, python_source, record_calls
 
 _SCRIPTED = torch.jit.ScriptModule | torch.jit.ScriptFunction
 
@@ -24,6 +26,7 @@ class ScriptedCall(Pattern):
     Why it is right: TorchScript gives its subset of Python the meaning that Python does, apart from `is_scripting()`
     and arithmetic on numbers that Python raises on. A division by a tensor's value goes through a tensor, so that 0
     gives infinity. Other such arithmetic, as `math.log` of a tensor's value, makes the verdict `inconclusive`.
+    So does a tensor that is passed for a number, and a list or dict that the callee changes: TorchScript gets a copy.
     """
 
     name = "scripted-call"
@@ -64,10 +67,13 @@ class ScriptedCall(Pattern):
                 continue
             code = site.code(call.func)
             scripted = site.run(f"callee = {code}", site.scopes(site.statement)[0])["callee"]
+            if isinstance(scripted, torch.nn.Module) and has_hooks(scripted):
+                raise Decline(f"`{code}` has a hook, which its class's `forward` would not run")
             source = python_source(scripted, site.globals)
             edit = site.edit(f"`{code}` runs as Python, and not as TorchScript")
             if source is None or not _drop_scripting(site, edit, source.__name__):
                 raise Decline(f"`{code}` is TorchScript that this file does not compile from its own Python")
+            edit.doubts += _converted_arguments(site, call, scripted.forward if isinstance(source, type) else scripted)
             if isinstance(source, type):
                 edit.replace(call.func, f"{source.__name__}.forward").insert_at(call.args[0], f"{code}, ")
             else:
@@ -79,6 +85,19 @@ class ScriptedCall(Pattern):
             if any("is_scripting" in text for text in ran):
                 raise Decline("the code asks whether it is scripted, and would get another answer as Python")
             yield edit
+
+
+def _converted_arguments(site: Site, blocked: ast.Call, compiled: Any) -> Iterator[str]:
+    """Yield a doubt for each argument that TorchScript converts or copies on the way in, if the code could tell."""
+    slots = [each for each in compiled.schema.arguments if each.name != "self"]
+    for call in (each for each in site.everywhere(ast.Call) if same(each.func, blocked.func)):
+        for place, slot in enumerate(slots):
+            given, kind = argument(call, place, slot.name), str(slot.type)
+            values = site.facts.values(given) if given else []
+            if "Tensor" not in kind and any(x.is_tensor for value in values for x in (value, *value.items)):
+                yield f"TorchScript makes a tensor for `{slot.name}` a number, and Python does not; convert it"
+            elif any(issubclass(value.type, list | dict) for value in values) and changes_given_container(compiled):
+                yield f"TorchScript changes a copy of `{slot.name}`, and Python the caller's own; pass a copy"
 
 
 def _keep_meaning(site: Site, edit: Edit, operation: Operation) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from autofix.patterns.libraries import runtime
+from autofix.patterns.libraries.stand_ins import inspections
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Kind, Pattern
 from autofix.rewrite.site import Site
@@ -17,7 +18,8 @@ class SparseProducts(Pattern):
     """A matrix from `torch.sparse_coo_tensor` stays a list of entries under export, and its products add up rows.
 
     That covers `torch.sparse.mm`, `mm`, `spmm`, `matmul` and `@` with a dense tensor, `t()`, `coalesce()` and
-    `to_dense()`, also in another function. Any other use of the matrix stops the export.
+    `to_dense()`, also in another function. Any other use of the matrix stops the export, or makes the verdict
+    `inconclusive`, as `len` and a test of its type do.
 
     Why it is right: the product is defined as the sum, over the entries, of a value times a row of the dense operand.
     Entries at the same place add up either way.
@@ -58,7 +60,9 @@ class SparseProducts(Pattern):
             if code := _on_entries(site, node, new):
                 new[node] = code
         if any(site.frame.covers(node) or site.frame.within(node) for node in new):
-            yield site.edit("the sparse matrix stays a list of entries under export").replace_all(new)
+            edit = site.edit("the sparse matrix stays a list of entries under export")
+            edit.doubts += inspections(site, lambda value: value.is_sparse, dict)
+            yield edit.replace_all(new)
 
 
 def _on_entries(site: Site, node: ast.expr, new: dict[ast.AST, str]) -> str | None:

@@ -307,7 +307,7 @@ def _pooled(layer, input):
         options = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.ceil_mode, layer.return_indices
         return _max_pool1d(input, *options)
     for kind, rank in [(kind, rank) for kind in ("Avg", "Max") for rank in (1, 2, 3)]:
-        if type(layer) is getattr(nn, f"Adaptive{kind}Pool{rank}d"):
+        if type(layer) is getattr(nn, f"Adaptive{kind}Pool{rank}d") and not getattr(layer, "return_indices", False):
             return _adaptive_pool(f"adaptive_{kind.lower()}_pool{rank}d", input, layer.output_size)
     return layer(input)
 

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import inspect
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -170,6 +171,20 @@ def _foreign_names(site: Site, home: Site, names: Iterable[str]) -> dict[str, st
     return spelled
 
 
+def _require_same_default(site: Site, call: ast.Call, callee: ast.FunctionDef, name: str, default: ast.expr) -> None:
+    """Decline unless the default's code gives at the call what it gave, once, where the helper was defined."""
+    is_default = default in (*callee.args.defaults, *callee.args.kw_defaults)
+    if not is_default or not read(default) or callee is _local_definition(site, call):
+        return
+    with contextlib.suppress(NameError, TypeError, IndexError):
+        then = inspect.signature(site.resolve(call.func)).parameters[name].default
+        now = site.run(f"now = {ast.unparse(default)}", site.scopes(site.statement_of(call))[0])["now"]
+        is_same = now is then or (type(now) is type(then) and isinstance(now, int | float) and now == then)
+        if is_same and site.local_names.isdisjoint(read(default)):
+            return
+    raise Decline(f"the default of `{name}` was computed at the helper's definition, and would differ at the call")
+
+
 def inlined_call(site: Site, call: ast.Call, callee: ast.FunctionDef) -> Edit:
     statement, last = site.statement_of(call), callee.body[-1]
     decorators = [ast.unparse(each) for each in callee.decorator_list]
@@ -211,6 +226,7 @@ def inlined_call(site: Site, call: ast.Call, callee: ast.FunctionDef) -> Edit:
         return (site if operand in site.parents else home).code(operand)
 
     for name in parameters(callee):
+        _require_same_default(site, call, callee, name, given[name])
         if isinstance(given[name], ast.Name | ast.Constant) and name not in local and not shared & {*read(given[name])}:
             names[name] = code_of(given[name])
         else:

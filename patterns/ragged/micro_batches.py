@@ -2,9 +2,12 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import itertools
 from collections.abc import Iterator
+from typing import Any
 
-from autofix.analysis.names import bound, loads
+from autofix.analysis.names import argument, bound, loads
+from autofix.patterns.integers.signs import definition
 from autofix.patterns.ragged.pieces import inlined, require_independent_rows
 from autofix.patterns.ragged.representation import Chunks, Mapped, Range, bindings
 from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of, consumers
@@ -20,7 +23,7 @@ class MicroBatches(Pattern):
     Eager mode keeps its micro-batches and their lower peak memory.
 
     Why it is right: the body is traced with a symbolic count of rows, and each operator on the way to its result is
-    known to treat every row alone. It sets no attribute that other code reads.
+    known to treat every row alone. It sets no attribute that other code reads, and only the `cat` reads the lists.
     """
 
     name = "micro-batches"
@@ -72,9 +75,39 @@ class MicroBatches(Pattern):
                 continue
             sources = bindings(items.target, items.source)
             if all(isinstance(source, Chunks) and isinstance(name, ast.Name) for name, source in sources):
-                yield _whole_instead_of_chunks(site, items, resolver, axis)
+                edits = [_whole_instead_of_chunks(site, items, resolver, axis)]
             elif isinstance(items.source, Range) and items.source.start == "0":
-                yield from _whole_instead_of_slices(site, items, resolver, axis)
+                edits = [*_whole_instead_of_slices(site, items, resolver, axis)]
+            else:
+                continue
+            for edit in edits:
+                _require_only_joined(site, call, resolver)
+                yield edit
+
+
+def _require_only_joined(site: Site, call: ast.Call, resolver: Resolver) -> None:
+    """Decline if other code reads the list of batches or of results, which holds a single item under export."""
+    dead = resolver.dead_statements([*_shortcuts(site, call)])
+    for statement in (each for each in resolver.definitions if each not in dead):
+        name = bound(resolver.definitions[statement])[0]
+        raise Decline(f"`{name}` is read for more than this `cat`, and would hold one batch of all rows")
+
+
+def _shortcuts(site: Site, call: ast.Call) -> Iterator[ast.Name]:
+    """Yield the reads in `parts[0] if len(parts) == 1 else torch.cat(parts)`, or in an `if` that says the same."""
+    name = ast.unparse(argument(call, 0, "tensors") or call)
+    tests = {f"len({name}) {sign} 1": sign in ("==", "<=") for sign in ("==", "<=", "!=", ">")}
+    choices: list[ast.If | ast.IfExp] = [*site.everywhere(ast.If), *site.everywhere(ast.IfExp)]
+    for choice in choices:
+        if (is_single := tests.get(ast.unparse(choice.test))) is None:
+            continue
+        sides: list[Any] = [choice.body, choice.orelse]
+        if isinstance(choice, ast.If) and not choice.orelse and isinstance(choice.body[-1], ast.Return):
+            sides[1] = site.siblings(choice)[site.siblings(choice).index(choice) + 1 :]
+        single, several = sides if is_single else sides[::-1]
+        if ast.unparse(single) == ast.unparse(several).replace(ast.unparse(call), f"{name}[0]"):
+            firsts = (each for each in loads(single) if each.id == name)
+            yield from [*loads(choice.test), *itertools.islice(firsts, 1)]
 
 
 def _body(site: Site, items: Mapped, replace: dict[ast.AST, str]) -> str:
@@ -149,7 +182,7 @@ def _whole_instead_of_slices(site: Site, items: Mapped, resolver: Resolver, axis
     edit.replace(iterable, starts)
     for node, (cut, dim) in slices.items():
         assert cut.upper is not None
-        is_to_the_end = _is_its_size(site, items.source.stop, node, dim) or "min(" in _upper(site, cut.upper, items)
+        is_to_the_end = _is_its_size(site, iterable.args[1], node, dim) or "min(" in _upper(site, cut.upper, items)
         end = stop if is_to_the_end else f"({stop} + {step} - 1) // {step} * {step}"
         edit.replace(cut.upper, f"{end} if {EXPORTING} else {site.code(cut.upper)}")
     yield edit
@@ -175,13 +208,10 @@ def _upper(site: Site, upper: ast.expr, items: Mapped) -> str:
     return inlined(site, dataclasses.replace(items, body=steps, element=upper), {})
 
 
-def _is_its_size(site: Site, stop: str, sliced: ast.Subscript, dim: int) -> bool:
+def _is_its_size(site: Site, stop: ast.expr, sliced: ast.Subscript, dim: int) -> bool:
     owner, rank = site.atom(sliced.value), site.facts.rank(sliced.value) or 0
     sizes = {form.format(owner, axis) for form in ("{}.shape[{}]", "{}.size({})") for axis in (dim, dim - rank)}
-    assigned = [each.value for each in site.everywhere(ast.Assign) if stop in bound(each)]
-    return (site.code(assigned[0]) if len(assigned) == 1 else stop) in sizes | (
-        {f"len({owner})"} if dim == 0 else set()
-    )
+    return site.code(definition(site, stop)) in sizes | ({f"len({owner})"} if dim == 0 else set())
 
 
 def _is_one_batch(site: Site, cut: ast.Slice, items: Mapped) -> bool:

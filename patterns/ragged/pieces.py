@@ -36,9 +36,13 @@ TRACED_ROWS = 13
 
 def inlined(site: Site, items: Mapped, variables: Mapping[str, str]) -> str:
     """The element as one expression, with code in place of the loop's variables."""
-    known = dict(variables)
+    known, first_reads = dict(variables), dict[str, ast.Name]()
 
     def code(node: ast.expr) -> str:
+        for name in (each for each in loads(node) if each.id in known):
+            first = first_reads.setdefault(name.id, name)
+            if first is not name and site.facts.is_tensor(first) and site.is_written_later(first):
+                raise Decline(f"`{name.id}` is written in place, and each of its uses would get a tensor of its own")
         return site.code(
             node, {**items.renamed, **{name: atom(known[name.id]) for name in loads(node) if name.id in known}}
         )
@@ -48,6 +52,7 @@ def inlined(site: Site, items: Mapped, variables: Mapping[str, str]) -> str:
         if len(names) != 1 or statement.value is None:
             raise Decline(f"`{ast.unparse(statement)}` binds several variables")
         known[names[0]] = code(statement.value)
+        first_reads.pop(names[0], None)
     return code(items.element)
 
 

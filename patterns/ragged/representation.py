@@ -82,6 +82,10 @@ class Rows(Items):
         # Inside a loop operator, torch cannot read a number from a view.
         return row if not self.as_numbers else f"{row}.clone().{'item' if self.rank == 1 else 'tolist'}()"
 
+    def entries(self, place: int) -> str:
+        """Return that entry of each row of a matrix."""
+        return f"{atom(self.tensor)}[{'' if self.dim else ':, '}{place}]"
+
     def hoisted(self, hoist: Hoist) -> Items:
         return replace(self, tensor=hoist(self.tensor, "rows"))
 

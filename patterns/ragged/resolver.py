@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -350,8 +350,10 @@ class Resolver:
             )
         return scopes
 
-    def dead_statements(self) -> list[ast.stmt]:
+    def dead_statements(self, harmless: Collection[ast.Name] = ()) -> list[ast.stmt]:
+        """Return the definitions that only the consumer reads, apart from the `harmless` uses."""
         ignored, dead = {name for each in ast.walk(self.consumer) for name in self._followed.get(each, [])}, []  # type: ignore[call-overload]
+        ignored |= {*harmless}
         for definition in sorted(self.definitions, key=extent, reverse=True):
             parts = self.definitions[definition]
             if not set(bound(parts)) & Liveness(self.site.function, ignored).after[definition]:

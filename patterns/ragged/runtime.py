@@ -232,7 +232,8 @@ def _only_joined(whole, dim, kind):
             is_joined = function in (torch.cat, torch.concat, torch.concatenate) and axis % whole.dim() == dim
             return whole.clone() if is_joined and args[0] is pieces and "out" not in (kwargs or {}) else NotImplemented
 
-    pieces = type("Pieces", (kind,), dict.fromkeys(["__iter__", "__getitem__", "__len__"]))([Piece()])
+    uses = [name for name in vars(kind) if name not in ("__new__", "__init__", "__getattribute__", "__repr__")]
+    pieces = type("Pieces", (kind,), dict.fromkeys(uses))([Piece()])
     return pieces
 
 

@@ -86,9 +86,7 @@ class Vectoriser:
             source = source.packed() if isinstance(source, Chunks) else source
             if isinstance(part, ast.Tuple | ast.List) and isinstance(source, Rows) and source.rank == 2:
                 for column, name in enumerate(part.elts):
-                    self._bind_name(
-                        name, Rows(f"{atom(source.tensor)}[:, {column}]", 1, 0, source.as_numbers), "", near
-                    )
+                    self._bind_name(name, Rows(source.entries(column), 1, 0, source.as_numbers), "", near)
             else:
                 self._bind_name(part, source, count, near)
         if is_uneven:
@@ -366,7 +364,7 @@ class Vectoriser:
             case ast.Subscript(ast.Name(name), ast.Constant(int(column))) if (
                 name in self._rows and self._rows[name].rank == 2
             ):
-                return self._widened(self._rows[name], node, f"{atom(self._rows[name].tensor)}[:, {column}]")
+                return self._widened(self._rows[name], node, self._rows[name].entries(column))
             case ast.Call(ast.Attribute(ast.Name(name), "sum" | "prod" as method), []) if name in self._rows:
                 return f"{atom(self._rows[name].tensor)}.movedim({self._rows[name].dim}, 0).flatten(1).{method}(1)"
             case ast.Subscript(owner, index) if self._facts.rank(node) == 0 and not self.is_vector(owner):

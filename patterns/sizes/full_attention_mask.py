@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from autofix.analysis.names import argument, parameters, same
+from autofix.patterns.order import is_repeatable, require_movable
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Decline, Example, Kind, Pattern
@@ -78,7 +79,10 @@ class FullAttentionMask(Pattern):
             if site.calls(call, nn.functional.scaled_dot_product_attention):
                 query, mask = argument(call, 0, "query"), argument(call, 3, "attn_mask")
                 if query and mask and not ast.unparse(mask).startswith("full_mask"):
-                    full = f"{site.atom(mask)}.expand(*{site.atom(query)}.shape[:-1], -1)"
+                    queries_code = _repeatable(site, edit, query, "queries")
+                    if not isinstance(mask, ast.Name):
+                        require_movable(site, mask)
+                    full = f"{site.atom(mask)}.expand(*{queries_code}.shape[:-1], -1)"
                     name = site.fresh("full_mask")
                     may_be_none = not site.facts.is_tensor(mask) or ast.unparse(mask) in parameters(site.function)
                     code = f"None if {site.atom(mask)} is None else {full}" if may_be_none else full
@@ -90,14 +94,25 @@ class FullAttentionMask(Pattern):
                     continue
                 if argument(call, 99, full_name) or len(call.args) > (1 if path else 3):
                     raise Decline("the layer has an attention mask as well as a padding mask")
+                given = [f"{site.code(call.func)}{path}", _repeatable(site, edit, queries, "queries")]
+                keys = None if path else argument(call, 1, "key")
+                attended = [_repeatable(site, edit, keys, "keys")] if keys and not same(keys, queries) else []
                 name = site.code(padding)
                 if not name.isidentifier():
+                    require_movable(site, padding)
                     name = site.fresh("is_padding")
                     edit.insert_before(site.statement, f"{name} = {site.code(padding)}")
                 full = site.fresh("full_mask")
-                given = [f"{site.code(call.func)}{path}", site.code(queries), name]
-                keys = None if path else argument(call, 1, "key")
-                given += [site.code(keys)] if keys and not same(keys, queries) else []
-                spelled_out = f"{site.helper(runtime._full_mask)}({', '.join(given)})"
+                spelled_out = f"{site.helper(runtime._full_mask)}({', '.join([*given, name, *attended])})"
                 edit.insert_before(site.statement, f"{full} = {spelled_out} if {EXPORTING} else None")
                 yield edit.replace(padding, f"None if {EXPORTING} else {name}, {full_name}={full}")
+
+
+def _repeatable(site: Site, edit: Edit, operand: ast.expr, hint: str) -> str:
+    """Return code for an operand whose size the mask needs. One with an effect moves to a variable, and runs once."""
+    if is_repeatable(site, operand):
+        return site.atom(operand)
+    require_movable(site, operand)
+    name = site.fresh(hint)
+    edit.insert_before(site.statement, f"{name} = {site.code(operand)}").replace(operand, name)
+    return name
