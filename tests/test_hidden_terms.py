@@ -172,3 +172,18 @@ def test_micro_batches_run_as_one(load, before, ending):
             {ending}
         """
     assert "micro-batches" in patterns_of(repaired(load, source, X))
+
+
+GATED = """
+    def forward(self, x):
+        gap = F.normalize(x, dim=1).sum(1) - 9
+        hits = {gate}.nan_to_num(0)
+        return (x if x.sum() > 0 else -x) + hits[:, None] * {factor}
+    """
+
+
+@slow
+@pytest.mark.parametrize("gate", ["gap.relu()", "F.relu(gap, inplace=True)", "gap.clamp(min=0)"])
+@pytest.mark.parametrize(("factor", "is_doubted"), [("2", False), ("(2 + torch.compiler.is_exporting())", True)])
+def test_gate_that_no_input_opens_is_opened(load, gate, factor, is_doubted):
+    assert ("with each `" in doubts(load, GATED.format(gate=gate, factor=factor), X)) == is_doubted

@@ -46,6 +46,7 @@ from autofix.verification.devices import Elsewhere, compare_elsewhere
 from autofix.verification.empty import add_empty_inputs
 from autofix.verification.example import differences_with_one_tensor
 from autofix.verification.functions import Alone, FunctionFuzzer
+from autofix.verification.gates import differences_with_open_gates
 from autofix.verification.sweep import other_sizes
 from autofix.verification.verifier import Excused, Failure, Verifier
 from autofix.verification.weights import differences_with_other_weights
@@ -262,6 +263,7 @@ class Examiner:
         doubts += [str(each.public(PatchSet())) for each in itertools.islice(skipped_tests(suite), 1)]
         doubts += differences_with_one_tensor(suite, self.verifier())
         doubts += [] if doubts else differences_with_other_weights(job, suite, program, cases)
+        doubts += [] if doubts else differences_with_open_gates(job, suite, program, cases)
         return Finding(
             [*frozen, *(guard for guard in program.untried if not guard.is_torchs_own), *assumed],
             holds=True,

@@ -1,0 +1,86 @@
+"""Compares a program with the original while a `relu` that every input leaves at 0 lets its operand through."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+
+from autofix.diagnose.export import Program
+from autofix.inputs.sample import describe
+from autofix.job import Job
+from autofix.rebuild.modules import copy_module
+from autofix.running.suite import Case, Suite
+from autofix.torch_private import TorchDispatchMode, is_mutating
+from autofix.verification.verifier import Verifier
+
+INPUTS = 16
+WATCHED_INPUTS = 4
+
+
+def differences_with_open_gates(job: Job, suite: Suite, program: Program, cases: Sequence[Case]) -> list[str]:
+    """Return a doubt if the two differ once both compute `abs` in its place. The program may refuse such values."""
+    reference, cheap = suite.reference, {*suite.cheap}
+    plain = (case.sample for case in cases if case in cheap and not case.sample.traits)
+    samples = list(itertools.islice(plain, reference.budget.scaled(INPUTS, 0)))
+    shut = {"relu", "clamp"} if samples else set()
+    for sample in samples[:WATCHED_INPUTS]:
+        if shut:
+            reference.run(sample, watch := _Gates())
+            shut &= watch.shut
+    if not shut:
+        return []
+    module, run = copy_module(reference.pristine), program.undecomposed
+    with _Gates(opened=shut):
+        if (other := reference.variant(module)) is None:
+            return []
+        verifier, runner = Verifier(other, suite.shapes.names, job.rtol, job.atol), other.runner(run)
+        for sample in samples:
+            if (failure := verifier.check("exported program", runner, sample)) and failure.error is None:
+                found, shown = failure.difference, describe(sample, suite.shapes.names)
+                opened = f"a `{min(shut)}` gives only zeros; with each `{min(shut)}` as `abs`"
+                return [f"{opened} in the model and in the program, {found.output} {found.text} on {shown}"]
+    return []
+
+
+class _Gates(TorchDispatchMode):
+    """Notes which kinds of gate gave only zeros in some call, and computes `abs` for the `opened` ones."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __init__(self, opened: Collection[str] = ()) -> None:
+        super().__init__()
+        self._opened, self.shut = opened, set[str]()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not hasattr(func, "overloadpacket"):
+            return func(*[self._within(each) if callable(each) else each for each in args], **(kwargs or {}))
+        kind = _kind_of(func.overloadpacket.__name__.removesuffix("_"), args)
+        if kind in self._opened:
+            return args[0].abs_() if is_mutating(func) else args[0].abs()
+        result = func(*args, **(kwargs or {}))
+        if kind and not self._opened and result.numel() and not result.any():
+            self.shut.add(kind)
+        return result
+
+    def _within(self, body: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            with _Gates(self._opened):
+                return body(*args)
+
+        return call
+
+
+def _kind_of(name: str, args: Any) -> str:
+    """Return "relu" or "clamp" if the operator is one that cuts floats off at 0."""
+    if name not in ("relu", "clamp", "clamp_min") or type(args[0]) is not torch.Tensor:
+        return ""
+    bounds = [each for each in args[1:] if each is not None]
+    is_from_0 = name == "relu" or (len(bounds) == 1 and isinstance(args[1], int | float) and args[1] == 0)
+    return name.removesuffix("_min") if is_from_0 and args[0].is_floating_point() else ""
