@@ -524,7 +524,7 @@ ROWS = [
         return torch.from_numpy(values)
     """),
     Row("numpy-to-torch", "has no entry in the table", X, "return torch.from_numpy(np.eye(len(x), 4, 0)) + x"),
-    Row("numpy-to-torch", "no slice with a negative step", X, "return torch.from_numpy(x.numpy()[::-1] * 2)"),
+    Row("numpy-to-torch", "no slice with a negative step", X, "return torch.from_numpy(x.numpy()[3::-1] * 2)"),
     Row("numpy-to-torch", "has no entry in the table", X, "return torch.from_numpy(np.unwrap(x.numpy()))"),
     Row("recurrent-layers", "is a subclass with behaviour of its own", X, "return self.rnn(x)[0]",
         layers="rnn=type('Own', (nn.RNN,), {'forward': lambda rnn, x: nn.RNN.forward(rnn, x)})(4, 3)"),

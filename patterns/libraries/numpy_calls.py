@@ -12,7 +12,7 @@ import numpy
 import torch
 
 from autofix.analysis.effects import CONTAINER_CHANGES, changed_by
-from autofix.analysis.names import argument
+from autofix.analysis.names import argument, read
 from autofix.patterns.integers.signs import definition, is_never_negative, reachable_stop
 from autofix.patterns.libraries import runtime_numbers as numbers
 from autofix.patterns.libraries.numpy_receivers import receivers
@@ -242,12 +242,24 @@ class Calls(Scalars):
         return f"tuple([axis.clone() for axis in {call.spelled()}])"
 
     def _flipped(self, call: _Call) -> str:
-        is_copied = getattr(self._site.parents[call.node], "attr", "") == "copy"
-        if not is_copied and self._may_write_after(call.node):
-            raise Decline("numpy's `flip` is a view and torch's a copy, and the code writes in place after it")
+        self._require_no_write_through(call.node)
         axis = call.options.get("dim", call.codes[1] if len(call.codes) > 1 else None)
         axes = ", ".join(map(str, range(self._facts.rank(call.node) or 1))) if axis is None else axis
         return f"{call.first}.flip(({axes},))"
+
+    def reversed_slice(self, node: ast.Subscript) -> str:
+        """`a[::-1]` along some axes, with the others left whole."""
+        parts = [ast.unparse(each) for each in getattr(node.slice, "elts", [node.slice])]
+        if not {*parts} <= {":", "::-1", "..."}:
+            raise Decline("torch has no slice with a negative step")
+        self._require_no_write_through(node)
+        axes = [at - len(parts) * ("..." in parts[:at]) for at, part in enumerate(parts) if part == "::-1"]
+        return f"{atom(self._code(node.value))}.flip({', '.join(map(str, axes))})"
+
+    def _require_no_write_through(self, flipped: ast.expr) -> None:
+        is_copied = getattr(self._site.parents[flipped], "attr", "") == "copy"
+        if not is_copied and self._may_write_after(flipped):
+            raise Decline("numpy's `flip` is a view and torch's a copy, and the code writes in place after it")
 
     def _may_write_after(self, node: ast.expr) -> bool:
         """Tell whether this function may then write in place, or any that it shares an array with."""
@@ -288,6 +300,51 @@ class Calls(Scalars):
             return None
         is_float = "float" in str(call.dtype)
         return f"{self._site.helper(runtime._unique)}({call.codes[0]})" if is_float else f"{call.first}.unique()"
+
+    def _appended(self, call: _Call) -> str | None:
+        if len(call.operands) < 2:
+            return None
+        axis = call.options.get("dim", call.codes[2] if len(call.codes) > 2 else "None")
+        if not axis.lstrip("-").isdigit() and axis != "None":
+            return None
+        parts = [atom(self._tensor(x, call.dtype)) + ".flatten()" * (axis == "None") for x in call.operands[:2]]
+        return f"torch.cat([{', '.join(parts)}]{f', {axis}' * (axis != 'None')})"
+
+    def _padded(self, call: _Call) -> str | None:
+        mode, fill = argument(call.node, 2, "mode"), argument(call.node, 3, "constant_values")
+        is_known = not mode or self._facts.constant(mode) in ("constant", "edge", "reflect", "symmetric", "wrap")
+        if not is_known or len(call.codes) < 2 or call.options.keys() - {"mode", "constant_values"}:
+            return None
+        if self._is_array(call.operands[1]) or (fill and not self._facts.is_number(fill)):
+            return None
+        if (
+            fill
+            and "float" not in str(call.dtype)
+            and not (self._facts.is_a(fill, int) and self._fits(fill, str(call.dtype)))
+        ):
+            return None
+        return f"{self._site.helper(numbers._padded)}({self._tensor(call.operands[0], call.dtype)}, {call.rest})"
+
+    def _counted(self, call: _Call) -> str | None:
+        if len(call.codes) > 1 or call.options.keys() - {"minlength"}:
+            return None
+        return f"{atom(self._tensor(call.operands[0], 'torch.int64'))}.bincount({call.rest})"
+
+    def _convolved(self, call: _Call) -> str | None:
+        mode = argument(call.node, 2, "mode")
+        is_known = not mode or self._facts.constant(mode) in ("full", "same", "valid")
+        if not is_known or len(call.codes) < 2 or call.dtype not in ("torch.float32", "torch.float64", "torch.int64"):
+            return None
+        call.codes[:2] = [self._tensor(each, call.dtype) for each in call.operands[:2]]
+        return f"{self._site.helper(numbers._convolved)}({call.codes[0]}, {call.rest})"
+
+    def _interpolated(self, call: _Call) -> str | None:
+        if len(call.operands) != 3 or call.options or call.dtype != "torch.float64":
+            return None
+        knots = call.operands[1]  # if they are written out, any run checks them
+        assumed = f"`{ast.unparse(knots)}` never falls" * bool(read(knots))
+        helper = self._site.helper(numbers._interpolated, assumes=assumed)
+        return f"{helper}({', '.join(self._tensor(each, call.dtype) for each in call.operands)})"
 
     def _alike(self, call: _Call) -> str:
         name, codes, options = call.name, call.codes, call.options
@@ -366,6 +423,11 @@ _FORMS: dict[str, Callable[[Calls, _Call], str | None]] = {
     "median": Calls._median,
     "unique": Calls._unique,
     "norm": Calls._norm,
+    "append": Calls._appended,
+    "pad": Calls._padded,
+    "bincount": Calls._counted,
+    "convolve": Calls._convolved,
+    "interp": Calls._interpolated,
     "sort": lambda _, call: f"{call.first}.sort({call.rest}).values",
     "ptp": lambda calls, call: f"{calls._site.helper(numbers._peak_to_peak)}({call.codes[0]}, {call.rest})",
     "flatnonzero": lambda _, call: f"{call.first}.flatten().nonzero()[:, 0]",

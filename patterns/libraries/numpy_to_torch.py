@@ -73,7 +73,9 @@ class NumpyToTorch(Pattern):
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         translator = _Translator(site)
-        if not any(translator.is_numpy(node) for node in site.nearby(ast.expr)):
+        lists = (use for name in bound(site.header(site.statement)) for use in site.reads_of(name))
+        readers = [site.parents[use] for use in lists if site.facts.is_a(use, list)]
+        if not any(isinstance(x, ast.expr) and translator.is_numpy(x) for x in (*site.nearby(ast.expr), *readers)):
             return
         if not (new := translator.translated()):
             return
@@ -204,7 +206,7 @@ class _Translator(Calls):
                 code = f"torch.from_numpy({self._code(node)})"
             case ast.Subscript(owner, index) if self._is_array(owner) and isinstance(node.ctx, ast.Load):
                 if "::-1" in ast.unparse(index):
-                    raise Decline("torch has no slice with a negative step")
+                    return self.reversed_slice(node)
                 code = None if self._is_array(node) else f"{self._code(node)}.item()"
             case ast.BinOp(left, ast.FloorDiv() | ast.Mod() as op, right) if self._may_divide_integers_by_0(node):
                 helper = numbers._whole_quotient if isinstance(op, ast.FloorDiv) else numbers._whole_remainder

@@ -77,3 +77,57 @@ def _norm(values, ord, dim=None, keepdim=False):
         sizes[axis] = 1
         values = torch.cat([values, values.new_zeros(sizes)], axis)
     return torch.linalg.norm(values, ord, dim, keepdim)
+
+
+def _padded(values, widths, mode="constant", constant_values=0):
+    """numpy's `pad`, whose widths may exceed the array's size."""
+    widths = widths if isinstance(widths, (tuple, list)) else [widths]
+    pairs = widths if isinstance(widths[0], (tuple, list)) else [widths]
+    for axis, size in enumerate(values.shape):
+        before, after = pairs[axis % len(pairs)][0], pairs[axis % len(pairs)][-1]
+        if mode == "constant":
+            parts = [
+                values.new_full((*values.shape[:axis], n, *values.shape[axis + 1 :]), constant_values)
+                for n in (before, after)
+            ]
+            values = torch.cat([parts[0], values, parts[1]], axis)
+            continue
+        places = torch.arange(-before, size + after, device=values.device)
+        if mode == "edge":
+            places = places.clamp(0, size - 1)
+        else:
+            period = {"wrap": size, "symmetric": 2 * size, "reflect": torch.sym_max(2 * size - 2, 1)}[mode]
+            places = places % torch.scalar_tensor(period, dtype=torch.long)
+            places = torch.where(places < size, places, period - places - (1 if mode == "symmetric" else 0))
+        values = values.index_select(axis, places)
+    return values
+
+
+def _convolved(values, kernel, mode="full"):
+    """numpy's `convolve`. Padding with zeros would make NaN of an infinite weight."""
+    size, width = values.shape[0], kernel.shape[0]
+    short, long = torch.sym_min(size, width), torch.sym_max(size, width)
+    start, count = {
+        "full": (0, size + width - 1),
+        "same": ((short - 1) // 2, long),
+        "valid": (short - 1, long - short + 1),
+    }[mode]
+    places = torch.arange(count, device=values.device)[:, None] + start - torch.arange(width, device=values.device)
+    terms = values[places.clamp(0, size - 1)] * kernel.to(values.device)
+    return torch.where((places >= 0) & (places < size), terms, 0).sum(1)
+
+
+def _interpolated(points, knots, values):
+    """numpy's `interp`, which starts from the other knot if the first gives NaN."""
+    knots, values, last = knots.to(points.device), values.to(points.device), knots.shape[0] - 1
+    torch._check((knots >= knots.cummax(0).values).all().long().item() > 0)
+    flat = points.flatten()
+    passed = torch.searchsorted(knots.contiguous(), flat.contiguous(), right=True)
+    low, high = (passed - 1).clamp(min=0), passed.clamp(max=last)
+    slope = (values[high] - values[low]) / (knots[high] - knots[low])
+    line, other = [slope * (flat - knots[end]) + values[end] for end in (low, high)]
+    line = torch.where(
+        line.isnan(), torch.where(other.isnan() & (values[low] == values[high]), values[low], other), line
+    )
+    line = torch.where((low == high) | (flat == knots[low]), values[low], line)
+    return torch.where(flat.isnan() & (torch.full_like(passed, last) > 0), flat, line).view(points.shape)
