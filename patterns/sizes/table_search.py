@@ -4,6 +4,7 @@ import ast
 import bisect
 from collections.abc import Iterator, KeysView
 
+from autofix.analysis.names import same
 from autofix.patterns.sizes import runtime_arithmetic
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Kind, Pattern
@@ -83,4 +84,7 @@ def _is_sought(site: Site, item: ast.expr, table: ast.expr, kinds: set[type]) ->
     """Tell whether a traced number is sought in a table of these kinds that the inputs do not change."""
     if site.facts.is_static(item) or site.facts.varies(table) or not (scopes := site.scopes(site.statement)):
         return False
-    return all({*map(type, site.run(f"found = {site.code(table)}", each)["found"])} <= kinds for each in scopes)
+    if any(isinstance(each.ctx, ast.Store) and same(each.value, table) for each in site.everywhere(ast.Subscript)):
+        return False  # a cache
+    found = [site.run(f"found = {site.code(table)}", each)["found"] for each in scopes]
+    return all(len(each) and {*map(type, each)} <= kinds for each in found)
