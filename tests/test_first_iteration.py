@@ -47,6 +47,7 @@ def test_variable_that_keeps_a_written_tensor_is_refused(load):
         autofix.repair(**job_of(load, "h, last, total = torch.zeros(4), torch.zeros(4), 0", step), examples=12)
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize(
     ("region", "pattern"),
     [

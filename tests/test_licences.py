@@ -186,6 +186,7 @@ STOPPING = {
 }
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("test", STOPPING.values(), ids=STOPPING)
 def test_items_after_the_one_that_decides_do_not_raise(load, test):
     source = f"def forward(self, ids):\n    places = self.table[ids]\n    return ids * ({test})"

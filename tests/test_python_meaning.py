@@ -58,17 +58,17 @@ def slow(*values):
 
 EXACT = {
     "list behind and": ("return x if k < 4 and self.gains[k] > 0.5 else -x", WHOLE, 9),
-    "shift behind and": slow("return x if k >= 0 and (5 >> k) & 1 else -x", WHOLE, -3),
-    "power behind and": slow("return x if k > 0 and k**-1.0 < 0.6 else -x", POSITIVE, 0),
-    "any of map": slow("return x if any(map(self.is_one, (values[:1], values[1:2]))) else -x", WHOLE, 777),
+    "shift behind and": ("return x if k >= 0 and (5 >> k) & 1 else -x", WHOLE, -3),
+    "power behind and": ("return x if k > 0 and k**-1.0 < 0.6 else -x", POSITIVE, 0),
+    "any of map": ("return x if any(map(self.is_one, (values[:1], values[1:2]))) else -x", WHOLE, 777),
     "powers of 2 beside a float": (
         "return torch.tensor([min(0.01 * 2**v, 1e25) + 3.0 / (1 << v) for v in values.tolist()])",
         WHOLE,
         70,
     ),
     "power of 2 beside a float": ("return x * min(0.01 * 2**k, 1e25)", WHOLE, 70),
-    "negative power of 2 beside a float": slow("return x * float(2**k)", WHOLE, -3),
-    "carried power of 2 beside a float": slow(
+    "negative power of 2 beside a float": ("return x * float(2**k)", WHOLE, -3),
+    "carried power of 2 beside a float": (
         "count, waits = 0, []\nfor v in torch.arange(k + 2):\n    count = count + 1 if v > 0 else 0\n"
         "    waits.append(min(0.01 * 2**count, 30.0))\nreturn torch.tensor(waits)",
         WHOLE,
@@ -81,29 +81,25 @@ EXACT = {
         1e30,
     ),
     "large floats": ("return torch.tensor([min(int(v), 3) for v in values.tolist()])", FLOATS, 1e30),
-    "digits of large floats": slow("return torch.tensor([int(v) % 7 for v in values.tolist()])", FLOATS, 1e30),
-    "difference of large floats": slow("return x * (int(values[1]) - int(values[1] / 2) > 9)", FLOATS, 1e30),
-    "quotient of a large float": slow("return x * (int(values[1]) // 2**20)", FLOATS, 1e20),
-    "skipped shared division": slow(
-        "return torch.tensor([v + 12 // k if v < k else 0 for v in values.tolist()])", POSITIVE, 0
+    "digits of large floats": ("return torch.tensor([int(v) % 7 for v in values.tolist()])", FLOATS, 1e30),
+    "difference of large floats": ("return x * (int(values[1]) - int(values[1] / 2) > 9)", FLOATS, 1e30),
+    "quotient of a large float": ("return x * (int(values[1]) // 2**20)", FLOATS, 1e20),
+    "skipped shared division": (
+        "return torch.tensor([v + 12 // k if v < k else 0 for v in values.tolist()])",
+        POSITIVE,
+        0,
     ),
-    "integer that is divided by": slow("return x / max(int(values[1]), 1e-6)", WHOLE, 2**60 + 1),
-    "count beside a float": slow(
-        "c = (values > 1).sum().item()\nreturn x * (max(c, 0.5) % 2) * int(values[0])", WHOLE, 9
-    ),
-    "helper past int64": slow("return torch.tensor([self.bucket(v) for v in values.tolist()])", WHOLE, 2**62 + 1),
-    "skipped helper": slow(
-        "return torch.tensor([self.share(v) if v > 1 else 0 for v in values.tolist()])", POSITIVE, 0
-    ),
+    "integer that is divided by": ("return x / max(int(values[1]), 1e-6)", WHOLE, 2**60 + 1),
+    "count beside a float": ("c = (values > 1).sum().item()\nreturn x * (max(c, 0.5) % 2) * int(values[0])", WHOLE, 9),
+    "helper past int64": ("return torch.tensor([self.bucket(v) for v in values.tolist()])", WHOLE, 2**62 + 1),
+    "skipped helper": ("return torch.tensor([self.share(v) if v > 1 else 0 for v in values.tolist()])", POSITIVE, 0),
     "sum of flags": (
         "return torch.tensor([int(v > 5) + (v > 6) * (v > 0) + round(v > 7) for v in values.tolist()])",
         WHOLE,
         9,
     ),
     "division in a chain": ("return torch.tensor([int(0 < v <= 4 // v) for v in values.tolist()])", POSITIVE, 0),
-    "skipped shared divisor": slow(
-        "return torch.tensor([v // k if v < k else 0 for v in values.tolist()])", POSITIVE, 0
-    ),
+    "skipped shared divisor": ("return torch.tensor([v // k if v < k else 0 for v in values.tolist()])", POSITIVE, 0),
     "two targets": (
         "out = []\nfor v in values.tolist():\n    a, b = v, v + 1\n    if v > 5:\n        a = b = 2\n"
         "    out.append(a + b)\nreturn torch.tensor(out)",
@@ -115,16 +111,18 @@ EXACT = {
         POSITIVE,
         0,
     ),
-    "store of the same kind": slow(
-        "out = [v // 2 for v in values.tolist()]\nout[1] += 1\nreturn torch.tensor(out)", WHOLE, 9
+    "store of the same kind": (
+        "out = [v // 2 for v in values.tolist()]\nout[1] += 1\nreturn torch.tensor(out)",
+        WHOLE,
+        9,
     ),
-    "extreme behind and": slow(
+    "extreme behind and": (
         "few = values[(values <= values[0]) & (values[1] < 9)]\n"
         "return x if few.numel() > 0 and few.amax(0) > 1 else -x",
         WHOLE,
         9,
     ),
-    "extreme behind and in a loop": slow(
+    "extreme behind and in a loop": (
         "for _ in range(values[0].item()):\n    few = values[(values > 0) & (values[1] < 9)]\n"
         "    if values[1] < 9 and few.min() > 1:\n        x = x * 2\nreturn x",
         POSITIVE,
@@ -207,7 +205,7 @@ EXACT = {
     ),
     "number over a vector": ("return torch.tensor([int(49 / v) for v in values.tolist()])", POSITIVE, 49),
     "number over an array": ("return torch.from_numpy((49 / values.numpy()).astype(np.int64))", POSITIVE, 49),
-    "root that is cut": slow("return torch.tensor([int(v ** (1 / 3)) for v in values.repeat(9).tolist()])", WHOLE, 125),
+    "root that is cut": ("return torch.tensor([int(v ** (1 / 3)) for v in values.repeat(9).tolist()])", WHOLE, 125),
     "sum of bytes wraps": ("return sum(values.byte()[:, None].expand(-1, 2)).long()", POSITIVE, 255),
     "scalars of two dtypes": (
         "wide = self.small[2].double() * 50\nreturn torch.tensor([int(v * wide) for v in values])",
@@ -240,6 +238,7 @@ EXACT = {
 }
 
 
+@pytest.mark.breadth
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize(("body", "usual", "rare"), EXACT.values(), ids=EXACT)
 def test_rare_value_gives_the_originals_result(load, body, usual, rare):

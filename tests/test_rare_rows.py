@@ -165,6 +165,7 @@ def test_repair_is_right_on_the_rare_row(load, unaimed, layers, source):
         torch.testing.assert_close(module(*rare), job["mod"](*rare), equal_nan=True)
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("fact", ASSUMED)
 def test_assumption_is_listed_and_checked(load, unaimed, fact):
     job, fixed = repair(load, *ASSUMED[fact][::-1])
@@ -187,6 +188,7 @@ def test_loop_needs_no_iteration_if_later_code_broadcasts_or_raises(load, result
     assert len(report.fixes) == 1 and not report.assumptions
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("doubt", DOUBTED)
 def test_doubt_is_named(load, unaimed, doubt):
     report = autofix.report(repair(load, *DOUBTED[doubt][::-1], allow_inconclusive=True)[1])
