@@ -88,6 +88,11 @@ ROWS = [
         ids.append(2)
         return torch.tensor(kept["ids"])
     """),
+    Row("length-loop", "would reach only a copy of its tensor", X, """
+        ids = [each // 2 for each in x.argmax(1).tolist()]
+        ids.remove(ids[0])
+        return torch.tensor(ids)
+    """),
     Row("branch-to-cond", "with a block that would get a variable of its own", FIXED, """
         score = lambda: self.linear(x)
         if x.sum() > 0:

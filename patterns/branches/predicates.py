@@ -73,7 +73,9 @@ class Predicates:
             case ast.Call(_, [operand]) if site.calls(test, bool):
                 return self.of(operand, negate)
             case ast.Call(_, [operand]) if site.calls(test, any, all) and facts.is_tensor(operand):
-                return self._tensor(f"{atom(self._code(operand))}.{site.resolve(test.func).__name__}()", negate)
+                # Of bytes, torch's `any` and `all` give a byte, and `~` of that is never 0.
+                flags = atom(self._code(operand)) + ".bool()" * (facts.dtype(operand) in (torch.uint8, None))
+                return self._tensor(f"{flags}.{site.resolve(test.func).__name__}()", negate)
             case ast.Call(_, [operand]) if site.calls(test, any, all) and self._has_fixed_length(operand):
                 if may_not_run_on(site, operand):
                     raise Decline(f"`{ast.unparse(test)}` stops at the item that decides it, and a later one may raise")
@@ -110,7 +112,7 @@ class Predicates:
         """Return the test of a value that is no comparison and no logical operator."""
         facts, code = self._facts, self._code(test)
         if facts.is_tensor(test) or (not facts.values(test) and self._looks_like_tensor(test)):
-            is_flag = facts.dtype(test) == torch.bool or not facts.values(test)
+            is_flag = facts.dtype(test) == torch.bool or not (facts.values(test) or negate)  # it may be a byte
             return (
                 self._tensor(code, negate) if is_flag else Predicate(f"{atom(code)} {'==' if negate else '!='} 0", True)
             )

@@ -157,8 +157,9 @@ class _Ids:
             case ast.Assign(_, value) if not self._is_new(value):
                 raise Decline(f"other code may hold the list `{ast.unparse(value)}`")
             case ast.Assign(_, ast.BoolOp(ast.Or(), [first, second])):
-                fallback = block(f"if {name}.shape[0] == 0", f"{name} = {self._tensor(second)}")
-                return lines(f"{name} = {self._tensor(first)}", fallback)
+                new = self._site.fresh(f"new_{name}") if name in read(second) else name  # that reads the old list
+                fallback = block(f"if {new}.shape[0] == 0", f"{new} = {self._tensor(second)}")
+                return lines(f"{new} = {self._tensor(first)}", fallback, f"{name} = {new}" * (new != name))
             case ast.Assign(_, value):
                 return f"{name} = {self._tensor(value)}"
             case ast.AugAssign(_, ast.Add(), more) | ast.Expr(ast.Call(ast.Attribute(_, "extend"), [more])):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from autofix.analysis.names import bound, loads, occurrences, own_nodes
 from autofix.patterns.order import changed_under
+from autofix.patterns.ragged.list_changes import is_edited_elsewhere
 from autofix.patterns.ragged.resolver import Resolver
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
@@ -79,7 +80,8 @@ class InlineList(Pattern):
             case _:
                 return
         later = [use for use in site.reads_of(name) if extent(use)[0] > extent(definition)[1]]
-        if any(Resolver(site, site.statement_of(use)).definition(use) is not definition for use in later):
+        is_edited = any(is_edited_elsewhere(site, use, site.function.body) for use in later)
+        if is_edited or any(Resolver(site, site.statement_of(use)).definition(use) is not definition for use in later):
             raise Decline(f"`{name}` changes after it is built")
         if changed := _changed_later(site, items):
             raise Decline(f"`{changed}` is written later, so `{name}` cannot be computed again")

@@ -156,7 +156,8 @@ def _indexed_by_list(site: Site, node: ast.Subscript) -> Iterator[Edit]:
         rows = resolver.resolve(index) if site.facts.is_a(index, list) else None
         if isinstance(rows, Rows) and rows.as_numbers and rows.rank == 1 and resolver.touches_blocker():
             edit = site.edit(f"`{ast.unparse(node)}` takes the tensor that its list came from")
-            yield resolver.finish(edit.replace(index, f"{atom(rows.tensor)}.cpu()"))
+            cast = ".long()" * (torch.uint8 in rows.dtypes(site))  # as an index, bytes are a mask
+            yield resolver.finish(edit.replace(index, f"{atom(rows.tensor)}{cast}.cpu()"))
 
 
 def _over_packed(site: Site, items: Items, resolver: Resolver) -> Items:
@@ -179,7 +180,7 @@ def _by_key(site: Site, edit: Edit, call: ast.Call, items: Items, key: ast.expr,
         return False
     match key:
         case ast.Lambda(_, body) if vectoriser.is_vector(body):
-            keys, are_whole = vectoriser.code(body), site.facts.is_integral(body)
+            keys, are_whole = vectoriser.code(body), vectoriser.is_whole(body)
         case ast.Attribute(table, "__getitem__") if (
             isinstance(rows := resolver.resolve(table), Rows) and rows.rank == 1
         ):

@@ -16,6 +16,7 @@ from autofix.patterns.forms import shows_dtype
 from autofix.patterns.integers.kinds import items_of, kinds_of
 from autofix.patterns.integers.magnitudes import INT64_BITS, SIZE_BITS, bits, shows_wrapping
 from autofix.patterns.ragged import runtime
+from autofix.patterns.ragged.list_changes import LIST_EDITS, is_edited_elsewhere
 from autofix.patterns.ragged.resolver import Resolver, starts_empty
 from autofix.patterns.ragged.vectorise import Vectoriser, both, numbers_of
 from autofix.rewrite.edit import Edit
@@ -47,7 +48,8 @@ def rewrite_use(site: Site, edit: Edit, use: ast.expr, tensor: str, shared: bool
         return
     indexed_by = site.parents[parent] if isinstance(parent, ast.Tuple) else parent
     if isinstance(indexed_by, ast.Subscript) and facts.is_tensor(indexed_by.value):
-        edit.replace(use, f"{owner}.long()")
+        is_mask = holds_numbers(site, use) and facts.always(use, _holds_flags)
+        edit.replace(use, f"{owner}.{'bool' if is_mask else 'long'}()")
         return
     if isinstance(parent, ast.Call) and parent.args[:1] == [use]:
         if site.calls(parent, torch.tensor, torch.as_tensor, torch.LongTensor, torch.IntTensor):
@@ -84,7 +86,14 @@ def rewrite_use(site: Site, edit: Edit, use: ast.expr, tensor: str, shared: bool
         if site.calls(parent, torch.stack):
             edit.replace(parent, f"{owner}.clone()" if shared else tensor)
             return
-    edit.replace(use, f"({owner}.shape[0] > 0)" if is_tested(site, use) else f"{owner}.tolist()")
+    edit.replace(use, f"({owner}.shape[0] > 0)" if is_tested(site, use) else _as_list(site, use, owner))
+
+
+def _as_list(site: Site, use: ast.expr, tensor: str) -> str:
+    is_edited = getattr(site.parents[use], "attr", "") in LIST_EDITS
+    if isinstance(use, ast.Name) and (is_edited or is_edited_elsewhere(site, use, site.function.body)):
+        raise Decline(f"an edit of `{use.id}` would reach only a copy of its tensor")
+    return f"{tensor}.tolist()"
 
 
 def _dtype_of_list(site: Site, edit: Edit, call: ast.Call) -> torch.dtype | None:
@@ -163,6 +172,10 @@ def is_tested(site: Site, use: ast.expr) -> bool:
 def holds_integers(value: Value) -> bool:
     """A set keeps tensors, and NaN, apart by identity."""
     return all(item.type is int for item in value.items)
+
+
+def _holds_flags(value: Value) -> bool:
+    return all(item.type is bool or item.dtype == torch.bool for item in value.items)
 
 
 def _own(tensor: str) -> str:

@@ -82,6 +82,10 @@ class Rows(Items):
         # Inside a loop operator, torch cannot read a number from a view.
         return row if not self.as_numbers else f"{row}.clone().{'item' if self.rank == 1 else 'tolist'}()"
 
+    def dtypes(self, site: Site) -> set[Any]:
+        """Return the dtypes that the tensor's code was seen to have. There are none if a fix composed that code."""
+        return {site.facts.dtype(x) for x in site.everywhere(ast.expr) if ast.unparse(x) == self.tensor} - {None}
+
     def entries(self, place: int) -> str:
         """Return that entry of each row of a matrix."""
         return f"{atom(self.tensor)}[{'' if self.dim else ':, '}{place}]"

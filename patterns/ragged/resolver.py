@@ -12,10 +12,11 @@ import torch
 
 from autofix.analysis.effects import effects_of, list_growth, sharing_memory
 from autofix.analysis.liveness import Liveness, jumps, needed_by
-from autofix.analysis.names import argument, bound, loads, own_nodes, read
+from autofix.analysis.names import COMPREHENSIONS, argument, bound, loads, own_nodes, parameters, read
 from autofix.patterns.integers import signs
 from autofix.patterns.order import changed_under, require_movable
 from autofix.patterns.ragged import runtime
+from autofix.patterns.ragged.list_changes import is_edited_elsewhere
 from autofix.patterns.ragged.representation import (
     Chunks,
     Counting,
@@ -78,8 +79,10 @@ class Resolver:
                 if isinstance(whole, Rows) and cut.step is None:
                     return replace(whole, tensor=f"{atom(whole.tensor)}[{':, ' * whole.dim}{self.code(cut, known)}]")
             case ast.BinOp(ast.List([item]), ast.Mult(), count) if rank := facts.rank(item):
-                row = atom(self.code(item, known))
-                return Rows(f"{row}.expand({self.number(count, known)}, *{row}.shape)", rank + 1)
+                row, times = atom(self.code(item, known)), self.number(count, known)
+                if not signs.is_never_negative(site, count, lambda x: signs.definition(site, x)):
+                    times = f"torch.sym_max({times}, 0)"  # a list repeated less than once is empty
+                return Rows(f"{row}.expand({times}, *{row}.shape)", rank + 1)
             case ast.List([ast.Starred(inner)]) | ast.Tuple([ast.Starred(inner)]):
                 return self.resolve(inner, known)
             case ast.Call(_, [inner]) if site.calls(node, list, tuple, iter):
@@ -184,10 +187,10 @@ class Resolver:
         """The members of a short, fixed list of sequences."""
         match node:
             case ast.Tuple(members) | ast.List(members):
-                return [(member, {}) for member in members]
+                return None if any(map(_is_starred, members)) else [(member, {}) for member in members]
             case ast.ListComp(element, [generator]) | ast.GeneratorExp(element, [generator]):
                 is_literal = isinstance(generator.iter, ast.Tuple | ast.List) and not generator.ifs
-                if is_literal and isinstance(generator.target, ast.Name):
+                if is_literal and self._members(generator.iter) and isinstance(generator.target, ast.Name):
                     uses = [name for name in loads(element) if name.id == generator.target.id]
                     return [(element, dict.fromkeys(uses, atom(self.code(each)))) for each in generator.iter.elts]  # type: ignore[attr-defined]
             case ast.Call(_, [inner]) if self.site.calls(node, list, tuple):
@@ -200,6 +203,10 @@ class Resolver:
 
     def _variable(self, name: ast.Name) -> Items | None:
         found = self.definition(name)
+        if found is None or self._may_be_spent(name, found):
+            return None
+        if is_edited_elsewhere(self.site, name, [*self._ahead(found), self.consumer]):
+            return None
         if isinstance(found, ast.For):
             return self._built_by(found, name)
         if isinstance(found, ast.AnnAssign) and found.value:
@@ -215,7 +222,20 @@ class Resolver:
             return self.resolve(value)
         members = self._members(value)
         names = [ast.unparse(each) for each in getattr(target, "elts", [])]
-        return self.resolve(*members[names.index(name.id)]) if members and name.id in names else None
+        if not members or name.id not in names:
+            return None
+        place = names.index(name.id)
+        is_from_end = any(each.startswith("*") for each in names[:place])
+        return self.resolve(*members[place - len(names) * is_from_end])
+
+    def _may_be_spent(self, name: ast.Name, found: ast.stmt) -> bool:
+        """Tell whether it is an iterator that is read more than once. Each read goes on where the last one stopped."""
+        site = self.site
+        if not self.facts.is_a(name, Iterator):
+            return False
+        loops = {x for x in site.ancestors(name) if _repeats(x, site.statement_of(name))} - {*site.ancestors(found)}
+        others = (x for x in site.reads_of(name.id) if x is not name and not _are_exclusive(site, name, x))
+        return bool(loops) or not site.runs_once(name) or any(self.definition(x) in (found, None) for x in others)
 
     def _built_by(self, loop: ast.For, name: ast.Name) -> Items | None:
         *body, last = loop.body
@@ -265,14 +285,17 @@ class Resolver:
 
     def _between(self, statement: ast.stmt) -> list[ast.stmt]:
         """Return the statements that run after this one and before the consumer is done."""
-        start, end = extent(statement)[1], extent(self.consumer)[0]
-        others = (node for node in own_nodes(self.site.function.body) if isinstance(node, ast.stmt))
         body = self.consumer.body if isinstance(self.consumer, ast.For | ast.While) else []
-        return [*(node for node in others if start <= extent(node)[0] and extent(node)[1] <= end), *body]
+        return [*self._ahead(statement), *body]
 
     def _ahead(self, statement: ast.stmt) -> list[ast.stmt]:
-        """Return the statements that run after this one and before the consumer starts."""
-        return [each for each in self._between(statement) if each not in getattr(self.consumer, "body", [])]
+        """Return the statements that run after this one and before the consumer starts, also in a later iteration."""
+        site, consumer = self.site, self.consumer
+        start, end = extent(statement)[1], extent(consumer)[0]
+        others = (node for node in own_nodes(site.function.body) if isinstance(node, ast.stmt))
+        loops = [each for each in site.ancestors(consumer) if _repeats(each, consumer)]
+        around = [each for each in loops if each not in site.ancestors(statement)]
+        return [*(node for node in others if start <= extent(node)[0] and extent(node)[1] <= end), *around[-1:]]
 
     def _is_overwritten(self, code: Sequence[ast.AST], statement: ast.stmt) -> bool:
         """Tell whether a tensor that the code reads is written in place before the consumer is done."""
@@ -293,16 +316,28 @@ class Resolver:
         """The last statement that surely ran before and binds the variable or changes the list in it."""
         site = self.site
         start = before or site.statement_of(name)
+        if name.id in self._inner_variables(name):
+            return None
         for node in site.ancestors(start):
             if not isinstance(node, ast.stmt) or node is site.function:
                 continue
-            if node is not start and isinstance(node, ast.For | ast.While) and self._changes(node, name.id):
+            if _repeats(node, start) and self._changes(node, name.id):
                 return None
             siblings = site.siblings(node)
             for earlier in reversed(siblings[: siblings.index(node)]):
                 if self._changes(earlier, name.id):
                     return earlier
         return None
+
+    def _inner_variables(self, node: ast.AST) -> set[str]:
+        """Return the variables of the comprehensions and lambdas that the node is in. They hide the function's."""
+        names, around = set[str](), list(self.site.ancestors(node))
+        for outer in around[1:]:
+            if isinstance(outer, ast.Lambda):
+                names.update(parameters(outer))
+            elif isinstance(outer, COMPREHENSIONS) and outer.generators[0].iter not in around:
+                names.update(bound(each.target for each in outer.generators))
+        return names
 
     def _changes(self, statement: ast.stmt, name: str) -> bool:
         for node in own_nodes(statement):
@@ -333,6 +368,8 @@ class Resolver:
         statements = self._between(statement) if is_read_late else self._ahead(statement)
         is_own = statement is not self.consumer and isinstance(statement, ast.Assign | ast.AugAssign | ast.AnnAssign)
         rebound = set(bound([*statements, statement] if is_own else statements))
+        if statement is not self.consumer and self._seen:
+            rebound |= self._inner_variables(self._seen[0])
         for name in names:
             if name.id in rebound and (statement, name.id) not in self._snapshots:
                 self._snapshots[statement, name.id] = self.site.fresh(f"{name.id}_before")
@@ -402,6 +439,22 @@ class Resolver:
             edit.replace_statements(each, each, block(f"if not {EXPORTING}", site.block([each])))
         both = lines(block(f"if {EXPORTING}", code), block("else", site.block([consumer])))
         return edit.replace_statements(consumer, consumer, both)
+
+
+def _are_exclusive(site: Site, first: ast.AST, second: ast.AST) -> bool:
+    """Tell whether the two are on opposite branches of an `if`."""
+    own, its = {*site.ancestors(first)}, {*site.ancestors(second)}
+    branches = (each for each in own & its if isinstance(each, ast.If))
+    return any(own & {*a} and its & {*b} for x in branches for a, b in ((x.body, x.orelse), (x.orelse, x.body)))
+
+
+def _is_starred(node: ast.expr) -> bool:
+    return isinstance(node, ast.Starred)
+
+
+def _repeats(outer: ast.AST, statement: ast.stmt) -> bool:
+    """Tell whether it is a loop that evaluates the statement's header more than once."""
+    return isinstance(outer, ast.While) or (isinstance(outer, ast.For) and outer is not statement)
 
 
 def starts_empty(statement: ast.stmt | None) -> bool:

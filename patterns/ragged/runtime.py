@@ -33,6 +33,11 @@ def _places(counts):
     return rows, torch.arange(rows.shape[0], device=counts.device) - (counts.cumsum(0) - counts)[rows]
 
 
+def _as_numbers(tensor):
+    """The tensor in the precision of the numbers that `tolist()` gives."""
+    return tensor.double() if tensor.is_floating_point() else tensor.long()
+
+
 def _nan_as_first(numbers):
     """Put the first number in place of each NaN. Python's `max` and `min` pass over a NaN unless it comes first."""
     return torch.where(numbers.isnan(), numbers.index_select(0, numbers.new_zeros(1, dtype=torch.long)), numbers)

@@ -7,6 +7,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -17,6 +18,7 @@ from autofix.patterns.integers.digits import rounded_option
 from autofix.patterns.integers.functions import is_integer_arithmetic
 from autofix.patterns.integers.kinds import kinds_of
 from autofix.patterns.integers.precision import inexact_cut, mixed_precision
+from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.exact_integers import ExactIntegers
 from autofix.patterns.ragged.representation import Chunks, Counting, Items, Mapped, Packed, Range, Rows, bindings
 from autofix.rewrite.pattern import Decline
@@ -94,6 +96,10 @@ class Vectoriser:
         if is_uneven:
             self.vectors = {name: code and f"{atom(code)}[: {count}]" for name, code in self.vectors.items()}
             self.rounds = f"{atom(self.rounds)}[: {count}]"
+            for name, rows in self._rows.items():
+                self._rows[name] = replace(rows, tensor=f"{atom(rows.tensor)}[{':, ' * rows.dim}: {count}]")
+            for name, piece in self._pieces.items():
+                self._pieces[name] = replace(piece, lengths=f"{atom(piece.lengths)}[: {count}]")
 
     def _bind_name(self, name: ast.expr, source: Items, count: str, near: ast.AST) -> None:
         if not isinstance(name, ast.Name):
@@ -116,19 +122,20 @@ class Vectoriser:
         self.rounds = self.rounds or vector or ""
 
     def _as_python_would(self, source: Rows, name: ast.Name) -> str:
-        reads = [each for each in self._site.everywhere(ast.Name) if each.id == name.id and self._facts.values(each)]
-        return self._widened(source, reads[0], source.tensor) if reads else source.tensor
+        reads = [x for x in self._site.everywhere(ast.Name) if x.id == name.id and isinstance(x.ctx, ast.Load)]
+        is_unused = not reads and name in self._site.parents
+        return source.tensor if is_unused else self._widened(source, reads, source.tensor)
 
-    def _widened(self, source: Rows, number: ast.expr, code: str) -> str:
+    def _widened(self, source: Rows, numbers: Sequence[ast.expr], code: str) -> str:
         """Return the code for entries of the source, 64 bits wide if they are Python's numbers."""
-        if not source.as_numbers:
+        if not source.as_numbers or (dtypes := source.dtypes(self._site)) == {torch.long}:
             return code
-        dtypes = {
-            self._facts.dtype(node) for node in self._site.everywhere(ast.expr) if ast.unparse(node) == source.tensor
-        } - {None}
-        if self._facts.is_a(number, float) or any(each.is_floating_point for each in dtypes):
-            return f"{atom(code)}.double()"
-        return code if dtypes == {torch.long} else f"{atom(code)}.long()"
+        # A read that no input reached shows no kind, and another variable may have the same name.
+        seen = {self._facts.only(each, lambda value: value.type) for each in numbers}
+        kinds = {float if each.is_floating_point else int for each in dtypes} or seen
+        if kinds in ({float}, {int}, {bool}):
+            return f"{atom(code)}.{'double' if float in kinds else 'long'}()"
+        return f"{self._site.helper(runtime._as_numbers)}({code})"
 
     def is_vector(self, node: ast.AST) -> bool:
         return any(name.id in self.vectors for name in loads(node))
@@ -217,13 +224,13 @@ class Vectoriser:
             codes[0] = f"torch.scalar_tensor({codes[0]}, dtype=torch.float64)"  # two numbers would give float32
         return f"torch.where({test}, {', '.join(codes)})"
 
-    def _is_whole(self, node: ast.expr) -> bool:
+    def is_whole(self, node: ast.expr) -> bool:
         kinds = self.kinds(node)
         return kinds == {int} or (float not in kinds and self._facts.is_integral(node))
 
     def _extreme(self, operands: list[ast.expr], is_min: bool) -> str:
         codes = dict(zip(operands, self._promoted(*operands)))
-        if not all(map(self._is_whole, operands)) and not all(isinstance(each, ast.Constant) for each in operands[1:]):
+        if not all(map(self.is_whole, operands)) and not all(isinstance(each, ast.Constant) for each in operands[1:]):
             best, *others = codes.values()
             for other in others:  # as in Python, NaN wins only if it comes first
                 best = f"torch.where({atom(other)} {'<' if is_min else '>'} {atom(best)}, {other}, {best})"
@@ -385,7 +392,7 @@ class Vectoriser:
             case ast.Subscript(ast.Name(name), ast.Constant(int(column))) if (
                 name in self._rows and self._rows[name].rank == 2
             ):
-                return self._widened(self._rows[name], node, self._rows[name].entries(column))
+                return self._widened(self._rows[name], [node], self._rows[name].entries(column))
             case ast.Call(ast.Attribute(ast.Name(name), "sum" | "prod" as method), []) if name in self._rows:
                 return f"{atom(self._rows[name].tensor)}.movedim({self._rows[name].dim}, 0).flatten(1).{method}(1)"
             case ast.Subscript(owner, index) if self._facts.rank(node) == 0 and not self.is_vector(owner):
@@ -413,11 +420,11 @@ class Vectoriser:
                 return f"({first} * 1)"
             if function is int:
                 is_long = facts.dtype(call.args[0]) == torch.long or facts.is_a(call.args[0], int)
-                return operands[0] if is_long and self._is_whole(call.args[0]) else self._integers.whole(call, first)
+                return operands[0] if is_long and self.is_whole(call.args[0]) else self._integers.whole(call, first)
             if function in (float, abs):
                 return f"{first}.{'double' if function is float else 'abs'}()"
             if function in _ROUNDINGS:
-                is_whole = self._is_whole(call.args[0])
+                is_whole = self.is_whole(call.args[0])
                 return operands[0] if is_whole else self._integers.whole(call, f"{first}.{function.__name__}()")
             if getattr(function, "__module__", "") == "math" and hasattr(torch.Tensor, function.__name__):
                 return f"{first}.double().{function.__name__}()"
