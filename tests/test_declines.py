@@ -93,6 +93,12 @@ ROWS = [
         ids.remove(ids[0])
         return torch.tensor(ids)
     """),
+    Row("length-loop", "is read more than once, and gives each item only once", X, """
+        halves = (each // 2 for each in x.argmax(1).tolist())
+        for _ in range(2):
+            x = x + sum(halves)
+        return x
+    """),
     Row("branch-to-cond", "with a block that would get a variable of its own", FIXED, """
         score = lambda: self.linear(x)
         if x.sum() > 0:

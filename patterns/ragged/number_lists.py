@@ -17,7 +17,7 @@ from autofix.patterns.integers.kinds import items_of, kinds_of
 from autofix.patterns.integers.magnitudes import INT64_BITS, SIZE_BITS, bits, shows_wrapping
 from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.list_changes import LIST_EDITS, is_edited_elsewhere
-from autofix.patterns.ragged.resolver import Resolver, starts_empty
+from autofix.patterns.ragged.resolver import Resolver, require_read_once, starts_empty
 from autofix.patterns.ragged.vectorise import Vectoriser, both, numbers_of
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline
@@ -478,6 +478,7 @@ def number_list_edits(site: Site, wants_loop: bool, summary: str) -> list[Edit]:
         if not (is_generator or (holds_numbers(site, node) and _is_built(node))) or isinstance(parent, ast.BinOp):
             continue
         if site.frame.within(node) or site.frame.covers(node) and site.node is parent:
+            require_read_once(site, node)
             builder, edit = Builder(site), site.edit(summary.format(name=f"`{ast.unparse(node)}`"))
             code = builder.expression(node)
             if builder.has_loop == wants_loop and not isinstance(node, ast.List):

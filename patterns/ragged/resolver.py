@@ -29,7 +29,7 @@ from autofix.patterns.ragged.representation import (
     Zipped,
 )
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import EXPORTING
+from autofix.rewrite.pattern import EXPORTING, Decline
 from autofix.rewrite.site import Scope, Site, atom
 from autofix.rewrite.toolkit import block, extent, lines
 
@@ -203,7 +203,7 @@ class Resolver:
 
     def _variable(self, name: ast.Name) -> Items | None:
         found = self.definition(name)
-        if found is None or self._may_be_spent(name, found):
+        if found is None or self.may_be_spent(name, found):
             return None
         if is_edited_elsewhere(self.site, name, [*self._ahead(found), self.consumer]):
             return None
@@ -228,7 +228,7 @@ class Resolver:
         is_from_end = any(each.startswith("*") for each in names[:place])
         return self.resolve(*members[place - len(names) * is_from_end])
 
-    def _may_be_spent(self, name: ast.Name, found: ast.stmt) -> bool:
+    def may_be_spent(self, name: ast.Name, found: ast.stmt) -> bool:
         """Tell whether it is an iterator that is read more than once. Each read goes on where the last one stopped."""
         site = self.site
         if not self.facts.is_a(name, Iterator):
@@ -455,6 +455,16 @@ def _is_starred(node: ast.expr) -> bool:
 def _repeats(outer: ast.AST, statement: ast.stmt) -> bool:
     """Tell whether it is a loop that evaluates the statement's header more than once."""
     return isinstance(outer, ast.While) or (isinstance(outer, ast.For) and outer is not statement)
+
+
+def require_read_once(site: Site, items: ast.expr) -> None:
+    """Decline if a variable holds the generator, and a list in its place would give the same items again."""
+    match start := site.parents[items]:
+        case ast.Assign([ast.Name(name)]) if isinstance(items, ast.GeneratorExp):
+            for use in site.reads_of(name):
+                resolver = Resolver(site, site.statement_of(use))
+                if resolver.definition(use) in (start, None) and resolver.may_be_spent(use, start):
+                    raise Decline(f"the generator `{name}` is read more than once, and gives each item only once")
 
 
 def starts_empty(statement: ast.stmt | None) -> bool:

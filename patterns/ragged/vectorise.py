@@ -96,10 +96,10 @@ class Vectoriser:
         if is_uneven:
             self.vectors = {name: code and f"{atom(code)}[: {count}]" for name, code in self.vectors.items()}
             self.rounds = f"{atom(self.rounds)}[: {count}]"
-            for name, rows in self._rows.items():
-                self._rows[name] = replace(rows, tensor=f"{atom(rows.tensor)}[{':, ' * rows.dim}: {count}]")
-            for name, piece in self._pieces.items():
-                self._pieces[name] = replace(piece, lengths=f"{atom(piece.lengths)}[: {count}]")
+            for key, rows in self._rows.items():
+                self._rows[key] = replace(rows, tensor=f"{atom(rows.tensor)}[{':, ' * rows.dim}: {count}]")
+            for key, piece in self._pieces.items():
+                self._pieces[key] = replace(piece, lengths=f"{atom(piece.lengths)}[: {count}]")
 
     def _bind_name(self, name: ast.expr, source: Items, count: str, near: ast.AST) -> None:
         if not isinstance(name, ast.Name):
