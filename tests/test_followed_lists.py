@@ -28,7 +28,7 @@ def job_with(load, body, shapes):
 
 def assert_as_original(fixed, job):
     program = exported(fixed, job)
-    for keys in ([RARE, 17, 4], [RARE, RARE, RARE], [3, 3, RARE]):
+    for keys in ([RARE, 17, 4], [RARE, RARE, RARE], [6, 3, RARE]):
         for run in (fixed, program):
             torch.testing.assert_close(run(torch.tensor(keys)), job["mod"](torch.tensor(keys)))
 
@@ -59,6 +59,8 @@ EXACT = {
     ),
     "repeated less than once": "rows = [keys] * (4 - labels[0].item())\nreturn keys * len(rows)",
     "any of bytes": "return keys if not any((labels // 4).byte()) else -keys",
+    "flags as an index": "return keys[[i < 4 for i in labels.tolist()]]",
+    "bytes as an index": "codes = (labels % 2).byte()\nreturn keys[codes.tolist()]",
 }
 
 
