@@ -88,6 +88,17 @@ ROWS = [
         ids.append(2)
         return torch.tensor(kept["ids"])
     """),
+    Row("length-loop", "would reach only a copy of its tensor", X, """
+        ids = [each // 2 for each in x.argmax(1).tolist()]
+        ids.remove(ids[0])
+        return torch.tensor(ids)
+    """),
+    Row("length-loop", "is read more than once, and gives each item only once", X, """
+        halves = (each // 2 for each in x.argmax(1).tolist())
+        for _ in range(2):
+            x = x + sum(halves)
+        return x
+    """),
     Row("branch-to-cond", "with a block that would get a variable of its own", FIXED, """
         score = lambda: self.linear(x)
         if x.sum() > 0:
