@@ -10,7 +10,7 @@ import autofix
 from autofix.running import suite
 
 RARE = 91_337
-FOLD = "def fold(self, ids):\n    for place in range(len(ids)):\n        ids[place] %= 4\n"
+FOLD = "def fold(self, ids):\n    for place in range(len(ids)):\n        ids[place] %= 4\n\ndef same(self, ids):\n    return ids\n"
 DYNAMIC = "({0: torch.export.Dim('n', min=2, max=16)},)"
 
 
@@ -74,6 +74,11 @@ def test_rare_id_gives_the_originals_result(load, body):
 CHANGED = {
     "by a helper": "ids = labels.tolist()\nself.fold(ids)\nreturn keys * ids.count(1)",
     "in a container": "ids = labels.tolist()\nfor each in (ids,):\n    each[0] %= 4\nreturn keys * ids.count(1)",
+    "in an object": (
+        "import types\nids = labels.tolist()\nbox = types.SimpleNamespace(ids=ids)\nbox.ids[0] %= 4\n"
+        "return keys * ids.count(1)"
+    ),
+    "under a returned name": "ids = labels.tolist()\nsame = self.same(ids)\nsame[0] %= 4\nreturn keys * ids.count(1)",
     "by a closure": "ids = labels.tolist()\ndef fold():\n    ids[0] %= 4\nfold()\nreturn keys * ids.count(1)",
     "once it is built": "ids = [i if i != 2 else 0 for i in labels.tolist()]\nself.fold(ids)\nreturn keys * sum(ids)",
     "hidden by a comprehension": "ids = labels.tolist()\nreturn keys * sum([ids.count(9) for ids in (ids[:1],)])",

@@ -8,7 +8,7 @@ import heapq
 import random
 from collections.abc import Iterator, Sequence
 
-from autofix.analysis.names import bound, parameters
+from autofix.analysis.names import bound, parameters, root_name
 from autofix.rewrite.readers import Reach
 from autofix.rewrite.site import Site
 
@@ -24,6 +24,10 @@ def is_edited_elsewhere(site: Site, name: ast.Name, statements: Sequence[ast.stm
     if not site.facts.is_a(name, list):
         return False
     names = _reaching(site.function, name.id)
+    keepers = {each for keeper in _keepers(site, names, name.id) for each in _reaching(site.function, keeper)}
+    if any(_may_edit_inside(site, node, keepers) for each in statements for node in ast.walk(each)):
+        return True
+    names |= keepers
     closures = [each for each in site.everywhere(ast.FunctionDef) if each is not site.function]
     if any(names & _edited(each) - {*parameters(each), *bound(each.body)} for each in closures):
         return True
@@ -36,6 +40,31 @@ def is_edited_elsewhere(site: Site, name: ast.Name, statements: Sequence[ast.stm
             if site.calls(call, *_EDITORS) or any(map(_edits_an_argument, callees)):
                 return True
     return False
+
+
+def _keepers(site: Site, names: set[str], own: str) -> Iterator[str]:
+    """Yield the variables that get what one of the model's functions or classes makes of the list, which may be it."""
+    for assignment in site.everywhere(ast.Assign):
+        call = assignment.value
+        if not isinstance(call, ast.Call) or site.facts.is_tensor(call) or site.facts.is_number(call):
+            continue
+        is_builtin = getattr(site.resolve(call.func), "__module__", "") == "builtins" and not site.calls(call, dict)
+        if not is_builtin and any(_holds(x, names, own) for x in (*call.args, *(x.value for x in call.keywords))):
+            yield from (place for target in assignment.targets for place in _places(target))
+
+
+def _may_edit_inside(site: Site, node: ast.AST, keepers: set[str]) -> bool:
+    """Tell whether it calls a method of such an object, or stores into a list in it."""
+    match node:
+        case ast.Call(ast.Attribute(owner, method)) if method not in ("index", "count"):
+            pass
+        case ast.Subscript(ast.Attribute() as owner, _, ast.Store() | ast.Del()) | ast.AugAssign(
+            ast.Attribute() as owner
+        ):
+            pass
+        case _:
+            return False
+    return getattr(root_name(owner), "id", "") in keepers and not site.facts.is_tensor(owner)
 
 
 def _reaching(function: ast.FunctionDef, name: str) -> set[str]:
