@@ -10,7 +10,14 @@ import autofix
 from autofix.running import suite
 
 RARE = 91_337
-FOLD = "def fold(self, ids):\n    for place in range(len(ids)):\n        ids[place] %= 4\n\ndef same(self, ids):\n    return ids\n"
+FOLD = """
+def fold(self, ids):
+    for place in range(len(ids)):
+        ids[place] %= 4
+
+def same(self, ids):
+    return ids
+"""
 DYNAMIC = "({0: torch.export.Dim('n', min=2, max=16)},)"
 
 
