@@ -426,8 +426,8 @@ def test_state_that_keeps_its_size_may_take_a_selection(load):
 
 HIDDEN = {
     "what only raising the factor shows": (
-        "return x + excess[:, None] * len(dir(x.shape[0]))",
-        r"no input changes the outcome of `F.relu\(match - 0.9\)`",
+        "return x + F.softshrink(match, 0.9)[:, None] * len(dir(x.shape[0]))",
+        r"no input changes the outcome of .*`F.softshrink\(match, 0.9\)`",
     ),
     "length of a text": ("return x + excess[:, None] * len(str(x.shape[0]))", "no number to look up or take apart"),
     "text of a count": (
