@@ -44,6 +44,19 @@ CONV = "conv=nn.Conv1d(4, 4, 3, 2, 1)"
 
 # fmt: off
 ROWS = [
+    Row("length-loop", "waits until it is used", LENGTHS, """
+        gain = 1
+        items = (length * gain for length in lengths.tolist())
+        gain = 2
+        return lengths * sum(items)
+    """),
+    Row("all-at-once", "gets another value before the items are used", X, """
+        gain = x.new_ones(())
+        scaled = lambda each: each * gain
+        rows = [scaled(row) for row in x]
+        gain = gain * 2
+        return torch.stack(rows) + gain
+    """),
     Row("edited-list", "is used outside the block that makes the list", X, """
         if x.shape[1] > 2:
             ids = x.argmax(1).tolist()

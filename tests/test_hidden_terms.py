@@ -139,6 +139,27 @@ def test_argument_that_torchscript_converts(load, line, steps, doubt):
     assert doubt in found and bool(found) == bool(doubt)
 
 
+@slow
+def test_list_that_torchscript_copies_in_another_function(load):
+    source = """
+        def other(self, x):
+            terms = [x]
+            return self.limited(x, terms, False) + (terms[-1] * 0).nan_to_num(0)
+
+        def forward(self, x):
+            return self.limited(x, (x,), True) + self.other(x)
+
+        @torch.jit.script
+        def limited(x, terms: list[torch.Tensor], is_on: bool):
+            if not is_on:
+                terms.append(-x)
+            return x / x.max() if is_on and x.max() > 1 else x
+        """
+    job = job_for(load, source, *X)
+    fixed = autofix.repair(**job, examples=8, allow_inconclusive=True)
+    assert "changes a copy of `terms`" in autofix.report(fixed).notes[0]
+
+
 def test_list_that_stays_one_tensor_cannot_be_reordered(load):
     source = """
         def encode(self, x, lengths):

@@ -22,7 +22,7 @@ IF = "if x.abs().mean() > 30:"
 
 def job_of(load, body, methods=""):
     source = "\n    ".join([f"{methods}\ndef forward(self, ids):", START, *body])
-    return job_for(load, source, IDS, SHAPES if "for row in" in source else "None")
+    return job_for(load, source, IDS, SHAPES if " for " in source else "None")
 
 
 def is_live(before, after):
@@ -63,6 +63,14 @@ REPAIRED = {
     ),
     "local function that rebinds": (
         ["def clip():", "    nonlocal x", "    x = x.clamp(-30, 30)", IF, "    clip()", "return x"],
+    ),
+    "generator whose variable changes": (
+        ["gain = 1", "items = (each % 5 * gain for each in ids.tolist())", "gain += (x > 30).sum().item()"]
+        + ["return ids * sum(items)"],
+    ),
+    "lambda whose variable changes before its items are stacked": (
+        ["gain = torch.ones(())", "f = lambda each: each * gain", "rows = [f(row) for row in x]"]
+        + ["gain = gain + (x - 30).sign().add(1).sum()", "return torch.stack(rows) + gain"],
     ),
     "dict of the caller's": (
         ["batch = {'x': x}", "self.clip(batch, x)", "return batch['x']"],
@@ -111,6 +119,10 @@ CHANGED = {
     "limits": (
         ["limits = {'top': 500}", "same = limits", IF, "    limits |= {'top': 30}", "return x.clamp(max=same['top'])"],
     ),
+    "stats": (
+        ["stats = {'top': 500}", "y = self.note(stats, x) if x.abs().mean() > 30 else x", "return y / stats['top']"],
+        "def note(self, stats, x):\n    same = stats\n    same['top'] = 30\n    return x",
+    ),
     "signal": (
         ["signal = self.Signal()", "signal.values = x", IF, "    signal.clip()", "return signal.values"],
         SIGNAL,
@@ -129,6 +141,68 @@ def test_refuses_a_loop_whose_lambda_reads_its_state(load):
     body += ["    peak = torch.maximum(peak, row.max())", "    total = total.tanh() + scaled(row)", "return total"]
     with pytest.raises(autofix.RepairError, match="`scaled` shares `peak`"):
         autofix.repair(**job_of(load, body), examples=8)
+
+
+KEEP = "def keep(self, steps, f):\n    steps.append(f)\n    return steps"
+PEAK = ["for row in x:", "    peak = torch.maximum(peak, row.max())", "    total = total.tanh() + steps[0](row)"]
+HANDED_OVER = {
+    "stored, and run in a loop": ["self.keep(steps, lambda each: each / peak)", *PEAK, "return total"],
+    "returned, and run in a loop": ["steps = self.keep([], lambda each: each / peak)", *PEAK, "return total"],
+    "stored, and run after a branch": [
+        "self.keep(steps, lambda: x / peak)",
+        IF,
+        "    peak = x.max()",
+        "return steps[0]()",
+    ],
+}
+
+
+@pytest.mark.parametrize("body", HANDED_OVER.values(), ids=HANDED_OVER)
+def test_refuses_a_closure_that_a_helper_keeps(load, body):
+    job = job_of(load, ["peak, total, steps = torch.tensor(30.0), x[0], []", *body], KEEP)
+    with pytest.raises(autofix.RepairError, match="`steps` shares `peak`"):
+        autofix.repair(**job, examples=8)
+
+
+def test_loop_whose_lambda_reads_the_iteration_is_not_vectorised(load):
+    body = ["peak, rows = torch.tensor(30.0), []", "scaled = lambda each: each / peak", "for row in x:"]
+    body += ["    peak = row.abs().max().clamp(min=30)", "    rows.append(scaled(row))", "return torch.stack(rows)"]
+    with pytest.raises(autofix.RepairError, match="`scaled` shares `peak`"):
+        autofix.repair(**job_of(load, body), examples=8)
+
+
+def test_refuses_a_hidden_write_beside_a_known_one(load):
+    clip = "class Clip(nn.Module):\n    def forward(self, x):\n        return getattr(x, 'clamp_')(-30, 30)"
+    job = job_of(load, ["y = x * 2", IF, "    y = self.act(y) + self.clip(x)", "return x + y"], clip)
+    job["mod"].act, job["mod"].clip = torch.nn.ReLU(inplace=True), job["mod"].Clip()
+    with pytest.raises(autofix.RepairError, match="a layer runs `clamp_` on a tensor from before the branch"):
+        autofix.repair(**job, examples=8)
+
+
+ZERO = "(x.abs() - 30).sign().add(1).sum().long().item()"
+SCALE = "(2 if isinstance({0}, int) and {0} else 1)"
+CARRIED = {
+    "argument": ([f"return self.scale(x, {ZERO})"], f"def scale(self, x, n):\n    return x * {SCALE.format('n')}"),
+    "entry": (
+        ["box = self.count(x)", "return x * " + SCALE.format("box['n']")],
+        f"def count(self, x):\n    found = {ZERO}\n    return {{'n': 2 * found}}",
+    ),
+}
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize("given", CARRIED.values(), ids=CARRIED)
+def test_number_from_another_function_is_traced(load, given):
+    job = job_of(load, *given)
+    with pytest.raises(autofix.RepairError, match="under export this value is no Python number"):
+        autofix.repair(**job, select=["table-lookup"], examples=8)
+
+
+@pytest.mark.breadth
+def test_list_that_may_hold_a_float_is_doubted_where_it_leaves(load):
+    weights = "def weights(self, ids):\n    return [0.5 if i * i % 99991 == 87165 else i % 7 for i in ids.tolist()]"
+    with pytest.raises(autofix.RepairError, match="holds integers beside floats"):
+        autofix.repair(**job_of(load, ["return torch.tensor(self.weights(ids))"], weights), examples=8)
 
 
 def test_refuses_a_branch_whose_function_reads_what_it_writes(load):

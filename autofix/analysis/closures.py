@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from autofix.analysis.names import bound, loads, own_nodes, root_name
 
@@ -16,14 +16,20 @@ _KEEPING = {
 """Their results hold what they are given, as a class's do. Other calls are taken to be done with it."""
 
 
-def closures_by_holder(function: ast.FunctionDef) -> dict[str, set[Closure]]:
-    """Return, for each variable, the closures that a use of it may run."""
+def closures_by_holder(
+    function: ast.FunctionDef, handed_over: Iterable[tuple[str, ast.AST]] = ()
+) -> dict[str, set[Closure]]:
+    """Return, for each variable, the closures that a use of it may run.
+
+    `handed_over` are further variables, each with a value that a callee may have put into it.
+    """
     nodes, held = list(own_nodes(function.body)), defaultdict[str, set[Closure]](set)
     sources: dict[str, list[ast.AST]] = defaultdict(list)
     called = {each.func.id for each in nodes if isinstance(each, ast.Call) and isinstance(each.func, ast.Name)}
-    for node in nodes if any(isinstance(each, Closure) for each in nodes) else ():
-        for name, value in _stores(node):
-            sources[name] += _kept(value, name in called)
+    if not any(isinstance(each, Closure) for each in nodes):
+        return {}
+    for name, value in (*(each for node in nodes for each in _stores(node)), *handed_over):
+        sources[name] += _kept(value, name in called)
     for name in sources:
         reached = list(dict.fromkeys(sources[name]))
         for each in reached:

@@ -50,10 +50,15 @@ def assigned_values(code: Code, name: str) -> list[ast.expr]:
     for node in own_nodes(code):
         if isinstance(node, ast.Assign | ast.AnnAssign) and node.value and name in bound(node):
             target = node.targets[0] if isinstance(node, ast.Assign) else node.target
-            parts = getattr(target, "elts", []), getattr(node.value, "elts", [])
-            is_parallel = parts[0] and len(parts[0]) == len(parts[1])
-            found += [value for each, value in zip(*parts) if name in bound(each)] if is_parallel else [node.value]
+            pairs = paired(target, node.value)
+            found += [value for each, value in pairs if each is target or name in bound(each)]
     return found
+
+
+def paired(target: ast.expr, value: ast.expr) -> list[tuple[ast.expr, ast.expr]]:
+    """Return each part of `a, b = x, y` with its value, or else the whole target with the whole value."""
+    parts = getattr(target, "elts", []), getattr(value, "elts", [])
+    return list(zip(*parts)) if parts[0] and len(parts[0]) == len(parts[1]) else [(target, value)]
 
 
 def parameters(function: ast.FunctionDef | ast.Lambda) -> list[str]:

@@ -17,7 +17,8 @@ from typing import Any
 import numpy
 import torch
 
-from autofix.analysis.names import bound, parameters
+from autofix.analysis.item_flow import field_of, item_flow
+from autofix.analysis.names import bound, paired, parameters
 from autofix.analysis.purity import definition, resolver
 from autofix.observe.probes import executed_functions, observable, probed
 from autofix.running.suite import Case, Suite
@@ -166,11 +167,6 @@ def _gives_a_value(helper: Any) -> bool:
     return False
 
 
-def _paired(target: ast.expr, value: ast.expr) -> list[tuple[ast.expr, ast.expr]]:
-    are_tuples = isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple) and len(target.elts) == len(value.elts)
-    return list(zip(target.elts, value.elts)) if are_tuples else [(target, value)]  # type: ignore[attr-defined]
-
-
 class Facts:
     """That a value is static is a hypothesis: it means that no observed input changed the value."""
 
@@ -179,6 +175,7 @@ class Facts:
     ) -> None:
         self._function: Function = patches.function(key)
         self._path, self._traced = key.path, set[ast.Name]()
+        self._flow = item_flow(tuple(executed_functions(suite, patches).values()))
         self._seen = record(suite, patches, {key: list(observable(self._function))}) if seen is None else seen
         self._input_sizes = [tuple(suite.shapes.sizes_of(case.sample).values()) for case in suite.observed]
 
@@ -305,6 +302,10 @@ class Facts:
             case ast.Call(callee, operands, keywords) if self.is_number(node):
                 given = [*operands, *(each.value for each in keywords)]
                 return any(map(self.is_tensor, given)) and _gives_a_value(self.resolve(callee))
+            case ast.Attribute() | ast.Subscript() if field_of(node) in self._flow.fields:
+                return self.is_number(node)
+            case ast.Name(name) if name in self._flow.arguments.get(self._function, ()):
+                return self.is_number(node)
         return node in self._traced
 
     def _any_source(self, node: ast.AST, names: frozenset[str], is_source: Callable[[ast.AST], bool]) -> bool:
@@ -350,7 +351,7 @@ class Facts:
             for node in ast.walk(self._function)
             if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign) and node.value
             for target in (node.targets if isinstance(node, ast.Assign) else [node.target])
-            for place, value in _paired(target, node.value)
+            for place, value in paired(target, node.value)
             if not self.is_tensor(value)
         ]
         while True:

@@ -127,6 +127,8 @@ class Raising(Arithmetic):
         """An operator that changes a tensor from before these lines."""
         self.hidden_write = ""
         """The same, inside a function or layer that the lines call."""
+        self.written = set[int]()
+        """The memory of all such tensors."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = str(func).split(".")[1]
@@ -141,7 +143,8 @@ class Raising(Arithmetic):
         integers = [x for x in data if not x.is_floating_point() and x.dtype != torch.bool]
         if (integers and takes_integers) or (data and (name.startswith(_FAILING) or name == "binary_cross_entropy")):
             self.found = name
-        if any(memory_of(x) not in self._made for x in written_arguments(func, args) if x.numel()):
+        if written := {memory_of(x) for x in written_arguments(func, args) if x.numel()} - self._made.keys():
+            self.written |= written
             self.write, self.hidden_write = name, name if callees else self.hidden_write
         result = super().__torch_dispatch__(func, types, args, kwargs)
         self._selections.see(name, args, result)

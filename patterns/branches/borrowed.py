@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import io
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy
@@ -14,41 +14,45 @@ import torch
 from autofix.analysis.effects import CONTAINERS
 from autofix.analysis.names import loads, own_nodes, read
 from autofix.analysis.purity import resolver
+from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import VISITS_PER_RUN, Scope, Site
 from autofix.rewrite.toolkit import as_if_exporting, probed_module, reachable
 
 
-def changed_object(site: Site, branch: ast.If, outcome: bool, code: list[ast.stmt], known: set[str]) -> str:
-    """Return a variable or attribute that holds such an object. The test is forced, so that the code runs.
+def require_unchanged_objects(
+    site: Site, branch: ast.If | ast.IfExp, outcome: bool, code: Sequence[ast.AST], known: Collection[str] = ()
+) -> None:
+    """Decline if the code changes such an object. The test is forced, so that the code runs.
 
     `known` are the variables whose changes the caller hands back.
     """
-    inside = set(own_nodes([branch, *code]))
+    inside, start = set(own_nodes([branch, *code])), site.statement_of(branch)
     exits: list[ast.AST] = [x for x in own_nodes(site.function.body) if isinstance(x, ast.stmt) and x not in inside]
-    exits += [each.value for each in inside if isinstance(each, ast.Return) and each.value]
+    exits += [branch, *(each.value for each in inside if isinstance(each, ast.Return) and each.value)]
     scopes, watched, found = list[Scope](), list[tuple[str, Any, Any]](), list[str]()
 
     def change(node: Any, value: Any) -> Any:
         found.extend(name for name, held, before in watched if _contents(held) != before)
         watched.clear()
-        if node is branch:
+        if node is start:
             scopes.append({**value[0], **value[1]})
         elif node is branch.test and len(scopes) <= VISITS_PER_RUN:
             watched.extend((name, held, _contents(held)) for name, held in _objects(site, code, scopes[-1], known))
         return outcome if node is branch.test else value
 
-    if not any(next(_objects(site, code, scope, known), None) for scope in site.scopes(branch)[:1]):
-        return ""
-    module = probed_module(site.suite, site.patches, {site.outer_key: [branch, branch.test, *exits]}, change)
+    if not any(next(_objects(site, code, scope, known), None) for scope in site.scopes(start)[:1]):
+        return
+    module = probed_module(site.suite, site.patches, {site.outer_key: [branch.test, *exits]}, change)
     runner = site.suite.reference.runner(module)
     for case in [*site.suite.observed[:2], *site.suite.witnesses[-2:]]:
         scopes.clear()
         watched.clear()
         runner(case.sample, as_if_exporting())
-    return next(iter(found), "")
+    if found:
+        raise Decline(f"a branch changes what `{found[0]}` held before it")
 
 
-def _objects(site: Site, code: list[ast.stmt], scope: Scope, known: set[str]) -> Iterator[tuple[str, Any]]:
+def _objects(site: Site, code: Sequence[ast.AST], scope: Scope, known: Collection[str]) -> Iterator[tuple[str, Any]]:
     """Yield what can change among all that the code's names lead to. What a layer does to itself is state."""
     resolve, handed_back = resolver(scope), {id(scope.get(name)) for name in known}
     attributes = [each for each in own_nodes(code) if isinstance(each, ast.Attribute)]

@@ -13,9 +13,8 @@ import torch
 from autofix.analysis.effects import CONTAINER_CHANGES, CONTAINERS, Effects, effects_of
 from autofix.analysis.liveness import Liveness, always_leaves, jumps, maybe_bound_before, needed_by, surely_bound
 from autofix.analysis.names import COMPREHENSIONS, assigned_values, bound, own_nodes, parameters, read, same
-from autofix.analysis.purity import written_in_place
 from autofix.patterns.branches import runtime
-from autofix.patterns.branches.borrowed import changed_object
+from autofix.patterns.branches.borrowed import require_unchanged_objects
 from autofix.patterns.branches.predicates import Predicates, blocked_test, is_settled
 from autofix.patterns.branches.untaken import calls_helper, hidden_write
 from autofix.patterns.integers.digits import rounded_option
@@ -150,8 +149,7 @@ class _Statement:
         first, second = map(self._effects, self._bodies)
         for outcome, body in zip((True, False), self._bodies):
             require_own_variables(site, body)
-            if owner := changed_object(site, branch, outcome, body, {*self._containers, *first.grown, *second.grown}):
-                raise Decline(f"a branch changes what `{owner}` held before it")
+            require_unchanged_objects(site, branch, outcome, body, {*self._containers, *first.grown, *second.grown})
         region = [branch, *(statement for run in rest for statement in run)]
         self._shared = SharedContainers(site, region, self._variables)
         live = set() if self._returns else Liveness(site.function).after[branch] | {*self._shared.names}
@@ -164,7 +162,7 @@ class _Statement:
         if unbound := set().union(*self._needed) & new:
             raise Decline(f"`{min(unbound)}` is bound in one branch only")
         if self._written or style.hides_sizes:
-            self._require_known_writes()
+            self._require_known_writes(first, second)
         self._operands = self._passed()
         self._has_comments = site.source.comments(site.source.span(branch)[0], compound_end(site.source, self._last()))
         legal = Legal(site)
@@ -184,13 +182,10 @@ class _Statement:
             raise Decline(f"a branch changes `{changed[0]}`, which outlives it")
         return found
 
-    def _require_known_writes(self) -> None:
+    def _require_known_writes(self, *effects: Effects) -> None:
         """Decline a write that the source does not show. Every tensor is passed as a copy, which would keep it."""
-        site = self._site
-        for outcome, body in zip((True, False), self._bodies):
-            calls = (node for node in own_nodes(body) if isinstance(node, ast.Call))
-            is_known = any(written_in_place(call, site.facts.resolve) for call in calls)
-            if not is_known and (write := hidden_write(site, self._branch.test, outcome, body)):
+        for outcome, body, known in zip((True, False), self._bodies, effects):
+            if write := hidden_write(self._site, self._branch.test, outcome, body, len({*known.written})):
                 raise Decline(f"a layer runs `{write}` on a tensor from before the branch, which gets only a copy")
 
     def _passed(self) -> list[str]:
@@ -345,6 +340,8 @@ def _call(
 def _lower_expression(site: Site, branch: ast.IfExp, style: Style, edit: Edit) -> Edit:
     sides = [branch.body, branch.orelse]
     require_own_variables(site, sides)
+    for outcome, side in zip((True, False), sides):
+        require_unchanged_objects(site, branch, outcome, [side])
     variables = Variables(site, site.statement_of(branch))
     comprehensions = (node for node in site.ancestors(branch) if isinstance(node, COMPREHENSIONS))
     inner = set(bound(generator.target for node in comprehensions for generator in node.generators))

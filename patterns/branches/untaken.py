@@ -84,7 +84,7 @@ def _changed_container(site: Site, choice: ast.expr, untaken: list[Any]) -> str:
                 operands: list[ast.expr] = [target]
             case ast.Call(callee, arguments) if ast.unparse(callee) not in helpers:
                 found = site.facts.resolve(callee)
-                is_followed = definition(found) or isinstance(found, torch.nn.Module | type)
+                is_followed = _is_followed(found) or isinstance(found, type)
                 if is_followed or not first_effect(node, site.facts.resolve, lambda each: each is not node):  # noqa: B023
                     continue
                 operands = [getattr(callee, "value", callee), *arguments]
@@ -105,13 +105,20 @@ def watched(site: Site, code: ast.stmt | ast.expr) -> list[Raising]:
     return list(_watched(site, range(first.lineno, (code.end_lineno or 0) + 1)))
 
 
-def hidden_write(site: Site, choice: ast.expr, option: bool, code: list[ast.stmt]) -> str:
-    """Return an operator by which a layer that the code calls changes a tensor from before that code, or nothing."""
+def hidden_write(site: Site, choice: ast.expr, option: bool, code: list[ast.stmt], known: int = 0) -> str:
+    """Return an operator by which a layer that the code calls changes a tensor from before that code, or nothing.
+
+    The source shows writes to `known` such tensors.
+    """
     calls = (node for node in own_nodes(code) if isinstance(node, ast.Call))
-    if not any(site.facts.is_a(call.func, torch.nn.Module) for call in calls):
+    if not any(site.facts.is_a(x.func, torch.nn.Module) or _is_followed(site.facts.resolve(x.func)) for x in calls):
         return ""
     watches = _watched(site, range(code[0].lineno, (code[-1].end_lineno or 0) + 1), choice, option)
-    return next((each.hidden_write for each in watches if each.hidden_write), "")
+    return next((each.hidden_write for each in watches if each.hidden_write and len(each.written) > known), "")
+
+
+def _is_followed(callee: Any) -> bool:
+    return isinstance(callee, torch.nn.Module) or bool(definition(callee))
 
 
 def may_not_run_on(site: Site, items: ast.expr) -> bool:

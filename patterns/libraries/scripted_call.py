@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ from autofix.patterns.libraries.script_numbers import Operation, changes_given_c
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
-from autofix.rewrite.toolkit import has_hooks, python_source, record_calls
+from autofix.rewrite.toolkit import executed_functions, has_hooks, python_source, record_calls
 
 _SCRIPTED = torch.jit.ScriptModule | torch.jit.ScriptFunction
 
@@ -90,10 +91,11 @@ class ScriptedCall(Pattern):
 def _converted_arguments(site: Site, blocked: ast.Call, compiled: Any) -> Iterator[str]:
     """Yield a doubt for each argument that TorchScript converts or copies on the way in, if the code could tell."""
     slots = [each for each in compiled.schema.arguments if each.name != "self"]
-    for call in (each for each in site.everywhere(ast.Call) if same(each.func, blocked.func)):
-        for place, slot in enumerate(slots):
+    for key, function in executed_functions(site.suite, site.patches).items():
+        calls = (each for each in ast.walk(function) if isinstance(each, ast.Call) and same(each.func, blocked.func))
+        for call, (place, slot) in itertools.product(calls, enumerate(slots)):
             given, kind = argument(call, place, slot.name), str(slot.type)
-            values = site.facts.values(given) if given else []
+            values = site.beside(key).facts.values(given) if given else []
             if "Tensor" not in kind and any(x.is_tensor for value in values for x in (value, *value.items)):
                 yield f"TorchScript makes a tensor for `{slot.name}` a number, and Python does not; convert it"
             elif any(issubclass(value.type, list | dict) for value in values) and changes_given_container(compiled):

@@ -9,7 +9,7 @@ from autofix.analysis.names import COMPREHENSIONS, bound, occurrences, own_nodes
 from autofix.patterns.branches.plain_branches import choice_as_statement
 from autofix.patterns.branches.untaken import may_not_run_on
 from autofix.patterns.order import require_movable
-from autofix.patterns.ragged.resolver import Resolver, require_read_once
+from autofix.patterns.ragged.resolver import Resolver, require_same_as_list
 from autofix.patterns.ragged.vectorise import is_cut_short
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
@@ -108,7 +108,7 @@ def _as_loop(site: Site, node: ast.ListComp | ast.GeneratorExp) -> Edit:
     if not site.runs_once(node):
         raise Decline("the comprehension is evaluated only under a condition")
     require_movable(site, node)
-    require_read_once(site, node)
+    require_same_as_list(site, node)
     liveness = Liveness(site.function)
     taken = liveness.before[statement] | liveness.after[statement]
     names = {

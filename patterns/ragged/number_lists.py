@@ -17,7 +17,7 @@ from autofix.patterns.integers.kinds import items_of, kinds_of
 from autofix.patterns.integers.magnitudes import INT64_BITS, SIZE_BITS, bits, shows_wrapping
 from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.list_changes import LIST_EDITS, is_edited_elsewhere
-from autofix.patterns.ragged.resolver import Resolver, require_read_once, starts_empty
+from autofix.patterns.ragged.resolver import Resolver, require_same_as_list, starts_empty
 from autofix.patterns.ragged.vectorise import Vectoriser, both, numbers_of
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline
@@ -86,26 +86,38 @@ def rewrite_use(site: Site, edit: Edit, use: ast.expr, tensor: str, shared: bool
         if site.calls(parent, torch.stack):
             edit.replace(parent, f"{owner}.clone()" if shared else tensor)
             return
-    edit.replace(use, f"({owner}.shape[0] > 0)" if is_tested(site, use) else _as_list(site, use, owner))
+    edit.replace(use, f"({owner}.shape[0] > 0)" if is_tested(site, use) else _as_list(site, edit, use, owner))
 
 
-def _as_list(site: Site, use: ast.expr, tensor: str) -> str:
+def _as_list(site: Site, edit: Edit, use: ast.expr, tensor: str) -> str:
     is_edited = getattr(site.parents[use], "attr", "") in LIST_EDITS
     if isinstance(use, ast.Name) and (is_edited or is_edited_elsewhere(site, use, site.function.body)):
         raise Decline(f"an edit of `{use.id}` would reach only a copy of its tensor")
+    if _is_mixed(site, use) and not _has_a_float(site, use):
+        edit.doubts.append(
+            f"`{ast.unparse(use)}` holds integers beside floats, and the program makes all of them floats"
+        )
     return f"{tensor}.tolist()"
 
 
 def _dtype_of_list(site: Site, edit: Edit, call: ast.Call) -> torch.dtype | None:
     """Return the dtype that torch gives the list. One float among integers makes it None, for torch's default."""
-    seen, kinds = site.facts.dtype(call), {item: kinds_of(site, item) for item in items_of(site, call.args[0])}
-    if not site.calls(call, torch.tensor, torch.as_tensor) or set().union(*kinds.values()) != {int, float}:
+    seen = site.facts.dtype(call)
+    if not site.calls(call, torch.tensor, torch.as_tensor) or not _is_mixed(site, call.args[0]):
         return seen
-    floats = [item for item in kinds if kinds[item] == {float}]
-    is_sure = seen == torch.float32 and any(not _is_optional(site, item, call) for item in floats)
+    is_sure = seen == torch.float32 and _has_a_float(site, call.args[0])
     if not is_sure and shows_dtype(site, call):
         edit.doubts.append(f"`{ast.unparse(call)}` holds integers unless an item is a float; give it a dtype")
     return None
+
+
+def _is_mixed(site: Site, numbers: ast.expr) -> bool:
+    return {kind for item in items_of(site, numbers) for kind in kinds_of(site, item)} == {int, float}
+
+
+def _has_a_float(site: Site, numbers: ast.expr) -> bool:
+    """Tell whether the code shows that some item is a float, whatever the inputs are."""
+    return any(kinds_of(site, x) == {float} and not _is_optional(site, x, numbers) for x in items_of(site, numbers))
 
 
 def _is_optional(site: Site, item: ast.expr, use: ast.expr) -> bool:
@@ -478,7 +490,7 @@ def number_list_edits(site: Site, wants_loop: bool, summary: str) -> list[Edit]:
         if not (is_generator or (holds_numbers(site, node) and _is_built(node))) or isinstance(parent, ast.BinOp):
             continue
         if site.frame.within(node) or site.frame.covers(node) and site.node is parent:
-            require_read_once(site, node)
+            require_same_as_list(site, node)
             builder, edit = Builder(site), site.edit(summary.format(name=f"`{ast.unparse(node)}`"))
             code = builder.expression(node)
             if builder.has_loop == wants_loop and not isinstance(node, ast.List):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -10,6 +11,7 @@ from dataclasses import replace
 
 import torch
 
+from autofix.analysis.closures import Closure, late_reads
 from autofix.analysis.effects import effects_of, list_growth, sharing_memory
 from autofix.analysis.liveness import Liveness, jumps, needed_by
 from autofix.analysis.names import COMPREHENSIONS, argument, bound, loads, own_nodes, parameters, read
@@ -28,6 +30,7 @@ from autofix.patterns.ragged.representation import (
     Rows,
     Zipped,
 )
+from autofix.patterns.regions.scopes import held_closures
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Decline
 from autofix.rewrite.site import Scope, Site, atom
@@ -248,7 +251,7 @@ class Resolver:
         outlives = local & Liveness(self.site.function).after[loop]
         if not is_plain or carried or outlives or jumps(loop.body, ast.Break, ast.Continue, ast.Return):
             return None
-        if any(each.id == name.id for each in loads([*body, growth[1]])):
+        if any(each.id == name.id for each in loads([*body, growth[1]])) or local & {*read(self._late(loop.body))}:
             return None
         assert start is not None
         self._follow(name, loop, [start, loop])
@@ -299,7 +302,7 @@ class Resolver:
 
     def _is_overwritten(self, code: Sequence[ast.AST], statement: ast.stmt) -> bool:
         """Tell whether a tensor that the code reads is written in place before the consumer is done."""
-        reads = [name for name in loads(code) if self.facts.is_tensor(name)]
+        reads = [name for name in (*loads(code), *self._late(code)) if self.facts.is_tensor(name)]
         tensors = {name.id for name in reads}
         aliases = sharing_memory(tensors, self.site.function.body, self.facts)
         written = {
@@ -307,6 +310,23 @@ class Resolver:
         }
         # Another variable may have been bound anew since it was a view.
         return bool(written & tensors) or (bool(written) and any(map(self.site.is_written_later, reads)))
+
+    def _late(self, code: Sequence[ast.AST]) -> list[ast.Name]:
+        """Return the reads of the closures that the code may run."""
+        closures = {each for name in read(code) for each in self._closures.get(name, ())}
+        return [use for each in sorted(closures, key=extent) for use in late_reads(each)]
+
+    @functools.cached_property
+    def _closures(self) -> dict[str, set[Closure]]:
+        return held_closures(self.site)
+
+    def changed_before_use(self, items: ast.GeneratorExp, start: ast.stmt) -> str:
+        """Return something that a stored generator reads, and that changes before the consumer is done."""
+        between, reads = self._between(start), [*late_reads(items), *self._late([items])]
+        if rebound := {*read(reads)} & {*bound(between)}:
+            return f"`{min(rebound)}`"
+        place = changed_under(self.site, [items], between)
+        return f"`{place}`" if place else "a tensor" * self._is_overwritten(reads, start)
 
     def _follow(self, name: ast.Name, definition: ast.stmt, parts: list[ast.stmt]) -> None:
         self.definitions[definition] = parts
@@ -368,6 +388,8 @@ class Resolver:
         statements = self._between(statement) if is_read_late else self._ahead(statement)
         is_own = statement is not self.consumer and isinstance(statement, ast.Assign | ast.AugAssign | ast.AnnAssign)
         rebound = set(bound([*statements, statement] if is_own else statements))
+        if shared := rebound & {*read(self._late(names))}:
+            raise Decline(f"a closure reads `{min(shared)}`, which gets another value before the items are used")
         if statement is not self.consumer and self._seen:
             rebound |= self._inner_variables(self._seen[0])
         for name in names:
@@ -457,14 +479,18 @@ def _repeats(outer: ast.AST, statement: ast.stmt) -> bool:
     return isinstance(outer, ast.While) or (isinstance(outer, ast.For) and outer is not statement)
 
 
-def require_read_once(site: Site, items: ast.expr) -> None:
-    """Decline if a variable holds the generator, and a list in its place would give the same items again."""
+def require_same_as_list(site: Site, items: ast.expr) -> None:
+    """Decline if a variable holds the generator, and a list in its place would give other items."""
     match start := site.parents[items]:
         case ast.Assign([ast.Name(name)]) if isinstance(items, ast.GeneratorExp):
             for use in site.reads_of(name):
                 resolver = Resolver(site, site.statement_of(use))
-                if resolver.definition(use) in (start, None) and resolver.may_be_spent(use, start):
+                if resolver.definition(use) not in (start, None):
+                    continue
+                if resolver.may_be_spent(use, start):
                     raise Decline(f"the generator `{name}` is read more than once, and gives each item only once")
+                if changed := resolver.changed_before_use(items, start):
+                    raise Decline(f"the generator `{name}` waits until it is used, and {changed} changes before that")
 
 
 def starts_empty(statement: ast.stmt | None) -> bool:

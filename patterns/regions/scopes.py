@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 import torch
 
-from autofix.analysis.closures import closures_by_holder, late_reads
-from autofix.analysis.effects import changed_by, effects_of
+from autofix.analysis.closures import Closure, closures_by_holder, late_reads
+from autofix.analysis.effects import changed_by, effects_of, stored_into
 from autofix.analysis.liveness import jumps, needed_by
 from autofix.analysis.names import assigned_values, bound, declared, loads, own_nodes, parameters, root_name
 from autofix.patterns.regions import runtime
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline
+from autofix.rewrite.readers import Reach
 from autofix.rewrite.site import Site
 from autofix.rewrite.toolkit import extent, lines
 from autofix.rewrite.variables import Variables
@@ -23,9 +25,12 @@ _READERS = (len, list, tuple, dict, sum, min, max, sorted, torch.stack, torch.ca
 
 
 def require_own_variables(site: Site, region: Sequence[ast.stmt] | Sequence[ast.expr]) -> None:
-    """Decline if the block runs an earlier closure that shares a variable with it. The block gets its own of each."""
-    holders, nodes = closures_by_holder(site.function), list(own_nodes(region))
-    own = set(bound(region))
+    """Decline if the block runs an earlier closure that shares a variable with it. The block gets its own of each.
+
+    It hands back what a closure reads later, unless only a callee's code shows where that closure is kept.
+    """
+    plain, holders = closures_by_holder(site.function), held_closures(site)
+    nodes, own = list(own_nodes(region)), set(bound(region))
     stores = [
         each for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store) and each.id in own
     ]
@@ -38,12 +43,38 @@ def require_own_variables(site: Site, region: Sequence[ast.stmt] | Sequence[ast.
         end = extent(statement if isinstance(statement, ast.Assign | ast.AugAssign | ast.AnnAssign) else store)[1]
         return end <= extent(use)[0] or any({store, use} <= loop for loop in loops)
 
-    for use in loads(region):
-        for closure in sorted(holders.get(use.id, set()) - {*nodes}, key=extent):
+    inside = loads(region)
+    for use in loads(site.function.body) if holders else ():
+        known = set() if use in inside else plain.get(use.id, set())
+        for closure in sorted(holders.get(use.id, set()) - known - {*nodes}, key=extent):
             seen = {each.id for each in late_reads(closure)}
             shared = [each.id for each in stores if each.id in seen and may_precede(each, use)]
             if shared := shared + sorted(declared(getattr(closure, "body", []), ast.Nonlocal)):
                 raise Decline(f"`{use.id}` shares `{shared[0]}` with a block that would get a variable of its own")
+
+
+def held_closures(site: Site) -> dict[str, set[Closure]]:
+    """Return, for each variable, the function's own closures that a use of it may run."""
+    return closures_by_holder(site.function, _handed_over(site))
+
+
+def _handed_over(site: Site) -> Iterator[tuple[str, ast.AST]]:
+    """Yield each variable in which a function of the model's may keep one of its arguments, with that argument."""
+    facts, helpers = site.facts, site.patches.patch(site.source.path).helpers
+
+    def may_hold(value: ast.expr) -> bool:
+        return not facts.always(value, lambda x: all(y.is_tensor or y.is_number for y in x.items or [x]))
+
+    for call in (each for each in own_nodes(site.function.body) if isinstance(each, ast.Call)):
+        operands = [*filter(may_hold, [*call.args, *(each.value for each in call.keywords)])]
+        if not operands or ast.unparse(call.func) in helpers:
+            continue
+        if callees := [each.node for each in Reach(site).of([call.func], site.globals)]:
+            given = [*operands, *([call.func] if isinstance(call.func, ast.Attribute) else [])]
+            roots = map(root_name, given if any(any(stored_into(each)) for each in callees) else ())
+            statement = site.statement_of(call)
+            results = bound(statement) if isinstance(statement, ast.Assign | ast.AnnAssign) and may_hold(call) else []
+            yield from itertools.product([*(each.id for each in roots if each), *results], operands)
 
 
 class SharedContainers:
