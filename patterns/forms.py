@@ -83,6 +83,14 @@ def shows_dtype(site: Site, node: ast.expr) -> bool:
     return True
 
 
+def is_tested(site: Site, use: ast.AST) -> bool:
+    """Tell whether only the value's truth matters."""
+    parent = site.parents[use]
+    if isinstance(parent, ast.BoolOp):
+        return is_tested(site, parent)
+    return getattr(parent, "test", None) is use or isinstance(getattr(parent, "op", None), ast.Not)
+
+
 def raises_on(site: Site, use: ast.expr, is_none: bool) -> bool:
     """Tell whether this use raises if it gets None, or else a Python number."""
     match site.parents[use]:

@@ -44,6 +44,28 @@ CONV = "conv=nn.Conv1d(4, 4, 3, 2, 1)"
 
 # fmt: off
 ROWS = [
+    Row("optional-number", "where it is read as a number", LENGTHS, """
+        last = None
+        for length in lengths.tolist():
+            if length > 2:
+                last = length
+        return lengths * (last == 0)
+    """),
+    Row("optional-number", "a closure or comprehension reads it", LENGTHS, """
+        last = None
+        for length in lengths.tolist():
+            if length > 2:
+                last = length
+        return lengths * any(each == last for each in (0, 4))
+    """),
+    Row("optional-number", "bound by something other than a plain assignment", LENGTHS, """
+        last = None
+        for length in lengths.tolist():
+            if length > 2:
+                last = length
+        other = last = 3
+        return lengths * last
+    """),
     Row("length-loop", "waits until it is used", LENGTHS, """
         gain = 1
         items = (length * gain for length in lengths.tolist())

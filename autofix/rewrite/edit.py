@@ -91,13 +91,17 @@ class Edit:
 
     def insert_before(self, statement: ast.stmt, code: str) -> Edit:
         if code:
-            start, indent = self.source.span(statement)[0], self.source.indent_of(statement.lineno)
-            if self.source.text[self.source.offset(statement.lineno, 0) : start].strip() or self._is_elif(statement):
-                raise SyntaxError("the statement shares its line with another")
+            indent = self._own_indent(statement)
             text = layout.restyle(code, indent, layout.indent_step(self.source), self.source.newline)
             line_start = self.source.offset(statement.lineno, 0) - self._comment_length(statement)
             self._add((line_start, line_start, text + self.source.newline))
         return self
+
+    def _own_indent(self, statement: ast.stmt) -> str:
+        start = self.source.span(statement)[0]
+        if self.source.text[self.source.offset(statement.lineno, 0) : start].strip() or self._is_elif(statement):
+            raise SyntaxError("the statement shares its line with another")
+        return self.source.indent_of(statement.lineno)
 
     def _is_elif(self, statement: ast.stmt) -> bool:
         return isinstance(statement, ast.If) and self.source.text.startswith("elif", self.source.span(statement)[0])
@@ -110,7 +114,9 @@ class Edit:
         return length
 
     def insert_after(self, statement: ast.stmt, code: str) -> Edit:
-        end, indent = layout.statement_span(self.source, statement)[1], self.source.indent_of(statement.lineno)
+        end, indent = layout.statement_span(self.source, statement)[1], self._own_indent(statement)
+        if re.match(r"[ \t]*;", self.source.text[end:]):
+            raise SyntaxError("the statement shares its line with another")
         text = layout.restyle(code, indent, layout.indent_step(self.source), self.source.newline)
         self._add((end, end, self.source.newline + text))
         return self

@@ -10,7 +10,7 @@ import torch
 
 from autofix.analysis.names import bound
 from autofix.analysis.purity import first_effect
-from autofix.patterns.ragged.number_lists import is_tested
+from autofix.patterns.forms import is_tested
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Cause, Decline, Example, Pattern
 from autofix.rewrite.site import Site

@@ -14,8 +14,9 @@ from autofix.analysis.effects import list_growth
 from autofix.analysis.liveness import JUMPS, Liveness, jumps
 from autofix.analysis.names import Code, assigned_values, bound, loads, own_nodes, parameters, read
 from autofix.analysis.purity import viewed
+from autofix.patterns.forms import is_tested
 from autofix.patterns.lists import runtime
-from autofix.patterns.ragged.number_lists import is_tested, rewrite_use
+from autofix.patterns.ragged.number_lists import rewrite_use
 from autofix.patterns.ragged.resolver import CATS, axis_of, written_axis
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Decline

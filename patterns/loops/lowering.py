@@ -12,6 +12,8 @@ import torch
 from autofix.analysis.liveness import JUMPS, jumps
 from autofix.analysis.names import bound, loads, own_nodes, read
 from autofix.patterns.branches.predicates import Predicate, Predicates, all_of, blocked_test
+from autofix.patterns.forms import is_tested
+from autofix.patterns.integers.kinds import kinds_of
 from autofix.patterns.lists.collected import Collected, growths_of, plan, rewrite_readers, stacked_code, sure_joins
 from autofix.patterns.loops import runtime
 from autofix.patterns.loops.carried_numbers import multiplied, rounded
@@ -116,8 +118,8 @@ class LoopLowering:
         header, body = f"def {step}({', '.join([index, *carried, *fixed, *lists])})", self._body(done)
         functions = [block(header, item, body, f"return {unpacked(results)}") + "\n"]
         is_peeled = bool(state.peeled) and not stacks
-        is_tested = is_peeled and isinstance(loop, ast.While)
-        count = count if stacks or is_tested else self.first.require(edit, count, self._before)
+        has_test = is_peeled and isinstance(loop, ast.While)
+        count = count if stacks or has_test else self.first.require(edit, count, self._before)
         options = {"fixed": fixed and tuple_of(fixed), "count": count, "test": self._test(done, [*carried, *fixed])}
         options["written"] = str(len(state.written) or "")
         options["start"] = "1" * is_peeled
@@ -343,13 +345,20 @@ class LoopLowering:
             parent = site.parents[use]
             if site.calls(parent, len):
                 self._replace[parent] = count = count or site.fresh(f"{name}_count")
+            elif is_tested(site, use):
+                count = count or site.fresh(f"{name}_count")
+                self._replace[use] = f"{count} > 0"
+                self._replace.pop(parent, None)
             elif isinstance(parent, ast.Subscript) and ast.unparse(parent) == f"{name}[-1]" and not _is_stored(parent):
                 self._replace[parent] = last = last or site.fresh(f"{name}_last")
             else:
                 raise Decline(f"the loop reads `{name}` while it grows")
             for outer in list(site.ancestors(parent))[1:]:
                 self._replace.pop(outer, None)
-        self._before += [count and f"{count} = len({name})", last and f"{last} = {name}[-1] if {name} else None"]
+        # A branch operator cannot choose between None and a number.
+        kinds = {kind for _, item, is_single in growths for kind in (kinds_of(site, item) if is_single else {object})}
+        blank = "0" if count and kinds == {int} else "0.0" if count and kinds == {float} else "None"
+        self._before += [count and f"{count} = len({name})", last and f"{last} = {name}[-1] if {name} else {blank}"]
         self._extra_state += filter(None, (count, last))
         self._needs |= {*ANYTHING} if last else set()
         return count, last

@@ -10,8 +10,8 @@ from autofix.analysis.closures import Closure, late_reads
 from autofix.analysis.effects import effects_of
 from autofix.analysis.liveness import jumps
 from autofix.analysis.names import argument, assigned_values, bound, own_nodes
+from autofix.patterns.forms import is_tested
 from autofix.patterns.loops.lowering import blocked_loops
-from autofix.patterns.ragged.number_lists import is_tested
 from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern

@@ -11,6 +11,7 @@ from autofix.patterns.branches.untaken import watched
 from autofix.patterns.failures import python_failure
 from autofix.patterns.loops.lowering import blocked_loops
 from autofix.patterns.order import changed_under, require_movable
+from autofix.patterns.ragged.resolver import Resolver
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
@@ -103,6 +104,12 @@ class PlainLoops(Pattern):
                     yield _reducing(site, call)
                 case [ast.GeneratorExp(_, [_]) as items, *_] if site.calls(call, next) and site.frame.within(call):
                     yield _searching(site, call, items)
+        for call in (x for x in own_nodes(site.function.body) if isinstance(x, ast.Call) and site.calls(x, next)):
+            match call.args:
+                case [ast.GeneratorExp(_, [source]) as items, *_] if not site.frame.within(call):
+                    resolver = Resolver(site, site.statement_of(call))
+                    if resolver.resolve(source.iter) and resolver.touches_blocker():
+                        yield _searching(site, call, items)
 
 
 def _listed(site: Site) -> Edit:

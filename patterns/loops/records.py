@@ -6,8 +6,8 @@ import ast
 import re
 
 from autofix.analysis.names import loads
+from autofix.patterns.forms import is_tested
 from autofix.patterns.lists.collected import growths_of
-from autofix.patterns.ragged.number_lists import is_tested
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site

@@ -9,6 +9,7 @@ import torch
 from autofix.analysis.closures import Closure
 from autofix.analysis.names import bound, own_nodes, read
 from autofix.patterns.devices import some_device
+from autofix.patterns.forms import is_tested
 from autofix.patterns.integers.kinds import items_of, kinds_of
 from autofix.patterns.order import is_repeatable
 from autofix.patterns.ragged.number_lists import holds_integers, holds_numbers
@@ -287,7 +288,7 @@ class _Ids:
             whole = self._outermost(use)
             self._require_unshared(use, whole)
             tensor, parent = atom(self._tensor(whole)), site.parents[whole]
-            if self._is_tested(whole):
+            if is_tested(self._site, whole):
                 new[whole] = f"{tensor}.shape[0] > 0"
             elif site.calls(parent, len):
                 new[parent] = f"{tensor}.shape[0]"
@@ -298,14 +299,6 @@ class _Ids:
             else:
                 new[whole] = f"{tensor}.tolist()"
         return new
-
-    def _is_tested(self, node: ast.expr) -> bool:
-        match parent := self._site.parents[node]:
-            case ast.BoolOp():
-                return self._is_tested(parent)
-            case ast.UnaryOp(ast.Not()):
-                return True
-        return getattr(parent, "test", None) is node
 
     def _require_unshared(self, use: ast.Name, whole: ast.expr) -> None:
         """Decline unless the list is read at once, and nothing keeps it or changes it."""
@@ -324,7 +317,9 @@ class _Ids:
             case ast.Compare(_, operators):
                 is_read = not any(isinstance(each, ast.Is | ast.IsNot) for each in operators)
             case _:
-                is_read = isinstance(parent, ast.Starred | ast.comprehension | ast.Return) or self._is_tested(whole)
+                is_read = isinstance(parent, ast.Starred | ast.comprehension | ast.Return) or is_tested(
+                    self._site, whole
+                )
                 is_read |= site.calls(parent, *_READERS)
                 is_read |= site.calls(parent, enumerate, zip) and isinstance(site.parents[parent], ast.comprehension)
         if is_late or not isinstance(use.ctx, ast.Load) or not (is_read or whole is not use):

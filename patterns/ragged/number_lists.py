@@ -12,7 +12,7 @@ from autofix.analysis.liveness import Liveness, always_leaves, jumps, needed_by
 from autofix.analysis.names import argument, bound, loads, own_nodes
 from autofix.analysis.purity import viewed
 from autofix.patterns.devices import some_device
-from autofix.patterns.forms import shows_dtype
+from autofix.patterns.forms import is_tested, shows_dtype
 from autofix.patterns.integers.kinds import items_of, kinds_of
 from autofix.patterns.integers.magnitudes import INT64_BITS, SIZE_BITS, bits, shows_wrapping
 from autofix.patterns.ragged import runtime
@@ -174,11 +174,6 @@ def without_nan(site: Site, keys: str, source: ast.expr) -> str:
 
 def _is_integral(value: Value) -> bool:
     return not value.dtype.is_floating_point if value.is_tensor else issubclass(value.type, int)
-
-
-def is_tested(site: Site, use: ast.expr) -> bool:
-    parent = site.parents[use]
-    return getattr(parent, "test", None) is use or isinstance(getattr(parent, "op", None), ast.Not)
 
 
 def holds_integers(value: Value) -> bool:

@@ -15,6 +15,7 @@ from autofix.analysis.closures import Closure, late_reads
 from autofix.analysis.effects import effects_of, list_growth, sharing_memory
 from autofix.analysis.liveness import Liveness, jumps, needed_by
 from autofix.analysis.names import COMPREHENSIONS, argument, bound, loads, own_nodes, parameters, read
+from autofix.patterns.held_closures import held_closures
 from autofix.patterns.integers import signs
 from autofix.patterns.order import changed_under, require_movable
 from autofix.patterns.ragged import runtime
@@ -30,7 +31,6 @@ from autofix.patterns.ragged.representation import (
     Rows,
     Zipped,
 )
-from autofix.patterns.regions.scopes import held_closures
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Decline
 from autofix.rewrite.site import Scope, Site, atom
