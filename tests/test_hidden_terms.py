@@ -45,6 +45,20 @@ def test_numpy_keeps_its_meaning(load, code):
     assert patterns_of(repaired(load, source, (X[0], "None"))) == ["numpy-to-torch"]
 
 
+def test_numpy_array_with_added_axes_is_not_taken_as_it_is(load):
+    source = "def forward(self, x):\n    return torch.from_numpy(np.array(x.numpy(), ndmin=3))"
+    with pytest.raises(autofix.RepairError) as refusal:
+        autofix.repair(**job_for(load, source, *X), examples=8)
+    assert "after its rewrite" not in refusal.value.report.declined["numpy-to-torch"]
+
+
+def test_slice_beside_a_list_is_not_gathered(load):
+    source = "def forward(self, x):\n    return x.T[[0, 2], 3 : x.shape[0] - 1]"
+    job = job_for(load, source, "torch.randn(6, 4)", X[1])
+    with pytest.raises(autofix.RepairError, match="the slice stands beside an index tensor"):
+        autofix.repair(**job, select=["slice-to-gather"], examples=8)
+
+
 @slow
 @pytest.mark.parametrize("items", ["a * 2 - b for a, b in", "pair[0].item() - 3 * pair[1].item() for pair in"])
 def test_loop_over_columns_reads_their_entries(load, items):

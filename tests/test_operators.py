@@ -32,6 +32,7 @@ CALLS = {
     "adaptive": lambda x: [
         own._adaptive_pool(name, x[None], (4, 5)) for name in ("adaptive_avg_pool2d", "adaptive_max_pool2d")
     ],
+    "adaptive with indices": lambda x: own._pooled(torch.nn.AdaptiveMaxPool1d(2, return_indices=True), x.T),
     "adaptive in float16": lambda x: own._adaptive_pool("adaptive_avg_pool1d", (x.abs().T * 99 + 6e4).half(), 2),
     "bit_length": lambda x: [_bit_length(len(x) * factor) for factor in (0, 1, -3, 2**40)],
 }

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 
 from autofix.diagnose.export import Program
-from autofix.inputs.sample import describe
 from autofix.job import Job
 from autofix.rebuild.modules import copy_module
 from autofix.running.suite import Case, Suite
 from autofix.torch_private import TorchDispatchMode, is_mutating
-from autofix.verification.verifier import Verifier
+from autofix.verification.variants import first_difference, plain_samples
 
 INPUTS = 16
 WATCHED_INPUTS = 4
@@ -22,9 +20,7 @@ WATCHED_INPUTS = 4
 
 def differences_with_open_gates(job: Job, suite: Suite, program: Program, cases: Sequence[Case]) -> list[str]:
     """Return a doubt if the two differ once both compute `abs` in its place. The program may refuse such values."""
-    reference, cheap = suite.reference, {*suite.cheap}
-    plain = (case.sample for case in cases if case in cheap and not case.sample.traits)
-    samples = list(itertools.islice(plain, reference.budget.scaled(INPUTS, 0)))
+    reference, samples = suite.reference, plain_samples(suite, cases, INPUTS)
     shut = {"relu", "clamp"} if samples else set()
     for sample in samples[:WATCHED_INPUTS]:
         if shut:
@@ -34,15 +30,9 @@ def differences_with_open_gates(job: Job, suite: Suite, program: Program, cases:
         return []
     module, run = copy_module(reference.pristine), program.undecomposed
     with _Gates(opened=shut):
-        if (other := reference.variant(module)) is None:
-            return []
-        verifier, runner = Verifier(other, suite.shapes.names, job.rtol, job.atol), other.runner(run)
-        for sample in samples:
-            if (failure := verifier.check("exported program", runner, sample)) and failure.error is None:
-                found, shown = failure.difference, describe(sample, suite.shapes.names)
-                opened = f"a `{min(shut)}` gives only zeros; with each `{min(shut)}` as `abs`"
-                return [f"{opened} in the model and in the program, {found.output} {found.text} on {shown}"]
-    return []
+        found = first_difference(job, suite, module, run, samples)
+    opened = f"a `{min(shut)}` gives only zeros; with each `{min(shut)}` as `abs`"
+    return [f"{opened} in the model and in the program, {found}"] if found else []
 
 
 class _Gates(TorchDispatchMode):

@@ -2,44 +2,34 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 
 import torch
 from torch import nn
 
 from autofix.diagnose.export import Program
-from autofix.inputs.sample import describe
 from autofix.job import Job
 from autofix.rebuild.modules import copy_module
 from autofix.rebuild.state import memory_of
 from autofix.running.reference import LARGEST_FLOAT64_COPY, Reference
 from autofix.running.suite import Case, Suite
-from autofix.verification.verifier import Verifier
+from autofix.verification.variants import first_difference, plain_samples
 
 INPUTS = 24
 
 
 def differences_with_other_weights(job: Job, suite: Suite, program: Program, cases: Sequence[Case]) -> list[str]:
     """Return a doubt if the two differ once both have their weights drawn anew. The program may refuse such weights."""
-    reference, cheap = suite.reference, {*suite.cheap}
+    reference, samples = suite.reference, plain_samples(suite, cases, INPUTS)
     own = _weights(reference)
-    plain = (case.sample for case in cases if case in cheap and not case.sample.traits)
-    samples = list(itertools.islice(plain, reference.budget.scaled(INPUTS, 0)))
     if not samples or not 0 < sum(each.numel() for each in own.values()) <= LARGEST_FLOAT64_COPY:
         return []
     generator = torch.Generator().manual_seed(job.seed)
     new = {id(each): _redrawn(each, generator) for each in dict.fromkeys(own.values())}
-    if (other := reference.variant(copy_module(reference.pristine, replaced=new))) is None:
-        return []
     module = program.exported.module()
     _load(module, own, new)
-    verifier, runner = Verifier(other, suite.shapes.names, job.rtol, job.atol), other.runner(program.adapt(module))
-    for sample in samples:
-        if (failure := verifier.check("exported program", runner, sample)) and failure.error is None:
-            found, shown = failure.difference, describe(sample, suite.shapes.names)
-            return [f"with other weights in the model and in the program, {found.output} {found.text} on {shown}"]
-    return []
+    found = first_difference(job, suite, copy_module(reference.pristine, replaced=new), program.adapt(module), samples)
+    return [f"with other weights in the model and in the program, {found}"] if found else []
 
 
 def _weights(reference: Reference) -> dict[str, torch.Tensor]:

@@ -151,8 +151,14 @@ def _dynamic_cuts(site: Site, node: ast.Subscript) -> list[tuple[ast.Slice, int]
             bounds = filter(None, (part.lower, part.upper))
             if facts.length_varies(node.value, dim) or not all(map(facts.is_static, bounds)):
                 cuts.append((part, dim))
-    if cuts and any(facts.rank(part) for part in parts):
+    if cuts and any(_picks_several(site, part) for part in parts):
         raise Decline("the slice stands beside an index tensor")
     if any(second[1] - first[1] != 1 for first, second in zip(cuts, cuts[1:])):
         raise Decline("the sliced axes are not next to each other")
     return cuts
+
+
+def _picks_several(site: Site, index: ast.expr) -> bool:
+    """A list, tuple, range or array picks as a tensor does, and would pair off with the slice's new index."""
+    values = site.facts.values(index)
+    return isinstance(index, ast.List | ast.Tuple) or any(each.shape or each.length is not None for each in values)
