@@ -9,8 +9,9 @@ from torch.nn.utils.rnn import pack_sequence, unpad_sequence
 from autofix.analysis.closures import Closure, late_reads
 from autofix.analysis.effects import effects_of
 from autofix.analysis.liveness import jumps
-from autofix.analysis.names import argument, assigned_values, bound, own_nodes
+from autofix.analysis.names import argument, assigned_values, bound, own_nodes, read
 from autofix.patterns.loops.lowering import blocked_loops
+from autofix.patterns.order import is_repeatable
 from autofix.patterns.ragged.number_lists import is_tested
 from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of
 from autofix.rewrite.edit import Edit
@@ -113,8 +114,11 @@ class PlainLists(Pattern):
                 changed.append(_padded_first(site, edit, call))
         match site.statement:
             case ast.Assign([ast.Tuple([*firsts, ast.Starred(ast.Name(rest))])], value):
-                whole = site.atom(value)
-                parts = [f"{site.code(first)} = {whole}[{index}]" for index, first in enumerate(firsts)]
+                whole, parts = site.atom(value), []
+                if not is_repeatable(site, value) or {*bound(firsts)} & {*read(value)}:
+                    whole = site.fresh("items")
+                    parts.append(f"{whole} = {site.code(value)}")
+                parts += [f"{site.code(first)} = {whole}[{index}]" for index, first in enumerate(firsts)]
                 code = lines(*parts, f"{rest} = list({whole}[{len(firsts)}:])")
                 changed.append(bool(edit.replace_statements(site.statement, site.statement, code)))
         if any(changed):
@@ -278,6 +282,11 @@ def _growing(site: Site, edit: Edit, loop: ast.For | ast.While) -> bool:
                 continue
         uses = [use for use in own_nodes(loop) if isinstance(use, ast.Name) and use.id == name]
         uses = [use for use in uses if use is not old and site.parents[use] is not node]
+        # A closure from before the loop's end would see the tensor as it was at the start.
+        closures = (x for x in ast.walk(site.function) if isinstance(x, Closure) and x is not site.function)
+        late = (use for each in closures if extent(each)[0] < extent(loop)[1] for use in late_reads(each))
+        if any(use.id == name and use not in uses for use in late):
+            continue
         if axis is None or not all(_reads_last(site, use, axis) for use in uses):
             continue
         is_one = site.facts.always(new, lambda x, at=axis: x.shape[at] == 1) and not site.facts.follows_data(new)  # type: ignore[misc]
