@@ -77,7 +77,8 @@ class EagerOnlyOutput(Pattern):
             if not more:
                 break
             skipped |= more
-        if site.statement not in skipped:
+        test = ast.unparse(getattr(site.statement, "test", site.statement))
+        if site.statement not in skipped or test == f"not {site.suite.target.tracing_test}":  # skipped already
             return
         if _may_warn(site, skipped) and any(
             _hears_warnings(x) for each in functions_in_use(site) for x in ast.walk(each)
