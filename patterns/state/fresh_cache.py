@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from autofix.analysis.names import bound, own_nodes, parameters, read
+from autofix.analysis.effects import changed_by
+from autofix.analysis.names import bound, own_nodes, parameters, read, root_name
 from autofix.analysis.purity import definition
 from autofix.patterns.state import runtime
 from autofix.rewrite.edit import Edit
@@ -124,8 +125,11 @@ def _bypassed(site: Site, cache: ast.expr) -> Edit:
     entries = [[each.slice, site.parents[each].value] for each in stores if isinstance(site.parents[each], ast.Assign)]
     methods = (site.parents[use] for use in uses if getattr(site.parents[use], "attr", "") == "setdefault")
     entries += [operands for each in methods if len(operands := getattr(site.parents[each], "args", [])) == 2]
+    # A test or loop around every store only decides whether the entry is needed.
+    around = {each for each in site.everywhere(ast.stmt) if all(each in site.ancestors(x) for _, x in entries)}
     for place, entry in entries:
-        if free := _beyond(site, entry, _parts(site, place), set()):
+        sources = ast.Tuple([entry, *_conditions(site, entry, around)])
+        if free := _beyond(site, sources, _parts(site, place), around, set()):
             edit.doubts.append(f"an entry of `{text}` depends on `{ast.unparse(free)}`, which its key does not hold")
     return edit
 
@@ -160,7 +164,23 @@ def _parts(site: Site, key: ast.expr) -> set[str]:
     return {ast.unparse(key)}.union(*(_parts(site, each) for each in inner if follows))
 
 
-def _beyond(site: Site, node: ast.AST, parts: set[str], seen: set[str]) -> ast.AST | None:
+def _conditions(site: Site, node: ast.AST, around: set[ast.stmt]) -> list[ast.expr]:
+    """Return what decides whether and how often the node runs, apart from the statements `around`."""
+    outer = (each for each in site.ancestors(node) if isinstance(each, ast.If | ast.While | ast.For))
+    return [each.iter if isinstance(each, ast.For) else each.test for each in outer if each not in around]
+
+
+def _sources(site: Site, name: str, around: set[ast.stmt]) -> list[ast.AST]:
+    """Return all that goes into a variable: its values, the writes to it, and the tests and loops around those."""
+    values, nodes = _assigned(site, name), list(own_nodes(site.function.body))
+    roots = ((node, root_name(each)) for node in nodes for each in changed_by(node, site.facts, {name}))
+    writes = [site.statement_of(node) for node, root in roots if root and root.id == name]
+    loops = [each for each in nodes if isinstance(each, ast.For) and name in bound(each.target)]
+    conditions = (test for each in (*values, *writes, *loops) for test in _conditions(site, each, around))
+    return [*values, *writes, *conditions]
+
+
+def _beyond(site: Site, node: ast.AST, parts: set[str], around: set[ast.stmt], seen: set[str]) -> ast.AST | None:
     """Return a value that the expression reads, which follows the inputs and is no part of the key."""
     if isinstance(node, ast.expr) and (ast.unparse(node) in parts or site.facts.is_a(node, _SETTLED)):
         return None
@@ -172,8 +192,8 @@ def _beyond(site: Site, node: ast.AST, parts: set[str], seen: set[str]) -> ast.A
     if isinstance(node, ast.Name) and node.id in site.local_names - seen:
         if node.id in parameters(site.function):
             return None if site.facts.is_static(node) else node
-        children, seen = list(_assigned(site, node.id)), seen | {node.id}
-    return next(filter(None, (_beyond(site, child, parts, seen) for child in children)), None)
+        children, seen = _sources(site, node.id, around), seen | {node.id}
+    return next(filter(None, (_beyond(site, child, parts, around, seen) for child in children)), None)
 
 
 def _require_refillable(site: Site, uses: list[ast.expr]) -> None:
