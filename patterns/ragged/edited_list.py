@@ -11,6 +11,7 @@ from autofix.analysis.names import bound, own_nodes, read
 from autofix.patterns.devices import some_device
 from autofix.patterns.integers.kinds import items_of, kinds_of
 from autofix.patterns.order import is_repeatable
+from autofix.patterns.ragged.exact_integers import running_sums
 from autofix.patterns.ragged.number_lists import holds_integers, holds_numbers
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
@@ -28,7 +29,8 @@ class EditedList(Pattern):
     `reverse`, also under an `if`. A `while` that only drops items from one end becomes one mask.
 
     Why it is right: the tensor holds the same integers in the same order after each statement. No other name reaches
-    the list, so binding the variable anew is the same as changing the list.
+    the list, so binding the variable anew is the same as changing the list. Running sums that may pass int64 are
+    checked, on a target that keeps checks, and the report lists that as an assumption.
     """
 
     name = "edited-list"
@@ -248,7 +250,7 @@ class _Ids:
                 parts = (self._tensor(x.value) if isinstance(x, ast.Starred) else self._listed([x]) for x in items)
                 return f"torch.cat([{', '.join(parts)}])"
             case ast.Call() if summed := self._summed(node):
-                return f"{atom(self._tensor(summed))}.cumsum(0)"
+                return running_sums(site, site.parents[summed], self._tensor(summed))
         given = items_of(site, node)
         self._require_integers(node, given, is_seen=_holds_ids(site, node))
         if call := site.operation(node, "tolist"):

@@ -9,13 +9,22 @@ import torch
 
 from autofix.patterns.integers.digits import is_float_scale, may_pass_int64, shows_saturation
 from autofix.patterns.integers.functions import Magnitudes, Number
-from autofix.patterns.integers.magnitudes import INT64_BITS, bits, shows_wrapping
+from autofix.patterns.integers.magnitudes import INT64_BITS, SIZE_BITS, bits, shows_wrapping
 from autofix.patterns.ragged import runtime
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site, atom
 
 _CHECKED: dict[type, str] = {ast.Add: "torch.add", ast.Sub: "torch.sub", ast.Mult: "torch.mul"}
 _SIGNS: dict[type, str] = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*"}
+
+
+def running_sums(site: Site, call: ast.Call, tensor: str) -> str:
+    """Return the code of `accumulate` over the tensor's integers, checked where later code could tell an overflow."""
+    whole = parent if site.calls(parent := site.parents[call], list, tuple) else call
+    may_wrap = bits(site, call.args[0]) + SIZE_BITS > INT64_BITS and shows_wrapping(site, whole)
+    if not may_wrap or not site.suite.target.keeps_checks:
+        return f"{atom(tensor)}.cumsum(0)"
+    return f"{site.helper(runtime._running_sums, assumes=f'`{ast.unparse(call)}` stays within int64')}({tensor})"
 
 
 class Vectorised(Protocol):

@@ -16,6 +16,7 @@ from autofix.analysis.names import COMPREHENSIONS, argument, bound, loads, own_n
 from autofix.patterns.integers import signs
 from autofix.patterns.order import changed_under, require_movable
 from autofix.patterns.ragged import runtime
+from autofix.patterns.ragged.exact_integers import running_sums
 from autofix.patterns.ragged.list_changes import is_edited_elsewhere
 from autofix.patterns.ragged.representation import (
     Chunks,
@@ -134,7 +135,7 @@ class Resolver:
         initial = argument(call, 2, "initial")
         if len(call.keywords) != bool(initial):
             return None
-        sums = f"{tensor}.long().cumsum(0)"
+        sums = running_sums(self.site, call, f"{tensor}.long()")
         padded = f"(torch.nn.functional.pad({sums}, (1, 0)) + {atom(self.number(initial, known))})" if initial else sums
         return replace(rows, tensor=padded)
 

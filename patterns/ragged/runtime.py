@@ -74,6 +74,12 @@ def _int64_sum(numbers):
     return numbers.sum().item()
 
 
+def _running_sums(numbers):
+    """`itertools.accumulate` for a tensor of Python's integers, with a check that each sum is an int64."""
+    torch._check((numbers.double().cumsum(0).abs() < 2.0**63).all().long().item() > 0)
+    return numbers.long().cumsum(0)
+
+
 def _float_sum(numbers):
     """`sum(numbers.tolist())`, in Python's order. The last bit shows once the sum is rounded or compared."""
     numbers = numbers.to("cpu", torch.float64)
