@@ -1,4 +1,4 @@
-"""Tells where a choice between a tensor and a Python number decides how later arithmetic rounds."""
+"""Tells where an integer depends on how arithmetic rounds, which differs between torch and Python."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 import torch
 
+from autofix.patterns.integers.magnitudes import sources
 from autofix.rewrite.site import Site
 
 _CUTTING = (int, round, math.ceil, math.floor, math.trunc, torch.sym_int)
@@ -30,6 +31,35 @@ def mixed_precision(site: Site, choice: ast.expr, options: Iterable[ast.expr]) -
             f"`{ast.unparse(tensors[0])}`, and the program has only one of the two; make both of them tensors"
         )
     return ""
+
+
+def round_trip(site: Site, node: ast.expr) -> str:
+    """Return why the last bit of this power or `math` call matters, or nothing.
+
+    A function that undoes another, as in `exp(log(n))`, lands on a whole number or just beside it. torch and Python
+    may round either one differently, and a truncation shows that.
+    """
+    is_power = isinstance(node, ast.BinOp) and isinstance(node.op, ast.Pow) and site.facts.is_number(node)
+    if not (is_power or _is_inexact(site, node)) or not (cut := inexact_cut(site, node)) or site.calls(cut, round):
+        return ""
+    reached = list(ast.iter_child_nodes(node))
+    for each in reached:
+        if _is_inexact(site, each):
+            return (
+                f"`{ast.unparse(cut)}` depends on the last bit of `{ast.unparse(each)}`, which torch may round "
+                "otherwise; use `round`, or integers"
+            )
+        is_arithmetic = isinstance(each, ast.BinOp | ast.UnaryOp | ast.IfExp) or site.calls(each, *_KEEPING)
+        parts = sources(site, each.id) if isinstance(each, ast.Name) else [*ast.iter_child_nodes(each)] * is_arithmetic
+        reached += [part for part in parts if part not in reached]
+    return ""
+
+
+def _is_inexact(site: Site, node: ast.AST) -> bool:
+    """Tell whether it is a call of `math` that rounds its result, and that the program computes."""
+    if not isinstance(node, ast.Call) or getattr(site.resolve(node.func), "__module__", "") != "math":
+        return False
+    return not site.calls(node, *_CUTTING, math.isqrt, math.fabs) and not site.facts.is_static(node)
 
 
 def _is_exact(site: Site, number: ast.expr) -> bool:

@@ -18,7 +18,7 @@ from autofix.patterns.integers.digits import (
     shows_saturation,
 )
 from autofix.patterns.integers.magnitudes import INT64_BITS, bits
-from autofix.patterns.integers.precision import mixed_precision
+from autofix.patterns.integers.precision import mixed_precision, round_trip
 from autofix.patterns.integers.signs import definition, is_never_negative
 from autofix.patterns.order import is_repeatable
 from autofix.patterns.ragged.runtime import _saturated
@@ -50,7 +50,8 @@ class PythonNumbers(Pattern):
     later code cannot tell. If `min` or `max` makes a float of an integer whose digits matter, or chooses between a
     tensor and a number on the way to an integer that their precision may decide, the verdict is `inconclusive`.
     So it is if the operands differ in shape or dtype, and later code could tell which one was chosen; or if one is a
-    tensor that is later written in place, since Python returns that very tensor.
+    tensor that is later written in place, since Python returns that very tensor. The same holds if one function of
+    `math` is applied to another's result and then truncated, as in `int(math.exp(math.lgamma(n)))`.
     """
 
     name = "python-numbers"
@@ -128,6 +129,7 @@ class PythonNumbers(Pattern):
             if site.calls(node, min, max):
                 risks = rounded_option, mixed_precision, mixed_forms, shared_option
                 edit.doubts += filter(None, (each(site, node, node.args) for each in risks))
+        edit.doubts += filter(None, (round_trip(site, node) for node in site.everywhere(ast.expr)))
         yield edit
 
 
