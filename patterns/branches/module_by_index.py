@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from autofix.analysis.names import loads
 from autofix.patterns.branches import runtime
 from autofix.patterns.branches.untaken import doubts_about
+from autofix.patterns.containers import require_plain_lookup
 from autofix.patterns.ragged.resolver import Resolver
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Kind, Pattern
@@ -17,7 +18,7 @@ class ModuleByIndex(Pattern):
 
     They may stand in a list or a dict, also under names made from the value, as in `heads[f"task_{i}"]`. They must
     return tensors of one shape and dtype, and the code may only call the one that it picks. The exported program pays
-    for every submodule; eager mode runs only the one.
+    for every submodule; eager mode runs only the one. A container with a lookup of its own is left alone.
 
     Why it is right: the gather keeps the result of the submodule that was picked. If one of them may raise on values,
     as a lookup or an `assert` may, or changes a list or attribute that other code reads, the verdict is `inconclusive`.
@@ -79,6 +80,7 @@ class ModuleByIndex(Pattern):
                 continue
             if any(resolver.snapshots()):
                 continue
+            require_plain_lookup(site, table, "__getitem__", "__missing__")
             if not _is_only_called(site.source.parents, node):
                 raise Decline(f"`{ast.unparse(node)}` is used other than by calling it")
             edit = site.edit(f"all of `{ast.unparse(table)}` run under export, and one result is kept")

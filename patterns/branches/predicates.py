@@ -14,6 +14,7 @@ from autofix.analysis.names import assigned_values, loads, parameters, read, sam
 from autofix.analysis.purity import definition, first_effect
 from autofix.patterns.branches import runtime
 from autofix.patterns.branches.untaken import may_not_run_on, watched
+from autofix.patterns.containers import require_plain_lookup
 from autofix.patterns.failures import may_be_empty, python_failure
 from autofix.patterns.order import is_repeatable
 from autofix.patterns.regions.crossing import ANYTHING
@@ -159,6 +160,7 @@ class Predicates:
         if self._facts.is_tensor(right):
             return self._tensor(f"({atom(self._code(right))} == {atom(self._code(left))}).any()", negate)
         if not isinstance(right, ast.Tuple | ast.List | ast.Set) and self._has_fixed_length(right):
+            require_plain_lookup(self._site, right, "__contains__")
             item = self._site.fresh("item")
             flags = f"[{item} == {atom(self._code(left))} for {item} in {self._code(right)}]"
             code = f"{self._site.helper(runtime._any)}({flags})"

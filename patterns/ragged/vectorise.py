@@ -12,12 +12,13 @@ from dataclasses import replace
 import torch
 
 from autofix.analysis.names import assigned_values, bound, loads, read
+from autofix.patterns.containers import require_plain_lookup
 from autofix.patterns.devices import some_device
 from autofix.patterns.failures import python_failure
 from autofix.patterns.integers.digits import rounded_option
 from autofix.patterns.integers.functions import is_integer_arithmetic
 from autofix.patterns.integers.kinds import kinds_of
-from autofix.patterns.integers.precision import inexact_cut, mixed_precision
+from autofix.patterns.integers.precision import inexact_cut, mixed_precision, round_trip
 from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.exact_integers import ExactIntegers
 from autofix.patterns.ragged.representation import Chunks, Counting, Items, Mapped, Packed, Range, Rows, bindings
@@ -325,6 +326,7 @@ class Vectoriser:
             case ast.Compare(_, ops) if all(type(op) in _OPERATORS for op in ops):
                 return self._compared(node)
             case ast.Compare(item, [ast.In() | ast.NotIn() as op], [table]) if self._is_among_integers(item, table):
+                require_plain_lookup(self._site, table, "__contains__")
                 ids = atom(self.code(item))
                 is_in = f"({ids}[:, None] == {ids}.new_tensor([*{self._site.atom(table)}])).any(1)"
                 return f"~{is_in}" if isinstance(op, ast.NotIn) else is_in
@@ -393,8 +395,12 @@ class Vectoriser:
                 name in self._rows and self._rows[name].rank == 2
             ):
                 return self._widened(self._rows[name], [node], self._rows[name].entries(column))
-            case ast.Call(ast.Attribute(ast.Name(name), "sum" | "prod" as method), []) if name in self._rows:
-                return f"{atom(self._rows[name].tensor)}.movedim({self._rows[name].dim}, 0).flatten(1).{method}(1)"
+            case ast.Call(ast.Attribute(ast.Name(name), "sum" | "prod" as method), [], options) if (
+                name in self._rows and (not options or self._facts.rank(node) == 0)
+            ):
+                rows = f"{atom(self._rows[name].tensor)}.movedim({self._rows[name].dim}, 0).flatten(1)"
+                dtype = "".join(f", dtype={self.code(each.value)}" for each in options if each.arg == "dtype")
+                return f"{rows}.{method}(1{dtype})"
             case ast.Subscript(owner, index) if self._facts.rank(node) == 0 and not self.is_vector(owner):
                 parts = index.elts if isinstance(index, ast.Tuple) else [index]
                 table, axes = atom(self.code(owner)), itertools.count()
@@ -427,8 +433,10 @@ class Vectoriser:
                 is_whole = self.is_whole(call.args[0])
                 return operands[0] if is_whole else self._integers.whole(call, f"{first}.{function.__name__}()")
             if getattr(function, "__module__", "") == "math" and hasattr(torch.Tensor, function.__name__):
+                if reason := round_trip(site, call):
+                    raise Decline(reason)
                 return f"{first}.double().{function.__name__}()"
-        if function in (min, max) and len(operands) > 1:
+        if function in (min, max) and len(operands) > 1 and not keywords:
             self._require_digits(call, call.args)
             return self._extreme(call.args, function is min)
         is_torchs = getattr(function, "__name__", "") in _ELEMENTWISE and not hasattr(function, "__code__")

@@ -4,6 +4,7 @@ import ast
 from collections import Counter
 from collections.abc import Iterator
 
+from autofix.patterns.containers import require_plain_lookup
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Kind, Pattern
@@ -67,6 +68,7 @@ class TableLookup(Pattern):
                 and not facts.is_static(key)
                 and facts.is_number(node)
             ):
+                require_plain_lookup(site, table, "get" if operands[2:] else "__getitem__")
                 if _kinds(site, table, operands[2:]) not in ({int}, {float}):
                     raise Decline(f"`{ast.unparse(table)}` mixes kinds of numbers")
                 if len(operands) == 2 and facts.always(table, lambda value: hasattr(value.type, "__missing__")):

@@ -5,6 +5,7 @@ import bisect
 from collections.abc import Iterator, KeysView
 
 from autofix.analysis.names import same
+from autofix.patterns.containers import require_plain_lookup
 from autofix.patterns.sizes import runtime_arithmetic
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Kind, Pattern
@@ -70,10 +71,12 @@ class TableSearch(Pattern):
                 case ast.Compare(item, [ast.In() | ast.NotIn()], [ast.Name() | ast.Attribute() | ast.Call() as table]):
                     is_hashed = site.facts.is_a(table, set | frozenset | dict | KeysView)
                     if is_hashed and site.facts.is_a(item, int) and _is_sought(site, item, table, {int}):
+                        require_plain_lookup(site, table, "__contains__")
                         edit = site.edit(f"`{ast.unparse(item)}` is compared with each entry of `{ast.unparse(table)}`")
                         yield edit.replace(table, f"tuple({site.code(table)})")
                 case ast.Call(_, [table, item], []) if site.calls(node, bisect.bisect_left, bisect.bisect_right):
                     if site.facts.is_number(item) and _is_sought(site, item, table, {int, float}):
+                        require_plain_lookup(site, table, "__getitem__")
                         is_right = site.calls(node, bisect.bisect_right)
                         code = f"{site.helper(runtime_arithmetic._bisected)}({site.code(table)}, {site.code(item)}"
                         edit = site.edit(f"`{ast.unparse(node)}` counts the entries that come first")
