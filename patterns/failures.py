@@ -60,9 +60,15 @@ def _may_raise(node: ast.AST, facts: Facts, function: ast.FunctionDef) -> bool:
 
 def may_be_empty(tensor: ast.AST, site: Site) -> bool:
     """Tell whether the code shows that values decide one of its sizes, through a mask or a slice."""
+    return bool(selections_behind(tensor, site))
+
+
+def selections_behind(tensor: ast.AST, site: Site) -> set[str]:
+    """Return the code of each mask, slice or call through which values decide its sizes."""
     facts, outer = site.facts, ast.walk(site.patches.function(site.outer_key))
     functions = [each for each in outer if isinstance(each, ast.FunctionDef)]
-    return any(is_sized_by_data(each, facts) for each in _origins(tensor, facts, functions))
+    found = (each for each in _origins(tensor, facts, functions) if is_sized_by_data(each, facts))
+    return {ast.unparse(getattr(each, "slice", each)) for each in found}
 
 
 def is_sized_by_data(node: ast.AST, facts: Facts) -> bool:

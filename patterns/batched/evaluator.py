@@ -15,7 +15,8 @@ from autofix.patterns.batched.cuts import Cuts
 from autofix.patterns.batched.program import Batched, Level, Program, moved
 from autofix.patterns.batched.tracing import compares_alike, needs_full_width, takes_any_count, takes_any_rank
 from autofix.patterns.batched.within import Within
-from autofix.patterns.ragged.pieces import require_independent_rows
+from autofix.patterns.failures import may_be_empty
+from autofix.patterns.ragged.pieces import require_equal_lengths, require_independent_rows
 from autofix.patterns.ragged.representation import (
     Chunks,
     Counting,
@@ -83,6 +84,14 @@ class Evaluator:
     # The loop
 
     def enter(self, target: ast.expr, items: Items, hides_count: bool = True) -> None:
+        sources = [source for _, source in bindings(target, items)]
+        require_equal_lengths(self.site, sources)
+        zipped = getattr(self.site.parents.get(target), "iter", target)
+        has_pieces = any(isinstance(each, Chunks | Packed) for each in sources)
+        if has_pieces and "sym_min" in items.count() and may_be_empty(zipped, self.site):
+            self.program.assumptions.append(
+                f"`{ast.unparse(zipped)}` leaves out no piece that has rows; the program raises otherwise"
+            )
         if not self.count:
             self._count(items, hides_count)
         values = [(part, source, self._item(source)) for part, source in bindings(target, items)]

@@ -8,7 +8,7 @@ from typing import Any
 
 from autofix.analysis.names import argument, bound, loads
 from autofix.patterns.integers.signs import definition
-from autofix.patterns.ragged.pieces import inlined, require_independent_rows
+from autofix.patterns.ragged.pieces import inlined, require_equal_lengths, require_independent_rows
 from autofix.patterns.ragged.representation import Chunks, Mapped, Range, bindings
 from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of, consumers
 from autofix.rewrite.edit import Edit
@@ -121,6 +121,7 @@ def _whole_instead_of_chunks(site: Site, items: Mapped, resolver: Resolver, axis
     }
     if len({source.size for source in chunks.values()}) > 1:
         raise Decline("the tensors are cut into batches of different sizes")
+    require_equal_lengths(site, chunks.values())
     pieces = {name: (source.values, source.dim) for name, source in chunks.items()}
     require_independent_rows(site, resolver.scopes(), _body(site, items, {}), pieces, axis)
     edit = site.edit("the micro-batches run as one under export, since their rows are independent")

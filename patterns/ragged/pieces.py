@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
@@ -13,8 +13,9 @@ import torch
 
 from autofix.analysis.names import bound, loads, read
 from autofix.analysis.rows import Rows, RowTracker
+from autofix.patterns.failures import selections_behind
 from autofix.patterns.integers.corners import corners
-from autofix.patterns.ragged.representation import Mapped
+from autofix.patterns.ragged.representation import Chunks, Items, Mapped
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.readers import left_behind
 from autofix.rewrite.site import Scope, Site, atom
@@ -54,6 +55,13 @@ def inlined(site: Site, items: Mapped, variables: Mapping[str, str]) -> str:
         known[names[0]] = code(statement.value)
         first_reads.pop(names[0], None)
     return code(items.element)
+
+
+def require_equal_lengths(site: Site, zipped: Iterable[Items]) -> None:
+    """Decline if batches are cut from different selections. Export adds no guard there for the fuzzer to aim at."""
+    calls = (each.call for each in zipped if isinstance(each, Chunks) and each.call)
+    if len({frozenset(selections_behind(each, site)) for each in calls}) > 1:
+        raise Decline("the data may give the tensors different lengths, and `zip` stops at the shortest")
 
 
 def require_independent_rows(
