@@ -11,7 +11,7 @@ import torch
 
 from autofix.patterns.integers.digits import needs_digits
 from autofix.patterns.integers.kinds import kinds_of
-from autofix.patterns.integers.signs import definition
+from autofix.patterns.integers.signs import definition, is_never_negative
 from autofix.patterns.sizes.runtime_arithmetic import _same_padding
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
@@ -107,7 +107,9 @@ def _whole(site: Site, call: ast.Call) -> str | None:
 
 
 def _is_positive(site: Site, divisor: ast.expr) -> bool:
-    return site.facts.always(divisor, lambda value: value.plain > 0) and not site.facts.follows_data(divisor)
+    if site.facts.is_static(divisor):
+        return site.facts.always(divisor, lambda value: value.plain > 0)
+    return is_never_negative(site, divisor, lambda each: definition(site, each))  # the original raises on 0
 
 
 def _padding(site: Site, call: ast.Call) -> str | None:
