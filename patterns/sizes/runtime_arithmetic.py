@@ -55,7 +55,14 @@ def _bisected(table, number, right=False):
     """`bisect_left` or `bisect_right`. As there, NaN comes before or after every entry."""
     if list(table) != sorted(table):
         raise ValueError("bisect needs a sorted list")
-    is_float = any([isinstance(each, (float, torch.SymFloat)) for each in (number, *table)])
+    is_float = isinstance(number, (float, torch.SymFloat))
     number = torch.scalar_tensor(number, dtype=torch.float64 if is_float else torch.long)
-    passed = [~(number < entry) if right else number > entry for entry in table]
+    passed = []
+    for entry in table:
+        # Python compares an integer with a float exactly. No number of this kind lies between `near` and the entry.
+        near = float(entry) if is_float else int(min(max(entry, -(2**63)), 2**63 - 1))
+        if right:
+            passed.append(~(number < near if near >= entry else number <= near))
+        else:
+            passed.append(number > near if near <= entry else number >= near)
     return sum(passed, torch.zeros((), dtype=torch.long)).item()
