@@ -281,6 +281,9 @@ class Calls(Scalars):
         if len(call.operands) < 2 or not call.options.keys() <= {"dim", "keepdim"}:
             return None
         call.codes[1] = self._tensor(call.operands[1], "torch.float64") + " / 100" * (call.name == "percentile")
+        shares = [each for value in self._facts.values(call.operands[1]) for each in value.items or [value]]
+        if call.name == "quantile" and shares and all(each.type is int for each in shares):
+            call.options["midpoint"] = "True"  # for 0 and 1 as integers, numpy takes the value and no neighbour
         return f"{self._site.helper(numbers._quantile)}({call.first}.double(), {call.rest}).to({call.dtype})"
 
     def _median(self, call: _Call) -> str:
@@ -382,6 +385,8 @@ class Calls(Scalars):
             del options["kind"]
         if name == "roll" and "dim" in options:
             options["dims"] = options.pop("dim")
+        if name == "searchsorted" and self._is_array(call.operands[0]) and "float" in self._dtype(call.operands[0]):
+            return f"{self._site.helper(numbers._sorted_places)}({codes[0]}, {call.rest})"
         is_widened = name == "einsum" and "int" in str(call.dtype) and call.dtype != "torch.int64"
         is_widened |= is_wrapping and name == "clip"
         return f"{call.spelled()}.to({call.dtype})" if is_widened else call.spelled()  # numpy's sum wraps around

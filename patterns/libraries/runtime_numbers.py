@@ -61,12 +61,22 @@ def _quantile(values, q, dim=None, *, keepdim=False, midpoint=False):
     """numpy's `quantile`, for any number of values. torch's own takes at most 2**24."""
     rows = (values.flatten() if dim is None else values.movedim(dim, -1)).sort(-1).values
     places = (q.flatten() * (rows.shape[-1] - 1)).to(rows.device)
-    low, high = [rows.index_select(-1, each.long()) for each in (places.floor(), places.ceil())]
+    # numpy reads the next value even where its weight is 0, so an infinite one gives NaN.
+    following = places.ceil() if midpoint else (places.floor() + 1).clamp(max=rows.shape[-1] - 1)
+    low, high = [rows.index_select(-1, each.long()) for each in (places.floor(), following)]
     found = (low + high) / 2 if midpoint else low.lerp(high, places - places.floor())
     found = torch.where(rows.isnan().any(-1, keepdim=True), torch.nan, found).movedim(-1, 0)
     if keepdim:
         found = found.view(-1, *[1] * values.dim()) if dim is None else found.unsqueeze(dim % values.dim() + 1)
     return found if q.dim() else found[0]
+
+
+def _sorted_places(ordered, values, side="left"):
+    """numpy's `searchsorted` in floats, for which NaN comes last. torch's own takes it for less than any value."""
+    values = values if isinstance(values, torch.Tensor) else torch.scalar_tensor(values, dtype=torch.float64)
+    known = (~ordered.isnan()).sum()
+    places = torch.searchsorted(ordered.masked_fill(ordered.isnan(), torch.inf), values, side=side).minimum(known)
+    return torch.where(values != values, known if side == "left" else known + ordered.isnan().sum(), places)
 
 
 def _norm(values, ord, dim=None, keepdim=False):
