@@ -152,6 +152,15 @@ ROWS = [
         head = self.heads[(x.sum() == 7.7).long()]
         return head(x) * (2 if isinstance(head, nn.ReLU) else 1)
     """, "heads=nn.ModuleList([nn.Tanh(), nn.ReLU()])"),
+    Row("module-by-index", "so its entries do not say what it finds", X, """
+        return self.heads[x[0, :2].argmax().item()](x)
+    """, "heads=collections.defaultdict(nn.Identity, {0: nn.Tanh(), 1: nn.ReLU()})"),
+    Row("table-search", "so its entries do not say what it finds", X, """
+        return x * (x[0].argmax().item() in self.ids)
+    """, "ids=type('Ids', (frozenset,), {'__contains__': lambda s, id: frozenset.__contains__(s, id % 99)})({1})"),
+    Row("micro-batches", "the data may give the tensors different lengths", X, """
+        return torch.cat([a + b for a, b in zip(x.split(4), x[x.new_ones(x.shape[0]) > 0].split(4))])
+    """),
     Row("static-first", "may have an effect, and would be skipped", X, """
         def scrubbed(self, x):
             return x.clamp_(max=1e6).sum() > 0

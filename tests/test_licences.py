@@ -238,6 +238,29 @@ def test_cache_entry_that_its_key_does_not_settle_is_inconclusive(load, entry):
     assert report.verdict == "inconclusive" and "which its key does not hold" in " ".join(report.notes)
 
 
+FILLS = {
+    "update": "ramp += y.shape[0] // 99",
+    "write": "ramp[: y.shape[0] // 99] = 1",
+    "branch": "if y.shape[0] > 99:\n    ramp = ramp + 1",
+}
+
+
+@pytest.mark.parametrize("fill", FILLS.values(), ids=FILLS)
+def test_cache_entry_that_is_finished_from_other_sizes_is_inconclusive(load, fill):
+    fill = fill.replace("\n", "\n" + " " * 16)
+    methods = f"""
+        def forward(self, x, y):
+            if x.shape[0] not in self.ramps:
+                ramp = torch.arange(x.shape[0])
+                {fill}
+                self.ramps[x.shape[0]] = ramp
+            return x + self.ramps[x.shape[0]] + y.sum()
+    """
+    job = job_for(load, methods, "torch.randn(5), torch.randn(3)", "({0: n}, {0: m})", "ramps={}")
+    report = autofix.report(autofix.repair(**job, examples=12, allow_inconclusive=True))
+    assert report.verdict == "inconclusive" and "which its key does not hold" in " ".join(report.notes)
+
+
 MANAGERS = """
 import contextlib
 

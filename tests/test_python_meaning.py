@@ -1,6 +1,8 @@
 """Python and numpy on values that no sample holds: they skip what would raise, and their integers have no limit."""
 
 import ast
+import bisect
+import math
 import re
 import textwrap
 from unittest import mock
@@ -14,6 +16,7 @@ import autofix
 from autofix.analysis.reflection import may_read_by_name
 from autofix.patterns.libraries.runtime_numbers import _float_range
 from autofix.patterns.operators.runtime import _all_chunks
+from autofix.patterns.sizes.runtime_arithmetic import _bisected
 from autofix.rebuild.state import has_other_name
 from autofix.running import suite
 
@@ -166,6 +169,31 @@ EXACT = {
         WHOLE,
         9,
     ),
+    "unpacked write": ("head, *rest = values.mul_(k // 9 + 1)\nreturn torch.stack(rest) - head", WHOLE, 9),
+    "unpacked into itself": (
+        "values = values // 9\nvalues, *rest = values[:, None] + x[:1, :2] * 0\nreturn torch.stack(rest) - values",
+        WHOLE,
+        9,
+    ),
+    "sum of a row in bytes": (
+        "rows = values[:, None].expand(-1, 4)\nreturn torch.tensor([int(row.sum(dtype=torch.uint8)) for row in rows])",
+        WHOLE,
+        100,
+    ),
+    "search among NaN": (
+        "ordered = np.sort(values.numpy())\n"
+        "return [torch.from_numpy(np.searchsorted(ordered, values.numpy(), side=s)) for s in ('left', 'right')]",
+        FLOATS,
+        "math.nan",
+    ),
+    "percentile below infinity": ("return x * float(np.percentile(values.numpy(), 50))", FLOATS, "math.inf"),
+    "whole quantile below infinity": ("return x * float(np.quantile(values[:2].numpy(), 0))", FLOATS, "math.inf"),
+    "zipped batches of a selection": (
+        "kept = x.flip(0)[torch.arange(5) > k - 9]\n"
+        "return torch.cat([a + b for a, b in zip(x.split(2), kept.split(2))])",
+        WHOLE,
+        9,
+    ),
     "negative repeat": (
         "rows = [torch.tensor([1.0] * (9 - v - k)) for v in values.tolist()]\nreturn pad_sequence(rows)",
         WHOLE,
@@ -259,6 +287,15 @@ DOUBTED = {
         POSITIVE,
         "`max` runs",
     ),
+    "truncated round trip": ("return x * int(math.exp(math.log(k) * 0))", POSITIVE, "last bit of `math.log(k)`"),
+    "truncated power of a logarithm": slow(
+        "level = math.log2(k) * 0\nreturn x * int(2**level)", POSITIVE, "last bit of `math.log2(k)`"
+    ),
+    "logged quotient under a handler": slow(
+        "try:\n    print(f'{7 / k:.2f}')\nexcept ZeroDivisionError:\n    x = -x\nreturn x",
+        POSITIVE,
+        "export drops this handler",
+    ),
     "extreme of an untaken slice": slow(
         "rows, head = [x], values[:k]\nif k > 1:\n    rows.append(x * head.abs().max())\nreturn torch.cat(rows)",
         POSITIVE,
@@ -308,6 +345,73 @@ def test_what_a_rare_value_would_break_is_inconclusive(load, body, usual, doubt)
 def test_carried_integer_that_is_multiplied_is_assumed_to_fit(load, step, listed):
     job = job_with(load, f"h = 1\nfor _ in range(k):\n    {step}\nreturn x * (h % 7)", WHOLE, 1)
     assert autofix.report(autofix.repair(**job, examples=12)).assumptions == ["`h` stays within int64"] * listed
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize(
+    ("body", "assumed"),
+    [
+        ("sums = [0] + list(itertools.accumulate(values.tolist()))", True),
+        ("sums = values.tolist()\nsums = [0] + list(itertools.accumulate(sums))", True),
+        ("sums = list(itertools.accumulate(values.tolist()))", True),
+        ("sums = list(itertools.accumulate(values.int().tolist()))", False),
+    ],
+)
+def test_running_sums_that_may_pass_int64_are_checked(load, body, assumed):
+    job = job_with(load, f"{body}\nreturn torch.tensor(sums, dtype=torch.float64)", WHOLE, 2**62)
+    fixed = autofix.repair(**job, examples=12)
+    assert any("stays within int64" in each for each in autofix.report(fixed).assumptions) == assumed
+    if assumed:
+        with pytest.raises(RuntimeError):
+            exported(fixed, job)(job["args"][0], torch.tensor([RARE] * 3))
+
+
+@pytest.mark.breadth
+def test_pieces_that_zip_may_leave_out_are_an_assumption(load):
+    body = "gains = values.new_ones(5)[torch.arange(5) > k - 9]\n"
+    body += "pieces = x.split(values.new_ones(x.shape[0]).tolist())\n"
+    body += "return torch.stack([piece.sum(0) * gain for piece, gain in zip(pieces, gains)])"
+    job = job_with(load, body, WHOLE, 9) | {"dynamic_shapes": None}
+    fixed = autofix.repair(**job, examples=12)
+    assert any("leaves out no piece" in each for each in autofix.report(fixed).assumptions)
+
+
+@pytest.mark.breadth
+def test_extreme_by_a_key_is_not_taken_for_a_plain_one(load):
+    job = job_with(load, "return torch.tensor([max(v, 0, key=abs) for v in values.tolist()])", WHOLE, -3)
+    with pytest.raises(autofix.RepairError):
+        autofix.repair(**job, examples=12, select=["length-loop", "list-summary"])
+
+
+@pytest.mark.breadth
+def test_closure_sees_a_tensor_grow(load):
+    body = "track = x[:1]\nlast = lambda: torch.where(values[1] > 8, track[-1], 0)\n"
+    body += "for v in values:\n    track = torch.cat([track, (last() + v)[None]])\nreturn track"
+    job = job_with(load, body, WHOLE, 9)
+    with pytest.raises(autofix.RepairError) as refusal:
+        autofix.repair(**job, examples=12, select=["plain-lists"])
+    assert not refusal.value.report.fixes
+
+
+@pytest.mark.breadth
+def test_quotient_by_a_size_that_is_seldom_negative_rounds_up(load):
+    source = """
+        def forward(self, x, y):
+            steps = math.ceil(x.shape[0] / (2 * ((x.shape[0] * 131 + y.shape[0] * 71) % 4093) - 3))
+            return x.sum() * steps if (x.shape[0] / 4).is_integer() else y.sum() + steps
+    """
+    job = job_for(load, source, "torch.randn(9), torch.randn(7)", "({0: n}, {0: m})")
+    rows, others = next((a, b) for a in range(2, 65) for b in range(2, 65) if (a * 131 + b * 71) % 4093 < 2)
+    fixed, args = autofix.repair(**job, examples=12), (torch.ones(rows), torch.ones(others))
+    torch.testing.assert_close(exported(fixed, job)(*args), job["mod"](*args))
+
+
+@pytest.mark.parametrize("right", [False, True])
+def test_bisection_compares_integers_and_floats_exactly(right):
+    table = [-math.inf, -(2**70), -2.5, 3, 3.0, 2**60 - 1, 2.0**60, 2**60 + 1, 2**63, math.inf]
+    numbers = [-(2**63), -3, -2, 3, 2**60 - 1, 2**60, 2**60 + 1, 2**63 - 1, -2.5, 2.0**60, math.inf, math.nan]
+    search = bisect.bisect_right if right else bisect.bisect_left
+    assert [_bisected(table, each, right) for each in numbers] == [search(table, each) for each in numbers]
 
 
 FEW = "one = values[1:2].float()\nfew = one[one < 9]\n"
