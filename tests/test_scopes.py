@@ -187,6 +187,14 @@ CARRIED = {
         ["box = self.count(x)", "return x * " + SCALE.format("box['n']")],
         f"def count(self, x):\n    found = {ZERO}\n    return {{'n': 2 * found}}",
     ),
+    "tuple": (
+        [f"return self.scale(x, ({ZERO}, 1))"],
+        f"def scale(self, x, pair):\n    return x * {SCALE.format('pair[0]')}",
+    ),
+    "returned list": (
+        ["for n in self.counts(x):", f"    x = x * {SCALE.format('n')}", "return x"],
+        f"def counts(self, x):\n    found = []\n    found.append({ZERO})\n    return found",
+    ),
 }
 
 
@@ -196,6 +204,15 @@ def test_number_from_another_function_is_traced(load, given):
     job = job_of(load, *given)
     with pytest.raises(autofix.RepairError, match="under export this value is no Python number"):
         autofix.repair(**job, select=["table-lookup"], examples=8)
+
+
+@pytest.mark.breadth
+def test_type_test_of_a_number_from_a_tuple_is_widened(load):
+    shift = "def shift(self, x, pair):\n    return x + (pair[0] if isinstance(pair[0], int) else 0)"
+    job = job_of(load, [f"return self.shift(x, ({ZERO}, 1))"], shift)
+    program = exported(autofix.repair(**job, examples=8), job)
+    for ids in RARE:
+        torch.testing.assert_close(program(ids), job["mod"](ids))
 
 
 @pytest.mark.breadth

@@ -1,4 +1,4 @@
-"""Follows the number that `item()` gives into other functions: as an argument, an attribute or a dict's entry."""
+"""Follows the number that `item()` gives into other functions: as an argument, an attribute or a container's entry."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from autofix.analysis.names import argument, bound, paired, parameters, root_name
 
 _KEEPING = ("int", "float", "bool", "min", "max", "abs", "round")
+_PASSING = ("list", "tuple", "sorted", "reversed", "zip", "enumerate", "iter", "next", "sum")
 
 
 class ItemFlow:
@@ -19,7 +20,7 @@ class ItemFlow:
         self._variables = {function: set[str]() for function in functions}
         self.arguments = {function: set[str]() for function in functions}
         """For each function, the parameters that get such a number."""
-        is_growing = any(self._is_read(value, set()) for each in functions for _, value in _stores(each))
+        is_growing = any(self._is_read(value, set()) for each in functions for _, value in self._stores(each))
         while is_growing:
             before = self._count()
             for function in functions:
@@ -29,8 +30,11 @@ class ItemFlow:
     def _count(self) -> int:
         return sum(map(len, (self.fields, *self._variables.values())))
 
+    def _stores(self, function: ast.FunctionDef) -> list[tuple[ast.AST, ast.expr]]:
+        return _stores(function)
+
     def _follow(self, function: ast.FunctionDef) -> None:
-        for place, value in _stores(function):
+        for place, value in self._stores(function):
             if not self._is_read(value, self._variables[function]):
                 continue
             if isinstance(place, ast.Name):
@@ -68,7 +72,53 @@ class ItemFlow:
             yield from ((callee, each) for place, each in enumerate(names) if argument(call, place, each) is given)
 
 
+class ListFlow(ItemFlow):
+    """Also follows lists, tuples and results. One such number in a list stands for all of its items."""
+
+    def reaches(self, function: ast.FunctionDef, value: ast.expr) -> bool:
+        return self._is_read(value, self._variables[function])
+
+    def _stores(self, function: ast.FunctionDef) -> list[tuple[ast.AST, ast.expr]]:
+        found = [*_stores(function)]
+        for node in ast.walk(function):
+            match node:
+                case ast.For(target, items) | ast.comprehension(target, items) | ast.NamedExpr(target, items):
+                    found.append((target, items))
+                case ast.Call(ast.Attribute(owner, "append" | "extend" | "insert"), [*_, item]):
+                    found.append((owner, item))
+                case ast.Return(ast.expr() as result) | ast.Yield(ast.expr() as result):
+                    found.append((ast.Constant(f"{function.name}()"), result))
+        return [(part, value) for place, value in found for part in _parts(place)]
+
+    def _is_read(self, value: ast.AST, variables: set[str]) -> bool:
+        inner: list[ast.expr] = []
+        match value:
+            case ast.Call(ast.Attribute(_, "tolist")):
+                return True
+            case ast.List(items) | ast.Tuple(items) | ast.BoolOp(_, items):
+                inner = items
+            case ast.Call(ast.Name(name), items) if name in _PASSING:
+                inner = items
+            case ast.Starred(item) | ast.Subscript(item) | ast.ListComp(item) | ast.GeneratorExp(item):
+                inner = [item]
+            case ast.Call(ast.Attribute(item, "pop" | "copy")):
+                inner = [item]
+            case ast.Call(ast.Name(name) | ast.Attribute(_, name)) if f"{name}()" in self.fields:
+                return True
+        return any(self._is_read(each, variables) for each in inner) or super()._is_read(value, variables)
+
+
 item_flow = functools.lru_cache(maxsize=16)(ItemFlow)
+
+
+def _parts(place: ast.AST) -> list[ast.AST]:
+    """Return the targets of an unpacking, and the list for one of its entries."""
+    match place:
+        case ast.Tuple(targets) | ast.List(targets):
+            return [part for each in targets for part in _parts(each)]
+        case ast.Starred(inner) | ast.Subscript(inner) if not field_of(place):
+            return _parts(inner)
+    return [place]
 
 
 def field_of(place: ast.AST) -> str:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, get_args
 import numpy
 import torch
 
+from autofix.analysis.item_flow import ListFlow
 from autofix.analysis.names import bound, parameters, read
 from autofix.analysis.purity import Resolve, resolver
 from autofix.diagnose.frozen import deciding
@@ -48,6 +49,7 @@ def typed_values(suite: Suite, patches: PatchSet, is_strict: bool) -> Iterator[O
     tests = {key: found for key, each in functions.items() if (found := [*_tests_for_numbers(each, scopes[key])])}
     seen = record(suite, patches, {key: [x.subject for x in found] for key, found in tests.items()}) if tests else {}
     tried: dict[FunctionId, list[ast.expr]] = defaultdict(list)
+    flow = ListFlow(tuple(functions.values()) if tests else ())
     for key, found in tests.items():
         for test, subject, is_of_flag, passes_it_on, is_sure in found:
             is_measured = is_of_flag and _may_be_measured(functions[key], subject)
@@ -57,6 +59,7 @@ def typed_values(suite: Suite, patches: PatchSet, is_strict: bool) -> Iterator[O
             is_size = not is_of_flag and not is_strict and facts.varies(subject, _number_in)
             is_traced = not facts.is_static(subject) if is_measured else facts.follows_data(subject)
             is_traced = is_traced and (is_measured or _reads_values(functions))
+            is_traced = is_traced or flow.reaches(functions[key], subject)
             if (is_traced and is_sure) or (is_size and passes_it_on):
                 yield Obstacle(Kind.MISMATCH, message, (frame_of(key, test),))
             elif is_size or (is_traced and not is_strict):

@@ -232,7 +232,8 @@ def _symbolic_form(site: Site, call: ast.Call, inner: dict[ast.expr, str]) -> st
     if function is len:
         return f"{atom(codes[0])}.shape[0]" if facts.is_tensor(first) and _length_is_dynamic(site, call) else None
     if function is isinstance:
-        return _widened_type_test(site, call, codes[0]) if facts.values(first) and _may_be_size(site, first) else None
+        may_be_traced = _may_be_size(site, first) or (call is site.node and facts.is_number(first))
+        return _widened_type_test(site, call, codes[0]) if facts.values(first) and may_be_traced else None
     # A loop operator traces its counter, even if that took the same values in every run.
     is_blamed = call is site.node and site.obstacle.cause is Cause.DIVERGES
     if not callable(function) or (all(map(facts.is_static, call.args)) and not is_blamed):
