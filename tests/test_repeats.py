@@ -59,3 +59,11 @@ def test_shortcut_for_one_tensor_is_no_obstacle(load):
     code = "def forward(self, q, k):\n    h = self.linear(q)\n    return h + (h if q is k else self.linear(k))"
     job = job_for(load, code, "torch.randn(5, 4), torch.randn(5, 4)")
     assert autofix.report(autofix.repair(**job, examples=8)).verdict == "unchanged"
+
+
+@pytest.mark.parametrize(("write", "is_listed"), [("q[0] += 1", True), ("q = q + 1", False)])
+def test_input_that_is_written_to_must_share_no_memory(load, write, is_listed):
+    code = f"def forward(self, q, k):\n    {write}\n    return q + k"
+    job = job_for(load, code, "torch.randn(5, 4), torch.randn(5, 4)")
+    assumptions = autofix.report(autofix.repair(**job, examples=8)).assumptions
+    assert any("no other input shares memory with `q`:" in each for each in assumptions) == is_listed

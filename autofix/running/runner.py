@@ -23,6 +23,7 @@ from autofix.running.placement import on_device
 from autofix.torch_private import (
     TorchDispatchMode,
     leaving_vmap,
+    tensor_version,
     tree_leaves,
     tree_map,
     tree_map_only,
@@ -66,6 +67,8 @@ class Outcome:
     """Whether it changed an input object and returned it. `inputs` then has that object as it was given."""
     rebound: frozenset[int] = frozenset()
     """The leaves of the inputs whose place in an object or container it gave to another tensor."""
+    written: frozenset[int] = frozenset()
+    """The leaves of the inputs that it wrote to in place."""
 
     @property
     def is_unknown(self) -> bool:
@@ -112,6 +115,7 @@ class Runner:
         check_time()
         inputs = sample.to(self.device).fresh()
         leaves = inputs.leaves
+        versions = {at: tensor_version(leaf) for at, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)}
         given = inputs.with_leaves(leaves) if outermost((inputs.args, inputs.kwargs)) else None
         try:
             # Unchecked, a sparse tensor with a drawn index that is out of range corrupts memory.
@@ -121,8 +125,9 @@ class Runner:
                 restored = given and _with_returned_restored(inputs, given, result)
                 after = restored or replace(inputs)
                 rebound = frozenset(at for at, pair in enumerate(zip(leaves, after.leaves)) if _is_rebound(*pair))
+                written = frozenset(at for at, version in versions.items() if tensor_version(leaves[at]) != version)
                 # The result may be a buffer, which the next call would write to.
-                return Outcome(self._detached(result), after, consumes=bool(restored), rebound=rebound)
+                return Outcome(self._detached(result), after, consumes=bool(restored), rebound=rebound, written=written)
         except (Exception, TooCostly) as error:
             return Outcome(error=error)
 

@@ -27,6 +27,7 @@ from autofix.source.files import read_source
 from autofix.source.patchset import PatchSet
 from autofix.source.render import display_path, render, unified_diff
 from autofix.verification.devices import Elsewhere, home_name
+from autofix.verification.example import written_inputs
 from autofix.verification.shrink import as_mismatch, shrink
 from autofix.verification.state import State
 from autofix.verification.verifier import Excused
@@ -164,6 +165,11 @@ def describe_evidence(
             "no size is so small that an inner one falls to 1: torch's own guards refuse that. To have it repaired, "
             f"pass such an input as inputs= (excluded {len(excused.tiny)} of {total} inputs, each under a quarter of "
             "the example's size)"
+        )
+    if written := written_inputs(suite):
+        report.assumptions.append(
+            f"no other input shares memory with {', '.join(f'`{name}`' for name in written)}: the model writes there, "
+            "and a program reads each input as it was given"
         )
     if suite.reference.is_random:
         report.notes.append("the model is random in eval mode; both versions were run from the same seed")

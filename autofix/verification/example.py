@@ -68,6 +68,15 @@ def differences_with_one_tensor(suite: Suite, verifier: Verifier) -> list[str]:
     return []
 
 
+def written_inputs(suite: Suite) -> list[str]:
+    """Return the inputs that the original writes to in place, if another has their dtype and so could share memory."""
+    leaves = suite.reference.example.leaves
+    outcomes = (case.cached for case in suite.cases if case.cached)
+    written = {index for outcome in outcomes for index in outcome.written}
+    dtypes = [getattr(leaf, "dtype", None) for leaf in leaves]
+    return [suite.shapes.names[index] for index in sorted(written) if dtypes.count(dtypes[index]) > 1]
+
+
 def _compares_identities(suite: Suite) -> bool:
     sides: dict[FunctionId, list[ast.expr]] = {}
     for key, function in executed_functions(suite, PatchSet()).items():
