@@ -155,7 +155,8 @@ class _Row:
                 is_method = isinstance(function, ast.Attribute) and function.attr in _METHOD_FACTORIES
                 size = argument(node, 0, "size", "end")
                 if size and (is_method or site.calls(node, *_FACTORIES)):
-                    if site.calls(node, torch.arange) and len(node.args) > 1:
+                    bounds = [*node.args, *(x for x in node.keywords if x.arg in ("start", "end", "step", None))]
+                    if site.calls(node, torch.arange) and len(bounds) > 1:
                         return None
                     sizes = size.elts if isinstance(size, ast.Tuple | ast.List) else [size, *node.args[1:]]
                     if self._is_square and (len(sizes) != 2 or not same(*sizes)):

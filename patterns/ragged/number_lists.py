@@ -209,7 +209,12 @@ class Builder:
         if isinstance(node, ast.Name) and node.id == self._name:
             return node.id
         if (call := site.operation(node, "tolist")) and site.facts.rank(call.args[0]) == 1:
-            return _own(site.code(call.args[0]))
+            dtype = site.facts.dtype(call.args[0])
+            if dtype in (torch.long, torch.float64, torch.bool, None):
+                return _own(site.code(call.args[0]))
+            # A store or a join would wrap or round in a narrow dtype, and Python's numbers do not.
+            wide = "torch.float64" if dtype.is_floating_point else "torch.long"
+            return f"{site.atom(call.args[0])}.to({wide}, copy=True)"
         vectoriser = Vectoriser(site)
         try:
             runs = self._runs(node, vectoriser, None)
