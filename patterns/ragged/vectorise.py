@@ -49,6 +49,8 @@ _ELEMENTWISE = {
     "div",
     "remainder",
 }
+_PAIRING = ("div", "remainder", "clamp", "clamp_min", "clamp_max")
+_OPERAND_NAMES = ("input", "other", "min", "max")
 _MOST_MEMBERS = 1024
 _ROUNDINGS = (math.ceil, math.floor, math.trunc, round)
 
@@ -193,10 +195,13 @@ class Vectoriser:
         """Return which of int, float and Tensor the original holds here, also on a line that did not run."""
         return kinds_of(self._site, node)
 
-    def _promoted(self, *nodes: ast.expr, divides: bool = False, masks: Sequence[str | None] = ()) -> list[str]:
+    def _promoted(
+        self, *nodes: ast.expr, divides: bool = False, chooses: bool = False, masks: Sequence[str | None] = ()
+    ) -> list[str]:
         """Return the operands in the dtype that the original computes in, where torch would choose another.
 
-        That is float64 among Python's numbers if one is a float, and a float tensor's own dtype beside one.
+        That is float64 among Python's numbers if one is a float, and a float tensor's own dtype beside one. An
+        integer tensor and a float give torch's default, unless the code only `chooses` one of the two.
         """
         kinds = [self.kinds(node) for node in nodes]
         if unknown := [node for node, each in zip(nodes, kinds) if not each and not self.is_vector(node)]:
@@ -210,6 +215,8 @@ class Vectoriser:
             cast, narrow = f".to({dtype})", [each != dtype for each in dtypes]
         elif any(torch.Tensor in each for each in kinds):
             dtype = next((d for node in nodes if getattr(d := self._facts.dtype(node), "is_floating_point", 0)), None)
+            if not dtype and not chooses and any(isinstance(each, torch.dtype) for each in dtypes):
+                dtype = "torch.get_default_dtype()"
             cast, narrow = f".to({dtype})", [bool(dtype) and float in each for each in kinds]
         else:
             has_float = divides or any(float in each for each in kinds)
@@ -220,7 +227,7 @@ class Vectoriser:
         ]
 
     def _chosen(self, test: str, first: ast.expr, second: ast.expr) -> str:
-        codes = self._promoted(first, second, masks=(test, f"~{atom(test)}"))
+        codes = self._promoted(first, second, chooses=True, masks=(test, f"~{atom(test)}"))
         if self.is_uniform(first) and self.is_uniform(second) and float in self.kinds(first) | self.kinds(second):
             codes[0] = f"torch.scalar_tensor({codes[0]}, dtype=torch.float64)"  # two numbers would give float32
         return f"torch.where({test}, {', '.join(codes)})"
@@ -230,7 +237,7 @@ class Vectoriser:
         return kinds == {int} or (float not in kinds and self._facts.is_integral(node))
 
     def _extreme(self, operands: list[ast.expr], is_min: bool) -> str:
-        codes = dict(zip(operands, self._promoted(*operands)))
+        codes = dict(zip(operands, self._promoted(*operands, chooses=True)))
         if not all(map(self.is_whole, operands)) and not all(isinstance(each, ast.Constant) for each in operands[1:]):
             best, *others = codes.values()
             for other in others:  # as in Python, NaN wins only if it comes first
@@ -361,7 +368,7 @@ class Vectoriser:
         left, op, right = node.left, node.op, node.right
         kinds = self.kinds(left) | self.kinds(right)
         a, b = map(atom, self._promoted(left, right, divides=isinstance(op, ast.Div)))
-        if isinstance(op, ast.FloorDiv | ast.Mod) and float not in kinds:
+        if isinstance(op, ast.FloorDiv | ast.Mod) and not any(map(self._is_float, (left, right))):
             b = atom(self._guarded(right))
         if not isinstance(op, ast.BitAnd | ast.BitOr) and self._is_flag(left) and self._is_flag(right):
             a = f"({a} * 1)"  # in torch the result stays a flag, and the sum of flags is `or`
@@ -408,17 +415,36 @@ class Vectoriser:
                 return f"{table}[{', '.join(map(self._guarded, parts, sizes))}]"
         return None
 
+    def _paired_operands(self, call: ast.Call) -> dict[ast.expr, str]:
+        """Return the operands of `div`, `clamp` or their kin, promoted and guarded as those of an operator are."""
+        name = getattr(call.func, "attr", "")
+        is_method = isinstance(call.func, ast.Attribute) and self.is_vector(call.func)
+        if name not in _PAIRING or not (is_method or self._site.calls(call, getattr(torch, name))):
+            return {}
+        options = {each.arg: each.value for each in call.keywords}
+        given = [call.func.value] * is_method + [*call.args, *(options[x] for x in _OPERAND_NAMES if x in options)]  # type: ignore[attr-defined]
+        nodes = [each for each in given if ast.unparse(each) != "None"]
+        codes = self._promoted(*nodes)
+        is_rounded = name == "remainder" or ast.unparse(options.get("rounding_mode", ast.Constant(None))) != "None"
+        if is_rounded and not any(map(self._is_float, nodes)):
+            codes[-1] = self._guarded(nodes[-1])
+        return dict(zip(nodes, codes))
+
+    def _is_float(self, node: ast.expr) -> bool:
+        return float in self.kinds(node) or getattr(self._facts.dtype(node), "is_floating_point", False)
+
     def _call(self, call: ast.Call) -> str:
         site, facts = self._site, self._facts
-        operands = [self.code(each) for each in call.args]
-        keywords = [f"{each.arg}={self.code(each.value)}" for each in call.keywords]
+        paired = self._paired_operands(call)
+        operands = [paired.get(each) or self.code(each) for each in call.args]
+        keywords = [f"{each.arg}={paired.get(each.value) or self.code(each.value)}" for each in call.keywords]
         if isinstance(call.func, ast.Attribute) and self.is_vector(call.func):
             owner, method = call.func.value, call.func.attr
             if method == "item":
                 cast = "long" if facts.is_integral(owner) else "double"
                 return self.code(owner) if facts.dtype(owner) == torch.long else f"{atom(self.code(owner))}.{cast}()"
             if method in _ELEMENTWISE:
-                return f"{atom(self.code(owner))}.{method}({', '.join(operands + keywords)})"
+                return f"{atom(paired.get(owner) or self.code(owner))}.{method}({', '.join(operands + keywords)})"
         function = site.resolve(call.func)
         first = atom(operands[0]) if operands else ""
         if len(operands) == 1 and not keywords:
