@@ -9,10 +9,10 @@ from torch.nn.utils.rnn import pack_sequence, unpad_sequence
 from autofix.analysis.closures import Closure, late_reads
 from autofix.analysis.effects import effects_of
 from autofix.analysis.liveness import jumps
-from autofix.analysis.names import argument, assigned_values, bound, own_nodes, read
+from autofix.analysis.names import argument, assigned_values, bound, own_nodes, parameters, read
 from autofix.patterns.forms import is_tested
 from autofix.patterns.loops.lowering import blocked_loops
-from autofix.patterns.order import is_repeatable
+from autofix.patterns.order import is_repeatable, require_movable
 from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
@@ -100,7 +100,7 @@ class PlainLists(Pattern):
             is_near = bool(loops) or site.frame.within(site.statement_of(call))
             if site.calls(call, map) and len(call.args) == 2 and (is_near or _touches(site, call, call.args[1])):
                 item = site.fresh("item")
-                items = f"{site.atom(call.args[0])}({item}) for {item} in {site.code(call.args[1])}"
+                items = f"{_mapped_function(site, edit, call)}({item}) for {item} in {site.code(call.args[1])}"
                 edit.replace(call, f"[{items}]" if _is_exhausted(site, call) else f"({items})")
                 changed.append(True)
             elif site.calls(call, filter) and (is_near or _touches(site, call, call.args[-1])):
@@ -123,6 +123,22 @@ class PlainLists(Pattern):
                 changed.append(bool(edit.replace_statements(site.statement, site.statement, code)))
         if any(changed):
             yield edit
+
+
+def _mapped_function(site: Site, edit: Edit, call: ast.Call) -> str:
+    """Return the code that gives `map`'s function for each item. Python evaluates it once, at the call."""
+    function = call.args[0]
+    stores = [each.id for each in site.everywhere(ast.Name) if not isinstance(each.ctx, ast.Load)]
+    stores += parameters(site.function)
+    is_late = not _is_exhausted(site, call) and any(stores.count(name) > 1 for name in read(function))
+    if isinstance(function, ast.Lambda) or (is_repeatable(site, function) and not is_late):
+        return site.atom(function)
+    if not site.runs_once(call):
+        raise Decline(f"`map` evaluates `{ast.unparse(function)}` only once; give it a statement of its own")
+    require_movable(site, function)
+    name = site.fresh("function")
+    edit.insert_before(site.statement_of(call), f"{name} = {site.code(function)}")
+    return name
 
 
 def _filtered(site: Site, edit: Edit, call: ast.Call) -> bool:
@@ -249,25 +265,44 @@ def _require_plain_uses(site: Site, name: str, after: ast.stmt, *methods: str) -
 
 
 def _tuples(site: Site, edit: Edit, loop: ast.For | ast.While) -> bool:
-    found = False
+    growths = list[tuple[ast.Assign | ast.AugAssign, str, ast.expr]]()
     for node in own_nodes(loop.body):
         match node:
             case ast.AugAssign(ast.Name(name), ast.Add(), ast.Tuple([item])):
-                pass
+                growths.append((node, name, item))
             case ast.Assign(
                 [ast.Name(name)], ast.BinOp(ast.Name(same), ast.Add(), ast.Tuple([item]) | ast.List([item]))
             ) if same == name:
-                pass
-            case _:
-                continue
+                growths.append((node, name, item))
+    found = False
+    for node, name, item in growths:
+        # On a list `+=` works in place, and its other names see that. Any other form makes a new one each time.
+        is_in_place = isinstance(node, ast.AugAssign) and any(
+            isinstance(scope.get(name), list) for scope in site.scopes(loop)
+        )
+        if not is_in_place and _may_be_kept(site, loop, name, [each for each, _, _ in growths]):
+            continue
+        found = True
         edit.replace_statements(node, node, f"{name}.append({site.code(item)})")
+        if is_in_place:
+            continue
         edit.insert_before(loop, f"{name} = list({name})")
         was_tuple = isinstance(getattr(node.value, "right", node.value), ast.Tuple)
         for use in _later_reads(site, name, loop) if was_tuple else ():
             if not site.calls(site.parents[use], torch.stack, len, *CATS):
                 edit.replace(use, f"tuple({name})")
-        found = True
     return found
+
+
+def _may_be_kept(site: Site, loop: ast.stmt, name: str, growths: list[ast.stmt]) -> bool:
+    """Tell whether the loop may give the sequence another name, through which a later `append` would show."""
+    own = {part for each in growths for part in (*ast.iter_child_nodes(each), getattr(each.value, "left", None))}  # type: ignore[attr-defined]
+    for use in (each for each in ast.walk(loop) if isinstance(each, ast.Name) and each.id == name and each not in own):
+        parent = site.parents[use]
+        is_read = isinstance(parent, ast.Subscript | ast.Starred) or is_tested(site, use)
+        if not (is_read or site.calls(parent, len, sum, torch.stack, *CATS)):
+            return True
+    return False
 
 
 def _growing(site: Site, edit: Edit, loop: ast.For | ast.While) -> bool:

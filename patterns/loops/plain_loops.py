@@ -10,7 +10,7 @@ from autofix.analysis.names import bound, loads, occurrences, own_nodes, paramet
 from autofix.patterns.branches.untaken import watched
 from autofix.patterns.failures import python_failure
 from autofix.patterns.loops.lowering import blocked_loops
-from autofix.patterns.order import changed_under, require_movable
+from autofix.patterns.order import changed_under, is_repeatable, require_movable
 from autofix.patterns.ragged.resolver import Resolver
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
@@ -207,14 +207,19 @@ def _counting(site: Site, loop: ast.For, count: ast.Call) -> Edit:
 def _reducing(site: Site, call: ast.Call) -> Edit:
     function, sequence, *initial = call.args
     total, item, items = site.fresh("total"), site.fresh("item"), site.fresh("items")
+    chosen = ""
     match function:
         case ast.Lambda(ast.arguments(args=[first, second]), body) if not bound(body):
             names = {first.arg: total, second.arg: item}
             used = (node for node in occurrences(body) if node.id in names)
             step = site.code(body, {node: names[node.id] for node in used})
-        case _:
+        case _ if is_repeatable(site, function):
             step = f"{site.atom(function)}({total}, {item})"
+        case _:
+            name = site.fresh("combine")
+            chosen, step = f"{name} = {site.code(function)}", f"{name}({total}, {item})"
     code = lines(
+        chosen,
         f"{items} = {site.code(sequence)}",
         f"{total} = {site.code(initial[0]) if initial else f'{items}[0]'}",
         block(f"for {item} in {items}{'' if initial else '[1:]'}", f"{total} = {step}"),
