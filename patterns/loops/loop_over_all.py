@@ -8,6 +8,7 @@ import torch
 from autofix.analysis.effects import effects_of
 from autofix.analysis.liveness import Liveness
 from autofix.analysis.names import bound, loads, own_nodes
+from autofix.patterns.forms import is_tested
 from autofix.patterns.ragged.representation import Rows
 from autofix.patterns.ragged.resolver import Resolver
 from autofix.rewrite.edit import Edit
@@ -200,8 +201,10 @@ def _acts_as_int(site: Site, node: ast.AST) -> bool:
             return not site.facts.is_a(table, dict)
         case ast.Compare(_, [ast.In() | ast.NotIn()], [table]):
             return site.facts.is_a(table, list | tuple | range)
-        case ast.Compare(_, [operator]):
-            return not isinstance(operator, ast.Is | ast.IsNot)
+        case ast.Compare(left, [operator], [right]) if not isinstance(operator, ast.Is | ast.IsNot):
+            # Two numbers give Python's bool, for which `~` and `+` are arithmetic.
+            other = right if left is node else left
+            return is_tested(site, parent) or bool(site.facts.rank(other))
     return isinstance(parent, ast.Slice | ast.FormattedValue) or site.calls(parent, int, range)
 
 

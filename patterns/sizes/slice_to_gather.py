@@ -138,11 +138,8 @@ def _dynamic_cuts(site: Site, node: ast.Subscript) -> list[tuple[ast.Slice, int]
     facts, rank = site.facts, site.facts.rank(node.value)
     if not facts.is_tensor(node.value) or rank is None:
         return []
-    parts = [
-        part
-        for part in (node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice])
-        if ast.unparse(part) != "None"
-    ]
+    written = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+    parts = [part for part in written if ast.unparse(part) != "None" and not facts.is_a(part, type(None))]
     ellipsis = next((place for place, part in enumerate(parts) if ast.unparse(part) == "..."), len(parts))
     cuts = []
     for place, part in enumerate(parts):
@@ -153,7 +150,8 @@ def _dynamic_cuts(site: Site, node: ast.Subscript) -> list[tuple[ast.Slice, int]
                 cuts.append((part, dim))
     if cuts and any(_picks_several(site, part) for part in parts):
         raise Decline("the slice stands beside an index tensor")
-    if any(second[1] - first[1] != 1 for first, second in zip(cuts, cuts[1:])):
+    # Index tensors that stand apart, if only by a new axis, move to the front.
+    if any(b[1] - a[1] != 1 or written.index(b[0]) - written.index(a[0]) != 1 for a, b in zip(cuts, cuts[1:])):
         raise Decline("the sliced axes are not next to each other")
     return cuts
 
