@@ -10,7 +10,9 @@ import numpy
 import torch
 
 from autofix.analysis.effects import effects_of
-from autofix.analysis.names import bound, loads, read
+from autofix.analysis.names import argument, bound, loads, read
+from autofix.patterns.forms import shows_dtype
+from autofix.patterns.integers.kinds import items_of, kinds_of
 from autofix.patterns.libraries import runtime_numbers as numbers
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site, atom
@@ -18,6 +20,7 @@ from autofix.rewrite.site import Site, atom
 _DIVISIONS = (ast.Div, ast.FloorDiv, ast.Mod)
 _ITERATING = (list, tuple, set, sorted, reversed, zip, enumerate, map, filter, iter)
 _INEXACT = ("sin", "cos", "tan", "tanh", "arctan", "arctan2", "exp", "expm1", "log", "log1p", "log2", "log10", "power")
+_ACCUMULATING = ("cumsum", "cumprod", "sum", "nansum", "prod", "mean", "nanmean", "dot", "matmul", "convolve")
 _ROUNDING = (numpy.floor, numpy.ceil, numpy.rint, numpy.round, numpy.around)
 
 
@@ -131,7 +134,12 @@ class Scalars:
     def doubt_last_bit(self, node: ast.expr) -> None:
         """Doubt a function that numpy and torch round differently, if its result becomes an integer."""
         is_power = isinstance(node, ast.BinOp) and isinstance(node.op, ast.Pow)
-        is_inexact = self._site.calls(node, *(getattr(numpy, name) for name in _INEXACT)) or is_power
+        is_inexact = is_power or self._site.calls(node, *(getattr(numpy, x) for x in (*_INEXACT, *_ACCUMULATING)))
+        match node:
+            case ast.Call(ast.Attribute(owner, method)) if method in _ACCUMULATING and self._is_array(owner):
+                is_inexact = True
+            case ast.BinOp(_, ast.MatMult()):
+                is_inexact = True
         exponent = getattr(node, "right", None) or (node.args[-1] if self._site.calls(node, numpy.power) else node)
         if not is_inexact or ast.unparse(exponent) in ("2", "2.0", "0.5") or not self.is_numpy(node):
             return
@@ -141,6 +149,30 @@ class Scalars:
                 f"`{ast.unparse(cut)}` depends on the last bit of `{ast.unparse(node)}`, which numpy and torch round "
                 "differently; compute it in float64, or in torch"
             )
+
+    def doubt_dtype(self, node: ast.expr) -> None:
+        """Doubt a result whose dtype depends on whether a Python number is an integer or a float."""
+        site, facts = self._site, self._facts
+        if not isinstance(node, ast.Call | ast.BinOp) or not self.is_numpy(node) or self._stays_numpy(node):
+            return
+        if isinstance(node, ast.BinOp):
+            operands = [node.left, node.right]
+        else:
+            operands = [*node.args, *(each.value for each in node.keywords)]
+            names_type = any(isinstance(site.resolve(each), type | numpy.dtype) for each in (node.func, *node.args))
+            if names_type or argument(node, 9, "dtype") or site.calls(node, numpy.searchsorted):
+                return
+        is_whole = "int" in str(facts.dtype(node) or facts.only(node, lambda value: value.type))
+        is_made = site.calls(node, numpy.array, numpy.asarray, numpy.full) and shows_dtype(site, node)
+        for operand in operands if is_whole or is_made else ():
+            kinds = [
+                kinds_of(site, each) for each in ([operand] if facts.is_number(operand) else items_of(site, operand))
+            ]
+            if set().union(*kinds) == {int, float} and (is_whole or {float} not in kinds):
+                self.doubts.append(
+                    f"the dtype of `{ast.unparse(node)}` depends on whether `{ast.unparse(operand)}` holds integers or "
+                    "floats, and the program has one for both; give it a dtype"
+                )
 
     def _cut_to_integer(self, start: ast.expr) -> ast.AST | None:
         site, facts = self._site, self._facts

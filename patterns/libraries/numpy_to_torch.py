@@ -27,8 +27,9 @@ class NumpyToTorch(Pattern):
     Why it is right: each entry of the table has numpy's meaning. Every line that reads an array must have run, since a
     line that did not would keep numpy's words and get a tensor. A caller that gets such a value is translated too. If
     any other function computes with one, and torch or Python would differ there, the verdict is `inconclusive`.
-    So it is if a builtin such as `pow` has another meaning for numpy's scalars, or if a float32 logarithm, power or
-    the like is cut to an integer, since numpy and torch differ in its last bit.
+    So it is if a builtin such as `pow` has another meaning for numpy's scalars, or if a float32 logarithm, power, sum
+    or the like is cut to an integer, since numpy and torch differ in its last bit. The same holds if a dtype depends on
+    whether a Python number is an integer or a float.
     """
 
     name = "numpy-to-torch"
@@ -113,6 +114,7 @@ class _Translator(Calls):
             else:
                 self.doubt_python(node)
             self.doubt_last_bit(node)
+            self.doubt_dtype(node)
             if self._may_overlap_target(node):
                 self.replace[node] = f"{atom(self._code(node))}.clone()"
             if self.is_taken_apart(node):
