@@ -1171,6 +1171,16 @@ ROWS = [
             rates.reverse()
         return total
     """),
+    Row("plain-lists", "only once; give it a statement of its own", X, """
+        steps = [torch.neg]
+        return torch.stack(list(map(steps.pop(), x.unbind(0)))) if steps else x
+    """),
+    Row("loop-to-scan", "export runs the loop's Python only once", X, """
+        gains, total = iter((2, 1)), x[0]
+        for row in x:
+            total = total + row * next(gains, 1)
+        return total
+    """),
     Row("plain-lists", "transposes its input in place", BATCH, """
         return torch.cat(nn.utils.rnn.unpad_sequence(x.transpose(0, 1), lengths))
     """),

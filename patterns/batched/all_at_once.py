@@ -15,6 +15,7 @@ from autofix.patterns.batched.evaluator import Evaluator
 from autofix.patterns.batched.offsets import offset_of
 from autofix.patterns.batched.outputs import appended, evaluator_for, is_layer, is_private, uses_of_values
 from autofix.patterns.batched.program import Batched, Level, moved
+from autofix.patterns.branches.borrowed import require_alike_iterations
 from autofix.patterns.branches.predicates import Predicates
 from autofix.patterns.branches.untaken import watched
 from autofix.patterns.failures import may_be_empty
@@ -207,6 +208,7 @@ def _looped(site: Site, loop: ast.For, items: Items, resolver: Resolver, takes_w
     if carried := [name for name, offset in found.items() if offset is None]:
         raise Decline(f"`{carried[0]}` passes from one iteration to the next, or to the code after the loop")
     require_own_variables(site, [loop])
+    require_alike_iterations(site, loop)
     offsets = {offset.update: offset for offset in found.values() if offset}
     stores = {each: target for each in loop.body if (target := _stored(each))}
     buffers = [ast.unparse(target.value) for target in stores.values()]
@@ -282,6 +284,8 @@ def _require_safe_without_iterations(site: Site, loop: ast.For, resolver: Resolv
 def _require_agreement(site: Site, resolver: Resolver, old: str, new: str, names: list[str]) -> None:
     """Reject a form before it costs an export."""
     for scope in resolver.scopes()[:TRIED_SCOPES]:
+        if any(isinstance(scope.get(name), Iterator) for name in read(ast.parse(old))):
+            continue  # the run that gave the scope has used it up
         wanted = site.run(old, scope)
         try:
             got = site.run(new, scope)

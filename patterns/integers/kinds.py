@@ -9,6 +9,7 @@ import torch
 from autofix.analysis.effects import list_growth
 from autofix.analysis.names import assigned_values, bound, own_nodes, parameters, read
 from autofix.analysis.purity import first_effect
+from autofix.patterns.sizes import runtime
 from autofix.rewrite.site import Site
 from autofix.rewrite.toolkit import raise_shortage
 
@@ -28,7 +29,9 @@ def kinds_of(site: Site, node: ast.expr) -> set[type]:
             options = [first, second]
         case ast.BoolOp(_, options):
             pass
-        case ast.Call(_, [_, _, *_] as options) if site.calls(node, min, max):
+        case ast.Call(_, [_, _, *_] as options) if site.calls(node, min, max, torch.sym_min, torch.sym_max):
+            pass
+        case ast.Call(ast.Name(runtime._extreme.__name__), [_, *options]):
             pass
         case ast.Call(_, options) if site.calls(node, abs):
             pass

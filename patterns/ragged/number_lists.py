@@ -11,6 +11,7 @@ from autofix.analysis.effects import effects_of, list_growth
 from autofix.analysis.liveness import Liveness, always_leaves, jumps, needed_by
 from autofix.analysis.names import argument, bound, loads, own_nodes
 from autofix.analysis.purity import viewed
+from autofix.patterns.branches.borrowed import require_alike_iterations
 from autofix.patterns.devices import some_device
 from autofix.patterns.forms import is_tested, shows_dtype
 from autofix.patterns.integers.kinds import items_of, kinds_of
@@ -203,6 +204,7 @@ class Builder:
         site = self._site
         if isinstance(node, ast.ListComp | ast.GeneratorExp):
             self.has_loop = True
+            require_alike_iterations(site, node)
             return self._comprehension(node)
         if isinstance(node, ast.Call) and site.calls(node, list, tuple) and node.args:
             return self.expression(node.args[0])
@@ -343,6 +345,7 @@ class Builder:
         if not isinstance(node, ast.For):
             return self._once(self._block([node], vectoriser, None), node)
         self.has_loop = True
+        require_alike_iterations(site, node)
         while True:
             if node.orelse or jumps(node.body, ast.Break, ast.Return):
                 raise Decline("the loop may end early")

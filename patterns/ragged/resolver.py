@@ -15,6 +15,7 @@ from autofix.analysis.closures import Closure, late_reads
 from autofix.analysis.effects import effects_of, list_growth, sharing_memory
 from autofix.analysis.liveness import Liveness, jumps, needed_by
 from autofix.analysis.names import COMPREHENSIONS, argument, bound, loads, own_nodes, parameters, read
+from autofix.patterns.branches.borrowed import changed_by_iterations
 from autofix.patterns.held_closures import held_closures
 from autofix.patterns.integers import signs
 from autofix.patterns.order import changed_under, require_movable
@@ -275,6 +276,8 @@ class Resolver:
     ) -> Items | None:
         if not body and isinstance(target, ast.Name) and ast.unparse(element) == target.id:
             return source
+        if changed_by_iterations(self.site, where):
+            return None
         local = set(bound([target, *body]))
         outer = [name for name in loads([*body, element]) if name.id not in local]
         if isinstance(where, ast.GeneratorExp):  # it reads its variables as it is consumed

@@ -11,6 +11,7 @@ from autofix.analysis.closures import closures_by_holder, late_reads
 from autofix.analysis.effects import changed_by, effects_of
 from autofix.analysis.liveness import jumps, needed_by
 from autofix.analysis.names import assigned_values, bound, declared, loads, own_nodes, parameters, root_name
+from autofix.patterns.branches.borrowed import require_alike_iterations
 from autofix.patterns.held_closures import held_closures
 from autofix.patterns.regions import runtime
 from autofix.rewrite.edit import Edit
@@ -125,5 +126,6 @@ class SharedContainers:
 def in_step(site: Site, loop: ast.For | ast.While, edit: Edit) -> Edit:
     """Complete an edit that replaces a loop by an operator."""
     require_own_variables(site, [loop])
+    require_alike_iterations(site, loop)
     before, after = SharedContainers(site, [loop], Variables(site, loop)).around()
     return edit.insert_before(loop, before).insert_after(loop, after) if before else edit

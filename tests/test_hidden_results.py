@@ -1,0 +1,138 @@
+"""Results that no drawn input returns, so that only a pattern's own reason keeps them right."""
+
+import textwrap
+
+import pytest
+import torch
+from support import exported, job_for
+
+import autofix
+from autofix.running import suite
+
+RARE = 91_337
+LAYERS = (
+    f"known=nn.Buffer(torch.ones(100_000).long().index_fill(0, torch.tensor({RARE}), 0)), "
+    "experts=nn.ModuleList([nn.Identity(), nn.Identity()])"
+)
+X = torch.tensor([[1.0, 2], [4, 3], [5, 6]])
+
+
+@pytest.fixture(autouse=True)
+def unaimed(monkeypatch):
+    monkeypatch.setattr(suite, "rare_id_samples", lambda *_: ())
+
+
+def job_with(load, body):
+    """The body's `y` is returned only where `known` is 0, which it is for the rare id."""
+    lines = [
+        "import functools",
+        "known = self.known[ids]",
+        body,
+        "return torch.stack([y, torch.ones_like(y)])[known][0]",
+    ]
+    source = "def forward(self, x, ids):\n" + textwrap.indent("\n".join(lines), "    ")
+    shapes = "({0: torch.export.Dim('n', min=3, max=16)}, None)"
+    return job_for(load, source, "torch.randn(5, 2), torch.tensor([4211])", shapes, LAYERS)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.breadth)
+
+
+TENTHS = "hops = torch.full_like(x[:, 0], 0.1).tolist()\n"
+EXACT = {
+    "store into joined bytes": (
+        "small = x.argmax(1).byte()\nlevels = small.tolist() + small.tolist()\nlevels[0] += 300\n"
+        "y = torch.tensor(levels)",
+        [301, 0, 1, 1, 0, 1],
+    ),
+    "skipped div": (
+        "hops = (x.argmax(1) + 1) * known\n"
+        'y = torch.tensor([int(torch.div(hop + 7, hop, rounding_mode="floor")) if hop else 5 for hop in hops])',
+        [5, 5, 5],
+    ),
+    "div by a Python float": (
+        TENTHS + "y = torch.tensor([int(a.div(b).ceil()) for a, b in zip(torch.full_like(x[:, 0], 0.3), hops)])",
+        [3, 3, 3],
+    ),
+    "integer tensor by a Python float": slow(
+        TENTHS + "y = torch.tensor([int(a / b) for a, b in zip(x.argmax(1) + 2, hops)])",
+        [30, 20, 30],
+    ),
+    "arange with a start": slow(
+        "rows = [torch.arange(start=1, end=n + 2) for n in x.argmax(1).tolist()]\n"
+        "y = nn.utils.rnn.pad_sequence(rows).sum(0)",
+        [3, 1, 3],
+    ),
+    "new axis between slices": ("y = (x @ x.T)[-8:, None, -8:].sum(1)[0]", [5, 10, 17]),
+    "new axis by name": slow("y = x[:, 0][np.newaxis, -8:].sum(1)", [10]),
+    "compared index": slow(
+        "y = torch.zeros_like(x[:, 0])\nfor index in x.argmax(1).unique():\n"
+        "    y = y + self.experts[index](x[:, 0]) * ~(index == 0)",
+        [1, 4, 5],
+    ),
+    "function of map": (
+        "gains = [1, 2]\ny = torch.stack(list(map(functools.partial(torch.mul, other=gains.pop()), x.unbind(0))))",
+        (2 * X).tolist(),
+    ),
+    "function of a waiting map": slow(
+        "bias = x[0]\nrows = map(bias.add, x.unbind(0))\nbias = bias * 0\ny = torch.stack(list(rows)) + bias",
+        (X + X[0]).tolist(),
+    ),
+    "function of reduce": slow("steps = [torch.sub, torch.add]\ny = functools.reduce(steps.pop(), x)", [10, 11]),
+    "list that grows by a tuple": slow(
+        "total, sums = x[0], []\nfor row in x:\n    total = total + row\n    sums += (total,)\n"
+        "y = torch.stack(sums)[-1]",
+        [11, 13],
+    ),
+}
+
+
+@pytest.mark.parametrize(("body", "want"), EXACT.values(), ids=EXACT)
+def test_hidden_result_is_the_originals(load, body, want):
+    job = job_with(load, body)
+    fixed = autofix.repair(**job, examples=8)
+    for run in (job["mod"], fixed, exported(fixed, job)):
+        assert run(X, torch.tensor([RARE])).tolist() == want
+
+
+DOUBTED = {
+    "running sum": ("y = torch.from_numpy(np.floor(x.numpy().cumsum(0) * 0))", "last bit of `x.numpy().cumsum(0)`"),
+    "integer or float": (
+        "y = torch.from_numpy(np.full(x.shape[0], max(known.bool().sum().item(), 0.5)) / 4)",
+        "holds integers or floats",
+    ),
+    "integer or float from a respelled max": slow(
+        "count = max(known.bool().sum().item(), 0.5)\nx = x * float(count)\n"
+        "y = torch.from_numpy(np.full(x.shape[0], count) / 4)",
+        "holds integers or floats",
+    ),
+}
+
+
+@pytest.mark.parametrize(("body", "note"), DOUBTED.values(), ids=DOUBTED)
+def test_numpy_result_that_values_decide_is_inconclusive(load, body, note):
+    report = autofix.report(autofix.repair(**job_with(load, body), examples=8, allow_inconclusive=True))
+    assert report.verdict == "inconclusive" and note in " ".join(report.notes)
+
+
+GAINS = "gains = iter((2, 1))\n"
+REFUSED = {
+    "iterator in a loop": GAINS + "y = x[0]\nfor row in x:\n    y = y + row * next(gains, 1)",
+    "iterator in micro-batches": slow(GAINS + "y = torch.cat([part * next(gains, 1) for part in x.split(2)])"),
+    "list among numbers": "gains = [1] * 20 + [2]\ny = torch.tensor([n * gains.pop() for n in x.argmax(1).tolist()])",
+    "list in a helper": slow(
+        "def take(items):\n    return items.pop() if items else 1\n"
+        "gains, y = [2], x[0]\nfor row in x:\n    y = y + row * take(gains)"
+    ),
+    "list with another name": slow(
+        "y = x[0]\nfirst = [y]\nsums = first\nfor row in x:\n    y = y + row\n    sums += (y,)\n"
+        "y = torch.stack(first).sum(0) + torch.stack(sums).sum(0)"
+    ),
+}
+
+
+@pytest.mark.parametrize("body", REFUSED.values(), ids=REFUSED)
+def test_change_in_each_iteration_is_not_made_once(load, body):
+    with pytest.raises(autofix.RepairError):
+        autofix.repair(**job_with(load, body), examples=8)
