@@ -99,11 +99,11 @@ def test_hidden_result_is_the_originals(load, body, want):
 DOUBTED = {
     "running sum": ("y = torch.from_numpy(np.floor(x.numpy().cumsum(0) * 0))", "last bit of `x.numpy().cumsum(0)`"),
     "integer or float": (
-        "y = torch.from_numpy(np.full(x.shape[0], max(known.bool().sum().item(), 0.5)) / 4)",
+        "count = max(known.bool().sum().item(), 0.5)\ny = torch.from_numpy(np.full(x.shape[0], count) / 4)",
         "holds integers or floats",
     ),
     "integer or float from a respelled max": slow(
-        "count = max(known.bool().sum().item(), 0.5)\nx = x * float(count)\n"
+        "count = max(0, (0.5 - known).item())\nx = x * float(count)\n"
         "y = torch.from_numpy(np.full(x.shape[0], count) / 4)",
         "holds integers or floats",
     ),
