@@ -15,7 +15,7 @@ from autofix.patterns.batched.evaluator import Evaluator
 from autofix.patterns.batched.offsets import offset_of
 from autofix.patterns.batched.outputs import appended, evaluator_for, is_layer, is_private, uses_of_values
 from autofix.patterns.batched.program import Batched, Level, moved
-from autofix.patterns.branches.borrowed import require_alike_iterations
+from autofix.patterns.borrowed import require_alike_iterations
 from autofix.patterns.branches.predicates import Predicates
 from autofix.patterns.branches.untaken import watched
 from autofix.patterns.failures import may_be_empty

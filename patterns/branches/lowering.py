@@ -13,8 +13,8 @@ import torch
 from autofix.analysis.effects import CONTAINER_CHANGES, CONTAINERS, Effects, effects_of
 from autofix.analysis.liveness import Liveness, always_leaves, jumps, maybe_bound_before, needed_by, surely_bound
 from autofix.analysis.names import COMPREHENSIONS, assigned_values, bound, own_nodes, parameters, read, same
+from autofix.patterns.borrowed import require_unchanged_objects
 from autofix.patterns.branches import runtime
-from autofix.patterns.branches.borrowed import require_unchanged_objects
 from autofix.patterns.branches.predicates import Predicates, blocked_test, is_settled
 from autofix.patterns.branches.untaken import calls_helper, hidden_write
 from autofix.patterns.integers.digits import rounded_option

@@ -9,7 +9,6 @@ import torch
 from autofix.analysis.effects import list_growth
 from autofix.analysis.names import assigned_values, bound, own_nodes, parameters, read
 from autofix.analysis.purity import first_effect
-from autofix.patterns.sizes import runtime
 from autofix.rewrite.site import Site
 from autofix.rewrite.toolkit import raise_shortage
 
@@ -31,7 +30,7 @@ def kinds_of(site: Site, node: ast.expr) -> set[type]:
             pass
         case ast.Call(_, [_, _, *_] as options) if site.calls(node, min, max, torch.sym_min, torch.sym_max):
             pass
-        case ast.Call(ast.Name(runtime._extreme.__name__), [_, *options]):
+        case ast.Call(ast.Name("_extreme"), [_, *options]):  # the helper that a fix puts for `min` or `max`
             pass
         case ast.Call(_, options) if site.calls(node, abs):
             pass

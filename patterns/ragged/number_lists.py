@@ -11,7 +11,7 @@ from autofix.analysis.effects import effects_of, list_growth
 from autofix.analysis.liveness import Liveness, always_leaves, jumps, needed_by
 from autofix.analysis.names import argument, bound, loads, own_nodes
 from autofix.analysis.purity import viewed
-from autofix.patterns.branches.borrowed import require_alike_iterations
+from autofix.patterns.borrowed import require_alike_iterations
 from autofix.patterns.devices import some_device
 from autofix.patterns.forms import is_tested, shows_dtype
 from autofix.patterns.integers.kinds import items_of, kinds_of

@@ -15,7 +15,7 @@ from autofix.analysis.closures import Closure, late_reads
 from autofix.analysis.effects import effects_of, list_growth, sharing_memory
 from autofix.analysis.liveness import Liveness, jumps, needed_by
 from autofix.analysis.names import COMPREHENSIONS, argument, bound, loads, own_nodes, parameters, read
-from autofix.patterns.branches.borrowed import changed_by_iterations
+from autofix.patterns.borrowed import changed_by_iterations
 from autofix.patterns.held_closures import held_closures
 from autofix.patterns.integers import signs
 from autofix.patterns.order import changed_under, require_movable

@@ -11,7 +11,7 @@ from autofix.analysis.closures import closures_by_holder, late_reads
 from autofix.analysis.effects import changed_by, effects_of
 from autofix.analysis.liveness import jumps, needed_by
 from autofix.analysis.names import assigned_values, bound, declared, loads, own_nodes, parameters, root_name
-from autofix.patterns.branches.borrowed import require_alike_iterations
+from autofix.patterns.borrowed import require_alike_iterations
 from autofix.patterns.held_closures import held_closures
 from autofix.patterns.regions import runtime
 from autofix.rewrite.edit import Edit
