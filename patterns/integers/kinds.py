@@ -28,7 +28,9 @@ def kinds_of(site: Site, node: ast.expr) -> set[type]:
             options = [first, second]
         case ast.BoolOp(_, options):
             pass
-        case ast.Call(_, [_, _, *_] as options) if site.calls(node, min, max):
+        case ast.Call(_, [_, _, *_] as options) if site.calls(node, min, max, torch.sym_min, torch.sym_max):
+            pass
+        case ast.Call(ast.Name("_extreme"), [_, *options]):  # the helper that a fix puts for `min` or `max`
             pass
         case ast.Call(_, options) if site.calls(node, abs):
             pass

@@ -11,6 +11,7 @@ from autofix.analysis.effects import effects_of, list_growth
 from autofix.analysis.liveness import Liveness, always_leaves, jumps, needed_by
 from autofix.analysis.names import argument, bound, loads, own_nodes
 from autofix.analysis.purity import viewed
+from autofix.patterns.borrowed import require_alike_iterations
 from autofix.patterns.devices import some_device
 from autofix.patterns.forms import is_tested, shows_dtype
 from autofix.patterns.integers.kinds import items_of, kinds_of
@@ -203,13 +204,19 @@ class Builder:
         site = self._site
         if isinstance(node, ast.ListComp | ast.GeneratorExp):
             self.has_loop = True
+            require_alike_iterations(site, node)
             return self._comprehension(node)
         if isinstance(node, ast.Call) and site.calls(node, list, tuple) and node.args:
             return self.expression(node.args[0])
         if isinstance(node, ast.Name) and node.id == self._name:
             return node.id
         if (call := site.operation(node, "tolist")) and site.facts.rank(call.args[0]) == 1:
-            return _own(site.code(call.args[0]))
+            dtype = site.facts.dtype(call.args[0])
+            if dtype in (torch.long, torch.float64, torch.bool, None):
+                return _own(site.code(call.args[0]))
+            # A store or a join would wrap or round in a narrow dtype, and Python's numbers do not.
+            wide = "torch.float64" if dtype.is_floating_point else "torch.long"
+            return f"{site.atom(call.args[0])}.to({wide}, copy=True)"
         vectoriser = Vectoriser(site)
         try:
             runs = self._runs(node, vectoriser, None)
@@ -338,6 +345,7 @@ class Builder:
         if not isinstance(node, ast.For):
             return self._once(self._block([node], vectoriser, None), node)
         self.has_loop = True
+        require_alike_iterations(site, node)
         while True:
             if node.orelse or jumps(node.body, ast.Break, ast.Return):
                 raise Decline("the loop may end early")
