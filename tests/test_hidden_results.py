@@ -46,6 +46,11 @@ EXACT = {
         "y = torch.tensor(levels)",
         [301, 0, 1, 1, 0, 1],
     ),
+    "bytes and a Python integer": (
+        "pairs = zip((x.argmax(1) * 100 + 100).byte(), (x.argmax(1) + 100).tolist())\n"
+        "y = torch.tensor([int(a + b) + int(a // (b + 200)) for a, b in pairs])",
+        [49, 202, 49],
+    ),
     "skipped div": (
         "hops = (x.argmax(1) + 1) * known\n"
         'y = torch.tensor([int(torch.div(hop + 7, hop, rounding_mode="floor")) if hop else 5 for hop in hops])',

@@ -51,6 +51,7 @@ _ELEMENTWISE = {
 }
 _PAIRING = ("div", "remainder", "clamp", "clamp_min", "clamp_max")
 _OPERAND_NAMES = ("input", "other", "min", "max")
+_NARROW = (torch.uint8, torch.int8, torch.int16, torch.int32)
 _MOST_MEMBERS = 1024
 _ROUNDINGS = (math.ceil, math.floor, math.trunc, round)
 
@@ -201,26 +202,30 @@ class Vectoriser:
         """Return the operands in the dtype that the original computes in, where torch would choose another.
 
         That is float64 among Python's numbers if one is a float, and a float tensor's own dtype beside one. An
-        integer tensor and a float give torch's default, unless the code only `chooses` one of the two.
+        integer tensor and a float give torch's default, and an integer wraps to a narrow tensor's dtype, unless the
+        code only `chooses` one of the two.
         """
         kinds = [self.kinds(node) for node in nodes]
         if unknown := [node for node, each in zip(nodes, kinds) if not each and not self.is_vector(node)]:
             raise Decline(f"`{ast.unparse(unknown[0])}` is not known to be an integer, a float or a tensor")
         codes = [self.masked(node, mask) for node, mask in itertools.zip_longest(nodes, masks)]
-        dtypes = [self._facts.dtype(node) for node in nodes]
+        dtypes, has_float = [self._facts.dtype(node) for node in nodes], any(map(self._is_float, nodes))
         if (
             all(each == {torch.Tensor} for each in kinds) and all(dtypes) and len({*dtypes}) > 1
         ):  # 0-d tensors promote each other, and do not promote a vector
             dtype = functools.reduce(torch.promote_types, dtypes)
             cast, narrow = f".to({dtype})", [each != dtype for each in dtypes]
+        elif (
+            (small := [x for x in dtypes if x in _NARROW]) and {int} in kinds and not (chooses or divides or has_float)
+        ):
+            cast, narrow = f".to({small[0]})", [each == {int} for each in kinds]
         elif any(torch.Tensor in each for each in kinds):
             dtype = next((d for node in nodes if getattr(d := self._facts.dtype(node), "is_floating_point", 0)), None)
             if not dtype and not chooses and any(isinstance(each, torch.dtype) for each in dtypes):
                 dtype = "torch.get_default_dtype()"
             cast, narrow = f".to({dtype})", [bool(dtype) and float in each for each in kinds]
         else:
-            has_float = divides or any(float in each for each in kinds)
-            cast, narrow = ".double()", [has_float and each != {float} for each in kinds]
+            cast, narrow = ".double()", [(divides or has_float) and each != {float} for each in kinds]
         return [
             atom(code) + cast if is_narrow and self.is_vector(node) and not self.is_uniform(node) else code
             for node, code, is_narrow in zip(nodes, codes, narrow)
@@ -281,15 +286,16 @@ class Vectoriser:
         finally:
             self.guard = outer
 
-    def _guarded(self, node: ast.expr, size: str = "") -> str:
+    def _guarded(self, node: ast.expr, size: str = "", code: str = "") -> str:
         """Return an index into `size` or a whole divisor, with a harmless one where Python does not use it."""
+        code = code or self.code(node)
         is_shared = not self.is_vector(node) or self.is_uniform(node)
         if is_shared and (size or not self._facts.follows_data(node)):
-            return self.code(node)
+            return code
         if is_cut_short(self._site, node):
-            code = atom(self.code(node))  # the original raises on any other that comes before it stops
+            code = atom(code)  # the original raises on any other that comes before it stops
             return f"{code}.clamp(-{size}, {size} - 1)" if size else f"{code} + ({code} == 0)"
-        return f"torch.where({self.guard}, {self.code(node)}, {int(not size)})" if self.guard else self.code(node)
+        return f"torch.where({self.guard}, {code}, {int(not size)})" if self.guard else code
 
     def _is_flag(self, node: ast.expr) -> bool:
         """Tell whether the original may hold Python's `bool` here, also on a line that did not run."""
@@ -369,7 +375,7 @@ class Vectoriser:
         kinds = self.kinds(left) | self.kinds(right)
         a, b = map(atom, self._promoted(left, right, divides=isinstance(op, ast.Div)))
         if isinstance(op, ast.FloorDiv | ast.Mod) and not any(map(self._is_float, (left, right))):
-            b = atom(self._guarded(right))
+            b = atom(self._guarded(right, code=b))
         if not isinstance(op, ast.BitAnd | ast.BitOr) and self._is_flag(left) and self._is_flag(right):
             a = f"({a} * 1)"  # in torch the result stays a flag, and the sum of flags is `or`
         if torch.Tensor not in kinds and not self.is_uniform(right) and isinstance(op, ast.Div):
@@ -424,10 +430,10 @@ class Vectoriser:
         options = {each.arg: each.value for each in call.keywords}
         given = [call.func.value] * is_method + [*call.args, *(options[x] for x in _OPERAND_NAMES if x in options)]  # type: ignore[attr-defined]
         nodes = [each for each in given if ast.unparse(each) != "None"]
-        codes = self._promoted(*nodes)
         is_rounded = name == "remainder" or ast.unparse(options.get("rounding_mode", ast.Constant(None))) != "None"
+        codes = self._promoted(*nodes, divides=name == "div" and not is_rounded)
         if is_rounded and not any(map(self._is_float, nodes)):
-            codes[-1] = self._guarded(nodes[-1])
+            codes[-1] = self._guarded(nodes[-1], code=codes[-1])
         return dict(zip(nodes, codes))
 
     def _is_float(self, node: ast.expr) -> bool:
