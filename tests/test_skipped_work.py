@@ -306,3 +306,19 @@ def test_method_that_only_fills_in_its_own_default_may_run_untaken(load):
     job = job_for(load, code, "torch.ones(2)", layers="gain=2")
     program = exported(autofix.repair(**job, examples=12, select=["branch-to-select"]), job)
     assert [program(torch.full((2,), value))[0] for value in (3.0, -3.0)] == [6, -3]
+
+
+def test_rows_found_by_an_integer_mask_need_no_branch(load):
+    source = """
+        def forward(self, x):
+            y, hits = torch.zeros_like(x), (x[:, 0] > 0).long()
+            if (x[:, 1] > 0).sum() > 0:
+                (rows,) = torch.where(hits)
+                y.index_add_(0, rows, self.linear(x[rows]))
+            return y
+        """
+    job = job_for(load, source, *ROWS)
+    fixed = autofix.repair(**job, examples=12)
+    assert patterns_of(autofix.report(fixed)) == ["needless-branch"]
+    for x in (torch.ones(3, 4), torch.tensor([[1.0, -1, 0, 0]] * 3)):
+        torch.testing.assert_close(exported(fixed, job)(x), job["mod"](x))

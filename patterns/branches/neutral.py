@@ -275,6 +275,8 @@ def _lookup_operands(site: Site, node: ast.AST) -> list[ast.expr]:
             operands = getattr(index, "elts", [index])
         case ast.BinOp(_, ast.FloorDiv() | ast.Mod(), divisor):
             operands = [divisor]
+        case ast.Call() if site.operation(node, "where", "nonzero"):
+            return []
         case ast.Call(function, arguments, keywords):
             operands = [*arguments, *(each.value for each in keywords)]
             if site.facts.is_a(function, torch.nn.Module):
