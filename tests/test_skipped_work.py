@@ -320,5 +320,19 @@ def test_rows_found_by_an_integer_mask_need_no_branch(load):
     job = job_for(load, source, *ROWS)
     fixed = autofix.repair(**job, examples=12)
     assert patterns_of(autofix.report(fixed)) == ["needless-branch"]
-    for x in (torch.ones(3, 4), torch.tensor([[1.0, -1, 0, 0]] * 3)):
-        torch.testing.assert_close(exported(fixed, job)(x), job["mod"](x))
+    assert_same(job, fixed, torch.ones(3, 4), torch.tensor([[1.0, -1, 0, 0]] * 3))
+
+
+def test_expert_whose_index_stays_a_tensor_needs_no_branch(load):
+    source = """
+        def forward(self, x):
+            y, masks = torch.zeros_like(x), F.one_hot(x[:, :2].argmax(1), 2).T
+            for expert in masks.sum(1).nonzero():
+                (rows,) = torch.where(masks[expert].squeeze(0))
+                y.index_add_(0, rows, self.experts[expert[0]](x[rows]))
+            return y
+        """
+    job = job_for(load, source, *ROWS, "experts=nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])")
+    fixed = autofix.repair(**job, examples=12)
+    assert patterns_of(autofix.report(fixed)) == ["loop-over-all", "needless-branch"]
+    assert_same(job, fixed, torch.randn(12, 4), torch.eye(4)[[1, 1, 1]])

@@ -272,7 +272,7 @@ def _lookup_operands(site: Site, node: ast.AST) -> list[ast.expr]:
     """Return the operands whose values may make the operation raise."""
     match node:
         case ast.Subscript(_, index):
-            operands = getattr(index, "elts", [index])
+            operands = [each for each in getattr(index, "elts", [index]) if not _holds_a_counter(site, each)]
         case ast.BinOp(_, ast.FloorDiv() | ast.Mod(), divisor):
             operands = [divisor]
         case ast.Call() if site.operation(node, "where", "nonzero"):
@@ -284,3 +284,15 @@ def _lookup_operands(site: Site, node: ast.AST) -> list[ast.expr]:
         case _:
             return []
     return [each for each in operands if site.facts.is_integral(each) and site.facts.dtype(each) != torch.bool]
+
+
+def _holds_a_counter(site: Site, node: ast.expr) -> bool:
+    """Tell whether it is a tensor filled with the counter of a static loop. As an index, it raises by shapes alone."""
+    fill = argument(call, 2, "fill_value") if (call := site.operation(node, "new_full")) else None
+    return any(
+        same(loop.target, fill)
+        and site.facts.is_static(loop.iter)
+        and {*bound(loop.target)}.isdisjoint(bound(loop.body))
+        for loop in site.ancestors(node)
+        if isinstance(loop, ast.For) and site.calls(loop.iter, range)
+    )
