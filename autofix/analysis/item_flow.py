@@ -20,11 +20,12 @@ class ItemFlow:
         self._variables = {function: set[str]() for function in functions}
         self.arguments = {function: set[str]() for function in functions}
         """For each function, the parameters that get such a number."""
-        is_growing = any(self._is_read(value, set()) for each in functions for _, value in self._stores(each))
+        stores = {function: self._stores(function) for function in functions}
+        is_growing = any(self._is_read(value, set()) for each in stores.values() for _, value in each)
         while is_growing:
             before = self._count()
             for function in functions:
-                self._follow(function)
+                self._follow(function, stores[function])
             is_growing = self._count() > before
 
     def _count(self) -> int:
@@ -33,8 +34,8 @@ class ItemFlow:
     def _stores(self, function: ast.FunctionDef) -> list[tuple[ast.AST, ast.expr]]:
         return _stores(function)
 
-    def _follow(self, function: ast.FunctionDef) -> None:
-        for place, value in self._stores(function):
+    def _follow(self, function: ast.FunctionDef, stores: list[tuple[ast.AST, ast.expr]]) -> None:
+        for place, value in stores:
             if not self._is_read(value, self._variables[function]):
                 continue
             if isinstance(place, ast.Name):
