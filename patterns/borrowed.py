@@ -5,16 +5,18 @@ from __future__ import annotations
 import ast
 import contextlib
 import io
-from collections.abc import Collection, Iterator, Sequence
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy
 import torch
 
-from autofix.analysis.effects import CONTAINERS
+from autofix.analysis.effects import CONTAINERS, list_growth
 from autofix.analysis.names import bound, loads, own_nodes, read, root_name
-from autofix.analysis.purity import first_effect, resolver
+from autofix.analysis.purity import first_effect, is_followed, resolver
 from autofix.rewrite.pattern import Decline
+from autofix.rewrite.readers import Reach, left_behind
 from autofix.rewrite.site import VISITS_PER_RUN, Scope, Site
 from autofix.rewrite.toolkit import as_if_exporting, probed_module, reachable
 
@@ -30,14 +32,17 @@ def require_unchanged_objects(
         raise Decline(f"a branch changes what `{found}` held before it")
 
 
-def require_alike_iterations(site: Site, loop: ast.For | ast.While | ast.ListComp | ast.GeneratorExp) -> None:
+def require_alike_iterations(site: Site, loop: ast.AST, stays_a_loop: bool = False) -> None:
     """Decline if an iteration changes such an object. Export runs the body's Python only once."""
-    if found := changed_by_iterations(site, loop):
+    if found := changed_by_iterations(site, loop, stays_a_loop):
         raise Decline(f"each iteration may change `{found}`, and export runs the loop's Python only once")
 
 
-def changed_by_iterations(site: Site, loop: ast.AST) -> str:
-    """Return an iterator or container that the loop changes, other than those that its own statements fill."""
+def changed_by_iterations(site: Site, loop: ast.AST, stays_a_loop: bool = False) -> str:
+    """Return an iterator or container that the loop changes, other than those that its own statements fill.
+
+    Code that no input ran counts too, unless it `stays_a_loop`: a loop operator raises on a change that it traces.
+    """
     if isinstance(loop, ast.For | ast.While):
         code: list[ast.AST] = [*loop.body, *([loop.test] if isinstance(loop, ast.While) else [])]
         stores = (x for x in own_nodes(loop.body) if isinstance(getattr(x, "ctx", None), ast.Store))
@@ -54,7 +59,56 @@ def changed_by_iterations(site: Site, loop: ast.AST) -> str:
     calls = [each for each in own_nodes(code) if isinstance(each, ast.Call)]
     reads_iterator = any(site.facts.is_a(each, Iterator) for each in loads(code))
     is_suspect = reads_iterator or first_effect(calls, site.facts.resolve, is_harmless)
-    return _changed(site, loop, code, known, {}) if is_suspect else ""
+    if not is_suspect:
+        return ""
+    if (found := _changed(site, loop, code, known, {})) or stays_a_loop:
+        return found
+    unrun = [each for each in calls if not site.facts.reached(each)]
+    return handed_container(site, loop, unrun) or changed_by_callees(site, [*own_nodes(code)], calls)
+
+
+def changed_by_callees(site: Site, nodes: Collection[ast.AST], calls: Iterable[ast.AST]) -> str:
+    """Return what the functions that these nodes lead to leave for later code. `calls` hand them their arguments."""
+    callees = [each.node for each in Reach(site).of_nodes(nodes, site.globals)]
+    given = (each for call in calls if isinstance(call, ast.Call) for each in loads([*call.args, *call.keywords]))
+    uses = [use for name in {each.id for each in given} for use in site.reads_of(name)]  # the lines may not have run
+    is_given_containers = any(site.facts.is_a(use, CONTAINERS | Iterator) for use in uses)
+    return left_behind(site, callees, is_given_containers, _carried(site, nodes))
+
+
+def _carried(site: Site, nodes: Collection[ast.AST]) -> set[str]:
+    """Return the attributes that stateless-calls has made variables of, for a call among these nodes."""
+    called = {ast.unparse(each.func) for each in nodes if isinstance(each, ast.Call)}
+    made = (each for each in site.parents if isinstance(each, ast.Assign) and called.intersection(bound(each)))
+    calls = [each.value for each in made if site.calls_helper(each.value, "_stateless")]
+    return {ast.literal_eval(path).rpartition(".")[2] for call in calls for path in getattr(call, "args", [])[1:]}
+
+
+def handed_container(site: Site, start: ast.AST, nodes: list[Any]) -> str:
+    """Return a container from before `start` that these nodes are not known only to read, even if they never ran."""
+    helpers, scopes = site.patches.patch(site.source.path).helpers, site.scopes(site.statement_of(start))[:1]
+    made = bound(each for each in nodes if isinstance(each, ast.Assign))
+    for node in nodes:
+        if list_growth(node, site.facts) or list_growth(site.parents.get(node, node), site.facts):
+            continue  # the list's readers are told which items count
+        match node:
+            case ast.AugAssign(target):
+                operands: list[ast.expr] = [target]
+            case ast.Call(callee, arguments) if ast.unparse(callee) not in helpers:
+                found = site.facts.resolve(callee)
+                is_read = is_followed(found) or isinstance(found, type)
+                if is_read or not first_effect(node, site.facts.resolve, lambda each: each is not node):  # noqa: B023
+                    continue
+                operands = [getattr(callee, "value", callee), *arguments]
+            case _:
+                continue
+        for operand, scope in itertools.product(operands, scopes):
+            is_path = not any(isinstance(each, ast.Call) for each in ast.walk(operand))
+            if is_path and (root := root_name(operand)) and root.id not in made:
+                with contextlib.suppress(Exception):  # the path may exist only inside the branch
+                    if isinstance(site.run(f"found = {ast.unparse(operand)}", scope)["found"], CONTAINERS):
+                        return ast.unparse(operand)
+    return ""
 
 
 def _changed(

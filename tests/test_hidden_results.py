@@ -101,6 +101,27 @@ def test_hidden_result_is_the_originals(load, body, want):
         assert run(X, torch.tensor([RARE])).tolist() == want
 
 
+FIRST, OTHER = "x[:, 0][torch.arange(x.shape[0]) < 2]", "x[:, 1][torch.arange(x.shape[0]) <= known]"
+BROADCASTS = {
+    "operator": (f"y = {FIRST} - {OTHER}", [-1, 2]),
+    "twice": slow(f"other = {OTHER}\ny = (other - {FIRST}) * other", [2, -4]),
+    "comparison": slow(f"y = ({FIRST} > {OTHER}).long()", [0, 1]),
+    "function": slow(f"y = torch.maximum({FIRST}, {OTHER})", [2, 4]),
+    "in place": slow(f"y = {FIRST}\ny -= {OTHER}", [-1, 2]),
+}
+
+
+@pytest.mark.parametrize(("body", "want"), BROADCASTS.values(), ids=BROADCASTS)
+def test_selection_of_one_row_broadcasts_against_another(load, body, want):
+    job = job_with(load, body)
+    assert exported(autofix.repair(**job, examples=8), job)(X, torch.tensor([RARE])).tolist() == want
+
+
+def test_selections_by_masks_that_are_computed_alike_need_no_repair(load):
+    job = job_with(load, "y = x[x[:, 0] > 0] - x.sin()[x[:, 0] > 0]")
+    assert autofix.report(autofix.repair(**job, examples=8)).verdict == "unchanged"
+
+
 DOUBTED = {
     "running sum": ("y = torch.from_numpy(np.floor(x.numpy().cumsum(0) * 0))", "last bit of `x.numpy().cumsum(0)`"),
     "integer or float": (

@@ -566,3 +566,51 @@ def test_library_that_tests_for_one_count_of_rows_does_not_run_on_the_whole(load
     job = job_for(load, source, "torch.randn(9, 4)", "({0: n},)")
     with pytest.raises(autofix.RepairError, match="tests the count of rows"):
         autofix.repair(**job, select=["micro-batches"], examples=12)
+
+
+CHANGES = {
+    "list": ("[3]", "items.insert(0, 1)"),
+    "set": ("set()", "items.add(len(items))"),
+    "deque": ("collections.deque(range(100))", "items.popleft()"),
+    "heap": ("[3]", "heapq.heappush(items, 1)"),
+}
+USES = {
+    "numbers": "torch.tensor([n + self.count(items) for n in x.argmax(1).tolist()])",
+    "rows": "torch.cat([part * self.count(items) for part in x.split(2)])",
+}
+
+
+@pytest.mark.parametrize(
+    ("change", "use"),
+    [("set", "numbers"), ("list", "rows")]
+    + [pytest.param(each, "numbers", marks=pytest.mark.breadth) for each in ("deque", "heap")],
+)
+def test_loop_stays_a_loop_if_another_flag_would_change_a_container(load, change, use):
+    items, edit = CHANGES[change]
+    source = f"""
+        def count(self, items):
+            import heapq
+            if self.drains:
+                {edit}
+            return len(items)
+
+        def forward(self, x):
+            items = {items}
+            return {USES[use]}
+    """
+    job = job_for(load, source, "torch.randn(5, 4)", "({0: n},)", "drains=False")
+    fixed = autofix.repair(**job, examples=8)
+    fixed.drains = job["mod"].drains = True
+    torch.testing.assert_close(fixed(*job["args"]), job["mod"](*job["args"]))
+
+
+def test_own_function_named_like_a_helper_is_not_taken_for_it(load):
+    source = """
+        def forward(self, x):
+            def _padding_to(size, rows):
+                return rows.shape[0] - size
+
+            return torch.tensor([2 * i for i in range(_padding_to(61, x))] + [1])
+    """
+    job = job_for(load, source, "torch.randn(63, 4)", "({0: n},)")
+    assert exported(autofix.repair(**job, examples=8), job)(torch.randn(3, 4)).tolist() == [1]

@@ -17,17 +17,15 @@ if TYPE_CHECKING:
 CONTAINERS = MutableSequence | MutableMapping | MutableSet
 _LIST_GROWTH = {"append", "extend"}
 CONTAINER_CHANGES = {
-    "insert",
-    "pop",
-    "remove",
-    "clear",
-    "update",
-    "setdefault",
-    "sort",
-    "reverse",
-    "add",
-    *_LIST_GROWTH,
-}
+    *_LIST_GROWTH, "insert", "pop", "remove", "clear", "sort", "reverse", "update", "setdefault", "popitem",
+    "move_to_end", "add", "discard", "difference_update", "intersection_update", "symmetric_difference_update",
+    "appendleft", "extendleft", "popleft", "rotate", "subtract",
+}  # fmt: skip
+_CHANGING_FUNCTIONS = {
+    "shuffle", "insort", "insort_left", "insort_right", "heapify", "heappush", "heappop", "heappushpop", "heapreplace",
+}  # fmt: skip
+_WITHOUT_RESULT = {"add", "sort", "subtract", "rotate", "shuffle"}
+"""Where their result is used, they are a tensor's or a layer's, and change nothing."""
 _MODULE_CHANGES = {"register_buffer", "register_parameter", "add_module", "train", "eval"}
 
 
@@ -122,11 +120,20 @@ def set_by_name(node: ast.AST) -> ast.Attribute | None:
 
 def stored_into(function: ast.FunctionDef) -> Iterator[ast.Name | ast.Attribute]:
     """Yield each attribute that the function sets, and each holder of a container that it may change."""
+    alone = {node.value for node in ast.walk(function) if isinstance(node, ast.Expr)}
     for node in ast.walk(function):
         place = node if isinstance(getattr(node, "ctx", None), ast.Store | ast.Del) else None
-        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
-            # A tensor's `add` and `sort` change nothing.
-            place = node.func.value if node.func.attr in CONTAINER_CHANGES - {"add", "sort"} else None
+        match node:
+            case ast.Call(ast.Name(name) | ast.Attribute(_, name)) if name in _WITHOUT_RESULT and node not in alone:
+                pass
+            case ast.Call(ast.Name(name) | ast.Attribute(_, name), [first, *_]) if name in _CHANGING_FUNCTIONS:
+                place = first
+            case ast.Call(ast.Name("next"), [first, *_]):
+                place = first
+            case ast.Call(ast.Attribute(owner, name)) if name in CONTAINER_CHANGES:
+                place = owner
+            case ast.AugAssign(ast.Name() as owner, _, ast.List() | ast.ListComp() | ast.Set() | ast.Dict()):
+                place = owner
         place = set_by_name(node) or place
         while isinstance(place, ast.Subscript):
             place = place.value

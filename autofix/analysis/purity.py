@@ -58,6 +58,11 @@ def definition(callee: Any) -> tuple[ast.FunctionDef, Resolve] | None:
     return node, resolver(vars(builtins) | getattr(function, "__globals__", {}) | names)
 
 
+def is_followed(callee: Any) -> bool:
+    """Tell whether it is a layer, or a function of the model's."""
+    return isinstance(callee, torch.nn.Module) or bool(definition(callee))
+
+
 def resolver(names: dict[str, Any]) -> Resolve:
     def resolve(node: ast.expr) -> Any:
         if isinstance(node, ast.Attribute):
@@ -152,6 +157,12 @@ def _targets(node: ast.AST, resolve: Resolve, depth: int) -> list[ast.expr]:
 
 def _is_in_place(method: str) -> bool:
     return method.endswith("_") and not method.endswith("__")
+
+
+def is_pointwise(name: str) -> bool:
+    """Tell whether torch's operator of that name broadcasts its operands, and computes each entry alone."""
+    packet = getattr(torch.ops.aten, name, None)
+    return any(torch.Tag.pointwise in getattr(packet, each).tags for each in (packet.overloads() if packet else ()))
 
 
 def is_output(call: ast.Call, resolve: Resolve) -> bool:

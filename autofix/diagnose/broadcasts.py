@@ -4,37 +4,76 @@ from __future__ import annotations
 
 import ast
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import TypeGuard
 
 import torch
+from torch.export import ExportedProgram
 
-from autofix.diagnose.guards import Guards
+from autofix.analysis.purity import is_pointwise
+from autofix.diagnose.export import Program
 from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.observe.facts import record
 from autofix.observe.probes import executed_functions
 from autofix.running.suite import Suite
+from autofix.source.locate import FunctionId
 from autofix.source.patchset import PatchSet
+from autofix.targets.base import all_nodes, operands_of, operator_of, value_of
 from autofix.torch_private.causes import Cause
 
+_SELECTING = ("index", "masked_select", "nonzero", "nonzero_numpy", "argwhere", "where")
 
-def untried_broadcasts(suite: Suite, patches: PatchSet, guards: Guards) -> Iterator[Obstacle]:
-    """Yield each one that had one row at most on every input, so that no comparison shows how the lengths relate."""
-    for frames, (key, function) in itertools.product(guards.equated(), executed_functions(suite, patches).items()):
+
+def untried_broadcasts(suite: Suite, patches: PatchSet, program: Program) -> Iterator[Obstacle]:
+    """Yield each one between selections by different masks, or that no input gave more than one row."""
+    equated = program.guards.equated()
+    masks = _masks_by_size(program.exported) if equated else {}
+    for (sizes, frames), (key, function) in itertools.product(equated, executed_functions(suite, patches).items()):
         frame, nodes = frames[-1], ast.walk(function) if key.path == frames[-1].function.path else ()
+        differ = len({masks[size] for size in sizes if size in masks}) > 1
         for node in (each for each in filter(_broadcasts, nodes) if frame.covers(each) and frame.within(each)):
-            results = [value for run in record(suite, patches, {key: [node]}).get(node, []) for value in run]
-            if results and all(0 in (shape := value.shape or ()) or shape[:1] == (1,) for value in results):
+            if differ or _has_one_row_at_most(suite, patches, key, node.value if isinstance(node, ast.stmt) else node):
                 message = "export takes two lengths for equal here, although a length of 1 would broadcast"
                 yield Obstacle(Kind.MISMATCH, message, frames, cause=Cause.OPERATOR_GUARD, is_torchs_own=True)
 
 
-def _broadcasts(node: ast.AST) -> TypeGuard[ast.expr]:
+def _has_one_row_at_most(suite: Suite, patches: PatchSet, key: FunctionId, node: ast.expr) -> bool:
+    results = [value for run in record(suite, patches, {key: [node]}).get(node, []) for value in run]
+    return bool(results) and all(0 in (shape := value.shape or ()) or shape[:1] == (1,) for value in results)
+
+
+def _masks_by_size(exported: ExportedProgram) -> dict[str, torch.fx.Node]:
+    """Return the mask that each unbacked size counts. Masks that are computed alike are one mask."""
+    first_alike: dict[torch.fx.Node, torch.fx.Node] = {}
+    recipes, masks, writes = dict[Hashable, torch.fx.Node](), {}, 0
+    for node in all_nodes(exported):
+        writes += operator_of(node).endswith("_")
+        operands = torch.fx.map_arg((node.args, node.kwargs), first_alike.__getitem__)
+        is_repeatable = node.op == "call_function" and not node.is_impure()
+        recipe = (node.graph, node.target, repr(operands), writes) if is_repeatable else node
+        first_alike[node] = recipes.setdefault(recipe, node)
+        for size in node.meta.get("unbacked_bindings") or ():
+            if operator_of(node) in _SELECTING and (given := [*filter(_is_mask, node.all_input_nodes)]):
+                masks[str(size)] = first_alike[given[-1]]
+            elif operator_of(node) in _SELECTING or _is_either_size(node):
+                masks[str(size)] = first_alike[node]
+    return masks
+
+
+def _is_mask(node: torch.fx.Node) -> bool:
+    return getattr(value_of(node), "dtype", None) == torch.bool
+
+
+def _is_either_size(node: torch.fx.Node) -> bool:
+    """Tell whether it is the length of an explicit broadcast, which may meet a selection in turn."""
+    options = operands_of(node.args[0], "where")[1:] if operator_of(node) == "item" else ()
+    return bool(options) and all(operands_of(each, "scalar_tensor") for each in options)
+
+
+def _broadcasts(node: ast.AST) -> TypeGuard[ast.expr | ast.AugAssign]:
     match node:
-        case ast.BinOp(_, op):
+        case ast.BinOp(_, op) | ast.AugAssign(_, op):
             return not isinstance(op, ast.MatMult)
         case ast.Call(ast.Attribute(_, name)):
-            packet = getattr(torch.ops.aten, name, None)
-            overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
-            return any(torch.Tag.pointwise in each.tags for each in overloads)
+            return is_pointwise(name)
     return isinstance(node, ast.Compare)

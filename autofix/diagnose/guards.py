@@ -173,10 +173,11 @@ class Guards:
                 return Obstacle(Kind.MISMATCH, said, frames, cause=Cause.OPERATOR_GUARD, is_torchs_own=True)
         return None
 
-    def equated(self) -> list[tuple[Frame, ...]]:
-        """Return where an operator took two sizes that depend on data for equal."""
-        made = (stack for text, stack in self.watch.assertions.items() if len({*re.findall(r"\bu\d+\b", text)}) > 1)
-        return [*filter(None, (model_frames(stack, self._patches) for stack in made if not is_python_test(stack)))]
+    def equated(self) -> list[tuple[set[str], tuple[Frame, ...]]]:
+        """Return the unbacked sizes that an operator took for equal, with where it did so."""
+        made = (({*re.findall(r"\bu\d+\b", text)}, stack) for text, stack in self.watch.assertions.items())
+        own = ((sizes, stack) for sizes, stack in made if len(sizes) > 1 and not is_python_test(stack))
+        return [(sizes, frames) for sizes, stack in own if (frames := model_frames(stack, self._patches))]
 
     def maker_of_pending(self, message: str) -> tuple[Frame, ...]:
         """Return where the first unbacked size that this message names was made."""

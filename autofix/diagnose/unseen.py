@@ -40,7 +40,7 @@ def found_in_runs(
 def found_in_trace(suite: Suite, patches: PatchSet, program: Program) -> Iterator[Obstacle]:
     """Yield what the export of these patches has recorded."""
     yield from departures(program.guards.watch, patches)
-    yield from untried_broadcasts(suite, patches, program.guards)
+    yield from untried_broadcasts(suite, patches, program)
     yield from rare_differences(program, patches)
     yield from writes_by_strides(suite, patches, program.exported)
     yield from writes_past_copies(suite, patches, program.exported)

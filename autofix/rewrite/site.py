@@ -290,6 +290,12 @@ class Site:
             self._assumed[f"{assumes}; the program raises otherwise"] = candidate
         return candidate
 
+    def calls_helper(self, node: ast.AST, *helpers: str) -> bool:
+        """Tell whether the node calls a fix's copy of one of the helpers, whose name may have got a number."""
+        name = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+        is_copied = name in self.patches.patch(self.source.path).helpers
+        return is_copied and name.rstrip("0123456789").removesuffix("_") in helpers
+
     def edit(self, summary: str) -> Edit:
         test = self.suite.target.tracing_test
         return Edit(self.source, summary, self._helpers, self._needs, tracing_test=test, checked_by=self._assumed)

@@ -16,7 +16,7 @@ from autofix.analysis.names import COMPREHENSIONS, assigned_values, bound, own_n
 from autofix.patterns.borrowed import require_unchanged_objects
 from autofix.patterns.branches import runtime
 from autofix.patterns.branches.predicates import Predicates, blocked_test, is_settled
-from autofix.patterns.branches.untaken import calls_helper, hidden_write
+from autofix.patterns.branches.untaken import hidden_write
 from autofix.patterns.integers.digits import rounded_option
 from autofix.patterns.integers.precision import mixed_precision
 from autofix.patterns.lists.collected import accept_optional_items
@@ -176,7 +176,7 @@ class _Statement:
         self._containers += containers.values()
         changed = [ast.unparse(node) for node in found.other if node not in containers]
         # An earlier fix may have left a store to a helper, in the code after the branch.
-        stores = (each for each in own_nodes(body) if calls_helper(self._site, each, "_store", "_put_back"))
+        stores = (each for each in own_nodes(body) if self._site.calls_helper(each, "_store", "_put_back"))
         changed += [ast.unparse(each.args[0]) for each in stores]  # type: ignore[attr-defined]
         if changed := changed + (found.grown if self._style.is_traced_apart else []):
             raise Decline(f"a branch changes `{changed[0]}`, which outlives it")

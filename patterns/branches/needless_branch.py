@@ -6,11 +6,12 @@ from collections.abc import Iterator
 import torch
 
 from autofix.analysis.names import own_nodes, same
+from autofix.patterns.borrowed import changed_by_callees
 from autofix.patterns.branches.lowering import blocked_branch
 from autofix.patterns.branches.neutral import Neutral
 from autofix.patterns.branches.predicates import Predicates
 from autofix.patterns.branches.skipping import Skipping, operand_code, skipping_forms
-from autofix.patterns.branches.untaken import changed_by_callees, hidden_write, watched
+from autofix.patterns.branches.untaken import hidden_write, watched
 from autofix.patterns.failures import python_failure
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Decline, Example, Pattern

@@ -56,7 +56,7 @@ class _Reading:
                     pass
                 case ast.If(test, [ast.Return(ast.expr() as value)], []) if self._is_it(value) and self._is_pure(test):
                     pass
-                case ast.Assign([ast.Name(name)], ast.Call(ast.Name("_covering"))):
+                case ast.Assign([ast.Name(name)], value) if self._site.calls_helper(value, "_covering"):
                     self._checks.add(name)
                 case ast.Assign([ast.Name(name)], value) if self._is_zero(value) or self._is_pure(value):
                     self._bind(name, value)

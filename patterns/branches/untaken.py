@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import ast
-import contextlib
-import itertools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
-from autofix.analysis.effects import CONTAINERS, list_growth
-from autofix.analysis.names import bound, loads, own_nodes, read, root_name
-from autofix.analysis.purity import definition, first_effect
+from autofix.analysis.names import bound, own_nodes, read
+from autofix.analysis.purity import is_followed
+from autofix.patterns.borrowed import changed_by_callees, handed_container
 from autofix.patterns.failures import python_failure
-from autofix.rewrite.readers import Reach, left_behind
 from autofix.rewrite.site import Site
 from autofix.rewrite.toolkit import Raising, has_own_call, probed_module
 
@@ -37,7 +34,7 @@ def doubts_about(
     untaken = [*ast.walk(code)] if code else [x for x in on_lines if x not in before]
     if failure := python_failure(site, untaken):
         return [f"`{failure}` runs whatever `{ast.unparse(choice)}` is, and may raise where it was skipped"]
-    if place := changed_by_callees(site, untaken, on_lines) or _changed_container(site, choice, untaken):
+    if place := changed_by_callees(site, untaken, on_lines) or handed_container(site, choice, untaken):
         return [f"`{place}` is changed whatever `{ast.unparse(choice)}` is, and other code reads it"]
     for option in options:
         for watch in _watched(site, lines, choice, option):
@@ -46,57 +43,6 @@ def doubts_about(
             if watch.write and not copies:
                 return [f"`{watch.write}` runs whatever `{ast.unparse(choice)}` is, and changes a tensor in place"]
     return []
-
-
-def changed_by_callees(site: Site, untaken: Collection[ast.AST], calls: Iterable[ast.AST]) -> str:
-    """Return what the functions that these nodes lead to leave for later code. `calls` hand them their arguments."""
-    callees = [each.node for each in Reach(site).of_nodes(untaken, site.globals)]
-    given = (each for call in calls if isinstance(call, ast.Call) for each in loads([*call.args, *call.keywords]))
-    uses = [use for name in {each.id for each in given} for use in site.reads_of(name)]  # the lines may not have run
-    is_given_containers = any(site.facts.is_a(use, CONTAINERS) for use in uses)
-    return left_behind(site, callees, is_given_containers, _carried(site, untaken))
-
-
-def _carried(site: Site, nodes: Collection[ast.AST]) -> set[str]:
-    """Return the attributes that stateless-calls has made variables of, for a call among these nodes."""
-    called = {ast.unparse(each.func) for each in nodes if isinstance(each, ast.Call)}
-    made = (each for each in site.parents if isinstance(each, ast.Assign) and called.intersection(bound(each)))
-    calls = [each.value for each in made if calls_helper(site, each.value, "_stateless")]
-    return {ast.literal_eval(path).rpartition(".")[2] for call in calls for path in getattr(call, "args", [])[1:]}
-
-
-def calls_helper(site: Site, node: ast.AST, *helpers: str) -> bool:
-    """Tell whether an earlier fix wrote this call of one of the helpers, whose name may have got a number."""
-    name = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
-    is_copied = name in site.patches.patch(site.source.path).helpers
-    return is_copied and name.rstrip("0123456789").removesuffix("_") in helpers
-
-
-def _changed_container(site: Site, choice: ast.expr, untaken: list[Any]) -> str:
-    """Return a container from before the choice that this code is not known only to read, also where it never ran."""
-    helpers, scopes = site.patches.patch(site.source.path).helpers, site.scopes(site.statement_of(choice))[:1]
-    made = bound(each for each in untaken if isinstance(each, ast.Assign))
-    for node in untaken:
-        if list_growth(node, site.facts) or list_growth(site.parents.get(node, node), site.facts):
-            continue  # the list's readers are told which items count
-        match node:
-            case ast.AugAssign(target):
-                operands: list[ast.expr] = [target]
-            case ast.Call(callee, arguments) if ast.unparse(callee) not in helpers:
-                found = site.facts.resolve(callee)
-                is_followed = _is_followed(found) or isinstance(found, type)
-                if is_followed or not first_effect(node, site.facts.resolve, lambda each: each is not node):  # noqa: B023
-                    continue
-                operands = [getattr(callee, "value", callee), *arguments]
-            case _:
-                continue
-        for operand, scope in itertools.product(operands, scopes):
-            is_path = not any(isinstance(each, ast.Call) for each in ast.walk(operand))
-            if is_path and (root := root_name(operand)) and root.id not in made:
-                with contextlib.suppress(Exception):  # the path may exist only inside the branch
-                    if isinstance(site.run(f"found = {ast.unparse(operand)}", scope)["found"], CONTAINERS):
-                        return ast.unparse(operand)
-    return ""
 
 
 def watched(site: Site, code: ast.stmt | ast.expr) -> list[Raising]:
@@ -111,14 +57,10 @@ def hidden_write(site: Site, choice: ast.expr, option: bool, code: list[ast.stmt
     The source shows writes to `known` such tensors.
     """
     calls = (node for node in own_nodes(code) if isinstance(node, ast.Call))
-    if not any(site.facts.is_a(x.func, torch.nn.Module) or _is_followed(site.facts.resolve(x.func)) for x in calls):
+    if not any(site.facts.is_a(x.func, torch.nn.Module) or is_followed(site.facts.resolve(x.func)) for x in calls):
         return ""
     watches = _watched(site, range(code[0].lineno, (code[-1].end_lineno or 0) + 1), choice, option)
     return next((each.hidden_write for each in watches if each.hidden_write and len(each.written) > known), "")
-
-
-def _is_followed(callee: Any) -> bool:
-    return isinstance(callee, torch.nn.Module) or bool(definition(callee))
 
 
 def may_not_run_on(site: Site, items: ast.expr) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import sympy
 
+from autofix.analysis.purity import is_pointwise
 from autofix.patterns.order import require_movable
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
@@ -16,7 +17,7 @@ class ExplicitBroadcast(Pattern):
     """Two operands whose dynamic sizes may be equal or 1 are broadcast by an index under export.
 
     Export takes such sizes to be equal, and would refuse one vector for a whole batch. It covers operators
-    such as `+`, and the mask of `masked_fill`.
+    such as `+`, `<` and `torch.maximum`, and the mask of `masked_fill`.
 
     Why it is right: an operand of size 1 is read at place 0 for each place of the other, and one of equal size is read
     as it is. Any other pair raises, as it did.
@@ -64,16 +65,33 @@ class ExplicitBroadcast(Pattern):
             return
         if (call := site.operation(node, "masked_fill", "masked_fill_")) and site.runs_once(node):  # type: ignore[arg-type]
             yield from _spread_mask(site, call)
-        if not isinstance(node, ast.BinOp) or isinstance(node.op, ast.MatMult) or not site.runs_once(node):
+        if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name) and facts.rank(node.value):
+            yield from _spread_update(site, node, node.target.id)
+        if not isinstance(node, ast.expr) or len(pair := _operands(site, node)) != 2 or not site.runs_once(node):
             return
-        shared = range(-min(facts.rank(side) or 0 for side in (node.left, node.right)), 0)
-        if axes := [str(axis) for axis in shared if all(_is_dynamic(site, x, axis) for x in (node.left, node.right))]:
+        shared = range(-min(facts.rank(side) or 0 for side in pair), 0)
+        dynamic = [str(axis) for axis in shared if all(_is_dynamic(site, side, axis) for side in pair)]
+        # A selection may have one length on every input. Its axis is mostly the first.
+        if axes := dynamic or [str(axis) for axis in shared[:1] if site.obstacle.kind is Kind.MISMATCH and is_asserted]:
             require_movable(site, node)
             left, right = site.fresh("left"), site.fresh("right")
-            operands = ", ".join([site.code(node.left), site.code(node.right), *axes])
+            operands = ", ".join([*map(site.code, pair), *axes])
             edit = site.edit(f"the operands of `{ast.unparse(node)}` may broadcast")
             edit.insert_before(site.statement, f"{left}, {right} = {site.helper(runtime._broadcast)}({operands})")
-            yield edit.replace(node.left, left).replace(node.right, right)
+            yield edit.replace(pair[0], left).replace(pair[1], right)
+
+
+def _operands(site: Site, node: ast.expr) -> list[ast.expr]:
+    """Return the tensors that a pointwise operation broadcasts against each other, if it writes to none."""
+    match node:
+        case ast.BinOp(left, op, right) if not isinstance(op, ast.MatMult):
+            return [left, right]
+        case ast.Compare(left, [op], [right]) if not isinstance(op, ast.In | ast.NotIn | ast.Is | ast.IsNot):
+            return [left, right]
+        case ast.Call(ast.Attribute(_, name), _, []) if is_pointwise(name) and not name.endswith("_"):
+            given = call.args if (call := site.operation(node, name)) else []
+            return [each for each in given if not isinstance(each, ast.Constant)]
+    return []
 
 
 def _is_dynamic(site: Site, tensor: ast.expr, axis: int) -> bool:
@@ -81,8 +99,14 @@ def _is_dynamic(site: Site, tensor: ast.expr, axis: int) -> bool:
     return site.facts.length_varies(tensor, axis) or site.facts.always(tensor, lambda x: x.shape and not x.shape[axis])
 
 
+def _spread_update(site: Site, update: ast.AugAssign, target: str) -> Iterator[Edit]:
+    if not isinstance(update.op, ast.MatMult) and not site.calls_helper(update.value, runtime._spread.__name__):
+        code = f"{site.helper(runtime._spread)}({site.code(update.value)}, {target})"
+        yield site.edit(f"`{ast.unparse(update.value)}` may broadcast").replace(update.value, code)
+
+
 def _spread_mask(site: Site, call: ast.Call) -> Iterator[Edit]:
-    if len(call.args) > 1 and not ast.unparse(call.args[1]).startswith(runtime._spread.__name__):
+    if len(call.args) > 1 and not site.calls_helper(call.args[1], runtime._spread.__name__):
         tensor, mask = call.args[:2]
         edit, code = site.edit(f"the mask `{ast.unparse(mask)}` may broadcast"), site.code(tensor)
         if not isinstance(tensor, ast.Name):

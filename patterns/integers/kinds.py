@@ -30,7 +30,7 @@ def kinds_of(site: Site, node: ast.expr) -> set[type]:
             pass
         case ast.Call(_, [_, _, *_] as options) if site.calls(node, min, max, torch.sym_min, torch.sym_max):
             pass
-        case ast.Call(ast.Name("_extreme"), [_, *options]):  # the helper that a fix puts for `min` or `max`
+        case ast.Call(_, [_, *options]) if site.calls_helper(node, "_extreme"):  # a fix's `min` or `max`
             pass
         case ast.Call(_, options) if site.calls(node, abs):
             pass

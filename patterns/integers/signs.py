@@ -22,7 +22,7 @@ def is_never_negative(site: Site, number: ast.expr, defined: Defined) -> bool:
             return value >= 0
         case ast.BinOp(left, ast.Add() | ast.Mult() | ast.FloorDiv(), right):
             return is_never_negative(site, left, defined) and is_never_negative(site, right, defined)
-        case ast.BinOp(_, ast.Mod(), divisor) | ast.Call(ast.Name("_padding_to"), [divisor, _]):
+        case ast.BinOp(_, ast.Mod(), divisor) | ast.Call(_, [divisor, _]) if _is_remainder(site, node):
             return facts.always(divisor, lambda value: value.is_number and value.plain > 0)
         case ast.Call(ast.Attribute(_, "bit_length")):
             return True
@@ -37,6 +37,10 @@ def is_never_negative(site: Site, number: ast.expr, defined: Defined) -> bool:
     counted = site.operation(node, "sum")
     is_count = counted is not None and facts.dtype(counted.args[0]) == torch.bool
     return is_count or site.calls(node, len, abs) or bool(site.operation(node, "numel", "size"))
+
+
+def _is_remainder(site: Site, node: ast.expr) -> bool:
+    return isinstance(node, ast.BinOp) or site.calls_helper(node, "_padding_to")
 
 
 def reachable_stop(site: Site, bounds: list[ast.expr], codes: list[str]) -> str:

@@ -62,7 +62,7 @@ class SharedContainers:
         stores = effects_of(region, site.facts, variables.tensors).other
         names = [name for node in stores if (name := variables.container_assigned_by(node))]
         assignments = [each for each in own_nodes(region) if isinstance(each, ast.Assign)]
-        refills = (each for each in assignments if ast.unparse(each.value).startswith(runtime._refilled.__name__))
+        refills = (each for each in assignments if site.calls_helper(each.value, runtime._refilled.__name__))
         names += [name for name in bound(refills) if name in needed_by(region, set())]
         self.names: list[str] = []
         for name in dict.fromkeys(names):
@@ -126,6 +126,6 @@ class SharedContainers:
 def in_step(site: Site, loop: ast.For | ast.While, edit: Edit) -> Edit:
     """Complete an edit that replaces a loop by an operator."""
     require_own_variables(site, [loop])
-    require_alike_iterations(site, loop)
+    require_alike_iterations(site, loop, stays_a_loop=True)
     before, after = SharedContainers(site, [loop], Variables(site, loop)).around()
     return edit.insert_before(loop, before).insert_after(loop, after) if before else edit

@@ -166,7 +166,9 @@ def _power(site: Site, node: ast.BinOp, inner: dict[ast.expr, str]) -> str:
 
 def _is_width_of_a_size(site: Site, exponent: ast.expr) -> bool:
     match definition(site, exponent):
-        case ast.Call(ast.Attribute(size, "bit_length")) | ast.Call(ast.Name(runtime._bit_length.__name__), [size]):
+        case ast.Call(ast.Attribute(size, "bit_length")):
+            return bits(site, size) < INT64_BITS
+        case ast.Call(_, [size]) as call if site.calls_helper(call, runtime._bit_length.__name__):
             return bits(site, size) < INT64_BITS
     return False
 

@@ -9,7 +9,7 @@ import torch
 
 from autofix.analysis.liveness import JUMPS, jumps
 from autofix.analysis.names import bound, own_nodes, root_name
-from autofix.patterns.branches.untaken import changed_by_callees
+from autofix.patterns.borrowed import changed_by_callees
 from autofix.patterns.state import runtime
 from autofix.patterns.state.attributes_to_locals import blocked_block, stored_by
 from autofix.rewrite.edit import Edit
