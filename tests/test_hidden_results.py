@@ -107,6 +107,9 @@ BROADCASTS = {
     "twice": slow(f"other = {OTHER}\ny = (other - {FIRST}) * other", [2, -4]),
     "comparison": slow(f"y = ({FIRST} > {OTHER}).long()", [0, 1]),
     "function": slow(f"y = torch.maximum({FIRST}, {OTHER})", [2, 4]),
+    "second axis": slow(
+        "places = torch.arange(x.shape[0])\ny = x.T[:, places < 2] - x.T[:, places <= known]", [[0, 3], [0, 1]]
+    ),
     "in place": slow(f"y = {FIRST}\ny -= {OTHER}", [-1, 2]),
 }
 

@@ -70,14 +70,15 @@ class ExplicitBroadcast(Pattern):
         if not isinstance(node, ast.expr) or len(pair := _operands(site, node)) != 2 or not site.runs_once(node):
             return
         shared = range(-min(facts.rank(side) or 0 for side in pair), 0)
-        dynamic = [str(axis) for axis in shared if all(_is_dynamic(site, side, axis) for side in pair)]
-        # A selection may have one length on every input. Its axis is mostly the first.
-        if axes := dynamic or [str(axis) for axis in shared[:1] if site.obstacle.kind is Kind.MISMATCH and is_asserted]:
+        axes = [str(axis) for axis in shared if all(_is_dynamic(site, side, axis) for side in pair)]
+        # A selection may have one length on every input, and then only the trace shows its axis.
+        if axes or (shared and is_asserted and site.obstacle.kind is Kind.MISMATCH):
             require_movable(site, node)
             left, right = site.fresh("left"), site.fresh("right")
             operands = ", ".join([*map(site.code, pair), *axes])
             edit = site.edit(f"the operands of `{ast.unparse(node)}` may broadcast")
-            edit.insert_before(site.statement, f"{left}, {right} = {site.helper(runtime._broadcast)}({operands})")
+            helper = site.helper(runtime._broadcast if axes else runtime._broadcast_unbacked)
+            edit.insert_before(site.statement, f"{left}, {right} = {helper}({operands})")
             yield edit.replace(pair[0], left).replace(pair[1], right)
 
 

@@ -128,6 +128,15 @@ def _broadcast(first, second, *dims):
     return first, second
 
 
+def _broadcast_unbacked(first, second):
+    """`_broadcast` in each axis whose two sizes export does not know to be equal."""
+    shapes, dims = torch.fx.experimental.symbolic_shapes, []
+    for dim in range(-min(first.dim(), second.dim()), 0) if torch.compiler.is_exporting() else ():
+        a, b = first.shape[dim], second.shape[dim]
+        dims += [] if shapes.statically_known_true((a == b) | (a == 1) | (b == 1)) else [dim]
+    return _broadcast(first, second, *dims)
+
+
 def _spread(mask, tensor):
     """Return the mask with each dynamic size, which may be 1, brought to the tensor's."""
     shapes = torch.fx.experimental.symbolic_shapes
