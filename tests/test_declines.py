@@ -44,7 +44,21 @@ CONV = "conv=nn.Conv1d(4, 4, 3, 2, 1)"
 
 # fmt: off
 ROWS = [
-    Row("optional-number", "where it is read as a number", LENGTHS, """
+    Row("counted-ids", "needs a dict, and not only its ids", LENGTHS, """
+        counts = collections.Counter(lengths.tolist())
+        counts.update([2])
+        return lengths * counts[2]
+    """),
+    Row("id-sets", "its open order may show", LENGTHS, """
+        return torch.tensor(list(set(lengths.tolist())))
+    """),
+    Row("id-sets", "the order of a set is open, and", LENGTHS, """
+        total = 0
+        for length in set(lengths.tolist()):
+            total = total * 2 + length
+        return lengths * total
+    """),
+    Row("optional-number", "where it is read as a value", LENGTHS, """
         last = None
         for length in lengths.tolist():
             if length > 2:

@@ -47,6 +47,10 @@ def test_interp():
 @pytest.mark.parametrize(
     "code",
     [
+        "np.column_stack([np.digitize(a[:, 0], [1, 0.1]), np.minimum.accumulate(a, axis=1)[:, -1]])",
+        "np.insert(np.concatenate(np.unique(a.argmax(1), return_inverse=True, return_counts=True)), 0, -1)",
+        "np.union1d(np.setdiff1d(np.arange(4), a.argmax(1)), np.intersect1d(a.argmin(1), np.delete(a.argmax(1), 0)))",
+        "np.stack([a * scale for scale in range(3)], axis=1)",
         "np.convolve(np.pad(a[:, 0], 2, mode='reflect'), np.ones(3) / 3, mode='same')",
         "np.append(np.bincount(a.argmax(1), minlength=4), 1.5)",
         "np.interp(a[::-1, ::-1], np.arange(3), np.interp([0, 1, 2], [0, 0.2, 2], [1, 2, 5]))",
@@ -60,3 +64,19 @@ def test_model_that_calls_them_is_repaired(load, code):
     program = exported(fixed, job)
     for x in (torch.randn(1, 4), torch.randn(9, 4)):
         torch.testing.assert_close(program(x), job["mod"](x))
+
+
+def test_digitize():
+    for edges, right in itertools.product(
+        ([0.0], [-2.5, 0.0, 0.0, 1.0], [np.inf, 1.0, 0.1], [1, 1], [1, 0]), (False, True)
+    ):
+        for values in (np.array([*SPECIAL, 0.1], dtype=np.float32), np.array([-1, 0, 1, 2**53 + 1])):
+            got = numbers._digitized(torch.from_numpy(values), numbers._as_array(edges), right)
+            assert_equal(got, np.digitize(values, edges, right))
+
+
+def test_delete():
+    values = np.arange(12).reshape(3, 4)
+    for places, axis in itertools.product((0, -1, [2, 0, 2], []), (None, 0, -1)):
+        got = numbers._deleted(torch.from_numpy(values), torch.tensor(places, dtype=torch.long), axis)
+        assert_equal(got, np.delete(values, places, axis))

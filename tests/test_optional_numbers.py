@@ -24,6 +24,20 @@ BODIES = {
                 best = value
         return ids if best is None else ids * int(best * 2)
     """,
+    "best row": """
+        best = None
+        for pair in torch.stack([ids, ids.flip(0)], 1):
+            if pair[0] % 2 and (best is None or pair[1] > best[1]):
+                best = pair
+        return ids.new_zeros(2) if best is None else best
+    """,
+    "total of some rows": """
+        total = None
+        for pair in torch.stack([ids, ids.flip(0)], 1):
+            if pair[0] % 2:
+                total = pair if total is None else total + pair
+        return ids.new_zeros(2) if total is None else total
+    """,
     "end of a slice": """
         end = None
         for place, token in enumerate(ids.tolist()):
@@ -71,3 +85,26 @@ def test_flag_is_not_set_below_an_if_on_one_line(load):
     """
     with pytest.raises(autofix.RepairError, match="optional-number: .* shares its line"):
         autofix.repair(**job_of(load, body), select=["optional-number"], examples=8)
+
+
+BEST = """
+        best = None
+        for step in (1, 2):
+            moved = ids + step
+            if moved.sum() % 5 < 2:
+                best = moved
+        return {}
+"""
+
+
+def test_program_raises_where_none_makes_the_original_raise(load):
+    job = job_of(load, BEST.format("best * 2"))
+    program = exported(autofix.repair(**job, examples=8), job)
+    assert program(torch.tensor([2, 2, 2, 2, 2])).tolist() == [8] * 5
+    with pytest.raises(RuntimeError):
+        program(torch.tensor([2, 2, 2, 2, 0]))
+
+
+def test_refusal_says_that_a_result_may_be_none(load):
+    with pytest.raises(autofix.RepairError, match="may be None after one branch only"):
+        autofix.repair(**job_of(load, BEST.format("best")), examples=8)

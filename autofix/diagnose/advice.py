@@ -40,6 +40,8 @@ _BY_CAUSE = {
     Cause.EFFECT: "a branch or loop body may change only its own variables; return the new value and store it outside",
     Cause.ALIASING: "return a clone from the branch or loop body, and not one of its inputs",
     Cause.CARRIED_METADATA: "give what the loop carries one shape and dtype: allocate it at its full size first",
+    Cause.UNLIKE_RESULTS: "a variable may be None after one branch only; start it as a value, or test it with "
+    "`is None` before each use",
     Cause.UNTRACED: "make this tensor with an operator, such as detach() or clone()",
 }
 _HOST_VALUES = (str, bytes, numpy.ndarray)

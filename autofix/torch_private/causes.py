@@ -48,6 +48,8 @@ class Cause(enum.Enum):
     """Two inputs or outputs of a branch or loop body share memory."""
     CARRIED_METADATA = enum.auto()
     """An iteration may change the shape, dtype or strides of a carried value."""
+    UNLIKE_RESULTS = enum.auto()
+    """One branch gives a tensor or a number where the other gives None, or another container."""
     STORED_CONSTANT = enum.auto()
     """The graph of a branch or loop body holds a constant tensor, which cannot be decomposed."""
     CHECK_INSIDE = enum.auto()
@@ -78,6 +80,8 @@ class Cause(enum.Enum):
 
 _PHRASES = (
     ("same metadata", Cause.CARRIED_METADATA),
+    ("same pytree structure", Cause.UNLIKE_RESULTS),
+    ("Unmatched output spec", Cause.UNLIKE_RESULTS),
     ("Pending unbacked", Cause.PENDING_UNBACKED),
     ("FunctionalTensor", Cause.STORED_CONSTANT),
     ("is not in the constants dictionary", Cause.CHECK_INSIDE),

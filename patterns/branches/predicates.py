@@ -127,7 +127,8 @@ class Predicates:
             )
         if facts.values(test) and not facts.is_a(test, bool):
             raise Decline(f"`{ast.unparse(test)}` is neither a tensor nor a number")
-        if negate and any(isinstance(x, ast.Constant) for x in assigned_values(self._site.function.body, code)):
+        bodies = (self._site.function.body, self._site.patches.function(self._site.outer_key).body)
+        if negate and any(isinstance(x, ast.Constant) for body in bodies for x in assigned_values(body, code)):
             return Predicate(f"{code} == False", False)  # Dynamo cannot trace `sym_not` of a constant
         return Predicate(f"torch.sym_not({code})" if negate else code, False)
 
@@ -237,9 +238,9 @@ class Predicates:
         """Join two tests so that the second, which is made from `rest`, runs only if the first does not decide."""
         site, facts = self._site, self._facts
         reads = [name for name in loads(rest) if name.id in site.local_names]
-        names = list(
-            dict.fromkeys(n.id for n in reads if facts.is_tensor(n) or (facts.is_number(n) and facts.follows_data(n)))
-        )
+        traced = (x for x in reads if facts.is_number(x) and (facts.follows_data(x) or _reads_an_operand(site, x)))
+        passed = {*traced, *filter(facts.is_tensor, reads)}
+        names = list(dict.fromkeys(each.id for each in reads if each in passed))
         guarded = f"{site.helper(runtime._with_unknown_sizes)}(lambda {', '.join(names)}: {tail.as_flag()})"
         cond = site.helper(runtime._cond, "operands", *ANYTHING)
         sides = [guarded, f"lambda *_: {not needs_all}"][:: 1 if needs_all else -1]

@@ -83,7 +83,8 @@ def _with_unknown_sizes(branch, written=0):
 
 
 def _chosen(flag, first, second):
-    if NEEDS.objects and first is None and second is None:
+    if NEEDS.objects and (first is None or second is None):
+        assert first is second, "both branches must give the same pytree structure"
         return None
     if NEEDS.objects and isinstance(first, dict):
         return type(first)(**{key: _chosen(flag, first[key], second[key]) for key in {**first, **second}})

@@ -11,15 +11,15 @@ from typing import Any
 import numpy
 import torch
 
-from autofix.analysis.effects import CONTAINER_CHANGES, changed_by
 from autofix.analysis.names import argument, read
 from autofix.patterns.integers.signs import definition, is_never_negative, reachable_stop
 from autofix.patterns.libraries import runtime_numbers as numbers
-from autofix.patterns.libraries.numpy_receivers import receivers
-from autofix.patterns.libraries.numpy_scalars import Scalars
+from autofix.patterns.libraries.numpy_operands import Operands
+from autofix.patterns.ragged import runtime as sets
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.pattern import Decline
-from autofix.rewrite.site import Site, atom
+from autofix.rewrite.site import atom
+from autofix.rewrite.toolkit import Value
 
 _RENAMED = {
     "power": "pow", "absolute": "abs", "max": "amax", "min": "amin", "expand_dims": "unsqueeze", "concatenate": "cat",
@@ -37,6 +37,7 @@ _ALIKE = {
     "swapaxes", "moveaxis", "roll", "tile", "outer", "matmul", "einsum", "tril", "triu", "zeros_like", "ones_like",
     "full_like", "nan_to_num", "argsort", "clone", "repeat_interleave", "take_along_dim", "broadcast_to",
     "count_nonzero", "searchsorted", "nansum", "nanmean", "argwhere", "isin", "item", "tolist", "contiguous", "ravel",
+    "column_stack",
 }  # fmt: skip
 _FACTORIES = {"arange", "zeros", "ones", "full", "empty", "eye"}
 _KEYWORDS = {
@@ -48,15 +49,13 @@ _KEYWORDS = {
     "k": "diagonal",
 }
 _WINDOWS = {"hanning": 0.5, "hamming": 0.54}
-_JOINING = {"where", "stack", "cat", "hstack", "vstack", "outer", "matmul", "einsum", "diff"}
 _SHARED_OPERANDS = {
     **dict.fromkeys(("clip", "where", "swapaxes", "moveaxis", "roll", "repeat_interleave", "take_along_dim"), 3),
     "diff": 5, "nan_to_num": 1, "einsum": math.inf, "reshape": math.inf,
 }  # fmt: skip
 """How many leading arguments mean the same to numpy and to torch, where that is not two."""
+_STACKING = {"stack", "cat", "hstack", "vstack", "column_stack"}
 _FLATTENING = {"cumsum", "cumprod"}
-_LOOPS = ast.For | ast.While
-_FUNCTIONS = ast.FunctionDef | ast.Lambda
 _MOST_STEPS = 2048
 """The roundings of that many float32 additions stay under 1e-4 of the sum."""
 
@@ -86,58 +85,8 @@ class _Call:
         return f"torch.{self.name}({self.codes[0]}{', ' * bool(self.rest)}{self.rest})"
 
 
-class Calls(Scalars):
+class Calls(Operands):
     """The part of the translation that concerns calls."""
-
-    def _tensor(self, node: ast.expr, dtype: str | None = None) -> str:
-        code = self._code(node)
-        if self._is_array(node) or self._facts.is_tensor(node):
-            return code if dtype in (None, self._dtype(node)) else f"{atom(code)}.to({dtype})"
-        if self.is_numpy(node) and isinstance(node, ast.Call | ast.Subscript) and code.endswith(").item()"):
-            scalar = code.removesuffix(".item()")
-            return scalar if dtype in (None, self._dtype(node)) else f"{scalar}.to({dtype})"
-        if self._facts.is_number(node):
-            return f"torch.scalar_tensor({code}, dtype={dtype or self._dtype(node)})"
-        return f"torch.tensor({code}, dtype={dtype})"
-
-    def _operand(self, node: ast.expr, dtype: str | None) -> str:
-        """Return it as a tensor of the result's dtype. A complex one stays so where that is real, as for `abs`."""
-        is_complex = self.is_numpy(node) and "complex" in self._dtype(node)
-        return self._tensor(node, None if is_complex and "complex" not in str(dtype) else dtype)
-
-    def _is_numpys(self, function: ast.expr) -> bool:
-        found = self._site.resolve(function)
-        return isinstance(found, numpy.ufunc) or (
-            callable(found) and str(getattr(found, "__module__", "")).startswith("numpy")
-        )
-
-    def _widen(self, *operands: ast.expr) -> None:
-        """Bring arrays to float64. numpy takes it for integers beside floats, where torch takes float32."""
-        for each in (part for operand in operands for part in getattr(operand, "elts", [operand])):
-            if self._is_array(each) and self._dtype(each) != "torch.float64":
-                self.replace[each] = f"{atom(self._code(each))}.double()"
-            elif any(len({item.dtype for item in value.items}) > 1 for value in self._facts.values(each)):
-                self.replace[each] = f"[array.double() for array in {self._code(each)}]"
-
-    def _match_scalars(self, dtype: str, *operands: ast.expr) -> None:
-        """Bring arrays to the result's dtype. A numpy scalar widens it, and a Python number does not."""
-        if any(self._facts.is_a(each, numpy.generic) for each in operands):
-            self.replace |= {each: self._tensor(each, dtype) for each in operands if self._is_array(each)}
-
-    def _promote(self, node: ast.Call, name: str, operands: list[ast.expr]) -> None:
-        """Give the operands of a function that joins or compares several the dtype that numpy works in."""
-        if name in ("searchsorted", "isin"):
-            values = [value for each in operands[:2] for value in self._facts.values(each)[:1]]
-            kinds = [value.dtype or value.type for value in values if value.is_number or value.type is numpy.ndarray]
-            if kinds and numpy.result_type(*kinds) == numpy.float64:
-                self._widen(*operands[:2])
-        elif name in _JOINING and self.is_numpy(node) and self._dtype(node) == "torch.float64":
-            joined = operands[name == "where" :]
-            self._widen(*joined, *(each.value for each in node.keywords))
-            if name == "where" and all(map(self._facts.is_number, joined)):
-                self.replace[joined[0]] = self._tensor(joined[0], "torch.float64")
-        elif name == "where" and self._is_array(node):
-            self._match_scalars(self._dtype(node), *operands[1:])
 
     def _call(self, node: ast.Call, name: str, operands: list[ast.expr]) -> str:
         self._promote(node, _RENAMED.get(name, name), operands)
@@ -256,21 +205,6 @@ class Calls(Scalars):
         axes = [at - len(parts) * ("..." in parts[:at]) for at, part in enumerate(parts) if part == "::-1"]
         return f"{atom(self._code(node.value))}.flip({', '.join(map(str, axes))})"
 
-    def _require_no_write_through(self, flipped: ast.expr) -> None:
-        is_copied = getattr(self._site.parents[flipped], "attr", "") == "copy"
-        if not is_copied and self._may_write_after(flipped):
-            raise Decline("numpy's `flip` is a view and torch's a copy, and the code writes in place after it")
-
-    def _may_write_after(self, node: ast.expr) -> bool:
-        """Tell whether this function may then write in place, or any that it shares an array with."""
-        site = self._site
-        start = min(each.lineno for each in site.ancestors(node) if each is node or isinstance(each, _LOOPS))
-        for write in _writes_in(site):
-            is_deferred = any(isinstance(each, _FUNCTIONS) for each in list(site.ancestors(write))[:-1])
-            if is_deferred or (write.end_lineno or 0) >= start:
-                return True
-        return any(map(_writes_in, receivers(site)))
-
     def _dot(self, call: _Call) -> str | None:
         # `matmul` takes leading axes for a batch, and `dot` keeps those of both operands.
         if len(call.operands) != 2 or (self._facts.rank(call.operands[1]) or 0) <= 2:
@@ -300,9 +234,49 @@ class Calls(Scalars):
 
     def _unique(self, call: _Call) -> str | None:
         if call.rest:
-            return None
+            flags = {each.arg for each in call.node.keywords if ast.unparse(each.value) in ("True", "False")}
+            is_known = len(call.codes) == 1 and call.options.keys() <= flags & {"return_inverse", "return_counts"}
+            return call.spelled() if is_known and self._holds_ids(call.operands[0]) else None
         is_float = "float" in str(call.dtype)
         return f"{self._site.helper(runtime._unique)}({call.codes[0]})" if is_float else f"{call.first}.unique()"
+
+    def _holds_ids(self, node: ast.expr) -> bool:
+        return self._is_array(node) and self._facts.rank(node) == 1 and self._dtype(node).startswith("torch.int")
+
+    def _of_sets(self, call: _Call) -> str | None:
+        if len(call.operands) != 2 or call.options or not all(map(self._holds_ids, call.operands)):
+            return None
+        helper = {"setdiff1d": sets._without, "intersect1d": sets._in_both, "union1d": sets._in_either}[call.name]
+        return f"{self._site.helper(helper)}({call.first}.unique(), {call.rest}).to({call.dtype})"
+
+    def _digitized(self, call: _Call) -> str | None:
+        if len(call.operands) < 2 or call.options.keys() - {"right"} or not self._is_array(call.operands[0]):
+            return None
+        if not self._is_array(call.operands[1]):
+            call.codes[1] = f"{self._site.helper(numbers._as_array)}({call.codes[1]})"
+        return f"{self._site.helper(numbers._digitized)}({call.codes[0]}, {call.rest})"
+
+    def _running_extreme(self, call: _Call) -> str | None:
+        if len(call.codes) > 2 or call.options.keys() - {"dim"} or not self._is_array(call.operands[0]):
+            return None
+        return f"{call.first}.{call.name}({call.rest or 0}).values"
+
+    def _prepended(self, call: _Call) -> str | None:
+        if len(call.operands) != 3 or call.options or call.codes[1] != "0" or self._facts.rank(call.operands[0]) != 1:
+            return None
+        item, dtype = call.operands[2], str(call.dtype)
+        is_held = "float" in dtype or (self._facts.is_a(item, int) and self._fits(item, dtype))
+        if not (self._facts.is_number(item) and is_held):
+            return None
+        return f"torch.cat([{self._tensor(item, dtype)}[None], {call.codes[0]}])"
+
+    def _deleted(self, call: _Call) -> str | None:
+        if len(call.operands) < 2 or call.options.keys() - {"dim"} or not self._is_array(call.operands[0]):
+            return None
+        if not self._facts.is_a(places := call.operands[1], int | numpy.integer) and not self._holds_ids(places):
+            return None
+        call.codes[1] = self._tensor(places, "torch.int64")
+        return f"{self._site.helper(numbers._deleted)}({call.codes[0]}, {call.rest})"
 
     def _appended(self, call: _Call) -> str | None:
         if len(call.operands) < 2:
@@ -353,7 +327,8 @@ class Calls(Scalars):
         name, codes, options = call.name, call.codes, call.options
         if len(codes) > _SHARED_OPERANDS.get(name, 2):
             raise Decline(f"torch reads the last argument of `{ast.unparse(call.node)}` otherwise; pass it by keyword")
-        if not isinstance(call.operands[0], ast.List | ast.Tuple) and name not in ("where", "einsum"):
+        is_listed = name in _STACKING and self._facts.always(call.operands[0], _holds_arrays)
+        if not (is_listed or isinstance(call.operands[0], ast.List | ast.Tuple) or name in ("where", "einsum")):
             widened = call.dtype if name in ("mean", "std", "var", "prod", "sum", "clip") else None
             is_bytes = name in ("any", "all") and self._facts.dtype(call.operands[0]) == numpy.uint8
             # Of bytes, torch's `any` and `all` give bytes, and `~` of those is never 0.
@@ -403,11 +378,8 @@ class Calls(Scalars):
         return self._facts.varies(node) and any(high is None or high > _MOST_STEPS for high in highs)
 
 
-def _writes_in(site: Site) -> list[ast.expr | ast.stmt]:
-    stores = (each for each in site.everywhere(ast.Subscript) if isinstance(each.ctx, ast.Store))
-    calls = (each for each in site.everywhere(ast.Call) if changed_by(each, site.facts, set()))
-    in_place = (each for each in calls if getattr(each.func, "attr", "") not in CONTAINER_CHANGES)
-    return [*stores, *in_place, *site.everywhere(ast.AugAssign)]
+def _holds_arrays(value: Value) -> bool:
+    return value.type in (list, tuple) and all(item.type is numpy.ndarray for item in value.items)
 
 
 _FORMS: dict[str, Callable[[Calls, _Call], str | None]] = {
@@ -417,6 +389,11 @@ _FORMS: dict[str, Callable[[Calls, _Call], str | None]] = {
     **dict.fromkeys(_WINDOWS, Calls._window),
     **dict.fromkeys(("astype", "array", "asarray", "float32", "float64", "int32", "int64"), Calls._converted),
     **dict.fromkeys(("quantile", "percentile"), Calls._quantile),
+    **dict.fromkeys(("setdiff1d", "intersect1d", "union1d"), Calls._of_sets),
+    **dict.fromkeys(("cummax", "cummin"), Calls._running_extreme),
+    "digitize": Calls._digitized,
+    "insert": Calls._prepended,
+    "delete": Calls._deleted,
     "arange": Calls._range,
     "flatten": Calls._flat_copy,
     "copy": Calls._copied,

@@ -160,7 +160,7 @@ class Scalars:
         else:
             operands = [*node.args, *(each.value for each in node.keywords)]
             names_type = any(isinstance(site.resolve(each), type | numpy.dtype) for each in (node.func, *node.args))
-            if names_type or argument(node, 9, "dtype") or site.calls(node, numpy.searchsorted):
+            if names_type or argument(node, 9, "dtype") or site.calls(node, numpy.searchsorted, numpy.digitize):
                 return
         is_whole = "int" in str(facts.dtype(node) or facts.only(node, lambda value: value.type))
         is_made = site.calls(node, numpy.array, numpy.asarray, numpy.full) and shows_dtype(site, node)

@@ -16,6 +16,8 @@ from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site, atom
 from autofix.rewrite.toolkit import Value
 
+_RUNNING = {"maximum": "cummax", "minimum": "cummin"}
+
 
 class NumpyToTorch(Pattern):
     """numpy code on tensor values or dynamic sizes becomes the same torch operations.
@@ -190,6 +192,9 @@ class _Translator(Calls):
                 self.doubt_division(node, divisor)
             case ast.Call(_, [number, ast.Constant(int(digits))], []) if self._rounds_floats(node, digits):
                 code = f"(({self._tensor(number)} * {10**digits}).round() / {10**digits}).item()"  # as numpy rounds
+            case ast.Call(ast.Attribute(owner, "accumulate")) if self._is_numpys(owner):
+                name = self._site.resolve(owner).__name__
+                code = self._call(node, _RUNNING.get(name, "accumulate"), list(node.args))
             case ast.Call(function) if self._is_numpys(function):
                 is_constant = self._facts.is_number(node) and all(map(self._facts.is_static, node.args))
                 code = None if is_constant else self._call(node, self._site.resolve(function).__name__, list(node.args))

@@ -141,3 +141,20 @@ def _interpolated(points, knots, values):
     )
     line = torch.where((low == high) | (flat == knots[low]), values[low], line)
     return torch.where(flat.isnan() & (torch.full_like(passed, last) > 0), flat, line).view(points.shape)
+
+
+def _digitized(values, edges, right=False):
+    """numpy's `digitize`, whose edges may rise or fall."""
+    are_whole = not values.is_floating_point() and not edges.is_floating_point()
+    values, edges = [x.to(values.device, torch.long if are_whole else torch.float64) for x in (values, edges)]
+    falls, search = edges[0] > edges[-1], torch.searchsorted if are_whole else _sorted_places
+    places = search(torch.where(falls, edges.flip(0), edges), values, side="left" if right else "right")
+    return torch.where(falls, edges.shape[0] - places, places)
+
+
+def _deleted(values, places, dim=None):
+    """numpy's `delete`."""
+    values, dim = (values.flatten(), 0) if dim is None else (values, dim)
+    kept = values.new_ones(values.shape[dim], dtype=torch.long)
+    kept = kept.index_put((places.to(values.device).reshape(-1),), kept.new_zeros(()))
+    return values.index_select(dim, kept.nonzero()[:, 0])

@@ -298,3 +298,30 @@ def _tensor_of(numbers, dtype=None, device=None):
         else torch.long
     )
     return held.to(device or torch.empty(0).device, dtype or own, copy=True)
+
+
+def _tally(ids):
+    """Return the distinct ids and how often each occurs, in the order in which they first do."""
+    keys, inverse, counts = ids.unique(return_inverse=True, return_counts=True)
+    places = torch.arange(ids.shape[0], device=ids.device)
+    order = torch.full_like(keys, ids.shape[0]).scatter_reduce(0, inverse, places, "amin").argsort()
+    return keys[order], counts[order]
+
+
+def _among(ids, others):
+    """`torch.isin` for vectors, without a table of all pairs."""
+    keys, inverse = torch.cat([others.to(ids.device), ids]).unique(return_inverse=True)
+    known, asked = inverse.split_with_sizes([others.shape[0], ids.shape[0]])
+    return torch.zeros_like(keys).scatter(0, known, torch.ones_like(known))[asked] > 0
+
+
+def _without(ids, others):
+    return ids[~_among(ids, others)]
+
+
+def _in_both(ids, others):
+    return ids[_among(ids, others)]
+
+
+def _in_either(ids, others):
+    return torch.cat([ids, others.to(ids.device)]).unique()
