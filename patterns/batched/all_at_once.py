@@ -13,7 +13,7 @@ from autofix.analysis.names import bound, loads, own_nodes, read
 from autofix.patterns.batched.chunks import full_and_last
 from autofix.patterns.batched.evaluator import Evaluator
 from autofix.patterns.batched.offsets import offset_of
-from autofix.patterns.batched.outputs import appended, evaluator_for, is_layer, is_private, uses_of_values
+from autofix.patterns.batched.outputs import appended, evaluator_for, is_layer
 from autofix.patterns.batched.program import Batched, Level, moved
 from autofix.patterns.borrowed import require_alike_iterations
 from autofix.patterns.branches.predicates import Predicates
@@ -21,6 +21,7 @@ from autofix.patterns.branches.untaken import watched
 from autofix.patterns.failures import may_be_empty
 from autofix.patterns.lists.collected import sure_joins
 from autofix.patterns.loops.lowering import blocked_loops
+from autofix.patterns.private_tensors import is_private, uses_of_values
 from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.pad_segments import packed_axis, padding_options
 from autofix.patterns.ragged.representation import Items, Mapped

@@ -12,10 +12,8 @@ from autofix.analysis.closures import Closure
 from autofix.analysis.liveness import Liveness, jumps, needed_by
 from autofix.analysis.names import assigned_values, bound, loads, own_nodes, parameters, read
 from autofix.analysis.purity import first_effect
-from autofix.patterns.batched.outputs import is_private
+from autofix.patterns.private_tensors import is_private, uses_of_values
 from autofix.rewrite.site import Site
-
-_LAYOUT = ("shape", "size", "dtype", "device")
 
 
 def order_matters(site: Site, loop: ast.For) -> str:
@@ -71,10 +69,8 @@ def _is_own(site: Site, loop: ast.For, store: ast.Subscript) -> bool:
     if not isinstance(store.value, ast.Name) or store.value.id in bound(loop) or item in bound(loop.body):
         return False
     name, uses = store.value.id, loads(loop.body)
-    places = [site.parents[use] for use in uses if use.id == name]
-    if not facts.is_tensor(store.value) or any(
-        ast.unparse(each) != code and getattr(each, "attr", "") not in _LAYOUT for each in places
-    ):
+    places = (site.parents[use] for each in loop.body for use in uses_of_values(site, name, each))
+    if not facts.is_tensor(store.value) or any(ast.unparse(each) != code for each in places):
         return False
     closures = (each for each in ast.walk(site.function) if isinstance(each, Closure) and each is not site.function)
     if any(name in read(each) for each in closures):

@@ -10,7 +10,7 @@ from autofix.analysis.effects import changed_by, list_growth
 from autofix.analysis.liveness import JUMPS, Liveness, jumps
 from autofix.analysis.names import assigned_values, bound, loads, own_nodes, read, root_name
 from autofix.patterns.batched.evaluator import Evaluator
-from autofix.patterns.batched.outputs import appended, evaluator_for, is_private, uses_of_values
+from autofix.patterns.batched.outputs import appended, evaluator_for
 from autofix.patterns.batched.program import Batched, Level
 from autofix.patterns.branches import runtime as branches
 from autofix.patterns.branches.untaken import watched
@@ -18,6 +18,7 @@ from autofix.patterns.lists.collected import growths_of
 from autofix.patterns.loops import runtime
 from autofix.patterns.loops.lowering import blocked_loops, tuple_of, unpacked
 from autofix.patterns.loops.state import LoopState
+from autofix.patterns.private_tensors import is_private, uses_of_values
 from autofix.patterns.ragged.representation import Items, Range, is_plain_count
 from autofix.patterns.ragged.resolver import Resolver
 from autofix.patterns.regions import runtime as regions
