@@ -120,6 +120,11 @@ def test_selection_of_one_row_broadcasts_against_another(load, body, want):
     assert exported(autofix.repair(**job, examples=8), job)(X, torch.tensor([RARE])).tolist() == want
 
 
+def test_batch_of_one_is_not_taken_for_a_selection_of_one_row(load):
+    job = job_with(load, "mask = x[:, 0] > 0\ny = x[mask][None] * torch.arange(mask.sum().item())[:, None]")
+    assert autofix.report(autofix.repair(**job, examples=8)).verdict == "unchanged"
+
+
 def test_selections_by_masks_that_are_computed_alike_need_no_repair(load):
     job = job_with(load, "y = x[x[:, 0] > 0] - x.sin()[x[:, 0] > 0]")
     assert autofix.report(autofix.repair(**job, examples=8)).verdict == "unchanged"

@@ -13,12 +13,12 @@ from torch.export import ExportedProgram
 from autofix.analysis.purity import is_pointwise
 from autofix.diagnose.export import Program
 from autofix.diagnose.obstacle import Kind, Obstacle
-from autofix.observe.facts import record
+from autofix.observe.facts import Value, record
 from autofix.observe.probes import executed_functions
 from autofix.running.suite import Suite
-from autofix.source.locate import FunctionId
 from autofix.source.patchset import PatchSet
 from autofix.targets.base import all_nodes, operands_of, operator_of, value_of
+from autofix.torch_private import symbolic
 from autofix.torch_private.causes import Cause
 
 _SELECTING = ("index", "masked_select", "nonzero", "nonzero_numpy", "argwhere", "where")
@@ -32,14 +32,23 @@ def untried_broadcasts(suite: Suite, patches: PatchSet, program: Program) -> Ite
         frame, nodes = frames[-1], ast.walk(function) if key.path == frames[-1].function.path else ()
         differ = len({masks[size] for size in sizes if size in masks}) > 1
         for node in (each for each in filter(_broadcasts, nodes) if frame.covers(each) and frame.within(each)):
-            if differ or _has_one_row_at_most(suite, patches, key, node.value if isinstance(node, ast.stmt) else node):
+            computed = node.value if isinstance(node, ast.stmt) else node
+            if differ or _is_at_most_one(program, sizes, record(suite, patches, {key: [computed]}).get(computed, [])):
                 message = "export takes two lengths for equal here, although a length of 1 would broadcast"
                 yield Obstacle(Kind.MISMATCH, message, frames, cause=Cause.OPERATOR_GUARD, is_torchs_own=True)
 
 
-def _has_one_row_at_most(suite: Suite, patches: PatchSet, key: FunctionId, node: ast.expr) -> bool:
-    results = [value for run in record(suite, patches, {key: [node]}).get(node, []) for value in run]
-    return bool(results) and all(0 in (shape := value.shape or ()) or shape[:1] == (1,) for value in results)
+def _is_at_most_one(program: Program, sizes: set[str], runs: list[list[Value]]) -> bool:
+    """Tell whether no result had more than one entry along an axis that has one of these sizes in the trace."""
+    pointwise = (node for node in all_nodes(program.exported) if is_pointwise(operator_of(node).removesuffix("_")))
+    shapes = (getattr(value_of(node), "shape", ()) for node in pointwise)
+    axes = {(len(each), axis) for each in shapes for axis, size in enumerate(each) if sizes & _symbols(size)}
+    seen = [value.shape or () for run in runs for value in run]
+    return bool(seen) and all(0 in x or any(len(x) == rank and x[axis] == 1 for rank, axis in axes) for x in seen)
+
+
+def _symbols(size: int | torch.SymInt) -> set[str]:
+    return {*map(str, getattr(symbolic(size), "free_symbols", ()))}
 
 
 def _masks_by_size(exported: ExportedProgram) -> dict[str, torch.fx.Node]:
