@@ -120,6 +120,19 @@ def test_selection_of_one_row_broadcasts_against_another(load, body, want):
     assert exported(autofix.repair(**job, examples=8), job)(X, torch.tensor([RARE])).tolist() == want
 
 
+def test_branch_that_only_scales_by_a_buffer_is_kept_at_a_size_of_one(load):
+    source = """
+        def forward(self, x, ids):
+            extra = (1 - self.known[ids]).float()
+            if x.shape[0] > 1:
+                extra = extra * self.gain
+            return x + extra
+    """
+    layers = LAYERS + ", gain=nn.Buffer(torch.tensor([2.0]))"
+    job = job_for(load, source, "torch.randn(5, 2), torch.tensor([4211])", "({0: n}, None)", layers)
+    assert exported(autofix.repair(**job, examples=8), job)(X[:1], torch.tensor([RARE])).tolist() == [[2, 3]]
+
+
 def test_batch_of_one_is_not_taken_for_a_selection_of_one_row(load):
     job = job_with(load, "mask = x[:, 0] > 0\ny = x[mask][None] * torch.arange(mask.sum().item())[:, None]")
     assert autofix.report(autofix.repair(**job, examples=8)).verdict == "unchanged"

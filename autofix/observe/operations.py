@@ -48,10 +48,11 @@ class Arithmetic(TorchDispatchMode):
         data = [x for x in operands if isinstance(x, torch.Tensor) and x.numel() and not self._is_table(x)]
         is_move = getattr(func, "is_view", False) or name in _MOVES
         # A factor changes no zero, so inputs may fail to show it.
+        factors = [_fingerprint(x) for x in operands if self._is_factor(x)] if name == "mul" and data else []
         is_scaled = name == "mul" and any(type(x) in (int, float) and x != 1 for x in operands)
-        by_table = name in _MOVES_BY_TABLE and not is_scaled
+        by_table = name in _MOVES_BY_TABLE and not is_scaled and not factors
         if data and not is_move and not (by_table and len(data) == 1 and data[0] is args[0]):
-            self.seen[name, *(x for x in operands if type(x) in (int, float) and x)] += 1
+            self.seen[name, *(x for x in operands if type(x) in (int, float) and x), *factors] += 1
         result = func(*args, **(kwargs or {}))
         for tensor in (x for x in tree_leaves(result) if isinstance(x, torch.Tensor)):
             if data:
@@ -60,9 +61,17 @@ class Arithmetic(TorchDispatchMode):
                 self._tables[id(tensor)] = tensor
         return result
 
+    def _is_factor(self, value: Any) -> bool:
+        is_dense = isinstance(value, torch.Tensor) and value.layout is torch.strided
+        return is_dense and self._is_table(value) and bool((value != 1).any())
+
     def _is_table(self, tensor: torch.Tensor) -> bool:
         """Tell whether it is made from sizes and stored constants alone."""
         return id(tensor) in self._tables or (id(tensor) in self._held and not isinstance(tensor, torch.nn.Parameter))
+
+
+def _fingerprint(table: torch.Tensor) -> int:
+    return hash(table.to("cpu", torch.complex64).numpy(force=True).tobytes())
 
 
 class _Selections:
