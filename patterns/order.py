@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from autofix.analysis.effects import changed_by, stored_into
 from autofix.analysis.names import own_nodes, parameters
-from autofix.analysis.purity import definition, first_effect
+from autofix.analysis.purity import definition, first_effect, is_draw
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.readers import Reach
 from autofix.rewrite.site import Site
@@ -61,6 +61,28 @@ def is_repeatable(site: Site, node: ast.expr) -> bool:
     return not (_writes(site, node) or _attributes(site, node)[1] or any(isinstance(x, ast.Attribute) for x in stores))
 
 
+def has_side_effect(site: Site, *code: ast.expr) -> bool:
+    """Tell whether the code shows a draw or a change, after which it may give another value.
+
+    Unlike `is_repeatable`, it lets a call pass of which nothing is known.
+    """
+    if not (calls := [node for each in code for node in ast.walk(each) if isinstance(node, ast.Call)]):
+        return False
+    for call in calls:
+        advances = site.calls(call, next) and call.args and site.facts.is_a(call.args[0], Iterator)
+        if is_draw(call) or _writes(site, call) or (advances and not isinstance(call.args[0], ast.Call)):
+            return True
+    callees = [each.node for each in Reach(site).of(calls, site.globals)]
+    if any(is_draw(node) for each in callees for node in ast.walk(each)):
+        return True
+    given = (x for call in calls for x in (*call.args, *(each.value for each in call.keywords)))
+    return any(site.facts.is_a(each, list | dict | set) for each in given) and any(map(_changes_argument, callees))
+
+
+def _changes_argument(function: ast.FunctionDef) -> bool:
+    return any(getattr(_holder(each), "id", "") in parameters(function) for each in _stores(function))
+
+
 def changed_under(site: Site, reader: Sequence[ast.AST], others: Sequence[ast.AST]) -> str:
     """Return an attribute or a container that the `others` may change and the `reader` may read, or nothing.
 
@@ -75,7 +97,7 @@ def changed_under(site: Site, reader: Sequence[ast.AST], others: Sequence[ast.AS
     callees = [each.node for each in Reach(site).of(reader, site.globals)]
     for function, found in (each for each in stores.items() if each[0] not in callees):
         places += [each for each in found if not isinstance(_holder(each), ast.Name)]
-        if any(getattr(_holder(each), "id", "") in parameters(function) for each in found):
+        if _changes_argument(function):
             calls = (node for node in nodes if isinstance(node, ast.Call))
             given = (x for call in calls for x in (*call.args, *(each.value for each in call.keywords)))
             places += [each for each in given if site.facts.is_a(each, list | dict | set)]

@@ -35,6 +35,7 @@ _PURE_IN_NUMPY = (
 _WRITING_METHODS = ("add", "sort", "put", "resize", "backward", "register_hook")
 """Tensors have these, and they change a set, a list, an array or the tensor's gradient."""
 _LOGGING = {"debug", "info", "warn", "warning", "error", "critical", "exception", "log", "isEnabledFor"}
+_DRAWS = "normal uniform bernoulli multinomial exponential poisson sample rsample choice permutation gumbel_softmax"
 MOST_DEPTH = 4
 _MAY_SHARE = {
     "view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "ravel", "squeeze", "unsqueeze", "transpose",
@@ -152,6 +153,12 @@ def _targets(node: ast.AST, resolve: Resolve, depth: int) -> list[ast.expr]:
 
 def _is_in_place(method: str) -> bool:
     return method.endswith("_") and not method.endswith("__")
+
+
+def is_draw(node: ast.AST) -> bool:
+    """Tell whether it may be a call that draws random numbers, in torch, numpy or Python."""
+    name = ast.unparse(node.func).rpartition(".")[2].removesuffix("_") if isinstance(node, ast.Call) else ""
+    return name.startswith("rand") or name in _DRAWS.split()
 
 
 def is_output(call: ast.Call, resolve: Resolve) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 
 from autofix.analysis.names import bound, own_nodes, read
+from autofix.patterns.order import changed_under, has_side_effect
 from autofix.rewrite.site import Site, atom
 
 Defined = Callable[[ast.expr], ast.expr | None]
@@ -52,7 +53,7 @@ def reachable_stop(site: Site, bounds: list[ast.expr], codes: list[str]) -> str:
 
 
 def definition(site: Site, node: ast.expr, at: ast.stmt | None = None) -> ast.expr:
-    """Return what a variable was last given, if neither it nor what that reads has changed; else the node itself.
+    """Return what a variable was last given, if computing that again gives the same; else the node itself.
 
     `at` is the statement before which to look, by default the node's own.
     """
@@ -71,9 +72,15 @@ def definition(site: Site, node: ast.expr, at: ast.stmt | None = None) -> ast.ex
             match earlier:
                 case ast.Assign([ast.Name(node.id)], value):
                     is_stale = node.id in read(value) or _changed(site, since) & {node.id, *read(value)}
-                    return node if is_stale else value
+                    return node if is_stale or _may_differ(site, value, since) else value
             since.append(earlier)
     return node
+
+
+def _may_differ(site: Site, value: ast.expr, since: list[ast.AST]) -> bool:
+    """Tell whether the value has an effect, or reads a container that an alias or a helper has changed since."""
+    reads_container = any(site.facts.is_a(each, list | dict | set) for each in ast.walk(value))
+    return has_side_effect(site, value) or bool(reads_container and changed_under(site, [value], since))
 
 
 def _changed(site: Site, code: list[ast.AST]) -> set[str]:

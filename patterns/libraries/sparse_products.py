@@ -7,6 +7,7 @@ import torch
 
 from autofix.patterns.libraries import runtime
 from autofix.patterns.libraries.stand_ins import inspections
+from autofix.patterns.ragged.resolver import require_no_out
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Kind, Pattern
 from autofix.rewrite.site import Site
@@ -82,5 +83,7 @@ def _on_entries(site: Site, node: ast.expr, new: dict[ast.AST, str]) -> str | No
     else:
         return None
     if len(operands) == 2 and is_sparse(operands[0]) and not is_sparse(operands[1]):
+        if isinstance(node, ast.Call):
+            require_no_out(node)
         return f"{site.helper(runtime._sparse_product)}({', '.join(site.code(each, new) for each in operands)})"
     return None

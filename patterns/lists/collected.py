@@ -17,7 +17,7 @@ from autofix.analysis.purity import viewed
 from autofix.patterns.forms import is_tested
 from autofix.patterns.lists import runtime
 from autofix.patterns.ragged.number_lists import rewrite_use
-from autofix.patterns.ragged.resolver import CATS, axis_of, written_axis
+from autofix.patterns.ragged.resolver import CATS, axis_of, require_no_out, written_axis
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Decline
 from autofix.rewrite.site import Site
@@ -90,7 +90,10 @@ def _reversal(site: Site, use: ast.expr) -> ast.expr | None:
 def _call_on(site: Site, use: ast.expr, *functions: object) -> ast.Call | None:
     parent = site.parents[use]
     parent = site.parents[parent] if isinstance(parent, ast.keyword) else parent
-    return parent if isinstance(parent, ast.Call) and site.calls(parent, *functions) else None
+    if not isinstance(parent, ast.Call) or not site.calls(parent, *functions):
+        return None
+    require_no_out(parent)
+    return parent
 
 
 def cat_axis(site: Site, uses: Sequence[ast.expr]) -> int | None:

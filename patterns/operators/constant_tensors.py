@@ -7,6 +7,7 @@ import torch
 
 from autofix.analysis.names import assigned_values, bound, parameters
 from autofix.analysis.purity import first_effect
+from autofix.patterns.integers.signs import definition
 from autofix.patterns.operators import runtime
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Kind, Pattern
@@ -89,13 +90,16 @@ def _only_lists_axes(site: Site, assignment: ast.Assign) -> bool:
     return bool(uses) and all(map(is_unpacked, uses))
 
 
-def _closed(site: Site, node: ast.expr) -> str | None:
-    """Return the expression with its tensor variables written out, if only constants go into it."""
-    facts, written_out = site.facts, dict[ast.AST, str]()
+def _closed(site: Site, node: ast.expr, at: ast.stmt | None = None) -> str | None:
+    """Return the expression with its tensor variables written out, if only constants go into it.
+
+    `at` is the statement that will compute it, by default its own.
+    """
+    facts, written_out, at = site.facts, dict[ast.AST, str](), at or site.statement_of(node)
 
     def is_constant(part: ast.AST) -> bool:
         if isinstance(part, ast.Name) and facts.is_tensor(part):
-            code = (value := _only_value(site, part)) and _closed(site, value)
+            code = (value := _only_value(site, part, at)) and _closed(site, value, at)
             written_out[part] = f"({code})" if isinstance(value, ast.BinOp | ast.Compare | ast.UnaryOp) else code or ""
             return bool(code)
         if isinstance(part, ast.Attribute) and facts.is_tensor(part):
@@ -110,7 +114,7 @@ def _closed(site: Site, node: ast.expr) -> str | None:
     return site.code(node, written_out) if is_pure and is_constant(node) else None
 
 
-def _only_value(site: Site, variable: ast.Name) -> ast.expr | None:
+def _only_value(site: Site, variable: ast.Name, at: ast.stmt) -> ast.expr | None:
     """Return what the variable is given, if neither it nor anything that this reads ever changes."""
     stores = [node.id for node in site.everywhere(ast.Name) if not isinstance(node.ctx, ast.Load)]
     stores += parameters(site.function)
@@ -119,4 +123,5 @@ def _only_value(site: Site, variable: ast.Name) -> ast.expr | None:
         return None
     (value,) = assigned_values(plain, variable.id)
     names = {variable.id, *(node.id for node in ast.walk(value) if isinstance(node, ast.Name))}
-    return None if any(stores.count(name) > 1 for name in names) or site.is_written_later(value) else value
+    is_changed = any(stores.count(name) > 1 for name in names) or site.is_written_later(value)
+    return None if is_changed or definition(site, variable, at) is not value else value

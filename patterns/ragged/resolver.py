@@ -18,7 +18,7 @@ from autofix.analysis.names import COMPREHENSIONS, argument, bound, loads, own_n
 from autofix.patterns.borrowed import changed_by_iterations
 from autofix.patterns.held_closures import held_closures
 from autofix.patterns.integers import signs
-from autofix.patterns.order import changed_under, require_movable
+from autofix.patterns.order import changed_under, has_side_effect, require_movable
 from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.exact_integers import running_sums
 from autofix.patterns.ragged.list_changes import is_edited_elsewhere
@@ -52,6 +52,12 @@ class Resolver:
         self._snapshots: dict[tuple[ast.stmt, str], str] = {}
         self._seen: list[ast.expr] = []
         self._assumptions: list[str] = []
+        self._written_out: list[ast.expr] = []
+
+    @property
+    def unrepeatable(self) -> list[ast.expr]:
+        """The expressions that the new code may hold several times, although each would then give another value."""
+        return [each for each in self._written_out if has_side_effect(self.site, each)]
 
     def touches_blocker(self) -> bool:
         site = self.site
@@ -375,6 +381,7 @@ class Resolver:
     def code(self, node: ast.expr, known: Substitution | None = None) -> str:
         """The expression as the consumer must write it to get the value that it had where it stood."""
         known = known or {}
+        self._written_out.append(node)
         names = [name for name in loads(node) if name not in known]
         return self.site.code(node, {**self._stabilised(names, self.site.statement_of(node)), **known})
 
@@ -430,7 +437,7 @@ class Resolver:
 
     def finish(self, edit: Edit) -> Edit:
         """Keep the values that the rewritten consumer needs, and drop the lists that nothing reads any more."""
-        edit.assumptions += dict.fromkeys(self._assumptions)
+        self._hand_over(edit)
         for statement, code in self.snapshots():
             edit.insert_before(statement, code)
         for statement in self.dead_statements():
@@ -438,6 +445,11 @@ class Resolver:
         if self.leaves_blocker() and isinstance(self.site.node, ast.expr):
             edit.still_blocked = self.site.code(self.site.node)
         return edit
+
+    def _hand_over(self, edit: Edit) -> None:
+        for each in self.unrepeatable:
+            raise Decline(f"`{ast.unparse(each)}` draws or changes something, so it needs a variable of its own")
+        edit.assumptions += dict.fromkeys(self._assumptions)
 
     def has_unbacked_source(self) -> bool:
         """Tell whether the items come from a tensor whose shape depends on data, and so may be none."""
@@ -452,7 +464,7 @@ class Resolver:
     def under_export(self, edit: Edit, code: str) -> Edit:
         """Run `code` in place of the consumer under export. The lists are then built in eager mode only."""
         site, consumer = self.site, self.consumer
-        edit.assumptions += dict.fromkeys(self._assumptions)
+        self._hand_over(edit)
         dead, siblings = self.dead_statements(), site.siblings(consumer)
         if all(statement in siblings for statement in dead) and not any(self.snapshots()):
             run = siblings[min(map(siblings.index, [*dead, consumer])) : siblings.index(consumer) + 1]
@@ -523,7 +535,14 @@ def consumers(site: Site, *functions: object) -> Iterator[tuple[ast.Call, Items,
         items = resolver.resolve(sequence)
         if items and (resolver.touches_blocker() or site.node is call or site.frame.covers(call)):
             require_movable(site, call)
+            require_no_out(call)
             yield call, items, resolver
+
+
+def require_no_out(call: ast.Call) -> None:
+    """Decline if the call writes its result into a tensor, which the code in its place would not."""
+    if out := next((each.value for each in call.keywords if each.arg == "out"), None):
+        raise Decline(f"`{ast.unparse(call.func)}` writes into `{ast.unparse(out)}`; use its result instead of `out`")
 
 
 CATS = (torch.cat, torch.concat, torch.concatenate)

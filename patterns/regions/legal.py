@@ -6,10 +6,13 @@ import ast
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
+import numpy
 import torch
+from torch import nn
 
 from autofix.analysis.names import parameters, read
 from autofix.patterns.integers.signs import reachable_stop
+from autofix.patterns.order import has_side_effect
 from autofix.patterns.regions.runtime import _linalg
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.pattern import Cause
@@ -18,11 +21,13 @@ from autofix.rewrite.site import Site, atom
 Replace = dict[ast.AST, str]
 VIEW_METHODS = {"T": "t()", "mT": "transpose(-2, -1)", "data": "detach()"}
 MAKERS = (torch.tensor, torch.as_tensor, torch.Tensor, torch.FloatTensor, torch.LongTensor, torch.IntTensor)
+_MASKS = (torch.bool, torch.uint8)
 CHECKED = ("inv", "solve", "cholesky")
 _SIZED = {
     "view", "reshape", "expand", "repeat", "narrow", "arange", "zeros", "ones", "full", "empty", "new_zeros",
     "new_ones", "new_full", "new_empty", "topk", "pad", "roll", "select",
 }  # fmt: skip
+_INDEXED = (torch.Tensor, numpy.ndarray, list, tuple, range, str, nn.ModuleList, nn.ParameterList, nn.Sequential)
 
 
 class Legal:
@@ -64,7 +69,7 @@ class Legal:
         site, facts = self._site, self._facts
         match site.parents.get(node):
             case ast.Assign([ast.Subscript(owner)], value) if value is node:
-                if facts.is_tensor(owner) and facts.is_number(value):
+                if facts.is_tensor(owner) and facts.is_number(value) and not has_side_effect(site, owner):
                     return f"{atom(self._code(owner))}.new_full((), {self._code(value)})"
         match node:
             case ast.Call(_, [ast.Call(_, bounds) as data]) if site.calls(node, *MAKERS) and site.calls(data, range):
@@ -109,6 +114,8 @@ class Legal:
 
     def select(self, node: ast.AST) -> str | None:
         if isinstance(node, ast.AugAssign) and self.replace.get(node.target, "").count(".select("):
+            if has_side_effect(self._site, node.target):
+                return None
             # Updating a view in place trips autograd's checks while the branch or loop is traced.
             target = self.replace[node.target]
             old, change = ast.Name(target.removesuffix("[...]")), ast.Name(atom(self._code(node.value)))
@@ -122,7 +129,7 @@ class Legal:
         facts, parts = self._facts, node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
         code, rest = atom(self._code(node.value)), list(parts)
         for part in parts:
-            is_scalar = facts.is_a(part, int) or (facts.rank(part) == 0 and facts.dtype(part) != torch.bool)
+            is_scalar = facts.is_a(part, int) or (facts.rank(part) == 0 and facts.dtype(part) not in _MASKS)
             if is_scalar and (not facts.is_static(part) or self._traced & {*read(part)}):
                 dim, index = indexed_axis(self._site, rest, part), self.item(part) or self._code(part)
                 if is_placed:
@@ -159,15 +166,18 @@ class Legal:
         return any(value.is_view for value in self._facts.values(node))
 
     def _is_used_as_number(self, node: ast.expr) -> bool:
-        facts, parent = self._facts, self._site.parents.get(node)
+        facts, parent = self._facts, self._site.parents.get(node, node)
         # A loop's state may start as a number and go on as a tensor.
         is_scalar = facts.always(node, lambda v: v.type is int or (v.shape == () and v.dtype != torch.bool))
         if not is_scalar or not any(value.is_tensor for value in facts.values(node)) or not facts.is_integral(node):
             return False
         holder = self._site.parents[parent] if isinstance(parent, ast.Tuple | ast.List) else parent
-        if isinstance(holder, ast.Slice) or (isinstance(holder, ast.Subscript) and holder.slice in (node, parent)):
-            return True
-        return isinstance(holder, ast.Call) and ast.unparse(holder.func).rpartition(".")[2] in _SIZED
+        if isinstance(holder, ast.Subscript) and holder.slice in (node, parent):
+            # Other owners, such as a dict, can tell a tensor from a number. To a tensor, a byte is a mask.
+            is_mask = facts.is_tensor(holder.value) and facts.dtype(node) == torch.uint8
+            return facts.is_a(holder.value, _INDEXED) and not is_mask
+        is_sized = self._site.operation(holder, *_SIZED) or self._site.calls(holder, torch.nn.functional.pad)
+        return isinstance(holder, ast.Slice) or bool(is_sized)
 
 
 def in_callees(

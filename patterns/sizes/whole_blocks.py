@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from autofix.analysis.names import bound, own_nodes, read, same
 from autofix.patterns.integers.signs import definition, is_never_negative
+from autofix.patterns.order import has_side_effect
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Kind, Pattern
@@ -78,7 +79,7 @@ def _amounts(site: Site) -> Iterator[tuple[ast.expr, tuple[ast.expr, ast.expr]]]
     for node in own_nodes(site.function.body):
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod) and site.facts.is_a(node, int):
             is_of_size = site.facts.is_static(node.right) and not site.facts.is_static(node.left)
-            if is_of_size and (size := _padded_size(site, node)):
+            if is_of_size and (size := _padded_size(site, node)) and not has_side_effect(site, node):
                 yield node, (size, node.right)
 
 

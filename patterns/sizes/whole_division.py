@@ -12,6 +12,7 @@ import torch
 from autofix.patterns.integers.digits import needs_digits
 from autofix.patterns.integers.kinds import kinds_of
 from autofix.patterns.integers.signs import definition, is_never_negative
+from autofix.patterns.order import has_side_effect
 from autofix.patterns.sizes.runtime_arithmetic import _same_padding
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
@@ -147,6 +148,8 @@ def _sides(site: Site, node: ast.expr) -> list[ast.expr]:
     """Return both integers, if the value is the quotient of two that are not both constant."""
     value = definition(site, node)
     if not isinstance(value, ast.BinOp) or not isinstance(value.op, ast.Div) or site.facts.is_static(value):
+        return []
+    if has_side_effect(site, value):  # a side may be written twice
         return []
     sides = [x.args[0] if site.calls(x, float, torch.sym_float) else x for x in (value.left, value.right)]
     return sides if all(site.facts.is_a(side, int) and kinds_of(site, side) == {int} for side in sides) else []

@@ -9,7 +9,7 @@ import torch
 
 from autofix.analysis.effects import changed_by
 from autofix.analysis.names import bound, own_nodes, parameters, read, root_name
-from autofix.analysis.purity import definition
+from autofix.analysis.purity import definition, is_draw
 from autofix.patterns.state import runtime
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Decline, Example, Pattern
@@ -18,7 +18,6 @@ from autofix.rewrite.site import Site
 from autofix.rewrite.toolkit import Comparison, no_noise, probed_module, tree_leaves
 
 _KEYED_METHODS = ("get", "setdefault", "pop")
-_RANDOM = ("normal", "uniform", "bernoulli", "multinomial", "exponential", "poisson", "sample", "rsample")
 _SETTLED = torch.dtype | torch.device
 
 
@@ -134,18 +133,13 @@ def _bypassed(site: Site, cache: ast.expr) -> Edit:
     return edit
 
 
-def _is_random(node: ast.AST) -> bool:
-    name = ast.unparse(node.func).rpartition(".")[2].removesuffix("_") if isinstance(node, ast.Call) else ""
-    return name.startswith("rand") or name in _RANDOM
-
-
 def _unsettled(site: Site, cached: ast.expr) -> ast.AST | None:
     """Return what a cached function uses besides its arguments: random numbers, or an attribute that a call sets."""
     found = definition(site.facts.resolve(cached))
     stores = (node for each in functions_in_use(site) for node in ast.walk(each) if isinstance(node, ast.Attribute))
     changing = {node.attr for node in stores if isinstance(node.ctx, ast.Store)}
     nodes = own_nodes(found[0].body) if found else ()
-    return next((x for x in nodes if _is_random(x) or (isinstance(x, ast.Attribute) and x.attr in changing)), None)
+    return next((x for x in nodes if is_draw(x) or (isinstance(x, ast.Attribute) and x.attr in changing)), None)
 
 
 def _assigned(site: Site, name: str) -> list[ast.expr]:
@@ -186,7 +180,7 @@ def _beyond(site: Site, node: ast.AST, parts: set[str], around: set[ast.stmt], s
         return None
     if isinstance(node, ast.expr) and site.facts.is_number(node) and site.facts.is_static(node):
         return None
-    if _is_random(node):
+    if is_draw(node):
         return node
     children = list(ast.iter_child_nodes(node))
     if isinstance(node, ast.Name) and node.id in site.local_names - seen:

@@ -13,8 +13,11 @@ def _store(module, name, value):
 
 
 def _cache_key(key):
-    """Traced sizes cannot be hashed, but their expressions can."""
-    return repr(key) if torch.compiler.is_exporting() else key
+    """Traced sizes cannot be hashed, but their expressions can. Other parts stay, since two may print alike."""
+    if torch.compiler.is_exporting() and isinstance(key, tuple):
+        return tuple([_cache_key(part) for part in key])
+    is_number = isinstance(key, (int, float, torch.SymInt, torch.SymFloat, torch.SymBool))
+    return (int, repr(key)) if torch.compiler.is_exporting() and is_number else key
 
 
 def _unless_exporting(store, *args, **kwargs):
