@@ -6,7 +6,7 @@ import ast
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from autofix.analysis.names import bound, loads, own_nodes, root_name
+from autofix.analysis.names import bound, loads, own_nodes, parameters, root_name
 
 Closure = ast.FunctionDef | ast.Lambda | ast.GeneratorExp
 _KEEPING = {
@@ -37,6 +37,14 @@ def closures_by_holder(
                 held[name].add(each)
             reached += {more for use in loads(each) for more in sources.get(use.id, ()) if more not in reached}
     return dict(held)
+
+
+def read_after_return(function: ast.FunctionDef) -> set[str]:
+    """Return the variables of the closures that leave the function, in its result or in one of its arguments."""
+    results = [("return", x.value) for x in own_nodes(function.body) if isinstance(x, ast.Return) and x.value]
+    held = closures_by_holder(function, results)
+    leaving = (each for name in ("return", *parameters(function)) for each in held.get(name, ()))
+    return {use.id for each in leaving for use in late_reads(each)}
 
 
 def late_reads(closure: Closure) -> list[ast.Name]:

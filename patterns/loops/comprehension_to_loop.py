@@ -3,12 +3,14 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from autofix.analysis.closures import late_reads
 from autofix.analysis.effects import list_growth
 from autofix.analysis.liveness import Liveness
 from autofix.analysis.names import COMPREHENSIONS, bound, occurrences, own_nodes, read
 from autofix.patterns.branches.plain_branches import choice_as_statement
 from autofix.patterns.branches.untaken import may_not_run_on
-from autofix.patterns.order import require_movable
+from autofix.patterns.held_closures import held_closures
+from autofix.patterns.order import changed_under, require_movable
 from autofix.patterns.ragged.resolver import Resolver, require_same_as_list
 from autofix.patterns.ragged.vectorise import is_cut_short
 from autofix.rewrite.edit import Edit
@@ -98,6 +100,11 @@ def _is_blocked(site: Site, node: ast.ListComp | ast.GeneratorExp) -> bool:
     return in_filter or any(resolver.touches_blocker() or site.node is node for resolver in resolved)
 
 
+def _may_read(site: Site, node: ast.expr, name: str) -> bool:
+    held = held_closures(site)
+    return name in read([node, *(use for each in read(node) for x in held.get(each, ()) for use in late_reads(x))])
+
+
 def _as_loop(site: Site, node: ast.ListComp | ast.GeneratorExp) -> Edit:
     statement = site.statement_of(node)
     path = list(site.ancestors(node))
@@ -119,8 +126,10 @@ def _as_loop(site: Site, node: ast.ListComp | ast.GeneratorExp) -> Edit:
 
     growth = list_growth(statement, site.facts)
     extends = growth is not None and growth[1] is node and not growth[2]
+    if growth and extends and isinstance(node, ast.ListComp):  # it is complete before the list grows
+        extends = not _may_read(site, node, growth[0].id) and not changed_under(site, [node], [statement])
     target = statement.targets[0] if isinstance(statement, ast.Assign) and statement.value is node else None
-    is_assigned = isinstance(target, ast.Name) and target.id not in read(node)
+    is_assigned = isinstance(target, ast.Name) and not _may_read(site, node, target.id)
     name = (
         growth[0].id if growth and extends else ast.unparse(target) if target and is_assigned else site.fresh("items")
     )

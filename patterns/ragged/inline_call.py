@@ -4,11 +4,14 @@ import ast
 import contextlib
 import inspect
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import MethodType
 from typing import Any
 
 import torch
 
+from autofix.analysis.closures import read_after_return
 from autofix.analysis.effects import effects_of
 from autofix.analysis.liveness import always_leaves, jumps
 from autofix.analysis.names import bound, declared, own_nodes, parameters, read
@@ -185,6 +188,41 @@ def _require_same_default(site: Site, call: ast.Call, callee: ast.FunctionDef, n
     raise Decline(f"the default of `{name}` was computed at the helper's definition, and would differ at the call")
 
 
+def _bound_object(site: Site, call: ast.Call) -> list[ast.expr]:
+    """Return what Python passes ahead of the call's arguments. An attribute may hold another object's method."""
+    if not site.facts.is_a(call.func, MethodType):
+        return []
+    if isinstance(call.func, ast.Attribute):
+        test = f"owner = {site.code(call.func.value)}; is_own = owner.{call.func.attr}.__self__ is owner"
+        if all(site.run(test, scope)["is_own"] for scope in site.scopes(site.statement_of(call))):
+            return [call.func.value]
+    return [ast.Attribute(call.func, "__self__", ast.Load())]
+
+
+def _require_same_surroundings(site: Site, call: ast.Call, callee: ast.FunctionDef) -> None:
+    """Decline if the helper reads from the function or class around its `def`, as `super()` and `self.__x` do."""
+    if callee is _local_definition(site, call):
+        return
+    function, caller = site.resolve(call.func), site.outer_key
+    code = getattr(function, "__code__", function)
+    key, outer = function_of(code), [*code.co_freevars]
+    outer += [x.attr for x in ast.walk(callee) if isinstance(x, ast.Attribute) and re.fullmatch("__.*[^_]", x.attr)]
+    is_beside = key and (key.path, key.qualname.rpartition(".")[0]) == (caller.path, caller.qualname.rpartition(".")[0])
+    is_on_self = [*map(ast.unparse, _bound_object(site, call))] == parameters(site.function)[:1]
+    if outer and not (is_beside and {*code.co_freevars} <= {*["__class__"] * is_on_self}):
+        raise Decline(f"`{callee.name}` takes `{outer[0]}` from the function or class that it is defined in")
+
+
+def _captured(site: Site, call: ast.Call, callee: ast.FunctionDef, given: Mapping[str, ast.expr]) -> set[str]:
+    """Return the caller's variables that a closure from the helper would see change. It must keep those of its call."""
+    late = read_after_return(callee) & {*bound(callee.body), *parameters(callee)}
+    if late and any(
+        isinstance(each, ast.For | ast.While) for each in list(site.ancestors(site.statement_of(call)))[1:]
+    ):
+        raise Decline(f"`{callee.name}` hands out a closure, which would share `{min(late)}` among iterations")
+    return {*read(given[name] for name in late & given.keys())} & {*bound(site.function.body)}
+
+
 def inlined_call(site: Site, call: ast.Call, callee: ast.FunctionDef) -> Edit:
     statement, last = site.statement_of(call), callee.body[-1]
     decorators = [ast.unparse(each) for each in callee.decorator_list]
@@ -200,9 +238,7 @@ def inlined_call(site: Site, call: ast.Call, callee: ast.FunctionDef) -> Edit:
     require_movable(site, call)
 
     positional = [each.arg for each in callee.args.posonlyargs + callee.args.args]
-    operands = list(call.args)
-    if isinstance(call.func, ast.Attribute) and not decorators and not inspect.ismodule(site.resolve(call.func.value)):
-        operands.insert(0, call.func.value)
+    operands = [*_bound_object(site, call), *call.args]
     given = dict(zip(reversed(positional), reversed(callee.args.defaults)))
     given |= {each.arg: default for each, default in zip(callee.args.kwonlyargs, callee.args.kw_defaults) if default}
     given |= dict(zip(positional, operands)) | {each.arg or "": each.value for each in call.keywords}
@@ -219,15 +255,24 @@ def inlined_call(site: Site, call: ast.Call, callee: ast.FunctionDef) -> Edit:
     if shared & set(read(statement)) - set(read(call)):
         raise Decline(f"`{callee.name}` changes a variable that the same statement reads")
 
+    _require_same_surroundings(site, call, callee)
+    rebound = shared | _captured(site, call, callee, given)
+
     home = _home_of(site, callee)
     names, setup = _foreign_names(site, home, outer), []
 
     def code_of(operand: ast.expr) -> str:
+        if not hasattr(operand, "lineno"):
+            return ast.unparse(operand)
         return (site if operand in site.parents else home).code(operand)
 
     for name in parameters(callee):
         _require_same_default(site, call, callee, name, given[name])
-        if isinstance(given[name], ast.Name | ast.Constant) and name not in local and not shared & {*read(given[name])}:
+        if (
+            isinstance(given[name], ast.Name | ast.Constant)
+            and name not in local
+            and not rebound & {*read(given[name])}
+        ):
             names[name] = code_of(given[name])
         else:
             names[name] = site.fresh(name)
