@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import ast
+import math
 from collections.abc import Iterator
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from autofix.analysis.names import bound
 from autofix.analysis.purity import first_effect
 from autofix.patterns.branches.predicates import Predicates, blocked_test
+from autofix.patterns.forms import is_tested, shows_form, shows_kind_of_flag
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site, atom
@@ -20,6 +22,8 @@ class LogicToOperators(Pattern):
     `count or 1` becomes a conditional expression, for the branch patterns.
 
     Why it is right: on flags, `&`, `|` and `~` have the same truth tables, and evaluating an operand has no effect.
+    Python gives one of the operands, though. If those are a single flag and a mask, or Python's bool and a tensor,
+    and later code could tell which it got, the verdict is `inconclusive`.
     """
 
     name = "logic-to-operators"
@@ -68,7 +72,30 @@ class LogicToOperators(Pattern):
         predicate = Predicates(site).of(node)
         code = predicate.as_flag() if site.facts.is_a(node, bool) else predicate.as_tensor()
         edit = site.edit(f"`{ast.unparse(node)}` is computed without Python's truth test")
+        edit.doubts += filter(None, [_mixed_operands(site, node)])
         yield edit.replace(node, code if isinstance(site.parents[node], ast.stmt) else atom(code))
+
+
+def _mixed_operands(site: Site, node: ast.expr) -> str:
+    """Return why it matters that the program gives one shape and type, whichever operand decides; or nothing."""
+    options = [[value for each in parts for value in site.facts.values(each)] for parts in _options(node)]
+    if len(options) < 2 or is_tested(site, node):
+        return ""
+    if any(math.prod(value.shape or ()) != 1 for value in options[-1]) and shows_form(site, node):
+        return f"`{ast.unparse(node)}` is a single flag or a mask, and the program always gives the mask's shape"
+    if len({any(value.is_tensor for value in each) for each in options}) > 1 and shows_kind_of_flag(site, node):
+        return f"`{ast.unparse(node)}` is Python's bool or a tensor, and the program always gives a tensor"
+    return ""
+
+
+def _options(node: ast.expr) -> list[list[ast.expr]]:
+    """Return, for each value that Python may give, the expressions that settle its shape and type."""
+    match node:
+        case ast.BoolOp(_, values):
+            return [option for each in values for option in _options(each)]
+        case ast.Compare(left, [_, _, *_], rights):
+            return [[*link] for link in zip([left, *rights], rights)]
+    return [[node]]
 
 
 def _choice_of_numbers(site: Site, node: ast.expr) -> str:

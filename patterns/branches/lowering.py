@@ -42,6 +42,8 @@ class Style:
     """Whether the functions get every tensor and dynamic number as an operand, with unbacked sizes."""
     expects_unbacked: bool = False
     """Whether every dynamic number is an operand and the results leave flat, as they must once a size is unbacked."""
+    broadcasts: bool = False
+    """Whether `where` may merge results of different shapes or dtypes."""
 
     @property
     def is_traced_apart(self) -> bool:
@@ -87,7 +89,7 @@ def lower_branch(site: Site, branch: ast.If | ast.IfExp, style: Style) -> Edit:
     if any(_recurses(site, node) for node in own_nodes(site.function.body)):
         raise Decline("the function calls itself, to a depth that follows the input")
     edit.watched.append(branch.test)
-    doubts = {each(site, *choice) for choice in _choices(site, branch) for each in (rounded_option, mixed_precision)}
+    doubts = {each(site, *choice) for choice in choices_of(site, branch) for each in (rounded_option, mixed_precision)}
     edit.doubts += sorted(doubts - {""})
     edit.predicates[branch.test] = _test_code(site, branch)
     if isinstance(branch, ast.IfExp):
@@ -121,7 +123,7 @@ def _require_unchanged_containers(site: Site, branch: ast.IfExp) -> None:
                     raise Decline(f"`{ast.unparse(node)}` changes a container, and export traces both branches")
 
 
-def _choices(site: Site, branch: ast.If | ast.IfExp) -> Iterator[tuple[ast.expr, list[ast.expr]]]:
+def choices_of(site: Site, branch: ast.If | ast.IfExp) -> Iterator[tuple[ast.expr, list[ast.expr]]]:
     """Yield each expression whose value the branch chooses, with those that it may come from."""
     if isinstance(branch, ast.IfExp):
         yield branch, [branch.body, branch.orelse]
@@ -332,6 +334,8 @@ def _call(
         functions = [f"{wrapper}({', '.join([function, *options])})" for function in functions]
     elif style.expects_unbacked:
         functions = [f"{site.helper(runtime._with_flat_results, *ANYTHING)}({function})" for function in functions]
+    if style.broadcasts:
+        options, needs = [*options, "broadcasts=True"], needs | {"broadcasts"}
     operator = site.helper(style.operator, *needs, *(["operands"] if operands and style.is_traced_apart else []))
     arguments = [_test_code(site, branch), *functions, *operands, *options]
     return call_code(target + operator, arguments, branch.col_offset)

@@ -94,13 +94,31 @@ def _chosen(flag, first, second):
     return torch.where(flag.to((first if isinstance(first, torch.Tensor) else second).device), first, second)
 
 
-def _select(test, if_true, if_false, *operands, written=0, grown=0):
+def _alike(first, second):
+    """Return the results of two branches. Export fails if `where` would broadcast or promote one of them."""
+    if isinstance(first, (tuple, list, dict)):
+        for key in first if isinstance(first, dict) else range(len(first)):
+            _alike(first[key], second[key])
+    is_known = torch.fx.experimental.symbolic_shapes.statically_known_true
+    axes = [[is_known(size == 1) for size in getattr(each, "shape", ())] for each in (first, second)]
+    dtypes = {each.dtype for each in (first, second) if isinstance(each, torch.Tensor)}
+    assert axes[0] == axes[1] and len(dtypes) < 2, "the branches differ in shape or dtype"
+    return first, second
+
+
+def _select(test, if_true, if_false, *operands, written=0, grown=0, broadcasts=False):
     """Run an `if` that export turns into both branches and a `where`."""
     if not torch.compiler.is_exporting():
         return (if_true if test else if_false)(*operands)
     flag = test.reshape(()).bool() if isinstance(test, torch.Tensor) else torch.scalar_tensor(test, dtype=torch.bool)
+
+    def merged(*results):
+        if NEEDS.broadcasts and broadcasts:
+            return _chosen(flag, *results)
+        return _chosen(flag, *_alike(*results))
+
     if not NEEDS.writes and not NEEDS.optional:
-        return _chosen(flag, if_true(*operands), if_false(*operands))
+        return merged(if_true(*operands), if_false(*operands))
 
     # A branch may write to the first `written` operands, and append to the `grown` lists after those.
     def run(branch, taken):
@@ -112,8 +130,8 @@ def _select(test, if_true, if_false, *operands, written=0, grown=0):
         return (result, inputs[:written]) if NEEDS.writes else result
 
     if not NEEDS.writes:
-        return _chosen(flag, run(if_true, flag), run(if_false, ~flag))
-    result, updated = _chosen(flag, run(if_true, flag), run(if_false, ~flag))
+        return merged(run(if_true, flag), run(if_false, ~flag))
+    result, updated = merged(run(if_true, flag), run(if_false, ~flag))
     for tensor, value in zip(operands, updated):
         tensor.copy_(value)
     return result

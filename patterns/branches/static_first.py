@@ -10,7 +10,7 @@ import torch
 
 from autofix.analysis.names import bound
 from autofix.analysis.purity import first_effect
-from autofix.patterns.forms import is_tested
+from autofix.patterns.forms import is_tested, shows_kind_of_flag
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Cause, Decline, Example, Pattern
 from autofix.rewrite.site import Site
@@ -79,7 +79,7 @@ class StaticFirst(Pattern):
             # `or` gives its first true operand and `and` its first false one, so only flags are alike.
             swapped = [each for each in chain.values[start : chain.values.index(movable[-1])] if each not in movable]
             swapped += movable * isinstance(chain.op, ast.Or)
-            if not _is_only_tested(site, chain) and not all(_is_flag(site, each) for each in swapped):
+            if not _is_only_tested(site, chain) and not _are_alike(site, chain, swapped):
                 raise Decline(f"the order decides which operand `{ast.unparse(chain)}` gives")
             order = [*chain.values[:start], *movable, *(v for v in chain.values[start:] if v not in movable)]
             edit = site.edit(f"`{ast.unparse(movable[0])}` is tested before `{ast.unparse(first_dynamic)}`")
@@ -94,6 +94,12 @@ def _is_only_tested(site: Site, node: ast.expr) -> bool:
     if isinstance(parent, ast.BoolOp):
         return _is_only_tested(site, parent)
     return is_tested(site, node) or isinstance(parent, ast.comprehension) or site.calls(parent, bool)
+
+
+def _are_alike(site: Site, chain: ast.BoolOp, operands: list[ast.expr]) -> bool:
+    """Tell whether they are flags, and no later code could tell a tensor among them from Python's bool."""
+    is_shown = any(map(site.facts.is_tensor, operands)) and shows_kind_of_flag(site, chain)
+    return all(_is_flag(site, each) for each in operands) and not is_shown
 
 
 def _is_flag(site: Site, node: ast.expr) -> bool:
