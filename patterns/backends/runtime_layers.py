@@ -60,10 +60,11 @@ def _average_pool(
     return pool(input, kernel_size, stride, padding) * (torch.Size(sizes).numel() / divisor_override)
 
 
-def _cross_entropy(input, target, weight=None, ignore_index=-100, reduction="mean", label_smoothing=0.0):
+def _cross_entropy(input, target, weight=None, *, ignore_index=-100, reduction="mean", label_smoothing=0.0):
     """Return `cross_entropy` with smoothed labels; under export, from `log_softmax`."""
     functional, options = torch.nn.functional, {"ignore_index": ignore_index, "reduction": reduction}
-    if not torch.compiler.is_exporting() or target.is_floating_point():
+    # Without smoothing, a class with a score of -inf does not count, and 0 times that would be NaN.
+    if not torch.compiler.is_exporting() or target.is_floating_point() or not label_smoothing:
         return functional.cross_entropy(input, target, weight, label_smoothing=label_smoothing, **options)
     scores = input.log_softmax(min(1, input.dim() - 1)).movedim(min(1, input.dim() - 1), -1)
     weight = scores.new_ones(scores.shape[-1]) if weight is None else weight

@@ -1,7 +1,8 @@
-"""Finds where TorchScript differs from Python: in arithmetic on which Python raises, and in copying arguments."""
+"""Finds where TorchScript differs from Python: in arithmetic that raises or wraps, and in copying arguments."""
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -13,6 +14,8 @@ _PARTIAL = {
 _DIVISIONS = ("div", "floordiv", "remainder", "fmod")
 _MAKERS = ("prim::ListConstruct", "prim::DictConstruct", "aten::list", "aten::size", "aten::copy", "aten::slice")
 _SIZES = ("aten::size", "aten::len", "aten::numel", "aten::dim", "prim::Constant", "prim::GetAttr")
+_HASH_FACTOR = 2**19
+"""A multiplier of this size takes an id, or a product with another such, past int64."""
 
 
 class Operation(NamedTuple):
@@ -32,6 +35,17 @@ def partial_operations(scripted: Any) -> Iterator[Operation]:
         if not is_square and any(map(_may_follow_values, operands[name in _DIVISIONS :])):
             place = re.search(r'File "(.*)", line (\d+)', node.sourceRange())
             yield Operation(name, place[1], int(place[2])) if place else Operation(name, "", 0)
+
+
+def wrapping_factor(scripted: Any) -> int | None:
+    """Return a large constant that an integer other than a size is multiplied by. TorchScript wraps around at int64."""
+    for node in _nodes(scripted.inlined_graph):
+        if node.kind() == "aten::mul" and str(node.output().type()) == "int":
+            for factor, other in itertools.permutations(node.inputs()):
+                size = abs(factor.toIValue() or 0)
+                if size >= 2**32 or (size >= _HASH_FACTOR and _may_follow_values(other)):
+                    return int(factor.toIValue())
+    return None
 
 
 def changes_given_container(scripted: Any) -> bool:

@@ -9,7 +9,12 @@ import torch
 
 from autofix.analysis.names import argument, same
 from autofix.patterns.libraries import runtime
-from autofix.patterns.libraries.script_numbers import Operation, changes_given_container, partial_operations
+from autofix.patterns.libraries.script_numbers import (
+    Operation,
+    changes_given_container,
+    partial_operations,
+    wrapping_factor,
+)
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
@@ -28,6 +33,7 @@ class ScriptedCall(Pattern):
     and arithmetic on numbers that Python raises on. A division by a tensor's value goes through a tensor, so that 0
     gives infinity. Other such arithmetic, as `math.log` of a tensor's value, makes the verdict `inconclusive`.
     So does a tensor that is passed for a number, and a list or dict that the callee changes: TorchScript gets a copy.
+    So does an integer times a constant as large as a hash's, since TorchScript wraps around at int64.
     """
 
     name = "scripted-call"
@@ -79,6 +85,8 @@ class ScriptedCall(Pattern):
                 edit.replace(call.func, f"{source.__name__}.forward").insert_at(call.args[0], f"{code}, ")
             else:
                 edit.replace(call.func, f"{site.helper(runtime._unscripted)}({code})")
+            if factor := wrapping_factor(scripted):
+                edit.doubts.append(f"a product with {factor} may wrap around in TorchScript, and does not in Python")
             for operation in dict.fromkeys(partial_operations(scripted)):
                 _keep_meaning(site, edit, operation)
             record_calls(site.suite, edit.applied_to(site.patches))

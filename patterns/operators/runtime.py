@@ -233,8 +233,8 @@ def _tensor_split(input, sections, dim=0):
 def _pool_windows(input, rank, kernel_size, stride):
     """The last `rank` axes as windows, whose own axes come last."""
     kernels, strides = [
-        list(each) if isinstance(each, (tuple, list)) else [each] * rank
-        for each in (kernel_size, kernel_size if stride is None else stride)
+        (list(each) * rank)[:rank] if isinstance(each, (tuple, list)) else [each] * rank
+        for each in (kernel_size, kernel_size if stride is None or stride in ((), []) else stride)
     ]
     first = input.dim() - rank
     for axis, (kernel, step) in enumerate(zip(kernels, strides), first):
