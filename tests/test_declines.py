@@ -66,6 +66,39 @@ ROWS = [
         other = last = 3
         return lengths * last
     """),
+    Row("list-summary", "so it needs a variable of its own", X, """
+        order = torch.rand(x.shape[0]).argsort().tolist()
+        return x[order] - x[order]
+    """),
+    Row("list-summary", "use its result instead of `out`", X, """
+        kept = torch.zeros_like(x)
+        torch.stack(x.unbind(), out=kept)
+        return kept
+    """),
+    Row("inline-call", "hands out a closure", X, """
+        def scaler(self, pieces, gain):
+            count = len(pieces)
+            return lambda y: y * gain / count
+
+        def forward(self, x):
+            scalers = []
+            for gain in (2, 3):
+                scalers.append(self.scaler(x.split(2), gain))
+            return scalers[0](x)
+    """),
+    Row("inline-call", "from the function or class that it is defined in", X, """
+        def forward(self, x):
+            return pad_sequence(cut(x))
+
+        global cut
+
+        def cutter(size):
+            def cut(x):
+                return x.split(size)
+            return cut
+
+        cut = cutter(2)
+    """),
     Row("length-loop", "waits until it is used", LENGTHS, """
         gain = 1
         items = (length * gain for length in lengths.tolist())

@@ -7,12 +7,13 @@ import torch
 from support import exported, job_for
 
 import autofix
+from autofix.patterns.backends.runtime_layers import _cross_entropy
 from autofix.running import suite
 
 RARE = 91_337
 LAYERS = (
     f"known=nn.Buffer(torch.ones(100_000).long().index_fill(0, torch.tensor({RARE}), 0)), "
-    "experts=nn.ModuleList([nn.Identity(), nn.Identity()])"
+    "experts=nn.ModuleList([nn.Identity(), nn.Identity()]), tables={}"
 )
 X = torch.tensor([[1.0, 2], [4, 3], [5, 6]])
 
@@ -22,7 +23,7 @@ def unaimed(monkeypatch):
     monkeypatch.setattr(suite, "rare_id_samples", lambda *_: ())
 
 
-def job_with(load, body):
+def job_with(load, body, members=""):
     """The body's `y` is returned only where `known` is 0, which it is for the rare id."""
     lines = [
         "import functools",
@@ -30,7 +31,9 @@ def job_with(load, body):
         body,
         "return torch.stack([y, torch.ones_like(y)])[known][0]",
     ]
-    source = "def forward(self, x, ids):\n" + textwrap.indent("\n".join(lines), "    ")
+    source = (
+        f"{members}\n\n" * bool(members) + "def forward(self, x, ids):\n" + textwrap.indent("\n".join(lines), "    ")
+    )
     shapes = "({0: torch.export.Dim('n', min=3, max=16)}, None)"
     return job_for(load, source, "torch.randn(5, 2), torch.tensor([4211])", shapes, LAYERS)
 
@@ -90,6 +93,34 @@ EXACT = {
         "y = torch.stack(sums)[-1]",
         [11, 13],
     ),
+    "draw that two lines read": (
+        "order = torch.rand(x.shape[0]).argsort().tolist()\ny = torch.zeros_like(x)\ny[order] = x[order]",
+        X.tolist(),
+    ),
+    "tensor taken off a list": slow(
+        "waiting = [x, x * 2, x * 3]\ny = nn.utils.rnn.pad_sequence(waiting.pop().split(2)).sum((0, 1)) * len(waiting)",
+        [60, 66],
+    ),
+    "list that its own extension reads": (
+        "sums = [x[0]]\nsums += [row + sums[-1] for row in x]\ny = torch.stack(sums)[-1]",
+        [6, 8],
+    ),
+    "cache keys that print alike": (
+        "n, y = x.shape[0], 0\nfor layer in self.experts:\n    if (layer, n) not in self.tables:\n"
+        "        self.tables[layer, n] = torch.arange(n) * (2 if layer is self.experts[0] else 3)\n"
+        "    y = y + self.tables[layer, n]",
+        [0, 5, 10],
+    ),
+    "branches of two ranks": slow("h = x.sum(0) if x[0, 0] > 0 else x\ny = h.sum()[None]", [21]),
+    "byte for a function with an operator's name": slow(
+        "def pad(x, code):\n    return x + code * 16 // 16\n"
+        "code = (x[0].argmax() + 33).byte()\ny = pad(x, code) if x.sum() > 0 else x",
+        (X + 2).tolist(),
+    ),
+    "one kernel size for two axes": slow(
+        "y = F.avg_pool2d(x.new_ones(1, x.shape[0] + 1, x.shape[0] + 1), x.shape[:1], 1).sum()[None]",
+        [4],
+    ),
 }
 
 
@@ -112,11 +143,16 @@ DOUBTED = {
         "y = torch.from_numpy(np.full(x.shape[0], count) / 4)",
         "holds integers or floats",
     ),
+    "flag or mask": ("s = x[:, 0]\nkeep = s.max() < 1 or s > 1\ny = keep.sum()[None]", "a single flag or a mask"),
+    "bool or tensor": slow("long = x.shape[0] > 8 or x.max() > 1\ny = x[0] * ~long", "Python's bool or a tensor"),
+    "byte or integer": slow(
+        "y = x[0] * (min((x.argmax() * 9).byte(), 250) + 128) * int(x.argmax())", "only the tensor wraps around"
+    ),
 }
 
 
 @pytest.mark.parametrize(("body", "note"), DOUBTED.values(), ids=DOUBTED)
-def test_numpy_result_that_values_decide_is_inconclusive(load, body, note):
+def test_result_whose_kind_values_decide_is_inconclusive(load, body, note):
     report = autofix.report(autofix.repair(**job_with(load, body), examples=8, allow_inconclusive=True))
     assert report.verdict == "inconclusive" and note in " ".join(report.notes)
 
@@ -141,3 +177,66 @@ REFUSED = {
 def test_change_in_each_iteration_is_not_made_once(load, body):
     with pytest.raises(autofix.RepairError):
         autofix.repair(**job_with(load, body), examples=8)
+
+
+STALE = {
+    "length of a list that then grows": (
+        "levels = [x[0], x[1]]\norder = torch.arange(len(levels))\nlevels.append(x[2])\n"
+        "y = sum(levels[place] for place in order.tolist())",
+        "constant-tensors",
+    ),
+    "divisor taken off a list": slow(
+        "hops = [2, 3]\nframes = x.shape[0] / hops.pop()\ny = x[0] if frames.is_integer() else x[1]",
+        "whole-division",
+    ),
+    "sparse product with out": slow(
+        "y, nodes = torch.zeros_like(x), torch.arange(x.shape[0])\n"
+        "ring = torch.sparse_coo_tensor(torch.stack([nodes, nodes]), x[:, 0], (x.shape[0], x.shape[0]))\n"
+        "torch.mm(ring, x, out=y)",
+        "sparse-products",
+    ),
+}
+
+
+@pytest.mark.parametrize(("body", "pattern"), STALE.values(), ids=STALE)
+def test_code_that_would_give_another_value_is_not_written_out(load, body, pattern):
+    with pytest.raises(autofix.RepairError) as refusal:
+        autofix.repair(**job_with(load, body), examples=8)
+    assert pattern not in [fix.pattern for fix in refusal.value.report.fixes]
+
+
+HELPERS = {
+    "method of another object": (
+        "class Front:\n    gain = 3\n\n    def cut(self, x):\n        return (x * self.gain).split(2)\n\n"
+        "gain, cut = 1, Front().cut",
+        "y = nn.utils.rnn.pad_sequence(self.cut(x)).sum((0, 1))",
+        [30, 33],
+    ),
+    "closure over an argument": slow(
+        "def adder(self, pieces, base):\n    count = len(pieces)\n    return lambda y: y + base[0] * count",
+        "add = self.adder(x.split(2), x)\nx = x * 10\ny = add(x[0])",
+        [12, 24],
+    ),
+}
+
+
+@pytest.mark.parametrize(("members", "body", "want"), HELPERS.values(), ids=HELPERS)
+def test_inlined_helper_keeps_its_own_variables(load, members, body, want):
+    job = job_with(load, body, members)
+    assert exported(autofix.repair(**job, examples=8), job)(X, torch.tensor([RARE])).tolist() == want
+
+
+@pytest.mark.breadth
+def test_scripted_product_that_may_wrap_is_inconclusive(load):
+    members = (
+        "@torch.jit.script\ndef mixed(x, seed: int):\n    x = x * (seed * 6364136223846793005 % 101)\n"
+        "    return x - 1 if x.max() > 1 else x"
+    )
+    job = job_with(load, "y = self.mixed(x, 3)", members)
+    report = autofix.report(autofix.repair(**job, examples=8, allow_inconclusive=True))
+    assert report.verdict == "inconclusive" and "may wrap around in TorchScript" in " ".join(report.notes)
+
+
+def test_loss_without_smoothing_passes_over_a_banned_class(monkeypatch):
+    monkeypatch.setattr(torch.compiler, "is_exporting", lambda: True)
+    assert _cross_entropy(torch.tensor([[0.0, -torch.inf]]), torch.tensor([0]), label_smoothing=0.0) == 0
