@@ -205,11 +205,15 @@ def _require_same_surroundings(site: Site, call: ast.Call, callee: ast.FunctionD
         return
     function, caller = site.resolve(call.func), site.outer_key
     code = getattr(function, "__code__", function)
-    key, outer = function_of(code), [*code.co_freevars]
+    key = function_of(code)
+    # A clone also gets helpers, torch and its instrumentation as free variables.
+    added = {"torch", *site.patches.patch(key.path).helpers} if key else set()
+    free = [name for name in code.co_freevars if name in {"__class__", *read(callee)} - added]
+    outer = [*free]
     outer += [x.attr for x in ast.walk(callee) if isinstance(x, ast.Attribute) and re.fullmatch("__.*[^_]", x.attr)]
     is_beside = key and (key.path, key.qualname.rpartition(".")[0]) == (caller.path, caller.qualname.rpartition(".")[0])
     is_on_self = [*map(ast.unparse, _bound_object(site, call))] == parameters(site.function)[:1]
-    if outer and not (is_beside and {*code.co_freevars} <= {*["__class__"] * is_on_self}):
+    if outer and not (is_beside and {*free} <= {*["__class__"] * is_on_self}):
         raise Decline(f"`{callee.name}` takes `{outer[0]}` from the function or class that it is defined in")
 
 
