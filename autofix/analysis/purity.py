@@ -35,6 +35,7 @@ _PURE_IN_NUMPY = (
 _WRITING_METHODS = ("add", "sort", "put", "resize", "backward", "register_hook")
 """Tensors have these, and they change a set, a list, an array or the tensor's gradient."""
 _LOGGING = {"debug", "info", "warn", "warning", "error", "critical", "exception", "log", "isEnabledFor"}
+_DRAWS = "normal uniform bernoulli multinomial exponential poisson sample rsample choice permutation gumbel_softmax"
 MOST_DEPTH = 4
 _MAY_SHARE = {
     "view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "ravel", "squeeze", "unsqueeze", "transpose",
@@ -163,6 +164,12 @@ def is_pointwise(name: str) -> bool:
     """Tell whether torch's operator of that name broadcasts its operands, and computes each entry alone."""
     packet = getattr(torch.ops.aten, name, None)
     return any(torch.Tag.pointwise in getattr(packet, each).tags for each in (packet.overloads() if packet else ()))
+
+
+def is_draw(node: ast.AST) -> bool:
+    """Tell whether it may be a call that draws random numbers, in torch, numpy or Python."""
+    name = ast.unparse(node.func).rpartition(".")[2].removesuffix("_") if isinstance(node, ast.Call) else ""
+    return name.startswith("rand") or name in _DRAWS.split()
 
 
 def is_output(call: ast.Call, resolve: Resolve) -> bool:
