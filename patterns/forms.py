@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator
-from types import MethodType
+from collections.abc import Iterable
 
 import torch
 
-from autofix.analysis.names import argument, parameters
-from autofix.analysis.purity import definition, viewed
+from autofix.analysis.purity import viewed
+from autofix.patterns.integers.magnitudes import SIZE_BITS, bits
 from autofix.rewrite.site import Site
 
 ELEMENTWISE = (ast.Add, ast.Sub, ast.Mult, ast.Div)
@@ -21,21 +20,31 @@ def mixed_forms(site: Site, choice: ast.expr, options: Iterable[ast.expr]) -> st
     facts, parts = site.facts, list(options)
     ranks = {facts.rank(each) or 0 for each in parts}
     dtypes = {facts.dtype(each) for each in parts if facts.is_tensor(each)}
-    if any(map(facts.is_number, parts)) and dtypes & _NARROW and _may_wrap(site, choice):
+    numbers = [bits(site, each) for each in parts if facts.is_number(each)]
+    room = 0 if dtypes & _NARROW else 31 - min(max(numbers, default=0), SIZE_BITS)
+    if numbers and dtypes & {*_NARROW, torch.int32} and _may_wrap(site, choice, room):
         return f"`{ast.unparse(choice)}` is a narrow tensor or Python's integer, and only the tensor wraps around"
     if (len(ranks) > 1 or len(dtypes) > 1) and shows_form(site, choice):
         return f"the operands of `{ast.unparse(choice)}` differ in shape or dtype, and the program has one for all"
     return ""
 
 
-def _may_wrap(site: Site, node: ast.expr, seen: frozenset[str] = frozenset()) -> bool:
-    """Tell whether the value goes into integer arithmetic."""
+def _may_wrap(site: Site, node: ast.expr, room: int, seen: frozenset[str] = frozenset()) -> bool:
+    """Tell whether the value goes into integer arithmetic that may add more than `room` bits to it."""
     match parent := site.parents.get(node):
         case ast.Assign([ast.Name(name)]) if name not in seen:
-            return any(_may_wrap(site, use, seen | {name}) for use in site.reads_of(name))
-        case ast.BinOp(_, op) | ast.UnaryOp(op):
-            return not isinstance(op, ast.FloorDiv | ast.Mod | ast.Not) and site.facts.is_integral(parent)
-    return isinstance(parent, ast.AugAssign)
+            return any(_may_wrap(site, use, room, seen | {name}) for use in site.reads_of(name))
+        case ast.BinOp(left, op, right) if not isinstance(op, ast.FloorDiv | ast.Mod) and site.facts.is_integral(
+            parent
+        ):
+            other = right if left is node else left
+            if room > 0 and site.facts.is_tensor(other):
+                return False  # the original computes in that tensor's dtype too
+            added = {ast.Mult: bits(site, other), ast.Pow: room, ast.LShift: room}.get(type(op), 1)
+            return room <= added or _may_wrap(site, parent, room - added, seen)
+        case ast.UnaryOp(op) if not isinstance(op, ast.Not):
+            return site.facts.is_integral(parent) and (room <= 0 or _may_wrap(site, parent, room, seen))
+    return isinstance(parent, ast.AugAssign) and (room <= 0 or isinstance(parent.op, ast.Mult | ast.Pow | ast.LShift))
 
 
 def shared_option(site: Site, choice: ast.expr, options: Iterable[ast.expr]) -> str:
@@ -96,50 +105,6 @@ def shows_dtype(site: Site, node: ast.expr) -> bool:
         case ast.BinOp(left, op, right) if isinstance(op, ELEMENTWISE):
             return not isinstance(op, ast.Div) and site.facts.dtype(right if left is node else left) != torch.float32
     return True
-
-
-def shows_kind_of_flag(site: Site, node: ast.expr, seen: frozenset[ast.AST] = frozenset()) -> bool:
-    """Tell whether later code could tell Python's bool from a tensor: `~True` is -2, and `True + True` is 2."""
-    parent, uses = site.parents[node], list[tuple[Site, ast.expr]]()
-    match parent:
-        case ast.UnaryOp(ast.Invert()) | ast.Compare(_, [ast.Is() | ast.IsNot()], [ast.Constant(bool())]):
-            return True
-        case ast.BinOp(left, op, right) | ast.AugAssign(left, op, right):
-            other = site.facts.values(right if left is node else left)
-            if any(each.type is bool or each.dtype == torch.bool for each in other):
-                if isinstance(op, ast.Add | ast.Sub):
-                    return True
-                uses = [(site, parent)] if isinstance(parent, ast.BinOp) else []
-        case ast.BoolOp() | ast.IfExp():
-            uses = [] if is_tested(site, node) else [(site, parent)]
-        case ast.Assign([ast.Name(name)]) | ast.AnnAssign(ast.Name(name)):
-            uses = [(site, use) for use in site.reads_of(name)]
-        case ast.Call() | ast.keyword():
-            uses = [*_reads_in_callee(site, node)]
-        case ast.Return():
-            for key, _ in site.suite.calls.callers.get(site.frame.function, ()):
-                caller = site.beside(key)
-                calls = (x for x in caller.everywhere(ast.Call) if _may_call(caller, x, site.function))
-                uses += [(caller, call) for call in calls]
-    return any(shows_kind_of_flag(home, use, seen | {node}) for home, use in uses if use not in seen)
-
-
-def _reads_in_callee(site: Site, operand: ast.expr) -> Iterator[tuple[Site, ast.expr]]:
-    """Yield the reads of the parameter that takes this argument, if the call is of a function of the model's."""
-    call = next(each for each in site.ancestors(site.parents[operand]) if isinstance(each, ast.Call))
-    skipped = site.facts.is_a(call.func, MethodType | torch.nn.Module)
-    for key in site.suite.calls.executed:
-        function = site.patches.source(key.path).functions.get(key)
-        if function and _may_call(site, call, function):
-            for place, name in enumerate(parameters(function)[skipped:]):
-                if argument(call, place, name) is operand:
-                    callee = site.beside(key)
-                    yield from ((callee, use) for use in callee.reads_of(name))
-
-
-def _may_call(site: Site, call: ast.Call, function: ast.FunctionDef) -> bool:
-    found = definition(site.facts.resolve(call.func))
-    return found is not None and found[0].name == function.name
 
 
 def is_tested(site: Site, use: ast.AST) -> bool:

@@ -79,6 +79,11 @@ def has_side_effect(site: Site, *code: ast.expr) -> bool:
     return any(site.facts.is_a(each, list | dict | set) for each in given) and any(map(_changes_argument, callees))
 
 
+def calls_a_layer(site: Site, *code: ast.AST) -> bool:
+    calls = (node for each in code for node in ast.walk(each) if isinstance(node, ast.Call))
+    return any(site.facts.is_a(each.func, torch.nn.Module) or "dropout" in ast.unparse(each.func) for each in calls)
+
+
 def _changes_argument(function: ast.FunctionDef) -> bool:
     return any(getattr(_holder(each), "id", "") in parameters(function) for each in _stores(function))
 

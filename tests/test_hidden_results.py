@@ -187,6 +187,12 @@ DOUBTED = {
     ),
     "flag or mask": ("s = x[:, 0]\nkeep = s.max() < 1 or s > 1\ny = keep.sum()[None]", "a single flag or a mask"),
     "bool or tensor": slow("long = x.shape[0] > 8 or x.max() > 1\ny = x[0] * ~long", "Python's bool or a tensor"),
+    "bool or tensor in a list": slow(
+        "flags = [x.shape[0] > 8 or x.max() > 1]\ny = x[0] * ~flags[0]", "Python's bool or a tensor"
+    ),
+    "int32 or integer": slow(
+        "y = x[0] * (min((x.argmax() * 9).int(), 250) * 40503 * 40503 % 7) * int(x.argmax())", "only the tensor wraps"
+    ),
     "byte or integer": slow(
         "y = x[0] * (min((x.argmax() * 9).byte(), 250) + 128) * int(x.argmax())", "only the tensor wraps around"
     ),
@@ -269,9 +275,10 @@ def test_inlined_helper_keeps_its_own_variables(load, members, body, want):
 
 
 @pytest.mark.breadth
-def test_scripted_product_that_may_wrap_is_inconclusive(load):
+@pytest.mark.parametrize("step", ["seed *= 6364136223846793005", "for size in x.shape: seed = seed * 31 + size"])
+def test_scripted_product_that_may_wrap_is_inconclusive(load, step):
     members = (
-        "@torch.jit.script\ndef mixed(x, seed: int):\n    x = x * (seed * 6364136223846793005 % 101)\n"
+        f"@torch.jit.script\ndef mixed(x, seed: int):\n    {step}\n    x = x * (seed % 101)\n"
         "    return x - 1 if x.max() > 1 else x"
     )
     job = job_with(load, "y = self.mixed(x, 3)", members)
@@ -282,3 +289,17 @@ def test_scripted_product_that_may_wrap_is_inconclusive(load):
 def test_loss_without_smoothing_passes_over_a_banned_class(monkeypatch):
     monkeypatch.setattr(torch.compiler, "is_exporting", lambda: True)
     assert _cross_entropy(torch.tensor([[0.0, -torch.inf]]), torch.tensor([0]), label_smoothing=0.0) == 0
+
+
+SHARED = {
+    "indices": "order = self.drop(x)[:, 0].argsort().tolist()\nreturn x[order], x[order]",
+    "pieces": slow("parts = self.drop(x).split(2)\nreturn torch.cat(parts), torch.cat([part * 1 for part in parts])"),
+}
+
+
+@pytest.mark.parametrize("body", SHARED.values(), ids=SHARED)
+def test_readers_of_a_list_share_one_dropout_mask_in_training_mode(load, body):
+    source = "def forward(self, x):\n" + textwrap.indent(body, "    ")
+    job = job_for(load, source, "torch.randn(5, 4)", "({0: n},)", "drop=nn.Dropout(0.5)")
+    fixed = autofix.repair(**job, examples=8).train()
+    torch.testing.assert_close(*fixed(torch.randn(40, 4)))

@@ -25,6 +25,7 @@ GROUPS = {
         torch.full_like(x, x.shape[2]); torch.arange(1, x.shape[2], 2); x.permute(2, 0, 1)[None]; x.cumsum(2)
         x.cumprod(0); x.cummax(2)[0]; x.cummin(2)[1]; x.logcumsumexp(2); x[:, :1].expand(-1, 3, -1); self.norm(x)
         torch.view_as_real(torch.fft.rfft(x, dim=1)); x.diagonal(0, 0, 2); torch.arange(x.shape[0], x.shape[2])
+        torch.arange(0.1, x.shape[2], 1.0, dtype=torch.float64).mul(1e9).round().long()
     """,
     "reductions": """
         x.sum(); x.sum(2); (x > 2).any(2); x.prod(0); x.amax((0, 2)); x.amin(2); x.max(2)[1]; x.min(0)[0]; n.argmax()

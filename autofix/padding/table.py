@@ -128,6 +128,7 @@ def count(call: Call) -> torch.Tensor:
     start, step = (call.plain(call.arguments.get(name, default)) for name, default in (("start", 0), ("step", 1)))
     places = call.sizes.places(call.shape[0])
     is_plain = isinstance(start, int) and isinstance(step, int) and (start, step) == (0, 1)
+    places = places.double() if call.dtype == torch.float64 else places  # times a float, integers give float32
     return (places if is_plain else start + step * places).to(call.dtype)
 
 

@@ -8,8 +8,9 @@ import torch
 
 from autofix.analysis.names import bound
 from autofix.analysis.purity import first_effect
+from autofix.patterns.branches.kinds_of_flags import shows_kind_of_flag
 from autofix.patterns.branches.predicates import Predicates, blocked_test
-from autofix.patterns.forms import is_tested, shows_form, shows_kind_of_flag
+from autofix.patterns.forms import is_tested, shows_form
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site, atom

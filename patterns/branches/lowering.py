@@ -213,6 +213,7 @@ class _Statement:
         for each in jumps(self._code, ast.Return):
             needs |= needs_of(site.facts.values(getattr(each, "value", each)))
         needs |= {"tuples"} if len(self._results) != 1 and not self._returns else set()
+        needs |= {"alike"} if self._results or self._returns else set()
         return needs | ({"writes", "tuples"} if self._written else set()) | ({"optional"} if self._grown else set())
 
     def lowered(self, edit: Edit) -> Edit:
@@ -353,4 +354,4 @@ def _lower_expression(site: Site, branch: ast.IfExp, style: Style, edit: Edit) -
     operands, legal = [name for name in read(sides) if name in passed], Legal(site).of(sides)
     functions = [_lambda(operands, site.code(side, legal)) for side in sides]
     needs = needs_of_variables(site, operands).union(*(needs_of(site.facts.values(side)) for side in sides))
-    return edit.replace(branch, _call(site, branch, style, functions, operands, needs))
+    return edit.replace(branch, _call(site, branch, style, functions, operands, needs | {"alike"}))

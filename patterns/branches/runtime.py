@@ -95,16 +95,15 @@ def _chosen(flag, first, second):
     return torch.where(flag.to((first if isinstance(first, torch.Tensor) else second).device), first, second)
 
 
-def _alike(first, second):
-    """Return the results of two branches. Export fails if `where` would broadcast or promote one of them."""
+def _require_alike(first, second):
+    """Make export fail if `where` would broadcast or promote the result of one branch."""
     if isinstance(first, (tuple, list, dict)):
         for key in first if isinstance(first, dict) else range(len(first)):
-            _alike(first[key], second[key])
+            _require_alike(first[key], second[key])
     is_known = torch.fx.experimental.symbolic_shapes.statically_known_true
     axes = [[is_known(size == 1) for size in getattr(each, "shape", ())] for each in (first, second)]
     dtypes = {each.dtype for each in (first, second) if isinstance(each, torch.Tensor)}
     assert axes[0] == axes[1] and len(dtypes) < 2, "the branches differ in shape or dtype"
-    return first, second
 
 
 def _select(test, if_true, if_false, *operands, written=0, grown=0, broadcasts=False):
@@ -112,27 +111,24 @@ def _select(test, if_true, if_false, *operands, written=0, grown=0, broadcasts=F
     if not torch.compiler.is_exporting():
         return (if_true if test else if_false)(*operands)
     flag = test.reshape(()).bool() if isinstance(test, torch.Tensor) else torch.scalar_tensor(test, dtype=torch.bool)
-
-    def merged(*results):
-        if NEEDS.broadcasts and broadcasts:
-            return _chosen(flag, *results)
-        return _chosen(flag, *_alike(*results))
-
     if not NEEDS.writes and not NEEDS.optional:
-        return merged(if_true(*operands), if_false(*operands))
+        results = if_true(*operands), if_false(*operands)
+    else:
+        # A branch may write to the first `written` operands, and append to the `grown` lists after those.
+        def run(branch, taken):
+            inputs = [*[tensor.clone() for tensor in operands[:written]], *[[] for _ in range(grown)]]
+            result = branch(*inputs, *operands[len(inputs) :])
+            if NEEDS.optional:
+                for target, items in zip(operands[written:], inputs[written:]):
+                    target += [{"items": items, "if": taken}] if items else []
+            return (result, inputs[:written]) if NEEDS.writes else result
 
-    # A branch may write to the first `written` operands, and append to the `grown` lists after those.
-    def run(branch, taken):
-        inputs = [*[tensor.clone() for tensor in operands[:written]], *[[] for _ in range(grown)]]
-        result = branch(*inputs, *operands[len(inputs) :])
-        if NEEDS.optional:
-            for target, items in zip(operands[written:], inputs[written:]):
-                target += [{"items": items, "if": taken}] if items else []
-        return (result, inputs[:written]) if NEEDS.writes else result
-
+        results = run(if_true, flag), run(if_false, ~flag)
+    if NEEDS.alike and not (NEEDS.broadcasts and broadcasts):
+        _require_alike(*results)
     if not NEEDS.writes:
-        return merged(run(if_true, flag), run(if_false, ~flag))
-    result, updated = merged(run(if_true, flag), run(if_false, ~flag))
+        return _chosen(flag, *results)
+    result, updated = _chosen(flag, *results)
     for tensor, value in zip(operands, updated):
         tensor.copy_(value)
     return result

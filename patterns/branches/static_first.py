@@ -10,7 +10,8 @@ import torch
 
 from autofix.analysis.names import bound
 from autofix.analysis.purity import first_effect
-from autofix.patterns.forms import is_tested, shows_kind_of_flag
+from autofix.patterns.branches.kinds_of_flags import shows_kind_of_flag
+from autofix.patterns.forms import is_tested
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Cause, Decline, Example, Pattern
 from autofix.rewrite.site import Site

@@ -38,12 +38,13 @@ def partial_operations(scripted: Any) -> Iterator[Operation]:
 
 
 def wrapping_factor(scripted: Any) -> int | None:
-    """Return a large constant that an integer other than a size is multiplied by. TorchScript wraps around at int64."""
+    """Return a factor that may take an integer past int64, at once or in a loop. TorchScript then wraps around."""
     for node in _nodes(scripted.inlined_graph):
         if node.kind() == "aten::mul" and str(node.output().type()) == "int":
             for factor, other in itertools.permutations(node.inputs()):
                 size = abs(factor.toIValue() or 0)
-                if size >= 2**32 or (size >= _HASH_FACTOR and _may_follow_values(other)):
+                is_repeated = size > 1 and _is_carried(other)
+                if size >= 2**32 or is_repeated or (size >= _HASH_FACTOR and _may_follow_values(other)):
                     return int(factor.toIValue())
     return None
 
@@ -59,6 +60,17 @@ def _nodes(block: Any) -> Iterator[Any]:
         yield node
         for inner in node.blocks():
             yield from _nodes(inner)
+
+
+def _is_carried(value: Any) -> bool:
+    """Tell whether a loop hands the integer from one iteration to the next, and no remainder bounds it."""
+    node = value.node()
+    if node.kind() in ("aten::add", "aten::sub", "aten::mul", "aten::__xor__"):
+        return any(map(_is_carried, node.inputs()))
+    loop = node.owningBlock().owningNode() if node.kind() == "prim::Param" else None
+    if not loop or loop.kind() != "prim::Loop" or not value.offset():  # the first is the counter
+        return False
+    return bool([*node.owningBlock().outputs()][value.offset()].node().kind() != "aten::remainder")
 
 
 def _may_follow_values(value: Any) -> bool:

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from autofix.analysis.names import own_nodes
-from autofix.patterns.order import has_side_effect, require_movable
+from autofix.patterns.order import calls_a_layer, has_side_effect, require_movable
 from autofix.patterns.ragged.resolver import Resolver
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
@@ -15,13 +15,13 @@ class NamedSource(Pattern):
     """A tensor or count that a sequence is made from gets a variable, if computing it draws or changes something.
 
     The patterns for lists and loops may write that expression several times, and `torch.rand(n)` or `sizes.pop()`
-    would give another value each time.
+    would give another value each time. So would a layer in training mode, if its list has several readers.
 
     Why it is right: the expression still runs once, and nothing that it overtakes in its statement can tell.
     """
 
     name = "named-source"
-    rank = 630
+    rank = 104
     examples = (
         Example(
             """
@@ -55,7 +55,7 @@ class NamedSource(Pattern):
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         nodes = [each for each in own_nodes(site.function.body) if isinstance(each, ast.expr)]
-        if not has_side_effect(site, *nodes):
+        if not has_side_effect(site, *nodes) and not calls_a_layer(site, site.function):
             return
         for node in nodes:
             resolver = Resolver(site, site.statement_of(node))

@@ -18,7 +18,7 @@ from autofix.analysis.names import COMPREHENSIONS, argument, bound, loads, own_n
 from autofix.patterns.borrowed import changed_by_iterations
 from autofix.patterns.held_closures import held_closures
 from autofix.patterns.integers import signs
-from autofix.patterns.order import changed_under, has_side_effect, require_movable
+from autofix.patterns.order import calls_a_layer, changed_under, has_side_effect, require_movable
 from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.exact_integers import running_sums
 from autofix.patterns.ragged.list_changes import is_edited_elsewhere
@@ -57,7 +57,13 @@ class Resolver:
     @property
     def unrepeatable(self) -> list[ast.expr]:
         """The expressions that the new code may hold several times, although each would then give another value."""
-        return [each for each in self._written_out if has_side_effect(self.site, each)]
+        return [each for each in self._written_out if has_side_effect(self.site, each) or self._is_shared_layer(each)]
+
+    def _is_shared_layer(self, node: ast.expr) -> bool:
+        """Tell whether it calls a layer for a list with several readers. In training mode, a layer may draw."""
+        site, statement = self.site, self.site.statement_of(node)
+        is_shared = isinstance(statement, ast.Assign) and sum(len(site.reads_of(x)) for x in bound(statement)) > 1
+        return is_shared and statement is not self.consumer and calls_a_layer(site, node)
 
     def touches_blocker(self) -> bool:
         site = self.site
