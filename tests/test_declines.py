@@ -44,6 +44,10 @@ CONV = "conv=nn.Conv1d(4, 4, 3, 2, 1)"
 
 # fmt: off
 ROWS = [
+    Row("inline-list", "would run once for each reader", BATCH, """
+        crops = [self.drop(row[:length, : length - 1]) for row, length in zip(x, lengths)]
+        return torch.stack([crop.sum() for crop in crops]), torch.cat([crop.flatten() for crop in crops])
+    """, layers="drop=nn.Dropout(0.5)"),
     Row("counted-ids", "needs a dict, and not only its ids", LENGTHS, """
         counts = collections.Counter(lengths.tolist())
         counts.update([2])

@@ -293,6 +293,7 @@ def test_loss_without_smoothing_passes_over_a_banned_class(monkeypatch):
 
 SHARED = {
     "indices": "order = self.drop(x)[:, 0].argsort().tolist()\nreturn x[order], x[order]",
+    "items": "rows = [self.drop(row) for row in x]\nreturn torch.stack(rows), torch.stack([r * 1 for r in rows])",
     "pieces": slow("parts = self.drop(x).split(2)\nreturn torch.cat(parts), torch.cat([part * 1 for part in parts])"),
 }
 
@@ -303,3 +304,13 @@ def test_readers_of_a_list_share_one_dropout_mask_in_training_mode(load, body):
     job = job_for(load, source, "torch.randn(5, 4)", "({0: n},)", "drop=nn.Dropout(0.5)")
     fixed = autofix.repair(**job, examples=8).train()
     torch.testing.assert_close(*fixed(torch.randn(40, 4)))
+
+
+def test_code_that_export_skips_is_not_rewritten(load):
+    source = """
+        def forward(self, x):
+            rows = list(x.unbind())
+            return torch.stack([row.max() for row in rows]), torch.stack([row.min() for row in rows])
+    """
+    report = autofix.report(autofix.repair(**job_for(load, source, "torch.randn(5, 4)", "({0: n},)"), examples=8))
+    assert report.diff.count("lambda row: row.min()") == report.diff.count("lambda row: row.max()") == 1

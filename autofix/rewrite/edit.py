@@ -138,6 +138,10 @@ class Edit:
                     line = max(node.lineno for node in holders)
                     yield source.offset(line, 0), source.offset(line, 0), source.indent_of(line) + text + source.newline
 
+    @property
+    def new_code(self) -> str:
+        return "\n".join(code for _, _, code in self._splices)
+
     def applied_to(self, patches: PatchSet) -> PatchSet:
         """Raises SyntaxError if the result is not Python."""
         if not self._splices:

@@ -135,6 +135,12 @@ class Site:
     def tells_export_apart(self, node: ast.AST) -> bool:
         return isinstance(node, ast.If | ast.IfExp) and "torch.compiler." in ast.unparse(node.test)
 
+    def is_eager_only(self, node: ast.AST) -> bool:
+        """Tell whether export never runs the node, since a test for export stands above it."""
+        test, path = self.suite.target.tracing_test, list(self.ancestors(node))
+        branches = ((inner, outer) for inner, outer in itertools.pairwise(path) if isinstance(outer, ast.If))
+        return any(x in {test: y.orelse, f"not {test}": y.body}.get(ast.unparse(y.test), ()) for x, y in branches)
+
     # What
 
     @functools.cached_property

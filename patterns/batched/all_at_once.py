@@ -23,9 +23,10 @@ from autofix.patterns.lists.collected import sure_joins
 from autofix.patterns.loops.lowering import blocked_loops
 from autofix.patterns.private_tensors import is_private, uses_of_values
 from autofix.patterns.ragged import runtime
+from autofix.patterns.ragged.consumers import CATS, axis_of, consumers
 from autofix.patterns.ragged.pad_segments import packed_axis, padding_options
 from autofix.patterns.ragged.representation import Items, Mapped
-from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of, consumers
+from autofix.patterns.ragged.resolver import Resolver
 from autofix.patterns.regions.scopes import require_own_variables
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern

@@ -16,6 +16,7 @@ from autofix.patterns.batched.program import Batched, Level, Program, moved
 from autofix.patterns.batched.tracing import compares_alike, needs_full_width, takes_any_count, takes_any_rank
 from autofix.patterns.batched.within import Within
 from autofix.patterns.failures import may_be_empty
+from autofix.patterns.ragged.consumers import CATS, axis_of
 from autofix.patterns.ragged.pieces import require_equal_lengths, require_independent_rows
 from autofix.patterns.ragged.representation import (
     Chunks,
@@ -30,7 +31,7 @@ from autofix.patterns.ragged.representation import (
     is_plain_count,
     spelled_out,
 )
-from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of
+from autofix.patterns.ragged.resolver import Resolver
 from autofix.patterns.ragged.vectorise import Vectoriser
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import atom

@@ -14,7 +14,7 @@ from autofix.patterns.branches.padding_helper import pads_by_nothing
 from autofix.patterns.branches.predicates import Predicates
 from autofix.patterns.branches.skipping import RESULT, Skipping, operand_code
 from autofix.patterns.failures import is_sized_by_data
-from autofix.patterns.ragged.resolver import CATS
+from autofix.patterns.ragged.consumers import CATS
 from autofix.rewrite.site import Site
 
 _BY_INDEX = ("index_add", "index_copy", "index_fill", "index_add_", "index_copy_", "index_fill_")

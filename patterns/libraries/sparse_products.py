@@ -7,7 +7,7 @@ import torch
 
 from autofix.patterns.libraries import runtime
 from autofix.patterns.libraries.stand_ins import inspections
-from autofix.patterns.ragged.resolver import require_no_out
+from autofix.patterns.ragged.consumers import require_no_out
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Kind, Pattern
 from autofix.rewrite.site import Site

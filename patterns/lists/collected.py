@@ -16,8 +16,8 @@ from autofix.analysis.names import Code, assigned_values, bound, loads, own_node
 from autofix.analysis.purity import viewed
 from autofix.patterns.forms import is_tested
 from autofix.patterns.lists import runtime
-from autofix.patterns.ragged.number_lists import rewrite_use
-from autofix.patterns.ragged.resolver import CATS, axis_of, require_no_out, written_axis
+from autofix.patterns.ragged.consumers import CATS, axis_of, require_no_out, written_axis
+from autofix.patterns.ragged.list_uses import rewrite_use
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Decline
 from autofix.rewrite.site import Site

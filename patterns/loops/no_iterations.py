@@ -19,8 +19,9 @@ from autofix.patterns.lists.collected import sure_joins
 from autofix.patterns.loops import runtime
 from autofix.patterns.loops.jumps import stops_early
 from autofix.patterns.loops.state import LoopState
+from autofix.patterns.ragged.consumers import CATS
 from autofix.patterns.ragged.representation import Items, Range, is_plain_count
-from autofix.patterns.ragged.resolver import CATS, Resolver
+from autofix.patterns.ragged.resolver import Resolver
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Kind
 from autofix.rewrite.site import Site, atom

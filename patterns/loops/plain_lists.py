@@ -13,7 +13,8 @@ from autofix.analysis.names import argument, assigned_values, bound, own_nodes, 
 from autofix.patterns.forms import is_tested
 from autofix.patterns.loops.lowering import blocked_loops
 from autofix.patterns.order import is_repeatable, require_movable
-from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of
+from autofix.patterns.ragged.consumers import CATS, axis_of
+from autofix.patterns.ragged.resolver import Resolver
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site

@@ -16,7 +16,7 @@ from autofix.patterns.lists.collected import growths_of
 from autofix.patterns.loops.first_forms import asks_for_type, sees_broadcast
 from autofix.patterns.loops.kept_views import holder_of_a_view
 from autofix.patterns.loops.tables import table_grown_by
-from autofix.patterns.ragged.resolver import CATS
+from autofix.patterns.ragged.consumers import CATS
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site
 from autofix.rewrite.variables import Variables

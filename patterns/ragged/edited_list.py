@@ -13,7 +13,7 @@ from autofix.patterns.forms import is_tested
 from autofix.patterns.integers.kinds import items_of, kinds_of
 from autofix.patterns.order import is_repeatable
 from autofix.patterns.ragged.exact_integers import running_sums
-from autofix.patterns.ragged.number_lists import holds_integers, holds_numbers
+from autofix.patterns.ragged.list_uses import holds_integers, holds_numbers
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site, atom

@@ -8,9 +8,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from autofix.analysis.names import argument, bound, loads, same
 from autofix.patterns.ragged import runtime
+from autofix.patterns.ragged.consumers import consumers
 from autofix.patterns.ragged.pad_segments import padding_options
 from autofix.patterns.ragged.representation import Mapped, bindings
-from autofix.patterns.ragged.resolver import consumers
 from autofix.patterns.ragged.vectorise import Vectoriser, vectoriser_for
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern

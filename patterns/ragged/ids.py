@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 
 from autofix.analysis.names import declared, paired, parameters
-from autofix.patterns.ragged.number_lists import holds_integers, holds_numbers
+from autofix.patterns.ragged.list_uses import holds_integers, holds_numbers
 from autofix.patterns.ragged.representation import Range, Rows
 from autofix.patterns.ragged.resolver import Resolver
 from autofix.patterns.ragged.vectorise import numbers_of

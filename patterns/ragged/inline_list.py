@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from autofix.analysis.names import bound, loads, occurrences, own_nodes
-from autofix.patterns.order import changed_under
+from autofix.patterns.order import changed_under, require_one_draw
 from autofix.patterns.ragged.list_changes import is_edited_elsewhere
 from autofix.patterns.ragged.resolver import Resolver
 from autofix.rewrite.edit import Edit
@@ -95,6 +95,7 @@ class InlineList(Pattern):
         code = site.code(items, renamed | {each: own[each.id] for each in names if each.id in own})
         edit = site.edit(f"`{name}` is written out at each use")
         if len([use for use in later if site.facts.reached(use)]) > 1:
+            require_one_draw(site, [items], code)
             edit.notes.append(f"each use of `{name}` computes its items again, which can cost more than 2x")
         edit.replace_statements(definition, definition, "\n".join(f"{new} = {old}" for old, new in kept.items()))
         for use in later:

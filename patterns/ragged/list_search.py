@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from autofix.analysis.names import own_nodes
 from autofix.patterns.order import require_movable
 from autofix.patterns.ragged import runtime
-from autofix.patterns.ragged.number_lists import holds_integers, holds_numbers, place_of_extreme, rewrite_use
+from autofix.patterns.ragged.list_uses import holds_integers, holds_numbers, place_of_extreme, rewrite_use
 from autofix.patterns.ragged.representation import Rows
 from autofix.patterns.ragged.resolver import Resolver
 from autofix.rewrite.edit import Edit

@@ -9,10 +9,11 @@ import torch
 from autofix.analysis.names import argument, own_nodes
 from autofix.patterns.failures import may_be_empty
 from autofix.patterns.forms import shows_form
-from autofix.patterns.ragged.number_lists import holds_integers, place_of_extreme, rewrite_use, without_nan
+from autofix.patterns.ragged.consumers import CATS, axis_of, consumers
+from autofix.patterns.ragged.list_uses import holds_integers, place_of_extreme, rewrite_use, without_nan
 from autofix.patterns.ragged.pad_segments import as_packed, in_place_of, packed_axis
 from autofix.patterns.ragged.representation import Items, Mapped, Range, Rows
-from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of, consumers
+from autofix.patterns.ragged.resolver import Resolver
 from autofix.patterns.ragged.vectorise import Vectoriser, numbers_of
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern

@@ -8,9 +8,10 @@ from typing import Any
 
 from autofix.analysis.names import argument, bound, loads
 from autofix.patterns.integers.signs import definition
+from autofix.patterns.ragged.consumers import CATS, axis_of, consumers
 from autofix.patterns.ragged.pieces import inlined, require_equal_lengths, require_independent_rows
 from autofix.patterns.ragged.representation import Chunks, Mapped, Range, bindings
-from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of, consumers
+from autofix.patterns.ragged.resolver import Resolver
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Decline, Example, Pattern
 from autofix.rewrite.site import Site, atom

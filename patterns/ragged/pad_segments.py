@@ -8,9 +8,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from autofix.analysis.names import argument, own_nodes, read
 from autofix.patterns.ragged import runtime
+from autofix.patterns.ragged.consumers import axis_of, consumers
 from autofix.patterns.ragged.pieces import inlined, require_independent_rows
 from autofix.patterns.ragged.representation import Chunks, Items, Mapped, Packed
-from autofix.patterns.ragged.resolver import Resolver, axis_of, consumers
+from autofix.patterns.ragged.resolver import Resolver
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site, atom

@@ -13,9 +13,10 @@ from autofix.analysis.liveness import Liveness
 from autofix.analysis.names import bound, loads
 from autofix.analysis.rows import RowTracker
 from autofix.patterns.ragged import runtime
+from autofix.patterns.ragged.consumers import CATS, axis_of, consumers
 from autofix.patterns.ragged.pieces import why_mixed
 from autofix.patterns.ragged.representation import Hoisted, Mapped, Packed, bindings
-from autofix.patterns.ragged.resolver import CATS, Resolver, axis_of, consumers
+from autofix.patterns.ragged.resolver import Resolver
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Scope, Site, atom

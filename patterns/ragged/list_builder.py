@@ -1,0 +1,236 @@
+"""Computes a list of numbers as a 1-D tensor, from the expressions and statements that build it."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Sequence
+
+import torch
+
+from autofix.analysis.effects import effects_of, list_growth
+from autofix.analysis.liveness import always_leaves, jumps, needed_by
+from autofix.analysis.names import bound, loads, own_nodes
+from autofix.analysis.purity import viewed
+from autofix.patterns.borrowed import require_alike_iterations
+from autofix.patterns.devices import some_device
+from autofix.patterns.ragged import runtime
+from autofix.patterns.ragged.resolver import Resolver
+from autofix.patterns.ragged.vectorise import Vectoriser, both
+from autofix.rewrite.pattern import Decline
+from autofix.rewrite.site import Site, atom
+from autofix.rewrite.toolkit import call_code, lines
+
+Run = tuple[str, str]
+"""A value and how many times it is appended."""
+
+
+def _own(tensor: str) -> str:
+    """Return the code with a copy if it may be a view. A list shares nothing with the tensor that it was read from."""
+    return f"{atom(tensor)}.clone()" if viewed(ast.parse(tensor, mode="eval").body) else tensor
+
+
+class Builder:
+    """Interprets list expressions, and the statements that grow one list, as runs of repeated values."""
+
+    def __init__(self, site: Site, name: str = "") -> None:
+        self._site, self._name = site, name
+        self.resolvers: list[Resolver] = []
+        self.prelude: list[str] = []
+        self.has_loop = False
+
+    def expression(self, node: ast.expr) -> str:
+        site = self._site
+        if isinstance(node, ast.ListComp | ast.GeneratorExp):
+            self.has_loop = True
+            require_alike_iterations(site, node)
+            return self._comprehension(node)
+        if isinstance(node, ast.Call) and site.calls(node, list, tuple) and node.args:
+            return self.expression(node.args[0])
+        if isinstance(node, ast.Name) and node.id == self._name:
+            return node.id
+        if (call := site.operation(node, "tolist")) and site.facts.rank(call.args[0]) == 1:
+            dtype = site.facts.dtype(call.args[0])
+            if dtype in (torch.long, torch.float64, torch.bool, None):
+                return _own(site.code(call.args[0]))
+            # A store or a join would wrap or round in a narrow dtype, and Python's numbers do not.
+            wide = "torch.float64" if dtype.is_floating_point else "torch.long"
+            return f"{site.atom(call.args[0])}.to({wide}, copy=True)"
+        vectoriser = Vectoriser(site)
+        try:
+            runs = self._runs(node, vectoriser, None)
+        except Decline:
+            if not isinstance(node, ast.BinOp) or not isinstance(node.op, ast.Add):
+                raise
+            first, second = self.expression(node.left), self.expression(node.right)
+            return f"torch.cat([{first}, {second}])"
+        return self._once(runs, node)
+
+    def _once(self, runs: list[Run], near: ast.AST) -> str:
+        site, like = self._site, some_device(self._site, near)
+        match near:
+            case ast.List(values) if all(
+                isinstance(value, ast.Constant) and type(value.value) is int for value in values
+            ):
+                return f"torch.tensor({site.code(near)}, device={like}.device)"
+            case ast.BinOp(ast.List([value]), ast.Mult(), count) | ast.BinOp(count, ast.Mult(), ast.List([value])):
+                if site.facts.is_a(value, int) and site.facts.is_tensor(count):
+                    length = f"{site.atom(count)}.clamp(min=0).item()"
+                    return f"torch.full(({length},), {site.code(value)}, device={like}.device)"
+        return self._call(f"{like}.new_zeros(())", runs)
+
+    def _call(self, rows: str, runs: list[Run]) -> str:
+        arguments = [rows, *(f"({value}, {count})" for value, count in runs)]
+        return call_code(self._site.helper(runtime._repeated), arguments, column=32)
+
+    def _runs(self, node: ast.expr, vectoriser: Vectoriser, mask: str | None) -> list[Run]:
+        match node:
+            case ast.List(values) | ast.Tuple(values):
+                return [
+                    run
+                    for value in values
+                    for run in (
+                        self._runs(value.value, vectoriser, mask)
+                        if isinstance(value, ast.Starred)
+                        else [(vectoriser.masked(value, mask), mask or "1")]
+                    )
+                ]
+            case ast.BinOp(ast.List([value]) | ast.Tuple([value]), ast.Mult(), count) | ast.BinOp(
+                count, ast.Mult(), ast.List([value]) | ast.Tuple([value])
+            ):
+                times = vectoriser.masked(count, mask)
+                return [(vectoriser.masked(value, mask), f"{atom(times)} * {atom(mask)}" if mask else times)]
+            case ast.BinOp(left, ast.Add(), right):
+                return self._runs(left, vectoriser, mask) + self._runs(right, vectoriser, mask)
+            case ast.IfExp(test, body, orelse):
+                sides = [(side, both(mask, vectoriser.test(test, side is orelse, mask))) for side in (body, orelse)]
+                return [run for side, where in sides for run in self._runs(side, vectoriser, where)]
+            case ast.ListComp(value, [generator]) | ast.GeneratorExp(value, [generator]) if not generator.ifs:
+                return self._constant_loop(generator.target, generator.iter, [value], vectoriser, mask)
+        raise Decline(f"`{ast.unparse(node)}` is not a list of repeated numbers")
+
+    def _constant_loop(
+        self, target: ast.expr, source: ast.expr, values: Sequence[ast.expr], vectoriser: Vectoriser, mask: str | None
+    ) -> list[Run]:
+        """`[value for _ in range(count)]`."""
+        is_constant = len(values) == 1 and not set(bound(target)) & {name.id for name in loads(values)}
+        if not (
+            is_constant and isinstance(source, ast.Call) and self._site.calls(source, range) and len(source.args) == 1
+        ):
+            raise Decline(f"the inner loop over `{ast.unparse(source)}` does not append one value each time")
+        (count,) = source.args
+        times = vectoriser.masked(count, mask)
+        is_tensor = vectoriser.is_vector(count) or self._site.facts.is_tensor(count)
+        runs = f"{atom(times)} > 0" if is_tensor else f"torch.scalar_tensor({times}) > 0"
+        # Unlike `[value] * count`, a loop with no iterations does not compute its value.
+        return [(vectoriser.masked(values[0], both(mask, runs)), f"{atom(times)} * {atom(mask)}" if mask else times)]
+
+    def _enter(self, vectoriser: Vectoriser, target: ast.expr, source: ast.expr) -> None:
+        """Step into a loop. In an inner `range`, every vector gets one entry for each inner iteration."""
+        site = self._site
+        if not vectoriser.rounds:
+            resolver = Resolver(site, site.statement_of(source))
+            if (items := resolver.resolve(source)) is None:
+                raise Decline(f"`{ast.unparse(source)}` does not come from a tensor or a range")
+            self.resolvers.append(resolver)
+            vectoriser.bind(target, items, site.statement_of(source))
+            return
+        if not (isinstance(source, ast.Call) and site.calls(source, range) and isinstance(target, ast.Name)):
+            raise Decline(f"the inner loop over `{ast.unparse(source)}` is not over a range")
+        bounds = [atom(vectoriser.code(each)) for each in source.args]
+        start, stop, step = [*bounds, "1"][:3] if len(bounds) > 1 else ("0", bounds[0], "1")
+        if not any(map(vectoriser.is_vector, source.args)) or (
+            len(bounds) == 3 and (site.facts.constant(source.args[2]) or 0) <= 0
+        ):
+            raise Decline("the inner range does not rise to a bound that follows the outer loop")
+        span = stop if start == "0" else f"{stop} - {start}"
+        counts = span if step == "1" else f"({span} + {step} - 1) // {step}"
+        rows, place = site.fresh("row"), site.fresh("place")
+        self.prelude.append(f"{rows}, {place} = {site.helper(runtime._places)}({counts})")
+        vectoriser.repeat(rows)
+        first = vectoriser.code(source.args[0]) if start != "0" else ""
+        scaled = place if step == "1" else f"{place} * {step}"
+        vectoriser.vectors[target.id], vectoriser.rounds = f"{atom(first)} + {scaled}" if first else scaled, place
+
+    def take_prelude(self) -> str:
+        code = lines(*self.prelude)
+        self.prelude.clear()
+        return code
+
+    def _comprehension(self, node: ast.ListComp | ast.GeneratorExp) -> str:
+        vectoriser, mask = Vectoriser(self._site), None
+        for generator in node.generators:
+            if mask:
+                raise Decline("the comprehension filters between its loops")
+            self._enter(vectoriser, generator.target, generator.iter)
+            for test in generator.ifs:
+                mask = both(mask, vectoriser.test(test, mask=mask))
+        runs = [(vectoriser.masked(node.elt, mask), mask or "1")]
+        return self._each_round(vectoriser, runs, vectoriser.is_vector(node.elt))
+
+    def _each_round(self, vectoriser: Vectoriser, runs: list[Run], is_vector: bool) -> str:
+        is_plain = len(runs) == 1 and runs[0][1] == "1" and is_vector
+        return _own(runs[0][0]) if is_plain else self._call(vectoriser.rounds, runs)
+
+    def statement(self, node: ast.stmt) -> str:
+        """What one statement appends to the list, as a tensor."""
+        site, vectoriser = self._site, Vectoriser(self._site)
+        if (growth := list_growth(node, site.facts)) and not growth[2]:
+            return self.expression(growth[1])
+        # The items are computed ahead of the rest of the statement.
+        effects = effects_of([node], site.facts, {use.id for use in loads(node) if site.facts.is_tensor(use)})
+        if changed := [*effects.written, *map(ast.unparse, effects.other)]:
+            raise Decline(f"`{changed[0]}` changes while the list is built, and an item may depend on it")
+        if not isinstance(node, ast.For):
+            return self._once(self._block([node], vectoriser, None), node)
+        self.has_loop = True
+        require_alike_iterations(site, node)
+        while True:
+            if node.orelse or jumps(node.body, ast.Break, ast.Return):
+                raise Decline("the loop may end early")
+            self._enter(vectoriser, node.target, node.iter)
+            carried = needed_by(node.body, set()) & set(bound(node.body)) - set(bound(node.target)) - {self._name}
+            vectoriser.forget(carried)
+            growing = [statement for statement in node.body if self.grows(statement)]
+            inner = growing[0]
+            if len(growing) > 1 or not isinstance(inner, ast.For) or jumps(node.body, ast.Continue):
+                return self._each_round(vectoriser, self._block(node.body, vectoriser, None), False)
+            self._block(node.body[: node.body.index(inner)], vectoriser, None)
+            node = inner
+
+    def grows(self, statement: ast.stmt) -> bool:
+        growths = (list_growth(node, self._site.facts) for node in own_nodes(statement))
+        return any(growth and growth[0].id == self._name for growth in growths)
+
+    def _block(self, body: Sequence[ast.stmt], vectoriser: Vectoriser, mask: str | None) -> list[Run]:
+        runs: list[Run] = []
+        for statement in body:
+            growth = list_growth(statement, self._site.facts)
+            if growth and growth[0].id == self._name:
+                runs += self._runs(ast.List([growth[1]]) if growth[2] else growth[1], vectoriser, mask)
+            elif isinstance(statement, ast.Assign) and bound(statement):
+                vectoriser.assign(statement.targets, statement.value, mask)
+            elif isinstance(statement, ast.AugAssign) and isinstance(statement.target, ast.Name):
+                current = ast.copy_location(ast.Name(statement.target.id, ast.Load()), statement.target)
+                vectoriser.assign([statement.target], ast.BinOp(current, statement.op, statement.value), mask)
+            elif isinstance(statement, ast.If) and (
+                self.grows(statement) or bound(statement) or always_leaves(statement.body)
+            ):
+                tests = [both(mask, vectoriser.test(statement.test, negate, mask)) for negate in (False, True)]
+                if isinstance(statement.body[-1], ast.Raise):
+                    raise Decline("the loop checks its items")
+                runs += self._block(statement.body, vectoriser, tests[0]) + self._block(
+                    statement.orelse, vectoriser, tests[1]
+                )
+                if jumps(statement, ast.Continue):
+                    if not isinstance(statement.body[-1], ast.Continue) or len(jumps(statement, ast.Continue)) > 1:
+                        raise Decline("the loop skips iterations in more than one place")
+                    mask = tests[1]
+            elif isinstance(statement, ast.For) and self.grows(statement):
+                inner = [list_growth(each, self._site.facts) for each in statement.body]
+                values = [each[1] for each in inner if each and each[2]] if len(inner) == 1 else []
+                runs += self._constant_loop(statement.target, statement.iter, values, vectoriser, mask)
+            elif self.grows(statement):
+                raise Decline(f"the list grows inside `{ast.unparse(statement).splitlines()[0]}`")
+            else:
+                vectoriser.forget(bound(statement))
+        return runs

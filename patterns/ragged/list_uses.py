@@ -1,0 +1,174 @@
+"""Rewrites what reads a list of numbers, once a 1-D tensor holds them."""
+
+from __future__ import annotations
+
+import ast
+
+import torch
+
+from autofix.patterns.forms import is_tested, shows_dtype
+from autofix.patterns.integers.kinds import items_of, kinds_of
+from autofix.patterns.integers.magnitudes import INT64_BITS, SIZE_BITS, bits, shows_wrapping
+from autofix.patterns.ragged import runtime
+from autofix.patterns.ragged.list_changes import LIST_EDITS, is_edited_elsewhere
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Decline
+from autofix.rewrite.site import Site, atom
+from autofix.rewrite.toolkit import Value
+
+
+def holds_numbers(site: Site, node: ast.AST) -> bool:
+    values = site.facts.values(node)
+    items = [item for value in values for item in value.items]
+    is_list = bool(values) and all(value.type in (list, tuple) for value in values)
+    return is_list and bool(items) and all(item.is_number or item.shape == () for item in items)
+
+
+def rewrite_use(site: Site, edit: Edit, use: ast.expr, tensor: str, shared: bool) -> None:
+    """Replace a list of numbers by a tensor of them. `shared` means that others hold the tensor too."""
+    parent, facts, owner = site.parents[use], site.facts, atom(tensor)
+    if isinstance(parent, ast.Subscript) and parent.value is use:
+        if isinstance(parent.ctx, ast.Load):
+            is_slice = isinstance(parent.slice, ast.Slice)
+            indexed = f"{owner}[{site.code(parent.slice)}]"
+            rewrite_use(site, edit, parent, indexed, True) if is_slice else edit.replace(parent, f"{indexed}.item()")
+        elif not _keeps_kind(site, parent):
+            raise Decline(f"`{ast.unparse(parent)}` may get a kind of number that a tensor of the others cannot hold")
+        return
+    indexed_by = site.parents[parent] if isinstance(parent, ast.Tuple) else parent
+    if isinstance(indexed_by, ast.Subscript) and facts.is_tensor(indexed_by.value):
+        is_mask = holds_numbers(site, use) and facts.always(use, _holds_flags)
+        edit.replace(use, f"{owner}.{'bool' if is_mask else 'long'}()")
+        return
+    if isinstance(parent, ast.Call) and parent.args[:1] == [use]:
+        if site.calls(parent, torch.tensor, torch.as_tensor, torch.LongTensor, torch.IntTensor):
+            if tensor.startswith("torch.full(") and {each.arg for each in parent.keywords} == {"dtype", "device"}:
+                options_code = ", ".join(f"{each.arg}={site.code(each.value)}" for each in parent.keywords)
+                edit.replace(parent, f"{tensor.rpartition(', device=')[0]}, {options_code})")
+                return
+            options = {each.arg: site.code(each.value) for each in parent.keywords if each.arg in ("dtype", "device")}
+            dtype = facts.dtype(parent) if "dtype" in options else _dtype_of_list(site, edit, parent)
+            if "dtype" not in options and dtype != torch.long:
+                options["dtype"] = "torch.get_default_dtype()" if dtype in (torch.float32, None) else str(dtype)
+            elif "dtype" not in options and shared:
+                options["dtype"] = "torch.long"
+            # Dynamo cannot trace `torch.get_default_device()`.
+            options = {"device": "torch.empty(0).device", **options, **({"copy": "True"} if shared else {})}
+            owner += ".detach()" * (dtype != torch.long and not facts.always(use, holds_integers))
+            edit.replace(parent, f"{owner}.to({', '.join(f'{key}={value}' for key, value in options.items())})")
+            return
+        if site.calls(parent, len, sum, max, min) and len(parent.args) == 1 and not parent.keywords:
+            edit.replace(parent, _reduced(site, parent, tensor))
+            return
+        if site.calls(parent, any, all):
+            edit.replace(parent, f"{owner}.bool().{site.resolve(parent.func).__name__}().item()")
+            return
+        if site.calls(parent, set) and site.calls(site.parents[parent], len) and facts.always(use, holds_integers):
+            edit.replace(site.parents[parent], f"{owner}.unique().shape[0]")
+            return
+        if site.calls(parent, sorted) and {each.arg for each in parent.keywords} <= {"reverse"}:
+            order = "".join(f"descending={site.code(each.value)}" for each in parent.keywords)
+            is_whole = facts.always(parent, lambda value: all(map(_is_integral, value.items)))
+            keys = owner if is_whole and holds_numbers(site, parent) else without_nan(site, tensor, use)
+            rewrite_use(site, edit, parent, f"{keys}.sort({order}).values", False)
+            return
+        if site.calls(parent, torch.stack):
+            edit.replace(parent, f"{owner}.clone()" if shared else tensor)
+            return
+    edit.replace(use, f"({owner}.shape[0] > 0)" if is_tested(site, use) else _as_list(site, edit, use, owner))
+
+
+def _as_list(site: Site, edit: Edit, use: ast.expr, tensor: str) -> str:
+    is_edited = getattr(site.parents[use], "attr", "") in LIST_EDITS
+    if isinstance(use, ast.Name) and (is_edited or is_edited_elsewhere(site, use, site.function.body)):
+        raise Decline(f"an edit of `{use.id}` would reach only a copy of its tensor")
+    if _is_mixed(site, use) and not _has_a_float(site, use):
+        edit.doubts.append(
+            f"`{ast.unparse(use)}` holds integers beside floats, and the program makes all of them floats"
+        )
+    return f"{tensor}.tolist()"
+
+
+def _dtype_of_list(site: Site, edit: Edit, call: ast.Call) -> torch.dtype | None:
+    """Return the dtype that torch gives the list. One float among integers makes it None, for torch's default."""
+    seen = site.facts.dtype(call)
+    if not site.calls(call, torch.tensor, torch.as_tensor) or not _is_mixed(site, call.args[0]):
+        return seen
+    is_sure = seen == torch.float32 and _has_a_float(site, call.args[0])
+    if not is_sure and shows_dtype(site, call):
+        edit.doubts.append(f"`{ast.unparse(call)}` holds integers unless an item is a float; give it a dtype")
+    return None
+
+
+def _is_mixed(site: Site, numbers: ast.expr) -> bool:
+    return {kind for item in items_of(site, numbers) for kind in kinds_of(site, item)} == {int, float}
+
+
+def _has_a_float(site: Site, numbers: ast.expr) -> bool:
+    """Tell whether the code shows that some item is a float, whatever the inputs are."""
+    return any(kinds_of(site, x) == {float} and not _is_optional(site, x, numbers) for x in items_of(site, numbers))
+
+
+def _is_optional(site: Site, item: ast.expr, use: ast.expr) -> bool:
+    around = {*site.ancestors(item)} - {*site.ancestors(use)}
+    return any(isinstance(each, ast.If) or any(x.ifs for x in getattr(each, "generators", [])) for each in around)
+
+
+def _keeps_kind(site: Site, item: ast.Subscript) -> bool:
+    """Tell whether a store to one item of a list gives it a number of the kind that all of them have."""
+    facts, store = site.facts, site.parents[item]
+    if not isinstance(store, ast.Assign | ast.AugAssign) or isinstance(item.slice, ast.Slice):
+        return False
+    held = {each.dtype or each.type for value in facts.values(item.value) for each in value.items}
+    given = {value.dtype or value.type for value in facts.values(store.value)}
+    if held in ({float}, {torch.float32}, {torch.float64}):
+        return bool(given) and given <= held | {int, bool}
+    divides = isinstance(getattr(store, "op", None), ast.Div | ast.Pow)
+    is_wide = held <= {int, torch.long} and given <= {int, bool, torch.long}
+    is_alike = len(held) == 1 and given == held and isinstance(store, ast.Assign)
+    return bool(given) and not divides and (is_wide or is_alike)
+
+
+def _reduced(site: Site, call: ast.Call, tensor: str) -> str:
+    """Return the code for `len`, `sum`, `max` or `min` of the tensor's numbers."""
+    facts, name, owner = site.facts, site.resolve(call.func).__name__, atom(tensor)
+    if name == "len":
+        return f"{owner}.shape[0]"
+    has_float = any(float in kinds_of(site, item) for item in items_of(site, call.args[0]))
+    if name == "sum" and facts.is_tensor(call) and facts.is_integral(call) and facts.dtype(call) != torch.long:
+        return f"{owner}.sum(dtype={facts.dtype(call)})"  # `Tensor.sum` would widen it, and not wrap around
+    if name == "sum" and facts.is_a(call, int) and not has_float:
+        if bits(site, call.args[0]) + SIZE_BITS > INT64_BITS and shows_wrapping(site, call):
+            if not site.suite.is_padded:
+                return f"{site.helper(runtime._whole_sum)}({tensor})"
+            # A padded program computes Python's integers in int64 too.
+            return f"{site.helper(runtime._int64_sum, assumes=f'`{ast.unparse(call)}` stays within int64')}({tensor})"
+    elif name == "sum" and facts.is_a(call, int | float):
+        return f"{site.helper(runtime._float_sum)}({tensor})"
+    elif name != "sum" and (has_float or not facts.is_integral(call)):
+        owner = f"{site.helper(runtime._nan_as_first)}({tensor})"
+    return f"{owner}.{name}(){'' if facts.is_tensor(call) else '.item()'}"
+
+
+def place_of_extreme(site: Site, call: ast.Call, keys: str, are_whole: bool) -> str:
+    """Return the code for the place of what Python's `min` or `max` chooses. Like it, `argmax` takes the first."""
+    ordered = f"{atom(keys)}.long()" if are_whole else f"{site.helper(runtime._nan_as_first)}({keys})"
+    return f"{ordered}.arg{site.resolve(call.func).__name__}()"
+
+
+def without_nan(site: Site, keys: str, source: ast.expr) -> str:
+    """Return the code for floats that are sorted by, behind a check."""
+    return f"{site.helper(runtime._without_nan, assumes=f'`{ast.unparse(source)}` is sorted without NaN')}({keys})"
+
+
+def _is_integral(value: Value) -> bool:
+    return not value.dtype.is_floating_point if value.is_tensor else issubclass(value.type, int)
+
+
+def holds_integers(value: Value) -> bool:
+    """A set keeps tensors, and NaN, apart by identity."""
+    return all(item.type is int for item in value.items)
+
+
+def _holds_flags(value: Value) -> bool:
+    return all(item.type is bool or item.dtype == torch.bool for item in value.items)
