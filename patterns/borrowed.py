@@ -64,16 +64,29 @@ def changed_by_iterations(site: Site, loop: ast.AST, stays_a_loop: bool = False)
     if (found := _changed(site, loop, code, known, {})) or stays_a_loop:
         return found
     unrun = [each for each in calls if not site.facts.reached(each)]
-    return handed_container(site, loop, unrun) or changed_by_callees(site, [*own_nodes(code)], calls)
+    return handed_container(site, loop, unrun) or changed_by_callees(site, [*own_nodes(code)], calls, are_untaken=False)
 
 
-def changed_by_callees(site: Site, nodes: Collection[ast.AST], calls: Iterable[ast.AST]) -> str:
-    """Return what the functions that these nodes lead to leave for later code. `calls` hand them their arguments."""
+def changed_by_callees(
+    site: Site, nodes: Collection[ast.AST], calls: Iterable[ast.AST], are_untaken: bool = True
+) -> str:
+    """Return what the functions that these nodes lead to leave for later code. `calls` hand them their arguments.
+
+    Unless they `are_untaken`, an attribute that they only overwrite does not count: the last call decides it.
+    """
     callees = [each.node for each in Reach(site).of_nodes(nodes, site.globals)]
     given = (each for call in calls if isinstance(call, ast.Call) for each in loads([*call.args, *call.keywords]))
     uses = [use for name in {each.id for each in given} for use in site.reads_of(name)]  # the lines may not have run
     is_given_containers = any(site.facts.is_a(use, CONTAINERS | Iterator) for use in uses)
-    return left_behind(site, callees, is_given_containers, _carried(site, nodes))
+    harmless = _carried(site, nodes) | (set() if are_untaken else _overwritten(callees))
+    return left_behind(site, callees, is_given_containers, harmless)
+
+
+def _overwritten(functions: list[ast.FunctionDef]) -> set[str]:
+    nodes = [node for each in functions for node in ast.walk(each)]
+    targets = {x for each in nodes if isinstance(each, ast.Assign) for x in each.targets}
+    names = [(each.attr, each in targets) for each in nodes if isinstance(each, ast.Attribute)]
+    return {name for name, is_set in names if is_set} - {name for name, is_set in names if not is_set}
 
 
 def _carried(site: Site, nodes: Collection[ast.AST]) -> set[str]:

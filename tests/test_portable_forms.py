@@ -125,7 +125,7 @@ ON_PLAIN_VALUES = {
     ],
     "divisor": lambda x: layers._average_pool(F.avg_pool2d, picture(x), (2, 3), 2, 1, divisor_override=2),
     "cross_entropy": lambda x: [
-        layers._cross_entropy(x, ids(x[:, 0]), kernels(6) + 2, 2, reduction, 0.2)
+        layers._cross_entropy(x, ids(x[:, 0]), kernels(6) + 2, ignore_index=2, reduction=reduction, label_smoothing=0.2)
         for reduction in ("mean", "sum", "none")
     ],
 }

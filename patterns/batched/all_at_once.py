@@ -104,13 +104,26 @@ class AllAtOnce(Pattern):
         for call, items, resolver in consumers(site, torch.stack, pad_sequence, *CATS):
             if isinstance(items, Mapped) and site.runs_once(call):
                 chunked = functools.partial(_chunked, site, call, items, resolver)
-                yield _best_form(functools.partial(_joined, site, call, items, resolver), chunked)
+                edit = _best_form(functools.partial(_joined, site, call, items, resolver), chunked)
+                yield _apart(site, call) or edit
                 return
         if (node := _blocked_comprehension(site)) and (edit := _as_split(site, node)):
             yield edit
         for loop, source, resolver in blocked_loops(site):
             if isinstance(loop, ast.For) and source and not jumps(loop.body, *JUMPS) and not loop.orelse:
                 yield _best_form(functools.partial(_looped, site, loop, source, resolver))
+
+
+def _apart(site: Site, call: ast.Call) -> Edit | None:
+    """Give the call a statement of its own if it shares one with another loop, which no eager run could then reach."""
+    statement = site.statement_of(call)
+    loops = (each for each in site.header(statement) if isinstance(each, ast.comprehension))
+    if all(call in site.ancestors(each) or site.facts.is_static(each.iter) for each in loops):
+        return None
+    site.forget_names()
+    name, edit = site.fresh("joined"), site.edit(f"`{ast.unparse(call)}` gets a variable")
+    edit.still_blocked = site.code(site.node) if isinstance(site.node, ast.expr) else ""
+    return edit.insert_before(statement, f"{name} = {site.code(call)}").replace(call, name)
 
 
 def _best_form(form: Callable[[bool], Edit], *others: Callable[[], Edit | None]) -> Edit:

@@ -76,11 +76,11 @@ class JoinedOnce(Pattern):
                 continue
             uses = [use for use in site.reads_of(name) if made not in site.ancestors(use)]
             is_shared = len(uses) > 1 and all(_only_reads(site, use, made) for use in uses)
-            if is_shared and _is_sure(site, made, call) and calls_a_layer(site, *items.body, items.element):
-                if not site.is_written_later(items.element) and (code := _views(site, name, items, resolver, made)):
-                    edit = site.edit(f"`{name}` is joined once for all its readers")
-                    yield edit.insert_after(made, code)
-                    return
+            if not (is_shared and _is_sure(site, made, call) and calls_a_layer(site, *items.body, items.element)):
+                continue
+            if not site.is_written_later(items.element) and (code := _views(site, name, items, resolver, made)):
+                yield site.edit(f"`{name}` is joined once for all its readers").insert_after(made, code)
+                return
 
 
 def _only_reads(site: Site, use: ast.Name, made: ast.stmt) -> bool:

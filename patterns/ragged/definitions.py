@@ -223,9 +223,14 @@ class Definitions:
         site, consumer = self.site, self.consumer
         self._hand_over(edit, code)
         dead, siblings = self._dead_under_export(), site.siblings(consumer)
-        if all(statement in siblings for statement in dead) and not any(self.snapshots()):
-            run = siblings[min(map(siblings.index, [*dead, consumer])) : siblings.index(consumer) + 1]
-            others = [site.block([statement]) for statement in run[:-1] if statement not in dead]
+        run = siblings[
+            min(siblings.index(x) for x in (*dead, consumer) if x in siblings) : siblings.index(consumer) + 1
+        ]
+        between = [statement for statement in run[:-1] if statement not in dead]
+        # No eager run reaches a copy for export, so a later fix could not work on it.
+        has_flow = any(isinstance(x, ast.If | ast.For | ast.While | ast.comprehension) for x in own_nodes(between))
+        if all(statement in siblings for statement in dead) and not has_flow and not any(self.snapshots()):
+            others = [site.block([statement]) for statement in between]
             both = lines(block(f"if {EXPORTING}", *others, code), block("else", site.block(run)))
             return edit.replace_statements(run[0], consumer, both)
         for statement, snapshot in self.snapshots():

@@ -203,7 +203,7 @@ def _require_same_surroundings(site: Site, call: ast.Call, callee: ast.FunctionD
     """Decline if the helper reads from the function or class around its `def`, as `super()` and `self.__x` do."""
     if callee is _local_definition(site, call):
         return
-    function, caller = site.resolve(call.func), site.outer_key
+    function, caller = site.resolve(call.func) or site.facts.resolve(call.func), site.outer_key
     code = getattr(function, "__code__", function)
     key = function_of(code)
     # A clone also gets helpers, torch and its instrumentation as free variables.
