@@ -107,8 +107,8 @@ class AllAtOnce(Pattern):
                 edit = _best_form(functools.partial(_joined, site, call, items, resolver), chunked)
                 yield _apart(site, call) or edit
                 return
-        if (node := _blocked_comprehension(site)) and (edit := _as_split(site, node)):
-            yield edit
+        if (node := _blocked_comprehension(site)) and (split := _as_split(site, node)):
+            yield split
         for loop, source, resolver in blocked_loops(site):
             if isinstance(loop, ast.For) and source and not jumps(loop.body, *JUMPS) and not loop.orelse:
                 yield _best_form(functools.partial(_looped, site, loop, source, resolver))

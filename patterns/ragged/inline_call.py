@@ -190,9 +190,10 @@ def _require_same_default(site: Site, call: ast.Call, callee: ast.FunctionDef, n
 
 def _bound_object(site: Site, call: ast.Call) -> list[ast.expr]:
     """Return what Python passes ahead of the call's arguments. An attribute may hold another object's method."""
-    if not site.facts.is_a(call.func, MethodType):
+    unrun = None if site.facts.values(call.func) else site.facts.resolve(call.func)
+    if not site.facts.is_a(call.func, MethodType) and not isinstance(unrun, MethodType):
         return []
-    if isinstance(call.func, ast.Attribute):
+    if isinstance(call.func, ast.Attribute) and (not unrun or unrun.__self__ is site.facts.resolve(call.func.value)):
         test = f"owner = {site.code(call.func.value)}; is_own = owner.{call.func.attr}.__self__ is owner"
         if all(site.run(test, scope)["is_own"] for scope in site.scopes(site.statement_of(call))):
             return [call.func.value]
