@@ -213,7 +213,8 @@ class _Statement:
         for each in jumps(self._code, ast.Return):
             needs |= needs_of(site.facts.values(getattr(each, "value", each)))
         needs |= {"tuples"} if len(self._results) != 1 and not self._returns else set()
-        needs |= {"alike"} if self._results or self._returns else set()
+        given = [each for name in self._results for each in (*site.reads_of(name), *assigned_values(self._code, name))]
+        needs |= {"alike"} if self._returns or not all(map(site.facts.is_number, given)) else set()
         return needs | ({"writes", "tuples"} if self._written else set()) | ({"optional"} if self._grown else set())
 
     def lowered(self, edit: Edit) -> Edit:

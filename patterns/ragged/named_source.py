@@ -10,6 +10,8 @@ from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
 from autofix.rewrite.site import Site
 
+_SEQUENCES = list | tuple | range | Iterator
+
 
 class NamedSource(Pattern):
     """A tensor or count that a sequence is made from gets a variable, if computing it draws or changes something.
@@ -59,7 +61,7 @@ class NamedSource(Pattern):
             return
         for node in nodes:
             resolver = Resolver(site, site.statement_of(node))
-            is_iterated = getattr(site.parents[node], "iter", None) is node or not site.facts.is_tensor(node)
+            is_iterated = getattr(site.parents[node], "iter", None) is node or site.facts.is_a(node, _SEQUENCES)
             if is_iterated and resolver.resolve(node) and resolver.touches_blocker():
                 for source in filter(site.runs_once, resolver.unrepeatable):
                     require_movable(site, source)
