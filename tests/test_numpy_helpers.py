@@ -67,8 +67,9 @@ def test_model_that_calls_them_is_repaired(load, code):
 
 
 def test_digitize():
+    with_nan = [np.nan], [np.nan, np.nan], [0.0, 1.0, np.nan], [np.nan, 1.0, 0.0]
     for edges, right in itertools.product(
-        ([0.0], [-2.5, 0.0, 0.0, 1.0], [np.inf, 1.0, 0.1], [1, 1], [1, 0]), (False, True)
+        ([], [0.0], [-2.5, 0.0, 0.0, 1.0], [np.inf, 1.0, 0.1], [1, 1], [1, 0], *with_nan), (False, True)
     ):
         for values in (np.array([*SPECIAL, 0.1], dtype=np.float32), np.array([-1, 0, 1, 2**53 + 1])):
             got = numbers._digitized(torch.from_numpy(values), numbers._as_array(edges), right)

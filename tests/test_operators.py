@@ -25,6 +25,7 @@ CALLS = {
     "fill_diagonal_": lambda x: own._fill_diagonal_(x.clone(), 7),
     "roll": lambda x: (own._roll(x, 2), own._roll(x, (-9, 1), (0, 1)), own._roll(x[:0], 1, 0)),
     "diff": lambda x: (own._diff(x, 2, 0), own._diff(x > 0, prepend=x[:, :1] > 1)),
+    "cummax": lambda x: (own._running_extreme("cummax", -x.abs(), 0), own._running_extreme("cummin", x[:0], dim=-2)),
     "chunk": lambda x: [part for part in own._chunk(x, 3) if len(part)],
     "tensor_split": lambda x: (own._tensor_split(x, 3), own._tensor_split(x, [2, -1])),
     "kernel": lambda x: (own._window_max(1, x.T, len(x)), own._window_mean(2, x[None], (len(x), 2), (1, 3))),

@@ -57,6 +57,8 @@ class Scalars:
     def _fits(self, side: ast.expr, dtype: str) -> bool:
         if not self._facts.is_number(side):
             return True
+        if dtype == "torch.bool":
+            return self._facts.is_a(side, bool | numpy.bool_)
         limits = numpy.iinfo(dtype.removeprefix("torch."))
         return self._is_fixed(side) and self._facts.always(side, lambda x: limits.min <= x.plain <= limits.max)
 

@@ -147,7 +147,10 @@ def _digitized(values, edges, right=False):
     """numpy's `digitize`, whose edges may rise or fall."""
     are_whole = not values.is_floating_point() and not edges.is_floating_point()
     values, edges = [x.to(values.device, torch.long if are_whole else torch.float64) for x in (values, edges)]
-    falls, search = edges[0] > edges[-1], torch.searchsorted if are_whole else _sorted_places
+    # There may be no edges. numpy takes them to fall unless they are all equal or rise, which NaN never does.
+    first = torch.cat([edges, edges.new_zeros(1)])[0]
+    falls = ((edges != first).sum() > first.isnan()) & ~(edges > first).any()
+    search = torch.searchsorted if are_whole else _sorted_places
     places = search(torch.where(falls, edges.flip(0), edges), values, side="left" if right else "right")
     return torch.where(falls, edges.shape[0] - places, places)
 

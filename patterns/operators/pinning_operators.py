@@ -39,6 +39,8 @@ _METHODS: dict[str, Any] = {
     "take_along_dim": runtime._take_along_dim,
     "roll": operators._roll,
     "diff": operators._diff,
+    "cummax": operators._running_extreme,
+    "cummin": operators._running_extreme,
     "logsumexp": operators._logsumexp,
     "chunk": operators._chunk,
     "tensor_split": operators._tensor_split,
@@ -50,7 +52,7 @@ class PinningOperators(Pattern):
 
     That also covers the window functions, `logspace`, `fftfreq`, `triu_indices`, `combinations`, `take_along_dim`,
     `unravel_index`, `affine_grid`, `cdist`, `cov`, `multi_dot`, `fill_diagonal_`, `roll`, `diff`, `logsumexp`,
-    `chunk` and `tensor_split`. Eager mode calls torch's own.
+    `cummax`, `cummin`, `chunk` and `tensor_split`. Eager mode calls torch's own.
 
     Why it is right: each form is the operator's documented formula, written with operators that keep a size symbolic.
     A short axis gives fewer chunks than are asked for. Unless the code unpacks them all, or export knows the axis to be
@@ -105,7 +107,8 @@ class PinningOperators(Pattern):
                 yield edit
             if operation := site.operation(call, *_METHODS):
                 operands = [*map(site.code, operation.args), *map(ast.unparse, operation.keywords)]
-                form = _METHODS[ast.unparse(operation.func)]
+                form = _METHODS[name := ast.unparse(operation.func)]
+                operands = [f'"{name}"', *operands] if form is operators._running_extreme else operands
                 if form is operators._chunk and not _ignores_spare_chunks(site, call):
                     shown = f"{site.helper(operators._all_chunks)}({', '.join(operands)})"
                     yield site.edit(edit.summary).replace(call, shown)

@@ -189,6 +189,16 @@ def _diff(input, n=1, dim=-1, prepend=None, append=None):
     return input
 
 
+def _running_extreme(name, input, dim):
+    """`cummax` or `cummin` along an axis that may be empty."""
+    if not torch.compiler.is_exporting():
+        return getattr(input, name)(dim)
+    sizes = list(input.shape)
+    sizes[dim] = 1
+    found = getattr(torch.cat([input, input.new_zeros(sizes)], dim), name)(dim)
+    return getattr(torch.return_types, name)([each.narrow(dim, 0, input.shape[dim]) for each in found])
+
+
 def _logsumexp(input, dim, keepdim=False):
     """`logsumexp` of a tensor that may be empty."""
     if not torch.compiler.is_exporting() or not input.is_floating_point():
