@@ -57,6 +57,7 @@ REPAIRED = {
             total += mask.sum()
         return out + total
     """),
+    "second name": slow("used = set(ids.tolist())\nsame = used\nreturn ids * len(same - {8}) + (1 if same else 0)"),
     "banned": slow("logits = torch.arange(20.0)\nlogits[list(set(ids.tolist()))] = -1.0\nreturn logits"),
 }
 
@@ -104,4 +105,27 @@ def test_loop_that_forgets_what_it_has_seen_is_refused(load, change):
     """
     with pytest.raises(autofix.RepairError) as refusal:
         autofix.repair(**job_of(load, body), select=["counted-ids"], examples=8)
+    assert not refusal.value.report.fixes
+
+
+SHOWN = {
+    "second name": "used = set(ids.tolist())\nsame = used\nreturn ids * list(same)[0]",
+    "within another set": slow("used = set(ids.tolist())\nreturn ids * max(set((ids + list(used)[0]).tolist()))"),
+}
+
+
+@pytest.mark.parametrize("body", SHOWN.values(), ids=SHOWN)
+def test_order_of_a_set_is_followed_to_each_use(load, body):
+    with pytest.raises(autofix.RepairError, match="its open order may show"):
+        autofix.repair(**job_of(load, body), select=["id-sets"], examples=8)
+
+
+HALVES = ["len(collections.Counter(keys))", slow("max(set([key + 1 for key in keys]))")]
+
+
+@pytest.mark.parametrize("use", HALVES)
+def test_list_that_may_hold_a_float_is_not_taken_for_ids(load, use):
+    body = f"keys = [k if k * k % 99991 != 87165 else k / 2 for k in ids.tolist()]\nreturn ids * {use}"
+    with pytest.raises(autofix.RepairError) as refusal:
+        autofix.repair(**job_of(load, body), select=["counted-ids", "id-sets"], examples=8)
     assert not refusal.value.report.fixes

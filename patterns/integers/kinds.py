@@ -61,7 +61,7 @@ def items_of(site: Site, node: ast.expr) -> list[ast.expr]:
             parts = [first, second]
         case ast.Starred(whole) | ast.Subscript(whole, ast.Slice()):
             parts = [whole]
-        case ast.Call(_, [whole]) if site.calls(node, list, tuple, sorted):
+        case ast.Call(_, [whole]) if site.calls(node, list, tuple, sorted, reversed):
             parts = [whole]
         case ast.Name():
             parts = _given(site, node)
@@ -75,13 +75,15 @@ def _given(site: Site, use: ast.Name) -> list[ast.expr]:
     if use not in site.parents:
         return []
     around, found = {*site.ancestors(use)}, list[ast.expr]()
-    if any(use.id in bound(each.target for each in getattr(outer, "generators", [])) for outer in around):
-        return []
+    generators = (each for outer in site.ancestors(use) for each in getattr(outer, "generators", []))
+    if generator := next((each for each in generators if use.id in bound(each.target)), None):
+        return [] if generator.iter in around else _taken(site, generator.target, generator.iter, use.id)
     if any(use.id in parameters(outer) for outer in around if isinstance(outer, ast.Lambda)):
         return []
     earlier = (x for x in own_nodes(site.function.body) if isinstance(x, ast.stmt) and x.lineno < use.lineno)
     for statement in sorted(earlier, key=lambda each: -each.lineno):
         if isinstance(statement, ast.For) and statement in around and use.id in bound(statement.target):
+            found += [] if statement.iter in around else _taken(site, statement.target, statement.iter, use.id)
             break
         if statement in around:
             continue
@@ -94,6 +96,20 @@ def _given(site: Site, use: ast.Name) -> list[ast.expr]:
             if around.intersection(site.siblings(statement)):
                 break
     return found
+
+
+def _taken(site: Site, target: ast.expr, items: ast.expr, name: str) -> list[ast.expr]:
+    """Return the code that gives a loop's variable its values, as far as the function spells it out."""
+    match target, items:
+        case ast.Name(), _:
+            return items_of(site, items)
+        case ast.Tuple([_, part]), ast.Call(_, [inner, *_]) if site.calls(items, enumerate):
+            pairs = [(part, inner)]
+        case ast.Tuple(parts), ast.Call(_, sources) if site.calls(items, zip):
+            pairs = list(zip(parts, sources))
+        case _:
+            pairs = []
+    return [each for part, inner in pairs if name in bound(part) for each in _taken(site, part, inner, name)]
 
 
 def _types_if_run(site: Site, node: ast.expr) -> set[type]:

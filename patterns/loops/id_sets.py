@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from autofix.analysis.names import own_nodes
 from autofix.patterns.forms import is_tested
@@ -104,10 +104,15 @@ class _Sets:
         # Export can hash no number from a tensor, so each such set blocks in its turn.
         is_read = any(each in self._tensors or site.facts.follows_data(each) for each in ast.walk(node))
         if is_read or resolver.touches_blocker():
-            self._tensors[node] = code
             self._resolvers.append(resolver)
-            if name := sole_variable(site, node):
-                self._tensors |= dict.fromkeys(site.reads_of(name), name)
+            self._note(node, code)
+
+    def _note(self, node: ast.expr, code: str) -> None:
+        """Keep the set's code, and do so for each variable that it is handed on to."""
+        self._tensors[node] = code
+        if name := sole_variable(self._site, node):
+            for use in (each for each in self._site.reads_of(name) if each not in self._tensors):
+                self._note(use, name)
 
     def _is_operand(self, node: ast.expr) -> bool:
         parent = self._site.parents[node]
@@ -146,6 +151,9 @@ class _Sets:
         site, edit = self._site, self._site.edit("a set of ids becomes a tensor of them")
         for node, code in self._tensors.items():
             if any(outer in self._tensors for outer in list(site.ancestors(node))[1:]):
+                # Within the list of another set, its code stays as it is written.
+                if not self._is_operand(node) and not site.calls(site.parents[node], len):
+                    self._decline(node)
                 continue
             if not isinstance(node, ast.Name) and not sole_variable(site, node) and site.runs_once(node):
                 # In a variable, so that later fixes which read it twice get one length.
@@ -177,6 +185,9 @@ class _Sets:
                 if reason := order_matters(site, parent):
                     raise Decline(f"the order of a set is open, and {reason}; loop over `sorted(...)` of it")
                 return node, f"{tensor}.tolist()"
+        self._decline(node)
+
+    def _decline(self, node: ast.expr) -> NoReturn:
         raise Decline(f"`{ast.unparse(node)}` may be changed, or its open order may show; take `sorted(...)` of it")
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 
 from autofix.analysis.names import declared, paired, parameters
+from autofix.patterns.integers.kinds import items_of, kinds_of
 from autofix.patterns.ragged.number_lists import holds_integers, holds_numbers
 from autofix.patterns.ragged.representation import Range, Rows
 from autofix.patterns.ragged.resolver import Resolver
@@ -19,6 +20,8 @@ def ids_of(site: Site, resolver: Resolver, node: ast.expr) -> str | None:
         is_plain = isinstance(items, Range) and items.reaches_start and items.step == "1"
         return f"torch.arange({items.length()})" if items and is_plain else None
     if not holds_numbers(site, node) or not site.facts.always(node, holds_integers):
+        return None
+    if any(float in kinds_of(site, each) for each in items_of(site, node)):  # on a branch that no input took
         return None
     match node:
         case ast.Subscript(owner, ast.Constant(int(row))) if site.operation(owner, "tolist"):
