@@ -63,27 +63,35 @@ class ExplicitBroadcast(Pattern):
         is_asserted = condition is None and site.obstacle.cause is Cause.OPERATOR_GUARD
         if not is_asserted and not (isinstance(condition, sympy.Eq) and len(condition.free_symbols) > 1):
             return
+        both = _broadcast_both(site, node, is_asserted) if isinstance(node, ast.expr) else None
+        yield from [both] if both else []
         if (call := site.operation(node, "masked_fill", "masked_fill_")) and site.runs_once(node):  # type: ignore[arg-type]
-            yield from _spread_mask(site, call)
+            yield from _spread_mask(site, call, may_grow=both is not None)
         if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name) and facts.rank(node.value):
             yield from _spread_update(site, node, node.target.id)
-        if not isinstance(node, ast.expr) or len(pair := _operands(site, node)) != 2 or not site.runs_once(node):
-            return
-        shared = range(-min(facts.rank(side) or 0 for side in pair), 0)
-        axes = [str(axis) for axis in shared if all(_is_dynamic(site, side, axis) for side in pair)]
-        # A selection may have one length on every input, and then only the trace shows its axis.
-        if axes or (shared and is_asserted and site.obstacle.kind is Kind.MISMATCH):
-            require_movable(site, node)
-            left, right = site.fresh("left"), site.fresh("right")
-            operands = ", ".join([*map(site.code, pair), *axes])
-            edit = site.edit(f"the operands of `{ast.unparse(node)}` may broadcast")
-            helper = site.helper(runtime._broadcast if axes else runtime._broadcast_unbacked)
-            edit.insert_before(site.statement, f"{left}, {right} = {helper}({operands})")
-            yield edit.replace(pair[0], left).replace(pair[1], right)
+
+
+def _broadcast_both(site: Site, node: ast.expr, is_asserted: bool) -> Edit | None:
+    if len(pair := _operands(site, node)) != 2 or not site.runs_once(node):
+        return None
+    shared = range(-min(site.facts.rank(side) or 0 for side in pair), 0)
+    axes = [str(axis) for axis in shared if all(_is_dynamic(site, side, axis) for side in pair)]
+    # A selection may have one length on every input, and then only the trace shows its axis.
+    if not axes and not (shared and is_asserted and site.obstacle.kind is Kind.MISMATCH):
+        return None
+    require_movable(site, node)
+    left, right = site.fresh("left"), site.fresh("right")
+    operands = ", ".join([*map(site.code, pair), *axes])
+    edit = site.edit(f"the operands of `{ast.unparse(node)}` may broadcast")
+    helper = site.helper(runtime._broadcast if axes else runtime._broadcast_unbacked)
+    edit.insert_before(site.statement, f"{left}, {right} = {helper}({operands})")
+    return edit.replace(pair[0], left).replace(pair[1], right)
 
 
 def _operands(site: Site, node: ast.expr) -> list[ast.expr]:
     """Return the tensors that a pointwise operation broadcasts against each other, if it writes to none."""
+    if fill := site.operation(node, "masked_fill"):
+        return fill.args[:2]
     match node:
         case ast.BinOp(left, op, right) if not isinstance(op, ast.MatMult):
             return [left, right]
@@ -106,10 +114,13 @@ def _spread_update(site: Site, update: ast.AugAssign, target: str) -> Iterator[E
         yield site.edit(f"`{ast.unparse(update.value)}` may broadcast").replace(update.value, code)
 
 
-def _spread_mask(site: Site, call: ast.Call) -> Iterator[Edit]:
+def _spread_mask(site: Site, call: ast.Call, may_grow: bool) -> Iterator[Edit]:
+    """Keep the tensor's sizes. Unless the fill is in place, an axis of size 1 `may_grow` to the mask's."""
     if len(call.args) > 1 and not site.calls_helper(call.args[1], runtime._spread.__name__):
         tensor, mask = call.args[:2]
         edit, code = site.edit(f"the mask `{ast.unparse(mask)}` may broadcast"), site.code(tensor)
+        if may_grow:
+            edit.assumptions.append(f"the mask does not enlarge `{ast.unparse(tensor)}`; the program raises otherwise")
         if not isinstance(tensor, ast.Name):
             require_movable(site, tensor)
             code = site.fresh("filled")
