@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import io
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy
 import torch
 
 from autofix.analysis.effects import CONTAINERS, list_growth
-from autofix.analysis.names import bound, loads, own_nodes, read, root_name
+from autofix.analysis.names import assigned_values, bound, declared, loads, own_nodes, read, root_name
 from autofix.analysis.purity import first_effect, is_followed, resolver
+from autofix.patterns.changeable import Contents, can_change, held_by
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.readers import Reach, left_behind
 from autofix.rewrite.site import VISITS_PER_RUN, Scope, Site
-from autofix.rewrite.toolkit import as_if_exporting, probed_module, reachable
+from autofix.rewrite.toolkit import Value, as_if_exporting, probed_module, reachable
 
 
 def require_unchanged_objects(
@@ -59,12 +58,19 @@ def changed_by_iterations(site: Site, loop: ast.AST, stays_a_loop: bool = False)
     calls = [each for each in own_nodes(code) if isinstance(each, ast.Call)]
     reads_iterator = any(site.facts.is_a(each, Iterator) for each in loads(code))
     is_suspect = reads_iterator or first_effect(calls, site.facts.resolve, is_harmless)
-    if not is_suspect:
+    # An object may also change in a property or an operator, and a generator in a call of torch's.
+    has_objects = any(_is_object(value) for each in loads(code) for value in site.facts.values(each)[:1])
+    if not (is_suspect or has_objects):
         return ""
-    if (found := _changed(site, loop, code, known, {})) or stays_a_loop:
+    if (found := _changed(site, loop, code, known, {})) or stays_a_loop or not is_suspect:
         return found
     unrun = [each for each in calls if not site.facts.reached(each)]
     return handed_container(site, loop, unrun) or changed_by_callees(site, [*own_nodes(code)], calls)
+
+
+def _is_object(value: Value) -> bool:
+    is_torchs = issubclass(value.type, torch.Tensor | torch.Size | torch.nn.Module)
+    return not is_torchs and value.plain is None and value.type.__module__ not in ("builtins", "numpy")
 
 
 def changed_by_callees(site: Site, nodes: Collection[ast.AST], calls: Iterable[ast.AST]) -> str:
@@ -73,7 +79,16 @@ def changed_by_callees(site: Site, nodes: Collection[ast.AST], calls: Iterable[a
     given = (each for call in calls if isinstance(call, ast.Call) for each in loads([*call.args, *call.keywords]))
     uses = [use for name in {each.id for each in given} for use in site.reads_of(name)]  # the lines may not have run
     is_given_containers = any(site.facts.is_a(use, CONTAINERS | Iterator) for use in uses)
-    return left_behind(site, callees, is_given_containers, _carried(site, nodes))
+    found = left_behind(site, callees, is_given_containers, _carried(site, nodes))
+    return found or next((name for each in callees for name in _counters(each)), "")
+
+
+def _counters(function: ast.FunctionDef) -> Iterator[str]:
+    """Yield the globals and the closure's variables to which the function gives a value that builds on the last."""
+    updated = bound(each for each in own_nodes(function.body) if isinstance(each, ast.AugAssign))
+    for name in sorted(declared(function.body, ast.Global, ast.Nonlocal)):
+        if name in updated or name in read(assigned_values(function.body, name)):
+            yield name
 
 
 def _carried(site: Site, nodes: Collection[ast.AST]) -> set[str]:
@@ -120,17 +135,15 @@ def _changed(
     exits: list[ast.AST] = [x for x in own_nodes(site.function.body) if isinstance(x, ast.stmt) and x not in inside]
     exits += [getattr(start, "value", start) if is_lazy else block]
     exits += [each.value for each in inside if isinstance(each, ast.Return) and each.value]
-    scopes, watched, found = list[Scope](), list[tuple[str, Any, Any]](), list[str]()
+    scopes, watched, found = list[Scope](), list[tuple[str, Contents]](), list[str]()
 
     def change(node: Any, value: Any) -> Any:
-        found.extend(name for name, held, before in watched if _contents(held) != before)
+        found.extend(name for name, contents in watched if contents.have_changed())
         watched.clear()
         if node is start:
             scopes.append({**value[0], **value[1]})
         if node in (forced or [start]) and len(scopes) <= VISITS_PER_RUN:
-            watched.extend(
-                (name, held, _contents(held)) for name, held in _objects(site, code, scopes[-1], known, not forced)
-            )
+            watched.extend((name, Contents(held)) for name, held in _objects(site, code, scopes[-1], known, not forced))
         return forced.get(node, value)
 
     if not any(next(_objects(site, code, scope, known, not forced), None) for scope in site.scopes(start)[:1]):
@@ -160,19 +173,5 @@ def _objects(
         root = None
         with contextlib.suppress(Exception):  # the path may mean something else before the branch
             root = resolve(path)
-        held = reachable([root, getattr(root, "__self__", None)])[1:]
-        layers = [] if sets_attributes else [each for each in held if isinstance(each, torch.nn.Module)]
-        skipped = handed_back | {*map(id, reachable(layers))}
-        yield from ((ast.unparse(path), each) for each in held if _can_change(each) and id(each) not in skipped)
-
-
-def _can_change(value: Any) -> bool:
-    return isinstance(value, CONTAINERS | numpy.ndarray | Iterator) and not isinstance(value, io.IOBase)
-
-
-def _contents(held: Any) -> Any:
-    if isinstance(held, Iterator):
-        return object()  # nothing tells whether it has advanced
-    if isinstance(held, numpy.ndarray):
-        return held.tobytes()
-    return [(id(key), id(held[key])) for key in held] if isinstance(held, dict) else [*map(id, held)]
+        held = (each for each in held_by(site, root, sets_attributes) if can_change(each))
+        yield from ((ast.unparse(path), each) for each in held if id(each) not in handed_back)

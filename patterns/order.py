@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from autofix.analysis.effects import changed_by, stored_into
-from autofix.analysis.names import own_nodes, parameters
+from autofix.analysis.effects import CONTAINER_CHANGES, CONTAINERS, changed_by, stored_into
+from autofix.analysis.names import bound, declared, own_nodes, parameters, read
 from autofix.analysis.purity import definition, first_effect, is_draw
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.readers import Reach
@@ -36,11 +36,12 @@ def overtaken(site: Site, node: ast.expr) -> ast.expr | None:
     computed = [each for each in earlier if not isinstance(each, ast.Name | ast.Attribute | ast.Constant)]
     if found := next((each for each in computed if _writes(site, each) or _writes(site, node)), None):
         return found
-    if not (uses := [each for each in earlier if isinstance(each, ast.Attribute | ast.Call)]):
+    whole = (each for each in earlier if site.parents[each] not in earlier and not isinstance(each, ast.Constant))
+    if not (uses := [*dict.fromkeys([*(x for x in earlier if isinstance(x, ast.Attribute | ast.Call)), *whole])]):
         return None
-    used, changed = _attributes(site, node)
+    used, changed = _places(site, node)
     for each in uses:
-        its_used, its_changed = _attributes(site, each)
+        its_used, its_changed = _places(site, each)
         if used & its_changed or changed & its_used:
             return each
     return None
@@ -148,6 +149,30 @@ def _key_taken(site: Site, holder: ast.expr) -> str | None:
 
 def _writes(site: Site, code: ast.expr) -> bool:
     return any(isinstance(each, ast.NamedExpr) or changed_by(each, site.facts, set()) for each in ast.walk(code))
+
+
+def _places(site: Site, code: ast.expr) -> tuple[set[str], set[str]]:
+    """Return the attributes, variables and kinds of object that the code and its callees use, and those that change.
+
+    Two names may lead to one container or iterator, so all of a kind count as one.
+    """
+    used, changed = _attributes(site, code)
+    nodes, callees = [*ast.walk(code)], [each.node for each in Reach(site).of([code], site.globals)]
+    used |= {f"<{name}>" for name in read([code, *(statement for each in callees for statement in each.body)])}
+    for function in callees:
+        own, outer = {*parameters(function), *bound(function.body)}, declared(function.body, ast.Global, ast.Nonlocal)
+        stores = [*stored_into(function)]
+        changed |= {each.attr for each in stores if isinstance(each, ast.Attribute)}
+        changed |= {f"<{name}>" for name in {x.id for x in stores if isinstance(x, ast.Name)} - own | outer}
+    if any(site.facts.is_a(each, Iterator) for each in nodes if isinstance(each, ast.Name | ast.Attribute)):
+        used, changed = used | {"an iterator"}, changed | {"an iterator"}
+    if containers := [each for each in nodes if site.facts.is_a(each, CONTAINERS)]:
+        used.add("a container")
+        methods = (each.func for each in nodes if isinstance(each, ast.Call) and isinstance(each.func, ast.Attribute))
+        is_edited = any(each.attr in CONTAINER_CHANGES and each.value in containers for each in methods)
+        is_given = any(isinstance(x, ast.Name | ast.Attribute | ast.Subscript) for x in containers)
+        changed |= {"a container"} if is_edited or (is_given and any(map(_changes_argument, callees))) else set()
+    return used, changed
 
 
 def _attributes(site: Site, code: ast.expr) -> tuple[set[str], set[str]]:

@@ -49,6 +49,9 @@ ROWS = [
         counts.update([2])
         return lengths * counts[2]
     """),
+    Row("all-at-once", "draws or changes something anew in each iteration", X, """
+        return torch.stack([row * torch.rand(4) for row in x])
+    """),
     Row("id-sets", "its open order may show", LENGTHS, """
         return torch.tensor(list(set(lengths.tolist())))
     """),

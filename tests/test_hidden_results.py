@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 import torch
-from support import exported, job_for
+from support import exported, job_for, patterns_of
 
 import autofix
 from autofix.patterns.backends.runtime_layers import _cross_entropy
@@ -49,6 +49,13 @@ EXACT = {
         "y = torch.tensor(levels)",
         [301, 0, 1, 1, 0, 1],
     ),
+    "bins between no edges": slow(
+        "edges = np.flatnonzero((known.repeat(2) > 0).numpy())\n"
+        "y = torch.from_numpy(np.digitize(x[:, 0].numpy(), edges))",
+        [0, 0, 0],
+    ),
+    "running maximum of nothing": slow("y = x[x.argmax(1) * 0 + known > 0].cummax(0).values.sum(0)", [0, 0]),
+    "flag ahead of flags": slow("y = torch.from_numpy(np.insert((x[:, 0] > 2).numpy(), 0, True)).long()", [1, 0, 1, 1]),
     "bytes and a Python integer": (
         "pairs = zip((x.argmax(1) * 100 + 100).byte(), (x.argmax(1) + 100).tolist())\n"
         "y = torch.tensor([int(a + b) + int(a // (b + 200)) for a, b in pairs])",
@@ -135,6 +142,7 @@ def test_hidden_result_is_the_originals(load, body, want):
 FIRST, OTHER = "x[:, 0][torch.arange(x.shape[0]) < 2]", "x[:, 1][torch.arange(x.shape[0]) <= known]"
 BROADCASTS = {
     "operator": (f"y = {FIRST} - {OTHER}", [-1, 2]),
+    "tensor that a mask fills": slow(f"y = {OTHER}.masked_fill({FIRST} > 2, 9)", [2, 9]),
     "twice": slow(f"other = {OTHER}\ny = (other - {FIRST}) * other", [2, -4]),
     "comparison": slow(f"y = ({FIRST} > {OTHER}).long()", [0, 1]),
     "function": slow(f"y = torch.maximum({FIRST}, {OTHER})", [2, 4]),
@@ -282,3 +290,68 @@ def test_scripted_product_that_may_wrap_is_inconclusive(load):
 def test_loss_without_smoothing_passes_over_a_banned_class(monkeypatch):
     monkeypatch.setattr(torch.compiler, "is_exporting", lambda: True)
     assert _cross_entropy(torch.tensor([[0.0, -torch.inf]]), torch.tensor([0]), label_smoothing=0.0) == 0
+
+
+# Calls that give another value each time keep their number and their order, whatever holds their state.
+MEMBERS = """
+class Rate:
+    __slots__ = ("value",)
+
+    def __init__(self):
+        self.value = 1.0
+
+    def __call__(self):
+        self.value *= 0.5
+        return self.value
+
+def counter(self, factor, step):
+    count = 1
+
+    def tick():
+        nonlocal count
+        count = count * factor + step
+        return count
+
+    return tick
+
+def take(self, stack):
+    return stack.pop()
+"""
+SCAN = "y = x[0]\nfor row in x.repeat(2, 1):\n    y = torch.tanh(y + row * {})"
+EACH = "y = torch.stack([row * {} for row in x])"
+BRANCH = "y = x[0]\nif y.sum() > 0:\n    y = y * {0}\ny = y * {0}"
+CHANGING = {
+    "slots": ("rate = self.Rate()", SCAN, "rate()"),
+    "closure": slow("tick = self.counter(1, 1)", EACH, "tick()"),
+    "closure that ends as it began": slow("tick = self.counter(-1, 0)", SCAN, "tick()"),
+    "closure in a branch": slow("tick = self.counter(1, 1)", BRANCH, "tick()"),
+    "partial": slow("tick = functools.partial(next, itertools.count(1))", SCAN, "tick()"),
+    "numpy's generator": slow("rng = np.random.default_rng(0)", SCAN, "rng.uniform()"),
+    "torch's generator": slow("rng = torch.Generator().manual_seed(0)", SCAN, "torch.rand(2, generator=rng)"),
+}
+
+
+@pytest.mark.parametrize(("start", "code", "call"), CHANGING.values(), ids=CHANGING)
+def test_call_is_not_made_once_for_all_iterations_or_branches(load, start, code, call):
+    with pytest.raises(autofix.RepairError, match="may change `|a branch changes|side effect"):
+        autofix.repair(**job_with(load, f"{start}\n{code.format(call)}", MEMBERS), examples=8)
+
+
+@pytest.mark.breadth
+def test_object_that_is_only_read_does_not_hinder_a_scan(load):
+    job = job_with(load, "rate = self.Rate()\n" + SCAN.format("abs(rate.value)"), MEMBERS)
+    assert "loop-to-scan" in patterns_of(autofix.report(autofix.repair(**job, examples=8)))
+
+
+OVERTAKEN = {
+    "iterator": ("items = iter([x, -x])", "next(items)", "next(items)"),
+    "helper": slow("items = [x, -x]", "self.take(items)", "self.take(items)"),
+    "lookup": slow("items = [x, -x]", "items[-1]", "self.take(items)"),
+}
+
+
+@pytest.mark.parametrize(("start", "first", "second"), OVERTAKEN.values(), ids=OVERTAKEN)
+def test_call_does_not_overtake_a_read_of_what_it_changes(load, start, first, second):
+    job = job_with(load, f"{start}\ny = {first} + x[{second}[:, 0].argsort().tolist()]", MEMBERS)
+    with pytest.raises(autofix.RepairError, match="must run before"):
+        autofix.repair(**job, examples=8)

@@ -62,7 +62,8 @@ class Reach:
             case ast.Attribute(_, name) | ast.Constant(str(name)):  # the second as `getattr` takes it
                 yield from ((each, vars(each)[name]) for each in self._classes if name in vars(each))
                 holder = names.get(ast.unparse(node.value)) if isinstance(node, ast.Attribute) else None
-                values = [*self._members.get(name, ()), *([vars(holder).get(name)] if inspect.ismodule(holder) else [])]
+                tables = holder.__mro__ if inspect.isclass(holder) else [holder] if inspect.ismodule(holder) else []
+                values = [*self._members.get(name, ()), *(vars(each).get(name) for each in tables)]
             case ast.Name(name):
                 values = [names.get(name)]
             case ast.Call(ast.Name() as function):  # a variable that holds a module or a method

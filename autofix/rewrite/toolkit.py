@@ -17,6 +17,7 @@ from autofix.observe.risks import OF_NUMBERS, OF_OPERATORS, risk_of
 from autofix.padding.graphs import CannotPad, is_dynamic, operator_name, shape_of
 from autofix.padding.needs import Mask, masks_for
 from autofix.rebuild.calls import CallGraph
+from autofix.rebuild.closures import contents_of
 from autofix.rebuild.modules import has_hooks, has_own_call
 from autofix.rebuild.state import has_other_name, reachable
 from autofix.running.compare import Comparison, no_noise
@@ -69,6 +70,7 @@ __all__ = [
     "branch_comments",
     "call_code",
     "compound_end",
+    "contents_of",
     "executed_functions",
     "extent",
     "facts_of_each",

@@ -16,6 +16,7 @@ from autofix.patterns.batched.program import Batched, Level, Program, moved
 from autofix.patterns.batched.tracing import compares_alike, needs_full_width, takes_any_count, takes_any_rank
 from autofix.patterns.batched.within import Within
 from autofix.patterns.failures import may_be_empty
+from autofix.patterns.order import has_side_effect
 from autofix.patterns.ragged.pieces import require_equal_lengths, require_independent_rows
 from autofix.patterns.ragged.representation import (
     Chunks,
@@ -218,7 +219,13 @@ class Evaluator:
         """Tell whether it is a counter of the loop, which no two iterations share."""
         return ast.unparse(node) in self._counters
 
+    def shared_calls(self, node: ast.expr) -> list[ast.Call]:
+        """Return the calls that read none of the loop's variables, and so would run once for all iterations."""
+        return [each for each in ast.walk(node) if isinstance(each, ast.Call) and not self.depends(each)]
+
     def value(self, node: ast.expr) -> Batched:
+        if has_side_effect(self.site, *self.shared_calls(node)):
+            raise Decline(f"`{ast.unparse(node)}` draws or changes something anew in each iteration")
         return self._closed(node, self._leaves(node))
 
     def number(self, node: ast.expr) -> str:

@@ -15,6 +15,7 @@ from autofix.analysis.names import bound, loads, own_nodes, read
 from autofix.patterns.batched.evaluator import Evaluator
 from autofix.patterns.batched.outputs import is_layer
 from autofix.patterns.batched.program import Level
+from autofix.patterns.borrowed import changed_by_callees
 from autofix.patterns.branches.predicates import Predicates
 from autofix.patterns.branches.untaken import doubts_about
 from autofix.patterns.regions.legal import Legal
@@ -73,7 +74,13 @@ class ScanBody:
 
         is_work = any(isinstance(each, ast.Call | ast.Subscript) for each in ast.walk(node))
         is_free = is_work and self._is_free(node) and self._facts.is_tensor(node)
-        return is_free and size(node) <= MOST_GROWTH * inputs(node) and not self._may_write(node)
+        is_worth = is_free and size(node) <= MOST_GROWTH * inputs(node)
+        return is_worth and not self._may_write(node) and not self._may_advance(node)
+
+    def _may_advance(self, node: ast.expr) -> bool:
+        """Tell whether a call may change what its next run reads. Only within `scan` does torch object to that."""
+        calls = self._evaluator.shared_calls(node)
+        return bool(calls and changed_by_callees(self._site, [*own_nodes(calls)], calls))
 
     def _may_write(self, node: ast.expr) -> bool:
         """Tell whether a layer may write to a row, which code that stays in the loop would then see too early."""
