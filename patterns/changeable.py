@@ -20,6 +20,8 @@ from autofix.rewrite.site import Site
 from autofix.rewrite.toolkit import contents_of, reachable
 
 _GENERATORS = random.Random | numpy.random.RandomState | numpy.random.Generator | torch.Generator
+_DEFAULT_GENERATORS = [getattr(each.random, "__self__", None) for each in (random, numpy.random)]
+"""The verifier finds out whether their draws matter."""
 _METHODS = MethodType | BuiltinMethodType | MethodWrapperType
 
 
@@ -66,7 +68,8 @@ def _slots(kind: type) -> list[str]:
 
 def can_change(value: Any) -> bool:
     is_known = isinstance(value, CONTAINERS | numpy.ndarray | Iterator | CellType | _GENERATORS)
-    return (is_known or bool(_slots(type(value)))) and not isinstance(value, io.IOBase)
+    is_exempt = isinstance(value, io.IOBase) or any(value is each for each in _DEFAULT_GENERATORS)
+    return (is_known or bool(_slots(type(value)))) and not is_exempt
 
 
 class Contents:
