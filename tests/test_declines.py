@@ -1080,7 +1080,7 @@ ROWS = [
             return row
 
         for row in x:
-            total = total + count * counted(row)
+            total = total + counted(row) * count
         return total
     """),
     Row("inline-list", "cannot be computed again", X, """
