@@ -67,9 +67,13 @@ def _slots(kind: type) -> list[str]:
 
 
 def can_change(value: Any) -> bool:
-    is_known = isinstance(value, CONTAINERS | numpy.ndarray | Iterator | CellType | _GENERATORS)
+    is_known = isinstance(value, CONTAINERS | numpy.ndarray | CellType | _GENERATORS) or _is_iterator(value)
     is_exempt = isinstance(value, io.IOBase) or any(value is each for each in _DEFAULT_GENERATORS)
     return (is_known or bool(_slots(type(value)))) and not is_exempt
+
+
+def _is_iterator(value: Any) -> bool:
+    return issubclass(value.__class__, Iterator)  # `isinstance` holds for every weak proxy
 
 
 class Contents:
@@ -80,7 +84,7 @@ class Contents:
         self._bytes, self._items = self._read()
 
     def have_changed(self) -> bool:
-        if isinstance(self._value, Iterator):
+        if _is_iterator(self._value):
             return True  # nothing tells whether it has advanced
         data, items = self._read()
         return data != self._bytes or len(items) != len(self._items) or any(map(operator.is_not, items, self._items))

@@ -88,12 +88,15 @@ def calls_a_layer(site: Site, *code: ast.AST) -> bool:
 def require_one_draw(site: Site, kept: Sequence[ast.AST], new: str) -> None:
     """Decline if the new code repeats a dropout of the kept code. Each would get its own mask in training mode."""
     calls = (node for each in kept for node in ast.walk(each) if isinstance(node, ast.Call))
-    for call in (each for each in calls if f"{site.code(each.func)}(" in new):
-        layer = site.facts.resolve(call.func)
-        parts = layer.modules() if isinstance(layer, torch.nn.Module) else ()
-        rates = (getattr(x, "p" if type(x).__module__ == torch.nn.Dropout.__module__ else "dropout", 0) for x in parts)
-        if site.calls(call, torch.nn.functional.dropout) or any(isinstance(x, float) and x for x in rates):
-            raise Decline(f"`{ast.unparse(call)}` would run once for each reader, and draws in training mode")
+    for call in (each for each in calls if f"{site.code(each.func)}(" in new and has_dropout(site, each)):
+        raise Decline(f"`{ast.unparse(call)}` would run once for each reader, and draws in training mode")
+
+
+def has_dropout(site: Site, call: ast.Call) -> bool:
+    layer = site.facts.resolve(call.func)
+    parts = layer.modules() if isinstance(layer, torch.nn.Module) else ()
+    rates = (getattr(x, "p" if type(x).__module__ == torch.nn.Dropout.__module__ else "dropout", 0) for x in parts)
+    return site.calls(call, torch.nn.functional.dropout) or any(isinstance(x, float) and x for x in rates)
 
 
 def _changes_argument(function: ast.FunctionDef) -> bool:

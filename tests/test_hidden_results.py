@@ -314,6 +314,14 @@ def test_readers_of_a_list_share_one_dropout_mask_in_training_mode(load, body):
     torch.testing.assert_close(*fixed(torch.randn(40, 4)))
 
 
+@pytest.mark.breadth
+def test_each_iteration_draws_its_own_dropout_mask_in_training_mode(load):
+    source = "def forward(self, x):\n    return torch.stack([row * self.drop(x[0]) for row in x])"
+    job = job_for(load, source, "torch.randn(5, 4)", "({0: n},)", "drop=nn.Dropout(0.5)")
+    program = exported(autofix.repair(**job, examples=8).train(), job)
+    assert len(program(torch.ones(40, 4)).unique(dim=0)) > 1
+
+
 def test_code_that_export_skips_is_not_rewritten(load):
     source = """
         def forward(self, x):

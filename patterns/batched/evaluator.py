@@ -16,7 +16,7 @@ from autofix.patterns.batched.program import Batched, Level, Program, moved
 from autofix.patterns.batched.tracing import compares_alike, needs_full_width, takes_any_count, takes_any_rank
 from autofix.patterns.batched.within import Within
 from autofix.patterns.failures import may_be_empty
-from autofix.patterns.order import has_side_effect
+from autofix.patterns.order import has_dropout, has_side_effect
 from autofix.patterns.ragged.consumers import CATS, axis_of
 from autofix.patterns.ragged.pieces import require_equal_lengths, require_independent_rows
 from autofix.patterns.ragged.representation import (
@@ -225,7 +225,8 @@ class Evaluator:
         return [each for each in ast.walk(node) if isinstance(each, ast.Call) and not self.depends(each)]
 
     def value(self, node: ast.expr) -> Batched:
-        if has_side_effect(self.site, *self.shared_calls(node)):
+        shared = self.shared_calls(node)
+        if has_side_effect(self.site, *shared) or any(has_dropout(self.site, each) for each in shared):
             raise Decline(f"`{ast.unparse(node)}` draws or changes something anew in each iteration")
         return self._closed(node, self._leaves(node))
 
