@@ -81,7 +81,9 @@ def changed_by_callees(
     Unless they `are_untaken`, an attribute that they only overwrite does not count: the last call decides it.
     """
     callees = [each.node for each in Reach(site).of_nodes(nodes, site.globals)]
-    given = (each for call in calls if isinstance(call, ast.Call) for each in loads([*call.args, *call.keywords]))
+    operands = (each for call in calls if isinstance(call, ast.Call) for each in (*call.args, *call.keywords))
+    # With `**options`, the callee gets a dict of its own.
+    given = loads([each for each in operands if are_untaken or getattr(each, "arg", "") is not None])
     uses = [use for name in {each.id for each in given} for use in site.reads_of(name)]  # the lines may not have run
     is_given_containers = any(site.facts.is_a(use, CONTAINERS | Iterator) for use in uses)
     harmless = _carried(site, nodes) | (set() if are_untaken else _overwritten(callees))

@@ -604,6 +604,22 @@ def test_loop_stays_a_loop_if_another_flag_would_change_a_container(load, change
     torch.testing.assert_close(fixed(*job["args"]), job["mod"](*job["args"]))
 
 
+def test_options_that_a_helper_pops_from_its_own_dict_keep_no_loop(load):
+    source = """
+        def gain(self, options):
+            return options.pop("gain")
+
+        def scaled(self, rows, **options):
+            return rows * self.gain(options)
+
+        def forward(self, x):
+            options = {"gain": 2}
+            return torch.stack([self.scaled(row, **options) for row in x])
+    """
+    fixed = autofix.repair(**job_for(load, source, "torch.randn(5, 4)", "({0: n},)"), examples=8)
+    assert [fix.pattern for fix in autofix.report(fixed).fixes] == ["all-at-once"]
+
+
 def test_own_function_named_like_a_helper_is_not_taken_for_it(load):
     source = """
         def forward(self, x):
