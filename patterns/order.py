@@ -9,7 +9,7 @@ import torch
 
 from autofix.analysis.effects import CONTAINER_CHANGES, CONTAINERS, changed_by, stored_into
 from autofix.analysis.names import bound, declared, own_nodes, parameters, read
-from autofix.analysis.purity import definition, first_effect, is_draw
+from autofix.analysis.purity import first_effect, is_draw, is_followed
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.readers import Reach
 from autofix.rewrite.site import Site
@@ -50,13 +50,12 @@ def overtaken(site: Site, node: ast.expr) -> ast.expr | None:
 def is_repeatable(site: Site, node: ast.expr) -> bool:
     """Tell whether evaluating the expression once more gives the same value, and changes nothing."""
 
-    def is_followed(each: ast.AST) -> bool:
-        callee = site.facts.resolve(each.func) if isinstance(each, ast.Call) else None
-        return isinstance(callee, torch.nn.Module) or bool(definition(callee))
+    def is_followed_call(each: ast.AST) -> bool:
+        return isinstance(each, ast.Call) and is_followed(site.facts.resolve(each.func))
 
-    if first_effect(node, site.facts.resolve, is_followed):
+    if first_effect(node, site.facts.resolve, is_followed_call):
         return False
-    if not any(map(is_followed, ast.walk(node))):
+    if not any(map(is_followed_call, ast.walk(node))):
         return True
     stores = (place for each in Reach(site).of([node], site.globals) for place in stored_into(each.node))
     return not (_writes(site, node) or _attributes(site, node)[1] or any(isinstance(x, ast.Attribute) for x in stores))

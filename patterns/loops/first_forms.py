@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import torch
 
 from autofix.analysis.names import assigned_values, bound, loads, read
+from autofix.analysis.purity import is_pointwise
 from autofix.rewrite.site import Site
 
 _IGNORE_REPEATS = ("max", "min", "amax", "amin", "any", "all", "float", "double", "clone", "detach")
@@ -92,8 +93,6 @@ def _pointwise_operands(site: Site, node: ast.expr) -> list[ast.expr] | None:
         case ast.Call(_, operands, []) if site.calls(node, min, max, abs):
             return operands
         case ast.Call(ast.Attribute(_, name)) if call := site.operation(node, name):
-            packet = getattr(torch.ops.aten, name, None)
-            tags = [tag for each in (packet.overloads() if packet else ()) for tag in getattr(packet, each).tags]
-            if name in _IGNORE_REPEATS or (torch.Tag.pointwise in tags and name != "equal"):
+            if name in _IGNORE_REPEATS or (is_pointwise(name) and name != "equal"):
                 return [*call.args, *(each.value for each in call.keywords)]
     return None
