@@ -428,7 +428,7 @@ ROWS = [
       for reason, join, item in [
         ("are not joined along the axis in which they differ", "pad_sequence", "g.sum(0)"),
         ("an iteration changes", "torch.cat", "g.relu_()"),
-        ("give another result when they run at once", "torch.stack", "g.sum(0) + F.dropout(torch.ones(4))"),
+        ("give another result when they run at once", "torch.cat", "(g.softmax(0) * 1e9).sin()"),
         ("is not one number in each iteration", "torch.stack", "g.sum(0) * g.sum(0)[:1].item()"),
         ("has variables of its own", "torch.stack", "torch.stack([g.sum() * k for k in (1, 2)])"),
         ("mixes an iteration's rows with a value of its own", "torch.cat", "g @ g.sum(0)"),
