@@ -5,11 +5,9 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator, Sequence
 
-import torch
-
 from autofix.analysis.effects import CONTAINER_CHANGES, CONTAINERS, changed_by, stored_into
 from autofix.analysis.names import bound, declared, own_nodes, parameters, read
-from autofix.analysis.purity import first_effect, is_draw, is_followed
+from autofix.analysis.purity import first_effect, is_draw, is_followed, names_a_draw
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.readers import Reach
 from autofix.rewrite.site import Site
@@ -72,30 +70,14 @@ def has_side_effect(site: Site, *code: ast.expr) -> bool:
         advances = site.calls(call, next) and call.args and site.facts.is_a(call.args[0], Iterator)
         if is_draw(call) or _writes(site, call) or (advances and not isinstance(call.args[0], ast.Call)):
             return True
-    callees = [each.node for each in Reach(site).of(calls, site.globals)]
+    reach = Reach(site)
+    callees = [each.node for each in reach.of(calls, site.globals)]
     if any(is_draw(node) for each in callees for node in ast.walk(each)):
+        return True
+    if any(names_a_draw(getattr(each, "__name__", "")) for each in reach.ends):
         return True
     given = (x for call in calls for x in (*call.args, *(each.value for each in call.keywords)))
     return any(site.facts.is_a(each, list | dict | set) for each in given) and any(map(_changes_argument, callees))
-
-
-def calls_a_layer(site: Site, *code: ast.AST) -> bool:
-    calls = (node for each in code for node in ast.walk(each) if isinstance(node, ast.Call))
-    return any(site.facts.is_a(each.func, torch.nn.Module) or "dropout" in ast.unparse(each.func) for each in calls)
-
-
-def require_one_draw(site: Site, kept: Sequence[ast.AST], new: str) -> None:
-    """Decline if the new code repeats a dropout of the kept code. Each would get its own mask in training mode."""
-    calls = (node for each in kept for node in ast.walk(each) if isinstance(node, ast.Call))
-    for call in (each for each in calls if f"{site.code(each.func)}(" in new and has_dropout(site, each)):
-        raise Decline(f"`{ast.unparse(call)}` would run once for each reader, and draws in training mode")
-
-
-def has_dropout(site: Site, call: ast.Call) -> bool:
-    layer = site.facts.resolve(call.func)
-    parts = layer.modules() if isinstance(layer, torch.nn.Module) else ()
-    rates = (getattr(x, "p" if type(x).__module__ == torch.nn.Dropout.__module__ else "dropout", 0) for x in parts)
-    return site.calls(call, torch.nn.functional.dropout) or any(isinstance(x, float) and x for x in rates)
 
 
 def _changes_argument(function: ast.FunctionDef) -> bool:

@@ -48,6 +48,13 @@ ROWS = [
         crops = [self.drop(row[:length, : length - 1]) for row, length in zip(x, lengths)]
         return torch.stack([crop.sum() for crop in crops]), torch.cat([crop.flatten() for crop in crops])
     """, layers="drop=nn.Dropout(0.5)"),
+    Row("inline-list", "`self.noisy(row[:length, :length - 1])` would run once for each reader", BATCH, """
+        def noisy(self, crop):
+            return F.dropout1d(crop, 0.5, self.training)
+        def forward(self, x, lengths):
+            crops = [self.noisy(row[:length, : length - 1]) for row, length in zip(x, lengths)]
+            return torch.stack([crop.sum() for crop in crops]), torch.cat([crop.flatten() for crop in crops])
+    """),
     Row("counted-ids", "needs a dict, and not only its ids", LENGTHS, """
         counts = collections.Counter(lengths.tolist())
         counts.update([2])

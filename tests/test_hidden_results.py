@@ -315,8 +315,10 @@ def test_readers_of_a_list_share_one_dropout_mask_in_training_mode(load, body):
 
 
 @pytest.mark.breadth
-def test_each_iteration_draws_its_own_dropout_mask_in_training_mode(load):
-    source = "def forward(self, x):\n    return torch.stack([row * self.drop(x[0]) for row in x])"
+@pytest.mark.parametrize("mask", ["self.drop(x[0])", "self.mask(x[0])", "F.alpha_dropout(x[0], 0.5, self.training)"])
+def test_each_iteration_draws_its_own_dropout_mask_in_training_mode(load, mask):
+    source = f"def forward(self, x):\n    return torch.stack([row * {mask} for row in x])\n"
+    source += "def mask(self, row):\n    return self.drop(row)"
     job = job_for(load, source, "torch.randn(5, 4)", "({0: n},)", "drop=nn.Dropout(0.5)")
     program = exported(autofix.repair(**job, examples=8).train(), job)
     assert len(program(torch.ones(40, 4)).unique(dim=0)) > 1

@@ -35,7 +35,10 @@ _PURE_IN_NUMPY = (
 _WRITING_METHODS = ("add", "sort", "put", "resize", "backward", "register_hook")
 """Tensors have these, and they change a set, a list, an array or the tensor's gradient."""
 _LOGGING = {"debug", "info", "warn", "warning", "error", "critical", "exception", "log", "isEnabledFor"}
-_DRAWS = "normal uniform bernoulli multinomial exponential poisson sample rsample choice permutation gumbel_softmax"
+_DRAWS = (
+    "normal uniform bernoulli multinomial exponential poisson sample rsample choice permutation gumbel_softmax cauchy "
+    "geometric binomial log_normal trunc_normal"
+)
 MOST_DEPTH = 4
 _MAY_SHARE = {
     "view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "ravel", "squeeze", "unsqueeze", "transpose",
@@ -168,8 +171,11 @@ def is_pointwise(name: str) -> bool:
 
 def is_draw(node: ast.AST) -> bool:
     """Tell whether it may be a call that draws random numbers, in torch, numpy or Python."""
-    name = ast.unparse(node.func).rpartition(".")[2].removesuffix("_") if isinstance(node, ast.Call) else ""
-    return name.startswith("rand") or name in _DRAWS.split()
+    return isinstance(node, ast.Call) and names_a_draw(ast.unparse(node.func).rpartition(".")[2])
+
+
+def names_a_draw(name: str) -> bool:
+    return name.startswith("rand") or name.removesuffix("_") in _DRAWS.split()
 
 
 def is_output(call: ast.Call, resolve: Resolve) -> bool:

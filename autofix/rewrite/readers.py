@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import inspect
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -40,6 +41,8 @@ class Reach:
             for name, value in (*part.named_children(), *vars(part).items()):
                 self._members.setdefault(name, []).append(value)
         self._seen: set[ast.AST] = set()
+        self.ends: list[Any] = []
+        """The layers and the library functions that were met so far."""
 
     def of(self, code: Iterable[ast.AST], names: Mapping[str, Any]) -> Iterator[Callee]:
         """Yield each function that the code may lead to, unless it came before. `names` are the code's globals."""
@@ -79,13 +82,16 @@ class Reach:
                 yield from self._of_value(item, None)
         if isinstance(value, torch.nn.Module):
             for part in value.modules():
+                self.ends.append(part)
                 hooks = (*part._forward_pre_hooks.values(), *part._forward_hooks.values())
                 for each, kind in ((part.forward, type(part)), *((hook, None) for hook in hooks)):
                     yield from self._of_value(each, kind)
             return
+        value = value.func if isinstance(value, functools.partial) else value
         value = value.fget if isinstance(value, property) else value
         value = value.__func__ if isinstance(value, staticmethod | classmethod) or inspect.ismethod(value) else value
         if not (inspect.isfunction(value) or inspect.iscode(value)) or definition(value) is None:
+            self.ends += [value] if inspect.isroutine(value) else []
             return
         function = value if inspect.iscode(value) else inspect.unwrap(value)
         key = function_of(getattr(function, "__code__", function))

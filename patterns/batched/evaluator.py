@@ -15,8 +15,9 @@ from autofix.patterns.batched.cuts import Cuts
 from autofix.patterns.batched.program import Batched, Level, Program, moved
 from autofix.patterns.batched.tracing import compares_alike, needs_full_width, takes_any_count, takes_any_rank
 from autofix.patterns.batched.within import Within
+from autofix.patterns.dropouts import has_dropout
 from autofix.patterns.failures import may_be_empty
-from autofix.patterns.order import has_dropout, has_side_effect
+from autofix.patterns.order import has_side_effect
 from autofix.patterns.ragged.consumers import CATS, axis_of
 from autofix.patterns.ragged.pieces import require_equal_lengths, require_independent_rows
 from autofix.patterns.ragged.representation import (

@@ -10,7 +10,7 @@ from autofix.analysis.liveness import JUMPS, jumps
 from autofix.analysis.names import bound, own_nodes
 from autofix.patterns.batched.outputs import evaluator_for
 from autofix.patterns.batched.program import Level
-from autofix.patterns.order import calls_a_layer
+from autofix.patterns.dropouts import calls_a_layer
 from autofix.patterns.ragged.consumers import CATS
 from autofix.patterns.ragged.representation import Mapped
 from autofix.patterns.ragged.resolver import Resolver

@@ -11,8 +11,9 @@ from autofix.analysis.closures import Closure, late_reads
 from autofix.analysis.effects import effects_of, sharing_memory
 from autofix.analysis.liveness import Liveness
 from autofix.analysis.names import COMPREHENSIONS, bound, loads, own_nodes, parameters, read
+from autofix.patterns.dropouts import calls_a_layer, require_one_draw
 from autofix.patterns.held_closures import held_closures
-from autofix.patterns.order import calls_a_layer, changed_under, has_side_effect, require_one_draw
+from autofix.patterns.order import changed_under, has_side_effect
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Decline
 from autofix.rewrite.site import Scope, Site

@@ -4,7 +4,8 @@ import ast
 from collections.abc import Iterator
 
 from autofix.analysis.names import bound, loads, occurrences, own_nodes
-from autofix.patterns.order import changed_under, require_one_draw
+from autofix.patterns.dropouts import require_one_draw
+from autofix.patterns.order import changed_under
 from autofix.patterns.ragged.list_changes import is_edited_elsewhere
 from autofix.patterns.ragged.resolver import Resolver
 from autofix.rewrite.edit import Edit

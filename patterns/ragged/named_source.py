@@ -4,7 +4,8 @@ import ast
 from collections.abc import Iterator
 
 from autofix.analysis.names import own_nodes
-from autofix.patterns.order import calls_a_layer, has_side_effect, require_movable
+from autofix.patterns.dropouts import calls_a_layer
+from autofix.patterns.order import has_side_effect, require_movable
 from autofix.patterns.ragged.resolver import Resolver
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
