@@ -10,7 +10,7 @@ import torch
 from click.testing import CliRunner
 
 from autofix.cli.main import main
-from autofix.corpus.baseline import read_baseline
+from autofix.corpus.baseline import baseline_text, read_baseline
 
 CASE = """\
 import torch
@@ -107,6 +107,14 @@ def test_bad_input(tmp_path, baseline, arguments, message):
         (tmp_path / "expected.json").write_text(baseline)
     result = corpus(tmp_path, *arguments)
     assert result.exit_code == 2 and message in result.stderr
+
+
+def test_other_patterns_fail_only_a_strict_run(tmp_path):
+    (tmp_path / "a.py").write_text(PINNED)
+    (tmp_path / "expected.json").write_text(baseline_text({"a": {"verdict": "verified", "patterns": ["size-hint"]}}))
+    assert corpus(tmp_path).exit_code == 0
+    result = corpus(tmp_path, "--strict", "--json")
+    assert result.exit_code == 1 and changes(result) == {"a": ("verified", "other patterns: was size-hint")}
 
 
 def test_baseline_of_release_0_1_opens_whole(tmp_path):

@@ -27,6 +27,7 @@ class Options:
     update: bool = False
     snapshots: bool = False
     skip_refused: bool = False
+    strict: bool = False
     junit: Path | None = None
     as_json: bool = False
     force: bool = False
@@ -46,6 +47,7 @@ def run_corpus(root: Path, names: Sequence[str], settings: Settings, options: Op
     for case, result in zip(cases, results):
         snapshot = case.snapshot(settings)
         compare(result, expected.get(result.name), snapshot)
+        result.failed |= options.strict and bool(result.change)
         if options.update and result.verdict in VERDICTS:
             expected[result.name], result.failed = result.entry(), False
             files[path] = baseline_text(expected).encode()

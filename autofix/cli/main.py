@@ -157,6 +157,7 @@ def verify(original: str, rewrite: str, script_args: tuple[str, ...], copy_weigh
 @click.option("--update", is_flag=True, help="Accept the results as the baseline.")
 @click.option("--snapshots", is_flag=True, help="With --update, start a snapshot of each patch that has none.")
 @click.option("--skip-refused", is_flag=True, help="Leave out the cases that the baseline lists as not repaired.")
+@click.option("--strict", is_flag=True, help="Fail on any change from the baseline, such as other patterns.")
 @click.option("--target", help="The back end, instead of each case's own.")
 @click.option("--sizes", type=click.Choice(["exact", "padded", "static"]), default="exact", help="As for fix.")
 @click.option("--give-draw", is_flag=True, help="Pass each case's draw() as inputs=.")
