@@ -18,6 +18,10 @@ RARE = {
     "generator of its own": "self.own.random() > 1 - 1e-7",
     "one number inside the range": "random.randint(0, 10**7) == 7",
     "a window inside the range": "0.4 < numpy.random.rand() < 0.4000001",
+    "a remainder": "random.randrange(10**7) * 7 % 100003 == 11",
+    "two draws together": "random.randrange(999) == 31 and random.randrange(999) == 62",
+    "a key": "random.randrange(10**7) in {len(x) * 997}",
+    "an entry of an array": "(numpy.random.randint(0, 10**7, 3) + 5)[1] == 99",
     "new and unseeded": "numpy.random.default_rng().random() < 1e-7",
     "the system's": "random.SystemRandom().random() < 1e-7",
     "numpy's Generator": "shared.random() < 1e-7",
@@ -72,7 +76,17 @@ def test_generators_are_left_as_they_were(load):
     assert (random.getstate(), numpy.random.get_state()[1].tolist()) == before
 
 
-@pytest.mark.parametrize("test", ["random.randint(0, 5) == 7", "numpy.random.default_rng(3).random() < 0.5"])
+SETTLED = [
+    "random.randint(0, 5) == 7",
+    "random.random() < 0.0",
+    "0.0 * random.gauss(0, 1) > 0.5",
+    "numpy.random.default_rng(3).random() < 0.5",
+    "random.random() < 0 or random.Random(3).random() < 0.5",
+    "random.seed(3) or random.random() < 0.5",
+]
+
+
+@pytest.mark.parametrize("test", SETTLED)
 def test_draw_that_always_comes_out_the_same_is_no_obstacle(load, test):
     assert autofix.report(autofix.repair(**job_of(load, test), examples=12)).verdict == "unchanged"
 

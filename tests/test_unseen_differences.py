@@ -252,7 +252,7 @@ def test_other_weights_show_what_the_models_own_hide(load):
 OUTSIDE = {
     "draw": ("random.random()", "draws a random number"),
     "draw in a tensor": ("torch.from_numpy(np.random.rand(48)).float()", "draws a random number"),
-    "clock": ("(time.time() % 7)", "depends on the clock"),
+    "clock": ("(time.time() % 7)", "may depend on the clock"),
 }
 
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import itertools
-import numbers
+import functools
+import math
 import operator
 import pickle
 import random
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,19 +22,18 @@ from autofix.rebuild.state import reachable
 from autofix.running.suite import Suite
 from autofix.source.patchset import PatchSet
 from autofix.verification.sequences import RARE_INPUTS, Played, Sequences
+from autofix.verification.unknowns import Bounds, Follower
 
 LOWEST, HIGHEST = 0, 0x12DD9BB3
 """The Mersenne Twister tempers these words into 32 bits of 0, and 32 bits of 1."""
 PINNED_WORDS = 600
 """Of its 624. The others stay as they are, so that sampling by rejection ends."""
-MOST_AIMS = 48
-_DRAWING = ("random", "rand", "random_sample", "uniform", "randint", "randrange")
-"""These can give any number of their type between their extremes."""
+_METHODS = {name for kind in (random.Random, numpy.random.RandomState) for name in dir(kind) if name[0] != "_"}
 _MAKING = ("Random", "SystemRandom", "RandomState", "default_rng")
 
 
 def frozen_draw(job: Job, suite: Suite, sequences: Sequences, patches: PatchSet) -> Obstacle | None:
-    """Return an obstacle if the lowest draw, the highest, or one on a constant of the code leads to another result."""
+    """Return an obstacle unless the result is the same for any draw."""
     draws = _Draws(job, suite, patches)
     samples = suite.reference.example, *sequences.rare[: suite.reference.budget.scaled(RARE_INPUTS, 0)]
     if not any(draws.matter_on(sample) or _makes_unseeded(suite, patches, sample) for sample in samples):
@@ -46,53 +44,68 @@ def frozen_draw(job: Job, suite: Suite, sequences: Sequences, patches: PatchSet)
 
 class _Draws:
     def __init__(self, job: Job, suite: Suite, patches: PatchSet) -> None:
-        self._job, self._suite = job, suite
-        module = probed_module(suite, patches, calls_named(suite, _DRAWING, patches), self._moved)
+        self._job, self._suite, self._patches = job, suite, patches
+        module = probed_module(suite, patches, {}, lambda node, value: value)
         self._runner = suite.reference.runner(module)
         known = [*reachable(module), *(value for names in suite.globals.values() for value in names.values())]
         own = (each for each in known if type(each) in (random.Random, numpy.random.RandomState))
         self._twisters = [random, numpy.random, *own]
         self._others = [each for each in known if type(each) is numpy.random.Generator]
         """Their extremes cannot be set, so any draw counts."""
-        self._drawn: dict[ast.Call, list[float]] = defaultdict(list)
-        self._aim: float | None = None
 
     def matter_on(self, sample: Sample) -> bool:
-        """Put the draws at both ends, then on and beside each constant between them, as in `randint(0, 9999) == 7`."""
+        """Follow the model's own draws. Those that a library makes for it are put at both ends."""
         with _pinned(self._twisters, LOWEST):
             before = self._states()
             self._runner(sample)
             has_drawn, has_others = map(operator.ne, before, self._states())
         if has_others or not has_drawn:
             return has_others
-        lowest = self._played(sample, LOWEST)
-        if self._played(sample, HIGHEST).differs_from(lowest, self._job):
+        if self._played(sample, HIGHEST).differs_from(self._played(sample, LOWEST), self._job):
             return True
-        return any(self._played(sample, LOWEST, aim).differs_from(lowest, self._job) for aim in self._aims())
+        with _pinned(self._twisters, LOWEST):
+            return self._follower.may_matter_on(sample)
 
     def _states(self) -> tuple[bytes, bytes]:
         return pickle.dumps([*map(_state, self._twisters)]), pickle.dumps(self._others)
 
-    def _aims(self) -> list[float]:
-        marks = sorted(self._suite.constants.thresholds)
-        aims = [*marks, *((low + high) / 2 for low, high in itertools.pairwise(marks))]
-        aims = [each for each in aims if any(min(values) < each < max(values) for values in self._drawn.values())]
-        return aims[: self._suite.reference.budget.scaled(MOST_AIMS, 1)]
-
-    def _played(self, sample: Sample, word: int, aim: float | None = None) -> Played:
-        self._aim = aim
+    def _played(self, sample: Sample, word: int) -> Played:
         with _pinned(self._twisters, word):
-            played = Played(self._runner, sample)
-        self._aim = None
-        return played
+            return Played(self._runner, sample)
 
-    def _moved(self, call: ast.Call, value: Any) -> Any:
-        if not isinstance(value, numbers.Real):
+    @functools.cached_property
+    def _follower(self) -> Follower:
+        return Follower(self._job, self._suite, self._patches, {*_METHODS, *_MAKING}, self._followed)
+
+    def _followed(self, node: ast.expr, callee: Any) -> Any:
+        owner, name = getattr(callee, "__self__", None), getattr(callee, "__name__", "")
+        follower = self._follower
+        if name not in _MAKING and not isinstance(owner, random.Random | numpy.random.RandomState):
+            return callee
+
+        def draw(*args: Any, **kwargs: Any) -> Any:
+            value = callee(*args, **kwargs)
+            if name in (*_MAKING, "seed", "setstate", "set_state"):
+                follower.seeded += [value if name in _MAKING else owner] if args or kwargs else []
+            elif owner not in follower.seeded and "state" not in name:
+                follower.has_escaped |= name == "shuffle"
+                return follower.unknown(value, None if kwargs else _bounds(owner, name, args))
             return value
-        if (aim := self._aim) is None:
-            self._drawn[call].append(float(value))
-        seen = self._drawn.get(call)
-        return type(value)(aim) if aim is not None and seen and min(seen) < aim < max(seen) else value  # type: ignore[call-arg]
+
+        return draw
+
+
+def _bounds(generator: Any, name: str, args: tuple[Any, ...]) -> Bounds | None:
+    match name, args:
+        case "random" | "rand" | "random_sample" | "uniform", ():
+            return 0.0, math.nextafter(1, 0)
+        case "uniform", (int() | float() as one, int() | float() as other):
+            return min(one, other), max(one, other)
+        case "randint", (int(low), int(high)) if isinstance(generator, random.Random):
+            return low, high
+        case "randint" | "randrange", (int(), int()) | (int(),):
+            return range(*args)[0], range(*args)[-1]
+    return None
 
 
 def _makes_unseeded(suite: Suite, patches: PatchSet, sample: Sample) -> bool:

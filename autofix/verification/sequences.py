@@ -20,7 +20,7 @@ from autofix.running.compare import Comparison, no_noise
 from autofix.running.placement import on_device
 from autofix.running.runner import SEED, Runner
 from autofix.running.suite import Suite
-from autofix.torch_private import tree_map_only
+from autofix.torch_private import tree_leaves, tree_map_only
 from autofix.torch_private.causes import summary
 
 USUAL_CALLS, MOST_CALLS, LONGEST = 12, 64, 1100
@@ -163,10 +163,14 @@ class Played:
         with Lineage() as lineage:
             self._results = play(runner, [sample])
         self._lineage = lineage.of(self._results)
+        self.error = self._results[0] if isinstance(self._results[0], Exception) else None
+
+    def holds(self, kind: type) -> bool:
+        return any(isinstance(each, kind) for each in tree_leaves(self._results))
 
     def differs_from(self, other: Played, job: Job) -> bool:
         """Tell whether the results differ, or might on other values."""
-        is_made_otherwise = self._lineage != other._lineage and not isinstance(other._results[0], Exception)
+        is_made_otherwise = self._lineage != other._lineage and not other.error
         return is_made_otherwise or bool(first_difference(job, self._results, other._results))
 
 
