@@ -47,6 +47,7 @@ from autofix.verification.empty import add_empty_inputs
 from autofix.verification.example import differences_with_one_tensor
 from autofix.verification.functions import Alone, FunctionFuzzer
 from autofix.verification.gates import differences_with_open_gates
+from autofix.verification.intermediates import differences_on_the_way
 from autofix.verification.sweep import other_sizes
 from autofix.verification.verifier import Excused, Failure, Verifier
 from autofix.verification.weights import differences_with_other_weights
@@ -262,6 +263,8 @@ class Examiner:
         doubts = [*attempt.doubts(self._target), *(str(each.public(attempt.patches)) for each in frozen)]
         doubts += [str(each.public(PatchSet())) for each in itertools.islice(skipped_tests(suite), 1)]
         doubts += differences_with_one_tensor(suite, self.verifier())
+        if not doubts and job.sizes == "exact":
+            doubts += differences_on_the_way(suite, attempt.patches, program, cases)
         doubts += [] if doubts else differences_with_other_weights(job, suite, program, cases)
         doubts += [] if doubts else differences_with_open_gates(job, suite, program, cases)
         return Finding(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +10,9 @@ import torch
 from autofix.diagnose.export import Program
 from autofix.job import Job
 from autofix.rebuild.modules import copy_module
+from autofix.running.nested import NestedMode
 from autofix.running.suite import Case, Suite
-from autofix.torch_private import TorchDispatchMode, is_mutating
+from autofix.torch_private import is_mutating
 from autofix.verification.variants import first_difference, plain_samples
 
 INPUTS = 16
@@ -35,36 +36,21 @@ def differences_with_open_gates(job: Job, suite: Suite, program: Program, cases:
     return [f"{opened} in the model and in the program, {found}"] if found else []
 
 
-class _Gates(TorchDispatchMode):
+class _Gates(NestedMode):
     """Notes which kinds of gate gave only zeros in some call, and computes `abs` for the `opened` ones."""
-
-    supports_higher_order_operators = True
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
 
     def __init__(self, opened: Collection[str] = ()) -> None:
         super().__init__()
         self._opened, self.shut = opened, set[str]()
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not hasattr(func, "overloadpacket"):
-            return func(*[self._within(each) if callable(each) else each for each in args], **(kwargs or {}))
-        kind = _kind_of(func.overloadpacket.__name__.removesuffix("_"), args)
+    def compute(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        kind = _kind_of(operator.overloadpacket.__name__.removesuffix("_"), args)
         if kind in self._opened:
-            return args[0].abs_() if is_mutating(func) else args[0].abs()
-        result = func(*args, **(kwargs or {}))
+            return args[0].abs_() if is_mutating(operator) else args[0].abs()
+        result = operator(*args, **kwargs)
         if kind and not self._opened and result.numel() and not result.any():
             self.shut.add(kind)
         return result
-
-    def _within(self, body: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any) -> Any:
-            with _Gates(self._opened):
-                return body(*args)
-
-        return call
 
 
 def _kind_of(name: str, args: Any) -> str:
