@@ -19,7 +19,8 @@ from autofix.rewrite.catalog import chosen_patterns
 from autofix.rewrite.pattern import LAST_RESORT, Decline, Pattern
 from autofix.rewrite.site import Site
 from autofix.running.suite import Suite
-from autofix.search.attempt import Attempt, Examiner, Finding
+from autofix.search.attempt import Attempt, Examiner, Finding, Step
+from autofix.source.files import FunctionId
 from autofix.source.locate import frame_of
 from autofix.targets.base import LOOP
 
@@ -53,6 +54,8 @@ class Engine:
         self._rounds, self._dead_ends, self._most_dead_ends = 0, 0, MAX_DEAD_ENDS
         self._start, self._patience = suite.search_work, math.inf
         self._seen: set[Any] = set()
+        self._untried: dict[Step, Iterator[Attempt]] = {}
+        """For each fix, the candidates that follow it for the same blocker."""
         self.furthest: Ending | None = None
         self._fallback: Ending | None = None
         self.stopped_by = ""
@@ -93,15 +96,26 @@ class Engine:
         if dead_end is None:
             # Meeting the same dead end again suggests that no earlier choice is to blame.
             place = tuple((each.message, each.frames[-1].function) for each in finding.obstacles if each.frames)
-            self._dead_ends += 1 + 2 * (place in self._seen)
+            self._dead_ends += 1 + 2 * (is_repeated := place in self._seen)
             self._seen.add(place)
             dead_end = replace(finding, last_step=attempt.steps[-1] if attempt.steps else None)
+            if is_repeated and place and (other := self._other_fix(attempt, place[0][1])):
+                found = self._extend(other)[0]
         return found, dead_end
+
+    def _other_fix(self, attempt: Attempt, function: FunctionId) -> Attempt | None:
+        """Return, ahead of its turn, the next candidate in place of the last fix of a function.
+
+        Other choices since that fix have only led to the same dead end there.
+        """
+        step = next((each for each in attempt.steps[::-1] if each.function == function), None)
+        return next(self._untried.pop(step, iter(())), None) if step and step is not attempt.steps[-1] else None
 
     def _follow(self, ending: Ending) -> tuple[Ending | None, Finding | None]:
         """Try the rewrites for a blocker in turn. The finding is None if there are none."""
         dead_end = None
-        for candidate in self._candidates(ending):
+        for candidate in (candidates := self._candidates(ending)):
+            self._untried[candidate.steps[-1]] = candidates
             found, dead_end = self._extend(candidate)
             if found or not dead_end.may_stem_from(candidate.steps[-1]):
                 return found, dead_end
