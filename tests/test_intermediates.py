@@ -2,7 +2,6 @@
 
 import ast
 
-import pytest
 import torch
 from support import exported, job_for
 

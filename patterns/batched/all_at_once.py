@@ -316,9 +316,9 @@ def _edit(site: Site, evaluator: Evaluator) -> Edit:
     edit, windows = site.edit(SUMMARY), evaluator.cuts.windows
     edit.assumptions += dict.fromkeys(evaluator.program.assumptions)
     edit.notes += evaluator.program.notes
-    full = {windows[node] for node in evaluator.full_windows}
+    full = {windows[node] for node in evaluator.lifter.full_windows}
     for node, places in windows.items():
-        is_full = node in evaluator.full_windows or (isinstance(node.ctx, ast.Store) and places in full)
+        is_full = node in evaluator.lifter.full_windows or (isinstance(node.ctx, ast.Store) and places in full)
         if not is_full or node not in evaluator.cuts.from_the_front:
             edit.assumptions.append(f"`{ast.unparse(node)}` lies within its tensor; the program raises otherwise")
     return edit

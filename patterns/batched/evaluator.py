@@ -9,17 +9,15 @@ from dataclasses import replace
 import torch
 
 from autofix.analysis.names import COMPREHENSIONS, bound, loads, read
-from autofix.analysis.rows import ConvolutionTracker, RowTracker
-from autofix.patterns.batched import runtime
 from autofix.patterns.batched.cuts import Cuts
+from autofix.patterns.batched.lifting import Leaves, Lifter, level_of
 from autofix.patterns.batched.program import Batched, Level, Program, moved
-from autofix.patterns.batched.tracing import compares_alike, needs_full_width, takes_any_count, takes_any_rank
 from autofix.patterns.batched.within import Within
 from autofix.patterns.dropouts import has_dropout
 from autofix.patterns.failures import may_be_empty
 from autofix.patterns.order import has_side_effect
 from autofix.patterns.ragged.consumers import CATS, axis_of
-from autofix.patterns.ragged.pieces import require_equal_lengths, require_independent_rows
+from autofix.patterns.ragged.pieces import require_equal_lengths
 from autofix.patterns.ragged.representation import (
     Chunks,
     Counting,
@@ -38,9 +36,6 @@ from autofix.patterns.ragged.vectorise import Vectoriser
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import atom
 
-Leaves = dict[ast.expr, Batched]
-"""The largest parts of an expression that a rule has evaluated."""
-_POINTWISE = ("sigmoid", "tanh", "exp", "relu", "abs", "neg", "sqrt", "square", "log", "float", "double", "detach")
 _MAKERS = ("new_zeros", "new_ones", "new_full", "new_empty", "new_tensor")
 
 
@@ -72,17 +67,10 @@ class Evaluator:
         self.renamed: dict[ast.AST, str] = {}
         self.count = self.index = ""
         """The number of iterations, and the loop's variable that counts them from 0."""
-        self.full_windows: set[ast.Subscript] = set()
-        """The slices on which the original raises unless they have their full width."""
         self._counters: set[str] = set()
         self.rising: set[str] = set()
         """The counters that are never negative."""
-        self._items: dict[ast.expr, int] = {}
-        """The calls that stand for one item of their result."""
-        self._traced: dict[tuple[ast.expr, str], Batched] = {}
-        self._is_squeezed = False
-        """Whether a packed vector may stand for a scalar, in an iteration that has a single row."""
-        self._counted, self.cuts = "", Cuts(self, takes_windows)
+        self._counted, self.cuts, self.lifter = "", Cuts(self, takes_windows), Lifter(self)
 
     # The loop
 
@@ -164,8 +152,8 @@ class Evaluator:
     def assign(self, statement: ast.stmt) -> None:
         match statement:
             case ast.Assign([ast.Tuple(parts)], ast.Call() as call) if (place := self._only_item(parts, call)) >= 0:
-                self._items[item := self.facts.with_item(call, place)] = place
-                self._name(parts[place], self._closed(item, self._leaves(call)), is_kept=True)
+                self.lifter.items[item := self.facts.with_item(call, place)] = place
+                self._name(parts[place], self.lifter.lifted(item, self.leaves(call)), is_kept=True)
             case ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value) if bound(target):
                 is_parallel = isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple)
                 pairs = list(zip(target.elts, value.elts, strict=True)) if is_parallel else [(target, value)]  # type: ignore[attr-defined]
@@ -229,17 +217,17 @@ class Evaluator:
         shared = self.shared_calls(node)
         if has_side_effect(self.site, *shared) or any(has_dropout(self.site, each) for each in shared):
             raise Decline(f"`{ast.unparse(node)}` draws or changes something anew in each iteration")
-        return self._closed(node, self._leaves(node))
+        return self.lifter.lifted(node, self.leaves(node))
 
     def number(self, node: ast.expr) -> str:
         return self.value(node).code
 
     def packed(self, node: ast.expr) -> Batched | None:
         """Return the value if it is packed. No other is evaluated further than its leaves."""
-        leaves = self._leaves(node)
-        return self._closed(node, leaves) if _level(leaves) is Level.PACKED else None
+        leaves = self.leaves(node)
+        return self.lifter.lifted(node, leaves) if level_of(leaves) is Level.PACKED else None
 
-    def _leaves(self, node: ast.AST) -> Leaves:
+    def leaves(self, node: ast.AST) -> Leaves:
         if not self.depends(node):
             return {}
         if isinstance(node, (*COMPREHENSIONS, ast.Lambda, ast.NamedExpr)):
@@ -256,8 +244,8 @@ class Evaluator:
         )
         if isinstance(node, ast.expr) and (found := next(filter(None, (rule(node) for rule in rules)), None)):
             return {node: found}
-        parts = {child: self._leaves(child) for child in ast.iter_child_nodes(node)}
-        levels = {child: _level(leaves) for child, leaves in parts.items()}
+        parts = {child: self.leaves(child) for child in ast.iter_child_nodes(node)}
+        levels = {child: level_of(leaves) for child, leaves in parts.items()}
         if {Level.EACH, Level.PACKED} <= set(levels.values()):
             return self._broadcast(node, parts)
         return {leaf: value for leaves in parts.values() for leaf, value in leaves.items()}
@@ -327,7 +315,7 @@ class Evaluator:
         dtype = f"{tensor}.dtype" if self.facts.is_integral(other) else wide
         index, behind = (whole.segments.owners, behind - whole.axis - 1) if whole.cut else (":", behind)
         column = f"{atom(numbers.code)}.to({tensor}.device, {dtype})[{index}{', None' * behind}]".removesuffix("[:]")
-        code = f"({self._code(node, {number: column, other: tensor})}).to({tensor}.dtype)"
+        code = f"({self.lifter.code(node, {number: column, other: tensor})}).to({tensor}.dtype)"
         return replace(whole, code=code) if whole.cut else Batched(code, Level.EACH)
 
     def _cat(self, node: ast.expr) -> Batched | None:
@@ -343,7 +331,7 @@ class Evaluator:
         is_product = isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult)
         if not isinstance(node, ast.BinOp | ast.Compare) or is_product:
             raise Decline(f"`{ast.unparse(node)}` mixes an iteration's rows with a value of its own")
-        values = {child: self._closed(child, leaves) for child, leaves in parts.items() if leaves}  # type: ignore[arg-type]
+        values = {child: self.lifter.lifted(child, leaves) for child, leaves in parts.items() if leaves}  # type: ignore[arg-type]
         (each, single), (other, packed) = sorted(values.items(), key=lambda item: item[1].level)
         rank = 0 if single.is_number else self.facts.rank(each) or 0
         axis = packed.axis + rank - (self.facts.rank(other) or 0)
@@ -359,145 +347,6 @@ class Evaluator:
         code += ".squeeze(1)" if axis == 0 else f".transpose(0, {axis + 1}).squeeze(0)" if axis > 0 else ""
         return {other: packed, each: replace(packed, code=code, axis=max(axis, 0))}  # type: ignore[dict-item]
 
-    def _closed(self, node: ast.expr, leaves: Leaves) -> Batched:
-        if node in leaves:
-            return leaves[node]
-        if _level(leaves) is Level.EACH:
-            return self._for_each(node, leaves)
-        code = self._code(node, {leaf: atom(value.code) for leaf, value in leaves.items()})
-        if _level(leaves) is Level.SAME:
-            return Batched(code, Level.SAME)
-        if (node, code) not in self._traced:
-            self._traced[node, code] = self._on_packed_rows(node, leaves, code)
-        return self._traced[node, code]
-
-    def _code(self, node: ast.expr, new: Mapping[ast.expr, str]) -> str:
-        return self.site.code(node, {**self.renamed, **new}) + (f"[{self._items[node]}]" if node in self._items else "")
-
-    def _apart(self, node: ast.expr, leaves: Leaves) -> tuple[str, dict[str, Batched]]:
-        """Return the expression as a function of variables, and the value of each variable."""
-        names: dict[Batched, str] = {}
-        for leaf, value in leaves.items():
-            if value.level is not Level.SAME and value not in names:
-                own = leaf.id if isinstance(leaf, ast.Name) else "window" if value.window else "item"
-                names[value] = (
-                    own
-                    if own not in [*names.values(), *(each.id for each in loads(node) if each.id not in self.names)]
-                    else f"{own}_{len(names) + 1}"
-                )
-        code = self._code(node, {leaf: names.get(value) or atom(value.code) for leaf, value in leaves.items()})
-        return code, {name: value for value, name in names.items()}
-
-    def _on_packed_rows(self, node: ast.expr, leaves: Leaves, whole: str) -> Batched:
-        """Evaluate code that keeps the rows. `whole` is that code on the packed tensors."""
-        code, given = self._apart(node, leaves)
-        pieces, why = {name: (value.code, value.axis) for name, value in given.items()}, None
-        cuts = [value.cut for value in given.values() if value.cut]
-        sizes = [[each.shape for each in self.facts.values(part)] for part in (node, *leaves)]
-        for axis in range(self.facts.rank(node) or 0):
-            pairs = ((leaves[leaf].axis, shapes) for leaf, shapes in zip(leaves, sizes[1:]) if all(shapes))
-            if not any([x and x[axis] for x in sizes[0]] == [x and x[at] for x in shapes] for at, shapes in pairs):
-                continue
-            for tracker in (RowTracker, ConvolutionTracker)[: 1 + bool(cuts)]:
-                try:
-                    self._is_squeezed = require_independent_rows(
-                        self.site, self.program.scopes, f"result = {code}", pieces, axis, tracker, self._is_squeezed
-                    )
-                except Decline as reason:
-                    why = why or reason
-                    continue
-                cut = self.program.common(node, cuts) if cuts else None
-                if cut and tracker is ConvolutionTracker:
-                    arguments = [f"lambda {', '.join(given)}: {code}", cut.owners, f"{cut.lengths}.shape[0]"]
-                    arguments += [value.code for value in given.values()]
-                    call = f"{self.site.helper(runtime._convolving_apart)}({', '.join(arguments)})"
-                    whole = self.program.bind(call, "convolved")
-                return Batched(whole, Level.PACKED, axis, cut=cut)
-        raise why or Decline(f"`{ast.unparse(node)}` does not keep the rows")
-
-    def _for_each(self, node: ast.expr, leaves: Leaves, may_divide: bool = True) -> Batched:
-        """Evaluate code that sees one iteration's tensors, of one shape for all."""
-        if not self.facts.is_tensor(node):
-            raise Decline(f"`{ast.unparse(node)}` gives something other than a tensor")
-        if numbers := [leaf for leaf, value in leaves.items() if value.is_number]:
-            raise Decline(f"`{ast.unparse(numbers[0])}` is a Python number that differs between iterations")
-        code, given = self._apart(node, leaves)
-        self._note_full_windows(code, given)
-        if direct := self._direct(node, leaves):
-            return Batched(direct, Level.EACH)
-        mapped, scope = f"torch.vmap(lambda {', '.join(given)}: {code})", self._scope_with(given)
-        if takes_any_count(self.site, scope, call := f"{mapped}({', '.join(given)})", list(given)):
-            if not compares_alike(self.site, scope, code, call, list(given)):
-                raise Decline(f"`{ast.unparse(node)}` compares with a 0-d tensor, which `vmap` promotes otherwise")
-            return Batched(f"{mapped}({', '.join(value.code for value in given.values())})", Level.EACH)
-        operands = [each for each in _operands(node) if self.depends(each)]
-        if may_divide and any(each not in leaves for each in operands):
-            return self._for_each(node, {each: self.value(each) for each in operands}, may_divide=False)
-        if isinstance(node, ast.Call) and takes_any_rank(self.facts.constant(node.func)) and len(given) == 1:
-            direct = self._code(node, {leaf: value.code for leaf, value in leaves.items()})
-            return Batched(direct, Level.EACH)
-        return self._in_the_batch_axis(node, leaves)
-
-    def _in_the_batch_axis(self, node: ast.expr, leaves: Leaves) -> Batched:
-        """Evaluate code that treats each entry of its first axis alone, with the iterations merged into that axis."""
-        batches = {leaf: value for leaf, value in leaves.items() if value.level is Level.EACH}
-        mixes = Decline(f"`{ast.unparse(node)}` does not take a batch of iterations")
-        if len({tuple(x.shape and x.shape[0] for x in self.facts.values(each)) for each in (node, *batches)}) > 1:
-            raise mixes
-        is_single = self.facts.always(node, lambda x: x.shape and x.shape[0] == 1)
-        codes = {leaf: x.code if is_single else self.program.bind(x.code, "batches") for leaf, x in batches.items()}
-        merge = "squeeze(1)" if is_single else "flatten(0, 1)"
-        rows = self._closed(node, leaves | {x: Batched(f"{atom(codes[x])}.{merge}", Level.PACKED) for x in codes})
-        if rows.axis:
-            raise mixes
-        split = "unsqueeze(1)" if is_single else f"unflatten(0, {next(iter(codes.values()))}.shape[:2])"
-        return Batched(f"{atom(rows.code)}.{split}", Level.EACH)
-
-    def _direct(self, node: ast.expr, leaves: Leaves) -> str | None:
-        """Return the code as it stands, if it is elementwise and so means the same with one more axis in front."""
-        if node in leaves or not self.depends(node):
-            return leaves[node].code if node in leaves else self._code(node, {})
-        match node:
-            case ast.Call(_, [_] | [], []) if (call := self.site.operation(node, *_POINTWISE)) and len(call.args) == 1:
-                operands = call.args
-            case ast.BinOp(left, ast.Add() | ast.Sub() | ast.Mult() | ast.Div() | ast.Pow(), right):
-                operands = [left, right]
-            case _:
-                return None
-        new, rank, tensors = {}, self.facts.rank(node), [each for each in operands if self.facts.is_tensor(each)]
-        for operand in operands:
-            if (code := self._direct(operand, leaves)) is None:
-                return None
-            is_batch = _level(self._leaves(operand)) is Level.EACH
-            missing = (rank or 0) - (self.facts.rank(operand) or 0) if is_batch else 0
-            new[operand] = (
-                f"{atom(code)}[:{', None' * missing}]" if missing else atom(code) if operand in leaves else code
-            )
-        # A 0-d tensor takes the other's dtype, and would not with an axis.
-        return self._code(node, new) if rank is not None and len({*map(self.facts.dtype, tensors)}) == 1 else None
-
-    def _scope_with(self, given: Mapping[str, Batched], suffix: str = "") -> dict[str, object]:
-        codes = ", ".join(atom(value.code) + suffix for value in given.values())
-        return self.site.run(f"{', '.join(given)}, = {codes},", self.program.scopes[0])
-
-    def _note_full_windows(self, code: str, given: Mapping[str, Batched]) -> None:
-        windows = {name: value for name, value in given.items() if value.window}
-        if len(windows) == 1 and len(self._scope_with(given)[name := next(iter(windows))]):  # type: ignore[arg-type]
-            value = windows[name]
-            if value.window and needs_full_width(self.site, self._scope_with(given, "[0]"), code, name, value.axis):
-                self.full_windows.add(value.window)
-
 
 def _mixed(node: ast.AST) -> Decline:
     return Decline(f"`{ast.unparse(node)}` mixes integers with a float")
-
-
-def _level(leaves: Leaves) -> Level:
-    return max((value.level for value in leaves.values()), default=Level.SAME)
-
-
-def _operands(node: ast.expr) -> list[ast.expr]:
-    if not isinstance(node, ast.Call):
-        return [each for each in ast.iter_child_nodes(node) if isinstance(each, ast.expr)]
-    owner = [node.func.value] if isinstance(node.func, ast.Attribute) else []
-    return [*owner, *node.args, *(each.value for each in node.keywords)]
