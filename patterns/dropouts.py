@@ -1,4 +1,4 @@
-"""Finds calls that draw in training mode alone, which no run in eval mode shows."""
+"""Finds calls that draw, also those that do so in training mode alone, which no run in eval mode shows."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from autofix.patterns.order import has_side_effect
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.readers import Reach
 from autofix.rewrite.site import Site
@@ -18,9 +19,14 @@ def calls_a_layer(site: Site, *code: ast.AST) -> bool:
 
 
 def require_one_draw(site: Site, kept: Sequence[ast.AST], new: str) -> None:
-    """Decline if the new code repeats a dropout of the kept code. Each would get its own mask in training mode."""
-    for call in (each for each in _calls(kept) if f"{site.code(each.func)}(" in new and has_dropout(site, each)):
-        raise Decline(f"`{ast.unparse(call)}` would run once for each reader, and draws in training mode")
+    """Decline if the new code repeats a draw or a dropout of the kept code. Each would get its own numbers."""
+    require_no_draw(site, [each for each in _calls(kept) if f"{site.code(each.func)}(" in new], "once for each reader")
+
+
+def require_no_draw(site: Site, code: Sequence[ast.AST], runs: str) -> None:
+    """Decline if the code may give another value each time, in either mode. `runs` is how often it would now run."""
+    for call in (each for each in reversed(_calls(code)) if has_dropout(site, each) or has_side_effect(site, each)):
+        raise Decline(f"`{ast.unparse(call)}` would run {runs}, and may give another value each time")
 
 
 def has_dropout(site: Site, call: ast.Call) -> bool:

@@ -55,6 +55,24 @@ ROWS = [
             crops = [self.noisy(row[:length, : length - 1]) for row, length in zip(x, lengths)]
             return torch.stack([crop.sum() for crop in crops]), torch.cat([crop.flatten() for crop in crops])
     """),
+    Row("filled-mask", "and may give another value each time", LENGTHS, """
+        return pad_sequence([torch.ones(n) * torch.rand(()) for n in lengths])
+    """),
+    Row("pad-segments", "`rand` is not known to treat each row alone", PACKED, """
+        return pad_sequence([clip * torch.rand(4) for clip in x.split(lengths.tolist())])
+    """),
+    Row("nested-windows", "would run once for each window", BATCH, """
+        windows = []
+        for row in range(x.shape[0]):
+            clip = F.dropout(x[row], 0.5, self.training)
+            for start in range(0, int(lengths[row]), 2):
+                windows.append(clip[start : start + 2])
+        return pad_sequence(windows)
+    """),
+    Row("inline-list", "`torch.rand(())` would run once for each reader", BATCH, """
+        crops = [row[:length, : length - 1] * torch.rand(()) for row, length in zip(x, lengths)]
+        return [torch.stack([crop.sum() ** power for crop in crops]) for power in (1, 2)]
+    """),
     Row("counted-ids", "needs a dict, and not only its ids", LENGTHS, """
         counts = collections.Counter(lengths.tolist())
         counts.update([2])

@@ -216,6 +216,8 @@ def _is_pure(call: ast.Call, resolve: Resolve, is_harmless: Callable[[ast.AST], 
         return False
     if found := definition(callee):
         return depth < MOST_DEPTH and not first_effect(found[0].body, found[1], is_harmless, depth + 1)
+    if is_draw(call):
+        return False
     if callee is None or isinstance(getattr(callee, "__self__", None), torch.Tensor | str | dict):
         is_tensors = hasattr(torch.Tensor, name) and name not in _WRITING_METHODS
         return isinstance(call.func, ast.Attribute) and (is_tensors or name in _PURE_METHODS)

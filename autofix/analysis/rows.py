@@ -193,8 +193,12 @@ class RowTracker(TorchDispatchMode):
         mixed = (kind for _, x in operands if isinstance(kind := self.kind_of(x), Mixed))
         if found := next(mixed, None) or self._counts(given, name):
             return found
+        if not operands and symbolic_axes(result):
+            return Rows()  # a constant, expanded to the rows
         if not operands:
-            return Rows() if symbolic_axes(result) else None  # a constant, expanded to the rows
+            # Each piece had a draw of its own, which all would now share.
+            draws = torch.Tag.nondeterministic_seeded in func.tags and given.get("dropout_p") != 0
+            return Mixed(name) if draws else None
         return self.follow(func, name, given, operands, result) or Mixed(name)
 
     def _counts(self, given: Arguments, name: str) -> Mixed | None:

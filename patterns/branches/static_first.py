@@ -17,8 +17,9 @@ from autofix.rewrite.pattern import Cause, Decline, Example, Pattern
 from autofix.rewrite.site import Site
 
 _DRAWS = (
-    torch.rand, torch.randn, torch.randint, torch.rand_like, torch.randn_like, random.random, random.uniform,
-    random.randint, numpy.random.rand, numpy.random.random, numpy.random.uniform, numpy.random.randint,
+    torch.rand, torch.randn, torch.randint, torch.rand_like, torch.randn_like, torch.bernoulli, torch.normal,
+    torch.multinomial, random.random, random.uniform, random.randint, numpy.random.rand, numpy.random.random,
+    numpy.random.uniform, numpy.random.randint,
 )  # fmt: skip
 
 

@@ -9,6 +9,7 @@ from autofix.analysis.liveness import Liveness, needed_by
 from autofix.analysis.names import bound, own_nodes, read
 from autofix.analysis.purity import first_effect
 from autofix.patterns.devices import some_device
+from autofix.patterns.dropouts import require_no_draw
 from autofix.patterns.loops.lowering import blocked_loops
 from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.pieces import inlined
@@ -124,6 +125,7 @@ def _split_apart(site: Site, loop: ast.For, outer: Mapped) -> Edit | None:
         return None
     if (cut := inlined(site, replace(outer, element=call.args[0]), {})) == ast.unparse(loop.target):
         return None
+    require_no_draw(site, outer.body, "once for each use")
     clips, clip, source = site.fresh("clips"), site.fresh("clip"), site.code(loop.iter)
     second = block(f"for {clip} in {clips}", f"{growth[0].id}.extend({site.code(split, {call.args[0]: clip})})")
     code = lines(f"{clips} = [{cut} for {site.code(loop.target)} in {source}]", second)
@@ -143,6 +145,7 @@ def _merged(site: Site, loop: ast.For, outer: Mapped, resolver: Resolver) -> Edi
         or any(map(site.facts.is_tensor, inner.iter.args[2:]))
     ):
         return None
+    require_no_draw(site, [loop.iter, *outer.body, inner.iter], "once for each window")
     ends = [inlined(site, replace(outer, element=each), {}) for each in inner.iter.args]
     first, stop, step = [*ends, "1"][:3] if len(ends) > 1 else ["0", *ends, "1"]
     counted = Range(first, stop, step)

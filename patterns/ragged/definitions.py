@@ -43,7 +43,8 @@ class Definitions:
     def _is_shared_layer(self, node: ast.expr) -> bool:
         """Tell whether it calls a layer for a list with several readers. In training mode, a layer may draw."""
         site, statement = self.site, self.site.statement_of(node)
-        is_shared = isinstance(statement, ast.Assign) and sum(len(site.reads_of(x)) for x in bound(statement)) > 1
+        uses = [use for name in bound(statement) for use in site.reads_of(name)]
+        is_shared = isinstance(statement, ast.Assign) and is_read_repeatedly(site, uses, statement)
         return is_shared and statement is not self.consumer and calls_a_layer(site, node)
 
     def touches_blocker(self) -> bool:
@@ -240,6 +241,12 @@ class Definitions:
             self._leave_to_eager(edit, each)
         both = lines(block(f"if {EXPORTING}", code), block("else", site.block([consumer])))
         return edit.replace_statements(consumer, consumer, both)
+
+
+def is_read_repeatedly(site: Site, uses: Sequence[ast.Name], made: ast.stmt) -> bool:
+    """Tell whether these uses may read what the statement has made more than once."""
+    loops = {x for use in uses for x in site.ancestors(use) if repeats(x, site.statement_of(use))}
+    return len(uses) > 1 or bool(loops - {*site.ancestors(made)}) or not all(map(site.runs_once, uses))
 
 
 def repeats(outer: ast.AST, statement: ast.stmt) -> bool:

@@ -7,6 +7,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from autofix.analysis.names import argument, bound, loads, same
+from autofix.patterns.dropouts import require_no_draw
 from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.consumers import consumers
 from autofix.patterns.ragged.pad_segments import padding_options
@@ -147,7 +148,7 @@ class _Row:
             case ast.Call(_, [ast.BinOp(ast.List([value]), ast.Mult(), count) as data]) if site.calls(
                 node, torch.tensor
             ):
-                one = self._with(node, [data], f"[{site.code(value)}]", [value])
+                one = self._with(node, [data], f"[{site.code(value, self._items.renamed)}]", [value])
                 self._measure(count)
                 self._lengths = f"{atom(self._lengths)}.clamp(min=0)"  # a list repeated less than once is empty
                 return f"{one}.expand({_LONGEST})"
@@ -180,6 +181,9 @@ class _Row:
         inside = {part for each in inner for part in ast.walk(each)} - {
             part for each in also or [] for part in ast.walk(each)
         }
+        around = {outer for each in inner for outer in self._site.ancestors(each)}
+        shared = [x for x in ast.walk(node) if isinstance(x, ast.Call) and x not in inside and x not in around]
+        require_no_draw(self._site, shared, "once for all rows")
         replace: dict[ast.AST, str] = {**self._items.renamed, **{each: code for each in inner}}
         for name in loads(node):
             parent = self._site.parents[name]

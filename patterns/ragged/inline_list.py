@@ -4,8 +4,9 @@ import ast
 from collections.abc import Iterator
 
 from autofix.analysis.names import bound, loads, occurrences, own_nodes
-from autofix.patterns.dropouts import require_one_draw
+from autofix.patterns.dropouts import require_no_draw
 from autofix.patterns.order import changed_under
+from autofix.patterns.ragged.definitions import is_read_repeatedly
 from autofix.patterns.ragged.list_changes import is_edited_elsewhere
 from autofix.patterns.ragged.resolver import Resolver
 from autofix.rewrite.edit import Edit
@@ -21,7 +22,7 @@ class InlineList(Pattern):
     Each use computes the items again, in eager mode too.
 
     Why it is right: the items depend on the same variables at each use, and nothing writes to those or to the items,
-    so computing them again gives the same ones.
+    so computing them again gives the same ones. A comprehension that may draw is left alone.
     """
 
     name = "inline-list"
@@ -95,8 +96,9 @@ class InlineList(Pattern):
         names = (each for each in occurrences(items) if each not in renamed)
         code = site.code(items, renamed | {each: own[each.id] for each in names if each.id in own})
         edit = site.edit(f"`{name}` is written out at each use")
+        if is_read_repeatedly(site, [use for use in later if not site.is_eager_only(use)], definition):
+            require_no_draw(site, [items], "once for each reader")
         if len([use for use in later if site.facts.reached(use)]) > 1:
-            require_one_draw(site, [items], code)
             edit.notes.append(f"each use of `{name}` computes its items again, which can cost more than 2x")
         edit.replace_statements(definition, definition, "\n".join(f"{new} = {old}" for old, new in kept.items()))
         for use in later:

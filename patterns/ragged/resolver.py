@@ -14,7 +14,7 @@ from autofix.patterns.borrowed import changed_by_iterations
 from autofix.patterns.integers import signs
 from autofix.patterns.order import changed_under
 from autofix.patterns.ragged import runtime
-from autofix.patterns.ragged.definitions import Definitions, Substitution, repeats
+from autofix.patterns.ragged.definitions import Definitions, Substitution, is_read_repeatedly
 from autofix.patterns.ragged.exact_integers import running_sums
 from autofix.patterns.ragged.list_changes import is_edited_elsewhere
 from autofix.patterns.ragged.representation import (
@@ -214,9 +214,8 @@ class Resolver(Definitions):
         site = self.site
         if not self.facts.is_a(name, Iterator):
             return False
-        loops = {x for x in site.ancestors(name) if repeats(x, site.statement_of(name))} - {*site.ancestors(found)}
         others = (x for x in site.reads_of(name.id) if x is not name and not _are_exclusive(site, name, x))
-        return bool(loops) or not site.runs_once(name) or any(self.definition(x) in (found, None) for x in others)
+        return is_read_repeatedly(site, [name], found) or any(self.definition(x) in (found, None) for x in others)
 
     def _built_by(self, loop: ast.For, name: ast.Name) -> Items | None:
         *body, last = loop.body

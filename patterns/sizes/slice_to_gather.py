@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import sympy
 
-from autofix.patterns.order import require_movable
+from autofix.patterns.order import has_side_effect, require_movable
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Cause, Decline, Example, Pattern
@@ -100,7 +100,7 @@ def _is_window(site: Site, found: Cuts) -> bool:
 def _gathered(site: Site, found: Cuts, as_window: bool = False, has_rows: bool = False) -> Edit:
     edit = site.edit(f"the slice in `{ast.unparse(next(iter(found)))}` becomes an index tensor")
     for node, cuts in found.items():
-        if isinstance(node.value, ast.Name | ast.Attribute):
+        if isinstance(node.value, ast.Name | ast.Attribute) and not has_side_effect(site, node.value):
             name = site.code(node.value)
         elif site.runs_once(node):
             require_movable(site, node.value)
