@@ -106,6 +106,14 @@ def test_model_that_seeds_torch_is_not_passed_for_a_program_that_draws_anew(load
         autofix.repair(**job, examples=8)
 
 
+@pytest.mark.breadth
+def test_recurrent_layer_keeps_its_dropout_in_training_mode(load):
+    code = "def forward(self, x):\n    return self.gru(x)[0]"
+    job = job_for(load, code, "torch.ones(5, 4)", "({0: n},)", "gru=nn.GRU(4, 16, num_layers=2, dropout=0.5)")
+    program = exported(autofix.repair(**job, examples=8).train(), job)
+    assert not torch.equal(program(*job["args"]), program(*job["args"]))
+
+
 def test_seed_that_a_setting_switches_off_is_no_obstacle(load):
     code = "def forward(self, x):\n    if self.training:\n        torch.manual_seed(0)\n    return x + torch.randn(4)"
     assert autofix.report(autofix.repair(**job_for(load, code, "torch.ones(4)"), examples=8)).verdict == "unchanged"

@@ -26,7 +26,7 @@ class RecurrentLayers(Pattern):
     and both directions. A packed batch stays padded, and each row's state stops changing at its length. Where a
     back end rejects the `scan`, or the length depends on data, it is a slower `while_loop`.
 
-    Why it is right: each step is the layer's documented formula. Dropout between layers is off in eval mode.
+    Why it is right: each step is the layer's documented formula, with its dropout between layers in training mode.
     If the model takes a packed batch apart, or tests for its class, the verdict is `inconclusive`.
     """
 
@@ -151,6 +151,7 @@ def _lowered(site: Site, layers: list[ast.Call], packing: list[ast.Call], as_loo
             raise Decline("the layer's input is passed by keyword")
         start = min([*call.args, *(each.value for each in call.keywords)], key=site.source.span)
         needs = {kind.__name__.lower() for kind in ([inherited] if inherited else kinds.values())}
+        needs |= {"dropout" for layer in kinds if layer.dropout}
         needs |= {"as_loop"} if as_loop else set()
         needs |= set() if site.facts.is_tensor(call.args[0]) else {"packed"}
         edit.replace(call.func, site.helper(runtime._recurrent, *needs))
