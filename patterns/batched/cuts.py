@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import sympy
 import torch
 
-from autofix.analysis.names import argument
+from autofix.analysis.names import argument, bound, read
 from autofix.patterns.batched import runtime
 from autofix.patterns.batched.program import Batched, Level, Segments, moved
 from autofix.patterns.devices import may_be_on_host
@@ -44,8 +44,10 @@ class Cuts:
         """Those that cannot start at a negative place."""
 
     def note(self, target: ast.expr, value: ast.expr) -> None:
-        if isinstance(target, ast.Name):
-            self._sums[target.id] = self._sum(value)
+        """Remember what a variable holds. In `a, b = x, y`, `y` reads an `a` that is no longer known by that name."""
+        targets = getattr(self._site.parents.get(target), "elts", [target])
+        is_known = isinstance(target, ast.Name) and not {*bound(targets[: targets.index(target)])} & {*read(value)}
+        self._sums |= {name: self._sum(value) if is_known else sympy.Dummy() for name in bound(target)}
 
     def forget(self, name: str) -> None:
         self._sums[name] = sympy.Dummy()
@@ -62,10 +64,15 @@ class Cuts:
                 return a * b if isinstance(op, ast.Mult) else a + b if isinstance(op, ast.Add) else a - b
             case _ if self._evaluator.depends(node) and not isinstance(node, ast.Name):
                 return sympy.Dummy()
-        symbol = sympy.Symbol(atom(ast.unparse(node)))
+        symbol = sympy.Symbol(self._term(node))
         if not self._evaluator.depends(node):
             self._terms[symbol] = symbol.name
         return symbol
+
+    def _term(self, node: ast.expr) -> str:
+        """Return the code on one line, with the value that each variable had where the loop stood."""
+        code = self._site.code(node, self._evaluator.renamed)
+        return atom(ast.unparse(ast.parse(f"({code})")))
 
     def _width(self, cut: ast.Slice) -> str | None:
         if not self._takes_windows or cut.lower is None or cut.upper is None:
@@ -111,7 +118,10 @@ class Cuts:
         return self._cut(subscript, whole) if subscript.cut else whole
 
     def _part(self, part: ast.expr) -> str:
-        return ast.unparse(part) if isinstance(part, ast.Slice) else self._evaluator.value(part).code
+        if not isinstance(part, ast.Slice):
+            return self._evaluator.value(part).code
+        ends = [part.lower, part.upper, *filter(None, [part.step])]
+        return ":".join(self._evaluator.value(each).code if each else "" for each in ends)
 
     def _axis(self, subscript: _Subscript) -> int:
         """Return the axis of the cut in one iteration's result."""

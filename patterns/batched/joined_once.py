@@ -115,7 +115,9 @@ def _views(site: Site, name: str, items: Mapped, resolver: Resolver, made: ast.s
     lengths = value.segments.lengths if value.level is Level.PACKED else ""
     siblings = site.siblings(made)
     rebound = bound(siblings[siblings.index(made) : siblings.index(resolver.consumer)])
-    if lengths not in site.local_names or lengths in rebound or evaluator.program.assumptions:
+    # The evaluator names its own variables after the loop's, and one before the loop may have the same name.
+    is_authors = lengths in site.local_names and not evaluator.program.has_made(lengths)
+    if not is_authors or lengths in rebound or evaluator.program.assumptions:
         return None
     cut = f"list({whole}.split({lengths}.tolist(), {value.axis}))"
     return f"{whole} = torch.cat({name}, {value.axis})\n{name} = {cut}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from autofix.analysis.names import argument
@@ -25,7 +26,7 @@ class Reduction:
     correction: str = "1"
 
 
-def reduction_of(site: Site, node: ast.expr) -> Reduction | None:
+def reduction_of(site: Site, node: ast.expr, evaluate: Callable[[ast.expr], Batched]) -> Reduction | None:
     match node:
         case ast.Attribute(inner, "values") | ast.Subscript(inner, ast.Constant(0)):
             call = site.operation(inner, "max", "min")
@@ -48,7 +49,11 @@ def reduction_of(site: Site, node: ast.expr) -> Reduction | None:
     if isinstance(axes, bool) or (name in _SOFT and dim is None):
         return None
     unbiased, given = argument(call, 9, "unbiased"), argument(call, 9, "correction")
-    correction = f"int({site.code(unbiased)})" if unbiased else site.code(given) if given else "1"
+    correction = "1"
+    if option := unbiased or given:
+        if (value := evaluate(option)).level is not Level.SAME:
+            return None
+        correction = f"int({value.code})" if unbiased else value.code
     axes = tuple(axis % rank for axis in ([axes] if isinstance(axes, int) else axes))
     name = {"max": "amax", "min": "amin"}.get(name, name)
     return Reduction(name, call.args[0], axes, keeps_axes, correction)

@@ -122,6 +122,7 @@ class Within:
         return reduced(self._program, Reduction("sum", operands[1], (0,)), segments.holding(product))
 
     def _reduction(self, node: ast.expr) -> Batched | None:
-        if (reduction := reduction_of(self._site, node)) and (packed := self._evaluator.packed(reduction.operand)):
+        reduction = reduction_of(self._site, node, self._evaluator.value)
+        if reduction and (packed := self._evaluator.packed(reduction.operand)):
             return reduced(self._program, reduction, packed) if packed.axis in reduction.axes else None
         return None

@@ -184,7 +184,8 @@ def _whole_instead_of_slices(site: Site, items: Mapped, resolver: Resolver, axis
     edit.replace(iterable, starts)
     for node, (cut, dim) in slices.items():
         assert cut.upper is not None
-        is_to_the_end = _is_its_size(site, iterable.args[1], node, dim) or "min(" in _upper(site, cut.upper, items)
+        last = iterable.args[1]
+        is_to_the_end = _is_its_size(site, last, node, dim) or ast.unparse(last) in _ends(site, cut.upper, items)
         end = stop if is_to_the_end else f"({stop} + {step} - 1) // {step} * {step}"
         edit.replace(cut.upper, f"{end} if {EXPORTING} else {site.code(cut.upper)}")
     yield edit
@@ -204,10 +205,12 @@ def _bounds(items: Mapped, index: str) -> set[str]:
     return names
 
 
-def _upper(site: Site, upper: ast.expr, items: Mapped) -> str:
+def _ends(site: Site, upper: ast.expr, items: Mapped) -> set[str]:
+    """Return the code of each number that the slice does not pass: its end, or the operands of a `min` there."""
     bounds = _bounds(items, ast.unparse(items.target))
     steps = tuple(each for each in items.body if set(bound(each)) & bounds)
-    return inlined(site, dataclasses.replace(items, body=steps, element=upper), {})
+    end = ast.parse(inlined(site, dataclasses.replace(items, body=steps, element=upper), {}), mode="eval").body
+    return {*map(ast.unparse, end.args if isinstance(end, ast.Call) and ast.unparse(end.func) == "min" else [end])}
 
 
 def _is_its_size(site: Site, stop: ast.expr, sliced: ast.Subscript, dim: int) -> bool:
@@ -226,11 +229,9 @@ def _is_one_batch(site: Site, cut: ast.Slice, items: Mapped) -> bool:
     arguments = loop.iter.args
     if len(arguments) != 3 or site.facts.constant(arguments[2]) is None:
         return False
-    upper = ast.parse(_upper(site, cut.upper, items), mode="eval").body
-    ends = upper.args if isinstance(upper, ast.Call) and ast.unparse(upper.func) == "min" else [upper]
     index, stop, step = map(ast.unparse, (cut.lower, *arguments[1:]))
     nexts = {ast.unparse(ast.parse(f"({a}) + ({b})")) for a, b in ((index, step), (step, index))}
-    written = set(map(ast.unparse, ends))
+    written = _ends(site, cut.upper, items)
     return bool(written & nexts) and written <= nexts | {stop}
 
 
