@@ -114,6 +114,41 @@ EXACT = {
                 x = x + self.positions[: x.shape[0]]
             return x
     """, marks=slow),
+    "loop variable with the name of an earlier tensor": pytest.param(FLAGS, """
+        def forward(self, x, ids):
+            steps = 1 + torch.arange(x.shape[0]) % 5
+            played = torch.where(self.table[ids[1:]], steps.flip(0), steps)
+            frames = [self.linear(row.expand(steps, -1)) for row, steps in zip(x, played.tolist())]
+            return torch.cat(frames), torch.stack([each.sum(0) for each in frames])
+    """, marks=slow),
+    "width that changes once the windows are cut": pytest.param(FLAGS, """
+        def forward(self, x, ids):
+            width, padded = 2, F.pad(x, (0, 0, 0, 4))
+            windows = [padded[start : start + width] for start in range(x.shape[0])]
+            width = 2 + self.table[ids].sum().item()
+            return torch.stack(windows).sum(1) / width
+    """, marks=slow),
+    "ends that are assigned at once": pytest.param(FLAGS, """
+        def forward(self, x, ids):
+            skip, padded, out = self.table[ids].sum().item(), F.pad(x, (0, 0, 0, 5)), []
+            for start in range(x.shape[0]):
+                start, end = start + skip, start + 3
+                out.append(padded[start:end])
+            return torch.stack(out).sum(1)
+    """, marks=slow),
+    "step that holds a min": pytest.param(FLAGS, """
+        def forward(self, x, ids):
+            parts = [self.linear(x[i : i + min(4, 8)]) for i in range(0, x.shape[0] - 2, min(4, 8))]
+            return torch.stack([x.sum(0), torch.cat(parts).sum(0)])[self.table[ids[1:]].long()]
+    """, marks=slow),
+    "noisy order that a loop reads again": pytest.param(FLAGS, """
+        def forward(self, x, ids):
+            order = F.dropout(x * self.table[ids[1:]])[:, 0].argsort().tolist()
+            views = []
+            for scale in (1, 2):
+                views.append(x[order] * scale)
+            return views[1] - 2 * views[0]
+    """, marks=slow),
 }
 ASSUMED = {
     "runs at least once": (COUNTS, """
@@ -122,6 +157,15 @@ ASSUMED = {
             for _ in range(self.table[ids[1]].item()):
                 last = x = self.linear(x)
             return last
+    """),
+    "the loop that sets `state`": (COUNTS, """
+        def forward(self, x, ids):
+            first = self.linear(x)
+            state = first
+            for _ in range(0, self.table[ids[1]].item()):
+                state = self.linear(state)
+            state -= 1
+            return state + first
     """),
     "within int64": (table("torch.arange(100_000) % 9", 70), """
         def forward(self, x, ids):
@@ -136,6 +180,13 @@ DOUBTED = {
             return x * math.log(float(level.item()))
         def forward(self, x, ids):
             return self.levelled(x, self.table[ids[1]])
+    """),
+    "misses a later write": (COUNTS + ", all=nn.ModuleList([nn.Identity(), nn.SiLU(), nn.ELU(), nn.GELU()])", """
+        def forward(self, x, ids):
+            hidden = self.linear(x)
+            adapted = self.all[self.table[ids[1]]](hidden)
+            adapted *= 2
+            return adapted + hidden
     """),
     "its key does not hold": ("ramps={}", """
         def forward(self, x, ids):

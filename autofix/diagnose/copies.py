@@ -30,7 +30,7 @@ from autofix.torch_private import (
     written_arguments,
 )
 
-_COPYING = ("cond", "while_loop", "scan", "clone", "index", "index_select", "where")
+_COPYING = ("cond", "while_loop", "scan", "clone", "index", "index_select", "where", "stack")
 
 
 def writes_past_copies(suite: Suite, patches: PatchSet, program: ExportedProgram) -> Iterator[Obstacle]:
@@ -139,11 +139,27 @@ class _Copies(TorchDispatchMode):
             if isinstance(result, slice):
                 with as_if_exporting():
                     self._gather = frame if torch.is_tensor(helper(*args, **kwargs)) else None
+            if callable(result) and args and any(each is result for each in _options(args[0])):
+                return self._of_choice(result, _options(args[0]), frame)
             self.read(args if kwargs.get("written") else ())  # a branch that writes gets each operand apart
             own = set(map(memory_of, self._written[start:]))
             if all(memory_of(each) in own for each in _tensors(result)):
                 return result
             return tree_map_only(torch.Tensor, lambda x: x if memory_of(x) in own else self._copy(x, frame), result)
+
+        return call
+
+    def _of_choice(self, picked: Callable[..., Any], options: list[Any], frame: Frame) -> Callable[..., Any]:
+        """Copy what the picked submodule returns. It stands for each other's result, which another input may pick."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            copy = tree_map_only(torch.Tensor, lambda x: self._copy(x, frame), picked(*args, **kwargs))
+            for option in (each for each in options if each is not picked):
+                with contextlib.suppress(Exception):  # one that is not picked may raise
+                    self._kept += (others := _tensors(option(*args, **kwargs)))
+                    for own, other in itertools.product(map(memory_of, _tensors(copy)), map(memory_of, others)):
+                        self._twins[own][other] = self._twins[other][own] = frame
+            return copy
 
         return call
 
@@ -182,6 +198,12 @@ class _Copies(TorchDispatchMode):
             self._written.append(tensor)
             self._stale |= self._twins[memory_of(tensor)]
         return func(*args, **(kwargs or {}))
+
+
+def _options(table: Any) -> list[Any]:
+    if isinstance(table, dict | torch.nn.ModuleDict):
+        return [*table.values()]
+    return [*table] if isinstance(table, list | tuple | torch.nn.ModuleList | torch.nn.Sequential) else []
 
 
 def _reads_through_alias(helper: Callable[..., Any], frame: Frame, args: Any, kwargs: Any) -> bool:

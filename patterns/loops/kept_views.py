@@ -1,14 +1,16 @@
-"""Finds a view of a tensor that a loop writes to, which outlives its iteration. The operator passes on a copy."""
+"""Finds a view that a write in place would reach in a loop or after it. The operator passes on a copy."""
 
 from __future__ import annotations
 
 import ast
 
-from autofix.analysis.effects import changed_by
-from autofix.analysis.names import assigned_values, bound, own_nodes, root_name
+from autofix.analysis.effects import changed_by, effects_of, sharing_memory
+from autofix.analysis.liveness import Liveness
+from autofix.analysis.names import assigned_values, bound, own_nodes, parameters, root_name
 from autofix.analysis.purity import viewed
 from autofix.patterns.lists.collected import growths_of
 from autofix.rewrite.site import Site
+from autofix.rewrite.toolkit import extent
 
 
 def holder_of_a_view(site: Site, loop: ast.For | ast.While, name: str, carried: set[str], lists: list[str]) -> str:
@@ -22,6 +24,19 @@ def holder_of_a_view(site: Site, loop: ast.For | ast.While, name: str, carried: 
             if each not in holders and any(getattr(viewed(x), "id", "") == holder for x in parts):
                 holders.append(each)
     return next((each for each in holders if each in carried or each in lists), "")
+
+
+def stays_shared(site: Site, loop: ast.stmt, name: str) -> bool:
+    """Tell whether a later write would show that, with no iterations, the variable still shares another's memory."""
+    statements = [each for each in own_nodes(site.function.body) if isinstance(each, ast.stmt)]
+    before = [each for each in statements if extent(each)[1] <= extent(loop)[0]]
+    after = [each for each in statements if extent(each)[0] >= extent(loop)[1]]
+    if not any(map(site.facts.is_tensor, site.reads_of(name))):
+        return False
+    sharing, live = sharing_memory({name}, before, site.facts), Liveness(site.function).after[loop]
+    written = sharing & {*effects_of(after, site.facts, sharing).written}
+    callers = (sharing & {*parameters(site.function)}) - {*bound(before)}
+    return bool(callers or (sharing - {name}) & live) if name in written else bool(written) and name in live
 
 
 def _is_copy(site: Site, node: ast.expr) -> bool:

@@ -18,6 +18,7 @@ from autofix.patterns.forms import ELEMENTWISE, raises_on
 from autofix.patterns.lists.collected import sure_joins
 from autofix.patterns.loops import runtime
 from autofix.patterns.loops.jumps import stops_early
+from autofix.patterns.loops.kept_views import stays_shared
 from autofix.patterns.loops.state import LoopState
 from autofix.patterns.ragged.consumers import CATS
 from autofix.patterns.ragged.representation import Items, Range, is_plain_count
@@ -86,7 +87,9 @@ class FirstIteration:
             return count
         name = next((each for each in shaped if _absorbers(site, loop, each) is None), shaped[0])
         if self._way is Way.DOUBT:
-            edit.doubts.append(f"if the loop has no iterations, `{name}` still gets the shape that one would give it")
+            edit.doubts.append(
+                f"if the loop has no iterations, `{name}` still gets the shape and memory that one would give it"
+            )
             return count
         if isinstance(loop, ast.While):
             test = Predicates(site).of(loop.test)
@@ -153,7 +156,11 @@ class FirstIteration:
         changed += state.start_empty
         if self._joins_items() or any(_fails_on(site, loop, x, state.variables.values.get(x, [])) for x in changed):
             return []
-        return [*state.peeled, *(name for name in changed if _absorbers(site, loop, name) != [])]
+        return [*state.peeled, *self._shared(), *(name for name in changed if _absorbers(site, loop, name) != [])]
+
+    def _shared(self) -> list[str]:
+        rebound = (name for name in self._state.carried if name not in (*self._state.written, *self._state.unbound))
+        return [name for name in rebound if stays_shared(self._site, self._loop, name)]
 
     def _absorb(self, edit: Edit, names: list[str]) -> bool:
         """Have export check that each later read is broadcast anyway. Return False if one does not seem to be."""
@@ -164,7 +171,7 @@ class FirstIteration:
         lists, tensors = {*state.grown, *state.tables}, [tensor for tensor, _ in pairs]
         is_taken = any(lists & {*read(site.statement_of(each))} for each in tensors)
         is_nested = any(sum(each in tensors for each in site.ancestors(tensor)) > 1 for tensor in tensors)
-        if state.peeled or None in found or is_taken or is_nested:
+        if state.peeled or self._shared() or None in found or is_taken or is_nested:
             return False
         for tensor, name in pairs:
             edit.replace(tensor, f"{site.helper(runtime._covering)}({site.code(tensor)}, {name})")

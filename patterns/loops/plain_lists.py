@@ -11,6 +11,7 @@ from autofix.analysis.effects import effects_of
 from autofix.analysis.liveness import jumps
 from autofix.analysis.names import argument, assigned_values, bound, own_nodes, parameters, read
 from autofix.patterns.forms import is_tested
+from autofix.patterns.loops.kept_views import stays_shared
 from autofix.patterns.loops.lowering import blocked_loops
 from autofix.patterns.order import is_repeatable, require_movable
 from autofix.patterns.ragged.consumers import CATS, axis_of
@@ -323,7 +324,7 @@ def _growing(site: Site, edit: Edit, loop: ast.For | ast.While) -> bool:
         late = (use for each in closures if extent(each)[0] < extent(loop)[1] for use in late_reads(each))
         if any(use.id == name and use not in uses for use in late):
             continue
-        if axis is None or not all(_reads_last(site, use, axis) for use in uses):
+        if axis is None or not all(_reads_last(site, use, axis) for use in uses) or stays_shared(site, loop, name):
             continue
         is_one = site.facts.always(new, lambda x, at=axis: x.shape[at] == 1) and not site.facts.follows_data(new)  # type: ignore[misc]
         if site.facts.dtype(old) != site.facts.dtype(new) or (uses and not is_one):
