@@ -21,7 +21,7 @@ CONTAINER_CHANGES = {
     "move_to_end", "add", "discard", "difference_update", "intersection_update", "symmetric_difference_update",
     "appendleft", "extendleft", "popleft", "rotate", "subtract",
 }  # fmt: skip
-_CHANGING_FUNCTIONS = {
+CHANGING_FUNCTIONS = {
     "shuffle", "insort", "insort_left", "insort_right", "heapify", "heappush", "heappop", "heappushpop", "heapreplace",
 }  # fmt: skip
 _WITHOUT_RESULT = {"add", "sort", "subtract", "rotate", "shuffle"}
@@ -126,7 +126,7 @@ def stored_into(function: ast.FunctionDef) -> Iterator[ast.Name | ast.Attribute]
         match node:
             case ast.Call(ast.Name(name) | ast.Attribute(_, name)) if name in _WITHOUT_RESULT and node not in alone:
                 pass
-            case ast.Call(ast.Name(name) | ast.Attribute(_, name), [first, *_]) if name in _CHANGING_FUNCTIONS:
+            case ast.Call(ast.Name(name) | ast.Attribute(_, name), [first, *_]) if name in CHANGING_FUNCTIONS:
                 place = first
             case ast.Call(ast.Name("next"), [first, *_]):
                 place = first

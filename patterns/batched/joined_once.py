@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from autofix.analysis.liveness import JUMPS, jumps
 from autofix.analysis.names import bound, own_nodes
 from autofix.patterns.batched.outputs import evaluator_for
 from autofix.patterns.batched.program import Level
 from autofix.patterns.dropouts import calls_a_layer
+from autofix.patterns.lists.collected import is_sure_after
 from autofix.patterns.ragged.consumers import CATS
 from autofix.patterns.ragged.representation import Mapped
 from autofix.patterns.ragged.resolver import Resolver
@@ -76,7 +76,7 @@ class JoinedOnce(Pattern):
                 continue
             uses = [use for use in site.reads_of(name) if made not in site.ancestors(use)]
             is_shared = len(uses) > 1 and all(_only_reads(site, use, made) for use in uses)
-            if not (is_shared and _is_sure(site, made, call) and calls_a_layer(site, *items.body, items.element)):
+            if not (is_shared and is_sure_after(site, made, call) and calls_a_layer(site, *items.body, items.element)):
                 continue
             if not site.is_written_later(items.element) and (code := _views(site, name, items, resolver, made)):
                 yield site.edit(f"`{name}` is joined once for all its readers").insert_after(made, code)
@@ -90,20 +90,14 @@ def _only_reads(site: Site, use: ast.Name, made: ast.stmt) -> bool:
     return is_read and Resolver(site, site.statement_of(use)).definition(use) is made
 
 
-def _is_sure(site: Site, made: ast.stmt, join: ast.Call) -> bool:
-    """Tell whether the join runs whenever the list has been made, and nothing catches what it raises."""
-    siblings, statement = site.siblings(made), site.statement_of(join)
-    if statement not in siblings or any(isinstance(each, ast.Try) for each in site.ancestors(made)):
-        return False
-    return not jumps(siblings[siblings.index(made) + 1 : siblings.index(statement)], *JUMPS)
-
-
 def _views(site: Site, name: str, items: Mapped, resolver: Resolver, made: ast.stmt) -> str | None:
     """Return the statements that join the list and cut it again."""
     whole = site.fresh(f"all_{name}")
     stacked = f"{whole} = torch.stack({name})\n{name} = list({whole}.unbind())"
     joins = (site.parents[use] for use in site.reads_of(name))
-    if any(site.calls(each, torch.stack) and site.runs_once(each) and _is_sure(site, made, each) for each in joins):
+    if any(
+        site.calls(each, torch.stack) and site.runs_once(each) and is_sure_after(site, made, each) for each in joins
+    ):
         return stacked
     try:
         evaluator = evaluator_for(site, resolver, items.element, takes_windows=False)

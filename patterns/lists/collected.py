@@ -172,12 +172,17 @@ def sure_joins(site: Site, name: str, loop: ast.stmt, *joins: object) -> list[as
     """Return the list's readers if it starts empty, each is one of `joins`, and the first is sure to run."""
     calls = [_call_on(site, use, *joins) for use in _uses_after(site, name, loop)]
     stacks = [call for call in calls if call and (len(joins) > 1 or _stack_axis(site, call) is not None)]
-    siblings = site.siblings(loop)
     if not stacks or stacks != calls or not starts_as_empty_list(site, name, loop) or not site.runs_once(stacks[0]):
         return []
-    if (first := site.statement_of(stacks[0])) not in siblings:
-        return []
-    return [] if jumps(siblings[siblings.index(loop) + 1 : siblings.index(first)], *JUMPS) else stacks
+    return stacks if is_sure_after(site, loop, stacks[0]) else []
+
+
+def is_sure_after(site: Site, made: ast.stmt, join: ast.Call) -> bool:
+    """Tell whether the join runs whenever the list has been made, and nothing catches what it raises."""
+    siblings, statement = site.siblings(made), site.statement_of(join)
+    if statement not in siblings or any(isinstance(x, ast.Try) and x.handlers for x in site.ancestors(made)):
+        return False
+    return not jumps(siblings[siblings.index(made) + 1 : siblings.index(statement)], *JUMPS)
 
 
 def stacked_code(site: Site, stack: ast.Call, rows: str, is_shared: bool = False) -> str:

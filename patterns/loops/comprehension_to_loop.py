@@ -11,8 +11,8 @@ from autofix.patterns.branches.plain_branches import choice_as_statement
 from autofix.patterns.branches.untaken import may_not_run_on
 from autofix.patterns.held_closures import held_closures
 from autofix.patterns.order import changed_under, require_movable
+from autofix.patterns.ragged.number_calls import is_cut_short
 from autofix.patterns.ragged.resolver import Resolver, require_same_as_list
-from autofix.patterns.ragged.vectorise import is_cut_short
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site

@@ -3,20 +3,14 @@
 from __future__ import annotations
 
 import ast
-import bisect
-import heapq
-import random
 from collections.abc import Iterator, Sequence
 
+from autofix.analysis.effects import CHANGING_FUNCTIONS
 from autofix.analysis.names import bound, parameters, root_name
 from autofix.rewrite.readers import Reach
 from autofix.rewrite.site import Site
 
 LIST_EDITS = ("append", "extend", "insert", "pop", "remove", "clear", "reverse", "sort")
-_EDITORS = (
-    random.shuffle, bisect.insort_left, bisect.insort_right,
-    heapq.heapify, heapq.heappush, heapq.heappop, heapq.heappushpop, heapq.heapreplace,
-)  # fmt: skip
 
 
 def is_edited_elsewhere(site: Site, name: ast.Name, statements: Sequence[ast.stmt]) -> bool:
@@ -37,7 +31,8 @@ def is_edited_elsewhere(site: Site, name: ast.Name, statements: Sequence[ast.stm
         if any(_holds(each, names, name.id) for each in (*call.args, *(x.value for x in call.keywords))):
             local = [each for each in closures if each.name == ast.unparse(call.func)]
             callees = [*local, *(each.node for each in Reach(site).of([call.func, *local], site.globals))]
-            if site.calls(call, *_EDITORS) or any(map(_edits_an_argument, callees)):
+            is_editor = getattr(site.resolve(call.func), "__name__", "") in CHANGING_FUNCTIONS
+            if is_editor or any(map(_edits_an_argument, callees)):
                 return True
     return False
 

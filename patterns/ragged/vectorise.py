@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import functools
 import itertools
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -16,11 +15,11 @@ from autofix.patterns.containers import require_plain_lookup
 from autofix.patterns.devices import some_device
 from autofix.patterns.failures import python_failure
 from autofix.patterns.integers.digits import rounded_option
-from autofix.patterns.integers.functions import is_integer_arithmetic
 from autofix.patterns.integers.kinds import kinds_of
-from autofix.patterns.integers.precision import inexact_cut, mixed_precision, round_trip
+from autofix.patterns.integers.precision import inexact_cut, mixed_precision
 from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.exact_integers import ExactIntegers
+from autofix.patterns.ragged.number_calls import NumberCalls, is_cut_short
 from autofix.patterns.ragged.representation import Chunks, Counting, Items, Mapped, Packed, Range, Rows, bindings
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site, atom
@@ -30,40 +29,8 @@ _OPERATORS: dict[type, str] = {
     ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.RShift: ">>",
     ast.LShift: "<<", ast.BitAnd: "&", ast.BitOr: "|",
 }  # fmt: skip
-_ELEMENTWISE = {
-    "long",
-    "int",
-    "float",
-    "double",
-    "abs",
-    "ceil",
-    "floor",
-    "round",
-    "clamp",
-    "clamp_min",
-    "clamp_max",
-    "to",
-    "cpu",
-    "detach",
-    "clone",
-    "div",
-    "remainder",
-}
-_PAIRING = ("div", "remainder", "clamp", "clamp_min", "clamp_max")
-_OPERAND_NAMES = ("input", "other", "min", "max")
 _NARROW = (torch.uint8, torch.int8, torch.int16, torch.int32)
 _MOST_MEMBERS = 1024
-_ROUNDINGS = (math.ceil, math.floor, math.trunc, round)
-
-
-def is_cut_short(site: Site, node: ast.expr) -> bool:
-    """Tell whether it is, or is in, a generator that `any` or `all` may leave before its end."""
-    for items in (each for each in site.ancestors(node) if isinstance(each, ast.GeneratorExp)):
-        names = bound(parent.targets) if isinstance(parent := site.parents[items], ast.Assign) else []
-        uses = [items, *(use for name in names for use in site.reads_of(name))]
-        if any(site.calls(site.parents[use], any, all) for use in uses):
-            return True
-    return False
 
 
 def both(first: str | None, second: str) -> str:
@@ -73,7 +40,7 @@ def both(first: str | None, second: str) -> str:
 class Vectoriser:
     def __init__(self, site: Site, renamed: Mapping[ast.AST, str] | None = None) -> None:
         self._site, self._facts, self._renamed = site, site.facts, renamed or {}
-        self._integers = ExactIntegers(site, self)
+        self.integers = ExactIntegers(site, self)
         self.vectors: dict[str, str | None] = {}
         """Each variable of the loop as a vector with one entry for each iteration; None where it is not a number."""
         self._pieces: dict[str, Packed] = {}
@@ -148,7 +115,7 @@ class Vectoriser:
         pairs = [pair for target in targets for pair in self._unpacked(target, value)]
         codes = {name: self._assigned(name, each, mask) for name, each in pairs}
         uniform = {name for name, each in pairs if self.is_uniform(each) and not (mask and name in self.vectors)}
-        self._flags |= {name for name, each in pairs if self._is_flag(each)}
+        self._flags |= {name for name, each in pairs if self.is_flag(each)}
         self.forget(bound(targets))
         self.vectors |= codes
         self._uniform |= uniform
@@ -185,7 +152,7 @@ class Vectoriser:
         if code is None or not mask or name not in self.vectors:
             return code
         for use in self._site.reads_of(name):
-            self._require_digits(use, assigned_values(self._site.function.body, name))
+            self.require_digits(use, assigned_values(self._site.function.body, name))
         return self.vectors[name] and self._chosen(mask, value, ast.Name(name, ast.Load(), lineno=0))
 
     def is_uniform(self, node: ast.expr) -> bool:
@@ -196,7 +163,7 @@ class Vectoriser:
         """Return which of int, float and Tensor the original holds here, also on a line that did not run."""
         return kinds_of(self._site, node)
 
-    def _promoted(
+    def promoted(
         self, *nodes: ast.expr, divides: bool = False, chooses: bool = False, masks: Sequence[str | None] = ()
     ) -> list[str]:
         """Return the operands in the dtype that the original computes in, where torch would choose another.
@@ -209,7 +176,7 @@ class Vectoriser:
         if unknown := [node for node, each in zip(nodes, kinds) if not each and not self.is_vector(node)]:
             raise Decline(f"`{ast.unparse(unknown[0])}` is not known to be an integer, a float or a tensor")
         codes = [self.masked(node, mask) for node, mask in itertools.zip_longest(nodes, masks)]
-        dtypes, has_float = [self._facts.dtype(node) for node in nodes], any(map(self._is_float, nodes))
+        dtypes, has_float = [self._facts.dtype(node) for node in nodes], any(map(self.is_float, nodes))
         if (
             all(each == {torch.Tensor} for each in kinds) and all(dtypes) and len({*dtypes}) > 1
         ):  # 0-d tensors promote each other, and do not promote a vector
@@ -232,7 +199,7 @@ class Vectoriser:
         ]
 
     def _chosen(self, test: str, first: ast.expr, second: ast.expr) -> str:
-        codes = self._promoted(first, second, chooses=True, masks=(test, f"~{atom(test)}"))
+        codes = self.promoted(first, second, chooses=True, masks=(test, f"~{atom(test)}"))
         if self.is_uniform(first) and self.is_uniform(second) and float in self.kinds(first) | self.kinds(second):
             codes[0] = f"torch.scalar_tensor({codes[0]}, dtype=torch.float64)"  # two numbers would give float32
         return f"torch.where({test}, {', '.join(codes)})"
@@ -240,16 +207,6 @@ class Vectoriser:
     def is_whole(self, node: ast.expr) -> bool:
         kinds = self.kinds(node)
         return kinds == {int} or (float not in kinds and self._facts.is_integral(node))
-
-    def _extreme(self, operands: list[ast.expr], is_min: bool) -> str:
-        codes = dict(zip(operands, self._promoted(*operands, chooses=True)))
-        if not all(map(self.is_whole, operands)) and not all(isinstance(each, ast.Constant) for each in operands[1:]):
-            best, *others = codes.values()
-            for other in others:  # as in Python, NaN wins only if it comes first
-                best = f"torch.where({atom(other)} {'<' if is_min else '>'} {atom(best)}, {other}, {best})"
-            return best
-        vector, *others = (codes[each] for each in sorted(operands, key=lambda each: not self.is_vector(each)))
-        return atom(vector) + "".join(f".clamp({'max' if is_min else 'min'}={other})" for other in others)
 
     def attempt(self, node: ast.expr, mask: str | None = None) -> str | None:
         try:
@@ -286,7 +243,7 @@ class Vectoriser:
         finally:
             self.guard = outer
 
-    def _guarded(self, node: ast.expr, size: str = "", code: str = "") -> str:
+    def guarded(self, node: ast.expr, size: str = "", code: str = "") -> str:
         """Return an index into `size` or a whole divisor, with a harmless one where Python does not use it."""
         code = code or self.code(node)
         is_shared = not self.is_vector(node) or self.is_uniform(node)
@@ -297,7 +254,7 @@ class Vectoriser:
             return f"{code}.clamp(-{size}, {size} - 1)" if size else f"{code} + ({code} == 0)"
         return f"torch.where({self.guard}, {code}, {int(not size)})" if self.guard else code
 
-    def _is_flag(self, node: ast.expr) -> bool:
+    def is_flag(self, node: ast.expr) -> bool:
         """Tell whether the original may hold Python's `bool` here, also on a line that did not run."""
         if values := self._facts.values(node):
             return any(value.type is bool for value in values)
@@ -305,9 +262,9 @@ class Vectoriser:
             case ast.Compare(left, _, rights):
                 return not any(torch.Tensor in self.kinds(side) for side in (left, *rights))
             case ast.BinOp(first, ast.BitAnd() | ast.BitOr(), second) | ast.IfExp(_, first, second):
-                return self._is_flag(first) and self._is_flag(second)
+                return self.is_flag(first) and self.is_flag(second)
             case ast.BoolOp(_, parts) | ast.Call(ast.Name("min" | "max"), parts):
-                return all(map(self._is_flag, parts))
+                return all(map(self.is_flag, parts))
         return isinstance(node, ast.Name) and node.id in self._flags
 
     def _compared(self, node: ast.Compare) -> str:
@@ -315,7 +272,7 @@ class Vectoriser:
         parts: list[str] = []
         masks: list[str | None] = [None, None]
         for left, op, right in zip([node.left, *node.comparators], node.ops, node.comparators):
-            a, b = map(atom, self._promoted(left, right, masks=masks[-2:]))
+            a, b = map(atom, self.promoted(left, right, masks=masks[-2:]))
             parts.append(f"{a} {_OPERATORS[type(op)]} {b}")
             is_tensor = not (self.is_uniform(left) and self.is_uniform(right))
             masks.append(both(masks[-1], parts[-1] if is_tensor else f"torch.scalar_tensor({parts[-1]}).bool()"))
@@ -330,7 +287,7 @@ class Vectoriser:
         match node:
             case ast.Name(name) if vector := self.vectors[name]:
                 return vector
-            case ast.BinOp() if exact := self._integers.arithmetic(node):
+            case ast.BinOp() if exact := self.integers.arithmetic(node):
                 return exact
             case ast.BinOp(_, op) if type(op) in _OPERATORS:
                 return self._arithmetic(node)
@@ -344,21 +301,21 @@ class Vectoriser:
                 is_in = f"({ids}[:, None] == {ids}.new_tensor([*{self._site.atom(table)}])).any(1)"
                 return f"~{is_in}" if isinstance(op, ast.NotIn) else is_in
             case ast.IfExp(test, body, orelse):
-                self._require_digits(node, [body, orelse])
+                self.require_digits(node, [body, orelse])
                 return self._chosen(self.test(test), body, orelse)
             case ast.BoolOp(ast.Or(), [first, second]):
-                self._require_digits(node, [first, second])
+                self.require_digits(node, [first, second])
                 return self._chosen(self.test(first), first, second)
             case ast.Subscript() | ast.Call() if found := self._size_of_piece(node) or self._lookup(node):
                 return found
             case ast.Call():
-                return self._call(node)
+                return NumberCalls(self._site, self).code(node)
         raise Decline(f"`{ast.unparse(node)}` is not arithmetic on one number in each iteration")
 
     def _is_among_integers(self, item: ast.expr, table: ast.expr) -> bool:
         """Tell whether Python's integers are sought in a few fixed ones."""
         is_fixed = self._facts.is_static(table) and not self.is_vector(table) and table not in self._renamed
-        if not is_fixed or self.is_uniform(item) or self.kinds(item) != {int} or self._is_flag(item):
+        if not is_fixed or self.is_uniform(item) or self.kinds(item) != {int} or self.is_flag(item):
             return False
         site = self._site
         if not self._facts.is_a(table, list | tuple | set | frozenset | dict) or set(read(table)) & set(
@@ -373,10 +330,10 @@ class Vectoriser:
     def _arithmetic(self, node: ast.BinOp) -> str:
         left, op, right = node.left, node.op, node.right
         kinds = self.kinds(left) | self.kinds(right)
-        a, b = map(atom, self._promoted(left, right, divides=isinstance(op, ast.Div)))
-        if isinstance(op, ast.FloorDiv | ast.Mod) and not any(map(self._is_float, (left, right))):
-            b = atom(self._guarded(right, code=b))
-        if not isinstance(op, ast.BitAnd | ast.BitOr) and self._is_flag(left) and self._is_flag(right):
+        a, b = map(atom, self.promoted(left, right, divides=isinstance(op, ast.Div)))
+        if isinstance(op, ast.FloorDiv | ast.Mod) and not any(map(self.is_float, (left, right))):
+            b = atom(self.guarded(right, code=b))
+        if not isinstance(op, ast.BitAnd | ast.BitOr) and self.is_flag(left) and self.is_flag(right):
             a = f"({a} * 1)"  # in torch the result stays a flag, and the sum of flags is `or`
         if torch.Tensor not in kinds and not self.is_uniform(right) and isinstance(op, ast.Div):
             # torch would multiply a number by the reciprocal, which rounds twice.
@@ -418,68 +375,13 @@ class Vectoriser:
                 parts = index.elts if isinstance(index, ast.Tuple) else [index]
                 table, axes = atom(self.code(owner)), itertools.count()
                 sizes = ["" if ast.unparse(part) == "..." else f"{table}.shape[{next(axes)}]" for part in parts]
-                return f"{table}[{', '.join(map(self._guarded, parts, sizes))}]"
+                return f"{table}[{', '.join(map(self.guarded, parts, sizes))}]"
         return None
 
-    def _paired_operands(self, call: ast.Call) -> dict[ast.expr, str]:
-        """Return the operands of `div`, `clamp` or their kin, promoted and guarded as those of an operator are."""
-        name = getattr(call.func, "attr", "")
-        is_method = isinstance(call.func, ast.Attribute) and self.is_vector(call.func)
-        if name not in _PAIRING or not (is_method or self._site.calls(call, getattr(torch, name))):
-            return {}
-        options = {each.arg: each.value for each in call.keywords}
-        given = [call.func.value] * is_method + [*call.args, *(options[x] for x in _OPERAND_NAMES if x in options)]  # type: ignore[attr-defined]
-        nodes = [each for each in given if ast.unparse(each) != "None"]
-        is_rounded = name == "remainder" or ast.unparse(options.get("rounding_mode", ast.Constant(None))) != "None"
-        codes = self._promoted(*nodes, divides=name == "div" and not is_rounded)
-        if is_rounded and not any(map(self._is_float, nodes)):
-            codes[-1] = self._guarded(nodes[-1], code=codes[-1])
-        return dict(zip(nodes, codes))
-
-    def _is_float(self, node: ast.expr) -> bool:
+    def is_float(self, node: ast.expr) -> bool:
         return float in self.kinds(node) or getattr(self._facts.dtype(node), "is_floating_point", False)
 
-    def _call(self, call: ast.Call) -> str:
-        site, facts = self._site, self._facts
-        paired = self._paired_operands(call)
-        operands = [paired.get(each) or self.code(each) for each in call.args]
-        keywords = [f"{each.arg}={paired.get(each.value) or self.code(each.value)}" for each in call.keywords]
-        if isinstance(call.func, ast.Attribute) and self.is_vector(call.func):
-            owner, method = call.func.value, call.func.attr
-            if method == "item":
-                cast = "long" if facts.is_integral(owner) else "double"
-                return self.code(owner) if facts.dtype(owner) == torch.long else f"{atom(self.code(owner))}.{cast}()"
-            if method in _ELEMENTWISE:
-                return f"{atom(paired.get(owner) or self.code(owner))}.{method}({', '.join(operands + keywords)})"
-        function = site.resolve(call.func)
-        first = atom(operands[0]) if operands else ""
-        if len(operands) == 1 and not keywords:
-            if function in (int, *_ROUNDINGS) and self._is_flag(call.args[0]):
-                return f"({first} * 1)"
-            if function is int:
-                is_long = facts.dtype(call.args[0]) == torch.long or facts.is_a(call.args[0], int)
-                return operands[0] if is_long and self.is_whole(call.args[0]) else self._integers.whole(call, first)
-            if function in (float, abs):
-                return f"{first}.{'double' if function is float else 'abs'}()"
-            if function in _ROUNDINGS:
-                is_whole = self.is_whole(call.args[0])
-                return operands[0] if is_whole else self._integers.whole(call, f"{first}.{function.__name__}()")
-            if getattr(function, "__module__", "") == "math" and hasattr(torch.Tensor, function.__name__):
-                if reason := round_trip(site, call):
-                    raise Decline(reason)
-                return f"{first}.double().{function.__name__}()"
-        if function in (min, max) and len(operands) > 1 and not keywords:
-            self._require_digits(call, call.args)
-            return self._extreme(call.args, function is min)
-        is_torchs = getattr(function, "__name__", "") in _ELEMENTWISE and not hasattr(function, "__code__")
-        is_arithmetic = is_torchs or is_integer_arithmetic(facts.resolve(call.func))
-        if is_arithmetic and not self.is_vector(call.func) and (facts.is_number(call) or facts.rank(call) == 0):
-            if not is_torchs and not self._integers.suits_tensors(call, is_cut_short(site, call)):
-                raise Decline(f"on a tensor, `{ast.unparse(call)}` may pass int64, or divide by 0 where it was skipped")
-            return f"{site.code(call.func)}({', '.join(operands + keywords)})"
-        raise Decline(f"`{ast.unparse(call)}` is not arithmetic on one number in each iteration")
-
-    def _require_digits(self, choice: ast.expr, options: list[ast.expr]) -> None:
+    def require_digits(self, choice: ast.expr, options: list[ast.expr]) -> None:
         if reason := rounded_option(self._site, choice, options) or mixed_precision(self._site, choice, options):
             raise Decline(reason)
 
