@@ -37,6 +37,12 @@ def has_dropout(site: Site, call: ast.Call) -> bool:
     return any(map(_drops, (*parts, *reach.ends))) or any(map(_spells_dropout, (call, *_calls(functions))))
 
 
+def has_training_mode(layers: Sequence[torch.nn.Module], code: Sequence[ast.AST]) -> bool:
+    """Tell whether these layers, or this code, may compute otherwise in training mode."""
+    asks = any(isinstance(node, ast.Attribute) and node.attr == "training" for each in code for node in ast.walk(each))
+    return asks or any(_drops(each) or getattr(each, "track_running_stats", False) for each in layers)
+
+
 def _calls(code: Sequence[ast.AST]) -> list[ast.Call]:
     return [node for each in code for node in ast.walk(each) if isinstance(node, ast.Call)]
 

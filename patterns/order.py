@@ -64,20 +64,29 @@ def has_side_effect(site: Site, *code: ast.expr) -> bool:
 
     Unlike `is_repeatable`, it lets a call pass of which nothing is known.
     """
-    if not (calls := [node for each in code for node in ast.walk(each) if isinstance(node, ast.Call)]):
+    nodes = [node for each in code for node in ast.walk(each)]
+    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    properties = [node for node in nodes if _is_property(site, node)]
+    if not calls and not properties:
         return False
     for call in calls:
         advances = site.calls(call, next) and call.args and site.facts.is_a(call.args[0], Iterator)
         if is_draw(call) or _writes(site, call) or (advances and not isinstance(call.args[0], ast.Call)):
             return True
     reach = Reach(site)
-    callees = [each.node for each in reach.of(calls, site.globals)]
+    callees = [each.node for each in reach.of([*calls, *properties], site.globals)]
     if any(is_draw(node) for each in callees for node in ast.walk(each)):
         return True
     if any(names_a_draw(getattr(each, "__name__", "")) for each in reach.ends):
         return True
     given = (x for call in calls for x in (*call.args, *(each.value for each in call.keywords)))
     return any(site.facts.is_a(each, list | dict | set) for each in given) and any(map(_changes_argument, callees))
+
+
+def _is_property(site: Site, node: ast.AST) -> bool:
+    if not isinstance(node, ast.Attribute):
+        return False
+    return any(isinstance(getattr(each.type, node.attr, None), property) for each in site.facts.values(node.value))
 
 
 def _changes_argument(function: ast.FunctionDef) -> bool:

@@ -324,6 +324,20 @@ def test_each_iteration_draws_its_own_dropout_mask_in_training_mode(load, mask):
     assert len(program(torch.ones(40, 4)).unique(dim=0)) > 1
 
 
+@pytest.mark.breadth
+@pytest.mark.parametrize("work", ["self.norm(part)", "part * self.drop(self.norm.weight)"])
+def test_rows_that_training_mode_ties_together_stay_in_their_batches(load, work):
+    source = f"def forward(self, x):\n    return torch.cat([{work} for part in x.split(2)])"
+    job = job_for(load, source, "torch.randn(6, 4)", "({0: n},)", "norm=nn.BatchNorm1d(4), drop=nn.Dropout(0.5)")
+    fixed, x = autofix.repair(**job, select=["micro-batches"], examples=8), torch.randn(6, 4)
+    torch.testing.assert_close(exported(fixed, job)(x[:5]), job["mod"](x[:5]))
+    program, results = torch.export.export(fixed.train(), (x,)).module(), []
+    for run in (program, job["mod"].train()):
+        torch.manual_seed(0)
+        results.append(run(x))
+    torch.testing.assert_close(*results)
+
+
 def test_code_that_export_skips_is_not_rewritten(load):
     source = """
         def forward(self, x):

@@ -141,6 +141,31 @@ EXACT = {
             parts = [self.linear(x[i : i + min(4, 8)]) for i in range(0, x.shape[0] - 2, min(4, 8))]
             return torch.stack([x.sum(0), torch.cat(parts).sum(0)])[self.table[ids[1:]].long()]
     """, marks=slow),
+    "order from a property that draws": pytest.param(FLAGS, """
+        @property
+        def shuffled(self):
+            return torch.rand(4).argsort()
+        def forward(self, x, ids):
+            order = self.shuffled[: x.shape[0]].tolist()
+            return x + (x[order] - x[order]).abs().sum() * self.table[ids].sum()
+    """, marks=slow),
+    "flags beside an iteration's integer": pytest.param(FLAGS, """
+        def forward(self, x, ids):
+            lengths, shares = 1 + x.argmax(1), []
+            quorums = lengths % 2 + self.table[ids].sum()
+            for row, length, quorum in zip(x, lengths.tolist(), quorums.tolist()):
+                shares.append(((row[:length] > 0) >= quorum).float().mean(0))
+            return torch.stack(shares)
+    """, marks=slow),
+    "numbers that change once the items are made": pytest.param(FLAGS, """
+        def forward(self, x, ids):
+            k, lengths = 1, 2 + x.argmax(1) % 3
+            spreads = [row[:length].var(correction=k) for row, length in zip(x, lengths.tolist())]
+            heads = [x[i, :k] for i in range(x.shape[0])]
+            fills = [torch.tensor([k] * length) for length in lengths.tolist()]
+            k = 1 - self.table[ids].sum().item()
+            return torch.stack(spreads) * k, torch.stack(spreads), torch.stack(heads), pad_sequence(fills)
+    """, marks=slow),
     "noisy order that a loop reads again": pytest.param(FLAGS, """
         def forward(self, x, ids):
             order = F.dropout(x * self.table[ids[1:]])[:, 0].argsort().tolist()

@@ -42,6 +42,8 @@ class Edit:
     """For a fix that only prepares another: the code of an expression that is sure to block. It saves an export."""
     tracing_test: str = EXPORTING
     """What the target has in place of `torch.compiler.is_exporting()`."""
+    in_eval_mode: str = ""
+    """The variable of a module, if the code for export is right only while that is in eval mode."""
     sides: dict[ast.AST, str] = field(default_factory=dict)
     """For a watched test, the name of the function that its true branch became."""
     checked_by: Mapping[str, str] = field(default_factory=dict)
@@ -142,11 +144,17 @@ class Edit:
     def new_code(self) -> str:
         return "\n".join(code for _, _, code in self._splices)
 
+    def _with_tracing_test(self, code: str) -> str:
+        if self.in_eval_mode:
+            test = f"{EXPORTING} and not {self.in_eval_mode}.training"
+            code = code.replace(f"if {EXPORTING}", f"if {test}").replace(f"if not {EXPORTING}", f"if not ({test})")
+        return code.replace(EXPORTING, self.tracing_test)
+
     def applied_to(self, patches: PatchSet) -> PatchSet:
         """Raises SyntaxError if the result is not Python."""
         if not self._splices:
             return patches
-        splices = [(start, end, code.replace(EXPORTING, self.tracing_test)) for start, end, code in self._splices]
+        splices = [(start, end, self._with_tracing_test(code)) for start, end, code in self._splices]
         splices[:0] = self._rescued_comments()
         uses_torch = bool(self.helpers) or any(re.search(r"\btorch\.", code) for _, _, code in self._splices)
         needs_torch = uses_torch and not _imports_torch(self.source)

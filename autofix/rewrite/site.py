@@ -60,6 +60,8 @@ class Site:
         self._needs: set[str] = set()
         self._inherited_needs: set[str] = set()
         self._given: set[str] = set()
+        self.in_eval_mode = ""
+        """The variable of a module, once the pattern at work has found that its code holds only in eval mode."""
         self._scopes: dict[ast.stmt, list[Scope]] = {}
 
     # Where
@@ -139,7 +141,7 @@ class Site:
         """Tell whether export never runs the node, since a test for export stands above it."""
         test, path = self.suite.target.tracing_test, list(self.ancestors(node))
         branches = ((inner, outer) for inner, outer in itertools.pairwise(path) if isinstance(outer, ast.If))
-        return any(x in {test: y.orelse, f"not {test}": y.body}.get(ast.unparse(y.test), ()) for x, y in branches)
+        return any(x in {test: y.orelse, f"not {test}": y.body}.get(_in_any_mode(y.test), ()) for x, y in branches)
 
     # What
 
@@ -303,8 +305,13 @@ class Site:
         return is_copied and name.rstrip("0123456789").removesuffix("_") in helpers
 
     def edit(self, summary: str) -> Edit:
-        test = self.suite.target.tracing_test
-        return Edit(self.source, summary, self._helpers, self._needs, tracing_test=test, checked_by=self._assumed)
+        edit = Edit(self.source, summary, self._helpers, self._needs, checked_by=self._assumed)
+        edit.tracing_test, edit.in_eval_mode = self.suite.target.tracing_test, self.in_eval_mode
+        return edit
+
+
+def _in_any_mode(test: ast.expr) -> str:
+    return re.sub(r"(?<=^not )\((.*)\)$", r"\1", re.sub(r" and \(not \w+\.training\)", "", ast.unparse(test)))
 
 
 def atom(code: str) -> str:

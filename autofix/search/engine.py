@@ -162,6 +162,7 @@ class Engine:
         if _goes_nowhere(ending.attempt, pattern, site):
             return
         site.forget_names()
+        site.in_eval_mode = ""
         try:
             for edit in pattern.rewrite(site):
                 if reasons := [self._lacking[each] for each in pattern.emits if each in self._lacking]:

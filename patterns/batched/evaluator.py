@@ -342,7 +342,8 @@ class Evaluator:
             if self.facts.is_integral(other) and not self.facts.is_integral(each):
                 raise _mixed(node)
             packed = replace(packed, code=self.program.bind(packed.code, "rows"))
-            code = f"{atom(code)}.to({packed.code})"
+            is_flags = self.facts.dtype(other) == torch.bool  # those take the number's dtype instead
+            code = f"{atom(code)}.to({packed.code}{'.device' * is_flags})"
         code = f"{atom(code)}[{packed.segments.owners}{', None' * max(-axis - 1, 0)}]"
         code += ".squeeze(1)" if axis == 0 else f".transpose(0, {axis + 1}).squeeze(0)" if axis > 0 else ""
         return {other: packed, each: replace(packed, code=code, axis=max(axis, 0))}  # type: ignore[dict-item]

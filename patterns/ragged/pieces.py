@@ -10,9 +10,11 @@ from unittest import mock
 
 import sympy
 import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
 
-from autofix.analysis.names import bound, loads, read
+from autofix.analysis.names import bound, loads, parameters, read
 from autofix.analysis.rows import Rows, RowTracker
+from autofix.patterns.dropouts import has_training_mode
 from autofix.patterns.failures import selections_behind
 from autofix.patterns.integers.corners import corners
 from autofix.patterns.ragged.representation import Chunks, Items, Mapped
@@ -104,6 +106,7 @@ def why_mixed(
 ) -> str | None:
     """Trace the code with a symbolic count of rows. Return None if each row of `result` comes from that row alone."""
     called, watch, is_fused = CallGraph(), ExportWatch(), torch.backends.mha.get_fastpath_enabled()
+    layers: list[torch.nn.Module] = []
     torch.backends.mha.set_fastpath_enabled(False)  # export does not take it either
     try:
         with with_symbolic_size(TRACED_ROWS) as count, watch.watching(), mock.patch("builtins.len", _length):
@@ -113,7 +116,8 @@ def why_mixed(
             }
             for name, tensor in given.items():
                 tracker.mark(tensor, (kinds or {}).get(name, Rows()))
-            with tracker, called.recording(lambda key, frame: None):
+            noting = register_module_forward_pre_hook(lambda layer, _: layers.append(layer))
+            with noting, tracker, called.recording(lambda key, frame: None):
                 result = site.run(code, scope, given)["result"]
     except Exception as error:
         raise_shortage(error)
@@ -130,6 +134,10 @@ def why_mixed(
     is_given_containers = any(isinstance(scope.get(name), list | dict | set) for name in read(ast.parse(code)))
     if place := left_behind(site, functions, is_given_containers):
         return f"it changes `{place}`, which other code reads"
+    # The trace shows eval mode only. In training mode, rows may share a dropout mask or a batch's statistics.
+    if has_training_mode(layers, [ast.parse(code), *map(site.patches.function, called.executed)]):
+        owners = (name for name in (*parameters(site.function), "self") if isinstance(scope.get(name), torch.nn.Module))
+        site.in_eval_mode = next(owners, "")
     return tracker.why_mixed(result, result_axis, count)
 
 
