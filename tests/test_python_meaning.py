@@ -569,6 +569,19 @@ def test_search_in_a_list_of_narrow_ids(load, line, want):
 
 
 @pytest.mark.breadth
+def test_run_that_a_comprehension_reads_is_not_dropped(load):
+    source = """
+    def forward(self, x):
+        run = [0]
+        return torch.tensor([len(list(run)) if k == 12345 else 0 for k, run in itertools.groupby((x * x * x).tolist())])
+    """
+    job = job_for(load, source, "torch.tensor([3, 0, 2, 1])", "({0: n},)")
+    with pytest.raises(autofix.RepairError) as refusal:
+        autofix.repair(**job, examples=12)
+    assert "list-search" not in [each.pattern for each in refusal.value.report.fixes]
+
+
+@pytest.mark.breadth
 def test_handler_of_a_missing_item_is_not_dropped(load):
     source = """
     def forward(self, x):

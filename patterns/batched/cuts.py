@@ -35,7 +35,7 @@ class Cuts:
     def __init__(self, evaluator: Evaluator, takes_windows: bool) -> None:
         self._evaluator, self._program, self._takes_windows = evaluator, evaluator.program, takes_windows
         self._site, self._facts = evaluator.site, evaluator.facts
-        self._sums: dict[str, sympy.Expr] = {}
+        self.sums: dict[str, sympy.Expr] = {}
         self._sizes: dict[object, str] = {}
         self._terms: dict[sympy.Expr, str] = {}
         self.windows: dict[ast.Subscript, str] = {}
@@ -47,18 +47,18 @@ class Cuts:
         """Remember what a variable holds. In `a, b = x, y`, `y` reads an `a` that is no longer known by that name."""
         targets = getattr(self._site.parents.get(target), "elts", [target])
         is_known = isinstance(target, ast.Name) and not {*bound(targets[: targets.index(target)])} & {*read(value)}
-        self._sums |= {name: self._sum(value) if is_known else sympy.Dummy() for name in bound(target)}
+        self.sums |= {name: self._sum(value) if is_known else sympy.Dummy() for name in bound(target)}
 
     def forget(self, name: str) -> None:
-        self._sums[name] = sympy.Dummy()
+        self.sums[name] = sympy.Dummy()
 
     def _sum(self, node: ast.expr) -> sympy.Expr:
         """Return the number as a polynomial, in which anything else is a symbol."""
         match node:
             case ast.Constant(int(number)):
                 return sympy.Integer(number)
-            case ast.Name(name) if name in self._sums:
-                return self._sums[name]
+            case ast.Name(name) if name in self.sums:
+                return self.sums[name]
             case ast.BinOp(left, ast.Add() | ast.Sub() | ast.Mult() as op, right):
                 a, b = self._sum(left), self._sum(right)
                 return a * b if isinstance(op, ast.Mult) else a + b if isinstance(op, ast.Add) else a - b

@@ -136,9 +136,11 @@ class Evaluator:
                 program.checks += [segments.owners] if limit else []  # `zip` may stop before the last piece
                 return Batched(values, Level.PACKED, dim, cut=segments)
             case Mapped():
-                outer, self.names = (self.names, self.index), {}
+                # The loop that made the list may use the same names for other values.
+                outer = self.names, self.index, self._counters, self.rising, self.cuts.sums
+                self.names, self.index, self._counters, self.rising, self.cuts.sums = {}, "", set(), set(), {}
                 found = self.mapped(source)
-                self.names, self.index = outer
+                self.names, self.index, self._counters, self.rising, self.cuts.sums = outer
                 return found
         raise Decline("the loop runs over items that are not in a tensor")
 

@@ -123,7 +123,8 @@ def _searched(site: Site, node: ast.expr) -> ast.expr | None:
         case ast.Call(_, [ids], []) if site.calls(node, itertools.groupby) and site.runs_once(node):
             match site.parents[node]:
                 case ast.For(ast.Tuple([_, ast.Name(group)])) | ast.comprehension(ast.Tuple([_, ast.Name(group)])):
-                    return None if site.reads_of(group) else ids
+                    uses = (each for each in site.everywhere(ast.Name) if isinstance(each.ctx, ast.Load))
+                    return None if any(each.id == group for each in uses) else ids
     return None
 
 
