@@ -46,6 +46,23 @@ def test_draw_on_a_branch_that_the_example_does_not_take_is_refused(load):
         autofix.repair(load(model_source(code) + IMPORTS).Model().eval(), (torch.ones(5, 4),), examples=12)
 
 
+UNSETTLED = {
+    "a factor": "random.random() * rare",
+    "a threshold": "torch.scalar_tensor(random.random() < rare)",
+    "a range": "torch.scalar_tensor(uniform(0, rare) > 0.5)",
+    "a failed test of its type": "(0.4 < checked(random.random()) < 0.4000001)",
+}
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize("term", UNSETTLED.values(), ids=UNSETTLED)
+def test_draw_is_not_settled_by_what_only_the_samples_show(load, term):
+    code = f"def forward(self, x):\n    rare = (x.sum().exp() == 1234.5).float().item()\n    return x + {term}"
+    checked = "def checked(share):\n    assert isinstance(share, float)\n    return share\n"
+    with pytest.raises(autofix.RepairError, match="draws a random number"):
+        autofix.repair(load(model_source(code) + IMPORTS + checked).Model().eval(), (torch.ones(5, 4),), examples=12)
+
+
 def test_program_of_a_model_that_draws_is_refused(load):
     job = job_of(load, RARE["low"])
     report = autofix.verify(job["mod"], torch.export.export(**job), job["args"], examples=12)
@@ -79,6 +96,7 @@ def test_generators_are_left_as_they_were(load):
 SETTLED = [
     "random.randint(0, 5) == 7",
     "random.random() < 0.0",
+    "random.random() < 0.1 * self.training",
     "0.0 * random.gauss(0, 1) > 0.5",
     "numpy.random.default_rng(3).random() < 0.5",
     "random.random() < 0 or random.Random(3).random() < 0.5",

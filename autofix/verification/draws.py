@@ -63,8 +63,7 @@ class _Draws:
             return has_others
         if self._played(sample, HIGHEST).differs_from(self._played(sample, LOWEST), self._job):
             return True
-        with _pinned(self._twisters, LOWEST):
-            return self._follower.may_matter_on(sample)
+        return self._follower.may_matter_on(sample, lambda: _pinned(self._twisters, LOWEST))
 
     def _states(self) -> tuple[bytes, bytes]:
         return pickle.dumps([*map(_state, self._twisters)]), pickle.dumps(self._others)
@@ -89,7 +88,8 @@ class _Draws:
                 follower.seeded += [value if name in _MAKING else owner] if args or kwargs else []
             elif owner not in follower.seeded and "state" not in name:
                 follower.has_escaped |= name == "shuffle"
-                return follower.unknown(value, None if kwargs else _bounds(owner, name, args))
+                bounds = None if kwargs else _bounds(owner, name, args)
+                return follower.unknown(value, bounds if bounds and follower.fixed.trusts(*args) else None)
             return value
 
         return draw

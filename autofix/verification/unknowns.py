@@ -8,6 +8,7 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
 from types import CodeType
 from typing import Any
 
@@ -16,6 +17,7 @@ from autofix.job import Job
 from autofix.observe.probes import calls_named, probed_module
 from autofix.running.suite import Suite
 from autofix.source.patchset import PatchSet
+from autofix.verification.fixed_operands import FixedOperands
 from autofix.verification.sequences import Played
 
 MOST_PATHS, MOST_FORCED = 32, 200
@@ -42,6 +44,7 @@ class Follower:
         """Whether code has taken a plain value, which cannot be followed."""
         self.seeded: list[Any] = []
         """The generators that this call has seeded."""
+        self.fixed = FixedOperands(suite, patches)
 
     def unknown(self, value: Any, bounds: Bounds | None = None) -> Any:
         self._unknowns += 1
@@ -51,13 +54,23 @@ class Follower:
         self._tests += 1
         return real if self._outcomes is None or self._tests > MOST_FORCED else self._outcomes.setdefault(test, False)
 
-    def may_matter_on(self, sample: Sample) -> bool:
+    def may_matter_on(self, sample: Sample, drawing: Callable[[], AbstractContextManager[None]] = nullcontext) -> bool:
+        """`drawing` makes the runs draw alike."""
+        while True:
+            with drawing():
+                differs = self._differs_on_a_path(sample)
+            if differs or not self.fixed.withdraws_trust():
+                return differs
+
+    def _differs_on_a_path(self, sample: Sample) -> bool:
         plain, paths = self._played(sample, None), [dict[_Test, bool]()]
         if not self._unknowns:
             return False
         for number, path in enumerate(paths):  # the list grows
             played = self._played(sample, outcomes := dict(path))
-            if number == MOST_PATHS or self.has_escaped or self._differs(played, plain):
+            # With no test forced, only the stand-in can have caused an error, as by failing a test of its type.
+            is_rejected = played.error and not plain.error and not outcomes
+            if number == MOST_PATHS or self.has_escaped or is_rejected or self._differs(played, plain):
                 return True
             taken = [*outcomes.items()]
             paths += [dict(taken[:at]) | {taken[at][0]: True} for at in range(len(path), len(taken))]
@@ -132,14 +145,17 @@ def _apply(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     unknown = next((each for each in args if isinstance(each, Unknown)), None)
     result = function(*(each._value if isinstance(each, Unknown) else each for each in args), **kwargs)
     is_zero = function is operator.mul and any(type(each) in (int, float) and each == 0 for each in args)
-    return result if unknown is None or is_zero else Unknown(result, unknown._follower)
+    if unknown is None or (is_zero and unknown._follower.fixed.trusts(0)):
+        return result
+    return Unknown(result, unknown._follower)
 
 
 def _compare(test: Callable[[Any, Any], Any], unknown: Unknown, other: Any) -> Any:
     if other is None or (unknown._bounds and type(other) in (int, float)):
         low, high = unknown._bounds or (0, 0)
         is_inside = other is not None and low <= other <= high and test in (operator.eq, operator.ne)
-        if not is_inside and test(low, other) == test(high, other):
+        is_settled = not is_inside and test(low, other) == test(high, other)
+        if is_settled and (other is None or unknown._follower.fixed.trusts(other)):
             return test(low, other)
     return _apply(test, unknown, other)
 
