@@ -85,6 +85,13 @@ ROWS = [
         return torch.tensor(list(set(lengths.tolist())))
     """),
     Row("id-sets", "the order of a set is open, and", LENGTHS, """
+        total = torch.zeros(())
+        share = lambda: 1 / (1 + total)
+        for length in set(lengths.tolist()):
+            total = total + length * share()
+        return total
+    """),
+    Row("id-sets", "the order of a set is open, and", LENGTHS, """
         total = 0
         for length in set(lengths.tolist()):
             total = total * 2 + length
@@ -680,6 +687,14 @@ ROWS = [
     """),
     Row("logic-to-operators", "stops at the item that decides it", FIXED, """
         return x * any(x[row.argmax()[None] // 2].sum() > 0 for row in x.unbind())
+    """),
+    Row("jumps-to-flags", "whose remaining items other code may take", FIXED, """
+        steps = iter((1, 2, 3))
+        for step in steps:
+            x = x + step
+            if x.sum() > 0:
+                break
+        return x * next(steps, 0)
     """),
     Row("jumps-to-flags", "a `while` loop has no fixed length", FIXED, """
         rounds = 0

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 
 import torch
 
-from autofix.analysis.closures import Closure
+from autofix.analysis.closures import Closure, late_reads
 from autofix.analysis.liveness import Liveness, jumps, needed_by
 from autofix.analysis.names import assigned_values, bound, loads, own_nodes, parameters, read
 from autofix.analysis.purity import first_effect
+from autofix.patterns.held_closures import held_closures
 from autofix.patterns.private_tensors import is_private, uses_of_values
 from autofix.rewrite.site import Site
 
@@ -25,8 +26,10 @@ def order_matters(site: Site, loop: ast.For) -> str:
     additions = {each: name for each in nodes if (name := _total(site, each))}
     totals = {*additions.values()}
     elsewhere = (x for x in nodes if isinstance(x, ast.Name) and x not in {y for z in additions for y in _sides(z)})
-    live = needed_by(loop.body, set()) - {*bound(loop.target)} | Liveness(site.function).after[loop]
-    if passed := {*bound(loop)} & live - totals | totals & {each.id for each in elsewhere}:
+    held = held_closures(site)
+    late = {use.id for name in read(loop.body) for each in held.get(name, ()) for use in late_reads(each)}
+    live = (needed_by(loop.body, set()) | late) - {*bound(loop.target)} | Liveness(site.function).after[loop]
+    if passed := {*bound(loop)} & live - totals | totals & {*late, *(each.id for each in elsewhere)}:
         return f"`{min(passed)}` passes from one iteration to the next, or to the code after the loop"
     stores = [x for x in nodes if isinstance(x, ast.Subscript) and isinstance(x.ctx, ast.Store)]
     updates = [x for x in nodes if isinstance(x, ast.AugAssign) and x.target in stores]

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from autofix.analysis.liveness import JUMPS, Liveness, jumps, maybe_bound_before
-from autofix.analysis.names import bound
+from autofix.analysis.names import bound, parameters
 from autofix.patterns.branches import runtime
 from autofix.patterns.branches.predicates import Predicates, blocked_test
 from autofix.patterns.loops.jumps import aftermath, stops_early, without_jumps
@@ -22,6 +22,7 @@ class JumpsToFlags(Pattern):
     One that only sets a flag, by a test that cannot raise, becomes `any`.
 
     Why it is right: the flag is set where the jump was taken, and everything that the jump skipped stands under it.
+    The loop then takes all its items, so one over an iterator that other code may go on with is left alone.
     """
 
     name = "jumps-to-flags"
@@ -82,6 +83,8 @@ class JumpsToFlags(Pattern):
             or site.facts.is_static(branch.test)
         ):
             return
+        if stops_early(loop) and isinstance(loop, ast.For) and (shared := _shared_iterator(site, loop)):
+            raise Decline(f"the loop would use up `{shared}`, whose remaining items other code may take")
         if search := _as_any(site, loop, branch):
             yield search
         edit = site.edit("the loop's jumps become a flag" if stops_early(loop) else "`continue` becomes an `if`")
@@ -110,6 +113,17 @@ class JumpsToFlags(Pattern):
             aftermath(site, loop, done),
         )
         yield edit.replace_statements(loop, loop, code)
+
+
+def _shared_iterator(site: Site, loop: ast.For) -> str:
+    """Return an iterator that the loop draws from, if it or another, which may lead to it, outlasts the loop."""
+
+    def iterators(code: ast.AST) -> set[str]:
+        held = (each for each in ast.walk(code) if isinstance(each, ast.Name | ast.Attribute))
+        return {ast.unparse(each) for each in held if site.facts.is_a(each, Iterator)}
+
+    own = {*bound(site.function.body)} - {*parameters(site.function)} - Liveness(site.function).after[loop]
+    return min(iterators(loop.iter), default="") if iterators(site.function) - own else ""
 
 
 def _as_any(site: Site, loop: ast.For | ast.While, branch: ast.If) -> Edit | None:
