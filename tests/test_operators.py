@@ -22,6 +22,7 @@ CALLS = {
     "affine_grid": lambda x: [own._affine_grid(x[0].view(1, 2, 3), (1, 1, len(x), 3), each) for each in (True, False)],
     "cdist": lambda x: (own._cdist(x, x[:2] + 1), own._cdist(x, x, 1)),
     "unravel_index": lambda x: own._unravel_index(x.argmax(), x.shape),
+    "unravel_index of int32": lambda x: own._unravel_index(x.argmax()[None].int(), x.shape),
     "fill_diagonal_": lambda x: own._fill_diagonal_(x.clone(), 7),
     "roll": lambda x: (own._roll(x, 2), own._roll(x, (-9, 1), (0, 1)), own._roll(x[:0], 1, 0)),
     "diff": lambda x: (own._diff(x, 2, 0), own._diff(x > 0, prepend=x[:, :1] > 1)),

@@ -174,6 +174,17 @@ EXACT = {
                 views.append(x[order] * scale)
             return views[1] - 2 * views[0]
     """, marks=slow),
+    "table of traced floats": pytest.param(COUNTS, """
+        def forward(self, x, ids):
+            base = (0.5 + 0.5 * self.table[ids[1]].clamp(max=1)).item()
+            gains = [base, 3 * base, 5 * base, 7 * base]
+            return x * gains[x[0].argmax().item()]
+    """, marks=slow),
+    "one row that take_along_dim broadcasts": pytest.param(FLAGS, """
+        def forward(self, x, ids):
+            kept = x[torch.arange(1 + (x.shape[0] - 1) * (~self.table[ids[1]]).long().item())]
+            return torch.take_along_dim(kept, x.argsort(1), dim=1)
+    """, marks=slow),
 }
 ASSUMED = {
     "runs at least once": (COUNTS, """
@@ -216,6 +227,13 @@ DOUBTED = {
     "its key does not hold": ("ramps={}", """
         def forward(self, x, ids):
             return x + self.ramps.setdefault(x.shape[0] * 2, torch.arange(x.shape[0])[:, None])
+    """),
+    "for which `rows.shape[0]`": (FLAGS, """
+        def forward(self, x, ids):
+            y, rows = x.clone(), (~self.table[ids[1]]).expand(x.shape[0]).nonzero()[:, 0]
+            if rows.shape[0]:
+                y[rows] = self.linear(x[rows].reshape(rows.shape[0], -1))
+            return y
     """),
     "may stop early": (COUNTS, """
         def entries(self, x, ids):

@@ -14,7 +14,7 @@ from autofix.patterns.branches.skipping import Skipping, operand_code, skipping_
 from autofix.patterns.branches.untaken import hidden_write, watched
 from autofix.patterns.failures import python_failure
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import EXPORTING, Decline, Example, Pattern
+from autofix.rewrite.pattern import EXPORTING, Decline, Example, Kind, Pattern
 from autofix.rewrite.site import Site
 
 
@@ -136,7 +136,11 @@ def _always_taken(site: Site, form: Skipping) -> Edit:
     )
     # A copy changes no value whatever the test says, and such tests are often for sizes too large to try.
     edit.watched += [] if _only_copies(site, form) else [branch.test]
-    edit.may_be_one_sided = not site.facts.follows_data(branch.test) and not site.facts.is_tensor(branch.test)
+    # No guard covers a size from the data, and a rare selection has one size on every input.
+    is_on_data = site.obstacle.kind is Kind.DATA and Predicates(site).has_unbacked_size(branch.test)
+    edit.may_be_one_sided = not (
+        is_on_data or site.facts.follows_data(branch.test) or site.facts.is_tensor(branch.test)
+    )
     if neutral.flag:
         edit.insert_before(branch, f"{neutral.flag} = {Predicates(site).of(branch.test, form.is_inverted).code}")
     if form.is_inverted:

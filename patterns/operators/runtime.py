@@ -150,7 +150,7 @@ def _unravel_index(indices, shape):
     """`torch.unravel_index` for dynamic sizes."""
     if not torch.compiler.is_exporting():
         return torch.unravel_index(indices, shape)
-    places = []
+    places, indices = [], indices.long()
     for size in shape[::-1]:
         size = torch.full((), size, device=indices.device)
         places, indices = [indices % size, *places], indices // size

@@ -71,7 +71,7 @@ def _looked_up(table, key, default=None):
     # A key of any type that equals a whole number is found by it, as numpy's integers are.
     table = {int(k): value for k, value in table.items() if hasattr(k, "__int__") and k % 1 == 0 and int(k) in table}
     values = [*table.values(), 0 if default is None else default]
-    dtype = torch.float64 if any([isinstance(value, float) for value in values]) else torch.long
+    dtype = torch.float64 if any([isinstance(value, (float, torch.SymFloat)) for value in values]) else torch.long
 
     def column(numbers, dtype):  # a stored constant does not decompose inside a branch or loop
         if 0 < len(numbers) <= 32:
@@ -296,7 +296,11 @@ def _take_along_dim(input, indices, dim):
     """`torch.take_along_dim` for dynamic sizes."""
     if not torch.compiler.is_exporting():
         return torch.take_along_dim(input, indices, dim)
-    dim %= input.dim()
+    dim, shapes = dim % input.dim(), torch.fx.experimental.symbolic_shapes
+    for axis, (a, b) in enumerate(zip(input.shape, indices.shape)):
+        # A size from the data may be 1, and no guard says so.
+        if axis != dim and not shapes.statically_known_true((a == 1) | (b == 1)) and not shapes.guard_or_false(a == b):
+            input, indices = _broadcast(input, indices, axis)
     shape = [b if isinstance(a, int) and a == 1 else a for a, b in zip(input.shape, indices.shape)]
     source = input.expand(*shape[:dim], -1, *shape[dim + 1 :])
     indices = indices % torch.full((), input.shape[dim], device=indices.device)  # as torch's own wraps them
