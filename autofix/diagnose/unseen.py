@@ -12,6 +12,7 @@ from autofix.diagnose.departures import departures
 from autofix.diagnose.export import Program
 from autofix.diagnose.frozen import frozen_tests
 from autofix.diagnose.handlers import dropped_handlers
+from autofix.diagnose.hoisted import hoisted_checks
 from autofix.diagnose.obstacle import Obstacle
 from autofix.diagnose.rare_values import rare_differences
 from autofix.diagnose.strides import tests_of_strides, writes_by_strides
@@ -41,6 +42,7 @@ def found_in_trace(suite: Suite, patches: PatchSet, program: Program) -> Iterato
     """Yield what the export of these patches has recorded."""
     yield from departures(program.guards.watch, patches)
     yield from untried_broadcasts(suite, patches, program)
+    yield from hoisted_checks(program, patches)
     yield from rare_differences(program, patches)
     yield from writes_by_strides(suite, patches, program.exported)
     yield from writes_past_copies(suite, patches, program.exported)
