@@ -84,9 +84,10 @@ ROWS = [
     Row("id-sets", "its open order may show", LENGTHS, """
         return torch.tensor(list(set(lengths.tolist())))
     """),
-    Row("id-sets", "the order of a set is open, and", LENGTHS, """
+    Row("id-sets", "`total` passes from one iteration to the next", LENGTHS, """
         total = torch.zeros(())
-        share = lambda: 1 / (1 + total)
+        def share():
+            return 1 / (1 + total)
         for length in set(lengths.tolist()):
             total = total + length * share()
         return total

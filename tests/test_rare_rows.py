@@ -185,6 +185,13 @@ EXACT = {
             kept = x[torch.arange(1 + (x.shape[0] - 1) * (~self.table[ids[1]]).long().item())]
             return torch.take_along_dim(kept, x.argsort(1), dim=1)
     """, marks=slow),
+    "no rows for a branch that needs some": pytest.param(FLAGS, """
+        def forward(self, x, ids):
+            kept = x[(~self.table[ids[1]]).expand(x.shape[0])]
+            if kept.shape[0] == 0:
+                return x.new_zeros(4)
+            return kept.reshape(kept.shape[0], -1).sum(0)
+    """, marks=slow),
 }
 ASSUMED = {
     "runs at least once": (COUNTS, """
@@ -234,6 +241,19 @@ DOUBTED = {
             if rows.shape[0]:
                 y[rows] = self.linear(x[rows].reshape(rows.shape[0], -1))
             return y
+    """),
+    "runs on after the loop is left": (FLAGS, """
+        def stages(self, x, seen):
+            for _ in range(2):
+                x = self.linear(x)
+                seen.append(x)
+                yield x
+        def forward(self, x, ids):
+            seen = []
+            for hidden in self.stages(x, seen):
+                if self.table[ids].any():
+                    break
+            return hidden * len(seen)
     """),
     "may stop early": (COUNTS, """
         def entries(self, x, ids):

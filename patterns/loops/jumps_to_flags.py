@@ -2,11 +2,15 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from types import GeneratorType
 
 from autofix.analysis.liveness import JUMPS, Liveness, jumps, maybe_bound_before
-from autofix.analysis.names import bound, parameters
+from autofix.analysis.names import assigned_values, bound, parameters
+from autofix.patterns.borrowed import changed_by_callees
 from autofix.patterns.branches import runtime
 from autofix.patterns.branches.predicates import Predicates, blocked_test
+from autofix.patterns.branches.untaken import watched
+from autofix.patterns.failures import python_failure
 from autofix.patterns.loops.jumps import aftermath, stops_early, without_jumps
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
@@ -23,6 +27,7 @@ class JumpsToFlags(Pattern):
 
     Why it is right: the flag is set where the jump was taken, and everything that the jump skipped stands under it.
     The loop then takes all its items, so one over an iterator that other code may go on with is left alone.
+    If making a later item may raise or changes something, the verdict is `inconclusive`.
     """
 
     name = "jumps-to-flags"
@@ -85,7 +90,9 @@ class JumpsToFlags(Pattern):
             return
         if stops_early(loop) and isinstance(loop, ast.For) and (shared := _shared_iterator(site, loop)):
             raise Decline(f"the loop would use up `{shared}`, whose remaining items other code may take")
+        doubts = _running_on(site, loop) if stops_early(loop) and isinstance(loop, ast.For) else []
         if search := _as_any(site, loop, branch):
+            search.doubts += doubts
             yield search
         edit = site.edit("the loop's jumps become a flag" if stops_early(loop) else "`continue` becomes an `if`")
         if not stops_early(loop):
@@ -103,6 +110,7 @@ class JumpsToFlags(Pattern):
         unbound = [name for name in bound(loop) if name in live and name not in maybe_bound_before(site.function, loop)]
         body = without_jumps(site, loop.body, done, {})
         edit.watched.append(branch.test)
+        edit.doubts += doubts
         code = lines(
             f"{done} = False",
             *(f"{name} = None" for name in unbound),
@@ -124,6 +132,18 @@ def _shared_iterator(site: Site, loop: ast.For) -> str:
 
     own = {*bound(site.function.body)} - {*parameters(site.function)} - Liveness(site.function).after[loop]
     return min(iterators(loop.iter), default="") if iterators(site.function) - own else ""
+
+
+def _running_on(site: Site, loop: ast.For) -> list[str]:
+    """Return a doubt if items are computed as they are taken, and one after the jump could raise or leave a trace."""
+    nodes = [*ast.walk(loop.iter)]
+    for name in (each.id for each in nodes if isinstance(each, ast.Name) and site.facts.is_a(each, Iterator)):
+        nodes += [x for each in assigned_values(site.function.body, name) for x in ast.walk(each) if x not in nodes]
+    if not any(site.facts.is_a(each, GeneratorType | map | filter) for each in nodes):
+        return []
+    operators = (each.found or each.write for each in watched(site, loop.iter))
+    risk = python_failure(site, nodes) or changed_by_callees(site, nodes, nodes) or next(filter(None, operators), "")
+    return [f"`{ast.unparse(loop.iter)}` runs on after the loop is left, which `{risk}` may show"] if risk else []
 
 
 def _as_any(site: Site, loop: ast.For | ast.While, branch: ast.If) -> Edit | None:
