@@ -2,11 +2,15 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from types import GeneratorType
 
 from autofix.analysis.liveness import JUMPS, Liveness, jumps, maybe_bound_before
-from autofix.analysis.names import bound
+from autofix.analysis.names import assigned_values, bound, parameters
+from autofix.patterns.borrowed import changed_by_callees
 from autofix.patterns.branches import runtime
 from autofix.patterns.branches.predicates import Predicates, blocked_test
+from autofix.patterns.branches.untaken import watched
+from autofix.patterns.failures import python_failure
 from autofix.patterns.loops.jumps import aftermath, stops_early, without_jumps
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
@@ -22,6 +26,8 @@ class JumpsToFlags(Pattern):
     One that only sets a flag, by a test that cannot raise, becomes `any`.
 
     Why it is right: the flag is set where the jump was taken, and everything that the jump skipped stands under it.
+    The loop then takes all its items, so one over an iterator that other code may go on with is left alone.
+    If making a later item may raise or changes something, the verdict is `inconclusive`.
     """
 
     name = "jumps-to-flags"
@@ -82,7 +88,11 @@ class JumpsToFlags(Pattern):
             or site.facts.is_static(branch.test)
         ):
             return
+        if stops_early(loop) and isinstance(loop, ast.For) and (shared := _shared_iterator(site, loop)):
+            raise Decline(f"the loop would use up `{shared}`, whose remaining items other code may take")
+        doubts = _running_on(site, loop) if stops_early(loop) and isinstance(loop, ast.For) else []
         if search := _as_any(site, loop, branch):
+            search.doubts += doubts
             yield search
         edit = site.edit("the loop's jumps become a flag" if stops_early(loop) else "`continue` becomes an `if`")
         if not stops_early(loop):
@@ -100,6 +110,7 @@ class JumpsToFlags(Pattern):
         unbound = [name for name in bound(loop) if name in live and name not in maybe_bound_before(site.function, loop)]
         body = without_jumps(site, loop.body, done, {})
         edit.watched.append(branch.test)
+        edit.doubts += doubts
         code = lines(
             f"{done} = False",
             *(f"{name} = None" for name in unbound),
@@ -110,6 +121,29 @@ class JumpsToFlags(Pattern):
             aftermath(site, loop, done),
         )
         yield edit.replace_statements(loop, loop, code)
+
+
+def _shared_iterator(site: Site, loop: ast.For) -> str:
+    """Return an iterator that the loop draws from, if it or another, which may lead to it, outlasts the loop."""
+
+    def iterators(code: ast.AST) -> set[str]:
+        held = (each for each in ast.walk(code) if isinstance(each, ast.Name | ast.Attribute))
+        return {ast.unparse(each) for each in held if site.facts.is_a(each, Iterator)}
+
+    own = {*bound(site.function.body)} - {*parameters(site.function)} - Liveness(site.function).after[loop]
+    return min(iterators(loop.iter), default="") if iterators(site.function) - own else ""
+
+
+def _running_on(site: Site, loop: ast.For) -> list[str]:
+    """Return a doubt if items are computed as they are taken, and one after the jump could raise or leave a trace."""
+    nodes = [*ast.walk(loop.iter)]
+    for name in (each.id for each in nodes if isinstance(each, ast.Name) and site.facts.is_a(each, Iterator)):
+        nodes += [x for each in assigned_values(site.function.body, name) for x in ast.walk(each) if x not in nodes]
+    if not any(site.facts.is_a(each, GeneratorType | map | filter) for each in nodes):
+        return []
+    operators = (each.found or each.write for each in watched(site, loop.iter))
+    risk = python_failure(site, nodes) or changed_by_callees(site, nodes, nodes) or next(filter(None, operators), "")
+    return [f"`{ast.unparse(loop.iter)}` runs on after the loop is left, which `{risk}` may show"] if risk else []
 
 
 def _as_any(site: Site, loop: ast.For | ast.While, branch: ast.If) -> Edit | None:
