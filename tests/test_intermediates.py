@@ -11,7 +11,7 @@ from autofix.rewrite.pattern import Pattern
 HIDDEN = "return torch.stack([x.mean(0), scaled])[(user * 40503 % 1000003 == 77).long()]"
 
 
-def repaired_with(load, monkeypatch, replacement, *lines):
+def repaired_with(load, monkeypatch, replacement, *lines, ending=HIDDEN):
     class Respelled(Pattern):
         """`len(x)` is respelled.
 
@@ -26,7 +26,7 @@ def repaired_with(load, monkeypatch, replacement, *lines):
                     yield site.edit("`len` is respelled").replace(call, replacement)
 
     monkeypatch.setattr("autofix.search.engine.chosen_patterns", lambda *_: [Respelled()])
-    source = "\n    ".join(["def forward(self, x, user):", *lines, HIDDEN])
+    source = "\n    ".join(["def forward(self, x, user):", *lines, ending])
     job = job_for(load, source, "torch.randn(5, 4), torch.tensor(4711)", "({0: n}, None)")
     return job, autofix.repair(**job, examples=12, allow_inconclusive=True)
 
@@ -37,9 +37,22 @@ def test_wrong_value_that_no_result_shows_is_a_doubt(load, monkeypatch):
     assert report.verdict == "inconclusive" and "has another value in the program" in " ".join(report.notes)
 
 
+def test_wrong_value_that_is_passed_by_keyword_is_a_doubt(load, monkeypatch):
+    helper = "def picked(self, x, user, scaled):\n    " + HIDDEN
+    ending = f"return self.picked(x, user, scaled=scaled)\n{helper}"
+    _, fixed = repaired_with(load, monkeypatch, "(x.shape[0] + 1)", "scaled = x.sum(0) * len(x)", ending=ending)
+    assert "has another value in the program" in " ".join(autofix.report(fixed).notes)
+
+
 def test_memory_that_is_not_yet_filled_is_no_difference(load, monkeypatch):
     lines = "both = torch.empty(2, 4)", "both[0] = x.sum(0) * len(x)", "scaled = (both * 2)[0]"
     job, fixed = repaired_with(load, monkeypatch, "x.shape[0]", *lines)
     assert autofix.report(fixed).verdict == "verified"
     rare = torch.tensor(77 * pow(40503, -1, 1000003) % 1000003)
     torch.testing.assert_close(exported(fixed, job)(torch.ones(3, 4), rare), torch.full((4,), 18.0))
+
+
+def test_stored_tensor_that_gives_only_its_shape_is_no_difference(load):
+    source = "def forward(self, x):\n    return x * self.known['like'].shape[0]"
+    job = job_for(load, source, "torch.randn(5, 4)", "({0: n},)", "known={'like': torch.arange(3)}")
+    assert autofix.report(autofix.repair(**job, examples=8)).verdict == "unchanged"

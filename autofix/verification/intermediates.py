@@ -50,9 +50,10 @@ def differences_on_the_way(suite: Suite, patches: PatchSet, program: Program, ca
         # A fix may call a function on all rows at once, or give a variable another form where no later code can tell.
         uneven |= {place for place, count in counts.items() if count != traced_counts[place]}
         search = _Search({at: x for at, x in values.items() if at in traced and _form(x) == _form(traced[at])})
-        search.see(sample.leaves, [*suite.reference.pristine.buffers()])
-        if search.sought and runner(sample, search).error is None:
-            missed = dict.fromkeys(search.sought, sample) | missed
+        if search.sought and runner(sample, search).error is None and search.sought:
+            # Of a stored tensor, the code may ask only for the shape or the dtype.
+            suite.reference.run(sample, unused := _Search(dict(search.sought)))
+            missed = dict.fromkeys(search.sought.keys() - unused.sought.keys(), sample) | missed
     for node, place in _all(before).items():
         if place in missed and place not in uneven:
             where = f"{display_path(place[0].path)}:{node.lineno}"
@@ -74,7 +75,8 @@ def _places(key: FunctionId, function: ast.FunctionDef) -> Iterator[tuple[ast.ex
     for node in (each for each in observable(function) if isinstance(each, _COMPUTING) and each not in left_out):
         text = ast.unparse(node)
         operands = (each for each in ast.iter_child_nodes(node) if each is not getattr(node, "func", None))
-        names = (each for each in operands if isinstance(each, ast.Name))
+        given = (each.value if isinstance(each, ast.keyword) else each for each in operands)
+        names = (each for each in given if isinstance(each, ast.Name))
         yield from ((each, (key, f"{text}:{each.id}")) for each in names)
         yield node, (key, text)
 
@@ -88,7 +90,8 @@ def _form(tensor: torch.Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
 
 
 def _is_plain(value: Any) -> bool:
-    return type(value) is torch.Tensor and value.layout == torch.strided and not (value.is_nested or value.is_quantized)
+    is_dense = type(value) is torch.Tensor and value.layout == torch.strided
+    return is_dense and not (value.is_nested or value.is_quantized or value.is_meta)
 
 
 class _Recorder:
