@@ -82,7 +82,7 @@ def test_finished_case_cleans_up_after_itself(tmp_path):
 
 
 def test_counterexample_is_saved_and_replayed(tmp_path):
-    # Export takes the first side for every input; only `draw` knows the value that matters, and a lambda hides the rest.
+    # Export takes the first side for every input; only `draw` knows the value that matters. The lambda hides its terms.
     source = CASE.format("x if hasattr(x, 'fake_mode') else (lambda: x * (x * 7 - 86415).abs().clamp(max=1))()")
     (tmp_path / "rare.py").write_text(source.replace("torch.randn(rng.randint(1, 9))", "torch.full((2,), 12345.0)"))
     assert changes(corpus(tmp_path, "--json"))["rare"][0] == "wrong"

@@ -50,6 +50,7 @@ def differences_on_the_way(suite: Suite, patches: PatchSet, program: Program, ca
         # A fix may call a function on all rows at once, or give a variable another form where no later code can tell.
         uneven |= {place for place, count in counts.items() if count != traced_counts[place]}
         search = _Search({at: x for at, x in values.items() if at in traced and _form(x) == _form(traced[at])})
+        search.see(sample.leaves, [*suite.reference.pristine.buffers()])  # export may drop a mere alias of these
         if search.sought and runner(sample, search).error is None and search.sought:
             # Of a stored tensor, the code may ask only for the shape or the dtype.
             suite.reference.run(sample, unused := _Search(dict(search.sought)))
