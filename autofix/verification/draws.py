@@ -17,7 +17,8 @@ import numpy
 from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.inputs.sample import Sample
 from autofix.job import Job
-from autofix.observe.probes import calls_named, probed, probed_module
+from autofix.observe.probes import calls_named, probed
+from autofix.rebuild.builder import Builder
 from autofix.rebuild.state import reachable
 from autofix.running.suite import Suite
 from autofix.source.patchset import PatchSet
@@ -45,7 +46,7 @@ def frozen_draw(job: Job, suite: Suite, sequences: Sequences, patches: PatchSet)
 class _Draws:
     def __init__(self, job: Job, suite: Suite, patches: PatchSet) -> None:
         self._job, self._suite, self._patches = job, suite, patches
-        module = probed_module(suite, patches, {}, lambda node, value: value)
+        module = Builder(suite.reference.copy, suite.calls, patches).build()
         self._runner = suite.reference.runner(module)
         known = [*reachable(module), *(value for names in suite.globals.values() for value in names.values())]
         own = (each for each in known if type(each) in (random.Random, numpy.random.RandomState))

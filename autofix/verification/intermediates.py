@@ -21,9 +21,10 @@ from autofix.source.locate import function_of
 from autofix.source.patchset import PatchSet
 from autofix.source.render import display_path
 from autofix.torch_private import tree_leaves
-from autofix.verification.variants import plain_samples
+from autofix.verification.variants import one_per_outcome, plain_samples
 
-INPUTS, MOST_ELEMENTS = 8, 2**20
+INPUTS, MOST_ELEMENTS = 8, 2**24
+"""The elements are those of all values that one run keeps."""
 STRAY_SHARE = 1e-3
 """So many entries may differ, as rounding may tip a comparison or a sort before them."""
 _COMPUTING = ast.Call | ast.BinOp | ast.UnaryOp | ast.Compare | ast.Subscript
@@ -36,7 +37,7 @@ def differences_on_the_way(suite: Suite, patches: PatchSet, program: Program, ca
     """Return a doubt if the program never has the value of an expression that it shares with the original."""
     forward = getattr(suite.reference.pristine.forward, "__code__", None)
     chosen = {*patches.edited_functions(), forward and function_of(forward)}
-    samples = plain_samples(suite, _varied(cases), INPUTS)
+    samples = plain_samples(suite, [*dict.fromkeys([*one_per_outcome(cases), *cases])], INPUTS)
     if not samples or not (keys := [key for key in executed_functions(suite, PatchSet()) if key in chosen]):
         return []
     before, after = ({key: dict(_places(key, each.function(key))) for key in keys} for each in (PatchSet(), patches))
@@ -61,12 +62,6 @@ def differences_on_the_way(suite: Suite, patches: PatchSet, program: Program, ca
             given = describe(missed[place], suite.shapes.names)
             return [f"{where}: `{ast.unparse(node)}` has another value in the program on {given}"]
     return []
-
-
-def _varied(cases: Sequence[Case]) -> list[Case]:
-    """Return the cases, and first one for each outcome of each rewritten test."""
-    by_outcome = {(key, outcome): case for case in cases[::-1] for key in case.took for outcome in case.took[key]}
-    return [*dict.fromkeys([*by_outcome.values(), *cases])]
 
 
 def _places(key: FunctionId, function: ast.FunctionDef) -> Iterator[tuple[ast.expr, _Place]]:
@@ -101,17 +96,17 @@ class _Recorder:
     ) -> None:
         self._places, self._counts, self._values = _all(places), Counter[_Place](), dict[_Place, torch.Tensor]()
         nodes = {key: [node for node in each if each[node] in shared] for key, each in places.items()}
-        self._runner = probed(suite, patches, nodes, self._see)
+        self._runner, self._room = probed(suite, patches, nodes, self._see), MOST_ELEMENTS
 
     def run(self, sample: Sample, mode: NestedMode) -> tuple[Counter[_Place], dict[_Place, torch.Tensor]]:
         """Return how often each expression ran, and its first value."""
-        self._counts, self._values = Counter(), {}
+        self._counts, self._values, self._room = Counter(), {}, MOST_ELEMENTS
         return (self._counts, self._values) if self._runner(sample, mode).error is None else (Counter(), {})
 
     def _see(self, node: ast.expr, value: Any) -> None:
         self._counts[place := self._places[node]] += 1
-        if self._counts[place] == 1 and _is_plain(value) and 0 < value.numel() <= MOST_ELEMENTS:
-            self._values[place] = value.clone()
+        if self._counts[place] == 1 and _is_plain(value) and 0 < value.numel() <= self._room:
+            self._values[place], self._room = value.clone(), self._room - value.numel()
 
 
 class _Search(NestedMode):

@@ -22,6 +22,7 @@ from autofix.running.runner import SEED, Runner
 from autofix.running.suite import Suite
 from autofix.torch_private import tree_leaves, tree_map_only
 from autofix.torch_private.causes import summary
+from autofix.verification.variants import one_per_outcome
 
 USUAL_CALLS, MOST_CALLS, LONGEST = 12, 64, 1100
 DRAWN = 16
@@ -145,8 +146,7 @@ class Sequences:
 def _rare_samples(suite: Suite) -> list[Sample]:
     """Return the witnesses of each branch outcome, and then inputs with ties, zeros and non-finite values."""
     odd = [case for case in suite.cheap if case.sample.traits & {Trait.THRESHOLD, Trait.NON_FINITE}]
-    by_outcome = {(key, outcome): case for case in suite.cases[::-1] for key in case.took for outcome in case.took[key]}
-    cases = [*by_outcome.values(), *[*suite.witnesses, *odd][: suite.reference.budget.scaled(RARE_INPUTS, 1)]]
+    cases = [*one_per_outcome(suite.cases), *[*suite.witnesses, *odd][: suite.reference.budget.scaled(RARE_INPUTS, 1)]]
     return [case.sample for case in dict.fromkeys(cases)]
 
 

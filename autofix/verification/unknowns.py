@@ -136,8 +136,8 @@ class Unknown:
 
     def _plain(self) -> Any:
         caller = sys._getframe(2)
-        now = next(each for each in dis.get_instructions(caller.f_code) if each.offset == caller.f_lasti)
-        self._follower.has_escaped |= now.argrepr != "%"  # which converts a number only to format text
+        now = [each.argrepr for each in dis.get_instructions(caller.f_code) if each.offset == caller.f_lasti]
+        self._follower.has_escaped |= now != ["%"]  # which converts a number only to format text
         return self._value
 
 

@@ -14,6 +14,11 @@ from autofix.running.suite import Case, Suite
 from autofix.verification.verifier import Verifier
 
 
+def one_per_outcome(cases: Sequence[Case]) -> list[Case]:
+    """Return the first case for each outcome of each rewritten test."""
+    return [*{(key, outcome): case for case in cases[::-1] for key in case.took for outcome in case.took[key]}.values()]
+
+
 def plain_samples(suite: Suite, cases: Sequence[Case], most: int) -> list[Sample]:
     cheap = {*suite.cheap}
     plain = (case.sample for case in cases if case in cheap and not case.sample.traits)
