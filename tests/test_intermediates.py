@@ -56,3 +56,9 @@ def test_stored_tensor_that_gives_only_its_shape_is_no_difference(load):
     source = "def forward(self, x):\n    return x * self.known['like'].shape[0]"
     job = job_for(load, source, "torch.randn(5, 4)", "({0: n},)", "known={'like': torch.arange(3)}")
     assert autofix.report(autofix.repair(**job, examples=8)).verdict == "unchanged"
+
+
+def test_value_that_the_result_does_not_need_may_be_missing(load, monkeypatch):
+    lines = "scaled = x.sum(0)", "unused = scaled * len(x)", "unused = unused.view(2, 2) + 1"
+    _, fixed = repaired_with(load, monkeypatch, "0", *lines)
+    assert autofix.report(fixed).verdict == "verified"

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ast
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from autofix.diagnose.export import Program
 from autofix.inputs.sample import Sample, describe
@@ -20,7 +21,7 @@ from autofix.source.files import FunctionId
 from autofix.source.locate import function_of
 from autofix.source.patchset import PatchSet
 from autofix.source.render import display_path
-from autofix.torch_private import tree_leaves
+from autofix.torch_private import is_mutating, tree_leaves
 from autofix.verification.variants import one_per_outcome, plain_samples
 
 INPUTS, MOST_ELEMENTS = 8, 2**24
@@ -53,9 +54,9 @@ def differences_on_the_way(suite: Suite, patches: PatchSet, program: Program, ca
         search = _Search({at: x for at, x in values.items() if at in traced and _form(x) == _form(traced[at])})
         search.see(sample.leaves, [*suite.reference.pristine.buffers()])  # export may drop a mere alias of these
         if search.sought and runner(sample, search).error is None and search.sought:
-            # Of a stored tensor, the code may ask only for the shape or the dtype.
-            suite.reference.run(sample, unused := _Search(dict(search.sought)))
-            missed = dict.fromkeys(search.sought.keys() - unused.sought.keys(), sample) | missed
+            # Export may drop what the result does not need.
+            result = suite.reference.run(sample, uses := _Uses(search.sought)).result
+            missed = dict.fromkeys(uses.behind(result), sample) | missed
     for node, place in _all(before).items():
         if place in missed and place not in uneven:
             where = f"{display_path(place[0].path)}:{node.lineno}"
@@ -126,8 +127,41 @@ class _Search(NestedMode):
 
     def see(self, *values: Any) -> None:
         for tensor in filter(_is_plain, tree_leaves(values) if self.sought else ()):
-            for place in [at for at, x in self.sought.items() if _form(x) == _form(tensor) and _is_near(tensor, x)]:
+            for place in self.matching(tensor):
                 del self.sought[place]
+
+    def matching(self, tensor: torch.Tensor) -> set[_Place]:
+        return {place for place, x in self.sought.items() if _form(x) == _form(tensor) and _is_near(tensor, x)}
+
+
+class _Uses(_Search):
+    """Follows which of the sought tensors each other one is computed from."""
+
+    def __init__(self, sought: dict[_Place, torch.Tensor]) -> None:
+        super().__init__(sought)
+        self._sources = WeakIdKeyDictionary()
+        """For each piece of memory, those of each view. A write reaches all views, and stands under None."""
+
+    def compute(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        sources, result = self.behind((args, kwargs)), super().compute(operator, args, kwargs)
+        for tensor in filter(_is_plain, tree_leaves(result)):
+            views = self._sources.setdefault(tensor.untyped_storage(), defaultdict(set))
+            views[None if is_mutating(operator) else _view(tensor)] |= sources
+        return result
+
+    def see(self, *values: Any) -> None:
+        """Strike out none."""
+
+    def behind(self, tree: Any) -> set[_Place]:
+        found = set[_Place]()
+        for tensor in filter(_is_plain, tree_leaves(tree)):
+            views = self._sources.get(tensor.untyped_storage(), {})
+            found.update(self.matching(tensor), views.get(None, ()), views.get(_view(tensor), ()))
+        return found
+
+
+def _view(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
 def _is_near(got: torch.Tensor, want: torch.Tensor) -> bool:
