@@ -51,14 +51,15 @@ def _drops(callee: Any) -> bool:
     if not isinstance(callee, torch.nn.Module):
         return _is_dropout_name(getattr(callee, "__name__", ""))
     is_dropout = any(each.__module__ == torch.nn.Dropout.__module__ for each in type(callee).__mro__)
-    rate = getattr(callee, "p" if is_dropout else "dropout", 0)
-    return isinstance(callee, torch.nn.RReLU) or (isinstance(rate, int | float) and rate > 0)
+    # A rate of 0 counts, since the patch outlives the setting. A recurrent layer drops only between its layers.
+    has_rate = isinstance(getattr(callee, "dropout", None), int | float) and getattr(callee, "num_layers", None) != 1
+    return is_dropout or has_rate or isinstance(callee, torch.nn.RReLU)
 
 
 def _spells_dropout(call: ast.Call) -> bool:
     owner, _, name = ast.unparse(call.func).rpartition(".")
     rates = (each.value for each in call.keywords if each.arg == "dropout_p")
-    # A layer on `self` is judged by its rate.
+    # A layer on `self` is judged by its class.
     return (owner != "self" and _is_dropout_name(name)) or any(getattr(each, "value", None) != 0 for each in rates)
 
 

@@ -151,7 +151,6 @@ def _lowered(site: Site, layers: list[ast.Call], packing: list[ast.Call], as_loo
             raise Decline("the layer's input is passed by keyword")
         start = min([*call.args, *(each.value for each in call.keywords)], key=site.source.span)
         needs = {kind.__name__.lower() for kind in ([inherited] if inherited else kinds.values())}
-        needs |= {"dropout" for layer in kinds if layer.dropout}
         needs |= {"as_loop"} if as_loop else set()
         needs |= set() if site.facts.is_tensor(call.args[0]) else {"packed"}
         edit.replace(call.func, site.helper(runtime._recurrent, *needs))

@@ -69,7 +69,7 @@ def _recurrent(rnn, x, hx=None, as_loop=False, forward=None):
     zeros = [y.new_zeros(rnn.num_layers * len(directions), y.shape[1], size) for size in sizes]
     hx = zeros if hx is None else [h.view_as(z) for h, z in zip(hx if rnn.mode == "LSTM" else [hx], zeros)]
     for layer in range(rnn.num_layers):
-        if NEEDS.dropout and layer and rnn.training:
+        if layer and rnn.training:
             y = torch.nn.functional.dropout(y, rnn.dropout)
         for name in directions:
             first = [h[len(finals)] for h in hx]

@@ -138,6 +138,8 @@ def why_mixed(
     if has_training_mode(layers, [ast.parse(code), *map(site.patches.function, called.executed)]):
         owners = (name for name in (*parameters(site.function), "self") if isinstance(scope.get(name), torch.nn.Module))
         site.in_eval_mode = next(owners, "")
+        if not site.in_eval_mode:
+            return "training mode may tie them together, and the function has no module to ask for its mode"
     return tracker.why_mixed(result, result_axis, count)
 
 
