@@ -352,6 +352,18 @@ def test_batches_are_not_merged_where_no_module_tells_the_mode(load):
         autofix.repair(**job, select=["micro-batches"], examples=8)
 
 
+@pytest.mark.breadth
+def test_size_that_only_a_branch_needs_is_not_checked_outside_it(load):
+    source = """
+        def forward(self, x, ids):
+            rows = x.repeat(2, 1)[torch.cat([self.known[ids] > 0, ids >= 0])]
+            return rows.view(-1, 4).sum(0)[:2] if rows.shape[0] % 2 == 0 else x.sum(0)
+    """
+    job = job_for(load, source, "torch.randn(3, 2), torch.tensor([1, 2, 3])", "({0: n}, {0: n})", LAYERS)
+    program = exported(autofix.repair(**job, examples=8), job)
+    assert program(X, torch.tensor([1, RARE, 3])).tolist() == [10, 11]
+
+
 def test_code_that_export_skips_is_not_rewritten(load):
     source = """
         def forward(self, x):

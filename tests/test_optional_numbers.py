@@ -31,6 +31,21 @@ BODIES = {
                 best = pair
         return ids.new_zeros(2) if best is None else best
     """,
+    "first row wins until a better one": """
+        best = top = None
+        for pair in torch.stack([ids, ids.flip(0)], 1):
+            score = (pair[0] % 3 / 2).item()
+            if top is None or score > top:
+                best, top = pair, score
+        return best
+    """,
+    "best pair": """
+        best = None
+        for pair in torch.stack([ids, ids.flip(0)], 1):
+            if best is None or pair[0] % 3 > best[0]:
+                best = (pair[0] % 3, pair)
+        return best[1]
+    """,
     "total of some rows": """
         total = None
         for pair in torch.stack([ids, ids.flip(0)], 1):

@@ -1,4 +1,4 @@
-"""Finds an operator in a branch that needs rows. Export checks for them even where the branch is not taken."""
+"""Finds an operator in a branch or loop that puts a condition on a size. Export checks it even if they do not run."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from autofix.torch_private.stacks import is_python_test
 
 
 def hoisted_checks(program: Program, patches: PatchSet) -> Iterator[Obstacle]:
-    """Yield each one. Forcing a test leaves the sizes as they are, so only an input with no rows would show it."""
+    """Yield each one. Forcing a test leaves the sizes as they are, so only an input that fails it would show it."""
     checks = (node.args[0] for node in program.exported.graph.nodes if operator_of(node) == "_assert_scalar")
-    always_needed = {size for each in checks for size in _kept_from_zero(symbolic(value_of(each)))}
-    for condition, stack in program.guards.watch.inequalities.items():
-        is_in_branch = any(frame[0].endswith("cond.py") for frame in stack)
-        if is_in_branch and not is_python_test(stack) and always_needed & _kept_from_zero(condition):
-            message = "export needs rows here even where this branch is not taken; select them inside the branch"
+    always = {symbolic(value_of(each)) for each in checks}
+    never_zero = {size for each in always for size in _kept_from_zero(each)}
+    for condition, stack in program.guards.watch.branch_checks.items():
+        if not is_python_test(stack) and (condition in always or never_zero & _kept_from_zero(condition)):
+            message = "export checks a size here even if this branch or loop does not run; select the rows inside it"
             yield Obstacle(Kind.MISMATCH, message, model_frames(stack, patches))
 
 

@@ -30,7 +30,7 @@ class Variables:
     def numbers(self, code: Sequence[ast.AST], from_data_only: bool) -> list[str]:
         """The numbers, and tuples of them, that the code reads and that export sees as symbols."""
         facts = self._site.facts
-        names = [name for name in read(code) if name in self.values and all(map(_is_numeric, self.values[name]))]
+        names = [name for name in read(code) if self._holds_numbers(name)]
         reads = [
             node for node in self._site.everywhere(ast.Name) if node.id in names and isinstance(node.ctx, ast.Load)
         ]
@@ -40,12 +40,17 @@ class Variables:
         symbolic |= {name.partition("[")[0] for name in self._site.unbacked_names}
         return [name for name in names if name in symbolic]
 
+    def _holds_numbers(self, name: str) -> bool:
+        """Tell whether it holds nothing else, apart from the None of a first iteration."""
+        values = [each for each in self.values.get(name, []) if each is not None]
+        return bool(values) and all(map(_is_numeric, values))
+
     def _from_operators(self) -> set[str]:
         """The numbers that a lowered branch or loop takes, and those made from them. Export reads them from tensors."""
         site = self._site
         if not site.is_added(site.function):
             return set()
-        found = {name for name in parameters(site.function) if all(map(_is_numeric, self.values.get(name, [None])))}
+        found = {name for name in parameters(site.function) if self._holds_numbers(name)}
         for node in site.everywhere(ast.Assign):
             if found & set(read(node.value)) and not site.facts.is_tensor(node.value):
                 found |= set(bound(node))

@@ -66,8 +66,8 @@ class ExportWatch:
         """Those on other symbols, such as the ones that a branch or loop body is traced with."""
         self.assertions: dict[str, list[RawFrame]] = {}
         """Where export left a condition on unbacked sizes for the program to check, by the condition's text."""
-        self.inequalities: dict[sympy.Basic, list[RawFrame]] = {}
-        """The same for the conditions that are no equations."""
+        self.branch_checks: dict[sympy.Basic, list[RawFrame]] = {}
+        """The same for any condition in a branch or loop operator, by the condition."""
         self.unbacked: dict[str, list[RawFrame]] = {}
         """Where each unbacked size was made."""
         self.undecided: list[list[RawFrame]] = []
@@ -113,10 +113,12 @@ class ExportWatch:
                 (self.guards if is_own else self.inner_guards).append(
                     Guard(guard, live_stack(sys._getframe(1), depth, below_replayed=True))
                 )
-            elif "runtime_assert" in prefix and isinstance(guard, sympy.Eq):
-                self.assertions.setdefault(str(guard), live_stack(sys._getframe(1), depth))
-            elif "runtime_assert" in prefix and guard not in self.inequalities:
-                self.inequalities[guard] = live_stack(sys._getframe(1), depth)
+            elif "runtime_assert" in prefix:
+                stack = live_stack(sys._getframe(1), depth)
+                if isinstance(guard, sympy.Eq):
+                    self.assertions.setdefault(str(guard), stack)
+                if is_own and any(frame[0].endswith(("cond.py", "while_loop.py")) for frame in stack):
+                    self.branch_checks.setdefault(guard, stack)
             self.work += 1 + sum(1 for _ in sympy.preorder_traversal(guard)) // _TERMS_PER_NODE
             log_guard(environment, prefix, guard, forcing_spec)
             self.checkpoint()

@@ -52,6 +52,9 @@ class Predicates:
         self._site, self._facts, self._replace, self._traced = site, site.facts, replace or {}, {*traced}
 
     def _is_static(self, node: ast.expr) -> bool:
+        match node:
+            case ast.Compare(ast.Name(), [ast.Is() | ast.IsNot()], [ast.Constant(None)]):
+                return True  # it may change between iterations, but no traced value is None only at times
         is_identity = isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Is | ast.IsNot)
         is_carried = not self._traced.isdisjoint(read(node)) or _reads_an_operand(self._site, node)
         return self._facts.is_static(node) and (is_identity or not is_carried)

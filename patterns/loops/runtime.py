@@ -67,6 +67,8 @@ def _keeping_sizes(step):
     """Tell export that an iteration leaves the state's shapes as they were. The program checks it."""
 
     def resized(new, old):
+        if NEEDS.nested and type(new) is type(old) is tuple:
+            return tuple([resized(*pair) for pair in zip(new, old, strict=True)])
         is_pair = isinstance(new, torch.Tensor) and isinstance(old, torch.Tensor) and new.dim() == old.dim()
         for axis, size in enumerate(old.shape if is_pair else ()):
             if not torch.fx.experimental.symbolic_shapes.statically_known_true(new.shape[axis] == size):

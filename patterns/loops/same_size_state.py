@@ -65,4 +65,5 @@ class SameSizeState(Pattern):
                     names = ", ".join(f"`{ast.unparse(each)}`" for each in state)
                     edit = site.edit("export is told that the loop's state keeps its size")
                     edit.assumptions.append(f"a loop keeps the shapes of {names}; the program raises otherwise")
-                    yield edit.replace(step, f"{site.helper(runtime._keeping_sizes)}({name})")
+                    needs = {"nested" for each in state if site.facts.is_a(each, tuple)}
+                    yield edit.replace(step, f"{site.helper(runtime._keeping_sizes, *needs)}({name})")
