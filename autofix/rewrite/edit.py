@@ -34,6 +34,8 @@ class Edit:
     """The `raise` and `assert` statements that the exported program takes over."""
     assumptions: list[str] = field(default_factory=list)
     """What the original did not enforce, and the program checks at run time."""
+    excludes_nan: bool = False
+    """Whether one of the assumptions is that some floats hold no NaN, so that the program may raise on such inputs."""
     doubts: list[str] = field(default_factory=list)
     """What only samples have shown. Any of these makes the verdict `inconclusive`."""
     notes: list[str] = field(default_factory=list)

@@ -220,7 +220,7 @@ class Examiner:
         job, suite, builder = self._job, self._suite, self.builder(attempt)
         suite.aim_at(program.guards.numbers())
         has_loop = any(operator_of(node) in (*LOOP_OPERATORS, "_add_batch_dim") for node in all_nodes(program.exported))
-        verifier, excused = self.verifier(), Excused()
+        verifier, excused = self.verifier(), Excused(excludes_nan=any(step.edit.excludes_nan for step in attempt.steps))
         known, is_patched, alone = len(suite.cases), suite.is_changed_by(attempt.patches), Alone()
         if not is_patched:
             excused.tiny = self._refused_as_tiny(program)

@@ -52,10 +52,13 @@ class Excused:
 
     empty: list[Failure] = field(default_factory=list)
     tiny: list[Sample] = field(default_factory=list)
+    non_finite: list[Sample] = field(default_factory=list)
+    excludes_nan: bool = False
+    """Whether a fix states such an assumption."""
 
     @property
     def samples(self) -> set[Sample]:
-        return {*self.tiny, *(failure.sample for failure in self.empty)}
+        return {*self.tiny, *self.non_finite, *(failure.sample for failure in self.empty)}
 
 
 def _result(runner: Runner, sample: Sample) -> Any:
@@ -208,6 +211,8 @@ class Verifier:
                 continue
             elif Trait.EMPTY in traits and not isinstance(failure.error, TimeoutError):
                 excused.empty.append(failure)
+            elif Trait.NON_FINITE in traits and excused.excludes_nan and not isinstance(failure.error, TimeoutError):
+                excused.non_finite.append(case.sample)
             else:
                 return failure
         return None

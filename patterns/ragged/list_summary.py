@@ -10,7 +10,7 @@ from autofix.analysis.names import argument, own_nodes
 from autofix.patterns.failures import may_be_empty
 from autofix.patterns.forms import shows_form
 from autofix.patterns.ragged.consumers import CATS, axis_of, consumers
-from autofix.patterns.ragged.list_uses import holds_integers, place_of_extreme, rewrite_use, without_nan
+from autofix.patterns.ragged.list_uses import holds_integers, place_of_extreme, rewrite_use, sorted_places
 from autofix.patterns.ragged.pad_segments import as_packed, in_place_of, packed_axis
 from autofix.patterns.ragged.representation import Items, Mapped, Range, Rows
 from autofix.patterns.ragged.resolver import Resolver
@@ -189,9 +189,8 @@ def _by_key(site: Site, edit: Edit, call: ast.Call, items: Items, key: ast.expr,
         case _:
             return False
     if site.calls(call, sorted):
-        keys = atom(keys) if are_whole else without_nan(site, keys, call.args[0])
-        order = "".join(f", descending={site.code(each.value)}" for each in call.keywords if each.arg == "reverse")
-        rewrite_use(site, edit, call, f"{atom(numbers)}[{keys}.argsort(stable=True{order})]", shared=False)
+        order = sorted_places(site, edit, call, keys, are_whole)
+        rewrite_use(site, edit, call, f"{atom(numbers)}[{order}]", shared=False)
     else:
         chosen = f"{atom(numbers)}[{place_of_extreme(site, call, keys, are_whole)}]"
         edit.replace(call, chosen + ("" if site.facts.is_tensor(call) else ".item()"))

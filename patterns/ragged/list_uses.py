@@ -69,8 +69,10 @@ def rewrite_use(site: Site, edit: Edit, use: ast.expr, tensor: str, shared: bool
         if site.calls(parent, sorted) and {each.arg for each in parent.keywords} <= {"reverse"}:
             order = "".join(f"descending={site.code(each.value)}" for each in parent.keywords)
             is_whole = facts.always(parent, lambda value: all(map(_is_integral, value.items)))
-            keys = owner if is_whole and holds_numbers(site, parent) else without_nan(site, tensor, use)
-            rewrite_use(site, edit, parent, f"{keys}.sort({order}).values", False)
+            if is_whole and holds_numbers(site, parent):
+                rewrite_use(site, edit, parent, f"{owner}.sort({order}).values", False)
+            else:
+                rewrite_use(site, edit, parent, f"{owner}[{sorted_places(site, edit, parent, tensor, False)}]", False)
             return
         if site.calls(parent, torch.stack):
             edit.replace(parent, f"{owner}.clone()" if shared else tensor)
@@ -156,9 +158,14 @@ def place_of_extreme(site: Site, call: ast.Call, keys: str, are_whole: bool) -> 
     return f"{ordered}.arg{site.resolve(call.func).__name__}()"
 
 
-def without_nan(site: Site, keys: str, source: ast.expr) -> str:
-    """Return the code for floats that are sorted by, behind a check."""
-    return f"{site.helper(runtime._without_nan, assumes=f'`{ast.unparse(source)}` is sorted without NaN')}({keys})"
+def sorted_places(site: Site, edit: Edit, call: ast.Call, keys: str, are_whole: bool) -> str:
+    """Return the code for the order in which the call of `sorted` puts items with these keys."""
+    reverse = [site.code(each.value) for each in call.keywords if each.arg == "reverse"]
+    if are_whole:
+        return f"{atom(keys)}.argsort(stable=True{''.join(f', descending={each}' for each in reverse)})"
+    edit.excludes_nan = True
+    helper = site.helper(runtime._sorted_places, assumes=f"`{ast.unparse(call.args[0])}` is sorted without NaN")
+    return f"{helper}({', '.join([keys, *reverse])})"
 
 
 def _is_integral(value: Value) -> bool:

@@ -96,10 +96,13 @@ def _float_sum(numbers):
     return (totals[-1] + lost[-1].nan_to_num(0, 0, 0)).item()
 
 
-def _without_nan(numbers):
-    """Return the numbers, with a check that none is NaN. Where `sorted` puts one depends on its algorithm."""
-    torch._check(numbers.isnan().sum().item() == 0)
-    return numbers
+def _sorted_places(keys, reverse=False):
+    """Return the order that `sorted` gives the floats. Where it puts a NaN depends on its algorithm."""
+    if not torch.compiler.is_exporting():
+        places = sorted(range(len(keys)), key=keys.tolist().__getitem__, reverse=reverse)
+        return torch.tensor(places, dtype=torch.long, device=keys.device)
+    torch._check(keys.isnan().sum().item() == 0)
+    return keys.argsort(stable=True, descending=bool(reverse))
 
 
 def _first_place(matches):
