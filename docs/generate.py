@@ -14,7 +14,7 @@ FOLDERS = ("core", "field", "traps", "chunks", "zoo")
 SYMPTOMS = {
     '"Could not guard on data-dependent expression", at an `if` or an `assert`': ("branches",),
     '"Your code specialized it to be a constant", or the same guard error, at a loop': ("batched", "scans", "loops"),
-    "Either error, at `tolist`, `split`, `pad_sequence` or another list of dynamic length": ("ragged",),
+    "Either error, at `tolist`, `split`, `pad_sequence` or another list of dynamic length": ("ragged", "lists"),
     '"Constraints violated", or a program that refuses a valid size': ("sizes", "operators", "dims"),
     "An error inside `torch.cond`, `while_loop` or `scan`": ("regions",),
     "An error at a cache, a log line or an assignment to `self`": ("state",),

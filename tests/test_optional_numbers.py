@@ -53,6 +53,32 @@ BODIES = {
                 total = pair if total is None else total + pair
         return ids.new_zeros(2) if total is None else total
     """,
+    "sums of spans, or none": """
+        sums, start = [], -1
+        for place, token in enumerate(ids.tolist()):
+            if token % 2 and start < 0:
+                start = place
+            if not token % 2 and start >= 0:
+                sums.append(ids[start:place].sum())
+                start = -1
+        return torch.stack(sums) if sums else ids.new_zeros(0)
+    """,
+    "spaced places, of which there may be none": """
+        last, kept = -9, []
+        for place in (ids > 2).nonzero().flatten().tolist():
+            if place - last >= 2:
+                kept.append(place)
+                last = place
+        return ids[kept]
+    """,
+    "list that gets its last item after the loop": """
+        sums, last = [], ids[0]
+        for token in ids[ids > 2]:
+            sums.append(last + token)
+            last = token
+        sums.append(last)
+        return torch.stack(sums)
+    """,
     "end of a slice": """
         end = None
         for place, token in enumerate(ids.tolist()):

@@ -9,7 +9,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -51,6 +51,13 @@ class Departure(enum.Enum):
     """Dynamo does not know the builtin once non-strict export has replaced it."""
     REDUCED = "export gives `min` and `max` of these items another meaning for NaN"
     TRANSLATED = "Dynamo translates numpy here, and not every function keeps its meaning"
+
+
+def _is_in_a_body(frame: FrameType) -> bool:
+    """Tell whether a branch or loop operator is tracing its code, and not making the sizes of its own results."""
+    codes = [each.f_code for each, _ in traceback.walk_stack(frame)]
+    is_in_operator = any(code.co_filename.endswith(("cond.py", "while_loop.py")) for code in codes)
+    return is_in_operator and all(code.co_name != "_merge_output" for code in codes)
 
 
 class ExportWatch:
@@ -117,7 +124,7 @@ class ExportWatch:
                 stack = live_stack(sys._getframe(1), depth)
                 if isinstance(guard, sympy.Eq):
                     self.assertions.setdefault(str(guard), stack)
-                if is_own and any(frame[0].endswith(("cond.py", "while_loop.py")) for frame in stack):
+                if is_own and _is_in_a_body(sys._getframe(1)):
                     self.branch_checks.setdefault(guard, stack)
             self.work += 1 + sum(1 for _ in sympy.preorder_traversal(guard)) // _TERMS_PER_NODE
             log_guard(environment, prefix, guard, forcing_spec)

@@ -101,7 +101,8 @@ def _require_alike(first, second):
         for key in first if isinstance(first, dict) else range(len(first)):
             _require_alike(first[key], second[key])
     is_known = torch.fx.experimental.symbolic_shapes.statically_known_true
-    axes = [[is_known(size == 1) for size in getattr(each, "shape", ())] for each in (first, second)]
+    shapes = [each.shape if isinstance(each, torch.Tensor) else () for each in (first, second)]
+    axes = [[is_known(size == 1) for size in shape] for shape in shapes]
     dtypes = {each.dtype for each in (first, second) if isinstance(each, torch.Tensor)}
     assert axes[0] == axes[1] and len(dtypes) < 2, "the branches differ in shape or dtype"
 

@@ -1,1 +1,1 @@
-"""Lists that exported control flow fills."""
+"""Lists that exported control flow fills, or that a traced value picks from."""

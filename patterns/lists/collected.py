@@ -169,7 +169,9 @@ def starts_as_empty_list(site: Site, name: str, loop: ast.stmt) -> bool:
 
 
 def sure_joins(site: Site, name: str, loop: ast.stmt, *joins: object) -> list[ast.Call]:
-    """Return the list's readers if it starts empty, each is one of `joins`, and the first is sure to run."""
+    """Return the list's readers if only the loop fills it, each is one of `joins`, and the first is sure to run."""
+    if any(extent(each)[0] >= extent(loop)[1] for each, _, _ in growths_of(site, name, site.function.body)):
+        return []
     calls = [_call_on(site, use, *joins) for use in _uses_after(site, name, loop)]
     stacks = [call for call in calls if call and (len(joins) > 1 or _stack_axis(site, call) is not None)]
     if not stacks or stacks != calls or not starts_as_empty_list(site, name, loop) or not site.runs_once(stacks[0]):
@@ -239,5 +241,12 @@ def accept_optional_items(site: Site, edit: Edit, name: str, branch: ast.stmt) -
         raise Decline(f"`{name}` is read item by item, and one branch appends to it")
     helper = _joiner(site, collected)
     already = [use for use in collected.uses if ast.unparse(site.parents[use]).startswith(helper)]
+    already += [use for use in collected.uses if site.calls(site.parents[use], len) and _is_eager_count(site, use)]
     collected.uses = [use for use in collected.uses if use not in already]
     rewrite_readers(site, edit, collected, joins_always=True)
+
+
+def _is_eager_count(site: Site, use: ast.expr) -> bool:
+    """Tell whether this `len` is the one that `rewrite_readers` left for eager mode."""
+    choice = site.parents[call := site.parents[use]]
+    return site.tells_export_apart(choice) and getattr(choice, "orelse", None) is call

@@ -3,6 +3,7 @@
 # mypy: ignore-errors
 import torch
 
+from autofix.patterns.ragged.runtime import _nan_as_first
 from autofix.patterns.regions.runtime import _fresh
 from autofix.rewrite.toolkit import NEEDS
 
@@ -29,6 +30,36 @@ def _joined(items, dim=None):
     return torch.cat([part.to(parts[0].device) for part in parts] if NEEDS.listed_numbers else parts, dim or 0)
 
 
+def _outlined(items, dim):
+    """`_joined` for a trial, with no rows if a branch appends some. Export would keep the code that counts them."""
+    for item in items:
+        if isinstance(item, dict) and "if" in item:
+            return _outlined(item["items"], dim).narrow(dim or 0, 0, 0)
+    return _joined(items, dim)
+
+
 def _stacked(items):
     """`_joined` for a list that may be empty."""
     return _joined(items) if items else torch.zeros(0, dtype=torch.long)
+
+
+def _item_at(items, index):
+    """`items[index]` for a list of tensors."""
+    if not torch.compiler.is_exporting():
+        return items[index]
+    first, is_known = items[0], torch.fx.experimental.symbolic_shapes.statically_known_true
+    for item in items:
+        is_alike = all([is_known(a == b) for a, b in zip(item.shape, first.shape)]) and item.dtype == first.dtype
+        assert is_alike, "the items may differ in shape or dtype"
+    place = index if isinstance(index, torch.Tensor) else torch.scalar_tensor(index, dtype=torch.long)
+    return torch.stack(list(items))[place.long().reshape(1).to(first.device)][0]
+
+
+def _best_place(pick, keys):
+    """Return the place of the key that `min` or `max` picks."""
+    if not torch.compiler.is_exporting():
+        return pick(range(len(keys)), key=keys.__getitem__)
+    keys = [key.reshape(()) if isinstance(key, torch.Tensor) else _fresh(key)["<number>"] for key in keys]
+    assert all([key.dtype == keys[0].dtype for key in keys]), "the keys differ in dtype"
+    ordered = _nan_as_first(torch.stack(keys)) if keys[0].is_floating_point() else torch.stack(keys).long()
+    return (ordered.argmin() if pick is min else ordered.argmax()).item()

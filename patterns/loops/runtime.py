@@ -3,7 +3,7 @@
 # mypy: ignore-errors
 import torch
 
-from autofix.patterns.lists.runtime import _joined
+from autofix.patterns.lists.runtime import _joined, _outlined
 from autofix.patterns.regions.runtime import _fresh, _unbacked, _unboxed
 from autofix.rewrite.toolkit import NEEDS
 
@@ -32,6 +32,7 @@ def _shapes_only(one_round, values):
     Export drops from a side of `torch.cond` what its result does not need. Rows that vary in number come back as none.
     """
     boxed, is_static = _fresh(values), torch.fx.experimental.symbolic_shapes.has_static_value
+    join = _outlined if NEEDS.optional else _joined
 
     def blank(value):
         if isinstance(value, (tuple, list)):
@@ -41,7 +42,7 @@ def _shapes_only(one_round, values):
         return torch.zeros(value.shape, dtype=value.dtype, device=value.device)
 
     def side():
-        after, rows = one_round(_unbacked(0), _unboxed(_fresh(_unboxed(boxed))))
+        after, rows = one_round(_unbacked(0), _unboxed(_fresh(_unboxed(boxed))), join)
         rows = [part if is_static(part.shape[0]) else part.new_zeros(0, *part.shape[1:]) for part in rows]
         return blank(_fresh((after, rows)))
 
@@ -50,14 +51,14 @@ def _shapes_only(one_round, values):
 
 def _without_running(step):
     """Return a step that only infers what `step` would give."""
-    return lambda _, *values: _shapes_only(lambda index, values: (step(index, *values), []), values)[0]
+    return lambda _, *values: _shapes_only(lambda index, values, _: (step(index, *values), []), values)[0]
 
 
 def _covering(tensor, part):
     """Return `tensor`. Export fails unless `part` broadcasts to its shape."""
     if torch.compiler.is_exporting():
         holds = torch.fx.experimental.symbolic_shapes.guard_or_false
-        sizes = zip(getattr(part, "shape", ())[::-1], tensor.shape[::-1])
+        sizes = zip(part.shape[::-1] if isinstance(part, torch.Tensor) else (), tensor.shape[::-1])
         if not all([holds(size == own) or holds(size == 1) for size, own in sizes]):
             raise NotImplementedError("after a loop with no iterations, this result would have another shape")
     return tensor
@@ -183,10 +184,10 @@ def _collect(
         return _loop(lambda *values: step(*values, *lists), state, fixed, written, start, count=count, test=test)
     size = len(state)
 
-    def one_round(index, values):
+    def one_round(index, values, join=_joined):
         appended = [[] for _ in dims]
         after = step(index, *values, *appended)
-        return after, [_joined(items, dim).movedim(dim or 0, 0) for items, dim in zip(appended, dims)]
+        return after, [join(items, dim).movedim(dim or 0, 0) for items, dim in zip(appended, dims)]
 
     def still(*values):
         return True if test is None else test(*values[:size], *values[size + 1 :])

@@ -67,17 +67,19 @@ def rewrite_use(site: Site, edit: Edit, use: ast.expr, tensor: str, shared: bool
             edit.replace(site.parents[parent], f"{owner}.unique().shape[0]")
             return
         if site.calls(parent, sorted) and {each.arg for each in parent.keywords} <= {"reverse"}:
-            order = "".join(f"descending={site.code(each.value)}" for each in parent.keywords)
-            is_whole = facts.always(parent, lambda value: all(map(_is_integral, value.items)))
-            if is_whole and holds_numbers(site, parent):
-                rewrite_use(site, edit, parent, f"{owner}.sort({order}).values", False)
-            else:
-                rewrite_use(site, edit, parent, f"{owner}[{sorted_places(site, edit, parent, tensor, False)}]", False)
+            rewrite_use(site, edit, parent, _sorted(site, edit, parent, tensor), False)
             return
         if site.calls(parent, torch.stack):
             edit.replace(parent, f"{owner}.clone()" if shared else tensor)
             return
     edit.replace(use, f"({owner}.shape[0] > 0)" if is_tested(site, use) else _as_list(site, edit, use, owner))
+
+
+def _sorted(site: Site, edit: Edit, call: ast.Call, tensor: str) -> str:
+    if holds_numbers(site, call) and site.facts.always(call, lambda value: all(map(_is_integral, value.items))):
+        order = "".join(f"descending={site.code(each.value)}" for each in call.keywords)
+        return f"{atom(tensor)}.sort({order}).values"
+    return f"{atom(tensor)}[{sorted_places(site, edit, call, tensor, are_whole=False)}]"
 
 
 def _as_list(site: Site, edit: Edit, use: ast.expr, tensor: str) -> str:
