@@ -44,6 +44,12 @@ CONV = "conv=nn.Conv1d(4, 4, 3, 2, 1)"
 
 # fmt: off
 ROWS = [
+    Row("last-items", "other code may see it without its last items", X, """
+        out = same = [x[0], x[0]]
+        for row in x:
+            out.append(row + out[-2] + same[-1])
+        return torch.stack(out)
+    """),
     Row("inline-list", "would run once for each reader", BATCH, """
         crops = [self.drop(row[:length, : length - 1]) for row, length in zip(x, lengths)]
         return torch.stack([crop.sum() for crop in crops]), torch.cat([crop.flatten() for crop in crops])

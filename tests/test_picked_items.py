@@ -1,4 +1,4 @@
-"""Items that a key or a traced index picks from a list."""
+"""Items that a key, a traced index or a traced slice picks from a list, and the last items of one that grows."""
 
 import math
 import textwrap
@@ -37,6 +37,32 @@ def test_first_of_the_best_is_picked_and_a_later_nan_is_not(load, body, best, pa
     fixed = autofix.repair(**job, examples=8)
     for run in (fixed, exported(fixed, job)):
         assert (run(X).tolist(), run(WITH_NAN).tolist()) == (best, past_nan)
+
+
+WALKS = {
+    "negative depth": (
+        "y = x[0]\nfor step in (1, 10, 100)[: (x[1, 0] - 4).clamp(-5, 5).long().item()]:\n    y = y + step\nreturn y",
+        [12, 16],
+    ),
+    "takewhile": (
+        "kept = list(itertools.takewhile(lambda high: high > 0, x[:, 1].long().tolist()))\n"
+        "return torch.tensor(kept, dtype=torch.long)",
+        [5, 5],
+    ),
+    "last item replaced": (
+        "out = [x[0, 0]]\nfor row in x:\n    if row[1] == 5:\n        out[-1] = out[-1] + row[0]\n"
+        "    else:\n        out.append(row[0])\nreturn torch.stack(out)",
+        [5, 3, 2],
+    ),
+}
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize(("body", "expected"), WALKS.values(), ids=WALKS)
+def test_loop_sees_the_items_that_python_gives_it(load, body, expected):
+    job = job_of(load, body)
+    fixed = autofix.repair(**job, examples=8)
+    assert fixed(X).tolist() == exported(fixed, job)(X).tolist() == expected
 
 
 def test_write_to_an_item_that_no_input_picks_is_a_doubt(load):

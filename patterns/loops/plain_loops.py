@@ -5,10 +5,14 @@ import functools
 import itertools
 from collections.abc import Iterator
 
+import torch
+
 from autofix.analysis.liveness import jumps
 from autofix.analysis.names import bound, loads, occurrences, own_nodes, parameters, read
 from autofix.patterns.branches.untaken import watched
+from autofix.patterns.containers import require_plain_lookup
 from autofix.patterns.failures import python_failure
+from autofix.patterns.integers.signs import definition, is_never_negative
 from autofix.patterns.loops.lowering import blocked_loops
 from autofix.patterns.order import changed_under, is_repeatable, require_movable
 from autofix.patterns.ragged.resolver import Resolver
@@ -21,8 +25,9 @@ _STOPPING = ("next", "any", "all", "zip", "islice", "takewhile")
 
 
 class PlainLoops(Pattern):
-    """`reduce`, `next` over a generator, `itertools.count` and `yield` become loops that other patterns know.
+    """`reduce`, `next`, `itertools.count`, `takewhile` and `yield` become loops that other patterns know.
 
+    So does a loop over `layers[:depth]`, where the list is fixed and the depth is traced.
     A function that yields then makes all its items before the first is used, so it must end by itself. Until the last
     is used, it and its caller may not change what the other reads.
 
@@ -98,10 +103,14 @@ class PlainLoops(Pattern):
         for loop in (node for node in site.ancestors(site.node) if isinstance(node, ast.For)):
             if site.calls(loop.iter, itertools.count) and isinstance(loop.target, ast.Name) and not loop.iter.keywords:
                 yield _counting(site, loop, loop.iter)
+            elif site.frame.within(loop.iter):
+                yield from _up_to_a_depth(site, loop)
         for call in site.nearby(ast.Call):
             match call.args:
                 case [_, sequence, *_] if site.calls(call, functools.reduce) and site.facts.length_varies(sequence):
                     yield _reducing(site, call)
+                case [ast.Lambda() as test, items] if site.calls(call, itertools.takewhile):
+                    yield from _taking(site, call, test, items)
                 case [ast.GeneratorExp(_, [_]) as items, *_] if site.calls(call, next) and site.frame.within(call):
                     yield _searching(site, call, items)
         for call in (x for x in own_nodes(site.function.body) if isinstance(x, ast.Call) and site.calls(x, next)):
@@ -202,6 +211,34 @@ def _counting(site: Site, loop: ast.For, count: ast.Call) -> Edit:
     advance = f"{name}, {following} = {following}, {following} + {step}"
     code = lines(f"{name} = {following} = {start}", block("while True", advance, site.block(loop.body)))
     return site.edit("the loop over `count` becomes `while True`").replace_statements(loop, loop, code)
+
+
+def _up_to_a_depth(site: Site, loop: ast.For) -> Iterator[Edit]:
+    match loop.iter:
+        case ast.Subscript(items, ast.Slice(None, ast.expr() as stop, None)) if not site.facts.is_static(stop):
+            is_list = site.facts.is_a(items, list | tuple | torch.nn.ModuleList | torch.nn.Sequential)
+            if not is_list or site.facts.length_varies(items) or not site.facts.is_a(stop, int) or loop.orelse:
+                return
+            require_plain_lookup(site, items, "__getitem__")
+            listed, depth, place, item = map(site.fresh, ("items", "stop", "place", "item"))
+            is_taken = f"{place} < {depth}"
+            if not is_never_negative(site, stop, functools.partial(definition, site)):
+                is_taken += f" or {place} - len({listed}) < {depth} < 0"
+            body = block(f"if {is_taken}", f"{site.code(loop.target)} = {item}", site.block(loop.body))
+            code = lines(
+                f"{listed}, {depth} = list({site.code(items)}), {site.code(stop)}",
+                block(f"for {place}, {item} in enumerate({listed})", body),
+            )
+            yield site.edit("the loop over a slice tests each place").replace_statements(loop, loop, code)
+
+
+def _taking(site: Site, call: ast.Call, test: ast.Lambda, items: ast.expr) -> Iterator[Edit]:
+    if site.calls(whole := site.parents[call], list) and len(test.args.args) == 1 and not bound(test.body):
+        kept, item = site.fresh("kept"), site.fresh("item")
+        holds = site.atom(test.body, {x: item for x in occurrences(test.body) if x.id == test.args.args[0].arg})
+        body = lines(block(f"if not {holds}", "break"), f"{kept}.append({item})")
+        code = lines(f"{kept} = []", block(f"for {item} in {site.code(items)}", body))
+        yield _hoisted(site, whole, code, kept, "`takewhile` becomes a loop that breaks")
 
 
 def _reducing(site: Site, call: ast.Call) -> Edit:
