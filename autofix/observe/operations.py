@@ -118,9 +118,10 @@ class _Selections:
         """Tell whether the operator needs entries along such a size."""
         if not args or not (decided := self._of(args[0])):
             return False
-        if name not in _EXTREMES:
+        is_extreme_norm = name == "linalg_vector_norm" and len(args) > 1 and not 0 <= args[1] < torch.inf
+        if name not in _EXTREMES and not is_extreme_norm:
             return name.startswith(_NEED_ENOUGH)
-        axes = tree_leaves(args[1:2])
+        axes = [each for each in tree_leaves(args[1 + is_extreme_norm :][:1]) if each is not None]
         return not any(map(torch.is_tensor, axes)) and (not axes or any(args[0].shape[at] in decided for at in axes))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import math
 import struct
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 
-from autofix.analysis.names import assigned_values, loads, parameters, read, same
+from autofix.analysis.names import argument, assigned_values, loads, parameters, read, same
 from autofix.analysis.purity import definition, first_effect
 from autofix.patterns.branches import runtime
 from autofix.patterns.branches.untaken import may_not_run_on, watched
@@ -261,7 +262,7 @@ class Predicates:
         for inner in ast.walk(node):
             if isinstance(inner, ast.Subscript) and facts.is_tensor(inner):
                 return False
-            if self._may_not_broadcast(inner):
+            if self._may_not_broadcast(inner) or self._may_invert_integers(inner):
                 return False
             if isinstance(inner, ast.BinOp) and isinstance(inner.op, ast.Div | ast.FloorDiv | ast.Mod):
                 if not facts.is_static(inner.right) and (not facts.is_tensor(inner) or facts.is_integral(inner)):
@@ -275,9 +276,30 @@ class Predicates:
                     return False
                 if name not in _NEVER_RAISE and (name not in _NEED_ELEMENTS or self.has_unbacked_size(owner)):
                     return False
+                if name == "norm" and not self._sums_powers(inner, is_method):
+                    return False
                 if definition(facts.resolve(inner.func)):  # the model's own `norm` or `mean` may do anything
                     return False
         return not python_failure(self._site, ast.walk(node))
+
+    def _may_invert_integers(self, node: ast.AST) -> bool:
+        """torch raises on a power of integers if the exponent is a negative number."""
+        match self._site.operation(node, "pow") or node:
+            case ast.Call(ast.Name("pow"), [_, exponent]) | ast.BinOp(_, ast.Pow(), exponent):
+                facts = self._facts
+                is_traced = facts.is_a(exponent, int) and not facts.is_static(exponent)
+                return is_traced and facts.is_tensor(node) and facts.is_integral(node)
+        return False
+
+    def _sums_powers(self, norm: ast.Call, is_method: bool) -> bool:
+        """A norm of any other order takes an extreme, which needs an entry, or singular values, which fail on NaN."""
+        if (given := argument(norm, int(not is_method), "p", "ord")) is None:
+            return True
+        order = self._facts.constant(given)
+        axes = argument(norm, 2, "dim")
+        is_vector = self._facts.is_a(axes, int) if axes else self._facts.rank(norm.args[0] if norm.args else norm) == 1
+        is_entrywise = is_vector or not self._site.calls(norm, torch.linalg.norm)
+        return order == "fro" or (is_entrywise and isinstance(order, int | float) and 0 <= order < math.inf)
 
     def may_raise_on_data(self, node: ast.expr) -> bool:
         """Tell whether it may raise on a traced number, or on a tensor whose size the data decides."""
