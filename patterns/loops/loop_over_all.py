@@ -152,6 +152,8 @@ def _origin(site: Site, node: ast.expr) -> ast.expr:
     """Follow a value back through variables, and through calls that keep its entries and their order."""
     match node:
         case ast.Name() if isinstance(found := _definition(site, node), ast.Assign):
+            if any(site.is_written_later(use) for use in site.reads_of(node.id) if site.facts.is_tensor(use)):
+                return node
             place = [ast.unparse(each) for each in getattr(found.targets[0], "elts", [])]
             is_second = node.id in place[1:2] and site.operation(found.value, *_RANKING)
             return found.value if is_second else node if place else _origin(site, found.value)
@@ -172,8 +174,9 @@ def _are_places(site: Site, loop: ast.For, lookup: ast.Subscript) -> bool:
         is_counted = True
     elif unique and len(unique.args) == 1 and not unique.keywords and site.facts.is_integral(unique.args[0]):
         ranked = _origin(site, unique.args[0])
-        is_counted = bool(site.operation(ranked, "argmax", "argmin", "argsort", *_RANKING))
-        is_counted &= not site.facts.is_integral(getattr(site.operation(ranked, *_RANKING), "args", [loop])[0])
+        # `min` and `max` give places only in a pair with their values.
+        is_paired = site.operation(ranked, *_RANKING) and site.facts.is_a(ranked, tuple)
+        is_counted = bool(is_paired or site.operation(ranked, "argmax", "argmin", "argsort"))
     else:
         raise Decline("the indices do not come from `unique` or `nonzero`, which give each once and in rising order")
     statement = site.statement_of(lookup)
