@@ -9,6 +9,7 @@ import torch
 
 from autofix.analysis.names import argument, same
 from autofix.patterns.libraries import runtime
+from autofix.patterns.libraries.script_meanings import other_meanings
 from autofix.patterns.libraries.script_numbers import (
     Operation,
     changes_given_container,
@@ -33,7 +34,9 @@ class ScriptedCall(Pattern):
     and arithmetic on numbers that Python raises on. A division by a tensor's value goes through a tensor, so that 0
     gives infinity. Other such arithmetic, as `math.log` of a tensor's value, makes the verdict `inconclusive`.
     So does a tensor that is passed for a number, and a list or dict that the callee changes: TorchScript gets a copy.
-    So does an integer times a constant as large as a hash's, since TorchScript wraps around at int64.
+    So does an integer times a constant as large as a hash's, or shifted by a tensor's value, since TorchScript wraps
+    around at int64.
+    So do an `and` or `or` of numbers, which TorchScript makes a bool, and a shape that is compared with a list.
     """
 
     name = "scripted-call"
@@ -89,7 +92,8 @@ class ScriptedCall(Pattern):
                 edit.doubts.append(f"a product with {factor} may wrap around in TorchScript, and does not in Python")
             for operation in dict.fromkeys(partial_operations(scripted)):
                 _keep_meaning(site, edit, operation)
-            record_calls(site.suite, edit.applied_to(site.patches))
+            record_calls(site.suite, patches := edit.applied_to(site.patches))
+            edit.doubts += other_meanings(site, patches, getattr(source, "forward", source))
             ran = (site.patches.source(key.path).function_text(key) for key in site.suite.calls.executed)
             if any("is_scripting" in text for text in ran):
                 raise Decline("the code asks whether it is scripted, and would get another answer as Python")
