@@ -18,6 +18,12 @@ from autofix.rewrite.site import Site
 from autofix.rewrite.toolkit import OF_NUMBERS, OF_OPERATORS, FunctionId, block, lines, probed
 
 _APPLYING = ("map", "filter", "iter", "starmap", "takewhile", "dropwhile", "filterfalse", "accumulate")
+_ANSWERS: dict[str, tuple[type, ...]] = {
+    "__next__": (StopIteration,),
+    "__getitem__": (LookupError, StopIteration),
+    "__getattr__": (AttributeError,),
+}
+"""The errors by which a special method tells Python that it has nothing to give."""
 
 
 class CaughtRaise(Pattern):
@@ -147,7 +153,7 @@ def is_caught(site: Site, guard: ast.If | ast.Assert) -> bool:
     raised = (node.exc for node in own_nodes(guard) if isinstance(node, ast.Raise) and node.exc)
     error = next((site.facts.resolve(getattr(each, "func", each)) for each in raised), AssertionError)
     routes = site.suite.calls.routes_to({frame.function for frame in site.obstacle.frames})
-    if error is StopIteration and any(_may_iterate(site, key) for key in routes):
+    if any(_python_catches(site, key, error) for key in routes):
         return True
     for key, callees in routes.items():
         frames = [each for each in site.obstacle.frames if each.function == key]
@@ -161,14 +167,19 @@ def is_caught(site: Site, guard: ast.If | ast.Assert) -> bool:
     return False
 
 
-def _may_iterate(site: Site, key: FunctionId) -> bool:
-    """Tell whether the function is an iterator's step or makes one of another function. `StopIteration` ends those."""
+def _python_catches(site: Site, key: FunctionId, error: Any) -> bool:
+    """Tell whether the error may be the function's answer to a loop, an `in`, a mapping's `get` or a `getattr`."""
     for node in ast.walk(site.patches.patch(key.path).original.functions.get(key, ast.Pass())):
         match node:
-            case ast.FunctionDef("__next__"):
-                return True
+            case ast.FunctionDef(name, _, _, decorators):
+                is_property = any(ast.unparse(each).endswith("property") for each in decorators)
+                answers = _ANSWERS.get("__getattr__" if is_property else name, ())
             case ast.Call(callee, [_, _, *_]) if ast.unparse(callee).rpartition(".")[2] in _APPLYING:
-                return True
+                answers = _ANSWERS["__next__"]
+            case _:
+                continue
+        if isinstance(error, type) and issubclass(error, answers):
+            return True
     return False
 
 
