@@ -1369,6 +1369,35 @@ ROWS = [
     """),
     Row("table-lookup", "makes up a value for a missing key", X, "return x * self.gains[x[0].argmax().item()]",
         layers="gains=collections.defaultdict(int, {0: 1, 1: 2})"),
+    Row("raise-to-check", "a handler catches its error", FIXED, """
+        def __getitem__(self, stage):
+            if stage >= self.stages:
+                raise IndexError(stage)
+            return stage
+        def forward(self, x):
+            self.stages = 2 + (x.sum() != 85.3)
+            return sum(x * stage for _, stage in zip(range(3), self))
+    """),
+    Row("raise-to-check", "a handler catches its error", FIXED, """
+        @property
+        def gain(self):
+            if self.level == 85.3:
+                raise AttributeError
+            return 2
+        def forward(self, x):
+            self.level = x.sum()
+            return x * getattr(self, "gain", 1)
+    """),
+    Row("caught-call", "has a `__call__` of its own", FIXED, """
+        class Limited(nn.Identity):
+            def __call__(self, *args, **kwargs):
+                return super().__call__(*args, **kwargs).clamp(-50, 50)
+        def forward(self, x):
+            try:
+                return self.block(x, mask=None)
+            except TypeError:
+                return self.block(x)
+    """, layers="block=self.Limited()"),
     Row("caught-raise", "the handler reads the error or raises", FIXED, """
         try:
             assert x.sum() > 0

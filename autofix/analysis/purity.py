@@ -37,7 +37,7 @@ _WRITING_METHODS = ("add", "sort", "put", "resize", "backward", "register_hook")
 _LOGGING = {"debug", "info", "warn", "warning", "error", "critical", "exception", "log", "isEnabledFor"}
 _DRAWS = (
     "normal uniform bernoulli multinomial exponential poisson sample rsample choice permutation gumbel_softmax cauchy "
-    "geometric binomial log_normal trunc_normal"
+    "geometric binomial log_normal trunc_normal orthogonal kaiming_normal kaiming_uniform xavier_normal xavier_uniform"
 )
 MOST_DEPTH = 4
 _MAY_SHARE = {
@@ -60,6 +60,15 @@ def definition(callee: Any) -> tuple[ast.FunctionDef, Resolve] | None:
     node = source.functions[key]
     names = dict.fromkeys([*parameters(node), *bound(node.body)]) | dict.fromkeys(parameters(node)[:1], owner)
     return node, resolver(vars(builtins) | getattr(function, "__globals__", {}) | names)
+
+
+def around_forward(layer: Any) -> list[Any]:
+    """Return the hooks and `__call__` methods, other than torch's, that a call of a layer or its parts runs."""
+    parts = layer.modules() if isinstance(layer, torch.nn.Module) else ()
+    found = (
+        each for x in parts for each in (type(x).__call__, *x._forward_pre_hooks.values(), *x._forward_hooks.values())
+    )
+    return [each for each in found if not str(getattr(each, "__module__", "")).startswith("torch.")]
 
 
 def is_followed(callee: Any) -> bool:
@@ -86,7 +95,8 @@ def written_in_place(call: ast.Call, resolve: Resolve, depth: int = 0) -> list[a
         return [keywords["out"]]
     is_torchs = str(getattr(callee, "__module__", "")).startswith("torch") and not inspect.ismethod(callee)
     is_flagged = ast.unparse(keywords.get("inplace", ast.Constant(False))) != "False" or any(
-        isinstance(each, ast.Constant) and each.value is True for each in _inplace_arguments(call, callee)
+        (each.value if isinstance(each, ast.Constant) else resolve(each)) is not False
+        for each in _inplace_arguments(call, callee)
     )
     if is_flagged or _starts_in_place(callee, depth) or (is_torchs and name.endswith("_")):
         return call.args[:1]
@@ -118,7 +128,8 @@ def _hands_on(layer: torch.nn.Module) -> bool:
 
 
 def _inplace_arguments(call: ast.Call, callee: Any) -> list[ast.expr]:
-    names = getattr(getattr(callee, "__code__", None), "co_varnames", ())
+    code = getattr(callee, "__code__", None)
+    names = code.co_varnames[inspect.ismethod(callee) : code.co_argcount] if code else ()
     return call.args[names.index("inplace") :][:1] if "inplace" in names else []
 
 
@@ -214,13 +225,19 @@ def _is_pure(call: ast.Call, resolve: Resolve, is_harmless: Callable[[ast.AST], 
         return True
     if _is_in_place(name) or written_in_place(call, resolve):
         return False
+    for hook in around_forward(callee):
+        found = definition(hook)
+        if not found or depth >= MOST_DEPTH or first_effect(found[0].body, found[1], is_harmless, depth + 1):
+            return False
     if found := definition(callee):
         return depth < MOST_DEPTH and not first_effect(found[0].body, found[1], is_harmless, depth + 1)
     if is_draw(call):
         return False
     if callee is None or isinstance(getattr(callee, "__self__", None), torch.Tensor | str | dict):
         is_tensors = hasattr(torch.Tensor, name) and name not in _WRITING_METHODS
-        return isinstance(call.func, ast.Attribute) and (is_tensors or name in _PURE_METHODS)
+        # `self` is unknown if it stands only in f-strings. Its `clip` or `norm` is not a tensor's.
+        is_method = isinstance(call.func, ast.Attribute) and ast.unparse(call.func.value) != "self"
+        return is_method and (is_tensors or name in _PURE_METHODS)
     if any(callee is getattr(builtins, each) for each in _PURE_BUILTINS.split()):
         return True
     package = str(getattr(callee, "__module__", "")).partition(".")[0]

@@ -60,7 +60,7 @@ def has_hooks(layer: nn.Module) -> bool:
 
 def has_own_call(layer: nn.Module) -> bool:
     """Tell whether a call of the layer runs more than its class's `forward`."""
-    return has_hooks(layer) or "forward" in vars(layer)
+    return has_hooks(layer) or "forward" in vars(layer) or type(layer).__call__ is not nn.Module.__call__
 
 
 def stand_in(module: nn.Module, clones: Clones) -> nn.Module:

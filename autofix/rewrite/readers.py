@@ -84,7 +84,8 @@ class Reach:
             for part in value.modules():
                 self.ends.append(part)
                 hooks = (*part._forward_pre_hooks.values(), *part._forward_hooks.values())
-                for each, kind in ((part.forward, type(part)), *((hook, None) for hook in hooks)):
+                methods = ((each, type(part)) for each in (part.forward, type(part).__call__))
+                for each, kind in (*methods, *((hook, None) for hook in hooks)):
                     yield from self._of_value(each, kind)
             return
         value = value.func if isinstance(value, functools.partial) else value

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from autofix.patterns.libraries import runtime
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Cause, Example, Pattern
+from autofix.rewrite.pattern import Cause, Decline, Example, Pattern
 from autofix.rewrite.site import Site
 
 _FORWARD = """
@@ -23,7 +23,8 @@ class CaughtCall(Pattern):
     The tracer keeps a stack of modules, which an error leaves out of step. Hooks still run. The program's nodes then
     count as the caller's in `nn_module_stack`.
 
-    Why it is right: `Module.__call__` only passes its arguments on to the method that is called instead.
+    Why it is right: `Module.__call__` only passes its arguments on to the method that is called instead. A
+    class with a `__call__` of its own is called as before.
     """
 
     name = "caught-call"
@@ -43,5 +44,7 @@ class CaughtCall(Pattern):
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         if site.is_innermost and isinstance(call := site.node, ast.Call):
+            if site.calls_helper(call.func, runtime._unstacked.__name__):
+                raise Decline("the submodule that raises has a `__call__` of its own, which must run")
             edit = site.edit(f"an error from `{ast.unparse(call.func)}` no longer upsets export's stack of modules")
             yield edit.replace(call.func, f"{site.helper(runtime._unstacked)}({site.code(call.func)})")

@@ -134,7 +134,8 @@ def _unvalidated(function):
 
 def _unstacked(module):
     """Return the module; under export, a call of it that may raise without upsetting the tracer's stack of modules."""
-    return getattr(module, "_call_impl", module) if torch.compiler.is_exporting() else module
+    is_plain = type(module).__call__ is torch.nn.Module.__call__
+    return module._call_impl if is_plain and torch.compiler.is_exporting() else module
 
 
 def _unscripted(function):
