@@ -75,12 +75,22 @@ def has_side_effect(site: Site, *code: ast.expr) -> bool:
             return True
     reach = Reach(site)
     callees = [each.node for each in reach.of([*calls, *properties], site.globals)]
-    if any(is_draw(node) for each in callees for node in ast.walk(each)):
-        return True
-    if any(names_a_draw(getattr(each, "__name__", "")) for each in reach.ends):
+    if _has_draw(reach, callees):
         return True
     given = (x for call in calls for x in (*call.args, *(each.value for each in call.keywords)))
     return any(site.facts.is_a(each, list | dict | set) for each in given) and any(map(_changes_argument, callees))
+
+
+def leads_to_a_draw(site: Site, call: ast.Call) -> bool:
+    """Tell whether the call draws, or any function or layer that it may lead to."""
+    reach = Reach(site)
+    callees = [each.node for each in reach.of_nodes([call, *ast.walk(call.func)], site.globals)]
+    return is_draw(call) or _has_draw(reach, callees)
+
+
+def _has_draw(reach: Reach, callees: list[ast.FunctionDef]) -> bool:
+    is_spelled = any(is_draw(node) for each in callees for node in ast.walk(each))
+    return is_spelled or any(names_a_draw(getattr(each, "__name__", "")) for each in reach.ends)
 
 
 def _is_property(site: Site, node: ast.AST) -> bool:

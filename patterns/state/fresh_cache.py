@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,10 +11,11 @@ import torch
 from autofix.analysis.effects import changed_by
 from autofix.analysis.names import bound, own_nodes, parameters, read, root_name
 from autofix.analysis.purity import definition, is_draw
+from autofix.patterns.order import leads_to_a_draw
 from autofix.patterns.state import runtime
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Decline, Example, Pattern
-from autofix.rewrite.readers import functions_in_use
+from autofix.rewrite.readers import Reach, functions_in_use
 from autofix.rewrite.site import Site
 from autofix.rewrite.toolkit import Comparison, no_noise, probed_module, tree_leaves
 
@@ -134,11 +136,13 @@ def _bypassed(site: Site, cache: ast.expr) -> Edit:
 
 
 def _unsettled(site: Site, cached: ast.expr) -> ast.AST | None:
-    """Return what a cached function uses besides its arguments: random numbers, or an attribute that a call sets."""
-    found = definition(site.facts.resolve(cached))
+    """Return what a cached function or its callees use besides the key: a draw, or an attribute that a call sets."""
+    if (found := definition(function := site.facts.resolve(cached))) is None:
+        return None
     stores = (node for each in functions_in_use(site) for node in ast.walk(each) if isinstance(node, ast.Attribute))
     changing = {node.attr for node in stores if isinstance(node.ctx, ast.Store)}
-    nodes = own_nodes(found[0].body) if found else ()
+    callees = Reach(site).of(found[0].body, getattr(inspect.unwrap(function), "__globals__", {}))
+    nodes = own_nodes([*found[0].body, *(statement for each in callees for statement in each.node.body)])
     return next((x for x in nodes if is_draw(x) or (isinstance(x, ast.Attribute) and x.attr in changing)), None)
 
 
@@ -180,7 +184,7 @@ def _beyond(site: Site, node: ast.AST, parts: set[str], around: set[ast.stmt], s
         return None
     if isinstance(node, ast.expr) and site.facts.is_number(node) and site.facts.is_static(node):
         return None
-    if is_draw(node):
+    if isinstance(node, ast.Call) and leads_to_a_draw(site, node):
         return node
     children = list(ast.iter_child_nodes(node))
     if isinstance(node, ast.Name) and node.id in site.local_names - seen:
