@@ -152,9 +152,9 @@ def _filtered(site: Site, edit: Edit, call: ast.Call) -> bool:
 
 
 def _is_exhausted(site: Site, call: ast.Call) -> bool:
-    """Tell whether all of the items are made at once, as a list's are."""
+    """Tell whether all of the items are made at once, as a list's are. `extend` adds each before it takes the next."""
     match parent := site.parents[call]:
-        case ast.Starred() | ast.Assign([ast.Tuple() | ast.List()]) | ast.Call(ast.Attribute(_, "extend")):
+        case ast.Starred() | ast.Assign([ast.Tuple() | ast.List()]):
             return True
     return site.calls(parent, list, tuple, sorted, sum, min, max)
 
