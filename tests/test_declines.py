@@ -44,6 +44,14 @@ CONV = "conv=nn.Conv1d(4, 4, 3, 2, 1)"
 
 # fmt: off
 ROWS = [
+    Row("inner-gradient", "of which it would get a copy", X, """
+        parts = {"bias": self.linear(x)}
+        position = x.detach().requires_grad_()
+        with torch.enable_grad():
+            parts["bias"] = parts["bias"] * 2
+            (force,) = torch.autograd.grad(position.square().sum(), position)
+        return force + parts["bias"]
+    """),
     Row("last-items", "other code may see it without its last items", X, """
         out = same = [x[0], x[0]]
         for row in x:

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 import torch
 
+from autofix.analysis.effects import effects_of
 from autofix.analysis.liveness import Liveness, jumps, needed_by
-from autofix.analysis.names import bound, own_nodes
+from autofix.analysis.names import bound, own_nodes, root_name
 from autofix.patterns.branches.lowering import tuple_code
 from autofix.patterns.libraries import runtime
 from autofix.rewrite.edit import Edit
@@ -93,6 +94,10 @@ def _recorded(site: Site, first: ast.stmt) -> Edit:
     region = body if returns else region
     results = [name for name in bound(region) if name in Liveness(site.function).after[region[-1]] and not returns]
     variables, needed = Variables(site, first), needed_by(region, {*results})
+    effects = effects_of(region, site.facts, variables.tensors)
+    changed = [*effects.grown, *(root.id for each in effects.other if (root := root_name(each)))]
+    if name := next((x for x in changed if any(isinstance(y, list | dict) for y in variables.values.get(x, ()))), None):
+        raise Decline(f"the recorded code changes `{name}`, of which it would get a copy; do that before or after it")
     plain = (torch.Tensor, int, float, tuple, list, dict)
     passed = sorted(name for name in needed if any(isinstance(x, plain) for x in variables.values.get(name, ())))
     rebound = [f"{name}={name}" for name in bound(region) if name in needed and name not in passed]
