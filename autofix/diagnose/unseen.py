@@ -13,6 +13,7 @@ from autofix.diagnose.export import Program
 from autofix.diagnose.frozen import frozen_tests
 from autofix.diagnose.handlers import dropped_handlers
 from autofix.diagnose.hoisted import hoisted_checks
+from autofix.diagnose.identities import compared_copies
 from autofix.diagnose.obstacle import Obstacle
 from autofix.diagnose.rare_values import rare_differences
 from autofix.diagnose.strides import tests_of_strides, writes_by_strides
@@ -34,6 +35,7 @@ def found_in_runs(
     yield from formatted_sizes(suite, patches)
     yield from typed_values(suite, patches, is_strict)
     yield from () if is_strict else typed_tensors(suite, patches)
+    yield from compared_copies(suite, patches)
     yield from written_arrays(suite, patches)
     yield from tests_of_strides(suite, patches)
 

@@ -1,0 +1,101 @@
+"""Finds tests of which object a tensor is, where a fix has chosen it and export gives a copy."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from autofix.analysis.names import loads
+from autofix.diagnose.obstacle import Kind, Obstacle
+from autofix.observe.probes import executed_functions, probed_module
+from autofix.running.emulation import as_if_exporting
+from autofix.running.suite import Suite
+from autofix.source.locate import frame_of
+from autofix.source.patchset import PatchSet
+from autofix.torch_private import tree_leaves
+
+
+def compared_copies(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:
+    """Yield an `is`, or a test for a parameter, that asks whether a helper's result is a tensor which it was given."""
+    functions = executed_functions(suite, patches) if suite.is_changed_by(patches) else {}
+    tests = {each: key for key, function in functions.items() for each in ast.walk(function) if _sides(each)}
+    if not tests:
+        return
+    callees = {
+        key: [x for x in loads(f.body) if x.id in patches.patch(key.path).helpers] for key, f in functions.items()
+    }
+    owners = {side: test for test in tests for side in _sides(test)}
+    nodes = {key: [*callees[key], *(x for x, test in owners.items() if tests[test] == key)] for key in functions}
+    values: dict[ast.AST, Any] = {}
+    found: list[ast.AST] = []
+
+    def change(node: Any, value: Any) -> Any:
+        if node not in owners:
+            return choices.of_results(value)
+        values[node] = value
+        first, second = _sides(owners[node])
+        if node is second and choices.may_be(values.get(first), value):
+            found.append(owners[node])
+        return value
+
+    module = probed_module(suite, patches, {key: each for key, each in nodes.items() if each}, change)
+    runner = suite.reference.runner(module)
+    for sample in [suite.reference.example, *(case.sample for case in suite.witnesses[-2:])]:
+        choices = _Choices()
+        with as_if_exporting():
+            runner(sample)
+        if found:
+            message = "under export this tensor is a copy of the one that was chosen; keep the choice in a flag"
+            yield Obstacle(Kind.MISMATCH, message, (frame_of(tests[found[0]], found[0]),))
+            return
+
+
+def _sides(node: ast.AST) -> list[ast.expr]:
+    match node:
+        case ast.Compare(left, [ast.Is() | ast.IsNot()], [right]):
+            return [] if isinstance(left, ast.Constant) or isinstance(right, ast.Constant) else [left, right]
+        case ast.Call(ast.Name("isinstance"), [subject, ast.Name("Parameter") | ast.Attribute(_, "Parameter") as kind]):
+            return [subject, kind]
+    return []
+
+
+class _Choices:
+    """Follows which tensors each result of a helper may be in eager mode."""
+
+    def __init__(self) -> None:
+        self._options: dict[torch.Tensor, set[torch.Tensor]] = {}
+
+    def of_results(self, helper: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            options = set[torch.Tensor]().union(*map(self._of, _tensors_in((args, kwargs))))
+            result = helper(*args, **kwargs)
+            for each in filter(torch.is_tensor, tree_leaves(result)):
+                self._options[each] = self._of(each) | options
+            return self.of_results(result) if callable(result) and not isinstance(result, torch.nn.Module) else result
+
+        return call
+
+    def _of(self, tensor: torch.Tensor) -> set[torch.Tensor]:
+        return self._options.get(tensor, {tensor})
+
+    def may_be(self, tensor: Any, other: Any) -> bool:
+        """Tell whether a choice may make the tensor that other one, or give it that class."""
+        if not torch.is_tensor(tensor) or tensor is other:
+            return False
+        if other is torch.nn.Parameter:
+            return len({isinstance(each, other) for each in self._of(tensor)}) > 1
+        return torch.is_tensor(other) and not self._of(tensor).isdisjoint(self._of(other))
+
+
+def _tensors_in(operands: Any) -> Iterator[torch.Tensor]:
+    """Yield the tensors among the operands, and among the variables that a branch or loop body reads."""
+    for leaf in tree_leaves(operands):
+        held = list(leaf) if isinstance(leaf, torch.nn.ParameterList) else [leaf]
+        for cell in getattr(leaf, "__closure__", None) or ():
+            with contextlib.suppress(ValueError):  # not bound yet
+                held += tree_leaves(cell.cell_contents)
+        yield from filter(torch.is_tensor, held)
