@@ -139,8 +139,11 @@ class _Copies(TorchDispatchMode):
             if isinstance(result, slice):
                 with as_if_exporting():
                     self._gather = frame if torch.is_tensor(helper(*args, **kwargs)) else None
-            if callable(result) and args and any(each is result for each in _options(args[0])):
-                return self._of_choice(result, _options(args[0]), frame)
+            if args and any(each is result for each in _options(args[0])):
+                if callable(result):
+                    return self._of_choice(result, _options(args[0]), frame)
+                if torch.is_tensor(result):
+                    return self._standing_for(self._copy(result, frame), _options(args[0]), frame)
             self.read(args if kwargs.get("written") else ())  # a branch that writes gets each operand apart
             own = set(map(memory_of, self._written[start:]))
             if all(memory_of(each) in own for each in _tensors(result)):
@@ -156,12 +159,17 @@ class _Copies(TorchDispatchMode):
             copy = tree_map_only(torch.Tensor, lambda x: self._copy(x, frame), picked(*args, **kwargs))
             for option in (each for each in options if each is not picked):
                 with contextlib.suppress(Exception):  # one that is not picked may raise
-                    self._kept += (others := _tensors(option(*args, **kwargs)))
-                    for own, other in itertools.product(map(memory_of, _tensors(copy)), map(memory_of, others)):
-                        self._twins[own][other] = self._twins[other][own] = frame
+                    self._standing_for(copy, option(*args, **kwargs), frame)
             return copy
 
         return call
+
+    def _standing_for(self, copy: Any, options: Any, frame: Frame) -> Any:
+        """Return the copy, which now counts as one of each option, since another input may pick that."""
+        self._kept += (others := _tensors(options))
+        for own, other in itertools.product(map(memory_of, _tensors(copy)), map(memory_of, others)):
+            self._twins[own][other] = self._twins[other][own] = frame
+        return copy
 
     def apart(self, operands: Any, frame: Frame) -> Any:
         """Return a copy of each operand, or None unless two of them overlap."""

@@ -26,7 +26,7 @@ def is_written_later(suite: Suite, patches: PatchSet, key: FunctionId, facts: Fa
     made: list[tuple[torch.Tensor, int]] = []
 
     def see(_: ast.AST, value: Any) -> None:
-        for each in value if type(value) in (list, tuple) else [value]:
+        for each in value if isinstance(value, list | tuple) else [value]:
             if isinstance(each, torch.Tensor):
                 made.append((each, tensor_version(each)))  # a view shares this counter with its base
 
