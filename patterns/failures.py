@@ -16,12 +16,15 @@ from autofix.rewrite.toolkit import NEED_ENTRIES, Facts, facts_of_each, risk_of
 _SIZES = ("size", "dim", "numel")
 _REDUCTIONS = ("sum", "mean", "norm", *_SIZES)
 _CHECKS = (torch._check, torch._check_value, torch._check_index, torch._assert)
+_CHECKING_HELPERS = ("_item_at", "_looked_up", "_picked", "_first_place", "_sorted_places")
+"""Fixes put these in the place of a lookup or a sort. Under export they raise on some values."""
 
 
 def python_failure(site: Site, code: Iterable[ast.AST]) -> str:
     """Return the first piece that may raise, or nothing. The nodes are taken without their parts."""
     nodes = list(code)
-    if found := next((node for node in nodes if _may_raise(node, site.facts, site.function)), None):
+    risks = (x for x in nodes if _may_raise(x, site.facts, site.function) or site.calls_helper(x, *_CHECKING_HELPERS))
+    if found := next(risks, None):
         return _shown(found)
     keys = [each.key for each in Reach(site).of_nodes(nodes, site.globals)]
     for key, facts in facts_of_each(site.suite, site.patches, keys).items():
