@@ -8,8 +8,10 @@ from collections.abc import Callable
 
 import torch
 
-from autofix.analysis.names import bound, own_nodes, read
+from autofix.analysis.effects import changed_by, sharing_memory
+from autofix.analysis.names import bound, own_nodes, read, root_name
 from autofix.patterns.order import changed_under, has_side_effect
+from autofix.patterns.private_tensors import uses_of_values
 from autofix.rewrite.site import Site, atom
 
 Defined = Callable[[ast.expr], ast.expr | None]
@@ -76,9 +78,22 @@ def definition(site: Site, node: ast.expr, at: ast.stmt | None = None) -> ast.ex
             match earlier:
                 case ast.Assign([ast.Name(node.id)], value):
                     is_stale = node.id in read(value) or _changed(site, since) & {node.id, *read(value)}
-                    return node if is_stale or _may_differ(site, value, since) else value
+                    if is_stale or _is_overwritten(site, node.id, value, since) or _may_differ(site, value, since):
+                        return node
+                    return value
             since.append(earlier)
     return node
+
+
+def _is_overwritten(site: Site, name: str, value: ast.expr, since: list[ast.AST]) -> bool:
+    """Tell whether a function or a view has since written to the variable's tensor, or to one that went into it."""
+    uses = (use for each in read(value) for use in uses_of_values(site, each, value))
+    tensors = {use.id for use in uses if site.facts.is_tensor(use) and not site.calls(site.parents[use], len)}
+    if not (tensors := tensors | ({name} if site.facts.is_tensor(value) else set())):
+        return False
+    shared = sharing_memory(tensors, site.function.body, site.facts)
+    roots = (root_name(each) for node in own_nodes(since) for each in changed_by(node, site.facts, shared))
+    return any(each and each.id in shared for each in roots)
 
 
 def _may_differ(site: Site, value: ast.expr, since: list[ast.AST]) -> bool:
