@@ -44,6 +44,10 @@ CONV = "conv=nn.Conv1d(4, 4, 3, 2, 1)"
 
 # fmt: off
 ROWS = [
+    Row("plain-loops", "the call is not evaluated just once for its statement", X, """
+        period = x[0].argmax().item()
+        return x * (0 < self.linear.in_features <= next((size for size in (1, 2) if size > period), 4))
+    """),
     Row("last-items", "other code may see it without its last items", X, """
         out = same = [x[0], x[0]]
         for row in x:

@@ -106,6 +106,9 @@ class Site:
                 continue
             if isinstance(outer, (*COMPREHENSIONS, ast.IfExp, ast.BoolOp, ast.Lambda, ast.While)):
                 return False
+            skipped = outer.comparators[1:] if isinstance(outer, ast.Compare) else [getattr(outer, "msg", None)]
+            if any(each in path for each in skipped):
+                return False
         return True
 
     def siblings(self, statement: ast.stmt) -> list[ast.stmt]:
