@@ -227,13 +227,25 @@ def _up_to_a_depth(site: Site, loop: ast.For) -> Iterator[Edit]:
             body = block(f"if {is_taken}", f"{site.code(loop.target)} = {item}", site.block(loop.body))
             code = lines(
                 f"{listed}, {depth} = list({site.code(items)}), {site.code(stop)}",
+                block(f"if {depth} is None", f"{depth} = len({listed})") * _may_be_none(site, stop),
                 block(f"for {place}, {item} in enumerate({listed})", body),
             )
             yield site.edit("the loop over a slice tests each place").replace_statements(loop, loop, code)
 
 
+def _may_be_none(site: Site, number: ast.expr) -> bool:
+    """Tell whether another setting or argument could leave it None, although every input gave an integer."""
+    made = definition(site, number)
+    is_computed = site.calls(made, int, len, min, max, round) or site.operation(made, "item")
+    return not (is_computed or isinstance(made, ast.BinOp | ast.UnaryOp))
+
+
 def _taking(site: Site, call: ast.Call, test: ast.Lambda, items: ast.expr) -> Iterator[Edit]:
-    if site.calls(whole := site.parents[call], list) and len(test.args.args) == 1 and not bound(test.body):
+    if (
+        site.calls(whole := site.parents[call], list)
+        and len(parameters(test)) == len(test.args.args) == 1
+        and not bound(test.body)
+    ):
         kept, item = site.fresh("kept"), site.fresh("item")
         holds = site.atom(test.body, {x: item for x in occurrences(test.body) if x.id == test.args.args[0].arg})
         body = lines(block(f"if not {holds}", "break"), f"{kept}.append({item})")
@@ -246,7 +258,9 @@ def _reducing(site: Site, call: ast.Call) -> Edit:
     total, item, items = site.fresh("total"), site.fresh("item"), site.fresh("items")
     chosen = ""
     match function:
-        case ast.Lambda(ast.arguments(args=[first, second]), body) if not bound(body):
+        case ast.Lambda(ast.arguments(args=[first, second]), body) if len(parameters(function)) == 2 and not bound(
+            body
+        ):
             names = {first.arg: total, second.arg: item}
             used = (node for node in occurrences(body) if node.id in names)
             step = site.code(body, {node: names[node.id] for node in used})
