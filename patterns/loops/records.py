@@ -5,7 +5,8 @@ from __future__ import annotations
 import ast
 import re
 
-from autofix.analysis.names import loads
+from autofix.analysis.liveness import Liveness
+from autofix.analysis.names import bound, loads, own_nodes, parameters
 from autofix.patterns.forms import is_tested
 from autofix.patterns.lists.collected import growths_of
 from autofix.rewrite.edit import Edit
@@ -100,6 +101,10 @@ def _rewrite_loop(
             variables = {field: ast.unparse(part) for field, part in zip(lists.values(), parts)}
             taken = {use: field for field, variable in variables.items() for use in reads if use.id == variable}
         case ast.Name(record):
+            if isinstance(loop, ast.For) and _is_bound_again(site, loop.target):
+                if record in {*bound(loop.body), *Liveness(site.function).after[loop]} or loop.orelse:
+                    return False
+                reads = loads(loop.body)
             for use in (each for each in reads if each.id == record):
                 if not (field := _field_taken(site, use, lists, are_tuples)):
                     return False
@@ -117,3 +122,9 @@ def _rewrite_loop(
     edit.replace(loop.target, ", ".join(variables[field] for field in fields))
     edit.replace(loop.iter, fields[0] if len(fields) == 1 else f"zip({', '.join(fields)})")
     return True
+
+
+def _is_bound_again(site: Site, target: ast.Name) -> bool:
+    """Tell whether the function gives the loop's variable other values too, so that not each read is of a record."""
+    others = (each for each in own_nodes(site.function.body) if isinstance(each, ast.Name) and each is not target)
+    return target.id in {*bound(others), *parameters(site.function)}
