@@ -44,6 +44,21 @@ WALKS = {
         "y = x[0]\nfor step in (1, 10, 100)[: (x[1, 0] - 4).clamp(-5, 5).long().item()]:\n    y = y + step\nreturn y",
         [12, 16],
     ),
+    "depth that a call lowers through a view": (
+        "y = x[0]\ndepth = (y > 99).sum()\nleft = depth.view(1)\ntorch.sub(left, (x[1, 0] == 3).long(), out=left)\n"
+        "for step in (1, 10, 100)[: int(depth)]:\n    y = y + step\nreturn y",
+        [12, 16],
+    ),
+    "lambda with a keyword of its own": (
+        "rate = 1\nreturn functools.reduce(lambda y, row, *, rate=1 + (x[1, 0] == 3): y * rate + row, x)",
+        [28, 69],
+    ),
+    "one name for the records of two lists": (
+        "steps = []\ny = x[0] * 0\nfor row in x:\n    steps.append({'row': row * 2})\n"
+        "for step in steps:\n    y = y + step['row']\n"
+        "for step in [{'row': x[0]}]:\n    y = y + step['row']\nreturn y",
+        [19, 43],
+    ),
     "takewhile": (
         "kept = list(itertools.takewhile(lambda high: high > 0, x[:, 1].long().tolist()))\n"
         "return torch.tensor(kept, dtype=torch.long)",
@@ -65,10 +80,54 @@ def test_loop_sees_the_items_that_python_gives_it(load, body, expected):
     assert fixed(X).tolist() == exported(fixed, job)(X).tolist() == expected
 
 
-def test_write_to_an_item_that_no_input_picks_is_a_doubt(load):
-    job = job_of(load, "sides = [x + 1, x * 2]\ny = sides[x[0].argmax() * 0]\nsides[1].add_(1)\nreturn y")
-    with pytest.raises(autofix.RepairError, match="is an item itself, and one is written in place"):
-        autofix.repair(**job, examples=8)
+@pytest.mark.breadth
+def test_depth_that_another_setting_makes_none_takes_every_item(load):
+    body = "depth = None if self.training else int(x[0].argmax())\nfor step in (1, 10)[:depth]:\n    x = x + step\n"
+    fixed = autofix.repair(**job_of(load, body + "return x"), examples=8)
+    assert (fixed(X)[0].tolist(), fixed.train()(X)[0].tolist()) == ([2, 6], [12, 16])
+
+
+FIRST = "a, b, place = x + 1, x * 2, x[0].argmax() * 0\n"
+DOUBTED = {
+    "write to another item": (
+        FIRST + "sides = collections.namedtuple('Sides', 'a b')(a, b)\ny = sides[place]\nb.add_(1)\nreturn y",
+        "is an item itself, and one is written in place",
+    ),
+    "write to another item on a rare branch": (
+        FIRST + "y = [a, b][place]\nif place == 1:\n    b.add_(1)\nreturn y + b",
+        "misses a later write in place",
+    ),
+    "is": (FIRST + "y = [a, b][place]\nreturn y * (2 if y is b else 1)", "copy of the one that was chosen"),
+    "parameter": (
+        FIRST + "y = [a[0].repeat(2), self.linear.bias][place]\nreturn y * (1 + isinstance(y, nn.Parameter))",
+        "copy of the one that was chosen",
+    ),
+    "index behind a guard": (
+        FIRST + "return [a, b][place] if place < 2 else x",
+        "runs whatever `place < 2` is, and may raise",
+    ),
+}
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize(("body", "doubt"), DOUBTED.values(), ids=DOUBTED)
+def test_item_that_no_input_picks_is_a_doubt(load, body, doubt):
+    fixed = autofix.repair(**job_of(load, body), examples=6, allow_inconclusive=True)
+    assert doubt in " ".join(autofix.report(fixed).notes)
+
+
+@pytest.mark.breadth
+def test_is_between_tensors_that_no_choice_joins_is_no_doubt(load):
+    job = job_of(load, "y = [x + 1, x * 2][x[0].argmax()]\nz = y\nreturn y * (1 + (y is x) + (y is z))")
+    assert exported(autofix.repair(**job, examples=6), job)(X).tolist() == (X * 4).tolist()
+
+
+@pytest.mark.breadth
+def test_keyword_of_a_takewhile_test_is_not_taken_for_an_outer_variable(load):
+    body = "low = 0\nreturn x * len(list(itertools.takewhile(lambda v, *, low=1: v > low, x[:, 0])))"
+    with pytest.raises(autofix.RepairError) as refusal:
+        autofix.repair(**job_of(load, body), select=["plain-loops"], examples=6)
+    assert not refusal.value.report.fixes
 
 
 def test_sorted_floats_keep_pythons_order_in_eager_mode_and_the_program_refuses_nan(load):
