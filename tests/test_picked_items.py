@@ -124,7 +124,7 @@ def test_is_between_tensors_that_no_choice_joins_is_no_doubt(load):
 
 @pytest.mark.breadth
 def test_keyword_of_a_takewhile_test_is_not_taken_for_an_outer_variable(load):
-    body = "low = 0\nreturn x * len(list(itertools.takewhile(lambda v, *, low=1: v > low, x[:, 0])))"
+    body = "low = 0\nkept = list(itertools.takewhile(lambda v, *, low=0: v > low, x[:, 0]))\nreturn x * len(kept)"
     with pytest.raises(autofix.RepairError) as refusal:
         autofix.repair(**job_of(load, body), select=["plain-loops"], examples=6)
     assert not refusal.value.report.fixes
