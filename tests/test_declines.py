@@ -52,6 +52,10 @@ ROWS = [
             (force,) = torch.autograd.grad(position.square().sum(), position)
         return force + parts["bias"]
     """),
+    Row("plain-loops", "the call is not evaluated just once for its statement", X, """
+        period = x[0].argmax().item()
+        return x * (0 < self.linear.in_features <= next((size for size in (1, 2) if size > period), 4))
+    """),
     Row("last-items", "other code may see it without its last items", X, """
         out = same = [x[0], x[0]]
         for row in x:
