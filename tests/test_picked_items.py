@@ -102,9 +102,11 @@ DOUBTED = {
         FIRST + "y = [a[0].repeat(2), self.linear.bias][place]\nreturn y * (1 + isinstance(y, nn.Parameter))",
         "copy of the one that was chosen",
     ),
-    "index behind a guard": (
-        FIRST + "return [a, b][place] if place < 2 else x",
-        "runs whatever `place < 2` is, and may raise",
+    "key": (FIRST + "y = [a, b][place]\nreturn y * {b: 2}.get(y, 1)", "copy of the one that was chosen"),
+    "id": (FIRST + "y = [a, b][place]\nreturn y * (1 + (id(y) == id(b)))", "copy of the one that was chosen"),
+    "is in another mode": (
+        FIRST + "y = [a, b][place]\nif self.training:\n    y = y * (1 + (y is b))\nreturn y",
+        "copy of the one that was chosen",
     ),
 }
 
@@ -114,6 +116,25 @@ DOUBTED = {
 def test_item_that_no_input_picks_is_a_doubt(load, body, doubt):
     fixed = autofix.repair(**job_of(load, body), examples=6, allow_inconclusive=True)
     assert doubt in " ".join(autofix.report(fixed).notes)
+
+
+@pytest.mark.breadth
+def test_index_is_read_only_behind_its_guard(load):
+    body = "a, b, place = x + 1, x * 2, 5 * (x[1, 0] == 3).long()\nreturn [a, b][place] if place < 2 else x"
+    job = job_of(load, body)
+    assert exported(autofix.repair(**job, examples=6), job)(X).tolist() == X.tolist()
+    with pytest.raises(autofix.RepairError, match="runs whatever `place < 2` is, and may raise"):
+        job = job_of(load, FIRST + "return [a, b][place] if place < 2 else x")
+        autofix.repair(**job, ignore=["branch-to-cond"], examples=6)
+
+
+@pytest.mark.breadth
+def test_no_records_give_no_columns(load):
+    body = "steps = []\nfor row in x[:0] if self.training else x:\n    steps.append((row * 2, row.sum()))\n"
+    job = job_of(load, body + "return [torch.stack(column) for column in zip(*steps)]")
+    fixed = autofix.repair(**job, examples=6)
+    assert exported(fixed, job)(X)[1].tolist() == [6, 8, 3, 11]
+    assert fixed.train()(X) == []
 
 
 @pytest.mark.breadth

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from autofix.analysis.names import loads
+from autofix.analysis.names import bound, loads
 from autofix.diagnose.obstacle import Kind, Obstacle
 from autofix.observe.probes import executed_functions, probed_module
 from autofix.running.emulation import as_if_exporting
@@ -20,14 +20,20 @@ from autofix.torch_private import tree_leaves
 
 
 def compared_copies(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:
-    """Yield an `is`, or a test for a parameter, that asks whether a helper's result is a tensor which it was given."""
+    """Yield an `is`, `id`, lookup or test for a parameter that asks which tensor a helper's result is."""
     functions = executed_functions(suite, patches) if suite.is_changed_by(patches) else {}
-    tests = {each: key for key, function in functions.items() for each in ast.walk(function) if _sides(each)}
-    if not tests:
-        return
     callees = {
         key: [x for x in loads(f.body) if x.id in patches.patch(key.path).helpers] for key, f in functions.items()
     }
+    chosen = {key: _results(function, callees[key]) for key, function in functions.items()}
+    tests = {
+        each: key
+        for key, function in functions.items()
+        for each in ast.walk(function)
+        if _sides(each) and (not _is_lookup(each) or _names(each) & chosen[key])
+    }
+    if not tests:
+        return
     owners = {side: test for test in tests for side in _sides(test)}
     nodes = {key: [*callees[key], *(x for x, test in owners.items() if tests[test] == key)] for key in functions}
     values: dict[ast.AST, Any] = {}
@@ -38,7 +44,7 @@ def compared_copies(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:
             return choices.of_results(value)
         values[node] = value
         first, second = _sides(owners[node])
-        if node is second and choices.may_be(values.get(first), value):
+        if node is second and (choices.may_be(values.get(first), value) or choices.may_be(value, values.get(first))):
             found.append(owners[node])
         return value
 
@@ -49,13 +55,40 @@ def compared_copies(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:
         with as_if_exporting():
             runner(sample)
         if found:
-            message = "under export this tensor is a copy of the one that was chosen; keep the choice in a flag"
-            yield Obstacle(Kind.MISMATCH, message, (frame_of(tests[found[0]], found[0]),))
-            return
+            break
+    # Where no input went, any test of a helper's result counts.
+    unreached = (test for test in tests if not _is_lookup(test) and not values.keys() & _sides(test))
+    found += [test for test in unreached if _names(test) & chosen[tests[test]]]
+    for test in found[:1]:
+        message = "under export this tensor is a copy of the one that was chosen; keep the choice in a flag"
+        yield Obstacle(Kind.MISMATCH, message, (frame_of(tests[test], test),))
+
+
+def _results(function: ast.FunctionDef, callees: list[ast.Name]) -> set[str]:
+    """Return the variables that are assigned what a helper returns."""
+    assignments = (each for each in ast.walk(function) if isinstance(each, ast.Assign))
+    return {*bound(each for each in assignments if getattr(each.value, "func", None) in callees)}
+
+
+def _names(test: ast.AST) -> set[str]:
+    return {side.id for side in _sides(test) if isinstance(side, ast.Name)}
+
+
+def _is_lookup(node: ast.AST) -> bool:
+    """Tell whether it asks for identity only if its container is a dict or a set."""
+    is_member = isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.In | ast.NotIn)
+    return is_member or isinstance(node, ast.Subscript) or isinstance(getattr(node, "func", None), ast.Attribute)
 
 
 def _sides(node: ast.AST) -> list[ast.expr]:
+    """Return the two operands in the order of evaluation."""
     match node:
+        case ast.Call(ast.Name("id" | "hash") as function, [subject]):
+            return [function, subject]
+        case ast.Subscript(table, ast.Name() as key) | ast.Call(ast.Attribute(table, "get"), [ast.Name() as key, *_]):
+            return [table, key]
+        case ast.Compare(ast.Name() as key, [ast.In() | ast.NotIn()], [table]):
+            return [key, table]
         case ast.Compare(left, [ast.Is() | ast.IsNot()], [right]):
             return [] if isinstance(left, ast.Constant) or isinstance(right, ast.Constant) else [left, right]
         case ast.Call(ast.Name("isinstance"), [subject, ast.Name("Parameter") | ast.Attribute(_, "Parameter") as kind]):
@@ -88,6 +121,8 @@ class _Choices:
             return False
         if other is torch.nn.Parameter:
             return len({isinstance(each, other) for each in self._of(tensor)}) > 1
+        if other is id or other is hash or isinstance(other, dict | set):
+            return len(self._of(tensor)) > 1
         return torch.is_tensor(other) and not self._of(tensor).isdisjoint(self._of(other))
 
 

@@ -47,9 +47,9 @@ def _item_at(items, index):
     """`items[index]` for a list of tensors."""
     if not torch.compiler.is_exporting():
         return items[index]
-    first, is_known = items[0], torch.fx.experimental.symbolic_shapes.statically_known_true
+    first, holds = items[0], torch.fx.experimental.symbolic_shapes.guard_or_false
     for item in items:
-        is_alike = all([is_known(a == b) for a, b in zip(item.shape, first.shape)]) and item.dtype == first.dtype
+        is_alike = all([holds(a == b) for a, b in zip(item.shape, first.shape)]) and item.dtype == first.dtype
         assert is_alike, "the items may differ in shape or dtype"
     place = index if isinstance(index, torch.Tensor) else torch.scalar_tensor(index, dtype=torch.long)
     return torch.stack(list(items))[place.long().reshape(1).to(first.device)][0]

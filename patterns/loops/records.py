@@ -65,7 +65,7 @@ def _rewrite_reader(site: Site, edit: Edit, use: ast.Name, lists: dict[object, s
     if site.calls(parent, len) or is_tested(site, use):
         edit.replace(use, next(iter(lists.values())))
     elif are_tuples and isinstance(parent, ast.Starred) and site.calls(whole, zip) and len(whole.args) == 1:
-        edit.replace(whole, f"({', '.join(f'tuple({each})' for each in lists.values())},)")
+        _rewrite_columns(site, edit, whole, [*lists.values()])
     elif isinstance(parent, ast.Subscript) and not isinstance(parent.slice, ast.Slice):
         if not (field := _field_taken(site, parent, lists, are_tuples)):
             return False
@@ -75,6 +75,19 @@ def _rewrite_reader(site: Site, edit: Edit, use: ast.Name, lists: dict[object, s
     else:
         return False
     return True
+
+
+def _rewrite_columns(site: Site, edit: Edit, zipped: ast.expr, lists: list[str]) -> None:
+    """Spell out `zip(*items)`, and a list comprehension over it."""
+    node, columns, brackets = zipped, [f"tuple({each})" for each in lists], "()"
+    match whole := site.parents[site.parents[zipped]]:
+        case ast.ListComp(ast.Call(_, [ast.Name(name) as use, *_]) as element, [each]) if each.iter is zipped:
+            if ast.unparse(each.target) == name and not each.ifs and sum(x.id == name for x in loads(element)) == 1:
+                node, columns, brackets = whole, [site.code(element, {use: x}) for x in columns], "[]"
+    code = f"{brackets[0]}{', '.join(columns)}{',' * (len(columns) == 1)}{brackets[1]}"
+    # Without items there are no columns, on which only unpacking is sure to raise.
+    is_unpacked = isinstance(getattr(site.parents[node], "targets", [None])[0], ast.Tuple)
+    edit.replace(node, code if is_unpacked else f"({code} if {lists[0]} else {brackets})")
 
 
 def _field_taken(site: Site, record: ast.expr, lists: dict[object, str], are_tuples: bool) -> str | None:
