@@ -257,7 +257,7 @@ STALE = {
 @pytest.mark.parametrize(("body", "pattern"), STALE.values(), ids=STALE)
 def test_code_that_would_give_another_value_is_not_written_out(load, body, pattern):
     with pytest.raises(autofix.RepairError) as refusal:
-        autofix.repair(**job_with(load, body), examples=8)
+        autofix.repair(**job_with(load, body), ignore=["item-by-index"], examples=8)
     assert pattern not in [fix.pattern for fix in refusal.value.report.fixes]
 
 

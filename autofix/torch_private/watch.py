@@ -54,10 +54,14 @@ class Departure(enum.Enum):
 
 
 def _is_in_a_body(frame: FrameType) -> bool:
-    """Tell whether a branch or loop operator is tracing its code, and not making the sizes of its own results."""
+    """Tell whether a branch or loop operator runs its graph on the program's own sizes.
+
+    Dynamo traces that graph with other symbols of the same names, and `_merge_output` makes the sizes of the results.
+    """
     codes = [each.f_code for each, _ in traceback.walk_stack(frame)]
-    is_in_operator = any(code.co_filename.endswith(("cond.py", "while_loop.py")) for code in codes)
-    return is_in_operator and all(code.co_name != "_merge_output" for code in codes)
+    if any(code.co_name == "_merge_output" or code.co_filename.endswith("symbolic_convert.py") for code in codes):
+        return False
+    return any(code.co_filename.endswith(("cond.py", "while_loop.py")) for code in codes)
 
 
 class ExportWatch:
@@ -124,7 +128,7 @@ class ExportWatch:
                 stack = live_stack(sys._getframe(1), depth)
                 if isinstance(guard, sympy.Eq):
                     self.assertions.setdefault(str(guard), stack)
-                if is_own and _is_in_a_body(sys._getframe(1)):
+                if _is_in_a_body(sys._getframe(1)):
                     self.branch_checks.setdefault(guard, stack)
             self.work += 1 + sum(1 for _ in sympy.preorder_traversal(guard)) // _TERMS_PER_NODE
             log_guard(environment, prefix, guard, forcing_spec)
