@@ -102,5 +102,10 @@ def exported(fixed, job):
     return program.run_decompositions().module()
 
 
+def verified(fixed):
+    """The program that the repair checked. It saves an export where a test only tries one more input."""
+    return autofix.report(fixed).exported_program.run_decompositions().module()
+
+
 def patterns_of(report):
     return [fix.pattern for fix in report.fixes]

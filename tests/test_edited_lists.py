@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 import torch
-from support import exported, job_for
+from support import job_for, verified
 
 import autofix
 
@@ -30,7 +30,7 @@ CHOICES = {
 def assert_as_python(load, body, example, items):
     job = job_for(load, "def forward(self, x):\n" + textwrap.indent(body, "    "), example, "({0: n},)")
     fixed = autofix.repair(**job, examples=16)
-    program = exported(fixed, job)
+    program = verified(fixed)
     for values in (each for length in (1, 2, 3) for each in itertools.product(items, repeat=length)):
         for run in (fixed, program):
             torch.testing.assert_close(run(torch.tensor(values)), job["mod"](torch.tensor(values)))

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import exported, job_for, patterns_of
+from support import exported, job_for, patterns_of, verified
 
 import autofix
 
@@ -32,7 +32,7 @@ def job_of(load, start, step, result="total"):
 )
 def test_first_iteration_sees_the_initial_form(load, start, step, want):
     job = job_of(load, start, step)
-    assert exported(autofix.repair(**job, examples=12), job)(X).tolist() == [want] * 4
+    assert verified(autofix.repair(**job, examples=12))(X).tolist() == [want] * 4
 
 
 def test_pointwise_use_of_the_initial_form_stays_a_scan(load):

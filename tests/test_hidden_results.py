@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 import torch
-from support import exported, job_for, patterns_of
+from support import exported, job_for, patterns_of, verified
 
 import autofix
 from autofix.patterns.backends.runtime_layers import _cross_entropy
@@ -135,7 +135,7 @@ EXACT = {
 def test_hidden_result_is_the_originals(load, body, want):
     job = job_with(load, body)
     fixed = autofix.repair(**job, examples=8)
-    for run in (job["mod"], fixed, exported(fixed, job)):
+    for run in (job["mod"], fixed, verified(fixed)):
         assert run(X, torch.tensor([RARE])).tolist() == want
 
 
@@ -156,7 +156,7 @@ BROADCASTS = {
 @pytest.mark.parametrize(("body", "want"), BROADCASTS.values(), ids=BROADCASTS)
 def test_selection_of_one_row_broadcasts_against_another(load, body, want):
     job = job_with(load, body)
-    assert exported(autofix.repair(**job, examples=8), job)(X, torch.tensor([RARE])).tolist() == want
+    assert verified(autofix.repair(**job, examples=8))(X, torch.tensor([RARE])).tolist() == want
 
 
 def test_branch_that_only_scales_by_a_buffer_is_kept_at_a_size_of_one(load):
@@ -279,7 +279,7 @@ HELPERS = {
 @pytest.mark.parametrize(("members", "body", "want"), HELPERS.values(), ids=HELPERS)
 def test_inlined_helper_keeps_its_own_variables(load, members, body, want):
     job = job_with(load, body, members)
-    assert exported(autofix.repair(**job, examples=8), job)(X, torch.tensor([RARE])).tolist() == want
+    assert verified(autofix.repair(**job, examples=8))(X, torch.tensor([RARE])).tolist() == want
 
 
 @pytest.mark.breadth

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import exported, job_for
+from support import job_for, verified
 
 import autofix
 
@@ -61,7 +61,7 @@ EXACT = {
 @pytest.mark.parametrize(("source", "layers"), EXACT.values(), ids=EXACT)
 def test_repair_takes_the_step(load, source, layers):
     job = job_for(load, source, *GIVEN, layers)
-    program = exported(autofix.repair(**job, examples=12), job)
+    program = verified(autofix.repair(**job, examples=12))
     torch.testing.assert_close(program(*RARE), job["mod"](*RARE))
 
 

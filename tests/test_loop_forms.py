@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import exported, job_for, patterns_of
+from support import exported, job_for, patterns_of, verified
 
 import autofix
 from autofix.patterns.libraries.runtime import _pack_padded
@@ -163,7 +163,7 @@ def loop_operators(load, given, source, pattern, assumed=""):
     report, inputs = autofix.report(fixed), OTHER[given]()
     assert pattern in patterns_of(report), str(report)
     assert [assumed in each for each in report.assumptions] == [True] * bool(assumed), str(report)
-    torch.testing.assert_close(exported(fixed, job)(*inputs), job["mod"](*inputs))
+    torch.testing.assert_close(verified(fixed)(*inputs), job["mod"](*inputs))
     return [name for node in all_nodes(report.exported_program) if (name := operator_of(node)) in LOOP_OPERATORS]
 
 
@@ -369,7 +369,7 @@ RARE = {
 def test_loop_or_branch_is_right_on_an_input_that_no_sample_is_like(load, example, shapes, rare, source):
     job = job_for(load, source if "def forward" in source else f"def forward(self, x):{source}", example, shapes)
     fixed = autofix.repair(**job, examples=12, ignore=["branch-to-cond"] if "cleaned" in source else None)
-    torch.testing.assert_close(exported(fixed, job)(rare.clone()), job["mod"](rare.clone()))
+    torch.testing.assert_close(verified(fixed)(rare.clone()), job["mod"](rare.clone()))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])

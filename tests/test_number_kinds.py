@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support import exported, job_for
+from support import exported, job_for, verified
 
 import autofix
 from autofix.patterns.operators import runtime
@@ -75,7 +75,7 @@ EXACT = {
 @pytest.mark.parametrize(("body", "usual", "rare"), EXACT.values(), ids=EXACT)
 def test_rare_value_keeps_its_kind(load, body, usual, rare):
     job, ids = job_with(load, body, usual, rare), torch.tensor([17, RARE, 4])
-    program = exported(autofix.repair(**job, examples=12), job)
+    program = verified(autofix.repair(**job, examples=12))
     torch.testing.assert_close(program(ids), job["mod"](ids), equal_nan=True)
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import exported, job_for
+from support import exported, job_for, verified
 
 import autofix
 
@@ -112,7 +112,7 @@ def job_of(load, body):
 def test_repair_keeps_the_value(load, body):
     job = job_of(load, body)
     fixed = autofix.repair(**job, examples=8)
-    for run in (fixed, exported(fixed, job)):
+    for run in (fixed, verified(fixed)):
         for ids in map(torch.tensor, IDS):
             torch.testing.assert_close(run(ids), job["mod"](ids))
 

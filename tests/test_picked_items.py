@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 import torch
-from support import exported, job_for
+from support import exported, job_for, verified
 
 import autofix
 
@@ -35,7 +35,7 @@ PICKS = {
 def test_first_of_the_best_is_picked_and_a_later_nan_is_not(load, body, best, past_nan):
     job = job_of(load, body)
     fixed = autofix.repair(**job, examples=8)
-    for run in (fixed, exported(fixed, job)):
+    for run in (fixed, verified(fixed)):
         assert (run(X).tolist(), run(WITH_NAN).tolist()) == (best, past_nan)
 
 
@@ -77,7 +77,7 @@ WALKS = {
 def test_loop_sees_the_items_that_python_gives_it(load, body, expected):
     job = job_of(load, body)
     fixed = autofix.repair(**job, examples=8)
-    assert fixed(X).tolist() == exported(fixed, job)(X).tolist() == expected
+    assert fixed(X).tolist() == verified(fixed)(X).tolist() == expected
 
 
 @pytest.mark.breadth

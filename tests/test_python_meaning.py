@@ -10,7 +10,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from support import exported, job_for, model_source
+from support import exported, job_for, model_source, verified
 
 import autofix
 from autofix.analysis.reflection import may_read_by_name
@@ -273,7 +273,7 @@ def test_rare_value_gives_the_originals_result(load, body, usual, rare):
     job = job_with(load, body, usual, rare)
     fixed, args = autofix.repair(**job, examples=12), (job["args"][0], torch.tensor([17, RARE, 4]))
     assert not autofix.report(fixed).assumptions
-    torch.testing.assert_close(exported(fixed, job)(*args), job["mod"](*args), equal_nan=True)
+    torch.testing.assert_close(verified(fixed)(*args), job["mod"](*args), equal_nan=True)
 
 
 DOUBTED = {
@@ -403,7 +403,7 @@ def test_quotient_by_a_size_that_is_seldom_negative_rounds_up(load):
     job = job_for(load, source, "torch.randn(9), torch.randn(7)", "({0: n}, {0: m})")
     rows, others = next((a, b) for a in range(2, 65) for b in range(2, 65) if (a * 131 + b * 71) % 4093 < 2)
     fixed, args = autofix.repair(**job, examples=12), (torch.ones(rows), torch.ones(others))
-    torch.testing.assert_close(exported(fixed, job)(*args), job["mod"](*args))
+    torch.testing.assert_close(verified(fixed)(*args), job["mod"](*args))
 
 
 @pytest.mark.parametrize("right", [False, True])

@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from support import exported, job_for, model_source
+from support import exported, job_for, model_source, verified
 
 import autofix
 from autofix.inputs.rare_ids import unusual_rows
@@ -275,7 +275,7 @@ DOUBTED = {
 def test_repair_is_right_on_the_rare_row(load, unaimed, layers, source):
     job, fixed = repair(load, source, layers)
     rare = torch.randn(25, 4), torch.tensor([5, RARE])
-    for module in (fixed, exported(fixed, job)):
+    for module in (fixed, verified(fixed)):
         torch.testing.assert_close(module(*rare), job["mod"](*rare), equal_nan=True)
 
 

@@ -4,7 +4,7 @@ import ast
 
 import pytest
 import torch
-from support import exported, job_for
+from support import exported, job_for, verified
 
 import autofix
 from autofix.analysis.liveness import Liveness
@@ -105,7 +105,7 @@ REPAIRED = {
 def test_repair_keeps_the_value(load, name):
     job = job_of(load, *REPAIRED[name])
     fixed = autofix.repair(**job, examples=8)
-    for run in (fixed, exported(fixed, job)):
+    for run in (fixed, verified(fixed)):
         for ids in RARE:
             torch.testing.assert_close(run(ids), job["mod"](ids))
 

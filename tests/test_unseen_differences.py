@@ -5,7 +5,7 @@ import textwrap
 import pytest
 import torch
 import torch.nn.functional as F
-from support import HEADER, exported, job_for
+from support import HEADER, exported, job_for, verified
 
 import autofix
 
@@ -30,7 +30,7 @@ def job_with(load, body, layers=LAYERS):
 
 def assert_exact(job):
     fixed = autofix.repair(**job, examples=12)
-    for run in (fixed, exported(fixed, job)):
+    for run in (fixed, verified(fixed)):
         for x in (ORDINARY, MATCHING):
             torch.testing.assert_close(run(x), job["mod"](x), equal_nan=True)
 
@@ -61,7 +61,7 @@ def test_numpy_call_evaluates_its_operand_once(load, function):
 @pytest.mark.breadth
 def test_numpy_keeps_its_meaning_under_strict_export(load):
     job = job_with(load, FLAGS + NUMPY["any of bytes"]) | {"strict": True}
-    torch.testing.assert_close(exported(autofix.repair(**job, examples=12), job)(MATCHING), job["mod"](MATCHING))
+    torch.testing.assert_close(verified(autofix.repair(**job, examples=12))(MATCHING), job["mod"](MATCHING))
 
 
 WORK = {
@@ -419,7 +419,7 @@ def test_effect_that_no_input_shows_is_refused(load, body, reason):
 @pytest.mark.breadth
 def test_state_that_keeps_its_size_may_take_a_selection(load):
     job = remembering(load, REMEMBERED.format("torch.cat([self.memory, x[excess > 0]])[-2:]"))
-    program = exported(autofix.repair(**job, examples=12), job)
+    program = verified(autofix.repair(**job, examples=12))
     for x in (MATCHING, ORDINARY):
         torch.testing.assert_close(program(x), job["mod"](x))
 

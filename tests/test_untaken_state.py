@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 import torch
-from support import exported, job_for
+from support import job_for, verified
 
 import autofix
 
@@ -53,7 +53,7 @@ def slow(*values):
 )
 def test_state_advances_only_on_the_branch_that_is_taken(load, body):
     job = job_with(load, body)
-    program = exported(autofix.repair(**job, examples=24), job)
+    program = verified(autofix.repair(**job, examples=24))
     torch.testing.assert_close([*map(program, CALLS)], [*map(copy.deepcopy(job["mod"]), CALLS)])
 
 

@@ -15,9 +15,9 @@ from autofix.rewrite.site import Site
 class ItemByIndex(Pattern):
     """A tensor that a traced index picks from a list of fixed length is read from their `stack` under export.
 
-    Why it is right: the row of the stack has the values of the item, and export fails unless all items surely have one
-    shape and dtype. If an item or the result is later written in place, the verdict is `inconclusive`, since Python
-    returns the item itself.
+    Why it is right: the row of the stack has the values of the item, and export fails or adds a guard unless all items
+    have one shape and dtype. If an item or the result is later written in place, the verdict is `inconclusive`, since
+    Python returns the item itself.
     """
 
     name = "item-by-index"
