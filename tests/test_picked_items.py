@@ -138,6 +138,12 @@ def test_no_records_give_no_columns(load):
 
 
 @pytest.mark.breadth
+def test_index_and_tensor_from_one_branch_are_no_doubt(load):
+    body = "y, rows = x * 2, x.argmax(1)\nif x[0, 0] > 0:\n    y, rows = y + 1, rows * 0\nreturn y[rows]"
+    assert verified(autofix.repair(**job_of(load, body), examples=6))(X).tolist() == [[3, 11]] * 4
+
+
+@pytest.mark.breadth
 def test_is_between_tensors_that_no_choice_joins_is_no_doubt(load):
     job = job_of(load, "y = [x + 1, x * 2][x[0].argmax()]\nz = y\nreturn y * (1 + (y is x) + (y is z))")
     assert exported(autofix.repair(**job, examples=6), job)(X).tolist() == (X * 4).tolist()

@@ -43,9 +43,11 @@ def compared_copies(suite: Suite, patches: PatchSet) -> Iterator[Obstacle]:
         if node not in owners:
             return choices.of_results(value)
         values[node] = value
-        first, second = _sides(owners[node])
-        if node is second and (choices.may_be(values.get(first), value) or choices.may_be(value, values.get(first))):
-            found.append(owners[node])
+        first, second = _sides(test := owners[node])
+        if node is second:
+            pair = values.get(first), value
+            if choices.may_be_key(*pair) if _is_lookup(test) else choices.may_be(*pair):
+                found.append(test)
         return value
 
     module = probed_module(suite, patches, {key: each for key, each in nodes.items() if each}, change)
@@ -75,9 +77,11 @@ def _names(test: ast.AST) -> set[str]:
 
 
 def _is_lookup(node: ast.AST) -> bool:
-    """Tell whether it asks for identity only if its container is a dict or a set."""
-    is_member = isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.In | ast.NotIn)
-    return is_member or isinstance(node, ast.Subscript) or isinstance(getattr(node, "func", None), ast.Attribute)
+    """Tell whether it is a test that asks for a key, and does not compare two objects."""
+    match node:
+        case ast.Compare(_, [ast.Is() | ast.IsNot()]) | ast.Call(ast.Name("isinstance")):
+            return False
+    return True
 
 
 def _sides(node: ast.AST) -> list[ast.expr]:
@@ -115,15 +119,22 @@ class _Choices:
     def _of(self, tensor: torch.Tensor) -> set[torch.Tensor]:
         return self._options.get(tensor, {tensor})
 
+    def may_be_key(self, *operands: Any) -> bool:
+        """Tell whether one operand is a chosen tensor, and the other one something that finds it by identity."""
+        is_chosen = any(torch.is_tensor(each) and len(self._of(each)) > 1 for each in operands)
+        return is_chosen and any(each is id or each is hash or _has_tensor_keys(each) for each in operands)
+
     def may_be(self, tensor: Any, other: Any) -> bool:
         """Tell whether a choice may make the tensor that other one, or give it that class."""
         if not torch.is_tensor(tensor) or tensor is other:
             return False
         if other is torch.nn.Parameter:
             return len({isinstance(each, other) for each in self._of(tensor)}) > 1
-        if other is id or other is hash or isinstance(other, dict | set):
-            return len(self._of(tensor)) > 1
         return torch.is_tensor(other) and not self._of(tensor).isdisjoint(self._of(other))
+
+
+def _has_tensor_keys(table: Any) -> bool:
+    return isinstance(table, dict | set) and any(map(torch.is_tensor, table))
 
 
 def _tensors_in(operands: Any) -> Iterator[torch.Tensor]:
