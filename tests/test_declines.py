@@ -49,7 +49,7 @@ ROWS = [
         position = x.detach().requires_grad_()
         with torch.enable_grad():
             parts["bias"] = parts["bias"] * 2
-            (force,) = torch.autograd.grad(position.square().sum(), position)
+            (force,) = torch.autograd.grad(self.linear(position).tanh().sum(), position)
         return force + parts["bias"]
     """),
     Row("plain-loops", "the call is not evaluated just once for its statement", X, """
