@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import math
+import re
 from collections.abc import Iterable
 
 import torch
@@ -16,14 +17,13 @@ from autofix.rewrite.toolkit import NEED_ENTRIES, Facts, facts_of_each, risk_of
 _SIZES = ("size", "dim", "numel")
 _REDUCTIONS = ("sum", "mean", "norm", *_SIZES)
 _CHECKS = (torch._check, torch._check_value, torch._check_index, torch._assert)
-_CHECKING_HELPERS = ("_item_at", "_looked_up", "_picked", "_first_place", "_sorted_places")
-"""Fixes put these in the place of a lookup or a sort. Under export they raise on some values."""
+_CHECK_OF_VALUES = re.compile(r"torch\._check\(.*\.item\(\)")
 
 
 def python_failure(site: Site, code: Iterable[ast.AST]) -> str:
     """Return the first piece that may raise, or nothing. The nodes are taken without their parts."""
     nodes = list(code)
-    risks = (x for x in nodes if _may_raise(x, site.facts, site.function) or site.calls_helper(x, *_CHECKING_HELPERS))
+    risks = (x for x in nodes if _may_raise(x, site.facts, site.function) or _checks_values(site, x))
     if found := next(risks, None):
         return _shown(found)
     keys = [each.key for each in Reach(site).of_nodes(nodes, site.globals)]
@@ -32,6 +32,16 @@ def python_failure(site: Site, code: Iterable[ast.AST]) -> str:
         if found := next((node for node in ast.walk(function) if _may_raise(node, facts, function)), None):
             return _shown(found)
     return ""
+
+
+def _checks_values(site: Site, node: ast.AST) -> bool:
+    """Tell whether it calls a fix's helper that may raise under export, where no run in eager mode shows that."""
+    helpers = site.patches.patch(site.source.path).helpers
+    reached = [ast.unparse(node.func)] if isinstance(node, ast.Call) else []
+    for name in reached:
+        reached += [each for each in helpers if f"{each}(" in helpers.get(name, "") and each not in reached]
+    is_lookup = site.calls_helper(node, "_item_at", "_picked")  # their index fails in an operator
+    return is_lookup or any(_CHECK_OF_VALUES.search(helpers.get(x, "")) for x in reached)
 
 
 def _shown(node: ast.AST) -> str:

@@ -325,15 +325,17 @@ def test_each_iteration_draws_its_own_dropout_mask_in_training_mode(load, mask):
 
 
 @pytest.mark.breadth
-@pytest.mark.parametrize("work", ["self.norm(part)", "part * self.drop(self.norm.weight)"])
-def test_rows_that_training_mode_ties_together_stay_in_their_batches(load, work):
+@pytest.mark.parametrize(("work", "layer"), [("self.norm(part)", ""), ("part * self.drop(self.norm.weight)", "drop")])
+def test_rows_that_training_mode_ties_together_stay_in_their_batches(load, work, layer):
     source = f"def forward(self, x):\n    return torch.cat([{work} for part in x.split(2)])"
     job = job_for(load, source, "torch.randn(6, 4)", "({0: n},)", "norm=nn.BatchNorm1d(4), drop=nn.Dropout(0.0)")
     fixed, x = autofix.repair(**job, select=["micro-batches"], examples=8), torch.randn(6, 4)
     torch.testing.assert_close(exported(fixed, job)(x[:5]), job["mod"](x[:5]))
     fixed.drop.p = job["mod"].drop.p = 0.5
-    program, results = torch.export.export(fixed.train(), (x,)).module(), []
-    for run in (program, job["mod"].train()):
+    for model in (fixed, job["mod"]):
+        model.get_submodule(layer).train()
+    program, results = torch.export.export(fixed, (x,)).module(), []
+    for run in (program, job["mod"]):
         torch.manual_seed(0)
         results.append(run(x))
     torch.testing.assert_close(*results)
@@ -348,7 +350,7 @@ def test_batches_are_not_merged_where_no_module_tells_the_mode(load):
             return torch.cat([work(part) for part in x.split(2)])
     """
     job = job_for(load, source, "torch.randn(6, 4)", "({0: n},)", "drop=nn.Dropout(0.5)")
-    with pytest.raises(autofix.RepairError, match="no module to ask for its mode"):
+    with pytest.raises(autofix.RepairError, match="no module that holds all their layers"):
         autofix.repair(**job, select=["micro-batches"], examples=8)
 
 

@@ -65,6 +65,14 @@ def parameters(function: ast.FunctionDef | ast.Lambda) -> list[str]:
     return [node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)]
 
 
+def plain_lambda(node: ast.AST | None, count: int) -> tuple[list[str], ast.expr] | None:
+    """Return the parameters and body of a lambda that takes just so many arguments, and binds nothing else."""
+    match node:
+        case ast.Lambda(ast.arguments([], taken, None, [], _, None, []), body) if len(taken) == count:
+            return None if bound(body) else ([each.arg for each in taken], body)
+    return None
+
+
 def loads(code: Code) -> list[ast.Name]:
     """Every read of a variable of the code's own scope or an outer one, `x += 1` included."""
     found: list[ast.Name] = []

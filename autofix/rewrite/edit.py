@@ -45,7 +45,7 @@ class Edit:
     tracing_test: str = EXPORTING
     """What the target has in place of `torch.compiler.is_exporting()`."""
     in_eval_mode: str = ""
-    """The variable of a module, if the code for export is right only while that is in eval mode."""
+    """The variable of a module, if the code for export is right only while all its layers are in eval mode."""
     sides: dict[ast.AST, str] = field(default_factory=dict)
     """For a watched test, the name of the function that its true branch became."""
     checked_by: Mapping[str, str] = field(default_factory=dict)
@@ -148,7 +148,7 @@ class Edit:
 
     def _with_tracing_test(self, code: str) -> str:
         if self.in_eval_mode:
-            test = f"{EXPORTING} and not {self.in_eval_mode}.training"
+            test = f"{EXPORTING} and not any([layer.training for layer in {self.in_eval_mode}.modules()])"
             code = code.replace(f"if {EXPORTING}", f"if {test}").replace(f"if not {EXPORTING}", f"if not ({test})")
         return code.replace(EXPORTING, self.tracing_test)
 

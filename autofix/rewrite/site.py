@@ -314,7 +314,13 @@ class Site:
 
 
 def _in_any_mode(test: ast.expr) -> str:
-    return re.sub(r"(?<=^not )\((.*)\)$", r"\1", re.sub(r" and \(not \w+\.training\)", "", ast.unparse(test)))
+    """Return the test's code without what `Edit.in_eval_mode` adds to it."""
+    match test:
+        case ast.UnaryOp(ast.Not(), operand):
+            return f"not {_in_any_mode(operand)}"
+        case ast.BoolOp(ast.And(), [first, mode]) if ast.unparse(mode).startswith("not any([layer.training for "):
+            return ast.unparse(first)
+    return ast.unparse(test)
 
 
 def atom(code: str) -> str:

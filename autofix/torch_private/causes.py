@@ -116,6 +116,11 @@ def cause_of(error: BaseException) -> Cause:
     return next((cause for phrase, cause in _PHRASES if phrase in text), Cause.UNKNOWN)
 
 
+def is_failed_check(error: BaseException) -> bool:
+    """Tell whether a program stopped at a run-time check, and not in an operator or at a guard on its inputs."""
+    return str(error).startswith("Runtime assertion failed")
+
+
 def _key_lines(error: BaseException) -> list[str]:
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     if lines and lines[0].startswith("This higher order operator"):

@@ -125,11 +125,11 @@ class ExportWatch:
                     Guard(guard, live_stack(sys._getframe(1), depth, below_replayed=True))
                 )
             elif "runtime_assert" in prefix:
-                stack = live_stack(sys._getframe(1), depth)
-                if isinstance(guard, sympy.Eq):
-                    self.assertions.setdefault(str(guard), stack)
-                if _is_in_a_body(sys._getframe(1)):
-                    self.branch_checks.setdefault(guard, stack)
+                caller = sys._getframe(1)
+                if isinstance(guard, sympy.Eq) and str(guard) not in self.assertions:
+                    self.assertions[str(guard)] = live_stack(caller, depth)
+                if guard not in self.branch_checks and _is_in_a_body(caller):
+                    self.branch_checks[guard] = live_stack(caller, depth)
             self.work += 1 + sum(1 for _ in sympy.preorder_traversal(guard)) // _TERMS_PER_NODE
             log_guard(environment, prefix, guard, forcing_spec)
             self.checkpoint()

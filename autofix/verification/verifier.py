@@ -24,7 +24,7 @@ from autofix.running.suite import Case
 from autofix.source.files import FunctionId
 from autofix.targets.base import LOOP_OPERATORS, all_nodes, operator_of
 from autofix.torch_private import tree_leaves
-from autofix.torch_private.causes import summary
+from autofix.torch_private.causes import is_failed_check, summary
 
 GRADIENT_INPUTS = 12
 _UNSPECIFIED = ("topk", "sort", "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "sin", "cos", "erf")
@@ -211,7 +211,7 @@ class Verifier:
                 continue
             elif Trait.EMPTY in traits and not isinstance(failure.error, TimeoutError):
                 excused.empty.append(failure)
-            elif Trait.NON_FINITE in traits and excused.excludes_nan and not isinstance(failure.error, TimeoutError):
+            elif Trait.NON_FINITE in traits and excused.excludes_nan and is_failed_check(failure.error):
                 excused.non_finite.append(case.sample)
             else:
                 return failure

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from autofix.analysis.effects import list_growth
 from autofix.analysis.liveness import JUMPS, Liveness, jumps
-from autofix.analysis.names import Code, assigned_values, bound, loads, own_nodes, parameters, read
+from autofix.analysis.names import Code, bound, loads, own_nodes, paired, parameters, read
 from autofix.analysis.purity import viewed
 from autofix.patterns.forms import is_tested
 from autofix.patterns.lists import runtime
@@ -158,14 +158,18 @@ def _outer_dim(site: Site, name: str) -> int | None:
     raise Decline(f"`{name}` belongs to the caller")
 
 
-def starts_as_empty_list(site: Site, name: str, loop: ast.stmt) -> bool:
-    """Tell whether the loop's own block binds the variable to `[]`, and does nothing else with it before the loop."""
+def first_items(site: Site, name: str, loop: ast.stmt) -> list[ast.expr] | None:
+    """Return the list's items, if the loop's own block spells them out and leaves it alone until the loop."""
     siblings = site.siblings(loop)
     earlier = [each for each in siblings[: siblings.index(loop)] if name in [*bound(each), *read(each)]]
-    start = earlier[-1] if earlier else None
-    if not isinstance(start, ast.Assign | ast.AnnAssign) or getattr(start, "targets", [])[1:]:
-        return False
-    return [*map(ast.unparse, assigned_values(start, name))] in (["[]"], ["list()"])
+    match earlier[-1:]:
+        case [ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value)]:
+            match [given for each, given in paired(target, value) if ast.unparse(each) == name]:
+                case [ast.List(items)] if not any(isinstance(each, ast.Starred) for each in items):
+                    return items
+                case [ast.Call(_, [], []) as call] if site.calls(call, list):
+                    return []
+    return None
 
 
 def sure_joins(site: Site, name: str, loop: ast.stmt, *joins: object) -> list[ast.Call]:
@@ -174,7 +178,7 @@ def sure_joins(site: Site, name: str, loop: ast.stmt, *joins: object) -> list[as
         return []
     calls = [_call_on(site, use, *joins) for use in _uses_after(site, name, loop)]
     stacks = [call for call in calls if call and (len(joins) > 1 or _stack_axis(site, call) is not None)]
-    if not stacks or stacks != calls or not starts_as_empty_list(site, name, loop) or not site.runs_once(stacks[0]):
+    if not stacks or stacks != calls or first_items(site, name, loop) != [] or not site.runs_once(stacks[0]):
         return []
     return stacks if is_sure_after(site, loop, stacks[0]) else []
 

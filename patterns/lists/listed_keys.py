@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from autofix.analysis.names import bound, same
+from autofix.analysis.names import plain_lambda, same
 from autofix.patterns.containers import require_plain_lookup
 from autofix.patterns.lists import runtime
 from autofix.patterns.order import is_repeatable, require_movable
@@ -69,7 +69,8 @@ class ListedKeys(Pattern):
             match call:
                 case ast.Call(_, [items]) if site.calls(call, min, max, sorted) and {*options} - {"reverse"} == {"key"}:
                     if site.facts.is_a(items, _SEQUENCES) and site.runs_once(call):
-                        yield from _by_place(site, call, items, options["key"])
+                        among = _among_dynamic if site.facts.length_varies(items) else _among_fixed
+                        yield from among(site, call, items, options["key"])
                 case ast.Call(ast.Attribute(ast.Name() as keys, "index"), [ast.Call(pick, [listed], []) as best]):
                     is_fixed = site.facts.is_a(keys, list | tuple) and not site.facts.length_varies(keys)
                     if is_fixed and same(keys, listed) and site.calls(best, min, max):
@@ -80,37 +81,50 @@ class ListedKeys(Pattern):
                         )
 
 
-def _by_place(site: Site, call: ast.Call, items: ast.expr, key: ast.expr) -> Iterator[Edit]:
-    is_counted = site.calls(items, range) and len(items.args) == 1
-    is_fixed = not site.facts.length_varies(items)
-    is_listed = is_counted and not is_fixed and getattr(key, "attr", "") == "__getitem__"
-    if is_listed or (site.calls(call, sorted) and (is_fixed or not is_counted)) or not (found := _key_of(site, key)):
-        return
-    require_plain_lookup(site, items, "__getitem__")
-    require_movable(site, call)
-    is_plain = isinstance(items, ast.Name) or (is_counted and is_repeatable(site, items))
-    source, keys = site.code(items) if is_plain else site.fresh("items"), site.fresh("keys")
-    listing = f"{keys} = [{found[1]} for {found[0]} in {source}]"
-    edit = site.edit(f"the keys of `{ast.unparse(call.func)}` are listed first")
-    given = f"list({site.code(items)})" if is_fixed and site.calls(items, range) else site.code(items)
-    edit.insert_before(site.statement_of(call), lines("" if is_plain else f"{source} = {given}", listing))
-    if is_fixed:
+def _among_fixed(site: Site, call: ast.Call, items: ast.expr, key: ast.expr) -> Iterator[Edit]:
+    given = f"list({site.code(items)})" if site.calls(items, range) else site.code(items)
+    if not site.calls(call, sorted) and (listed := _keys_first(site, call, given, key)):
+        edit, source, keys = listed
         place = f"{site.helper(runtime._best_place, 'numbers')}({site.code(call.func)}, {keys})"
-    else:
-        places = source if is_counted else f"range(len({source}))"
-        place = site.code(call, {items: places, key: f"{keys}.__getitem__"})
-    yield edit.replace(call, place if is_counted else f"{source}[{place}]")
+        yield edit.replace(call, place if _is_counted(site, items) else f"{source}[{place}]")
+
+
+def _among_dynamic(site: Site, call: ast.Call, items: ast.expr, key: ast.expr) -> Iterator[Edit]:
+    is_counted = _is_counted(site, items)
+    applies = getattr(key, "attr", "") != "__getitem__" if is_counted else not site.calls(call, sorted)
+    if applies and (listed := _keys_first(site, call, site.code(items), key)):
+        edit, source, keys = listed
+        place = site.code(call, {items: source if is_counted else f"range(len({source}))", key: f"{keys}.__getitem__"})
+        yield edit.replace(call, place if is_counted else f"{source}[{place}]")
+
+
+def _is_counted(site: Site, items: ast.expr) -> bool:
+    """Tell whether each item is its own place."""
+    return site.calls(items, range) and len(items.args) == 1
+
+
+def _keys_first(site: Site, call: ast.Call, given: str, key: ast.expr) -> tuple[Edit, str, str] | None:
+    """Return an edit that lists the keys before the call, with the code for the items and for the keys."""
+    if not (found := _key_of(site, key)):
+        return None
+    require_plain_lookup(site, items := call.args[0], "__getitem__")
+    require_movable(site, call)
+    is_plain = isinstance(items, ast.Name) or (_is_counted(site, items) and is_repeatable(site, items))
+    source, keys = site.code(items) if is_plain else site.fresh("items"), site.fresh("keys")
+    listing = lines("" if is_plain else f"{source} = {given}", f"{keys} = [{found[1]} for {found[0]} in {source}]")
+    edit = site.edit(f"the keys of `{ast.unparse(call.func)}` are listed first")
+    return edit.insert_before(site.statement_of(call), listing), source, keys
 
 
 def _key_of(site: Site, key: ast.expr) -> tuple[str, str] | None:
     """Return a name for the item and the code for its key, which stays a tensor where Python only reads one."""
-    match key:
-        case ast.Lambda(ast.arguments([], [item], None, [], _, None, []), body) if not bound(body):
-            match body:
-                case ast.Call(ast.Attribute(tensor, "item"), []) if site.facts.is_tensor(tensor):
-                    body = tensor
-            is_single = site.facts.is_tensor(body) or site.facts.is_number(body)
-            return (item.arg, site.code(body)) if is_single and is_repeatable(site, body) else None
-        case ast.Name() | ast.Attribute() if is_repeatable(site, ast.Call(key, [], [])):
-            return (name := site.fresh("item")), f"{site.code(key)}({name})"
+    if found := plain_lambda(key, 1):
+        [item], body = found
+        match body:
+            case ast.Call(ast.Attribute(tensor, "item"), []) if site.facts.is_tensor(tensor):
+                body = tensor
+        is_single = site.facts.is_tensor(body) or site.facts.is_number(body)
+        return (item, site.code(body)) if is_single and is_repeatable(site, body) else None
+    if isinstance(key, ast.Name | ast.Attribute) and is_repeatable(site, ast.Call(key, [], [])):
+        return (name := site.fresh("item")), f"{site.code(key)}({name})"
     return None

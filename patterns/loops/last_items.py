@@ -7,7 +7,7 @@ from autofix.analysis.closures import Closure
 from autofix.analysis.liveness import jumps
 from autofix.analysis.names import bound, declared, read
 from autofix.patterns.forms import is_tested
-from autofix.patterns.lists.collected import growths_of
+from autofix.patterns.lists.collected import first_items, growths_of
 from autofix.patterns.loops.lowering import blocked_loops
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
@@ -96,38 +96,25 @@ def _from_the_end(site: Site, use: ast.Name) -> int:
     return 0
 
 
-def _first_items(site: Site, loop: ast.For | ast.While, name: str) -> list[ast.expr] | None:
-    """Return the items that the list starts with, if nothing but the loop can see it until the loop has ended."""
-    siblings = site.siblings(loop)
+def _is_private(site: Site, loop: ast.For | ast.While, name: str) -> bool:
+    """Tell whether nothing but the loop can see the list until the loop has ended."""
     closures = [each for each in ast.walk(site.function) if isinstance(each, Closure) and each is not site.function]
-    is_left = loop.orelse or jumps(loop.body, ast.Return) or any(isinstance(x, ast.Try) for x in site.ancestors(loop))
-    is_shared = name in {*read(closures), *declared(site.function.body, ast.Global, ast.Nonlocal)}
-    if is_left or is_shared or name in bound(loop) or any(isinstance(each, ast.Try) for each in ast.walk(loop)):
-        return None
-    earlier = [each for each in siblings[: siblings.index(loop)] if name in [*bound(each), *read(each)]]
-    match earlier[-1:]:
-        case [ast.Assign([ast.Tuple(targets)], ast.Tuple(values))] if len(targets) == len(values):
-            given = [value for target, value in zip(targets, values) if ast.unparse(target) == name]
-        case [ast.Assign([ast.Name()], value) | ast.AnnAssign(_, _, value)] if value and name in bound(earlier[-1]):
-            given = [value]
-        case _:
-            return None
-    match given:
-        case [ast.List(items)] if not any(isinstance(each, ast.Starred) for each in items):
-            return items
-    return None
+    is_tried = any(isinstance(each, ast.Try) for each in (*site.ancestors(loop), *ast.walk(loop)))
+    is_shared = name in {*read(closures), *declared(site.function.body, ast.Global, ast.Nonlocal), *bound(loop)}
+    return not (loop.orelse or jumps(loop.body, ast.Return) or is_tried or is_shared)
 
 
 def _held_back(
     site: Site, loop: ast.For | ast.While, name: str, uses: list[ast.Name], ends: dict[ast.AST, int]
 ) -> Edit:
-    depth, first, growths = max(ends.values()), _first_items(site, loop, name), growths_of(site, name, loop.body)
+    depth, first, growths = max(ends.values()), first_items(site, name, loop), growths_of(site, name, loop.body)
     appends = [(statement, item) for statement, item, is_single in growths if is_single]
     tests = [use for use in uses if is_tested(site, use)]
     stored = [getattr(site.parents[x], "value", x) for x in ends if isinstance(getattr(x, "ctx", None), ast.Store)]
     is_plain = all(site.facts.is_tensor(x) or site.facts.is_number(x) for x in (*stored, *(x for _, x in appends)))
     is_known = len(ends) + len(appends) + len(tests) == len(uses) and len(appends) == len(growths)
-    if first is None or len(first) < depth - (depth == 1) or not is_plain or not is_known:
+    is_safe = is_plain and is_known and _is_private(site, loop, name)
+    if first is None or len(first) < depth - (depth == 1) or not is_safe:
         raise Decline(f"`{name}` may be too short, or other code may see it without its last items")
     held = [site.fresh(f"{name}_{'last' if back == 1 else f'back_{back}'}") for back in range(depth, 0, -1)]
     replace: dict[ast.AST, str] = {node: held[-back] for node, back in ends.items()}

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pack_sequence, unpad_sequence
 from autofix.analysis.closures import Closure, late_reads
 from autofix.analysis.effects import effects_of
 from autofix.analysis.liveness import jumps
-from autofix.analysis.names import argument, assigned_values, bound, own_nodes, parameters, read
+from autofix.analysis.names import argument, assigned_values, bound, own_nodes, parameters, plain_lambda, read
 from autofix.patterns.forms import is_tested
 from autofix.patterns.loops.kept_views import stays_shared
 from autofix.patterns.loops.lowering import blocked_loops
@@ -144,11 +144,11 @@ def _mapped_function(site: Site, edit: Edit, call: ast.Call) -> str:
 
 
 def _filtered(site: Site, edit: Edit, call: ast.Call) -> bool:
-    match call.args:
-        case [ast.Lambda(ast.arguments([], [ast.arg(item)], None, [], [], None, []), test), source] if not bound(test):
-            items = f"{item} for {item} in {site.atom(source)} if {site.atom(test)}"
-            return bool(edit.replace(call, f"[{items}]" if _is_exhausted(site, call) else f"({items})"))
-    return False
+    if len(call.args) != 2 or not (found := plain_lambda(call.args[0], 1)):
+        return False
+    [item], test = found
+    items = f"{item} for {item} in {site.atom(call.args[1])} if {site.atom(test)}"
+    return bool(edit.replace(call, f"[{items}]" if _is_exhausted(site, call) else f"({items})"))
 
 
 def _is_exhausted(site: Site, call: ast.Call) -> bool:

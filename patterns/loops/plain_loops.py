@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from autofix.analysis.liveness import jumps
-from autofix.analysis.names import bound, loads, occurrences, own_nodes, parameters, read
+from autofix.analysis.names import bound, loads, occurrences, own_nodes, parameters, plain_lambda, read
 from autofix.patterns.branches.untaken import watched
 from autofix.patterns.containers import require_plain_lookup
 from autofix.patterns.failures import python_failure
@@ -241,13 +241,9 @@ def _may_be_none(site: Site, number: ast.expr) -> bool:
 
 
 def _taking(site: Site, call: ast.Call, test: ast.Lambda, items: ast.expr) -> Iterator[Edit]:
-    if (
-        site.calls(whole := site.parents[call], list)
-        and len(parameters(test)) == len(test.args.args) == 1
-        and not bound(test.body)
-    ):
-        kept, item = site.fresh("kept"), site.fresh("item")
-        holds = site.atom(test.body, {x: item for x in occurrences(test.body) if x.id == test.args.args[0].arg})
+    if site.calls(whole := site.parents[call], list) and (found := plain_lambda(test, 1)):
+        kept, item, ([name], condition) = site.fresh("kept"), site.fresh("item"), found
+        holds = site.atom(condition, {each: item for each in occurrences(condition) if each.id == name})
         body = lines(block(f"if not {holds}", "break"), f"{kept}.append({item})")
         code = lines(f"{kept} = []", block(f"for {item} in {site.code(items)}", body))
         yield _hoisted(site, whole, code, kept, "`takewhile` becomes a loop that breaks")
@@ -257,18 +253,14 @@ def _reducing(site: Site, call: ast.Call) -> Edit:
     function, sequence, *initial = call.args
     total, item, items = site.fresh("total"), site.fresh("item"), site.fresh("items")
     chosen = ""
-    match function:
-        case ast.Lambda(ast.arguments(args=[first, second]), body) if len(parameters(function)) == 2 and not bound(
-            body
-        ):
-            names = {first.arg: total, second.arg: item}
-            used = (node for node in occurrences(body) if node.id in names)
-            step = site.code(body, {node: names[node.id] for node in used})
-        case _ if is_repeatable(site, function):
-            step = f"{site.atom(function)}({total}, {item})"
-        case _:
-            name = site.fresh("combine")
-            chosen, step = f"{name} = {site.code(function)}", f"{name}({total}, {item})"
+    if found := plain_lambda(function, 2):
+        names, body = dict(zip(found[0], (total, item))), found[1]
+        step = site.code(body, {node: names[node.id] for node in occurrences(body) if node.id in names})
+    elif is_repeatable(site, function):
+        step = f"{site.atom(function)}({total}, {item})"
+    else:
+        name = site.fresh("combine")
+        chosen, step = f"{name} = {site.code(function)}", f"{name}({total}, {item})"
     code = lines(
         chosen,
         f"{items} = {site.code(sequence)}",

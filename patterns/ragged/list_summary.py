@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from autofix.analysis.names import argument, own_nodes, parameters
+from autofix.analysis.names import argument, own_nodes, plain_lambda
 from autofix.patterns.failures import may_be_empty
 from autofix.patterns.forms import shows_form
 from autofix.patterns.ragged.consumers import CATS, axis_of, consumers
@@ -174,7 +174,7 @@ def _by_key(site: Site, edit: Edit, call: ast.Call, items: Items, key: ast.expr,
     """Rewrite `sorted`, `min` or `max` of numbers whose key is arithmetic on each, or an entry of a list."""
     if not isinstance(items, Rows | Range) or argument(call, 2, "default"):
         return False
-    if isinstance(key, ast.Lambda) and not len(parameters(key)) == len(key.args.args) == 1:
+    if isinstance(key, ast.Lambda) and not plain_lambda(key, 1):
         return False
     name = key.args.args[0].arg if isinstance(key, ast.Lambda) else site.fresh("item")
     vectoriser = Vectoriser(site)

@@ -136,10 +136,11 @@ def why_mixed(
         return f"it changes `{place}`, which other code reads"
     # The trace shows eval mode only. In training mode, rows may share a dropout mask or a batch's statistics.
     if has_training_mode(layers, [ast.parse(code), *map(site.patches.function, called.executed)]):
-        owners = (name for name in (*parameters(site.function), "self") if isinstance(scope.get(name), torch.nn.Module))
-        site.in_eval_mode = next(owners, "")
+        owners = {name: scope.get(name) for name in (*parameters(site.function), "self")}
+        held = {name: {*each.modules()} for name, each in owners.items() if isinstance(each, torch.nn.Module)}
+        site.in_eval_mode = next((name for name, own in held.items() if own.issuperset(layers)), "")
         if not site.in_eval_mode:
-            return "training mode may tie them together, and the function has no module to ask for its mode"
+            return "training mode may tie them together, and the function has no module that holds all their layers"
     return tracker.why_mixed(result, result_axis, count)
 
 
