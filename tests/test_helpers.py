@@ -4,8 +4,10 @@ import ast
 import textwrap
 
 import pytest
-from support import command, model_source, run_script
+import torch
+from support import command, job_for, model_source, run_script, verified
 
+import autofix
 from autofix.source.helpers import used_helpers
 
 TEMPLATE = """\
@@ -64,3 +66,13 @@ def test_second_repair_widens_the_helper_of_the_first(tmp_path, monkeypatch):
     assert [node.name for node in ast.parse(second).body if isinstance(node, ast.FunctionDef)].count("_cond") == 1
     assert "<number>" in second and "_cond_2" not in second and "_fresh_2" not in second
     run_script(str(script))
+
+
+def test_helpers_of_two_patterns_that_share_a_name_stay_apart(load):
+    source = """
+        def forward(self, x):
+            places = np.searchsorted(np.sort(x.numpy()), x.numpy())
+            return torch.from_numpy(places), torch.tensor(sorted(x.tolist()))
+    """
+    fixed = autofix.repair(**job_for(load, source, "torch.randn(9)", "({0: n},)"), examples=8)
+    assert [each.tolist() for each in verified(fixed)(torch.tensor([3.0, 1, 2]))] == [[2, 0, 1], [1, 2, 3]]

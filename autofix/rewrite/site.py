@@ -286,9 +286,12 @@ class Site:
         for word in dict.fromkeys(re.findall(r"\b_\w+\b", code)):
             if word != name and isinstance(function.__globals__.get(word), FunctionType):
                 code = re.sub(rf"\b{word}\b", self.helper(function.__globals__[word]), code)
-        original = self.patches.patch(self.source.path).original
+        patch = self.patches.patch(self.source.path)
+        original, copied = patch.original, {**patch.templates, **self._helpers}
         for candidate in itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2))):
             template = re.sub(rf"\b{name}\b", candidate, code)
+            if copied.get(candidate, template) != template:  # another pattern's helper has the name
+                continue
             # The copy that an earlier repair left is widened in place.
             existing = original.functions.get(FunctionId(self.source.path, candidate))
             features = features_of(existing, template) if existing else None

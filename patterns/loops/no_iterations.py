@@ -174,7 +174,7 @@ class FirstIteration:
         if state.peeled or self._shared() or None in found or is_taken or is_nested:
             return False
         for tensor, name in pairs:
-            edit.replace(tensor, f"{site.helper(runtime._covering)}({site.code(tensor)}, {name})")
+            edit.replace(tensor, f"{site.helper(runtime._no_smaller)}({site.code(tensor)}, {name})")
         return True
 
 

@@ -54,7 +54,7 @@ def _without_running(step):
     return lambda _, *values: _shapes_only(lambda index, values, _: (step(index, *values), []), values)[0]
 
 
-def _covering(tensor, part):
+def _no_smaller(tensor, part):
     """Return `tensor`. Export fails unless `part` broadcasts to its shape."""
     if torch.compiler.is_exporting():
         holds = torch.fx.experimental.symbolic_shapes.guard_or_false
