@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from autofix.call_stack import with_room
-from autofix.torch_private import listing_operators_once
+from autofix.torch_private.contexts import listing_operators_once
 
 # A pattern that crashes must fail its test, not pass for one that declined.
 os.environ["AUTOFIX_DEBUG"] = "1"

@@ -12,6 +12,8 @@ from autofix import torch_private
 from autofix.diagnose.export import quiet
 from autofix.search.engine import Engine
 from autofix.torch_private.causes import Cause, cause_of, undecided_condition
+from autofix.torch_private.contexts import forget_control_flow
+from autofix.torch_private.specs import is_dynamic_hint, linear_form, upper_bound
 from autofix.torch_private.stacks import error_stack, is_python_test
 from autofix.torch_private.watch import ExportWatch
 
@@ -22,7 +24,7 @@ def failure(load, body):
     job["mod"].register_forward_pre_hook(lambda _, args: watch.note_inputs(list(args)))
     with quiet(), watch.watching(), pytest.raises(Exception) as caught:  # noqa: B017
         torch.export.export(**job).run_decompositions()
-    torch_private.forget_control_flow()
+    forget_control_flow()
     return caught.value, watch
 
 
@@ -121,10 +123,10 @@ def test_max_that_dynamo_inverts_has_its_span(load):
 
 def test_dimensions():
     root = torch.export.Dim("base", max=9)
-    assert torch_private.linear_form(3 * root + 1) == (root, 3, 1)
-    assert (torch_private.upper_bound(root), torch_private.upper_bound(torch.export.Dim("free"))) == (9, None)
+    assert linear_form(3 * root + 1) == (root, 3, 1)
+    assert (upper_bound(root), upper_bound(torch.export.Dim("free"))) == (9, None)
     hints = torch.export.Dim.DYNAMIC, torch.export.Dim.STATIC, root
-    assert [torch_private.is_dynamic_hint(each) for each in hints] == [True, False, False]
+    assert [is_dynamic_hint(each) for each in hints] == [True, False, False]
 
 
 def test_paths_lead_through_a_node_without_keys():

@@ -22,8 +22,8 @@ from autofix.running.suite import Suite
 from autofix.source.files import FunctionId
 from autofix.source.locate import Frame, frame_of
 from autofix.source.patchset import PatchSet
-from autofix.torch_private import saying_exporting
 from autofix.torch_private.causes import Cause
+from autofix.torch_private.contexts import saying_exporting
 
 Outcomes = dict[ast.expr, set[bool | None]]
 

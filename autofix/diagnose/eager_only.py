@@ -22,7 +22,7 @@ from autofix.running.suite import Suite
 from autofix.source.files import FunctionId
 from autofix.source.locate import frame_of
 from autofix.source.patchset import PatchSet
-from autofix.torch_private import saying_exporting
+from autofix.torch_private.contexts import saying_exporting
 
 
 def skipped_tests(suite: Suite) -> Iterator[Obstacle]:

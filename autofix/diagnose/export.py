@@ -43,6 +43,7 @@ from autofix.source.locate import function_of
 from autofix.source.patchset import PatchSet
 from autofix.targets.base import Deployed, Exported, Rejected, Target, all_nodes, operator_of
 from autofix.torch_private.causes import Cause, cause_of, summary, undecided_condition
+from autofix.torch_private.contexts import forget_control_flow
 from autofix.torch_private.stacks import error_stack, is_python_test
 from autofix.torch_private.watch import ExportWatch
 
@@ -184,7 +185,7 @@ def export(
         failure = error
     finally:
         suite.search_work += EXPORT_WORK + weight * watch.work
-        torch_private.forget_control_flow()
+        forget_control_flow()
 
     guards = Guards(watch, suite.shapes, patches)
     if not suite.is_filled:
@@ -252,7 +253,7 @@ def guards_at_failure(suite: Suite, patches: PatchSet, sample: Sample, spec: Any
         if cause_of(error) is not Cause.SIZE_GUARD and undecided_condition(error) is None:
             return Guards(watch, suite.shapes, patches)
     finally:
-        torch_private.forget_control_flow()
+        forget_control_flow()
     return None
 
 

@@ -14,6 +14,16 @@ from torch.export import Dim
 from autofix import torch_private
 from autofix.errors import InputError
 from autofix.inputs.sample import Sample
+from autofix.torch_private.specs import (
+    NamedAxis,
+    check_spec,
+    is_auto,
+    is_dynamic_hint,
+    linear_form,
+    map_specs,
+    marked_axes,
+    upper_bound,
+)
 
 
 @dataclass(frozen=True)
@@ -126,17 +136,18 @@ def read_shapes(module: nn.Module, example: Sample, spec: Any) -> Shapes:
 
 def _add_axis(shapes: Shapes, leaf: int, axis: int, dim: Any) -> None:
     size, where = shapes.example.size(leaf, axis), shapes.axis_name(leaf, axis)
-    if torch_private.is_dynamic_hint(dim):
-        is_auto, name = torch_private.is_auto(dim), getattr(dim, "name", where)
-        if size < 2 and is_auto:
+    if is_dynamic_hint(dim):
+        may_be_static, name = is_auto(dim), getattr(dim, "name", where)
+        if size < 2 and may_be_static:
             return
         # Axes of one name are equal, unless the example shows that the name was used loosely.
         name = where if name in shapes.symbols and shapes.symbols[name].example != size else name
-        symbol, form = Symbol(name, size, max(dim.min or 1, 1), dim.max, False, is_auto, dim.min == 0), Linear(name)
+        symbol = Symbol(name, size, max(dim.min or 1, 1), dim.max, False, may_be_static, dim.min == 0)
+        form = Linear(name)
     elif isinstance(dim, Dim):
-        root, scale, offset = torch_private.linear_form(dim)
+        root, scale, offset = linear_form(dim)
         form = Linear(root.__name__, scale, offset)
-        low, high = max(root.min, 1), torch_private.upper_bound(root)
+        low, high = max(root.min, 1), upper_bound(root)
         symbol = Symbol(form.symbol, (size - offset) // scale, low, high, True, may_be_empty=root.min == 0)
         known = shapes.symbols.get(form.symbol, symbol)
         if form.at({form.symbol: known.example}) != size:
@@ -171,9 +182,9 @@ class Refinement:
         def refined(dim: Any) -> Any:
             if not isinstance(dim, Dim):
                 return dim
-            root, scale, offset = torch_private.linear_form(dim)
+            root, scale, offset = linear_form(dim)
             if root.__name__ in self.unnamed:
-                high = torch_private.upper_bound(root)
+                high = upper_bound(root)
                 return Dim.DYNAMIC(min=max(scale * root.min + offset, 0), max=high and scale * high + offset)
             form = self.derived.get(root.__name__, Linear(root.__name__))
             if form.symbol not in roots:
@@ -187,7 +198,7 @@ class Refinement:
                 return {axis: refined(dim) for axis, dim in entry.items()}
             return type(entry)(map(refined, entry)) if isinstance(entry, tuple | list) else entry
 
-        return torch_private.map_specs(module, example.args, example.kwargs, spec, visit)
+        return map_specs(module, example.args, example.kwargs, spec, visit)
 
 
 def spec_code(spec: Any, suffix: str = "") -> tuple[list[str], str]:
@@ -202,8 +213,8 @@ def spec_code(spec: Any, suffix: str = "") -> tuple[list[str], str]:
         if isinstance(entry, list):
             return f"[{', '.join(map(code, entry))}]"
         if isinstance(entry, Dim):
-            root, scale, offset = torch_private.linear_form(entry)
-            name, high = root.__name__ + suffix, torch_private.upper_bound(root)
+            root, scale, offset = linear_form(entry)
+            name, high = root.__name__ + suffix, upper_bound(root)
             bounds = (f", min={root.min}" if root.min else "") + (f", max={high}" if high is not None else "")
             definitions[name] = f'{name} = torch.export.Dim("{root.__name__}"{bounds})'
             return str(Linear(name, scale, offset))
@@ -222,7 +233,7 @@ def spec_with(module: nn.Module, example: Sample, axes: set[tuple[int, int]]) ->
     def visit(leaf: int, entry: Any) -> Any:
         return {axis: Dim.DYNAMIC for index, axis in sorted(axes) if index == leaf} or None
 
-    return torch_private.map_specs(module, example.args, example.kwargs, None, visit)
+    return map_specs(module, example.args, example.kwargs, None, visit)
 
 
 def map_dims(spec: Any, change: Callable[[Any], Any]) -> Any:
@@ -236,14 +247,14 @@ def plain_spec(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any],
         return spec.dynamic_shapes(module, args, kwargs)
     if spec:
         is_named = any(isinstance(dim, str) for dim in torch_private.tree_leaves(spec))
-        return map_dims(spec, lambda d: torch_private.NamedAxis(d) if isinstance(d, str) else d) if is_named else spec
-    marks = [torch_private.marked_axes(leaf) or None for leaf in Sample(args, kwargs).leaves]
-    return torch_private.map_specs(module, args, kwargs, None, lambda leaf, _: marks[leaf]) if any(marks) else spec
+        return map_dims(spec, lambda d: NamedAxis(d) if isinstance(d, str) else d) if is_named else spec
+    marks = [marked_axes(leaf) or None for leaf in Sample(args, kwargs).leaves]
+    return map_specs(module, args, kwargs, None, lambda leaf, _: marks[leaf]) if any(marks) else spec
 
 
 def with_axis_names(spec: Any) -> Any:
     """Return the spec with its strings back, for `torch.onnx.export`."""
-    return map_dims(spec, lambda dim: dim.name if isinstance(dim, torch_private.NamedAxis) else dim)
+    return map_dims(spec, lambda dim: dim.name if isinstance(dim, NamedAxis) else dim)
 
 
 def dims_by_axis(module: nn.Module, example: Sample, spec: Any) -> dict[tuple[int, int], Any]:
@@ -260,8 +271,8 @@ def dims_by_axis(module: nn.Module, example: Sample, spec: Any) -> dict[tuple[in
 
     if spec:
         try:
-            torch_private.check_spec(module, example.args, example.kwargs, spec)
-            torch_private.map_specs(module, example.args, example.kwargs, spec, visit)
+            check_spec(module, example.args, example.kwargs, spec)
+            map_specs(module, example.args, example.kwargs, spec, visit)
         except InputError:
             raise
         except Exception as error:

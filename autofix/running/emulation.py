@@ -9,7 +9,8 @@ from unittest import mock
 
 import torch
 
-from autofix.torch_private import tree_flatten, tree_leaves, tree_unflatten, with_scan, without_compiling
+from autofix.torch_private import tree_flatten, tree_leaves, tree_unflatten
+from autofix.torch_private.contexts import with_scan, without_compiling
 
 _COND, _WHILE_LOOP = torch.cond, torch.while_loop
 

@@ -22,13 +22,13 @@ from autofix.running.cost import Cost, TooCostly
 from autofix.running.placement import on_device
 from autofix.torch_private import (
     TorchDispatchMode,
-    leaving_vmap,
     tensor_version,
     tree_leaves,
     tree_map,
     tree_map_only,
     written_arguments,
 )
+from autofix.torch_private.contexts import leaving_vmap
 
 SEED = 0x5A1F_93C7
 """Unlike 0 or 42, no model sets this one itself. That would pass for a program that draws anew in each call."""

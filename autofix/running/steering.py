@@ -21,7 +21,7 @@ from autofix.inputs.values import Draw, Floats
 from autofix.running.cost import Meter, TooCostly
 from autofix.running.margins import Margins, Place
 from autofix.running.reference import Reference
-from autofix.torch_private import leaving_vmap
+from autofix.torch_private.contexts import leaving_vmap
 
 OPERATIONS_PER_INPUT = 100
 """What all descents together may spend, for each input of the run."""

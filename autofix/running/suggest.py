@@ -14,7 +14,7 @@ from autofix.inputs.sample import Sample
 from autofix.inputs.shapes import dims_by_axis, read_shapes, spec_with
 from autofix.running.cost import Meter
 from autofix.running.reference import Reference
-from autofix.torch_private import is_auto, is_dynamic_hint
+from autofix.torch_private.specs import is_auto, is_dynamic_hint
 
 MOST_AXES = 24
 DRAWS = 24

@@ -28,6 +28,8 @@ from autofix.source.layout import call_code
 from autofix.targets.base import Deployed, Exported, Target, tensor_outputs
 from autofix.targets.names import tensor_names
 from autofix.targets.onnx import Onnx, run_session, session_for
+from autofix.torch_private.contexts import in_onnx_export
+from autofix.torch_private.specs import converted_axes, map_specs
 
 _CONVERTING = ("input_names", "output_names", "opset_version", "custom_translation_table", "optimize")
 
@@ -82,7 +84,7 @@ class OnnxCall(ExportCall):
             return (dict(listed) if isinstance(listed, dict) else dict.fromkeys(listed, Dim.DYNAMIC)) or None
 
         if any(axes.values()):
-            self.dynamic_shapes = torch_private.map_specs(self.model, self.args, self.kwargs, None, entry)
+            self.dynamic_shapes = map_specs(self.model, self.args, self.kwargs, None, entry)
         # With `dynamic_shapes`, inputs keep the order of the call, and only tensors are inputs.
         tensors = [index for index in sorted(inputs) if isinstance(example.leaves[index], torch.Tensor)]
         if self._input_names and tensors != inputs:
@@ -96,7 +98,7 @@ class OnnxCall(ExportCall):
         outputs, example = self.options.get("output_names") or (), Sample(self.args, self.kwargs)
         try:
             with warnings.catch_warnings(action="ignore"):
-                spec, args = torch_private.converted_axes(
+                spec, args = converted_axes(
                     self.model, self.args, self.kwargs, self.options["dynamic_axes"], self._input_names, outputs
                 )
             theirs = dims_by_axis(self.model, Sample(args, {}), plain_spec(self.model, args, {}, spec))
@@ -115,7 +117,7 @@ class OnnxCall(ExportCall):
         if spec and isinstance(model, nn.Module) and outermost((example.args, example.kwargs)):
             # The exporter would take an object's `[None, None]` for the axes of one tensor.
             static: list[Any] = [{} if torch.is_tensor(leaf) else None for leaf in example.leaves]
-            spec = torch_private.map_specs(model, example.args, example.kwargs, spec, lambda i, x: x or static[i])
+            spec = map_specs(model, example.args, example.kwargs, spec, lambda i, x: x or static[i])
         return with_axis_names(spec)
 
     def _names(self, program: ExportedProgram) -> dict[str, list[str]]:
@@ -164,7 +166,7 @@ class _AsCalled(Onnx):
         self.keeps_size_one = isinstance(call.model, nn.Module)
 
     def exporting(self) -> contextlib.AbstractContextManager[Any]:
-        return torch_private.in_onnx_export() if self.keeps_size_one else contextlib.nullcontext()
+        return in_onnx_export() if self.keeps_size_one else contextlib.nullcontext()
 
     def deploy(self, exported: Exported) -> Deployed:
         call = self._call

@@ -20,7 +20,7 @@ from autofix.running.reference import Reference
 from autofix.search.attempt import Attempt, Step
 from autofix.source.files import FunctionId
 from autofix.source.render import display_path
-from autofix.torch_private import bound_arguments
+from autofix.torch_private.specs import bound_arguments
 
 REGISTER = "register-object"
 """Stands for the pattern in such a fix."""

@@ -39,7 +39,7 @@ from autofix.search.stateful import with_state
 from autofix.search.verdict import describe_state, late_report, repair_report
 from autofix.source.patchset import PatchSet
 from autofix.targets import target_of
-from autofix.torch_private import (
+from autofix.torch_private.contexts import (
     forget_control_flow,
     keeping_torch_function,
     keeping_validation,

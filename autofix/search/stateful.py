@@ -29,8 +29,8 @@ from autofix.source.patchset import PatchSet
 from autofix.source.render import new_file_diff
 from autofix.streaming.code import STATEFUL_MODULE, StateCode, driver
 from autofix.streaming.layout import CannotPass, Layout, Survey
-from autofix.torch_private import bound_arguments, map_specs
 from autofix.torch_private.causes import Cause
+from autofix.torch_private.specs import bound_arguments, map_specs
 from autofix.verification.sequences import Sequences, call
 from autofix.verification.state import State, find_state, is_twin, not_kept, shows_state, write_of
 

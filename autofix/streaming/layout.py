@@ -27,7 +27,8 @@ from autofix.running.suite import Suite
 from autofix.source.patchset import PatchSet
 from autofix.streaming import runtime
 from autofix.streaming.sharing import written_while_shared
-from autofix.torch_private import NamedAxis, tree_map_only
+from autofix.torch_private import tree_map_only
+from autofix.torch_private.specs import NamedAxis
 from autofix.verification.sequences import Calls, Sequences, call
 from autofix.verification.state import SIZED_BY_VALUES, sized_by_values
 

@@ -9,7 +9,7 @@ import torch
 
 from autofix.rebuild.state import Snapshot
 from autofix.targets.base import Deployed, Exported, Target
-from autofix.torch_private import many_recompiles
+from autofix.torch_private.contexts import many_recompiles
 
 BACKEND = "aot_eager"
 

@@ -19,7 +19,7 @@ from autofix.errors import error_chain
 from autofix.targets import onnx_differences
 from autofix.targets.base import REPEATS, Deployed, Rejected, Target, all_nodes, operator_of, with_signature
 from autofix.targets.names import tensor_names
-from autofix.torch_private import forget_pending_symbols
+from autofix.torch_private.contexts import forget_pending_symbols
 
 _STACK = "pkg.torch.onnx.stack_trace"
 

@@ -4,25 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import importlib
-import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import CodeType
 from typing import Any
-from unittest import mock
 
 import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._guards import detect_fake_mode
-from torch._higher_order_ops import scan
-from torch._higher_order_ops import utils as operator_utils
 from torch._prims_common import is_contiguous_or_false
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
-from torch.export import dynamic_shapes as shapes_module
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.utils import _pytree as pytree
@@ -43,11 +36,6 @@ __all__ = [
     "tree_leaves",
     "tree_map_only",
     "tree_unflatten",
-    "check_time",
-    "error_chain",
-    "first_sentences",
-    "frame_position",
-    "is_model_code",
 ]
 
 
@@ -113,105 +101,6 @@ def tree_flatten_with_path(tree: Any, is_leaf: Callable[[Any], bool] | None = No
     return list(walk((), tree)), tree_flatten(tree, is_leaf)[1]
 
 
-def bound_arguments(module: torch.nn.Module, args: Any, kwargs: Any) -> dict[str, Any]:
-    """Return the inputs by the names that `dynamic_shapes` has for them."""
-    return dict(shapes_module._combine_args(module, args, kwargs))
-
-
-def map_specs(module: torch.nn.Module, args: Any, kwargs: Any, spec: Any, visit: Callable[[int, Any], Any]) -> Any:
-    """`spec` with `visit(index of the input leaf, its entry)` applied, matched to the inputs as export does it."""
-    leaves, structure = tree_flatten((args, kwargs))
-    inputs: Any = bound_arguments(module, *tree_unflatten(range(len(leaves)), structure))
-    if spec is None:
-        return shapes_module._tree_map_with_path(lambda path, index: visit(index, None), inputs)
-    if isinstance(spec, tuple | list):
-        inputs = type(spec)(inputs.values())
-    return shapes_module._tree_map_with_path(
-        lambda path, index, entry: visit(index, entry), inputs, spec, tree_name="inputs"
-    )
-
-
-def check_spec(module: torch.nn.Module, args: Any, kwargs: Any, spec: Any) -> None:
-    args, kwargs = tree_map_only(int, shapes_module._IntWrapper, (args, kwargs))  # as export does: they may be dynamic
-    shapes_module._check_dynamic_shapes(bound_arguments(module, args, kwargs), spec)
-
-
-def is_dynamic_hint(entry: Any) -> bool:
-    return isinstance(entry, shapes_module._DimHint) and entry.type.name != "STATIC"
-
-
-def is_auto(entry: Any) -> bool:
-    return isinstance(entry, shapes_module._DimHint) and entry.type.name == "AUTO"
-
-
-class NamedAxis(shapes_module._DimHint):
-    """`Dim.DYNAMIC` with a name, which is what `torch.onnx.export` makes of a string."""
-
-    def __init__(self, name: str, least: int | None = None, most: int | None = None) -> None:
-        super().__init__(shapes_module._DimHintType.DYNAMIC, least, most)
-        self.name = name
-
-
-def marked_axes(tensor: Any) -> dict[int, Any]:
-    """Return what `mark_dynamic` and `maybe_mark_dynamic` say about a tensor, as an entry of `dynamic_shapes`."""
-    axes = dict.fromkeys(getattr(tensor, "_dynamo_weak_dynamic_indices", ()), torch.export.Dim.AUTO)
-    axes |= dict.fromkeys(getattr(tensor, "_dynamo_dynamic_indices", ()), torch.export.Dim.DYNAMIC)
-    for each in getattr(tensor, "_dynamo_dynamic_range", ()):
-        axes[each.dim] = torch.export.Dim.DYNAMIC(min=each.min, max=each.max)
-    return dict(sorted(axes.items()))
-
-
-def in_onnx_export() -> Any:
-    """Return a context in which `torch.onnx.is_in_onnx_export()` is true."""
-    return mock.patch("torch.onnx._internal.exporter._flags._is_onnx_exporting", True)
-
-
-def converted_axes(model: Any, args: Any, kwargs: Any, axes: Any, inputs: Any, outputs: Any) -> tuple[Any, Any]:
-    """Return the `dynamic_shapes` and the positional inputs that `torch.onnx.export` makes of `dynamic_axes`."""
-    module = importlib.import_module("torch.onnx._internal.exporter._dynamic_shapes")
-    return module.from_dynamic_axes_to_dynamic_shapes(
-        model, args, kwargs, dynamic_axes=axes, input_names=inputs, output_names=set(outputs)
-    )[:2]
-
-
-def with_scan(function: Callable[..., Any]) -> Any:
-    """Return a context in which patched code calls this function in place of torch's `scan`."""
-    return mock.patch("torch._higher_order_ops.scan", function)
-
-
-@contextlib.contextmanager
-def without_compiling(cond: Callable[..., Any], while_loop: Callable[..., Any]) -> Iterator[None]:
-    """Call these in place of compiling an operator in eager mode, however its function was imported."""
-    before = getattr(operator_utils, "_hop_compile_and_call", print)
-
-    def call(wrapper: Callable[..., Any], args: Any, *others: Any, **options: Any) -> Any:
-        if wrapper.__name__ == "_while_loop_op_wrapper":
-            return tuple(while_loop(*args[:3]))
-        return cond(*args) if wrapper.__name__ == "_cond_op_wrapper" else before(wrapper, args, *others, **options)
-
-    vars(operator_utils)["_hop_compile_and_call"] = call
-    try:
-        yield
-    finally:
-        vars(operator_utils)["_hop_compile_and_call"] = before
-
-
-def saying_exporting() -> Any:
-    """Return a context in which torch answers as it does under export, however its functions were imported."""
-    return mock.patch.multiple(torch.compiler, _is_exporting_flag=True, _is_compiling_flag=True)
-
-
-def linear_form(dim: Any) -> tuple[Any, int, int]:
-    """A named dimension as `scale * root + offset`."""
-    if not isinstance(dim, shapes_module._DerivedDim):
-        return dim, 1, 0
-    return dim.root, dim.fn(1) - dim.fn(0), dim.fn(0)
-
-
-def upper_bound(dim: Any) -> int | None:
-    return int(dim.max) if isinstance(dim.max, int | sympy.Integer) and dim.max < 2**62 else None
-
-
 def symbolic(value: Any) -> sympy.Basic | None:
     """The expression behind a traced size, flag or float."""
     return value.node.expr if isinstance(value, torch.SymInt | torch.SymBool | torch.SymFloat) else None
@@ -230,13 +119,6 @@ def surely_equal(first: Any, second: Any) -> bool:
 def surely_at_least(number: Any, least: int) -> bool:
     """Whether a number is known to be no smaller, without adding a guard."""
     return symbolic_shapes.statically_known_true(number >= least)
-
-
-def forget_pending_symbols(program: torch.export.ExportedProgram) -> None:
-    """Converting to ONNX leaves unbound symbols in the program's shapes, on which the next conversion would fail."""
-    mode = detect_fake_mode([node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")])
-    if mode and mode.shape_env:
-        mode.shape_env.pending_fresh_unbacked_symbols.clear()
 
 
 def named_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -315,71 +197,12 @@ def load_package(path: str) -> Any:
     return importlib.import_module("torch._inductor").aoti_load_package(path)
 
 
-def many_recompiles() -> Any:
-    """A context in which torch.compile may specialise on every size that the fuzzer draws."""
-    return importlib.import_module("torch._dynamo").config.patch(recompile_limit=256)
-
-
-def forget_control_flow() -> None:
-    """Drop what Dynamo compiled for control-flow operators; trying those versions adds guards to a new export."""
-    # Dynamo keeps modules by name, and a job's files may have been imported anew.
-    importlib.import_module("torch._dynamo.symbolic_convert")._import_module.cache_clear()
-    for function in (torch.cond, torch.while_loop, scan):
-        for code in inspect.unwrap(function).__code__.co_consts:
-            if isinstance(code, CodeType) and code.co_name.endswith(("_op_wrapper", "_flattened_scan")):
-                importlib.import_module("torch._dynamo").reset_code(code)
-        scope = inspect.unwrap(function).__globals__
-        for name in [name for name in scope if name.startswith("__import_") and not name.startswith("__import_torch")]:
-            del scope[name]
-
-
-@contextlib.contextmanager
-def leaving_vmap() -> Iterator[None]:
-    """A graph enters and leaves `vmap` in two nodes, so an error between them would leave the process inside."""
-    depth = torch._C._functorch.get_dynamic_layer_stack_depth()
-    try:
-        yield
-    finally:
-        torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
-
-
-def keeping_torch_function() -> Any:
-    """Return a context that undoes what a failed trace of a loop leaves: `__torch_function__` off for the thread."""
-    return torch._C._EnableTorchFunction()
-
-
 def python_source(scripted: Any, names: Mapping[str, Any]) -> Any:
     """Return the function that `torch.jit.script` compiled, or the class among `names`, or None."""
     if not isinstance(scripted, torch.jit.RecursiveScriptModule):
         return getattr(scripted, "_torchdynamo_inline", None)
     found = names.get(scripted.original_name)
     return found if getattr(found, "__module__", "?").strip("_") in scripted._c.qualified_name + ".main" else None
-
-
-def keeping_validation() -> Any:
-    """Return a context after which distributions validate as before. Dynamo turns that off when it first runs."""
-    base = torch.distributions.Distribution
-    return mock.patch.object(base, "_validate_args", base._validate_args)
-
-
-class _Unchecked:
-    def __class_getitem__(cls, parameters: Any) -> Any:
-        return cls
-
-
-@contextlib.contextmanager
-def listing_operators_once() -> Iterator[None]:
-    """Return a context in which decomposing does not look up every operator again for each namespace.
-
-    That is a tenth of a small repair. An operator that is registered meanwhile is looked up by whoever calls it.
-    """
-    utils, name = importlib.import_module("torch._export.utils"), "_materialize_cpp_cia_ops"
-    with (
-        mock.patch.object(utils, name, functools.cache(getattr(utils, name, print)), create=True),
-        # Each of the thousands of kernels that it registers evaluates an annotation, for another twentieth.
-        mock.patch.object(torch._ops, "Callable", _Unchecked, create=True),
-    ):
-        yield
 
 
 def named_backend(name: str) -> Callable[..., Any]:

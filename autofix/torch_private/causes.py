@@ -9,8 +9,6 @@ from collections.abc import Iterable
 
 import sympy
 from torch.fx.experimental import symbolic_shapes
-from torch.utils._pytree import tree_map as tree_map
-from torch.utils._pytree import tree_unflatten as tree_unflatten
 
 from autofix.errors import error_chain, first_sentences
 from autofix.torch_private.stacks import below_model, error_stack

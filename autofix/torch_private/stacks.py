@@ -9,8 +9,6 @@ from typing import Any
 
 import torch
 from torch._guards import TracingContext
-from torch.utils._pytree import tree_map as tree_map
-from torch.utils._pytree import tree_unflatten as tree_unflatten
 
 from autofix.errors import error_chain
 from autofix.frames import frame_position, is_model_code

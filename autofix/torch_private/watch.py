@@ -19,13 +19,12 @@ from torch._dynamo.variables import BuiltinVariable, TensorVariable
 from torch._export import non_strict_utils
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental import symbolic_shapes
-from torch.utils._pytree import tree_map as tree_map
-from torch.utils._pytree import tree_unflatten as tree_unflatten
 from torch.utils._sympy.functions import Mod, PythonMod
 
 from autofix.deadline import check_time
 from autofix.frames import is_model_code
-from autofix.torch_private import is_unbacked, keeping_torch_function, leaving_vmap, symbolic
+from autofix.torch_private import is_unbacked, symbolic
+from autofix.torch_private.contexts import keeping_torch_function, leaving_vmap
 from autofix.torch_private.stacks import RawFrame, live_stack, raw_frame
 
 _TERMS_PER_NODE = 5
