@@ -7,6 +7,7 @@ from support import job_for
 import autofix
 from autofix import progress
 from autofix.diagnose import export
+from autofix.inputs.generate import edge_samples
 from autofix.inputs.sample import Sample
 from autofix.job import Job
 from autofix.observe import facts
@@ -200,3 +201,11 @@ def test_costly_model_is_observed_once_for_all_its_functions(load, monkeypatch):
             found.append(([facts.record(suite, PatchSet(), {key: nodes[key]}) for key in nodes], len(runs)))
     (apart, runs_apart), (shared, runs_shared) = found
     assert shared == apart and all(apart) and runs_apart == 2 * runs_shared == 2 * len(suite.observed)
+
+
+def test_input_that_the_first_operator_shrinks_is_not_drawn_huge(load):
+    source = "def forward(self, x):\n    return F.avg_pool2d(x, 32)"
+    job = job_for(load, source, "torch.zeros(2, 3, 192, 320)", "(dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC),)")
+    with contained():
+        space = prepare(Job(job["mod"], job["args"], {}, job["dynamic_shapes"])).space
+    assert max(sample.elements() for sample in edge_samples(space, 0) if sample) <= 4e6

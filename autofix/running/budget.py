@@ -11,6 +11,8 @@ SECONDS_PER_OPERATION = 1e-3
 """More for a model that takes long to export."""
 FEW_OPERATIONS = 100
 LARGEST_TENSOR = 1.6e7
+DRAWN_ELEMENTS = 4e6
+"""For an input whose sizes are drawn. It is made before its cost is known, and most such inputs are dropped."""
 HELD_ELEMENTS = 1e8
 """For all inputs together. A decoding step is cheap to run, but its cache is large."""
 

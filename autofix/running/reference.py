@@ -22,7 +22,7 @@ from autofix.inputs.sample import Sample, Trait, is_float
 from autofix.job import Job
 from autofix.rebuild.modules import copy_module
 from autofix.rebuild.state import changes_unseen, reachable
-from autofix.running.budget import Budget
+from autofix.running.budget import DRAWN_ELEMENTS, Budget
 from autofix.running.compare import MASK_FILL, Noise, as_tensor, flatten, largest, noise_cap, ordinary
 from autofix.running.cost import Cost, Meter
 from autofix.running.float64 import Float32Kernels, Float64Operands, NudgedLookups, nudged
@@ -110,7 +110,9 @@ class Reference:
     @property
     def growth(self) -> float:
         """How many times larger than the example an input may be."""
-        return min(max(2e8 / max(self.cost.elements, 1), 3), 4096)
+        # The operators' results say little about the input's own size, if the first of them shrinks it.
+        affordable = min(2e8 / max(self.cost.elements, 1), DRAWN_ELEMENTS / max(self.example.elements(), 1))
+        return min(max(affordable, 3), 4096)
 
     def outcome(self, sample: Sample, meter: Meter | None = None) -> Outcome:
         """Return the original's result, or an error if it rejects the input or the input costs too much."""

@@ -45,6 +45,8 @@ FAR_SIZE = 1100
 REJECTIONS_KEPT = 24
 ATTEMPTS_PER_INPUT = 8
 CACHED_ELEMENTS = 20_000_000
+SEARCHED_ELEMENTS = 500_000
+"""For each of the hundreds of inputs that are drawn to reach a rare branch."""
 LARGE_INPUT_SECONDS = 0.5
 """Nominal, for unusually large inputs. After that only the ends of ranges and those aimed at a guard are kept."""
 
@@ -370,7 +372,9 @@ class Suite:
 
     def more_samples(self, count: int) -> Iterator[Sample]:
         """Further draws, not yet screened, for reaching a rare branch."""
-        draws = itertools.islice(generate.random_samples(self.space, f"more {self._job.seed}"), count)
+        growth = max(SEARCHED_ELEMENTS / max(self.reference.example.elements(), 1), 3)
+        space = replace(self.space, growth=min(self.space.growth, growth))
+        draws = itertools.islice(generate.random_samples(space, f"more {self._job.seed}"), count)
         return (sample for sample in draws if sample is not None)
 
     def cheap_samples(self, count: int, purpose: str) -> Iterator[Sample]:

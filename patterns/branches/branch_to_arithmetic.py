@@ -3,9 +3,12 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from autofix.analysis.names import loads, nodes_of, same
 from autofix.patterns.branches import runtime
 from autofix.patterns.branches.lowering import blocked_branch
 from autofix.patterns.branches.predicates import Predicates
+from autofix.patterns.integers.signs import definition
+from autofix.patterns.order import is_repeatable
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
 from autofix.rewrite.site import Site
@@ -15,9 +18,11 @@ class BranchToArithmetic(Pattern):
     """A test of sizes that only picks a whole number, such as an amount of padding, becomes `torch.where`.
 
     That covers `1 if odd else 0`, and an `if` that only stores such a number in a variable or a list. Export is told
-    the number's range, which it would not know after `torch.cond`.
+    the number's range, which it would not know after `torch.cond`. Two branches that differ only in having `k` or
+    `n % k`, as in TensorFlow's "same" padding, become one formula.
 
-    Why it is right: `where` is the conditional expression, and neither number can raise or has an effect.
+    Why it is right: `where` is the conditional expression, and neither number can raise or has an effect. `k - -n % k`
+    is `n % k`, or `k` where that is 0.
     """
 
     name = "branch-to-arithmetic"
@@ -62,6 +67,8 @@ class BranchToArithmetic(Pattern):
         if (branch := blocked_branch(site)) is None or not _compares_sizes(site, branch.test):
             return
         edit = site.edit(f"`{ast.unparse(branch.test)}` picks its number without a branch")
+        if merged := _one_formula(site, branch):
+            yield edit.replace_all({branch: merged})
         match branch:
             case ast.IfExp(test, first, second) if _is_whole(first) and _is_whole(second):
                 yield edit.replace(branch, _picked(site, test, first, second))
@@ -71,6 +78,32 @@ class BranchToArithmetic(Pattern):
             case ast.If(test, [ast.Assign([ast.Name(name)], first)], [ast.Assign([ast.Name(other)], second)]):
                 if name == other and _is_whole(first) and _is_whole(second):
                     yield edit.replace_statements(branch, branch, f"{name} = {_picked(site, test, first, second)}")
+
+
+def _one_formula(site: Site, branch: ast.If | ast.IfExp) -> str | None:
+    """Return the code of the branch for a remainder, if the other is the same with the divisor in its place."""
+    match branch.test:
+        case ast.Compare(rest, [ast.Eq()], [ast.Constant(0)]) | ast.UnaryOp(ast.Not(), rest):
+            even, uneven = branch.body, branch.orelse
+        case ast.Compare(rest, [ast.NotEq()], [ast.Constant(0)]) | rest:
+            uneven, even = branch.body, branch.orelse
+    match definition(site, rest), nodes_of(even), nodes_of(uneven):
+        case ast.BinOp(size, ast.Mod(), divisor) as remainder, [first], [
+            ast.Assign() | ast.Return() | ast.expr() as kept
+        ]:
+            is_plain = all(site.facts.is_a(each, int) for each in (size, divisor)) and is_repeatable(site, remainder)
+            value = kept if isinstance(kept, ast.expr) else kept.value or remainder
+            uses = [each for each in ast.walk(value) if same(each, rest) or same(each, remainder)]
+            if is_plain and uses and {*loads(uses)} <= {*loads(kept)} and is_repeatable(site, value):
+                n, step = site.atom(size), site.atom(divisor)
+                if same(first, ast.parse(site.code(kept, dict.fromkeys(uses, step)))):
+                    return site.code(kept, {each: _grouped(site, each, f"{step} - -{n} % {step}") for each in uses})
+    return None
+
+
+def _grouped(site: Site, node: ast.AST, code: str) -> str:
+    start, end = site.source.span(node)
+    return code if site.source.text[start - 1] + site.source.text[end : end + 1] == "()" else f"({code})"
 
 
 def _picked(site: Site, test: ast.expr, first: ast.expr, second: ast.expr) -> str:
