@@ -295,6 +295,12 @@ ROWS = [
     Row("module-by-index", "so its entries do not say what it finds", X, """
         return self.heads[x[0, :2].argmax().item()](x)
     """, "heads=collections.defaultdict(nn.Identity, {0: nn.Tanh(), 1: nn.ReLU()})"),
+    Row("loop-over-all", "so its entries do not say what it finds", LENGTHS, """
+        total = torch.zeros(4)
+        for step in (lengths % 3).unique().tolist():
+            total = total + self.layers[step](total)
+        return total
+    """, "layers=type('Ring', (nn.Module,), {'__len__': lambda s: 2, '__getitem__': lambda s, at: torch.cos})()"),
     Row("table-search", "so its entries do not say what it finds", X, """
         return x * (x[0].argmax().item() in self.ids)
     """, "ids=type('Ids', (frozenset,), {'__contains__': lambda s, id: frozenset.__contains__(s, id % 99)})({1})"),

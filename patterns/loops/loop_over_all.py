@@ -8,6 +8,7 @@ import torch
 from autofix.analysis.effects import effects_of
 from autofix.analysis.liveness import Liveness
 from autofix.analysis.names import bound, loads, own_nodes
+from autofix.patterns.containers import require_plain_lookup
 from autofix.patterns.forms import is_tested
 from autofix.patterns.ragged.representation import Rows
 from autofix.patterns.ragged.resolver import Resolver
@@ -82,6 +83,7 @@ class LoopOverAll(Pattern):
             if not isinstance(items, Rows) or not (resolver.touches_blocker() or site.node is loop):
                 continue
             if lookup := _table_lookup(site, loop):
+                require_plain_lookup(site, lookup.value, "__getitem__", "__len__")
                 yield _over_all(site, loop, items, resolver, lookup)
 
 
