@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import HEADER, exported, job_for, patterns_of
+from support import HEADER, exported, job_for, patterns_of, verified
 
 import autofix
 
@@ -336,3 +336,28 @@ def test_expert_whose_index_stays_a_tensor_needs_no_branch(load):
     fixed = autofix.repair(**job, examples=12)
     assert patterns_of(autofix.report(fixed)) == ["loop-over-all", "needless-branch"]
     assert_same(job, fixed, torch.randn(12, 4), torch.eye(4)[[1, 1, 1]])
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize(
+    ("rows", "pattern"),
+    [
+        ("x.new_ones(count.item(), 4)", "branch-to-cond"),
+        ("picked.sign()", "needless-branch"),
+    ],
+)
+def test_rows_for_an_empty_mask_are_stored_only_if_it_selected_them(load, rows, pattern):
+    source = f"""
+        def forward(self, x):
+            chosen, y = x[:, 0] > 1, x.clone()
+            picked = x[chosen]
+            count = chosen.sum() + 2 * (x[0, 1].exp().sin() == torch.tensor(-7.5).exp().sin())
+            rows = {rows}
+            if chosen.any():
+                y[chosen] = rows
+            return y
+        """
+    fixed = autofix.repair(**job_for(load, source, "torch.randn(3, 4) + 1"), examples=12)
+    assert patterns_of(autofix.report(fixed)) == [pattern]
+    rare = torch.full((3, 4), -7.5)
+    assert verified(fixed)(rare).equal(rare)

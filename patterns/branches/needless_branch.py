@@ -127,8 +127,8 @@ def _always_taken(site: Site, form: Skipping) -> Edit:
         raise Decline(f"a layer would leave `{place}` changed where the test is false")
     selection = neutral.other_selection()
     operand = neutral.unselected_operand() or selection
-    # What was selected before the branch keeps its rows, and no longer fits the cleared mask.
-    is_unmatched = bool(selection) and neutral.empties_a_mask
+    # What was selected before the branch, or by other values, keeps its rows and does not fit an empty mask.
+    is_unmatched = bool(selection) and (neutral.empties_a_mask or bool(neutral.foreign_rows()))
     if operand and (is_unmatched or any(x.found for statement in form.work for x in watched(site, statement))):
         raise Decline(f"an operator may raise on `{ast.unparse(operand)}` where the test is false")
     edit = site.edit(

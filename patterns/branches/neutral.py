@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -63,28 +64,47 @@ class Neutral(Amounts):
 
     def other_selection(self) -> ast.expr | None:
         """Return a tensor in the work whose size the data decides, other than through the test's own selection."""
+        return next(self._other_selections(self._form.work), None)
+
+    def foreign_rows(self) -> ast.expr | None:
+        """Return such a tensor if the work stores rows, and it may have some although the selection is empty."""
+        stores = (each for each in own_nodes(self._form.work) if isinstance(each, ast.Assign))
+        if not any(isinstance(each.targets[0], ast.Subscript) and self._facts.rank(each.value) for each in stores):
+            return None
+        return next((each for each in self._other_selections(self._form.work) if not self._has_own_rows(each)), None)
+
+    def _has_own_rows(self, tensor: ast.expr) -> bool:
+        """Tell whether it is a variable from before the branch that the test's own selection has cut, and no other."""
+        if not isinstance(tensor, ast.Name) or (value := self._defined(tensor)) is None:
+            return False
+        others = [*self._other_selections([value])]
+        return bool(others or any(map(self._is_cut, ast.walk(value)))) and all(map(self._has_own_rows, others))
+
+    def _is_cut(self, node: ast.AST) -> bool:
+        match node:
+            case ast.Subscript(ast.Name() | ast.Attribute(), index):
+                return any(same(x, y) for x in getattr(index, "elts", [index]) for y in self._selections)
+        return False
+
+    def _other_selections(self, code: Sequence[ast.AST]) -> Iterator[ast.expr]:
         predicates, local = Predicates(self._site), bound(self._form.work)
         names = {each.id for each in self._selections if isinstance(each, ast.Name)}
 
         def is_own(node: ast.AST) -> bool:
             match node:
-                case ast.Subscript(ast.Name() | ast.Attribute(), index):
-                    return any(same(x, y) for x in getattr(index, "elts", [index]) for y in self._selections)
                 case ast.Attribute(ast.Name(), name):
                     return name in (*_BY_INDEX, *_BY_MASK, "index_select", "dtype", "device")
                 case ast.Assign():
                     return not names.isdisjoint(bound(node))
-            return any(same(node, each) for each in self._selections)
+            return self._is_cut(node) or any(same(node, each) for each in self._selections)
 
-        pending: list[ast.AST] = [*self._form.work]
+        pending = [*code]
         for node in (each for each in pending if not is_own(each)):
             is_outer = isinstance(node, ast.Name) and node.id not in local
-            if is_outer and self._facts.is_tensor(node) and predicates.has_unbacked_size(node):
-                return node  # type: ignore[return-value]
-            if is_sized_by_data(node, self._facts):
-                return node  # type: ignore[return-value]
+            is_unbacked = is_outer and self._facts.is_tensor(node) and predicates.has_unbacked_size(node)
+            if is_unbacked or is_sized_by_data(node, self._facts):
+                yield node  # type: ignore[misc]
             pending += ast.iter_child_nodes(node)
-        return None
 
     def _statement(self, node: ast.stmt) -> bool:
         match node:
