@@ -91,8 +91,13 @@ def _holds_an_int(site: Site, target: ast.expr) -> bool:
     """Tell whether the variable, or the item of a list, holds a whole number whenever the test is reached."""
     if not isinstance(target, ast.Name | ast.Subscript) or any(isinstance(x, ast.Call) for x in ast.walk(target)):
         return False
+
+    def kinds(node: ast.expr) -> set[type]:
+        return {type(site.run(f"found = {site.code(node)}", scope)["found"]) for scope in site.scopes(site.statement)}
+
+    # Other containers may make up an entry, as a `Counter` does, which the store would then add.
+    owners = [each.value for each in ast.walk(target) if isinstance(each, ast.Subscript)]
     try:
-        found = [site.run(f"found = {site.code(target)}", scope)["found"] for scope in site.scopes(site.statement)]
+        return all(kinds(each) <= {list, tuple, dict} for each in reversed(owners)) and kinds(target) == {int}
     except (LookupError, NameError):
         return False
-    return bool(found) and all(type(each) is int for each in found)
