@@ -77,12 +77,15 @@ def definition(site: Site, node: ast.expr, at: ast.stmt | None = None) -> ast.ex
         for earlier in reversed(siblings[: siblings.index(outer)]):
             match earlier:
                 case ast.Assign([ast.Name(node.id)], value):
-                    is_stale = node.id in read(value) or _changed(site, since) & {node.id, *read(value)}
-                    if is_stale or _is_overwritten(site, node.id, value, since) or _may_differ(site, value, since):
-                        return node
-                    return value
+                    return node if node.id in read(value) or is_stale(site, value, since, node.id) else value
             since.append(earlier)
     return node
+
+
+def is_stale(site: Site, value: ast.expr, since: list[ast.AST], name: str = "") -> bool:
+    """Tell whether the code `since` may change what the value comes to, or the variable `name` that holds it."""
+    is_changed = bool(_changed(site, since) & {name, *read(value)})
+    return is_changed or _is_overwritten(site, name, value, since) or _may_differ(site, value, since)
 
 
 def _is_overwritten(site: Site, name: str, value: ast.expr, since: list[ast.AST]) -> bool:

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from autofix.analysis.names import bound, own_nodes, read, same
-from autofix.patterns.integers.signs import definition, is_never_negative
+from autofix.patterns.integers.signs import definition, is_never_negative, is_stale
 from autofix.patterns.order import has_side_effect
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
@@ -96,5 +96,5 @@ def _padded_size(site: Site, amount: ast.BinOp) -> ast.expr | None:
         case ast.BinOp(whole, ast.Mod(), multiple) if same(multiple, amount.right):
             size = whole
     first, last = size.lineno, site.statement_of(amount).lineno
-    between = (node for node in site.everywhere(ast.stmt) if first <= node.lineno and (node.end_lineno or 0) < last)
-    return None if set(bound(between)) & set(read([size, amount.right])) else size
+    between = [node for node in site.everywhere(ast.stmt) if first <= node.lineno and (node.end_lineno or 0) < last]
+    return None if set(bound(between)) & set(read(amount.right)) or is_stale(site, size, [*between]) else size
