@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 import torch
-from support import exported, job_for, patterns_of
+from support import exported, job_for, patterns_of, verified
 
 import autofix
 from autofix.patterns.libraries.runtime_numbers import _quantile
@@ -231,3 +231,47 @@ def test_type_test_is_not_mended_by_running_both_branches(load):
     job = job_for(load, DAMPED.format(top="", code=TYPE_TESTS["numpy"][1]), *IDS)
     with pytest.raises(autofix.RepairError, match="no Python number"):
         autofix.repair(**job, select=["branch-to-select"], examples=8)
+
+
+@pytest.mark.breadth
+def test_remainder_is_not_taken_again_from_a_changed_list(load):
+    source = """
+        def forward(self, ids):
+            sizes = list(ids.shape)
+            spare = sizes[0] % 4
+            gap = 4 - spare
+            sizes[0] += (ids**2 % 99991 == 87165).sum().item()
+            return F.pad(ids, (0, gap % 4)).view(-1, 4).T.flatten() * sizes[0]
+        """
+    job = job_for(load, source, *IDS)
+    assert verified(autofix.repair(**job, examples=8))(RARE).tolist() == [23331, 3, 0, 0]
+
+
+@pytest.mark.breadth
+def test_store_that_adds_a_key_keeps_its_branch(load):
+    source = """
+        def forward(self, ids):
+            sources = collections.Counter(generic=1)
+            if (ids**2 % 99991 == 87165).sum().item() == 0:
+                sources["personal"] = 1
+            return ids * len(sources)
+        """
+    with pytest.raises(autofix.RepairError) as refusal:
+        autofix.repair(**job_for(load, source, *IDS), select=["branch-to-arithmetic"], examples=8)
+    assert not patterns_of(refusal.value.report)
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize(
+    ("code", "pattern"),
+    [
+        ("pad_sequence([torch.tensor([1] * count) for count in counts.tolist()])", "filled-mask"),
+        ("torch.cat([torch.tensor([1] * counts[0].item()), ids])", "repeated-list"),
+    ],
+)
+def test_empty_list_of_integers_makes_floats_of_what_it_joins(load, code, pattern):
+    source = f"def forward(self, ids):\n    counts = (ids**2 % 99991 - 87165).abs().sign()\n    return {code}"
+    job = job_for(load, source, *IDS)
+    assert job["mod"](RARE).dtype == torch.float32
+    with pytest.raises(autofix.RepairError, match="is float32 if it is empty"):
+        autofix.repair(**job, select=[pattern], examples=8)

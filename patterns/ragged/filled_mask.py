@@ -6,10 +6,11 @@ from collections.abc import Iterator
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from autofix.analysis.names import argument, bound, loads, same
+from autofix.analysis.names import argument, bound, loads, own_nodes, same
 from autofix.patterns.dropouts import require_no_draw
 from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.consumers import consumers
+from autofix.patterns.ragged.list_uses import doubts_if_empty
 from autofix.patterns.ragged.pad_segments import padding_options
 from autofix.patterns.ragged.representation import Mapped, bindings
 from autofix.patterns.ragged.vectorise import Vectoriser, vectoriser_for
@@ -46,7 +47,8 @@ class FilledMask(Pattern):
     model's own. `batch_first`, `padding_value` and `padding_side` keep their meaning. `block_diag` over square blocks
     of that kind, or their triangles, is cut from the largest block in the same way.
 
-    Why it is right: each row is a prefix of the longest one, since its entries depend only on their place.
+    Why it is right: each row is a prefix of the longest one, since its entries depend only on their place. A row
+    such as `torch.tensor([1] * n)` needs a dtype, or the verdict is `inconclusive`: an empty one is float32.
     """
 
     name = "filled-mask"
@@ -104,6 +106,8 @@ class FilledMask(Pattern):
                 continue
             template, lengths = found
             edit = site.edit("the list of filled rows becomes a comparison with the lengths")
+            for node in own_nodes([*items.body, items.element]):
+                edit.doubts += doubts_if_empty(site, node) if isinstance(node, ast.Call) else []
             if not lengths.isidentifier():
                 name = site.fresh("row_lengths")
                 edit.insert_before(resolver.consumer, f"{name} = {lengths}")

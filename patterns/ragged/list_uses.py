@@ -5,11 +5,15 @@ from __future__ import annotations
 import ast
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
+from autofix.analysis.effects import list_growth
+from autofix.analysis.names import argument
 from autofix.patterns.forms import is_tested, shows_dtype
 from autofix.patterns.integers.kinds import items_of, kinds_of
 from autofix.patterns.integers.magnitudes import INT64_BITS, SIZE_BITS, bits, shows_wrapping
 from autofix.patterns.ragged import runtime
+from autofix.patterns.ragged.consumers import CATS
 from autofix.patterns.ragged.list_changes import LIST_EDITS, is_edited_elsewhere
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline
@@ -96,12 +100,41 @@ def _as_list(site: Site, edit: Edit, use: ast.expr, tensor: str) -> str:
 def _dtype_of_list(site: Site, edit: Edit, call: ast.Call) -> torch.dtype | None:
     """Return the dtype that torch gives the list. One float among integers makes it None, for torch's default."""
     seen = site.facts.dtype(call)
+    edit.doubts += doubts_if_empty(site, call)
     if not site.calls(call, torch.tensor, torch.as_tensor) or not _is_mixed(site, call.args[0]):
         return seen
     is_sure = seen == torch.float32 and _has_a_float(site, call.args[0])
     if not is_sure and shows_dtype(site, call):
         edit.doubts.append(f"`{ast.unparse(call)}` holds integers unless an item is a float; give it a dtype")
     return None
+
+
+def doubts_if_empty(site: Site, call: ast.Call) -> list[str]:
+    """Return a doubt if a list of integers may be empty, which makes its tensor float32, and that is then joined."""
+    if not site.calls(call, torch.tensor, torch.as_tensor) or not call.args or argument(call, 1, "dtype"):
+        return []
+    items = items_of(site, call.args[0])
+    may_lack_items = items and all(_is_optional(site, x, call.args[0]) or _is_repeated(site, x) for x in items)
+    if may_lack_items and site.facts.dtype(call) != torch.float32 and _is_joined(site, call):
+        return [f"`{ast.unparse(call)}` is float32 if it is empty, and so is what it is joined to; give it a dtype"]
+    return []
+
+
+def _is_repeated(site: Site, item: ast.expr) -> bool:
+    match site.parents.get(site.parents.get(item, item)):
+        case ast.BinOp(left, ast.Mult(), right):
+            return not isinstance(left, ast.Constant) and not isinstance(right, ast.Constant)
+    return False
+
+
+def _is_joined(site: Site, tensor: ast.expr) -> bool:
+    """Tell whether it becomes an item of a list as it is, unless the list at once becomes floats."""
+    match parent := site.parents[tensor]:
+        case ast.Assign([ast.Name(name)]):
+            return any(_is_joined(site, use) for use in site.reads_of(name) if use.lineno > parent.lineno)
+        case ast.List() | ast.Tuple() | ast.ListComp() if site.calls(call := site.parents[parent], *CATS, pad_sequence):
+            return site.facts.dtype(call) != torch.float32 and shows_dtype(site, call)
+    return isinstance(parent, ast.List | ast.ListComp) or bool(list_growth(site.parents[parent], site.facts))
 
 
 def _is_mixed(site: Site, numbers: ast.expr) -> bool:
