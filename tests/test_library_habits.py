@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import exported, job_for, patterns_of
+from support import exported, job_for, patterns_of, verified
 
 import autofix
 
@@ -12,6 +12,15 @@ HABITS = {
         """
         def forward(self, x):
             return x * 2 if (not self.training) ^ (x.shape[0] < 6) else -x
+        """,
+    ),
+    "same_padding_by_remainder": (
+        "branch-to-arithmetic",
+        """
+        def forward(self, x):
+            rest = x.shape[0] % 2
+            extra = max(3 - 2, 0) if rest == 0 else max(3 - rest, 0)
+            return F.pad(x, (0, 0, extra // 2, extra - extra // 2))
         """,
     ),
     "size_divided_by_torch": (
@@ -245,4 +254,21 @@ def test_model_may_call_an_operator_itself(load, call):
     job = job_for(load, f"def forward(self, x):\n    return {call} / len(x)", "torch.randn(5, 4)", "({0: n},)")
     program = exported(autofix.repair(**job, examples=12), job)
     for x in (torch.ones(3, 4), -torch.ones(7, 4)):
+        torch.testing.assert_close(program(x), job["mod"](x))
+
+
+@pytest.mark.breadth
+def test_guard_of_a_call_over_several_lines_is_mended_inside_its_branch(load):
+    source = """
+        def forward(self, x):
+            if x.shape[0] * x.shape[1] == 4:
+                return self.grid.view(1, -1, 4)
+            resized = F.interpolate(
+                self.grid.permute(0, 3, 1, 2), size=(x.shape[0] // 2, x.shape[1] // 2), mode="bilinear", antialias=True
+            )
+            return torch.cat([self.grid[:, 0], resized.permute(0, 2, 3, 1).view(1, -1, 4)], 1)
+    """
+    job = job_for(load, source, "torch.randn(6, 10)", "({0: n, 1: m},)", "grid=nn.Parameter(torch.randn(1, 3, 3, 4))")
+    program = verified(autofix.repair(**job, examples=16))
+    for x in map(torch.zeros, [(2, 2), (2, 9), (9, 3), (8, 8)]):
         torch.testing.assert_close(program(x), job["mod"](x))

@@ -51,6 +51,7 @@ CANARIES = [
     (Cause.ALIASING, BRANCH.format("y")),
     (Cause.CARRIED_METADATA, LOOP.format("y[1:] * 2")),
     (Cause.UNLIKE_RESULTS, BRANCH.format("(y + 1, y + 2)")),
+    (Cause.UNBACKED_STRIDES, BRANCH.format("y.new_ones(y.shape[0], 8)[:, :4]")),
     (Cause.STORED_CONSTANT, BRANCH.format("y * torch.tensor(0.5)")),
     (Cause.CHECK_INSIDE, BRANCH.format("y @ torch.linalg.inv(torch.eye(4)).clone()")),
     (Cause.FAKE_CALL, BRANCH.format("y.view(-1, 2) @ y")),

@@ -315,9 +315,15 @@ def _is_extreme(expression: sympy.Basic) -> bool:
     return type(expression).__name__ in ("Max", "Min")  # torch has classes of its own for these
 
 
+def _outline(condition: sympy.Basic) -> str:
+    """Return the condition without names, and without the `Max(1, size)` of a stride, which torch may drop."""
+    plain = condition.replace(lambda x: type(x).__name__ == "Max" and x.args[0] == 1, lambda x: x.func(*x.args[1:]))
+    return re.sub(r"\bs\d+\b", "s", str(getattr(plain, "canonical", plain)))
+
+
 def _are_alike(inner: sympy.Basic, outer: sympy.Basic) -> bool:
     """Whether two conditions differ only in their symbols, or in that torch restated the inner one as a bound."""
-    if len({re.sub(r"\bs\d+\b", "s", str(getattr(each, "canonical", each))) for each in (inner, outer)}) == 1:
+    if _outline(inner) == _outline(outer):
         return True
     if not len(inner.free_symbols) == len(outer.free_symbols) == 1:
         return False

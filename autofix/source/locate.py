@@ -67,6 +67,9 @@ def locate(
 ) -> Frame | None:
     source = read_source(filename)
     key = source.function_at(line) if source else None
+    if source and key and end_line is None and column is not None:  # Dynamo keeps both columns, and no last line
+        spans = (extent(node) for node in ast.walk(source.functions[key]) if isinstance(node, ast.stmt | ast.expr))
+        end_line = min((end[0] for start, end in spans if (*start, end[1]) == (line, column, end_column)), default=line)
     return Frame(key, line, end_line or line, column, end_column) if key else None
 
 

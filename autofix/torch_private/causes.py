@@ -48,6 +48,8 @@ class Cause(enum.Enum):
     """An iteration may change the shape, dtype or strides of a carried value."""
     UNLIKE_RESULTS = enum.auto()
     """One branch gives a tensor or a number where the other gives None, or another container."""
+    UNBACKED_STRIDES = enum.auto()
+    """A branch gives a tensor with an unbacked size in its strides, which `torch.cond` cannot merge."""
     STORED_CONSTANT = enum.auto()
     """The graph of a branch or loop body holds a constant tensor, which cannot be decomposed."""
     CHECK_INSIDE = enum.auto()
@@ -110,6 +112,8 @@ def cause_of(error: BaseException) -> Cause:
         return Cause.NEEDS_LENGTH if re.search(r"Size-like symbols: u\d", str(error)) else Cause.NEEDS_NUMBER
     if any("data-dependent" in str(getattr(link, "gb_type", "")).lower() for link in chain):
         return Cause.NEEDS_BOOL
+    if re.search(r"call_function cond\(.*: got KeyError\(|output stride is not a simple", str(error)):
+        return Cause.UNBACKED_STRIDES
     text = ".".join(_key_lines(error))[:400]
     return next((cause for phrase, cause in _PHRASES if phrase in text), Cause.UNKNOWN)
 

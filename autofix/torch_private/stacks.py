@@ -62,6 +62,7 @@ def is_python_test(stack: list[RawFrame]) -> bool:
 def below_model(stack: list[RawFrame]) -> list[RawFrame]:
     own = [index for index, frame in enumerate(stack) if is_model_code(frame[0])]
     tracing = [index for index, frame in enumerate(stack) if frame[0].endswith("symbolic_convert.py")]
-    if own and tracing and tracing[-1] < own[0]:  # under strict export, Dynamo runs in the model's place
-        return stack[tracing[-1] + 1 : own[0]]
+    # Under strict export, and in a branch or loop operator, Dynamo runs in the model's place.
+    if traced := [index for index in own if tracing and index > tracing[-1]]:
+        return stack[tracing[-1] + 1 : traced[0]]
     return stack[max(own, default=-1) + 1 :]

@@ -1,7 +1,8 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from autofix.analysis.names import loads, nodes_of, same
 from autofix.patterns.branches import runtime
@@ -87,21 +88,33 @@ def _one_formula(site: Site, branch: ast.If | ast.IfExp) -> str | None:
             even, uneven = branch.body, branch.orelse
         case ast.Compare(rest, [ast.NotEq()], [ast.Constant(0)]) | rest:
             uneven, even = branch.body, branch.orelse
-    match definition(site, rest), nodes_of(even), nodes_of(uneven):
-        case ast.BinOp(size, ast.Mod(), divisor) as remainder, [first], [
-            ast.Assign() | ast.Return() | ast.expr() as kept
-        ]:
-            is_plain = all(site.facts.is_a(each, int) for each in (size, divisor)) and is_repeatable(site, remainder)
-            value = kept if isinstance(kept, ast.expr) else kept.value or remainder
-            uses = [each for each in ast.walk(value) if same(each, rest) or same(each, remainder)]
-            if is_plain and uses and {*loads(uses)} <= {*loads(kept)} and is_repeatable(site, value):
-                n, step = site.atom(size), site.atom(divisor)
-                if same(first, ast.parse(site.code(kept, dict.fromkeys(uses, step)))):
-                    return site.code(kept, {each: _grouped(site, each, f"{step} - -{n} % {step}") for each in uses})
+    remainder, first, kept = definition(site, rest), _formula(even), _formula(uneven)
+    if not (isinstance(remainder, ast.BinOp) and isinstance(remainder.op, ast.Mod) and first and kept):
+        return None
+    uses = [each for each in ast.walk(kept) if same(each, rest) or same(each, remainder)]
+    is_whole = all(site.facts.is_a(each, int) for each in (remainder.left, remainder.right))
+    if not (
+        is_whole and is_repeatable(site, remainder) and is_repeatable(site, kept) and {*loads(uses)} <= {*loads(kept)}
+    ):
+        return None
+    size, step = site.atom(remainder.left), site.atom(remainder.right)
+
+    def with_remainder(code: Callable[[Any], str]) -> str:
+        new = {each: code(each) for each in uses}
+        return site.code(uneven, new) if isinstance(uneven, ast.expr) else site.block(uneven, new)
+
+    is_alike = same(nodes_of(even)[0], ast.parse(with_remainder(lambda _: step)))
+    return with_remainder(lambda use: _grouped(site, use, f"{step} - -{size} % {step}")) if is_alike else None
+
+
+def _formula(branch: ast.expr | list[ast.stmt]) -> ast.expr | None:
+    match branch:
+        case [ast.Assign(_, value) | ast.Return(value)] | (ast.expr() as value):
+            return value
     return None
 
 
-def _grouped(site: Site, node: ast.AST, code: str) -> str:
+def _grouped(site: Site, node: ast.expr, code: str) -> str:
     start, end = site.source.span(node)
     return code if site.source.text[start - 1] + site.source.text[end : end + 1] == "()" else f"({code})"
 

@@ -71,7 +71,9 @@ class HiddenSize(Pattern):
                 if node in tensors:
                     code = f"{site.helper(runtime._hidden)}({code}, {', '.join(map(str, tensors[node]))})"
                 else:
-                    code = f"{site.helper(runtime._hidden_size)}({code})"
+                    # That leaves export a guard, which inputs are aimed at.
+                    is_positive = site.facts.always(node, lambda value: value.plain > 0)
+                    code = f"{site.helper(runtime._hidden_size)}({code}{', is_positive=True' * is_positive})"
                 _put(site, edit, node, code)
             yield edit
         if isinstance(site.node, ast.expr) and (dims := _derived_axes(site, site.node, inputs)):

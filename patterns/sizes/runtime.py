@@ -189,12 +189,14 @@ def _hidden_together(*axes):
     return [x if x is None else x.index_select(dim, torch.arange(size, device=x.device)) for x, dim in axes]
 
 
-def _hidden_size(size):
+def _hidden_size(size, is_positive=False):
     """The size, hidden from export, which then no longer assumes that it exceeds 1."""
     if not torch.compiler.is_exporting():
         return size
     hidden = torch.scalar_tensor(size, dtype=torch.long).item()
     torch._check(hidden >= 0)
+    if is_positive and torch.fx.experimental.symbolic_shapes.guard_or_false(size >= 1):
+        torch._check(hidden >= 1)
     return hidden
 
 
