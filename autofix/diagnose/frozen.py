@@ -37,6 +37,7 @@ def frozen_tests(suite: Suite, patches: PatchSet, refused: Container[Sample]) ->
     others = [by_ones[ones][0] for ones in sorted(by_ones, key=len)[: suite.reference.budget.scaled(8, 2)]]
     for test, _ in dropped_branches(suite, patches, branches, usual, others):
         message = "export takes a dynamic size to exceed 1, and silently keeps only one branch of this test"
+        message += "; if that size is never 1, declare it with min=2"
         yield Obstacle(Kind.MISMATCH, message, (branches.frame(test),))
 
 

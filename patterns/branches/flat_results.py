@@ -27,7 +27,8 @@ class FlatResults(Pattern):
             """
             def forward(self, x):
                 if x.sum() > 0:
-                    return x.new_ones(2, x.argmax().item() * x.argmin().item() + 1, 4)
+                    count = x.argmax().item() * x.argmin().item() + 1
+                    return x.new_ones(2, count, 4)
                 return x.expand(2, 5, 4)
             """,
             "torch.randn(5, 4)",
@@ -43,9 +44,11 @@ class FlatResults(Pattern):
     )
     after = """
         def forward(self, x):
-            return _cond(
-                x.sum() > 0, _with_flat_results(lambda: x.new_ones(2, x.argmax().item() * x.argmin().item() + 1, 4)), _with_flat_results(lambda: x.expand(2, 5, 4))
-            )
+            def if_true():
+                count = x.argmax().item() * x.argmin().item() + 1
+                return x.new_ones(2, count, 4)
+
+            return _cond(x.sum() > 0, _with_flat_results(if_true), _with_flat_results(lambda: x.expand(2, 5, 4)))
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
