@@ -21,13 +21,18 @@ from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
 from autofix.rewrite.toolkit import extent, lines
 
+_TYPED = {
+    torch.Tensor: "get_default_dtype()", torch.FloatTensor: "float32", torch.DoubleTensor: "float64",
+    torch.LongTensor: "long", torch.IntTensor: "int32", torch.BoolTensor: "bool",
+}  # fmt: skip
+
 
 class PlainLists(Pattern):
     """Other spellings of building and joining a list become `append`, `cat` and `stack`, which other patterns know.
 
     It covers `insert(0, x)` and `reverse()`, tuples grown with `+`, `map`, `filter`, `first, *rest = items`, `vstack`,
-    `hstack`, `column_stack`, `pack_sequence` and `unpad_sequence`, and a tensor that grows by `cat` while the loop
-    reads only its last row.
+    `hstack`, `column_stack`, `pack_sequence` and `unpad_sequence`, `new_tensor` and constructors such as `FloatTensor`,
+    and a tensor that grows by `cat` while the loop reads only its last row.
 
     Why it is right: each pair of spellings gives the same items in the same order, by the definition of Python and
     torch. A `map` that may not be read to its end becomes a generator, which is as lazy.
@@ -110,6 +115,8 @@ class PlainLists(Pattern):
             elif site.calls(call, torch.vstack, torch.row_stack, torch.hstack, torch.column_stack) and call.args:
                 is_dynamic = site.facts.length_varies(call.args[0]) and (is_near or _touches(site, call, call.args[0]))
                 changed.append(is_dynamic and _plain_join(site, edit, call))
+            elif (plain := _plain_maker(site, call)) and (is_near or _touches(site, call, call.args[0])):
+                changed.append(bool(edit.replace(call, plain)))
             elif site.calls(call, unpad_sequence) and len(call.args) > 1 and site.frame.within(call):
                 changed.append(bool(edit.replace(call, _unpadded(site, call))))
             elif site.calls(call, pack_sequence) and call.args and site.frame.within(site.statement_of(call)):
@@ -125,6 +132,18 @@ class PlainLists(Pattern):
                 changed.append(bool(edit.replace_statements(site.statement, site.statement, code)))
         if any(changed):
             yield edit
+
+
+def _plain_maker(site: Site, call: ast.Call) -> str | None:
+    """Return `new_tensor` or a typed constructor as `torch.tensor`, if it takes a list whose length is dynamic."""
+    data = call.args[0] if len(call.args) == 1 and not call.keywords else None
+    if not data or not site.facts.is_a(data, list | range) or not site.facts.length_varies(data):
+        return None
+    if (method := site.operation(call, "new_tensor")) and is_repeatable(site, method.args[0]):
+        like = site.atom(method.args[0])
+        return f"torch.tensor({site.code(data)}, dtype={like}.dtype, device={like}.device)"
+    dtype = next((dtype for maker, dtype in _TYPED.items() if site.calls(call, maker)), None)
+    return dtype and f'torch.tensor({site.code(data)}, dtype=torch.{dtype}, device="cpu")'
 
 
 def _mapped_function(site: Site, edit: Edit, call: ast.Call) -> str:

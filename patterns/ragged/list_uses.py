@@ -115,7 +115,11 @@ def doubts_if_empty(site: Site, call: ast.Call) -> list[str]:
         return []
     items = items_of(site, call.args[0])
     may_lack_items = items and all(_is_optional(site, x, call.args[0]) or _is_repeated(site, x) for x in items)
-    if may_lack_items and site.facts.dtype(call) != torch.float32 and _is_joined(site, call):
+    ranges = (each for each in ast.walk(call.args[0]) if site.calls(each, range))
+    is_counted_by_data = any(
+        site.facts.follows_data(x) or site.facts.is_tensor(x) for each in ranges for x in each.args
+    )
+    if (may_lack_items or is_counted_by_data) and site.facts.dtype(call) != torch.float32 and _is_joined(site, call):
         return [f"`{ast.unparse(call)}` is float32 if it is empty, and so is what it is joined to; give it a dtype"]
     return []
 

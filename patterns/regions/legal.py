@@ -13,6 +13,7 @@ from torch import nn
 from autofix.analysis.names import parameters, read
 from autofix.patterns.integers.signs import reachable_stop
 from autofix.patterns.order import has_side_effect
+from autofix.patterns.ragged.list_uses import doubts_if_empty
 from autofix.patterns.regions.runtime import _linalg
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.pattern import Cause
@@ -73,7 +74,7 @@ class Legal:
                     return f"{atom(self._code(owner))}.new_full((), {self._code(value)})"
         match node:
             case ast.Call(_, [ast.Call(_, bounds) as data]) if site.calls(node, *MAKERS) and site.calls(data, range):
-                return self._counted(node, bounds)
+                return None if doubts_if_empty(site, node) else self._counted(node, bounds)
             case ast.Call(_, [data]) if site.calls(node, *MAKERS) or site.operation(node, "new_tensor"):
                 is_size = facts.is_number(data) and site.calls(node, *MAKERS[2:])
                 return None if facts.is_tensor(data) or is_size else self._made(node, data)
@@ -81,9 +82,9 @@ class Legal:
 
     def _counted(self, call: ast.Call, bounds: list[ast.expr]) -> str:
         codes = [*map(self._code, bounds)]
-        device = [ast.unparse(each) for each in call.keywords if each.arg == "device"]
+        options = {"dtype": str(self._facts.dtype(call))} | {each.arg: self._code(each.value) for each in call.keywords}
         codes[len(bounds) > 1] = reachable_stop(self._site, bounds, codes)
-        return f"torch.arange({', '.join([*codes, f'dtype={self._facts.dtype(call)}', *device])})"
+        return f"torch.arange({', '.join([*codes, *(f'{key}={value}' for key, value in options.items())])})"
 
     def _made(self, call: ast.Call, item: ast.expr) -> str | None:
         site, facts = self._site, self._facts
