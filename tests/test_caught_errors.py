@@ -86,3 +86,43 @@ def test_finally_that_returns_ends_exports_error_and_the_models(load):
     with pytest.raises(autofix.RepairError, match="the model catches the error") as caught:
         autofix.repair(**job_for(load, source, "torch.randn(3)", "None"), examples=8, select=["raise-to-check"])
     assert not caught.value.report.fixes
+
+
+RAISING = {
+    "behind a raise of another class": """
+        def forward(self, x):
+            try:
+                if x.sum() != 85.3:
+                    if x.dim() != 1:
+                        raise ValueError
+                else:
+                    raise LookupError
+            except LookupError:
+                return x * 0
+            return x
+    """,
+    "made by a helper": """
+        def absent(self):
+            return AttributeError()
+
+        @property
+        def gain(self):
+            if self.level == 85.3:
+                raise self.absent()
+            return 1
+
+        def forward(self, x):
+            self.level = x.sum()
+            return x * getattr(self, "gain", 0)
+    """,
+}
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize("source", RAISING.values(), ids=RAISING)
+def test_caught_error_does_not_become_a_check(load, source):
+    job = job_for(load, source, "torch.randn(1)")
+    assert job["mod"](torch.tensor([85.3])).item() == 0
+    with pytest.raises(autofix.RepairError, match="a handler catches its error") as caught:
+        autofix.repair(**job, examples=8, select=["raise-to-check"])
+    assert not caught.value.report.fixes

@@ -217,6 +217,13 @@ ROWS = [
             ids.pop()
         return x.T[ids]
     """),
+    Row("edited-list", "may raise where an earlier test ends the loop", X, """
+        count = (x[:, 0] != 85.3).sum().item()
+        ids = x.argmax(1)[:count].tolist()
+        while ids and ids[-1] > 8 // count:
+            ids.pop()
+        return x * len(ids)
+    """),
     Row("edited-list", "may put something other than an integer into", X, """
         ids = x.argmax(1).tolist()
         ids.append(0.5)
@@ -1339,6 +1346,12 @@ ROWS = [
         if x.shape[0] > 8:
             x = x.clamp(-1e30, 1e30)
         return x
+    """),
+    Row("needless-branch", "cannot work with a cleared copy of that mask", X, """
+        pending = x[:, 0] > 0
+        if x.shape[0] % 3:
+            pending[pending] = x.sum() != 85.3
+        return pending
     """),
     Row("needless-branch", "a layer would change its input", X, """
         chosen, y, h = x[:, 0] > 0, x.clone(), x.sigmoid()

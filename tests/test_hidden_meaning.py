@@ -234,6 +234,51 @@ def test_type_test_is_not_mended_by_running_both_branches(load):
 
 
 @pytest.mark.breadth
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ("y = ids * 1.0\n    self.seen = y.float()\n    self.seen *= [1, 2][found]\n    return y", [15554, 2]),
+        ("return F.one_hot(ids % 2, 4 - 5 * found.item()).sum(0)", [0, 2]),
+    ],
+    ids=["statistic that a cast shares", "classes left open"],
+)
+def test_rare_count_keeps_its_meaning(load, code, expected):
+    source = f"def forward(self, ids):\n    found = (ids**2 % 99991 == 87165).any().long()\n    {code}"
+    assert verified(autofix.repair(**job_for(load, source, *IDS), examples=8))(RARE).tolist() == expected
+
+
+@pytest.mark.breadth
+def test_log_line_that_binds_a_variable_is_not_skipped(load):
+    source = """
+        def forward(self, ids):
+            gain = 0
+            print(f"{(gain := int((ids**2 % 99991 == 87165).sum()))}")
+            return ids * gain
+        """
+    job = job_for(load, source, *IDS)
+    assert job["mod"](RARE).equal(RARE)
+    with pytest.raises(autofix.RepairError) as refusal:
+        autofix.repair(**job, select=["eager-only-output"], examples=8)
+    assert not patterns_of(refusal.value.report)
+
+
+@pytest.mark.breadth
+def test_coalesced_matrix_of_one_entry_shares_its_values(load):
+    source = """
+        def forward(self, ids):
+            nodes = (ids**2 % 99991 != 87165).nonzero()[:, 0]
+            weights, size = ids[nodes] * 1.0, ids.shape[0]
+            matrix = torch.sparse_coo_tensor(torch.stack([nodes, nodes]), weights, (size, size)).coalesce()
+            weights *= 2
+            return matrix.to_dense()
+        """
+    job = job_for(load, source, IDS[0], '({0: torch.export.Dim("ids", min=2, max=9)},)')
+    assert job["mod"](RARE).tolist() == [[0, 0], [0, 2]]
+    with pytest.raises(autofix.RepairError, match="copies it only for two entries or more"):
+        autofix.repair(**job, select=["sparse-products"], examples=8)
+
+
+@pytest.mark.breadth
 def test_remainder_is_not_taken_again_from_a_changed_list(load):
     source = """
         def forward(self, ids):

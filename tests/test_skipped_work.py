@@ -361,3 +361,49 @@ def test_rows_for_an_empty_mask_are_stored_only_if_it_selected_them(load, rows, 
     assert patterns_of(autofix.report(fixed)) == [pattern]
     rare = torch.full((3, 4), -7.5)
     assert verified(fixed)(rare).equal(rare)
+
+
+@pytest.mark.breadth
+def test_mask_that_the_branch_changes_is_not_cleared(load):
+    source = """
+        def forward(self, x):
+            pending = x[:, 0] > 0
+            if x.shape[0] % 3:
+                pending[pending] = x[0, 1].exp().sin() != torch.tensor(-7.5).exp().sin()
+            return pending
+        """
+    fixed = autofix.repair(**job_for(load, source, *ROWS), examples=8)
+    assert verified(fixed)(torch.tensor([[1.0, -7.5, 0, 0]] * 2)).tolist() == [False, False]
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize("store", ["y[0, 0], picked = 1.0, x[rows]", "y[rows, next(columns)] = 1.0"])
+def test_store_with_another_effect_keeps_its_branch(load, store):
+    source = f"""
+        def forward(self, x):
+            y, columns, rows = x.clone(), iter(range(4)), (x[:, 0] > 0).nonzero()[:, 0]
+            if rows.numel() > 0:
+                {store}
+            return y * next(columns)
+        """
+    with pytest.raises(autofix.RepairError, match="may change something where the test is false"):
+        autofix.repair(**job_for(load, source, "torch.ones(3, 4)"), select=["needless-branch"], examples=8)
+
+
+@pytest.mark.breadth
+def test_index_past_the_table_that_returns_is_checked(load):
+    source = """
+        def forward(self, x):
+            overflow = 4 * (x.exp().sin() == torch.tensor(-7.5).exp().sin()) - 2
+            for expert in torch.stack([x.tanh(), -x.tanh(), overflow]).argmax(0).unique().tolist():
+                if expert == 0:
+                    continue
+                elif expert >= len(self.experts):
+                    return -x
+                x = self.experts[expert](x)
+            return x
+        """
+    job = job_for(load, source, "-torch.ones(3)", layers="experts=nn.ModuleList([nn.Tanh(), nn.ReLU()])")
+    with pytest.raises(autofix.RepairError) as refusal:
+        autofix.repair(**job, select=["loop-over-all"], examples=8)
+    assert "(chosen < len(self.experts))" in refusal.value.report.diff

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from autofix.analysis.liveness import carries_on, drops_errors
-from autofix.analysis.managers import caught_by, handles, is_manager, may_swallow
+from autofix.analysis.managers import catches, caught_by, handles, is_manager, may_swallow
 from autofix.analysis.names import own_nodes, read
 from autofix.analysis.purity import Resolve, resolver
 from autofix.patterns.branches.untaken import watched
@@ -148,10 +148,11 @@ def _failure(site: Site, check: ast.stmt) -> tuple[str, Any] | None:
     return None
 
 
-def is_caught(site: Site, guard: ast.If | ast.Assert) -> bool:
-    """Tell whether a handler or context manager, here or in any caller, may take the guard's error and carry on."""
-    raised = (node.exc for node in own_nodes(guard) if isinstance(node, ast.Raise) and node.exc)
-    error = next((site.facts.resolve(getattr(each, "func", each)) for each in raised), AssertionError)
+def is_caught(site: Site, failing: ast.stmt) -> bool:
+    """Tell whether a handler or context manager, here or in any caller, may take the statement's error and carry on."""
+    error: Any = AssertionError
+    if isinstance(failing, ast.Raise):
+        error = failing.exc and site.facts.resolve(getattr(failing.exc, "func", failing.exc))
     routes = site.suite.calls.routes_to({frame.function for frame in site.obstacle.frames})
     if any(_python_catches(site, key, error) for key in routes):
         return True
@@ -178,7 +179,7 @@ def _python_catches(site: Site, key: FunctionId, error: Any) -> bool:
                 answers = _ANSWERS["__next__"]
             case _:
                 continue
-        if isinstance(error, type) and issubclass(error, answers):
+        if catches(answers, error):
             return True
     return False
 

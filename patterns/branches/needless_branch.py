@@ -119,6 +119,8 @@ def _always_taken(site: Site, form: Skipping) -> Edit:
     branch, neutral = form.branch, Neutral(site, form)
     if changing := neutral.first_change():
         raise Decline(f"`{ast.unparse(changing).splitlines()[0]}` may change something where the test is false")
+    if mask := neutral.lost_mask():
+        raise Decline(f"the branch changes `{ast.unparse(mask)}`, so it cannot work with a cleared copy of that mask")
     if failure := python_failure(site, neutral.untested()):
         raise Decline(f"Python may raise at `{failure}` where the test is false")
     if write := hidden_write(site, branch.test, not form.is_inverted, form.work):

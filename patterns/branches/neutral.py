@@ -9,12 +9,13 @@ import torch
 
 from autofix.analysis.effects import changed_by
 from autofix.analysis.names import argument, bound, loads, own_nodes, read, same
-from autofix.analysis.purity import first_effect, is_output
+from autofix.analysis.purity import first_effect, is_output, viewed
 from autofix.patterns.branches.amounts import Amounts
 from autofix.patterns.branches.padding_helper import pads_by_nothing
 from autofix.patterns.branches.predicates import Predicates
 from autofix.patterns.branches.skipping import RESULT, Skipping, operand_code
 from autofix.patterns.failures import is_sized_by_data
+from autofix.patterns.order import has_side_effect
 from autofix.patterns.ragged.consumers import CATS
 from autofix.rewrite.site import Site
 
@@ -32,11 +33,23 @@ class Neutral(Amounts):
         """The masks and indices that select nothing where the test is false."""
         self.empties_a_mask = False
         """Whether the patch clears a mask that selects something where the test is false."""
+        self._cleared: list[ast.expr] = []
+        """The reads of such a mask, which get a copy."""
+        self._kept: list[ast.expr] = []
+        """The reads whose value must come through the work as it is."""
 
     def first_change(self) -> ast.stmt | None:
         """Return the first statement that may change something where the test is false."""
         changing = next((each for each in self._form.work if not self._statement(each)), None)
         return changing or (self._form.branch if self._unassigned else None)
+
+    def lost_mask(self) -> ast.expr | None:
+        """Return a read of a cleared mask for which a copy will not do, since the work writes to it or hands it on."""
+        nodes, cleared = list(own_nodes(self._form.work)), {viewed(each): each for each in self._cleared}
+        aliases = (each.value for each in nodes if isinstance(each, ast.Assign) and viewed(each.value) in cleared)
+        written = [each for node in nodes for each in changed_by(node, self._facts, set())]
+        held = (*self._kept, *written, *filter(self._site.is_written_later, aliases))
+        return next((cleared[root] for root in map(viewed, held) if root and root in cleared), None)
 
     def unselected_operand(self) -> ast.expr | None:
         """Return a tensor that the work looks up with or hands to a call, and that holds values even so."""
@@ -112,12 +125,15 @@ class Neutral(Amounts):
                 return RESULT in self._unassigned and self._stands_for(value, RESULT)
             case ast.Assign([ast.Name(name)], value) if name in self._unassigned and node in self._form.work:
                 is_neutral = self._is_unchanged(self._unassigned[name]) and self._stands_for(value, name)
-            case ast.Assign([ast.Subscript(_, index)], value) | ast.AugAssign(ast.Subscript(_, index), _, value):
-                is_neutral = self._is_pure(value) and any(map(self._selects_nothing, getattr(index, "elts", [index])))
+            case ast.Assign([ast.Subscript(owner, index)], value) | ast.AugAssign(
+                ast.Subscript(owner, index), _, value
+            ):
+                is_pure = self._is_pure(value) and not has_side_effect(self._site, owner, index)
+                is_neutral = is_pure and any(map(self._selects_nothing, getattr(index, "elts", [index])))
             case ast.AugAssign(ast.Name(), ast.Add() | ast.Sub(), value):
                 is_neutral = self._is_zero(value)
             case ast.Assign([target], value) if self._live.isdisjoint(bound(target)) and bound(target):
-                is_neutral = self._is_pure(value)
+                is_neutral = self._is_pure([target, value])
                 stale = (name for name, held in self._locals.items() if {*bound(target)} & {*read(held)})
                 self._locals |= dict.fromkeys(stale, ast.Constant(None))
             case ast.Assign([ast.Name(name)], ast.Call() as value) if self._is_padding_helper(value, name):
@@ -188,6 +204,7 @@ class Neutral(Amounts):
         """Tell whether the expression equals `base` where the test is false."""
         site = self._site
         if same(value, base):
+            self._kept.append(value)
             return True
         if isinstance(value, ast.Name):
             return (held := self._held(value)) is not None and self._keeps(held, base)
@@ -285,6 +302,7 @@ class Neutral(Amounts):
             is_owner = isinstance(parent := self._site.parents[node], ast.Subscript) and parent.value is node
             if isinstance(getattr(node, "ctx", ast.Load()), ast.Load):
                 self.replace[node] = masked if is_enclosed and not is_owner else f"({masked})"
+                self._cleared.append(node)
         return True
 
 

@@ -86,7 +86,8 @@ class RaiseToCheck(Pattern):
             code = lines(block(f"if {EXPORTING}", _checks(site, guard.test, False)), raising, site.block(guard.body))
         else:
             return
-        if is_caught(site, guard):
+        sides = [guard.body, guard.orelse] if isinstance(guard, ast.If) else []
+        if is_caught(site, next((side[-1] for side in sides if _only_raises(side)), guard)):
             raise Decline("a handler catches its error, so the model goes on where a check would stop it")
         edit = site.edit(f"the check of `{ast.unparse(guard.test)}` becomes torch._check")
         if site.facts.follows_data(guard.test) or site.facts.is_tensor(guard.test):

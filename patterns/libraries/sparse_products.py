@@ -1,15 +1,17 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 
+from autofix.analysis.names import argument
 from autofix.patterns.libraries import runtime
 from autofix.patterns.libraries.stand_ins import inspections
 from autofix.patterns.ragged.consumers import require_no_out
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Kind, Pattern
+from autofix.rewrite.readers import functions_in_use, mentions
 from autofix.rewrite.site import Site
 
 _PRODUCTS = ("mm", "matmul", "spmm")
@@ -20,7 +22,7 @@ class SparseProducts(Pattern):
 
     That covers `torch.sparse.mm`, `mm`, `spmm`, `matmul` and `@` with a dense tensor, `t()`, `coalesce()` and
     `to_dense()`, also in another function. Any other use of the matrix stops the export, or makes the verdict
-    `inconclusive`, as `len` and a test of its type do.
+    `inconclusive`, as `len` and a test of its type do. So does a write to the entries of a matrix that is coalesced.
 
     Why it is right: the product is defined as the sum, over the entries, of a value times a row of the dense operand.
     Entries at the same place add up either way.
@@ -63,7 +65,19 @@ class SparseProducts(Pattern):
         if any(site.frame.covers(node) or site.frame.within(node) for node in new):
             edit = site.edit("the sparse matrix stays a list of entries under export")
             edit.doubts += inspections(site, lambda value: value.is_sparse, dict)
+            edit.doubts += _shared_entries(site, new)
             yield edit.replace_all(new)
+
+
+def _shared_entries(site: Site, nodes: Iterable[ast.AST]) -> list[str]:
+    """Return a doubt for each operand of a matrix that is written later, if the model calls `coalesce`."""
+    made = (node for node in nodes if site.calls(node, torch.sparse_coo_tensor))
+    operands = (each for call in made for each in (argument(call, 0, "indices"), argument(call, 1, "values")))
+    return [
+        f"`{ast.unparse(each)}` is written in place, and `coalesce()` copies it only for two entries or more; clone it"
+        for each in operands
+        if each and site.is_written_later(each) and any(any(mentions(x, "coalesce")) for x in functions_in_use(site))
+    ]
 
 
 def _on_entries(site: Site, node: ast.expr, new: dict[ast.AST, str]) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from autofix.analysis.effects import effects_of
-from autofix.analysis.liveness import Liveness
+from autofix.analysis.liveness import Liveness, jumps
 from autofix.analysis.names import bound, loads, own_nodes
 from autofix.patterns.containers import require_plain_lookup
 from autofix.patterns.forms import is_tested
@@ -192,7 +192,8 @@ def _are_places(site: Site, loop: ast.For, lookup: ast.Subscript) -> bool:
     skipped = before[: before.index(skips[-1]) + 1] if skips else []
     liveness, effects = Liveness(site.function), effects_of(skipped, site.facts, set())
     kept = liveness.after[loop] | liveness.before[loop.body[0]] - set(bound(loop.target))
-    return not (effects.other or effects.grown or kept & set(bound(skipped)))
+    gives = jumps(skipped, ast.Return) or any(isinstance(x, ast.Yield | ast.YieldFrom) for x in own_nodes(skipped))
+    return not (gives or effects.other or effects.grown or kept & set(bound(skipped)))
 
 
 def _acts_as_int(site: Site, node: ast.AST) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from autofix.analysis.names import argument
+from autofix.patterns.integers.signs import definition, is_never_negative
 from autofix.patterns.operators import runtime as operators
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
@@ -103,7 +104,8 @@ class PinningOperators(Pattern):
                 # With its twins, since each would cost an export.
                 for twin in (each for each in site.everywhere(ast.Call) if site.calls(each, function)):
                     if twin is call or not all(map(site.facts.is_static, twin.args)):
-                        edit.replace(twin.func, site.helper(_FORMS[function]))
+                        form = operators._open_one_hot if _may_infer_classes(site, twin) else _FORMS[function]
+                        edit.replace(twin.func, site.helper(form))
                 yield edit
             if operation := site.operation(call, *_METHODS):
                 operands = [*map(site.code, operation.args), *map(ast.unparse, operation.keywords)]
@@ -114,6 +116,14 @@ class PinningOperators(Pattern):
                     yield site.edit(edit.summary).replace(call, shown)
                     edit.doubts.append(f"`{ast.unparse(call)}` gives fewer chunks at some sizes; the program does not")
                 yield edit.replace(call, f"{site.helper(form)}({', '.join(operands)})")
+
+
+def _may_infer_classes(site: Site, call: ast.Call) -> bool:
+    """Tell whether it is a `one_hot` whose number of classes the data may make -1."""
+    count = argument(call, 1, "num_classes") if site.calls(call, torch.nn.functional.one_hot) else None
+    if count is None or not (site.facts.is_tensor(count) or site.facts.follows_data(count)):
+        return False
+    return not is_never_negative(site, count, lambda each: definition(site, each))
 
 
 def _ignores_spare_chunks(site: Site, call: ast.Call) -> bool:

@@ -3,7 +3,7 @@
 # mypy: ignore-errors
 import torch
 
-from autofix.patterns.sizes.runtime import _linspace, _span
+from autofix.patterns.sizes.runtime import _linspace, _one_hot, _span
 
 
 def _triu_indices(row, col, offset=0, *, dtype=torch.long, device=None):
@@ -20,6 +20,14 @@ def _tril_indices(row, col, offset=0, *, dtype=torch.long, device=None):
         return torch.tril_indices(row, col, offset, dtype=dtype, device=device)
     diagonals = torch.arange(col, device=device) - torch.arange(row, device=device)[:, None]
     return (diagonals <= offset).nonzero().T.to(dtype)
+
+
+def _open_one_hot(tensor, num_classes):
+    """`one_hot` for a number of classes from the data, where -1 asks for as many as the tensor needs."""
+    if not torch.compiler.is_exporting():
+        return torch.nn.functional.one_hot(tensor, num_classes)
+    given, needed = tensor.new_zeros(()) + num_classes, torch.cat([tensor.flatten(), tensor.new_zeros(1)]).max() + 1
+    return _one_hot(tensor, torch.where(given == -1, needed, given))
 
 
 def _combinations(input, r=2, with_replacement=False):

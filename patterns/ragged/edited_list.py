@@ -9,6 +9,7 @@ import torch
 from autofix.analysis.closures import Closure
 from autofix.analysis.names import bound, own_nodes, read
 from autofix.patterns.devices import some_device
+from autofix.patterns.failures import may_be_empty, python_failure
 from autofix.patterns.forms import is_tested
 from autofix.patterns.integers.kinds import items_of, kinds_of
 from autofix.patterns.order import is_repeatable
@@ -110,6 +111,14 @@ def _terms(node: ast.expr) -> list[ast.expr]:
     return [*_terms(node.left), *_terms(node.right)] if is_sum else [node]  # type: ignore[attr-defined]
 
 
+def _first_risk(site: Site, comparisons: list[ast.Compare]) -> str:
+    """Return a part of their right sides that may raise on values, or nothing."""
+    nodes = list(own_nodes([each.comparators[0] for each in comparisons]))
+    tensors = (each for each in nodes if site.facts.is_tensor(each))
+    picked = (each for each in tensors if isinstance(each, ast.Subscript) or may_be_empty(each, site))
+    return python_failure(site, nodes) or next(map(ast.unparse, picked), "")
+
+
 class _Ids:
     """Rewrites every mention of one variable, from its first assignment on."""
 
@@ -208,6 +217,8 @@ class _Ids:
                     if name not in read(right) and kinds_of(site, right) == {int} and is_repeatable(site, right):
                         continue
             raise Decline(f"`{ast.unparse(test)}` does not compare the length or the item to drop with an integer")
+        if risk := _first_risk(site, [each for each in getattr(loop.test, "values", [])[1:] if each in tests]):
+            raise Decline(f"`{risk}` may raise where an earlier test ends the loop; compute it before the loop")
         codes = [site.code(test, {test.left: vectors[ast.unparse(test.left)]}) for test in tests]  # type: ignore[attr-defined]
         stays = f"(~{atom(' & '.join(map(atom, codes)) if len(codes) > 1 else codes[0])})"
         return f"{name} = {name}[{stays}{'.flip(0).cumsum(0).flip(0)' if end else '.cumsum(0)'} > 0]"

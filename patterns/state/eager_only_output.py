@@ -126,7 +126,8 @@ def _is_output(site: Site, statement: ast.stmt) -> bool:
             reports = _is_statistic(site, target)
         case _:
             return False
-    return reports and _is_pure(site, statement)
+    is_read = reports and any(name in Liveness(site.function).after[statement] for name in bound(statement))  # by `:=`
+    return reports and not is_read and _is_pure(site, statement)
 
 
 def _reports(site: Site, call: ast.Call) -> bool:
@@ -159,6 +160,9 @@ def _is_never_shared(site: Site, name: str) -> bool:
 def _is_new(value: ast.expr) -> bool:
     if isinstance(value, ast.Tuple | ast.List):
         return all(map(_is_new, value.elts))
+    match value:
+        case ast.Call(ast.Attribute(tensor, "int" | "float")):  # a cast may return the tensor itself
+            return _is_new(tensor)
     return _called_name(value) in _MAKE_NEW or isinstance(value, ast.Constant | ast.BinOp | ast.Compare | ast.ListComp)
 
 
