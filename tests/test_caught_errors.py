@@ -5,6 +5,8 @@ import torch
 from support import job_for, model_source
 
 import autofix
+from autofix.job import Job
+from autofix.search.session import run_repair
 
 SOURCE = """
     def forward(self, x):
@@ -126,3 +128,41 @@ def test_caught_error_does_not_become_a_check(load, source):
     with pytest.raises(autofix.RepairError, match="a handler catches its error") as caught:
         autofix.repair(**job, examples=8, select=["raise-to-check"])
     assert not caught.value.report.fixes
+
+
+WRAPPER = """
+def debugged(forward):
+    def wrapper(self, x, debug=False):
+        if debug:
+            from .tracing import traced
+            with traced():
+                return forward(self, x)
+        return forward(self, x)
+    return wrapper
+"""
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize(("ending", "is_caught"), [("finally", False), ("except ValueError", True)])
+def test_manager_that_a_library_imports_on_a_line_that_did_not_run_is_read(
+    load, tmp_path, monkeypatch, ending, is_caught
+):
+    name = f"wrappers_{is_caught}"
+    (package := tmp_path / "site-packages" / name).mkdir(parents=True)
+    (package / "__init__.py").write_text(WRAPPER)
+    manager = f"@contextlib.contextmanager\ndef traced():\n    try:\n        yield\n    {ending}:\n        pass\n"
+    (package / "tracing.py").write_text(f"import contextlib\n{manager}")
+    monkeypatch.syspath_prepend(package.parent)
+    source = f"""
+        from {name} import debugged
+
+        @debugged
+        def forward(self, x):
+            if x.isnan().any():
+                raise ValueError("NaN")
+            return x * 2
+    """
+    job = job_for(load, source, "torch.randn(3)")
+    report = run_repair(Job(job["mod"], job["args"], examples=8, select=["raise-to-check"])).report
+    assert ("a handler catches" in report.declined.get("raise-to-check", "")) is is_caught
+    assert bool(report.fixes) is not is_caught

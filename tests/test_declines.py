@@ -1207,7 +1207,13 @@ ROWS = [
     Row("length-loop", "is not over a range", LENGTHS, """
         return torch.tensor([length * scale for length in lengths.tolist() for scale in (1, 2)])
     """),
-    Row("length-loop", "does not rise to a bound", LENGTHS, """
+    Row("length-loop", "ends at a tensor that does not follow", LENGTHS, """
+        return torch.tensor([length + place for length in lengths.tolist() for place in range(lengths[0])])
+    """),
+    Row("nested-lists", "may leave the list without rows", LENGTHS, """
+        return torch.tensor([[length, 1] for length in lengths[lengths > 2].tolist()])
+    """),
+    Row("length-loop", "does not rise by a fixed step", LENGTHS, """
         return torch.tensor([left for length in lengths.tolist() for left in range(length, 0, -1)])
     """),
     Row("length-loop", "filters between its loops", LENGTHS, """

@@ -312,6 +312,7 @@ def test_store_that_adds_a_key_keeps_its_branch(load):
     [
         ("pad_sequence([torch.tensor([1] * count) for count in counts.tolist()])", "filled-mask"),
         ("torch.cat([torch.tensor([1] * counts[0].item()), ids])", "repeated-list"),
+        ("torch.cat([torch.tensor(range(counts[0].item())), ids])", "range-to-arange"),
     ],
 )
 def test_empty_list_of_integers_makes_floats_of_what_it_joins(load, code, pattern):

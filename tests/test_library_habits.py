@@ -23,6 +23,58 @@ HABITS = {
             return F.pad(x, (0, 0, extra // 2, extra - extra // 2))
         """,
     ),
+    "typed_constructors_of_lists": (
+        "plain-lists",
+        """
+        def forward(self, x):
+            halves = torch.FloatTensor([i / 2 for i in range(x.shape[0])])
+            return x * halves[:, None] / torch.Tensor(list(x.shape)).sum()
+        """,
+    ),
+    "range_in_a_variable_as_index": (
+        "range-to-arange",
+        """
+        def forward(self, x):
+            scores = x @ x.T
+            places = range(x.shape[0])
+            scores[places, places] = 0
+            return scores
+        """,
+    ),
+    "pairs_of_rows": (
+        "length-loop",
+        """
+        def forward(self, x):
+            return x[[j for i in range(x.shape[0]) for j in range(1, x.shape[0]) if i != j]]
+        """,
+    ),
+    "rows_of_repeated_numbers": (
+        "nested-lists",
+        """
+        def forward(self, x):
+            rows = [[1] * count + [0] * (4 - count) for count in x.argmax(1).tolist()]
+            return x * torch.tensor(rows)
+        """,
+    ),
+    "math_in_a_loop": (
+        "python-numbers",
+        """
+        def forward(self, x):
+            table = torch.zeros_like(x)
+            for place in range(x.shape[0]):
+                table[place, 0] = math.sin(place / 3)
+            return x + table
+        """,
+    ),
+    "comparison_under_vmap": (
+        "python-numbers",
+        """
+        def forward(self, x):
+            def is_late(place):
+                return place > 1
+            return x * torch.vmap(is_late)(torch.arange(len(x)))[:, None]
+        """,
+    ),
     "size_divided_by_torch": (
         "python-numbers",
         """

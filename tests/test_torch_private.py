@@ -54,6 +54,7 @@ CANARIES = [
     (Cause.UNBACKED_STRIDES, BRANCH.format("y.new_ones(y.shape[0], 8)[:, :4]")),
     (Cause.STORED_CONSTANT, BRANCH.format("y * torch.tensor(0.5)")),
     (Cause.CHECK_INSIDE, BRANCH.format("y @ torch.linalg.inv(torch.eye(4)).clone()")),
+    (Cause.MATH_INSIDE, BRANCH.format("y * math.sin(y.shape[0])")),
     (Cause.FAKE_CALL, BRANCH.format("y.view(-1, 2) @ y")),
     (Cause.PENDING_UNBACKED, WINDOW + LOOP.format("raised(y.clone(), i.clone().item())")),
     (Cause.UNTRACED, "return x @ self.linear.weight.data"),

@@ -23,6 +23,7 @@ from autofix.diagnose.early_stop import EarlyStop, Stopped, turned_away, while_d
 from autofix.diagnose.guards import Guards
 from autofix.diagnose.handlers import at_caught_call
 from autofix.diagnose.inner_checks import inner_check
+from autofix.diagnose.inner_math import at_math_call
 from autofix.diagnose.obstacle import Kind, Obstacle, model_frames, node_frames
 from autofix.diagnose.outer_variables import keeping_outer_variables
 from autofix.diagnose.replay import failing_node
@@ -55,7 +56,7 @@ WORTH_A_TRIAL = 200
 """Past that much work, running a program on a few inputs costs much less than decomposing it."""
 Adapt = Callable[[Any], Any]
 """Wraps a module or program so that it returns what the original does."""
-_TRACED_BACK = {Cause.UNTRACED: at_its_source, Cause.CAUGHT_CALL: at_caught_call}
+_TRACED_BACK = {Cause.UNTRACED: at_its_source, Cause.CAUGHT_CALL: at_caught_call, Cause.MATH_INSIDE: at_math_call}
 """Export notices these causes far from the line that is to blame."""
 
 

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from autofix.source.files import FunctionId, read_source
+from autofix.torch_private import is_batched
 
 FEW = 16
 HUGE = 1e30
@@ -156,7 +157,7 @@ def _numbers(value: Any, limit: float = HUGE) -> Iterator[float]:
             if not isinstance(item, tuple | list | dict):
                 yield from _numbers(item, limit)
     elif isinstance(value, torch.Tensor) and value.dim() == 0 and not value.is_complex() and not value.is_meta:
-        yield from _numbers(value.item(), limit)
+        yield from () if is_batched(value) else _numbers(value.item(), limit)
     elif isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < limit:
         # A larger integer in a variable is most likely one that the fuzzer drew.
         yield from [value] * (isinstance(value, float) or abs(value) <= 2**32)

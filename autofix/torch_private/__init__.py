@@ -47,6 +47,14 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 
 
+def is_batched(tensor: torch.Tensor) -> bool:
+    """Tell whether it stands for many tensors under `vmap`, also through the wrapper of `grad`."""
+    functorch = torch._C._functorch
+    while functorch.is_functorch_wrapped_tensor(tensor) and not functorch.is_batchedtensor(tensor):
+        tensor = functorch.get_unwrapped(tensor)
+    return functorch.is_batchedtensor(tensor)
+
+
 def is_mutating(operator: Any) -> bool:
     return bool(operator._schema.is_mutable)
 

@@ -54,6 +54,8 @@ class Cause(enum.Enum):
     """The graph of a branch or loop body holds a constant tensor, which cannot be decomposed."""
     CHECK_INSIDE = enum.auto()
     """An operator in a branch or loop body checks its own result, as `linalg.inv` does, which cannot be decomposed."""
+    MATH_INSIDE = enum.auto()
+    """A branch or loop body applies `math.sin` or its kin to a traced number, which no program may hold."""
     FAKE_CALL = enum.auto()
     """An operator fails on Dynamo's fake tensors, as `.item()` of a view may in a loop body."""
     PENDING_UNBACKED = enum.auto()
@@ -85,6 +87,7 @@ _PHRASES = (
     ("Pending unbacked", Cause.PENDING_UNBACKED),
     ("FunctionalTensor", Cause.STORED_CONSTANT),
     ("is not in the constants dictionary", Cause.CHECK_INSIDE),
+    ("Operator '<function _sym_", Cause.MATH_INSIDE),
     ("input mutation", Cause.EFFECT),
     ("side effect", Cause.EFFECT),
     ("aliasing", Cause.ALIASING),

@@ -2,6 +2,8 @@ from __future__ import annotations
 
 import ast
 import builtins
+import contextlib
+import importlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +17,7 @@ from autofix.patterns.ragged.inline_call import definition_of, inlined_call
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
-from autofix.rewrite.toolkit import OF_NUMBERS, OF_OPERATORS, FunctionId, block, lines, probed
+from autofix.rewrite.toolkit import OF_NUMBERS, OF_OPERATORS, FunctionId, block, is_installed, lines, probed
 
 _APPLYING = ("map", "filter", "iter", "starmap", "takewhile", "dropwhile", "filterfalse", "accumulate")
 _ANSWERS: dict[str, tuple[type, ...]] = {
@@ -184,10 +186,21 @@ def _python_catches(site: Site, key: FunctionId, error: Any) -> bool:
     return False
 
 
+def _imported_in(site: Site, key: FunctionId) -> dict[str, Any]:
+    """Return what a library's function imports from its own package, also on a line that did not run."""
+    package, found = site.suite.globals.get(key.path, {}).get("__package__"), {}
+    for node in own_nodes(site.patches.function(key).body) if package and is_installed(key.path) else ():
+        if isinstance(node, ast.ImportFrom) and node.level:
+            with contextlib.suppress(ImportError):
+                module = importlib.import_module("." * node.level + (node.module or ""), package)
+                found |= {each.asname or each.name: getattr(module, each.name, None) for each in node.names}
+    return found
+
+
 def _swallows(site: Site, key: FunctionId, node: ast.Try | ast.With | ast.FunctionDef, error: Any) -> bool:
     resolve: Resolve = site.facts.resolve
     if key != site.outer_key:
-        resolve = resolver(vars(builtins) | site.suite.globals.get(key.path, {}))
+        resolve = resolver(vars(builtins) | site.suite.globals.get(key.path, {}) | _imported_in(site, key))
     if isinstance(node, ast.Try):
         return drops_errors(node) or any(handles(x, resolve, error) and carries_on(x) for x in node.handlers)
     if isinstance(node, ast.FunctionDef):

@@ -113,9 +113,8 @@ class PlainLists(Pattern):
             elif site.calls(call, filter) and (is_near or _touches(site, call, call.args[-1])):
                 changed.append(_filtered(site, edit, call))
             elif site.calls(call, torch.vstack, torch.row_stack, torch.hstack, torch.column_stack) and call.args:
-                is_dynamic = site.facts.length_varies(call.args[0]) and (is_near or _touches(site, call, call.args[0]))
-                changed.append(is_dynamic and _plain_join(site, edit, call))
-            elif (plain := _plain_maker(site, call)) and (is_near or _touches(site, call, call.args[0])):
+                changed.append(_is_dynamic(site, call, is_near) and _plain_join(site, edit, call))
+            elif (plain := _plain_maker(site, call)) and (site.node is call or _is_dynamic(site, call, is_near)):
                 changed.append(bool(edit.replace(call, plain)))
             elif site.calls(call, unpad_sequence) and len(call.args) > 1 and site.frame.within(call):
                 changed.append(bool(edit.replace(call, _unpadded(site, call))))
@@ -135,9 +134,9 @@ class PlainLists(Pattern):
 
 
 def _plain_maker(site: Site, call: ast.Call) -> str | None:
-    """Return `new_tensor` or a typed constructor as `torch.tensor`, if it takes a list whose length is dynamic."""
+    """Return `new_tensor` or a typed constructor as `torch.tensor`, if it takes a list."""
     data = call.args[0] if len(call.args) == 1 and not call.keywords else None
-    if not data or not site.facts.is_a(data, list | range) or not site.facts.length_varies(data):
+    if not data or not site.facts.is_a(data, list | range):
         return None
     if (method := site.operation(call, "new_tensor")) and is_repeatable(site, method.args[0]):
         like = site.atom(method.args[0])
@@ -181,6 +180,10 @@ def _is_exhausted(site: Site, call: ast.Call) -> bool:
 def _touches(site: Site, call: ast.Call, sequence: ast.expr) -> bool:
     resolver = Resolver(site, site.statement_of(call))
     return resolver.resolve(sequence) is not None and resolver.touches_blocker()
+
+
+def _is_dynamic(site: Site, call: ast.Call, is_near: bool) -> bool:
+    return site.facts.length_varies(call.args[0]) and (is_near or _touches(site, call, call.args[0]))
 
 
 def _plain_join(site: Site, edit: Edit, call: ast.Call) -> bool:

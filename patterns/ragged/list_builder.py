@@ -46,6 +46,9 @@ class Builder:
             return self._comprehension(node)
         if isinstance(node, ast.Call) and site.calls(node, list, tuple) and node.args:
             return self.expression(node.args[0])
+        if site.calls(node, range):
+            self._enter(vectoriser := Vectoriser(site), ast.Name("item"), node)
+            return vectoriser.rounds
         if isinstance(node, ast.Name) and node.id == self._name:
             return node.id
         if (call := site.operation(node, "tolist")) and site.facts.rank(call.args[0]) == 1:
@@ -138,18 +141,29 @@ class Builder:
             raise Decline(f"the inner loop over `{ast.unparse(source)}` is not over a range")
         bounds = [atom(vectoriser.code(each)) for each in source.args]
         start, stop, step = [*bounds, "1"][:3] if len(bounds) > 1 else ("0", bounds[0], "1")
-        if not any(map(vectoriser.is_vector, source.args)) or (
-            len(bounds) == 3 and (site.facts.constant(source.args[2]) or 0) <= 0
-        ):
-            raise Decline("the inner range does not rise to a bound that follows the outer loop")
+        if len(bounds) == 3 and (site.facts.constant(source.args[2]) or 0) <= 0:
+            raise Decline("the inner range does not rise by a fixed step")
         span = stop if start == "0" else f"{stop} - {start}"
         counts = span if step == "1" else f"({span} + {step} - 1) // {step}"
         rows, place = site.fresh("row"), site.fresh("place")
-        self.prelude.append(f"{rows}, {place} = {site.helper(runtime._places)}({counts})")
+        if all(map(vectoriser.is_uniform, source.args)):
+            self.prelude.append(f"{rows}, {place} = {site.helper(runtime._grid)}({self._named(vectoriser)}, {counts})")
+        elif any(map(vectoriser.is_vector, source.args)):
+            self.prelude.append(f"{rows}, {place} = {site.helper(runtime._places)}({counts})")
+        else:
+            raise Decline("the inner range ends at a tensor that does not follow the outer loop")
         vectoriser.repeat(rows)
         first = vectoriser.code(source.args[0]) if start != "0" else ""
         scaled = place if step == "1" else f"{place} * {step}"
         vectoriser.vectors[target.id], vectoriser.rounds = f"{atom(first)} + {scaled}" if first else scaled, place
+
+    def _named(self, vectoriser: Vectoriser) -> str:
+        """Return a variable for the vector of the loop's iterations, which the code then reads several times."""
+        if not (code := vectoriser.rounds).isidentifier():
+            vectoriser.rounds = name = self._site.fresh("outer")
+            vectoriser.vectors = {key: name if each == code else each for key, each in vectoriser.vectors.items()}
+            self.prelude.append(f"{name} = {code}")
+        return vectoriser.rounds
 
     def take_prelude(self) -> str:
         code = lines(*self.prelude)
@@ -166,6 +180,20 @@ class Builder:
                 mask = both(mask, vectoriser.test(test, mask=mask))
         runs = [(vectoriser.masked(node.elt, mask), mask or "1")]
         return self._each_round(vectoriser, runs, vectoriser.is_vector(node.elt))
+
+    def table(self, node: ast.ListComp) -> str:
+        """Return a list of rows as a matrix. They have one length, or `torch.tensor` would not take them."""
+        site, vectoriser, row = self._site, Vectoriser(self._site), node.elt
+        require_alike_iterations(site, node)
+        self._enter(vectoriser, node.generators[0].target, node.generators[0].iter)
+        outer = self._named(vectoriser)
+        match row:
+            case ast.ListComp(item, [inner]) if not inner.ifs:
+                self._enter(vectoriser, inner.target, inner.iter)
+                flat = self._each_round(vectoriser, [(vectoriser.code(item), "1")], vectoriser.is_vector(item))
+            case _:
+                flat = self._each_round(vectoriser, self._runs(row, vectoriser, None), False)
+        return f"{atom(flat)}.view({outer}.shape[0], -1)"
 
     def _each_round(self, vectoriser: Vectoriser, runs: list[Run], is_vector: bool) -> str:
         is_plain = len(runs) == 1 and runs[0][1] == "1" and is_vector

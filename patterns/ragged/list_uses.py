@@ -90,7 +90,7 @@ def _as_list(site: Site, edit: Edit, use: ast.expr, tensor: str) -> str:
     is_edited = getattr(site.parents[use], "attr", "") in LIST_EDITS
     if isinstance(use, ast.Name) and (is_edited or is_edited_elsewhere(site, use, site.function.body)):
         raise Decline(f"an edit of `{use.id}` would reach only a copy of its tensor")
-    if _is_mixed(site, use) and not _has_a_float(site, use):
+    if is_mixed(site, use) and not _has_a_float(site, use):
         edit.doubts.append(
             f"`{ast.unparse(use)}` holds integers beside floats, and the program makes all of them floats"
         )
@@ -101,7 +101,7 @@ def _dtype_of_list(site: Site, edit: Edit, call: ast.Call) -> torch.dtype | None
     """Return the dtype that torch gives the list. One float among integers makes it None, for torch's default."""
     seen = site.facts.dtype(call)
     edit.doubts += doubts_if_empty(site, call)
-    if not site.calls(call, torch.tensor, torch.as_tensor) or not _is_mixed(site, call.args[0]):
+    if not site.calls(call, torch.tensor, torch.as_tensor) or not is_mixed(site, call.args[0]):
         return seen
     is_sure = seen == torch.float32 and _has_a_float(site, call.args[0])
     if not is_sure and shows_dtype(site, call):
@@ -141,7 +141,7 @@ def _is_joined(site: Site, tensor: ast.expr) -> bool:
     return isinstance(parent, ast.List | ast.ListComp) or bool(list_growth(site.parents[parent], site.facts))
 
 
-def _is_mixed(site: Site, numbers: ast.expr) -> bool:
+def is_mixed(site: Site, numbers: ast.expr) -> bool:
     return {kind for item in items_of(site, numbers) for kind in kinds_of(site, item)} == {int, float}
 
 

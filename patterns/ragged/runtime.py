@@ -33,6 +33,13 @@ def _places(counts):
     return rows, torch.arange(rows.shape[0], device=counts.device) - (counts.cumsum(0) - counts)[rows]
 
 
+def _grid(rows, count):
+    """For `for row in range(len(rows)): for place in range(count)`, the rows and the places."""
+    steps = torch.arange(rows.shape[0] * torch.sym_max(count, 0), device=rows.device)
+    width = steps.new_full((), torch.sym_max(count, 1))
+    return steps // width, steps % width
+
+
 def _as_numbers(tensor):
     """The tensor in the precision of the numbers that `tolist()` gives."""
     return tensor.double() if tensor.is_floating_point() else tensor.long()
