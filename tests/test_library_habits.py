@@ -75,6 +75,22 @@ HABITS = {
             return x * torch.vmap(is_late)(torch.arange(len(x)))[:, None]
         """,
     ),
+    "transform_of_the_next_power_of_two": (
+        "pinning-operators",
+        """
+        def forward(self, x):
+            length = 2 ** math.ceil(math.log2(2 * x.shape[0]))
+            return torch.fft.irfft(torch.fft.rfft(x + 1, n=length, dim=0) ** 2, n=length, dim=0)[: x.shape[0]] / 1000
+        """,
+    ),
+    "repeated_row_and_pairs": (
+        "nested-lists",
+        """
+        def forward(self, x):
+            pairs = torch.tensor([[i / 2, math.cos(j)] for i in range(len(x)) for j in range(2)])
+            return x + torch.tensor([list(range(4))] * len(x)), pairs
+        """,
+    ),
     "size_divided_by_torch": (
         "python-numbers",
         """

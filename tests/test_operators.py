@@ -19,6 +19,11 @@ CALLS = {
     ],
     "logspace": lambda x: own._logspace(-1, 2, len(x), 3),
     "frequencies": lambda x: (own._rfftfreq(len(x), 0.5), own._fftfreq(len(x))),
+    "fft": lambda x: [
+        own._fft(transform, x, length, dim=0, norm="ortho")
+        for transform in (torch.fft.fft, torch.fft.ifft, torch.fft.rfft, torch.fft.irfft)
+        for length in (2, 7, 16)
+    ],
     "affine_grid": lambda x: [own._affine_grid(x[0].view(1, 2, 3), (1, 1, len(x), 3), each) for each in (True, False)],
     "cdist": lambda x: (own._cdist(x, x[:2] + 1), own._cdist(x, x, 1)),
     "unravel_index": lambda x: own._unravel_index(x.argmax(), x.shape),

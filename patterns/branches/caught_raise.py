@@ -188,7 +188,7 @@ def _python_catches(site: Site, key: FunctionId, error: Any) -> bool:
 
 def _imported_in(site: Site, key: FunctionId) -> dict[str, Any]:
     """Return what a library's function imports from its own package, also on a line that did not run."""
-    package, found = site.suite.globals.get(key.path, {}).get("__package__"), {}
+    package, found = site.suite.globals.get(key.path, {}).get("__package__"), dict[str, Any]()
     for node in own_nodes(site.patches.function(key).body) if package and is_installed(key.path) else ():
         if isinstance(node, ast.ImportFrom) and node.level:
             with contextlib.suppress(ImportError):

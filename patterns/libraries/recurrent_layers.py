@@ -167,4 +167,6 @@ def _lowered(site: Site, layers: list[ast.Call], packing: list[ast.Call], as_loo
         lengths = argument(call, 1, "lengths") if is_packing else None
         if lengths is not None and (listed := site.operation(lengths, "tolist")):
             edit.replace(lengths, f"{site.atom(listed.args[0])}.cpu()")
+        elif lengths is not None and site.facts.is_a(lengths, list):  # as torch does, in a form that other fixes know
+            edit.insert_at(lengths, "torch.tensor(").insert_behind(lengths, ', dtype=torch.long, device="cpu")')
     return edit

@@ -53,7 +53,8 @@ class PinningOperators(Pattern):
 
     That also covers the window functions, `logspace`, `fftfreq`, `triu_indices`, `combinations`, `take_along_dim`,
     `unravel_index`, `affine_grid`, `cdist`, `cov`, `multi_dot`, `fill_diagonal_`, `roll`, `diff`, `logsumexp`,
-    `cummax`, `cummin`, `chunk` and `tensor_split`. Eager mode calls torch's own.
+    `cummax`, `cummin`, `chunk`, `tensor_split`, and `rfft` and its kin with a length. Eager mode
+    calls torch's own.
 
     Why it is right: each form is the operator's documented formula, written with operators that keep a size symbolic.
     A short axis gives fewer chunks than are asked for. Unless the code unpacks them all, or export knows the axis to be
@@ -107,6 +108,11 @@ class PinningOperators(Pattern):
                         form = operators._open_one_hot if _may_infer_classes(site, twin) else _FORMS[function]
                         edit.replace(twin.func, site.helper(form))
                 yield edit
+            if _resizes(site, call):
+                for twin in (each for each in site.everywhere(ast.Call) if _resizes(site, each)):
+                    edit.replace(twin.func, site.helper(operators._fft))
+                    edit.insert_at(twin.args[0], f"{site.code(twin.func)}, ")
+                yield edit
             if operation := site.operation(call, *_METHODS):
                 operands = [*map(site.code, operation.args), *map(ast.unparse, operation.keywords)]
                 form = _METHODS[name := ast.unparse(operation.func)]
@@ -116,6 +122,15 @@ class PinningOperators(Pattern):
                     yield site.edit(edit.summary).replace(call, shown)
                     edit.doubts.append(f"`{ast.unparse(call)}` gives fewer chunks at some sizes; the program does not")
                 yield edit.replace(call, f"{site.helper(form)}({', '.join(operands)})")
+
+
+def _resizes(site: Site, call: ast.Call) -> bool:
+    """Tell whether it is a Fourier transform of a dynamic length."""
+    if not site.calls(call, torch.fft.fft, torch.fft.ifft, torch.fft.rfft, torch.fft.irfft) or not argument(call, 0):
+        return False
+    length = argument(call, 1, "n")
+    is_dynamic = length is not None and site.facts.is_a(length, int) and not site.facts.is_static(length)
+    return is_dynamic and not argument(call, 4, "out")
 
 
 def _may_infer_classes(site: Site, call: ast.Call) -> bool:

@@ -96,6 +96,17 @@ def _rfftfreq(n, d=1.0, *, dtype=None, device=None):
     return torch.arange(n // 2 + 1, device=device).to(dtype or torch.get_default_dtype()) * step
 
 
+def _fft(transform, input, n, dim=-1, norm=None):
+    """Call a transform of `torch.fft`, whose input export could not tell whether to pad or to crop to length `n`."""
+    if not torch.compiler.is_exporting():
+        return transform(input, n, dim, norm)
+    torch._check(n >= 1)
+    places = torch.arange(n // 2 + 1 if transform is torch.fft.irfft else n, device=input.device)
+    rows = input.movedim(dim, -1)  # along another axis, export would compare the length with other sizes
+    fitted = torch.nn.functional.pad(rows, (0, 1)).index_select(-1, places.clamp(max=rows.shape[-1]))
+    return transform(fitted, n, -1, norm).movedim(-1, dim)
+
+
 def _fftfreq(n, d=1.0, *, dtype=None, device=None):
     """`torch.fft.fftfreq` for a dynamic length."""
     if not torch.compiler.is_exporting():

@@ -185,15 +185,18 @@ class Builder:
         """Return a list of rows as a matrix. They have one length, or `torch.tensor` would not take them."""
         site, vectoriser, row = self._site, Vectoriser(self._site), node.elt
         require_alike_iterations(site, node)
-        self._enter(vectoriser, node.generators[0].target, node.generators[0].iter)
-        outer = self._named(vectoriser)
+        for generator in node.generators:
+            self._enter(vectoriser, generator.target, generator.iter)
+        height = f"{self._named(vectoriser)}.shape[0]"
         match row:
+            case _ if not vectoriser.is_vector(row):
+                return f"{atom(self.expression(row))}.repeat({height}, 1)"
             case ast.ListComp(item, [inner]) if not inner.ifs:
                 self._enter(vectoriser, inner.target, inner.iter)
                 flat = self._each_round(vectoriser, [(vectoriser.code(item), "1")], vectoriser.is_vector(item))
             case _:
                 flat = self._each_round(vectoriser, self._runs(row, vectoriser, None), False)
-        return f"{atom(flat)}.view({outer}.shape[0], -1)"
+        return f"{atom(flat)}.view({height}, -1)"
 
     def _each_round(self, vectoriser: Vectoriser, runs: list[Run], is_vector: bool) -> str:
         is_plain = len(runs) == 1 and runs[0][1] == "1" and is_vector

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import torch
 
-from autofix.analysis.names import own_nodes
 from autofix.patterns.failures import may_be_empty
 from autofix.patterns.order import require_movable
 from autofix.patterns.ragged.ids import sole_variable
@@ -13,11 +12,11 @@ from autofix.patterns.ragged.list_builder import Builder
 from autofix.patterns.ragged.list_uses import holds_numbers, is_mixed, rewrite_use
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
-from autofix.rewrite.site import Site
+from autofix.rewrite.site import Site, atom
 
 
 class NestedLists(Pattern):
-    """A matrix that `torch.tensor` makes of a nested comprehension is computed for all rows and columns at once.
+    """A matrix that `torch.tensor` makes of a nested comprehension or a repeated row is computed all at once.
 
     That covers tables of positions and distances, and masks whose rows are `[1] * length + [0] * padding`.
 
@@ -57,13 +56,22 @@ class NestedLists(Pattern):
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
-        for node in (each for each in own_nodes(site.function.body) if isinstance(each, ast.ListComp)):
-            is_table = len(node.generators) == 1 and not node.generators[0].ifs and holds_numbers(site, node.elt)
-            if is_table and site.frame.within(node) and site.runs_once(node) and (use := _made_a_tensor(site, node)):
-                yield _as_matrix(site, node, use)
+        for node in (each for each in site.nearby(ast.expr) if site.frame.within(each) and site.runs_once(each)):
+            match node:
+                case ast.ListComp(row, loops) if not any(each.ifs for each in loops):
+                    counts = [each.iter for each in loops]
+                case ast.BinOp(ast.List([row]), ast.Mult(), count) | ast.BinOp(count, ast.Mult(), ast.List([row])):
+                    counts = [count]
+                case _:
+                    continue
+            if holds_numbers(site, row) and (use := _made_a_tensor(site, node)):
+                if any(_may_give_no_rows(site, each) for each in counts) or is_mixed(site, row):
+                    raise Decline("the data may leave the list without rows, or decide whether it holds a float")
+                require_movable(site, node)
+                yield _as_matrix(site, node, row, counts[0], use)
 
 
-def _made_a_tensor(site: Site, node: ast.ListComp) -> ast.expr | None:
+def _made_a_tensor(site: Site, node: ast.expr) -> ast.expr | None:
     """Return the argument of `torch.tensor` that is the list's only use."""
     name = sole_variable(site, node)
     match site.reads_of(name) if name else [node]:
@@ -72,16 +80,19 @@ def _made_a_tensor(site: Site, node: ast.ListComp) -> ast.expr | None:
     return None
 
 
-def _as_matrix(site: Site, node: ast.ListComp, use: ast.expr) -> Edit:
-    source, statement = node.generators[0].iter, site.statement_of(node)
+def _may_give_no_rows(site: Site, source: ast.expr) -> bool:
     counts = [each for call in ast.walk(source) if site.calls(call, range) for each in call.args]
-    is_counted_by_data = any(site.facts.is_tensor(each) or site.facts.follows_data(each) for each in counts)
-    if is_counted_by_data or may_be_empty(source, site) or is_mixed(site, node.elt):
-        raise Decline("the data may leave the list without rows, or decide whether it holds a float")
-    require_movable(site, node)
-    builder, edit = Builder(site), site.edit("the nested comprehension becomes tensor arithmetic")
-    matrix = builder.table(node)
-    edit.insert_before(statement, builder.take_prelude())
+    counts += [source] * site.facts.is_integral(source) * (not site.facts.rank(source))
+    return may_be_empty(source, site) or any(site.facts.is_tensor(x) or site.facts.follows_data(x) for x in counts)
+
+
+def _as_matrix(site: Site, node: ast.expr, row: ast.expr, count: ast.expr, use: ast.expr) -> Edit:
+    builder, edit = Builder(site), site.edit("the nested list becomes tensor arithmetic")
+    if isinstance(node, ast.ListComp):
+        matrix = builder.table(node)
+    else:
+        matrix = f"{atom(builder.expression(row))}.repeat({site.code(count)}, 1)"
+    edit.insert_before(site.statement, builder.take_prelude())
     if use is not node:
         edit.replace(node, matrix)
     rewrite_use(site, edit, use, matrix if use is node else site.code(use), shared=use is not node)

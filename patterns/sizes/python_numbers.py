@@ -243,6 +243,8 @@ def _symbolic_form(site: Site, call: ast.Call, inner: dict[ast.expr, str]) -> st
     if not all(facts.is_tensor(each) or facts.is_number(each) for each in call.args):
         return None
     is_math = getattr(function, "__module__", "") == "math"
+    if is_math and not site.frame.within(call) and any(isinstance(x, ast.ListComp) for x in site.ancestors(call)):
+        return None  # as it is, it can be computed for all iterations at once
     form = next((form for known, form in _FORMS.items() if known is function), _math if is_math else None)
     return form and form(_Call(site, call, function.__name__, codes))
 
