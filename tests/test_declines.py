@@ -99,6 +99,12 @@ ROWS = [
     Row("all-at-once", "draws or changes something anew in each iteration", X, """
         return torch.stack([row * torch.rand(4) for row in x])
     """),
+    Row("range-to-arange", "is read from a tensor that is written before the items are used", X, """
+        count = x[0].argmax()
+        rows = range(count)
+        count += 1
+        return x[rows].sum(0) / count
+    """),
     Row("id-sets", "its open order may show", LENGTHS, """
         return torch.tensor(list(set(lengths.tolist())))
     """),

@@ -26,7 +26,8 @@ def is_never_negative(site: Site, number: ast.expr, defined: Defined) -> bool:
         case ast.BinOp(left, ast.Add() | ast.Mult() | ast.FloorDiv(), right):
             return is_never_negative(site, left, defined) and is_never_negative(site, right, defined)
         case ast.BinOp(_, ast.Mod(), divisor) | ast.Call(_, [divisor, _]) if _is_remainder(site, node):
-            return facts.always(divisor, lambda value: value.is_number and value.plain > 0)
+            is_positive = facts.always(divisor, lambda value: value.is_number and value.plain > 0)
+            return is_positive and (not facts.follows_data(divisor) or is_never_negative(site, divisor, defined))
         case ast.Call(ast.Attribute(_, "bit_length")):
             return True
         case ast.Call(_, [operand]) if site.calls(node, int, math.ceil, math.floor):
@@ -85,10 +86,10 @@ def definition(site: Site, node: ast.expr, at: ast.stmt | None = None) -> ast.ex
 def is_stale(site: Site, value: ast.expr, since: list[ast.AST], name: str = "") -> bool:
     """Tell whether the code `since` may change what the value comes to, or the variable `name` that holds it."""
     is_changed = bool(_changed(site, since) & {name, *read(value)})
-    return is_changed or _is_overwritten(site, name, value, since) or _may_differ(site, value, since)
+    return is_changed or is_overwritten(site, name, value, since) or _may_differ(site, value, since)
 
 
-def _is_overwritten(site: Site, name: str, value: ast.expr, since: list[ast.AST]) -> bool:
+def is_overwritten(site: Site, name: str, value: ast.expr, since: list[ast.AST]) -> bool:
     """Tell whether a function or a view has since written to the variable's tensor, or to one that went into it."""
     uses = (use for each in read(value) for use in uses_of_values(site, each, value))
     tensors = {use.id for use in uses if site.facts.is_tensor(use) and not site.calls(site.parents[use], len)}

@@ -67,7 +67,19 @@ class Definitions:
         others = (node for node in own_nodes(site.function.body) if isinstance(node, ast.stmt))
         loops = [each for each in site.ancestors(consumer) if repeats(each, consumer)]
         around = [each for each in loops if each not in site.ancestors(statement)]
-        return [*(node for node in others if start <= extent(node)[0] and extent(node)[1] <= end), *around[-1:]]
+        between = (node for node in others if start <= extent(node)[0] and extent(node)[1] <= end)
+        return [*between, *around[-1:], *self._before_a_late_call(statement)]
+
+    def _before_a_late_call(self, statement: ast.stmt) -> list[ast.stmt]:
+        """Return the statements after the consumer, if it is part of a stored closure and this statement is not."""
+        site, consumer = self.site, self.consumer
+        around = {*site.ancestors(consumer), *site.header(consumer)} - {*site.ancestors(statement)}
+        lambdas = {each for each in around if isinstance(each, ast.Lambda)}
+        closures = lambdas | {each for each in around if isinstance(each, ast.FunctionDef) and not site.is_added(each)}
+        if statement is consumer or not closures or all(map(closures.isdisjoint, self._closures.values())):
+            return []
+        others = (each for each in own_nodes(site.function.body) if isinstance(each, ast.stmt))
+        return [each for each in others if extent(each)[0] >= extent(consumer)[1]]
 
     def _is_overwritten(self, code: Sequence[ast.AST], statement: ast.stmt) -> bool:
         """Tell whether a tensor that the code reads is written in place before the consumer is done."""
@@ -115,7 +127,8 @@ class Definitions:
             siblings = site.siblings(node)
             for earlier in reversed(siblings[: siblings.index(node)]):
                 if self._changes(earlier, name.id):
-                    return earlier
+                    is_replaced = any(self._changes(each, name.id) for each in self._before_a_late_call(earlier))
+                    return None if is_replaced else earlier
         return None
 
     def _inner_variables(self, node: ast.AST) -> set[str]:

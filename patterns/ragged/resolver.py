@@ -271,6 +271,9 @@ class Resolver(Definitions):
                 return self.number(inner, known)
             case ast.Call(_, [inner]) if self.site.calls(node, len) and (items := self.resolve(inner, known)):
                 return items.length()
+        statement = self.site.statement_of(node)
+        if statement is not self.consumer and signs.is_overwritten(self.site, "", node, [*self._ahead(statement)]):
+            raise Decline(f"`{ast.unparse(node)}` is read from a tensor that is written before the items are used")
         code = self.code(node, known)
         return f"{atom(code)}.item()" if self.facts.is_tensor(node) else code
 
