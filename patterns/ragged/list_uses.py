@@ -8,7 +8,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from autofix.analysis.effects import list_growth
-from autofix.analysis.names import argument
+from autofix.analysis.names import argument, assigned_values
 from autofix.patterns.forms import is_tested, shows_dtype
 from autofix.patterns.integers.kinds import items_of, kinds_of
 from autofix.patterns.integers.magnitudes import INT64_BITS, SIZE_BITS, bits, shows_wrapping
@@ -110,18 +110,30 @@ def _dtype_of_list(site: Site, edit: Edit, call: ast.Call) -> torch.dtype | None
 
 
 def doubts_if_empty(site: Site, call: ast.Call) -> list[str]:
-    """Return a doubt if a list of integers may be empty, which makes its tensor float32, and that is then joined."""
+    """Return a doubt if a list of integers may be empty, which makes its tensor float32, and a result could tell."""
     if not site.calls(call, torch.tensor, torch.as_tensor) or not call.args or argument(call, 1, "dtype"):
         return []
-    items = items_of(site, call.args[0])
+    facts, items = site.facts, items_of(site, call.args[0])
     may_lack_items = items and all(_is_optional(site, x, call.args[0]) or _is_repeated(site, x) for x in items)
-    ranges = (each for each in ast.walk(call.args[0]) if site.calls(each, range))
-    is_counted_by_data = any(
-        site.facts.follows_data(x) or site.facts.is_tensor(x) for each in ranges for x in each.args
+    if not may_lack_items and not _is_counted_by_data(site, call.args[0]):
+        return []
+    if facts.always(call, lambda value: value.shape == (0,)):  # no input has shown the dtype of its items
+        shows = {kind for each in items for kind in kinds_of(site, each)} != {float} and shows_dtype(site, call)
+    else:
+        shows = facts.dtype(call) != torch.float32 and _passes_dtype_on(site, call)
+    return [f"`{ast.unparse(call)}` is float32 if it is empty, and so is what is made of it; give it a dtype"] * shows
+
+
+def _is_counted_by_data(site: Site, items: ast.expr) -> bool:
+    """Tell whether the list comes from a range with a bound that depends on data."""
+    parts, facts = [*ast.walk(items)], site.facts
+    for part in parts:
+        if isinstance(part, ast.Name) and not facts.is_tensor(part) and not facts.is_number(part):
+            values = assigned_values(site.function.body, part.id)
+            parts += [each for value in values for each in ast.walk(value) if each not in parts]
+    return any(
+        facts.follows_data(x) or facts.is_tensor(x) for each in parts if site.calls(each, range) for x in each.args
     )
-    if (may_lack_items or is_counted_by_data) and site.facts.dtype(call) != torch.float32 and _is_joined(site, call):
-        return [f"`{ast.unparse(call)}` is float32 if it is empty, and so is what it is joined to; give it a dtype"]
-    return []
 
 
 def _is_repeated(site: Site, item: ast.expr) -> bool:
@@ -131,13 +143,17 @@ def _is_repeated(site: Site, item: ast.expr) -> bool:
     return False
 
 
-def _is_joined(site: Site, tensor: ast.expr) -> bool:
-    """Tell whether it becomes an item of a list as it is, unless the list at once becomes floats."""
+def _passes_dtype_on(site: Site, tensor: ast.expr) -> bool:
+    """Tell whether an empty tensor gives its dtype to one with entries, by being joined, padded or summed."""
     match parent := site.parents[tensor]:
         case ast.Assign([ast.Name(name)]):
-            return any(_is_joined(site, use) for use in site.reads_of(name) if use.lineno > parent.lineno)
+            return any(_passes_dtype_on(site, use) for use in site.reads_of(name) if use.lineno > parent.lineno)
         case ast.List() | ast.Tuple() | ast.ListComp() if site.calls(call := site.parents[parent], *CATS, pad_sequence):
             return site.facts.dtype(call) != torch.float32 and shows_dtype(site, call)
+    use = site.parents[parent] if isinstance(parent, ast.Attribute) else parent
+    if isinstance(use, ast.BinOp | ast.UnaryOp | ast.Call) and site.facts.dtype(use) == torch.long:
+        has_entries = site.calls(use, torch.nn.functional.pad) or site.operation(use, "sum", "prod")
+        return shows_dtype(site, use) if has_entries else _passes_dtype_on(site, use)
     return isinstance(parent, ast.List | ast.ListComp) or bool(list_growth(site.parents[parent], site.facts))
 
 
