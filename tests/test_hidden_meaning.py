@@ -320,3 +320,78 @@ def test_empty_list_of_integers_makes_floats_of_what_it_joins(load, code, patter
     assert job["mod"](RARE).dtype == torch.float32
     with pytest.raises(autofix.RepairError, match="is float32 if it is empty"):
         autofix.repair(**job, select=[pattern], examples=8)
+
+
+IS_USUAL = "(ids**2 % 99991 - 87165).abs().sign()[0]"
+"""0 for `RARE`, and 1 for every input that is drawn."""
+
+
+def rare_job(load, *lines):
+    return job_for(load, "\n    ".join(["def forward(self, ids):", f"usual = {IS_USUAL}", *lines]), *IDS)
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize(
+    "result", ["F.pad(torch.tensor(slots), (0, 2))", "torch.cat([torch.tensor(slots) + 100, ids])"]
+)
+def test_empty_range_passes_its_floats_on(load, result):
+    job = rare_job(load, "slots = range(3 * usual.item())", f"return {result}")
+    assert job["mod"](RARE).dtype == torch.float32
+    with pytest.raises(autofix.RepairError, match="is float32 if it is empty"):
+        autofix.repair(**job, select=["range-to-arange"], examples=8)
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize(
+    ("pattern", "lines", "expected"),
+    [
+        (
+            "branch-to-cond",
+            [
+                "extra = 3 - 3 * usual.item()",
+                "return torch.tensor(range(extra)).sum() if ids.sum() > 9 else torch.zeros(())",
+            ],
+            3,
+        ),
+        (
+            "range-to-arange",
+            ["rows = range(usual.item())", "pick = lambda: ids[rows].sum()", "rows = range(1)", "return pick()"],
+            7777,
+        ),
+        (
+            "branch-to-arithmetic",
+            [
+                "size = 7 + usual.item()",
+                "rest = size % 4",
+                "return ids[1] * (sum(rest * size for size in [12]) if rest else sum(4 * size for size in [12]))",
+            ],
+            36,
+        ),
+    ],
+    ids=["range that no input fills", "range that a lambda reads later", "remainder of a hidden variable"],
+)
+def test_rewrite_that_only_the_samples_allow_is_left_out(load, pattern, lines, expected):
+    job = rare_job(load, *lines)
+    assert job["mod"](RARE).tolist() == expected
+    with pytest.raises(autofix.RepairError):
+        autofix.repair(**job, select=[pattern], examples=8)
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        (["return ids[range(len(ids) % (14 * usual.item() - 7))].sum()"], 0),
+        (["return torch.linspace(2, 9 / usual, 3 * usual.item() + 1)"], [2]),
+        (
+            [
+                "start = 2**24 + 1 - 2**24 * usual.item()",
+                "return torch.FloatTensor(range(start, start + 32))[1] % 8 if ids.sum() > 9 else torch.zeros(())",
+            ],
+            2,
+        ),
+    ],
+    ids=["remainder by a negative number", "single step to infinity", "range of large floats"],
+)
+def test_range_at_a_rare_bound(load, lines, expected):
+    assert verified(autofix.repair(**rare_job(load, *lines), examples=8))(RARE).tolist() == expected

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from autofix.analysis.names import loads, nodes_of, same
+from autofix.analysis.names import bound, loads, nodes_of, read, same
 from autofix.patterns.branches import runtime
 from autofix.patterns.branches.lowering import blocked_branch
 from autofix.patterns.branches.predicates import Predicates
@@ -97,6 +97,9 @@ def _one_formula(site: Site, branch: ast.If | ast.IfExp) -> str | None:
         is_whole and is_repeatable(site, remainder) and is_repeatable(site, kept) and {*loads(uses)} <= {*loads(kept)}
     ):
         return None
+    inner = (each.arg for each in ast.walk(kept) if isinstance(each, ast.arg))
+    if {*read(remainder)} & {*bound(x for x in ast.walk(kept) if isinstance(x, ast.Name)), *inner}:
+        return None  # a comprehension or lambda hides a variable that the remainder came from
     size, step = site.atom(remainder.left), site.atom(remainder.right)
 
     def with_remainder(code: Callable[[Any], str]) -> str:

@@ -84,7 +84,9 @@ class Legal:
         codes = [*map(self._code, bounds)]
         options = {"dtype": str(self._facts.dtype(call))} | {each.arg: self._code(each.value) for each in call.keywords}
         codes[len(bounds) > 1] = reachable_stop(self._site, bounds, codes)
-        return f"torch.arange({', '.join([*codes, *(f'{key}={value}' for key, value in options.items())])})"
+        # In floats, `arange` rounds its start before it adds the steps.
+        cast = "" if options["dtype"] == "torch.int64" else f".to(dtype={options.pop('dtype')})"
+        return f"torch.arange({', '.join([*codes, *(f'{key}={value}' for key, value in options.items())])}){cast}"
 
     def _made(self, call: ast.Call, item: ast.expr) -> str | None:
         site, facts = self._site, self._facts

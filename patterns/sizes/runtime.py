@@ -273,7 +273,7 @@ def _linspace(start, end, steps, dtype=None, device=None):
     start, end = [(last.double() * 0 + each).to(dtype).to(own) for each in (start, end)]
     is_early = 2 * places < last.clamp(min=1)
     base, count = torch.where(is_early, start, end), torch.where(is_early, places, places - last)
-    step = (end - start) / last.clamp(min=1)
+    step = torch.where(last > 0, end - start, 0) / last.clamp(min=1)  # a single step ignores even an infinite end
     if own == torch.float32:
         return (base.double() + step.double() * count).to(dtype)
     if own != torch.float64:
