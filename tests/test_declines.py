@@ -1219,6 +1219,11 @@ ROWS = [
     Row("nested-lists", "may leave the list without rows", LENGTHS, """
         return torch.tensor([[length, 1] for length in lengths[lengths > 2].tolist()])
     """),
+    Row("nested-lists", "sees a later write to it", LENGTHS, """
+        rows = [[lengths[i], 1] for i in range(len(lengths))]
+        lengths.add_(1)
+        return torch.tensor(rows)
+    """),
     Row("length-loop", "does not rise by a fixed step", LENGTHS, """
         return torch.tensor([left for length in lengths.tolist() for left in range(length, 0, -1)])
     """),

@@ -396,3 +396,98 @@ def test_rewrite_that_only_the_samples_allow_is_left_out(load, pattern, lines, e
 )
 def test_range_at_a_rare_bound(load, lines, expected):
     assert verified(autofix.repair(**rare_job(load, *lines), examples=8))(RARE).tolist() == expected
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        (["ends = (ids % 2 + 3 * usual).byte()", "out = [j + 1 for end in ends for j in range(2, end)]"], []),
+        (
+            [
+                "out = []",
+                "for start in (ids % 2 + (1 - usual) * 2**30).tolist():",
+                "    tick = 0",
+                "    for tick in range(start, start + 1):",
+                "        out.append(tick / 0.5 % 16)",
+            ],
+            [2, 2],
+        ),
+        (
+            [
+                "out = []",
+                "for count in (ids % 2).tolist():",
+                "    out.append(count)",
+                "    for _ in range(count):",
+                "        out.append(5)",
+                "    else:",
+                "        out += [9] * (1 - usual.item())",
+            ],
+            [1, 5, 9, 1, 5, 9],
+        ),
+    ],
+    ids=["narrow bounds", "variable that held one number", "else of the loop"],
+)
+def test_inner_range_at_a_rare_bound(load, lines, expected):
+    job = rare_job(load, *lines, "return torch.tensor(out, dtype=torch.long)")
+    assert verified(autofix.repair(**job, select=["length-loop"], examples=8))(RARE).tolist() == expected
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize(
+    ("lines", "expected", "reason"),
+    [
+        (
+            ["starts = torch.arange(2 * usual.item())", "return torch.tensor([[at, 1.0] for at in starts]).sum()"],
+            0,
+            "without rows",
+        ),
+        (
+            ["k = 3 * usual.item()", "return torch.tensor([[j * (12 // k) for j in range(k)] for _ in ids])"],
+            [[], []],
+            "may raise where no iteration",
+        ),
+        (
+            ["k = 3 * usual.item()", "return torch.tensor([[j * ids[2 - k] for j in range(k)] for _ in ids])"],
+            [[], []],
+            "may raise where no iteration",
+        ),
+        (
+            ["k = 1 - usual.item()", "return torch.tensor([[3 if k else i > 0] for i in range(len(ids))])"],
+            [[3], [3]],
+            "only without its torch.int64 entries",
+        ),
+        (
+            [
+                "stamps, scores = ids % 2 + (1 - usual) * 2**30, ids.float()",
+                "return torch.tensor([[a, b] for a, b in zip(stamps, scores)], dtype=torch.float64)[:, 0] % 2",
+            ],
+            [1, 1],
+            "would be rounded to torch.float32",
+        ),
+        (
+            [
+                "out = []",
+                "for i, pad in enumerate((ids % 2 * (1 - usual)).tolist()):",
+                "    for i in range(pad):",
+                "        out.append(7)",
+                "    out.append(i)",
+                "return torch.tensor(out)",
+            ],
+            [7, 0, 7, 0],
+            "`i` is not arithmetic",
+        ),
+    ],
+    ids=["no rows", "skipped division", "skipped lookup", "wider entry", "integer beside a float", "reused index"],
+)
+def test_list_that_only_the_samples_allow_is_refused(load, lines, expected, reason):
+    job = rare_job(load, *lines)
+    assert job["mod"](RARE).tolist() == expected
+    with pytest.raises(autofix.RepairError, match=reason):
+        autofix.repair(**job, select=["nested-lists", "length-loop"], examples=8)
+
+
+@pytest.mark.breadth
+def test_repeated_row_with_dtype_and_device_keeps_its_rows(load):
+    job = rare_job(load, "return torch.tensor([[1] * (usual + 1)] * len(ids), dtype=torch.long, device=ids.device)")
+    assert verified(autofix.repair(**job, select=["nested-lists"], examples=8))(RARE).tolist() == [[1], [1]]

@@ -13,6 +13,7 @@ from autofix.analysis.names import bound, loads, own_nodes
 from autofix.analysis.purity import viewed
 from autofix.patterns.borrowed import require_alike_iterations
 from autofix.patterns.devices import some_device
+from autofix.patterns.failures import may_be_empty
 from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.resolver import Resolver
 from autofix.patterns.ragged.vectorise import Vectoriser, both
@@ -27,6 +28,13 @@ Run = tuple[str, str]
 def _own(tensor: str) -> str:
     """Return the code with a copy if it may be a view. A list shares nothing with the tensor that it was read from."""
     return f"{atom(tensor)}.clone()" if viewed(ast.parse(tensor, mode="eval").body) else tensor
+
+
+def may_give_no_items(site: Site, source: ast.expr) -> bool:
+    """Tell whether the code shows that the data decides the length of a loop's source, or a count."""
+    counts = [each for call in ast.walk(source) if site.calls(call, range) for each in call.args]
+    counts += [source] * site.facts.is_integral(source) * (not site.facts.rank(source))
+    return may_be_empty(source, site) or any(site.facts.is_tensor(x) or site.facts.follows_data(x) for x in counts)
 
 
 class Builder:
@@ -136,10 +144,13 @@ class Builder:
                 raise Decline(f"`{ast.unparse(source)}` does not come from a tensor or a range")
             self.resolvers.append(resolver)
             vectoriser.bind(target, items, site.statement_of(source))
+            vectoriser.may_be_idle = may_give_no_items(site, source)
             return
         if not (isinstance(source, ast.Call) and site.calls(source, range) and isinstance(target, ast.Name)):
             raise Decline(f"the inner loop over `{ast.unparse(source)}` is not over a range")
-        bounds = [atom(vectoriser.code(each)) for each in source.args]
+        # `range` takes Python's integers, whose difference does not wrap around in a narrow dtype.
+        is_narrow = [site.facts.dtype(each) not in (torch.long, None) for each in source.args]
+        bounds = [atom(vectoriser.code(each)) + ".long()" * widens for each, widens in zip(source.args, is_narrow)]
         start, stop, step = [*bounds, "1"][:3] if len(bounds) > 1 else ("0", bounds[0], "1")
         if len(bounds) == 3 and (site.facts.constant(source.args[2]) or 0) <= 0:
             raise Decline("the inner range does not rise by a fixed step")
@@ -155,7 +166,9 @@ class Builder:
         vectoriser.repeat(rows)
         first = vectoriser.code(source.args[0]) if start != "0" else ""
         scaled = place if step == "1" else f"{place} * {step}"
+        vectoriser.forget([target.id])
         vectoriser.vectors[target.id], vectoriser.rounds = f"{atom(first)} + {scaled}" if first else scaled, place
+        vectoriser.may_be_idle |= may_give_no_items(site, source) or any(map(vectoriser.is_vector, source.args))
 
     def _named(self, vectoriser: Vectoriser) -> str:
         """Return a variable for the vector of the loop's iterations, which the code then reads several times."""
@@ -187,7 +200,7 @@ class Builder:
         require_alike_iterations(site, node)
         for generator in node.generators:
             self._enter(vectoriser, generator.target, generator.iter)
-        height = f"{self._named(vectoriser)}.shape[0]"
+        height = f"{site.helper(runtime._row_count)}({self._named(vectoriser)}.shape[0])"
         match row:
             case _ if not vectoriser.is_vector(row):
                 return f"{atom(self.expression(row))}.repeat({height}, 1)"
@@ -234,7 +247,9 @@ class Builder:
 
     def _block(self, body: Sequence[ast.stmt], vectoriser: Vectoriser, mask: str | None) -> list[Run]:
         runs: list[Run] = []
-        for statement in body:
+        # An inner loop that fills the list has no `break`, so its `else` always follows it.
+        endings = {each: each.orelse for each in body if isinstance(each, ast.For) and self.grows(each)}
+        for statement in (part for each in body for part in (each, *endings.get(each, ()))):  # type: ignore[call-overload]
             growth = list_growth(statement, self._site.facts)
             if growth and growth[0].id == self._name:
                 runs += self._runs(ast.List([growth[1]]) if growth[2] else growth[1], vectoriser, mask)
@@ -260,6 +275,7 @@ class Builder:
                 inner = [list_growth(each, self._site.facts) for each in statement.body]
                 values = [each[1] for each in inner if each and each[2]] if len(inner) == 1 else []
                 runs += self._constant_loop(statement.target, statement.iter, values, vectoriser, mask)
+                vectoriser.forget(bound(statement.target))
             elif self.grows(statement):
                 raise Decline(f"the list grows inside `{ast.unparse(statement).splitlines()[0]}`")
             else:

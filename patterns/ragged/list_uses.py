@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ast
+import functools
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from autofix.analysis.effects import list_growth
 from autofix.analysis.names import argument, assigned_values
+from autofix.analysis.purity import viewed
 from autofix.patterns.forms import is_tested, shows_dtype
 from autofix.patterns.integers.kinds import items_of, kinds_of
 from autofix.patterns.integers.magnitudes import INT64_BITS, SIZE_BITS, bits, shows_wrapping
@@ -31,6 +33,7 @@ def holds_numbers(site: Site, node: ast.AST) -> bool:
 def rewrite_use(site: Site, edit: Edit, use: ast.expr, tensor: str, shared: bool) -> None:
     """Replace a list of numbers by a tensor of them. `shared` means that others hold the tensor too."""
     parent, facts, owner = site.parents[use], site.facts, atom(tensor)
+    _require_unwritten(site, use)
     if isinstance(parent, ast.Subscript) and parent.value is use:
         if isinstance(parent.ctx, ast.Load):
             is_slice = isinstance(parent.slice, ast.Slice)
@@ -46,7 +49,9 @@ def rewrite_use(site: Site, edit: Edit, use: ast.expr, tensor: str, shared: bool
         return
     if isinstance(parent, ast.Call) and parent.args[:1] == [use]:
         if site.calls(parent, torch.tensor, torch.as_tensor, torch.LongTensor, torch.IntTensor):
-            if tensor.startswith("torch.full(") and {each.arg for each in parent.keywords} == {"dtype", "device"}:
+            edit.doubts += _doubts_of_dtypes(site, parent)
+            is_full = ast.unparse(getattr(ast.parse(owner, mode="eval").body, "func", use)) == "torch.full"
+            if is_full and {each.arg for each in parent.keywords} == {"dtype", "device"}:
                 options_code = ", ".join(f"{each.arg}={site.code(each.value)}" for each in parent.keywords)
                 edit.replace(parent, f"{tensor.rpartition(', device=')[0]}, {options_code})")
                 return
@@ -79,6 +84,12 @@ def rewrite_use(site: Site, edit: Edit, use: ast.expr, tensor: str, shared: bool
     edit.replace(use, f"({owner}.shape[0] > 0)" if is_tested(site, use) else _as_list(site, edit, use, owner))
 
 
+def _require_unwritten(site: Site, use: ast.expr) -> None:
+    entries = _entries(site, use) if isinstance(use, ast.Name) else []
+    if view := next((x for x in entries if site.facts.is_tensor(x) and viewed(x) and site.is_written_later(x)), None):
+        raise Decline(f"the list holds `{ast.unparse(view)}` itself and sees a later write to it, unlike a copy")
+
+
 def _sorted(site: Site, edit: Edit, call: ast.Call, tensor: str) -> str:
     if holds_numbers(site, call) and site.facts.always(call, lambda value: all(map(_is_integral, value.items))):
         order = "".join(f"descending={site.code(each.value)}" for each in call.keywords)
@@ -107,6 +118,46 @@ def _dtype_of_list(site: Site, edit: Edit, call: ast.Call) -> torch.dtype | None
     if not is_sure and shows_dtype(site, call):
         edit.doubts.append(f"`{ast.unparse(call)}` holds integers unless an item is a float; give it a dtype")
     return None
+
+
+def _entries(site: Site, node: ast.expr) -> list[ast.expr]:
+    """Return the code that gives a list its numbers, through its rows and both sides of each choice."""
+    match node:
+        case ast.IfExp(_, first, second):
+            parts = [first, second]
+        case ast.BoolOp(_, parts):
+            pass
+        case _:
+            parts = [] if site.facts.is_number(node) or site.facts.is_tensor(node) else items_of(site, node)
+    return [entry for each in parts for entry in _entries(site, each)] or [node]
+
+
+def _dtypes_of(site: Site, entry: ast.expr) -> set[torch.dtype]:
+    """Return what `torch.tensor` takes the entry for, also if no input computed it."""
+    dtypes = {bool: torch.bool, int: torch.long, float: torch.float32}
+    if values := site.facts.values(entry):
+        return {dtype for each in values if (dtype := each.dtype or dtypes.get(each.type))}
+    kinds = {bool} if isinstance(entry, ast.Compare) else kinds_of(site, entry)
+    return {dtypes[each] for each in kinds if each in dtypes}
+
+
+def _doubts_of_dtypes(site: Site, call: ast.Call) -> list[str]:
+    """Return a doubt if the list's entries differ in dtype, and the program may hold one in too narrow a dtype."""
+    entries, made = _entries(site, call.args[0]), site.facts.dtype(call)
+    dtypes = {dtype for each in entries for dtype in _dtypes_of(site, each)}
+    if made is None or len(dtypes) < 2:
+        return []
+    widest, shown = functools.reduce(torch.promote_types, dtypes), f"`{ast.unparse(call)}`"
+    if site.calls(call, torch.tensor, torch.as_tensor) and not argument(call, 1, "dtype"):
+        is_followed = widest == torch.float32 and is_mixed(site, call.args[0])
+        may_widen = torch.promote_types(made, widest) != made and not is_followed
+        return [f"{shown} is {made} only without its {widest} entries; give it a dtype"] * may_widen
+    # The entries are joined before the cast, and Python's floats in float64.
+    has_double = any(site.facts.is_a(each, float) for each in entries)
+    has_digits = any(torch.long in _dtypes_of(site, x) and not isinstance(x, ast.Constant) for x in entries)
+    is_finer = not made.is_floating_point or made.itemsize > widest.itemsize
+    rounds = widest.is_floating_point and widest != torch.float64 and has_digits and is_finer and not has_double
+    return [f"the integers of {shown} would be rounded to {widest}; cast its entries first"] * rounds
 
 
 def doubts_if_empty(site: Site, call: ast.Call) -> list[str]:

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import torch
 
-from autofix.patterns.failures import may_be_empty
 from autofix.patterns.order import require_movable
+from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.ids import sole_variable
-from autofix.patterns.ragged.list_builder import Builder
+from autofix.patterns.ragged.list_builder import Builder, may_give_no_items
 from autofix.patterns.ragged.list_uses import holds_numbers, is_mixed, rewrite_use
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
@@ -51,7 +51,7 @@ class NestedLists(Pattern):
             count = x.shape[0]
             outer = torch.arange(count, device=x.device)
             row, place = _grid(outer, count)
-            distances = (outer[row] - place).abs().view(outer.shape[0], -1).to(device=torch.empty(0).device)
+            distances = (outer[row] - place).abs().view(_row_count(outer.shape[0]), -1).to(device=torch.empty(0).device)
             return (x @ x.T - distances).softmax(-1)
         """
 
@@ -65,7 +65,7 @@ class NestedLists(Pattern):
                 case _:
                     continue
             if holds_numbers(site, row) and (use := _made_a_tensor(site, node)):
-                if any(_may_give_no_rows(site, each) for each in counts) or is_mixed(site, row):
+                if any(may_give_no_items(site, each) for each in counts) or is_mixed(site, row):
                     raise Decline("the data may leave the list without rows, or decide whether it holds a float")
                 require_movable(site, node)
                 yield _as_matrix(site, node, row, counts[0], use)
@@ -80,18 +80,12 @@ def _made_a_tensor(site: Site, node: ast.expr) -> ast.expr | None:
     return None
 
 
-def _may_give_no_rows(site: Site, source: ast.expr) -> bool:
-    counts = [each for call in ast.walk(source) if site.calls(call, range) for each in call.args]
-    counts += [source] * site.facts.is_integral(source) * (not site.facts.rank(source))
-    return may_be_empty(source, site) or any(site.facts.is_tensor(x) or site.facts.follows_data(x) for x in counts)
-
-
 def _as_matrix(site: Site, node: ast.expr, row: ast.expr, count: ast.expr, use: ast.expr) -> Edit:
     builder, edit = Builder(site), site.edit("the nested list becomes tensor arithmetic")
     if isinstance(node, ast.ListComp):
         matrix = builder.table(node)
     else:
-        matrix = f"{atom(builder.expression(row))}.repeat({site.code(count)}, 1)"
+        matrix = f"{atom(builder.expression(row))}.repeat({site.helper(runtime._row_count)}({site.code(count)}), 1)"
     edit.insert_before(site.statement, builder.take_prelude())
     if use is not node:
         edit.replace(node, matrix)

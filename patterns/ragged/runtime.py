@@ -40,6 +40,13 @@ def _grid(rows, count):
     return steps // width, steps % width
 
 
+def _row_count(count):
+    """The number of rows of a nested list. With none it would give a vector, so the data may not decide that."""
+    if torch.compiler.is_exporting() and not torch.fx.experimental.symbolic_shapes.guard_or_false(count > 0):
+        raise NotImplementedError("the data may leave a nested list without rows, and its tensor is then a vector")
+    return count
+
+
 def _as_numbers(tensor):
     """The tensor in the precision of the numbers that `tolist()` gives."""
     return tensor.double() if tensor.is_floating_point() else tensor.long()

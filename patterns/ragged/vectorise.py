@@ -51,6 +51,8 @@ class Vectoriser:
         """The variables that may hold Python's `bool`."""
         self.guard: str | None = None
         """The iterations in which Python evaluates the code at hand, unless it does in all."""
+        self.may_be_idle = False
+        """Whether the data may leave the loop without iterations."""
         self.rounds = ""
         """Some 1-D tensor with one entry for each iteration."""
 
@@ -280,8 +282,8 @@ class Vectoriser:
 
     def code(self, node: ast.expr) -> str:
         if not self.is_vector(node) and hasattr(node, "lineno"):
-            may_be_skipped = self.guard or is_cut_short(self._site, node)
-            if may_be_skipped and self._facts.follows_data(node) and python_failure(self._site, ast.walk(node)):
+            may_be_skipped = self.guard or self.may_be_idle or is_cut_short(self._site, node)
+            if may_be_skipped and self._may_raise(node):
                 raise Decline(f"`{ast.unparse(node)}` may raise where no iteration computes it")
             return self._site.code(node, self._renamed)
         match node:
@@ -311,6 +313,15 @@ class Vectoriser:
             case ast.Call():
                 return NumberCalls(self._site, self).code(node)
         raise Decline(f"`{ast.unparse(node)}` is not arithmetic on one number in each iteration")
+
+    def _may_raise(self, node: ast.expr) -> bool:
+        """Tell whether the data may make this code fail, in Python or as a tensor's index."""
+        facts = self._facts
+        lookups = (x for x in ast.walk(node) if isinstance(x, ast.Subscript) and facts.is_tensor(x.value))
+        indices = (part for each in lookups for part in getattr(each.slice, "elts", [each.slice]))
+        if any(facts.rank(each) == 0 or (facts.is_number(each) and facts.follows_data(each)) for each in indices):
+            return True
+        return facts.follows_data(node) and bool(python_failure(self._site, ast.walk(node)))
 
     def _is_among_integers(self, item: ast.expr, table: ast.expr) -> bool:
         """Tell whether Python's integers are sought in a few fixed ones."""
