@@ -489,5 +489,5 @@ def test_list_that_only_the_samples_allow_is_refused(load, lines, expected, reas
 
 @pytest.mark.breadth
 def test_repeated_row_with_dtype_and_device_keeps_its_rows(load):
-    job = rare_job(load, "return torch.tensor([[1] * (usual + 1)] * len(ids), dtype=torch.long, device=ids.device)")
+    job = rare_job(load, "return torch.tensor([[1] * (usual + 1)] * ids.size(0), dtype=torch.long, device=ids.device)")
     assert verified(autofix.repair(**job, select=["nested-lists"], examples=8))(RARE).tolist() == [[1], [1]]
