@@ -455,7 +455,12 @@ def test_inner_range_at_a_rare_bound(load, lines, expected):
         (
             ["k = 1 - usual.item()", "return torch.tensor([[3 if k else i > 0] for i in range(len(ids))])"],
             [[3], [3]],
-            "only without its torch.int64 entries",
+            "without its torch.int64 entries",
+        ),
+        (
+            ["k = usual.item()", "return ~torch.tensor([3 if k else i > 0 for i in range(len(ids))])"],
+            [True, False],
+            "without its torch.int64 entries",
         ),
         (
             [

@@ -72,18 +72,21 @@ class ExplicitBroadcast(Pattern):
 
 
 def _broadcast_both(site: Site, node: ast.expr, is_asserted: bool) -> Edit | None:
-    if len(pair := _operands(site, node)) != 2 or not site.runs_once(node):
+    if len(pair := _operands(site, node)) != 2:
         return None
     shared = range(-min(site.facts.rank(side) or 0 for side in pair), 0)
     axes = [str(axis) for axis in shared if all(_is_dynamic(site, side, axis) for side in pair)]
     # A selection may have one length on every input, and then only the trace shows its axis.
     if not axes and not (shared and is_asserted and site.obstacle.kind is Kind.MISMATCH):
         return None
-    require_movable(site, node)
     left, right = site.fresh("left"), site.fresh("right")
     operands = ", ".join([*map(site.code, pair), *axes])
     edit = site.edit(f"the operands of `{ast.unparse(node)}` may broadcast")
     helper = site.helper(runtime._broadcast if axes else runtime._broadcast_unbacked)
+    if not site.runs_once(node):
+        code = site.code(node, {pair[0]: left, pair[1]: right})
+        return edit.replace(node, f"(lambda {left}, {right}: {code})(*{helper}({operands}))")
+    require_movable(site, node)
     edit.insert_before(site.statement, f"{left}, {right} = {helper}({operands})")
     return edit.replace(pair[0], left).replace(pair[1], right)
 

@@ -141,6 +141,11 @@ def _dtypes_of(site: Site, entry: ast.expr) -> set[torch.dtype]:
     return {dtypes[each] for each in kinds if each in dtypes}
 
 
+def _may_be_absent(site: Site, entry: ast.expr, items: ast.expr) -> bool:
+    is_chosen = isinstance(site.parents.get(entry), ast.IfExp | ast.BoolOp)
+    return is_chosen or _is_repeated(site, entry) or _is_optional(site, entry, items)
+
+
 def _doubts_of_dtypes(site: Site, call: ast.Call) -> list[str]:
     """Return a doubt if the list's entries differ in dtype, and the program may hold one in too narrow a dtype."""
     entries, made = _entries(site, call.args[0]), site.facts.dtype(call)
@@ -151,7 +156,10 @@ def _doubts_of_dtypes(site: Site, call: ast.Call) -> list[str]:
     if site.calls(call, torch.tensor, torch.as_tensor) and not argument(call, 1, "dtype"):
         is_followed = widest == torch.float32 and is_mixed(site, call.args[0])
         may_widen = torch.promote_types(made, widest) != made and not is_followed
-        return [f"{shown} is {made} only without its {widest} entries; give it a dtype"] * may_widen
+        widest_ones = [each for each in entries if widest in _dtypes_of(site, each)]
+        may_narrow = not is_followed and all(_may_be_absent(site, each, call.args[0]) for each in widest_ones)
+        is_open = may_widen or (may_narrow and shows_dtype(site, call))
+        return [f"{shown} has another dtype without its {widest} entries; give it a dtype"] * is_open
     # The entries are joined before the cast, and Python's floats in float64.
     has_double = any(site.facts.is_a(each, float) for each in entries)
     has_digits = any(torch.long in _dtypes_of(site, x) and not isinstance(x, ast.Constant) for x in entries)

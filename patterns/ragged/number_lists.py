@@ -115,7 +115,8 @@ def number_list_edits(site: Site, wants_loop: bool, summary: str) -> list[Edit]:
             require_same_as_list(site, node)
             builder, edit = Builder(site), site.edit(summary.format(name=f"`{ast.unparse(node)}`"))
             code = builder.expression(node)
-            if builder.has_loop == wants_loop and not isinstance(node, ast.List):
+            may_move = not builder.prelude or site.runs_once(node)
+            if builder.has_loop == wants_loop and not isinstance(node, ast.List) and may_move:
                 edit.insert_before(site.statement, builder.take_prelude())
                 rewrite_use(site, edit, node, code, shared=False)
                 for resolver in builder.resolvers:

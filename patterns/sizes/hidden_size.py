@@ -58,7 +58,9 @@ class HiddenSize(Pattern):
         operands = [node for node in site.nearby(ast.expr) if site.frame.covers(node) and node is not site.node]
         inputs = _input_sizes(site)
         sizes = [node for node in operands if _is_size(site, node) and _is_derived(site, node, None, inputs)]
-        tensors = {node: dims for node in operands if (dims := _derived_axes(site, node, inputs))}
+        # For the tensors of a branch or loop, its own form with hidden sizes gives a shorter patch.
+        hides_tensors = not site.is_added(site.function)
+        tensors = {node: dims for node in operands if hides_tensors and (dims := _derived_axes(site, node, inputs))}
         outermost = [
             node
             for node in (*tensors, *sizes)
@@ -76,7 +78,7 @@ class HiddenSize(Pattern):
                     code = f"{site.helper(runtime._hidden_size)}({code}{', is_positive=True' * is_positive})"
                 _put(site, edit, node, code)
             yield edit
-        if isinstance(site.node, ast.expr) and (dims := _derived_axes(site, site.node, inputs)):
+        if hides_tensors and isinstance(site.node, ast.expr) and (dims := _derived_axes(site, site.node, inputs)):
             yield from _hide_source(site, dims)
 
 
