@@ -483,7 +483,15 @@ def test_inner_range_at_a_rare_bound(load, lines, expected):
             "`i` is not arithmetic",
         ),
     ],
-    ids=["no rows", "skipped division", "skipped lookup", "wider entry", "integer beside a float", "reused index"],
+    ids=[
+        "no rows",
+        "skipped division",
+        "skipped lookup",
+        "wider",
+        "narrower",
+        "integer beside a float",
+        "reused index",
+    ],
 )
 def test_list_that_only_the_samples_allow_is_refused(load, lines, expected, reason):
     job = rare_job(load, *lines)

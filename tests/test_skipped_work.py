@@ -108,10 +108,10 @@ def test_other_branch_that_gives_something_else_stays(load, other):
 def test_test_that_no_size_makes_false_is_verified(load):
     source = """
         def forward(self, x):
-            spare = 4 - x.shape[0] % 4
-            x = torch.cat([x.T, torch.zeros(4, spare)], 1).cumsum(1).T
-            if spare > 0:
-                x = x[:-spare]
+            rest = x.shape[0] % 4
+            x = torch.cat([x.T, torch.zeros(4, rest)], 1).cumsum(1).T
+            if rest < 4:
+                x = F.pad(x, (0, 0, 0, 4 - rest))
             return x
         """
     job = job_for(load, source, *ROWS)
