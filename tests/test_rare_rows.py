@@ -162,7 +162,7 @@ EXACT = {
             k, lengths = 1, 2 + x.argmax(1) % 3
             spreads = [row[:length].var(correction=k) for row, length in zip(x, lengths.tolist())]
             heads = [x[i, :k] for i in range(x.shape[0])]
-            fills = [torch.tensor([k] * length) for length in lengths.tolist()]
+            fills = [torch.tensor([k] * length, dtype=torch.long) for length in lengths.tolist()]
             k = 1 - self.table[ids].sum().item()
             return torch.stack(spreads) * k, torch.stack(spreads), torch.stack(heads), pad_sequence(fills)
     """, marks=slow),
