@@ -33,9 +33,13 @@ def assert_equal_on_draws(case, function, count, seed=0):
         with torch.no_grad():
             want = copy.deepcopy(original)(*copy.deepcopy(args), **copy.deepcopy(kwargs))
             got = function(*args, **kwargs)
-        for a, b in zip(tree_leaves(got), tree_leaves(want), strict=True):
-            if isinstance(b, torch.Tensor) and b.is_floating_point():
-                scale = b[b.abs() < 1e4].abs().max().item() if (b.abs() < 1e4).any() else 0
-                torch.testing.assert_close(a, b, rtol=1e-4, atol=1e-4 * scale + 1e-7, equal_nan=True)
-            else:
-                torch.testing.assert_close(a, b, rtol=0, atol=0)
+        assert_equal(got, want)
+
+
+def assert_equal(got, want):
+    for a, b in zip(tree_leaves(got), tree_leaves(want), strict=True):
+        if isinstance(b, torch.Tensor) and b.is_floating_point():
+            scale = b[b.abs() < 1e4].abs().max().item() if (b.abs() < 1e4).any() else 0
+            torch.testing.assert_close(a, b, rtol=1e-4, atol=1e-4 * scale + 1e-7, equal_nan=True)
+        else:
+            torch.testing.assert_close(a, b, rtol=0, atol=0)

@@ -15,7 +15,7 @@ from unittest import mock
 
 import sympy
 import torch
-from torch._dynamo.variables import BuiltinVariable, TensorVariable
+from torch._dynamo.variables import BuiltinVariable, SymNodeVariable, TensorVariable
 from torch._export import non_strict_utils
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental import symbolic_shapes
@@ -190,6 +190,8 @@ class ExportWatch:
         def recording_settled(operator: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
             def call(left: Any, right: Any) -> Any:
                 result = operator(left, right)
+                if sys._getframe(1).f_code is SymNodeVariable.create.__code__:  # 2.11 compares a number with itself
+                    return result
                 is_removed = result is not NotImplemented and (_floats_in(left) | _floats_in(right)) - _floats_in(
                     result
                 )
