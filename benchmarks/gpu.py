@@ -73,7 +73,7 @@ def assert_equal_on_draws(case, report, is_padded, device):
         args, kwargs = moved(case.draw(rng), device)
         with torch.no_grad(), without_tf32():
             want = copy.deepcopy(original)(*copy.deepcopy(args), **copy.deepcopy(kwargs))
-            got = report.exported_program.module()(*args, **kwargs)
+            got = copy.deepcopy(report.exported_program.module())(*args, **kwargs)
         corpus.assert_equal(*moved((autofix.trim(*got) if is_padded else got, want), "cpu"))
 
 

@@ -76,6 +76,18 @@ def may_be_empty(tensor: ast.AST, site: Site) -> bool:
     return bool(selections_behind(tensor, site))
 
 
+def is_counted_by_data(site: Site, items: ast.expr) -> bool:
+    """Tell whether the list comes from a range with a bound that depends on data."""
+    parts, facts = [*ast.walk(items)], site.facts
+    for part in parts:
+        if isinstance(part, ast.Name) and not facts.is_tensor(part) and not facts.is_number(part):
+            values = assigned_values(site.function.body, part.id)
+            parts += [each for value in values for each in ast.walk(value) if each not in parts]
+    return any(
+        facts.follows_data(x) or facts.is_tensor(x) for each in parts if site.calls(each, range) for x in each.args
+    )
+
+
 def selections_behind(tensor: ast.AST, site: Site) -> set[str]:
     """Return the code of each mask, slice or call through which values decide its sizes."""
     facts, outer = site.facts, ast.walk(site.patches.function(site.outer_key))

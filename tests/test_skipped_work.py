@@ -407,3 +407,18 @@ def test_index_past_the_table_that_returns_is_checked(load):
     with pytest.raises(autofix.RepairError) as refusal:
         autofix.repair(**job, select=["loop-over-all"], examples=8)
     assert "(chosen < len(self.experts))" in refusal.value.report.diff
+
+
+@pytest.mark.breadth
+def test_division_is_skipped_where_the_caller_selects_no_items(load):
+    source = """
+        def scaled(self, lengths, count):
+            return torch.tensor([n + 12 // (count - 1009) for n in lengths.tolist()], dtype=torch.long)
+
+        def forward(self, lengths, count):
+            return self.scaled(lengths[lengths > 0], count.item())
+        """
+    job = job_for(load, source, "torch.tensor([3, 1, 4, 2]), torch.tensor(2)", "({0: n}, None)")
+    program = verified(autofix.repair(**job, examples=8))
+    assert program(torch.tensor([0, 0]), torch.tensor(1009)).tolist() == []
+    assert program(torch.tensor([5, 0]), torch.tensor(1012)).tolist() == [9]

@@ -107,11 +107,10 @@ class Reference:
     def runner(self, function: Callable[..., Any]) -> Runner:
         return Runner(function, self.device, self.seconds, bool(self._written))
 
-    @property
-    def growth(self) -> float:
-        """How many times larger than the example an input may be."""
+    def growth(self, most_elements: float = DRAWN_ELEMENTS) -> float:
+        """Return how many times larger than the example an input may be."""
         # The operators' results say little about the input's own size, if the first of them shrinks it.
-        affordable = min(2e8 / max(self.cost.elements, 1), DRAWN_ELEMENTS / max(self.example.elements(), 1))
+        affordable = min(2e8 / max(self.cost.elements, 1), most_elements / max(self.example.elements(), 1))
         return min(max(affordable, 3), 4096)
 
     def outcome(self, sample: Sample, meter: Meter | None = None) -> Outcome:

@@ -27,7 +27,7 @@ def variable_axes(reference: Reference, example: Sample) -> set[tuple[int, int]]
         return set()
     shapes = read_shapes(reference.pristine, example, spec_with(reference.pristine, example, set(axes)))
     space = infer_space(
-        shapes, Constants(), reference.growth, reference.accepts, reference.is_cheap, reference.budget.is_tight
+        shapes, Constants(), reference.growth(), reference.accepts, reference.is_cheap, reference.budget.is_tight
     )
     sizes = shapes.sizes_of(example)
 

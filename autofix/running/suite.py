@@ -121,7 +121,7 @@ class Suite:
         return infer_space(
             self.shapes,
             self.constants,
-            reference.growth,
+            reference.growth(),
             reference.accepts,
             reference.is_cheap,
             reference.budget.is_tight,
@@ -372,8 +372,7 @@ class Suite:
 
     def more_samples(self, count: int) -> Iterator[Sample]:
         """Further draws, not yet screened, for reaching a rare branch."""
-        growth = max(SEARCHED_ELEMENTS / max(self.reference.example.elements(), 1), 3)
-        space = replace(self.space, growth=min(self.space.growth, growth))
+        space = replace(self.space, growth=self.reference.growth(SEARCHED_ELEMENTS))
         draws = itertools.islice(generate.random_samples(space, f"more {self._job.seed}"), count)
         return (sample for sample in draws if sample is not None)
 

@@ -10,7 +10,7 @@ from autofix.analysis.names import argument, bound, loads, own_nodes, same
 from autofix.patterns.dropouts import require_no_draw
 from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.consumers import consumers
-from autofix.patterns.ragged.list_uses import doubts_if_empty
+from autofix.patterns.ragged.list_dtypes import doubts_if_empty
 from autofix.patterns.ragged.pad_segments import padding_options
 from autofix.patterns.ragged.representation import Mapped, bindings
 from autofix.patterns.ragged.vectorise import Vectoriser, vectoriser_for

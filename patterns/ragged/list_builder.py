@@ -13,7 +13,6 @@ from autofix.analysis.names import bound, loads, own_nodes
 from autofix.analysis.purity import viewed
 from autofix.patterns.borrowed import require_alike_iterations
 from autofix.patterns.devices import some_device
-from autofix.patterns.failures import may_be_empty
 from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.resolver import Resolver
 from autofix.patterns.ragged.vectorise import Vectoriser, both
@@ -28,13 +27,6 @@ Run = tuple[str, str]
 def _own(tensor: str) -> str:
     """Return the code with a copy if it may be a view. A list shares nothing with the tensor that it was read from."""
     return f"{atom(tensor)}.clone()" if viewed(ast.parse(tensor, mode="eval").body) else tensor
-
-
-def may_give_no_items(site: Site, source: ast.expr) -> bool:
-    """Tell whether the code shows that the data decides the length of a loop's source, or a count."""
-    counts = [each for call in ast.walk(source) if site.calls(call, range) for each in call.args]
-    counts += [source] * site.facts.is_integral(source) * (not site.facts.rank(source))
-    return may_be_empty(source, site) or any(site.facts.is_tensor(x) or site.facts.follows_data(x) for x in counts)
 
 
 class Builder:
@@ -144,7 +136,6 @@ class Builder:
                 raise Decline(f"`{ast.unparse(source)}` does not come from a tensor or a range")
             self.resolvers.append(resolver)
             vectoriser.bind(target, items, site.statement_of(source))
-            vectoriser.may_be_idle = may_give_no_items(site, source)
             return
         if not (isinstance(source, ast.Call) and site.calls(source, range) and isinstance(target, ast.Name)):
             raise Decline(f"the inner loop over `{ast.unparse(source)}` is not over a range")
@@ -168,7 +159,6 @@ class Builder:
         scaled = place if step == "1" else f"{place} * {step}"
         vectoriser.forget([target.id])
         vectoriser.vectors[target.id], vectoriser.rounds = f"{atom(first)} + {scaled}" if first else scaled, place
-        vectoriser.may_be_idle |= may_give_no_items(site, source) or any(map(vectoriser.is_vector, source.args))
 
     def _named(self, vectoriser: Vectoriser) -> str:
         """Return a variable for the vector of the loop's iterations, which the code then reads several times."""

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 
 import torch
 
+from autofix.patterns.failures import is_counted_by_data, may_be_empty
 from autofix.patterns.order import require_movable
 from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.ids import sole_variable
-from autofix.patterns.ragged.list_builder import Builder, may_give_no_items
-from autofix.patterns.ragged.list_uses import holds_numbers, is_mixed, rewrite_use
+from autofix.patterns.ragged.list_builder import Builder
+from autofix.patterns.ragged.list_dtypes import is_mixed
+from autofix.patterns.ragged.list_uses import holds_numbers, rewrite_use
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site, atom
@@ -65,7 +67,7 @@ class NestedLists(Pattern):
                 case _:
                     continue
             if holds_numbers(site, row) and (use := _made_a_tensor(site, node)):
-                if any(may_give_no_items(site, each) for each in counts) or is_mixed(site, row):
+                if any(_may_give_no_items(site, each) for each in counts) or is_mixed(site, row):
                     raise Decline("the data may leave the list without rows, or decide whether it holds a float")
                 require_movable(site, node)
                 yield _as_matrix(site, node, row, counts[0], use)
@@ -93,3 +95,11 @@ def _as_matrix(site: Site, node: ast.expr, row: ast.expr, count: ast.expr, use: 
     for resolver in builder.resolvers:
         resolver.finish(edit)
     return edit
+
+
+def _may_give_no_items(site: Site, source: ast.expr) -> bool:
+    """Tell whether the code shows that the data decides the length of a loop's source, or a count."""
+    facts = site.facts
+    is_count = facts.is_integral(source) and not facts.rank(source)
+    is_read = is_count and (facts.is_tensor(source) or facts.follows_data(source))
+    return is_read or may_be_empty(source, site) or is_counted_by_data(site, source)

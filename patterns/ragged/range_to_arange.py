@@ -7,7 +7,7 @@ import torch
 
 from autofix.analysis.names import own_nodes
 from autofix.patterns.order import is_repeatable
-from autofix.patterns.ragged.list_uses import doubts_if_empty
+from autofix.patterns.ragged.list_dtypes import doubts_if_empty
 from autofix.patterns.ragged.representation import Items, Range, Reversed
 from autofix.patterns.ragged.resolver import Resolver
 from autofix.rewrite.edit import Edit

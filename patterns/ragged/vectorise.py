@@ -51,8 +51,6 @@ class Vectoriser:
         """The variables that may hold Python's `bool`."""
         self.guard: str | None = None
         """The iterations in which Python evaluates the code at hand, unless it does in all."""
-        self.may_be_idle = False
-        """Whether the data may leave the loop without iterations."""
         self.rounds = ""
         """Some 1-D tensor with one entry for each iteration."""
 
@@ -282,8 +280,8 @@ class Vectoriser:
 
     def code(self, node: ast.expr) -> str:
         if not self.is_vector(node) and hasattr(node, "lineno"):
-            may_be_skipped = self.guard or self.may_be_idle or is_cut_short(self._site, node)
-            if may_be_skipped and self._may_raise(node):
+            # Any loop may have no iterations: a caller or a helper may have selected its items.
+            if (self.rounds or self.guard or is_cut_short(self._site, node)) and self._may_raise(node):
                 raise Decline(f"`{ast.unparse(node)}` may raise where no iteration computes it")
             return self._site.code(node, self._renamed)
         match node:

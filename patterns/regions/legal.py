@@ -13,7 +13,7 @@ from torch import nn
 from autofix.analysis.names import parameters, read
 from autofix.patterns.integers.signs import reachable_stop
 from autofix.patterns.order import has_side_effect
-from autofix.patterns.ragged.list_uses import doubts_if_empty
+from autofix.patterns.ragged.list_dtypes import doubts_if_empty
 from autofix.patterns.regions.runtime import _linalg
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.pattern import Cause
