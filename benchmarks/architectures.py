@@ -49,7 +49,8 @@ def inputs_of(model):
     """Return a function that draws inputs for a batch and a length from 0 to 1, and their dynamic shapes."""
     config, name, batch = model.config, model.main_input_name, Dim("batch", min=1, max=4)
     if name == "input_ids":
-        keys = [name, "attention_mask"] + ["decoder_input_ids"] * config.is_encoder_decoder
+        keys = [name, "attention_mask", "decoder_input_ids"][: 3 if config.is_encoder_decoder else 2]
+        keys = [each for each in keys if each in inspect.signature(model.forward).parameters]
 
         def tokens(rows, length):
             count = 1 + int(39 * length)
@@ -109,7 +110,7 @@ def main():
     parser.add_argument("--reports", type=Path, help="a folder for each model's report")
     options, counts = parser.parse_args(), collections.Counter()
     transformers.logging.set_verbosity_error()
-    autofix.repair  # noqa: B018 (imported once, before the forks)
+    autofix.repair, transformers.PreTrainedModel  # noqa: B018 (imported once, before the forks)
     with multiprocessing.get_context("fork").Pool(options.jobs, maxtasksperchild=1) as pool:
         for pending in [pool.apply_async(outcome, (name, options.seconds)) for name in options.names]:
             name, verdict, seconds, text = pending.get()

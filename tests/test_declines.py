@@ -711,7 +711,7 @@ ROWS = [
         layers="rnn=type('Own', (nn.GRU,), {'permute_hidden': lambda rnn, h, order: h.clamp(max=99)})(4, 3)"),
     Row("recurrent-layers", "has a hook, which its steps", X, "return self.rnn(x)[0]",
         layers="rnn=nn.utils.weight_norm(nn.RNN(4, 3), 'weight_hh_l0')"),
-    Row("dynamic-pooling", "has a hook, which the pooling", X, "return self.pool(x.T)",
+    Row("dynamic-pooling", "has a hook, which its other form", X, "return self.pool(x.T)",
         layers="pool=(pool := nn.MaxPool1d(2)), hook=pool.register_forward_hook(lambda *_: None).id"),
     Row("recurrent-layers", "is passed by keyword", X, "return self.rnn(input=x)[0]", layers="rnn=nn.RNN(4, 3)"),
 

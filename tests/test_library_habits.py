@@ -340,3 +340,13 @@ def test_guard_of_a_call_over_several_lines_is_mended_inside_its_branch(load):
     program = verified(autofix.repair(**job, examples=16))
     for x in map(torch.zeros, [(2, 2), (2, 9), (9, 3), (8, 8)]):
         torch.testing.assert_close(program(x), job["mod"](x))
+
+
+@pytest.mark.breadth
+def test_norms_and_pooling_of_one_sequential_take_an_empty_selection_inside_a_branch(load):
+    source = "def forward(self, x):\n    return self.head(x[x[:, 0, 0] > 0]).sum(0) if x.sum() > 0 else x[0, :, 1:]"
+    layers = "head=nn.Sequential(nn.BatchNorm1d(4, 0.5), nn.MaxPool1d(2, 1), nn.InstanceNorm1d(4))"
+    job = job_for(load, source, "torch.rand(5, 4, 6)", "({0: n, 2: torch.export.Dim('t', min=4, max=30)},)", layers)
+    program, x = verified(autofix.repair(**job, examples=8)), torch.rand(3, 4, 9)
+    for inputs in (x, x.index_fill(2, torch.tensor(0), -1)):
+        torch.testing.assert_close(program(inputs), job["mod"](inputs))

@@ -4,8 +4,10 @@ from unittest import mock
 
 import pytest
 import torch
+from torch import nn
 
 from autofix.patterns.operators import runtime as own
+from autofix.patterns.operators import runtime_layers as layers
 from autofix.patterns.sizes.runtime import _bit_length
 
 CALLS = {
@@ -39,7 +41,14 @@ CALLS = {
     "adaptive": lambda x: [
         own._adaptive_pool(name, x[None], (4, 5)) for name in ("adaptive_avg_pool2d", "adaptive_max_pool2d")
     ],
-    "adaptive with indices": lambda x: own._pooled(torch.nn.AdaptiveMaxPool1d(2, return_indices=True), x.T),
+    "adaptive with indices": lambda x: layers._spelled_out(nn.AdaptiveMaxPool1d(2, True), own._pooled)(x.T),
+    "cosine_similarity": lambda x: [own._cosine_similarity(x, other) for other in (x[:1], x[:, :1], x.double() * 0)],
+    "batch_norm": lambda x: [layers._batch_norm(y, x[0], x[-1].exp(), x[-1], x[0]) for y in (x, x[:0], x.T[None])],
+    "batch_norm in float16": lambda x: layers._batch_norm(x.half(), x[0], x[0].exp() * 1e5),
+    "norm layers": lambda x: [
+        layers._spelled_out(layer, layers._batch_normed, layers._instance_normed)(x.view(-1, 2, 3))
+        for layer in (nn.BatchNorm1d(2), nn.BatchNorm1d(2, 0.5).eval(), nn.InstanceNorm1d(2), nn.InstanceNorm2d(len(x)))
+    ],
     "adaptive in float16": lambda x: own._adaptive_pool("adaptive_avg_pool1d", (x.abs().T * 99 + 6e4).half(), 2),
     "bit_length": lambda x: [_bit_length(len(x) * factor) for factor in (0, 1, -3, 2**40)],
 }

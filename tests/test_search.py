@@ -3,7 +3,7 @@
 import ast
 
 import torch
-from support import exported, job_for
+from support import exported, job_for, patterns_of
 
 import autofix
 from autofix.rewrite.pattern import Pattern
@@ -38,3 +38,27 @@ def test_dead_end_that_comes_back_leads_to_another_fix_of_its_function(load, mon
     monkeypatch.setattr("autofix.search.engine.chosen_patterns", lambda *_: [Respelled()])
     job = job_for(load, SOURCE.strip(), "torch.ones(5)", "({0: n},)")
     assert exported(autofix.repair(**job, examples=8), job)(torch.ones(3)).tolist() == [18, 18, 18]
+
+
+class Circling(Pattern):
+    """`len` gets another operand, or is respelled.
+
+    Why it is right: each operand has as many entries.
+    """
+
+    name, rank = "circling", 1
+    operands = {"x": "x[x == x]", "x[x == x]": "x + 0"}
+
+    def rewrite(self, site):
+        for call in (each for each in site.nearby(ast.Call) if site.calls(each, len)):
+            if other := self.operands.get(operand := ast.unparse(call.args[0])):
+                yield site.edit("`len` gets another operand").replace(call.args[0], other)
+            if "==" not in operand:
+                yield site.edit("`len` is respelled").replace(call, f"({operand}).shape[0]")
+
+
+def test_fixes_that_bring_their_guard_back_are_left_out(load, monkeypatch):
+    monkeypatch.setattr("autofix.search.engine.chosen_patterns", lambda *_: [Circling()])
+    monkeypatch.setattr("autofix.search.attempt.Examiner.quick_check", lambda *_: None)
+    job = job_for(load, "def forward(self, x):\n    return x * len(\n        x\n    )", "torch.ones(5)", "({0: n},)")
+    assert patterns_of(autofix.report(autofix.repair(**job, examples=8))) == ["circling"]

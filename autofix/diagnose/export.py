@@ -313,6 +313,7 @@ def _from_error(error: Exception, guards: Guards, patches: PatchSet) -> Obstacle
         return Obstacle(Kind.TRACE, message, guards.maker_of_pending(str(error)), cause=cause)
     if condition is None and cause is not Cause.NEEDS_BOOL:
         return Obstacle(Kind.TRACE, f"export fails: {summary(error)}", frames, cause=cause)
+    condition = guards.watch.unhinted.get(condition, condition)
     if condition in (sympy.true, sympy.false):  # only the example's sizes have settled it
         condition = None
     needs_number = condition is not None and not isinstance(condition, sympy.Rel | sympy.logic.boolalg.BooleanFunction)
@@ -321,6 +322,7 @@ def _from_error(error: Exception, guards: Guards, patches: PatchSet) -> Obstacle
     message = f"{need} that depends on tensor values"
     twins = guards.undecided_dimensions()
     obstacle = Obstacle(Kind.DATA, message, frames, condition, twins=twins, sources=sources, cause=cause)
+    obstacle = replace(obstacle, operator=guards.watch.undecided_in)
     traced_by_dynamo = any(getattr(link, "real_stack", None) for link in error_chain(error))
     return obstacle if traced_by_dynamo else replace(obstacle, sizes=sizes)
 

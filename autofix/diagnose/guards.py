@@ -132,7 +132,7 @@ class Guards:
 
     def undecided_dimensions(self) -> frozenset[str]:
         """Return the dimensions in the last condition that export could not decide."""
-        axes = map(self.watch.axes.get, self.watch.undecided_symbols)
+        axes = (self.watch.axes.get(symbol) for each in self.watch.unhinted.values() for symbol in each.free_symbols)
         return frozenset(self._shapes.axes[at].symbol for at in axes if at in self._shapes.axes)
 
     def violated_by(self, samples: Iterable[Sample]) -> Obstacle | None:

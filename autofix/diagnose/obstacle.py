@@ -68,7 +68,7 @@ class Obstacle:
     cause: Cause = Cause.UNKNOWN
     """If it is not given, the one that the kind implies."""
     operator: str = ""
-    """The ATen operator that the target rejects, such as `sort`, if the target names one."""
+    """The ATen operator that the target rejects, or the function of `nn.functional` that asks about the data."""
 
     def __post_init__(self) -> None:
         if self.cause is Cause.UNKNOWN:

@@ -137,7 +137,7 @@ class Engine:
 
     def _candidates(self, ending: Ending) -> Iterator[Attempt]:
         attempt = ending.attempt
-        for obstacle in ending.finding.obstacles:
+        for obstacle in (each for each in ending.finding.obstacles if not _has_come_back(attempt, each)):
             sites = [
                 Site(self._suite, attempt.patches, obstacle, frame, attempt.spec) for frame in obstacle.frames[::-1]
             ]
@@ -211,9 +211,18 @@ def _still_blocked(attempt: Attempt) -> Obstacle | None:
 
 
 def _goes_nowhere(attempt: Attempt, pattern: Pattern, site: Site) -> bool:
-    """Whether the pattern keeps changing one line, and the same guard keeps coming back."""
+    """Whether the pattern keeps being applied, and the same condition keeps coming back at one line."""
     recent = attempt.steps[-MAX_REPEATS - 1 :]
-    if site.obstacle.kind is not Kind.GUARD or [step.fix.pattern for step in recent].count(pattern.name) <= MAX_REPEATS:
+    if site.obstacle.condition is None or [step.fix.pattern for step in recent].count(pattern.name) <= MAX_REPEATS:
         return False
     blockers = [site.obstacle.public(attempt.patches), *(step.blocker for step in recent)]
     return len({(each.file, each.line, each.expression) for each in blockers}) == 1
+
+
+def _has_come_back(attempt: Attempt, obstacle: Obstacle) -> bool:
+    """Whether a fix removed this guard, and the fixes of what that left at the same call have restored it."""
+    if obstacle.kind is not Kind.GUARD or obstacle.condition is None:
+        return False
+    now, blockers = obstacle.public(attempt.patches), (step.blocker for step in attempt.steps[::-1])
+    here = [*itertools.takewhile(lambda each: (each.stack, each.column) == (now.stack, now.column), blockers)]
+    return bool(here) and here[0].kind == Kind.DATA and any(each.expression == now.expression for each in here[1:])

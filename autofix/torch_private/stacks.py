@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch._guards import TracingContext
+from torch.nn import functional
 
 from autofix.errors import error_chain
 from autofix.frames import frame_position, is_model_code
@@ -50,6 +51,12 @@ def error_stack(error: BaseException) -> list[RawFrame]:
     stack = raw_frames(traceback.extract_tb(error.__traceback__))
     traced = [raw_frames(getattr(link, "real_stack", None) or []) for link in error_chain(error)]
     return [*stack, *(max(traced, key=len) or parse_stack(str(error).partition("Original traceback")[2]))]
+
+
+def running_function(frame: FrameType) -> str:
+    """Return the name of the outermost function of `torch.nn.functional` that is running, or nothing."""
+    names = [each.f_code.co_name for each, _ in traceback.walk_stack(frame) if each.f_globals is vars(functional)]
+    return "".join(names[-1:])
 
 
 def is_python_test(stack: list[RawFrame]) -> bool:

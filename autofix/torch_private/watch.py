@@ -25,7 +25,7 @@ from autofix.deadline import check_time
 from autofix.frames import is_model_code
 from autofix.torch_private import is_unbacked, symbolic
 from autofix.torch_private.contexts import keeping_torch_function, leaving_vmap
-from autofix.torch_private.stacks import RawFrame, live_stack, raw_frame
+from autofix.torch_private.stacks import RawFrame, live_stack, raw_frame, running_function
 
 _TERMS_PER_NODE = 5
 """sympy takes as long over this many terms of a guard as export takes to trace a node."""
@@ -82,8 +82,10 @@ class ExportWatch:
         """Where each unbacked size was made."""
         self.undecided: list[list[RawFrame]] = []
         """Where export could not decide a condition. If it went on, the model caught the error."""
-        self.undecided_symbols: set[sympy.Basic] = set()
-        """The symbols of the last such condition. The error itself has the example's sizes in their place."""
+        self.unhinted: dict[sympy.Basic | None, sympy.Basic] = {}
+        """The last such condition, by the form in its error, which has the example's sizes filled in."""
+        self.undecided_in = ""
+        """The function of `torch.nn.functional` that asked for it, if any."""
         self.departures: list[tuple[Departure, list[RawFrame]]] = []
         self.axes: dict[sympy.Basic, tuple[int, int]] = {}
         """Symbol to input leaf and axis."""
@@ -144,7 +146,8 @@ class ExportWatch:
 
         def record_undecided(environment: Any, hinted: Any, condition: Any, **kwargs: Any) -> Any:
             self.undecided.append(live_stack(sys._getframe(1), depth))
-            self.undecided_symbols = condition.free_symbols if environment is self._environment else set()
+            self.unhinted = {hinted: condition} if environment is self._environment else {}
+            self.undecided_in = running_function(sys._getframe(1))
             return make_error(environment, hinted, condition, **kwargs)
 
         create = symbolic_shapes.ShapeEnv.create_unbacked_symint

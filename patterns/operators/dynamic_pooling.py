@@ -2,17 +2,16 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
-from typing import Any
 
 from torch import nn
 from torch.nn import functional
 
 from autofix.analysis.names import argument
 from autofix.patterns.operators import runtime
+from autofix.patterns.operators.layers import calls_layer, is_blocked, spell_layers
 from autofix.rewrite.edit import Edit
-from autofix.rewrite.pattern import Decline, Example, Kind, Pattern
+from autofix.rewrite.pattern import Example, Kind, Pattern
 from autofix.rewrite.site import Site
-from autofix.rewrite.toolkit import has_own_call
 
 _KINDS = [(kind, rank) for kind in ("avg", "max") for rank in (1, 2, 3)]
 _LAYERS = (nn.MaxPool1d, *(getattr(nn, f"Adaptive{kind.title()}Pool{rank}d") for kind, rank in _KINDS))
@@ -62,26 +61,24 @@ class DynamicPooling(Pattern):
     )
     after = """
         def forward(self, x):
-            return _pooled(self.stem, x)
+            return _spelled_out(self.stem, _pooled)(x)
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
-        forms = {call: form for call in site.everywhere(ast.Call) if call.args and (form := _form(site, call))}
-        blocked = [call for call in forms if site.node is call or site.frame.column is None and site.frame.covers(call)]
-        if blocked and site.is_innermost:
-            edit = site.edit(f"`{ast.unparse(blocked[0].func)}` is spelled out under export")
-            for call in (each for each in forms if each in blocked or forms[each][0] == forms[blocked[0]][0]):
-                if any(_skips_hooks(value.plain) for value in site.facts.values(call.func)):
-                    raise Decline(f"`{ast.unparse(call.func)}` has a hook, which the pooling would not run")
-                helper, first_argument = forms[call]
-                edit.replace(call.func, helper).insert_at(call.args[0], first_argument)
+        calls, edit = site.everywhere(ast.Call), site.edit("pooling is spelled out under export")
+        layers = [call for call in calls if calls_layer(site, call, _LAYERS, runtime._pooled)]
+        forms = {call: form for call in calls if call.args and (form := _form(site, call))}
+        if any(is_blocked(site, call) for call in layers):
+            yield spell_layers(site, edit, layers, _LAYERS, runtime._pooled)
+        elif blocked := [forms[call][0] for call in forms if is_blocked(site, call)]:
+            for call, (helper, first_argument) in forms.items():
+                if helper in blocked:
+                    edit.replace(call.func, helper).insert_at(call.args[0], first_argument)
             yield edit
 
 
 def _form(site: Site, call: ast.Call) -> tuple[str, str] | None:
     """The helper, and what it takes before the call's own arguments."""
-    if any(_holds_pooling(value.plain) for value in site.facts.values(call.func)):
-        return site.helper(runtime._pooled), f"{site.code(call.func)}, "
     mode, size = argument(call, 3, "mode"), argument(call, 1, "size")
     if site.calls(call, functional.interpolate) and size and getattr(mode, "value", None) == "area":
         return site.helper(runtime._area), ""
@@ -92,13 +89,3 @@ def _form(site: Site, call: ast.Call) -> tuple[str, str] | None:
         if kernel and site.calls(call, getattr(functional, f"{kind}_pool{rank}d")) and not site.facts.is_static(kernel):
             return site.helper(runtime._window_max if kind == "max" else runtime._window_mean), f"{rank}, "
     return (site.helper(runtime._max_pool1d), "") if site.calls(call, functional.max_pool1d) else None
-
-
-def _holds_pooling(layer: object) -> bool:
-    return any(map(_holds_pooling, layer)) if type(layer) is nn.Sequential else type(layer) in _LAYERS
-
-
-def _skips_hooks(layer: Any) -> bool:
-    if type(layer) is nn.Sequential:
-        return has_own_call(layer) or any(map(_skips_hooks, layer))
-    return type(layer) in _LAYERS and has_own_call(layer)

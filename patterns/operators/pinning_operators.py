@@ -31,6 +31,7 @@ _FORMS: dict[Any, Any] = {
     torch.fft.fftfreq: operators._fftfreq,
     torch.nn.functional.affine_grid: operators._affine_grid,
     torch.cdist: operators._cdist,
+    torch.cosine_similarity: operators._cosine_similarity,
     torch.linalg.multi_dot: operators._multi_dot,
     torch.cov: operators._cov,
     torch.unravel_index: operators._unravel_index,
@@ -52,9 +53,9 @@ class PinningOperators(Pattern):
     """`linspace`, `one_hot`, `as_tensor` and others that pin their sizes are spelled out under export.
 
     That also covers the window functions, `logspace`, `fftfreq`, `triu_indices`, `combinations`, `take_along_dim`,
-    `unravel_index`, `affine_grid`, `cdist`, `cov`, `multi_dot`, `fill_diagonal_`, `roll`, `diff`, `logsumexp`,
-    `cummax`, `cummin`, `chunk`, `tensor_split`, and `rfft` and its kin with a length. Eager mode
-    calls torch's own.
+    `unravel_index`, `affine_grid`, `cdist`, `cosine_similarity`, `cov`, `multi_dot`, `fill_diagonal_`, `roll`, `diff`,
+    `logsumexp`, `cummax`, `cummin`, `chunk`, `tensor_split`, and `rfft` and its kin with a length. Eager mode calls
+    torch's own.
 
     Why it is right: each form is the operator's documented formula, written with operators that keep a size symbolic.
     A short axis gives fewer chunks than are asked for. Unless the code unpacks them all, or export knows the axis to be

@@ -147,6 +147,15 @@ def _cdist(x1, x2, p=2.0, compute_mode="use_mm_for_euclid_dist_if_necessary"):
     return torch.where(torch.full((), is_large, dtype=torch.bool, device=x1.device), by_product, direct())
 
 
+def _cosine_similarity(x1, x2, dim=1, eps=1e-8):
+    """`cosine_similarity`, which asks whether a size is 1 before it broadcasts."""
+    if not torch.compiler.is_exporting():
+        return torch.cosine_similarity(x1, x2, dim, eps)
+    operands = [each.to(torch.result_type(x1, x2)) for each in torch.broadcast_tensors(x1, x2)]
+    x1, x2 = [each / torch.linalg.vector_norm(each, dim=dim, keepdim=True).clamp(min=eps) for each in operands]
+    return (x1 * x2).sum(dim)
+
+
 def _multi_dot(tensors):
     """Return `multi_dot`; under export from left to right, since the best order depends on the sizes."""
     if not torch.compiler.is_exporting():
@@ -324,21 +333,15 @@ def _area(input, size, **options):
 
 
 def _pooled(layer, input):
-    """`layer(input)` for a pooling layer that export cannot follow, or a `Sequential` that holds one."""
+    """Return `layer(input)` for a pooling layer that export cannot follow, and None for any other."""
     nn = torch.nn
-    if not torch.compiler.is_exporting():
-        return layer(input)
-    if type(layer) is nn.Sequential:
-        for each in layer:
-            input = _pooled(each, input)
-        return input
     if type(layer) is nn.MaxPool1d:
         options = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.ceil_mode, layer.return_indices
         return _max_pool1d(input, *options)
     for kind, rank in [(kind, rank) for kind in ("Avg", "Max") for rank in (1, 2, 3)]:
         if type(layer) is getattr(nn, f"Adaptive{kind}Pool{rank}d") and not getattr(layer, "return_indices", False):
             return _adaptive_pool(f"adaptive_{kind.lower()}_pool{rank}d", input, layer.output_size)
-    return layer(input)
+    return None
 
 
 def _at_once(compute):

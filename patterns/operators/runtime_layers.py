@@ -1,0 +1,56 @@
+"""Forms of torch's layers that the operator patterns copy into the patched file. They may use nothing but torch."""
+
+# mypy: ignore-errors
+import torch
+
+
+def _spelled_out(layer, *forms):
+    """Return the layer. Under export each form stands in for the layers that it knows, also in a `Sequential`."""
+
+    def call(input):
+        if type(layer) is torch.nn.Sequential:
+            for each in layer:
+                input = _spelled_out(each, *forms)(input)
+            return input
+        for form in forms:
+            result = form(layer, input)
+            if result is not None:
+                return result
+        return layer(input)
+
+    return call if torch.compiler.is_exporting() else layer
+
+
+def _normalised(input, mean, variance, weight, bias, eps):
+    """Normalise an input that may have no entries. The last axis of the statistics is that of the channels."""
+    wide, spread = torch.promote_types(input.dtype, torch.float32), (..., *[None] * (input.dim() - 2))
+    scale = (variance.to(wide) + eps).rsqrt() * (1 if weight is None else weight)
+    result = (input - mean.to(wide)[spread]) * scale[spread]
+    return (result if bias is None else result + bias[spread]).to(input.dtype).contiguous()
+
+
+def _batch_norm(input, running_mean, running_var, weight=None, bias=None, training=False, momentum=0.1, eps=1e-5):
+    """`batch_norm`, which asks whether its input is empty."""
+    if training or not torch.compiler.is_exporting():
+        return torch.nn.functional.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    return _normalised(input, running_mean, running_var, weight, bias, eps)
+
+
+def _batch_normed(layer, input):
+    """Return `layer(input)` for batch normalisation with stored statistics, and None for any other layer."""
+    kinds = torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d, torch.nn.SyncBatchNorm
+    if type(layer) not in kinds or layer.training or layer.running_mean is None:
+        return None
+    layer._check_input_dim(input)
+    return _normalised(input, layer.running_mean, layer.running_var, layer.weight, layer.bias, layer.eps)
+
+
+def _instance_normed(layer, input):
+    """Return `layer(input)` for instance normalisation of a batch, and None for any other layer."""
+    kinds = {3: torch.nn.InstanceNorm1d, 4: torch.nn.InstanceNorm2d, 5: torch.nn.InstanceNorm3d}
+    if type(layer) is not kinds.get(input.dim()) or layer.running_mean is not None:
+        return None
+    entries = input.flatten(2).to(torch.promote_types(input.dtype, torch.float32))
+    torch._check(entries.shape[2] != 1)
+    mean = entries.mean(2)
+    return _normalised(input, mean, (entries - mean[..., None]).square().mean(2), layer.weight, layer.bias, layer.eps)
