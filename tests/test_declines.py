@@ -1331,6 +1331,14 @@ ROWS = [
         clips = x.split(lengths.tolist())
         return torch.cat([F.scaled_dot_product_attention(clip, clip, clip) / len(clip) for clip in clips])
     """),
+    Row("segment-attention", "computes something else when it is given a mask", PACKED, """
+        def attend(self, clip, mask=None):
+            scores = clip.tanh() @ clip.tanh().mT
+            return (scores.clamp(max=30) if mask is None else scores + mask).softmax(-1) @ clip
+
+        def forward(self, x, lengths):
+            return torch.cat([self.attend(clip) for clip in x.split(lengths.tolist())])
+    """),
     Row("segment-attention", "has segments of unequal length", GRID, """
         clips = x.flatten(0, 1).split(torch.full((x.shape[0],), x.shape[1]).tolist())
         return torch.cat([F.scaled_dot_product_attention(clip, clip, clip) for clip in clips])

@@ -124,7 +124,9 @@ def _grouped(site: Site, node: ast.expr, code: str) -> str:
 
 def _picked(site: Site, test: ast.expr, first: ast.expr, second: ast.expr) -> str:
     operands = [Predicates(site).of(test).as_flag(), site.code(first), site.code(second)]
-    return f"{site.helper(runtime._either)}({', '.join(operands)})"
+    # Only the trace shows that a variable is an integer for all inputs: `max(1, ratio)` may be one for all samples.
+    helper = site.helper(runtime._either, *["held"] * (not _is_whole(second)))
+    return f"{helper}({', '.join(operands)})"
 
 
 def _compares_sizes(site: Site, test: ast.expr) -> bool:

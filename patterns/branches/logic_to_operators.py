@@ -10,7 +10,7 @@ from autofix.analysis.names import bound
 from autofix.analysis.purity import first_effect
 from autofix.patterns.branches.kinds_of_flags import shows_kind_of_flag
 from autofix.patterns.branches.predicates import Predicates, blocked_test
-from autofix.patterns.forms import is_tested, shows_form
+from autofix.patterns.forms import is_tested, shared_option, shows_form
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site, atom
@@ -24,7 +24,8 @@ class LogicToOperators(Pattern):
 
     Why it is right: on flags, `&`, `|` and `~` have the same truth tables, and evaluating an operand has no effect.
     Python gives one of the operands, though. If those are a single flag and a mask, or Python's bool and a tensor,
-    and later code could tell which it got, the verdict is `inconclusive`.
+    and later code could tell which it got, the verdict is `inconclusive`. So it is if that operand or the result is
+    later written in place, since the two are one tensor.
     """
 
     name = "logic-to-operators"
@@ -73,7 +74,7 @@ class LogicToOperators(Pattern):
         predicate = Predicates(site).of(node)
         code = predicate.as_flag() if site.facts.is_a(node, bool) else predicate.as_tensor()
         edit = site.edit(f"`{ast.unparse(node)}` is computed without Python's truth test")
-        edit.doubts += filter(None, [_mixed_operands(site, node)])
+        edit.doubts += filter(None, [_mixed_operands(site, node), _shared_operand(site, node)])
         yield edit.replace(node, code if isinstance(site.parents[node], ast.stmt) else atom(code))
 
 
@@ -87,6 +88,12 @@ def _mixed_operands(site: Site, node: ast.expr) -> str:
     if len({any(value.is_tensor for value in each) for each in options}) > 1 and shows_kind_of_flag(site, node):
         return f"`{ast.unparse(node)}` is Python's bool or a tensor, and the program always gives a tensor"
     return ""
+
+
+def _shared_operand(site: Site, node: ast.expr) -> str:
+    """Return why it matters that the program's flag is a new tensor, and Python's one of the operands; or nothing."""
+    operands = [parts[0] for parts in _options(node) if len(parts) == 1]
+    return shared_option(site, node, operands) if isinstance(node, ast.BoolOp) and not is_tested(site, node) else ""
 
 
 def _options(node: ast.expr) -> list[list[ast.expr]]:

@@ -173,6 +173,8 @@ def _either(test, first, second):
     """Return `first if test else second` for whole numbers, with a range that export knows."""
     if not torch.compiler.is_exporting():
         return first if test else second
+    if NEEDS.held and isinstance(second, (float, torch.SymFloat, torch.Tensor)):
+        raise NotImplementedError("the number that stays is not an integer for every input")
     number = (second + (first - second) * torch.scalar_tensor(test, dtype=torch.bool).long()).item()
     torch._check(number >= torch.sym_min(first, second))
     torch._check(number <= torch.sym_max(first, second))

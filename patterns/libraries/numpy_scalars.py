@@ -10,7 +10,7 @@ import numpy
 import torch
 
 from autofix.analysis.effects import effects_of
-from autofix.analysis.names import argument, bound, loads, read
+from autofix.analysis.names import argument, bound, loads, read, same
 from autofix.patterns.forms import shows_dtype
 from autofix.patterns.integers.kinds import items_of, kinds_of
 from autofix.patterns.libraries import runtime_numbers as numbers
@@ -96,6 +96,11 @@ class Scalars:
             return ast.unparse(node.right) != "2"
         return isinstance(node.op, _DIVISIONS) and not self._is_safe_divisor(node.right)
 
+    def _may_wrap(self, node: ast.expr) -> bool:
+        """Tell whether it is a narrow integer, for which `abs(-128)` or `-1` is not what it is in Python."""
+        is_narrow = self._facts.is_a(node, numpy.integer) and not self._facts.is_a(node, numpy.int64)
+        return is_narrow and not self._stays_numpy(node)
+
     def is_taken_apart(self, node: ast.expr) -> bool:
         """Tell whether Python iterates over this vector. numpy gives scalars, where a tensor would give views."""
         site = self._site
@@ -114,6 +119,26 @@ class Scalars:
     def doubt_division(self, code: ast.AST, divisor: ast.expr) -> None:
         if not self._is_safe_divisor(divisor):
             self.doubts.append(f"`{ast.unparse(code)}` raises on a divisor of 0, where numpy carries on")
+
+    def doubt_unsigned(self, node: ast.expr | ast.AugAssign) -> None:
+        """Doubt what may wrap an array of uint64 around. numpy sums unsigned integers in it, and torch in int64."""
+        match node:
+            case ast.BinOp(left, op, right) | ast.AugAssign(left, op, right):
+                is_large = isinstance(op, ast.Mult) and not all(self._fits(x, "torch.int32") for x in (left, right))
+                may_wrap = is_large or isinstance(op, ast.Sub | ast.Pow | ast.LShift)
+            case _:
+                may_wrap = isinstance(node, ast.UnaryOp) or self._site.calls(node, numpy.diff)
+        if not may_wrap:
+            return
+        result = node.target if isinstance(node, ast.AugAssign) else node
+        result = result.value if isinstance(node, ast.AugAssign) and isinstance(result, ast.Subscript) else result
+        uses = (each for each in self._site.everywhere(type(result)) if same(each, result))
+        values = (value for use in uses for value in self._facts.values(use) if value.type is numpy.ndarray)
+        # Both have the same bits, so a cast to a signed dtype hides the difference.
+        cast = self._site.parents[outer] if isinstance(outer := self._site.parents[node], ast.Attribute) else outer
+        is_cast = getattr(outer, "attr", "") == "astype" and self._dtype(cast).startswith("torch.int")
+        if not is_cast and any(value.dtype == numpy.uint64 for value in values):
+            self.doubts.append(f"`{ast.unparse(node)}` may wrap around in uint64, which torch lacks; compute in int64")
 
     def doubt_python(self, node: ast.expr) -> None:
         """Doubt a builtin or an `in` that is left as it is, unless it means the same for Python's numbers."""

@@ -31,7 +31,7 @@ class NumpyToTorch(Pattern):
     any other function computes with one, and torch or Python would differ there, the verdict is `inconclusive`.
     So it is if a builtin such as `pow` has another meaning for numpy's scalars, or if a float32 logarithm, power, sum
     or the like is cut to an integer, since numpy and torch differ in its last bit. The same holds if a dtype depends on
-    whether a Python number is an integer or a float.
+    whether a Python number is an integer or a float, or if a sum of unsigned integers may wrap around in uint64.
     """
 
     name = "numpy-to-torch"
@@ -121,6 +121,8 @@ class _Translator(Calls):
                 self.replace[node] = f"{atom(self._code(node))}.clone()"
             if self.is_taken_apart(node):
                 self.replace[node] = f"{atom(self._code(node))}.tolist()"
+        for node in (*site.everywhere(ast.expr), *site.everywhere(ast.AugAssign)):
+            self.doubt_unsigned(node)
         updates = {each: code for each in site.everywhere(ast.AugAssign) if (code := self.update(each))}
         return dict([*self.replace.items(), *updates.items()])
 
@@ -188,6 +190,8 @@ class _Translator(Calls):
                 code = atom(self._code(owner))
             case ast.Call(_, [whole]) if self._site.calls(node, min, max, sum) and self._is_array(whole):
                 code = None if self._is_array(node) else f"{self._code(node)}.item()"
+            case ast.Call(_, [number]) if self._site.calls(node, abs) and self._may_wrap(node):
+                code = f"{self._tensor(number)}.abs().item()" if self._facts.is_a(node, numpy.signedinteger) else None
             case ast.Call(_, [_, divisor]) if self._site.calls(node, divmod) and any(map(self.is_numpy, node.args)):
                 self.doubt_division(node, divisor)
             case ast.Call(_, [number, ast.Constant(int(digits))], []) if self._rounds_floats(node, digits):
@@ -227,10 +231,8 @@ class _Translator(Calls):
                 if isinstance(op, ast.Div) and self._facts.is_number(left) and ast.unparse(left) not in ("1", "1.0"):
                     # torch would multiply a number by the reciprocal, which rounds twice.
                     self.replace[left] = self._tensor(left, self._dtype(node))
-            case ast.UnaryOp(_, operand) if self._is_array(operand) and self._facts.is_a(node, numpy.generic):
-                code = f"({self._code(node)}).item()"
-            case ast.UnaryOp(ast.Invert(), operand) if self._facts.is_a(node, numpy.bool_):
-                code = f"torch.sym_not({self._code(operand)})"
+            case ast.UnaryOp() if self._facts.is_a(node, numpy.generic):
+                code = self._of_sign(node)
             case ast.BinOp(left, _, right) if self._differs_in_python(node):
                 operands = {side: self._tensor(side, self._dtype(node)) for side in (left, right)}
                 code = f"({self._site.code(node, {**self.replace, **operands})}).item()"
@@ -241,6 +243,15 @@ class _Translator(Calls):
                 for pair in zip([left, *rights], rights):
                     self._compare_as_numpy(*pair)
         return code
+
+    def _of_sign(self, node: ast.UnaryOp) -> str | None:
+        """Return the code for `-x` or `~x` that gives a scalar, where Python's numbers would differ."""
+        if self._is_array(node.operand):
+            return f"({self._code(node)}).item()"
+        if self._may_wrap(node) and not isinstance(node.op, ast.UAdd):
+            return f"({self._site.code(node, {node.operand: atom(self._tensor(node.operand))})}).item()"
+        is_negated = isinstance(node.op, ast.Invert) and self._facts.is_a(node, numpy.bool_)
+        return f"torch.sym_not({self._code(node.operand)})" if is_negated else None
 
     def _compare_as_numpy(self, *sides: ast.expr) -> None:
         """Bring both sides to the dtype in which numpy compares them, where torch or Python would choose another."""

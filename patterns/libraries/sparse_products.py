@@ -25,7 +25,7 @@ class SparseProducts(Pattern):
     `inconclusive`, as `len` and a test of its type do. So does a write to the entries of a matrix that is coalesced.
 
     Why it is right: the product is defined as the sum, over the entries, of a value times a row of the dense operand.
-    Entries at the same place add up either way.
+    `coalesce()` first adds up the entries at each place, since their signs decide what an infinite row gives.
     """
 
     name = "sparse-products"
@@ -93,7 +93,8 @@ def _on_entries(site: Site, node: ast.expr, new: dict[ast.AST, str]) -> str | No
     elif call := site.operation(node, *_PRODUCTS, "t", "coalesce", "to_dense"):
         operands, name = call.args, ast.unparse(call.func)
         if name not in _PRODUCTS and is_sparse(operands[0]):
-            return f'{site.helper(runtime._sparse_method)}({site.code(operands[0], new)}, "{name}")'
+            helper = site.helper(runtime._sparse_method, *["coalesce"] * (name == "coalesce"))
+            return f'{helper}({site.code(operands[0], new)}, "{name}")'
     else:
         return None
     if len(operands) == 2 and is_sparse(operands[0]) and not is_sparse(operands[1]):

@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from autofix.analysis.attention import AttentionTracker, Stage
+from autofix.analysis.formulas import Formulas
 from autofix.analysis.liveness import Liveness
 from autofix.analysis.names import bound, loads
 from autofix.analysis.rows import RowTracker
@@ -20,7 +22,7 @@ from autofix.patterns.ragged.resolver import Resolver
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Scope, Site, atom
-from autofix.rewrite.toolkit import LOOP, Comparison, block, lines, no_noise
+from autofix.rewrite.toolkit import LOOP, Comparison, block, lines, no_noise, raise_shortage
 
 MOST_SCOPES = 24
 
@@ -34,6 +36,7 @@ class SegmentAttention(Pattern):
 
     Why it is right: the batched body is traced twice. With a symbolic number of segments, each operator is known to
     treat every segment alone. With a symbolic length, positions meet only in attention whose scores got the key mask.
+    With and without that mask, the body must run the same operators, apart from adding it.
     """
 
     name = "segment-attention"
@@ -136,6 +139,8 @@ class _Batching:
             if all(self._gives(code, *pair) for pair in zip(scopes, wanted)):
                 if why := self._why_mixed(site.run(setup, scopes[0]), body, merge, slot is not None):
                     raise Decline(f"padding could reach a real position: {why}")
+                if slot and not self._only_adds_mask(site.run(setup, scopes[0]), body):
+                    raise Decline("the attention computes something else when it is given a mask")
                 if LOOP not in site.suite.target.lacks and not site.suite.is_padded:
                     yield self._in_groups(merge, setup, body)
                 edit = site.edit("attention over each segment becomes one padded batch with a key mask")
@@ -173,6 +178,24 @@ class _Batching:
         return why_mixed(self._site, scope, code, by_segment, 0, RowTracker()) or why_mixed(
             self._site, scope, code, by_length, self._axis + shift, AttentionTracker(), {self._mask: Stage.MASK}
         )
+
+    def _only_adds_mask(self, scope: Scope, body: str) -> bool:
+        """Tell whether the path for a mask is that for None, which the original takes, but for adding the mask."""
+        formulas, found, is_fused = Formulas(), [], torch.backends.mha.get_fastpath_enabled()
+        formulas.mark_as_zero(scope[self._mask])
+        torch.backends.mha.set_fastpath_enabled(False)  # the mask may decide which kernel torch picks
+        try:
+            for mask in (scope[self._mask], None):
+                formulas.reads = set()
+                with sdpa_kernel(SDPBackend.MATH), formulas:
+                    result = self._site.run(body, scope, {self._mask: mask})[self._result]
+                found.append((formulas.of(result), formulas.reads))
+        except Exception as error:
+            raise_shortage(error)
+            return False
+        finally:
+            torch.backends.mha.set_fastpath_enabled(is_fused)
+        return found[0] == found[1]
 
     def _uneven_scopes(self) -> list[Scope]:
         def is_uneven(scope: Scope) -> bool:

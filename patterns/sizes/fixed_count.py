@@ -3,7 +3,11 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from torch import nn
+
 from autofix.analysis.names import argument, bound, parameters
+from autofix.patterns.branches.predicates import Predicates
+from autofix.patterns.integers.signs import definition
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import LAST_RESORT, Decline, Example, Kind, Pattern
@@ -90,6 +94,16 @@ def _are_places(site: Site, ids: ast.expr, limit: int) -> bool:
     is_topk = ast.unparse(call.func) == "topk"
     given = argument(call, 1 + is_topk, "dim")
     axis = site.facts.constant(given) if given else -1 if is_topk else None
-    if axis is None or site.facts.length_varies(call.args[0], axis):
+    if axis is None or site.facts.length_varies(call.args[0], axis) or _may_grow(site, call.args[0], axis):
         return False
     return site.facts.always(call.args[0], lambda value: value.shape and value.shape[axis] <= limit)
+
+
+def _may_grow(site: Site, scores: ast.expr, axis: int) -> bool:
+    """Tell whether the data may decide the length of that axis, although it was the same for every input."""
+    made = definition(site, scores)
+    if call := site.operation(made, "softmax", "log_softmax", "sigmoid", "float"):
+        return _may_grow(site, call.args[0], axis)
+    is_linear = isinstance(made, ast.Call) and site.facts.always(made.func, lambda value: value.type is nn.Linear)
+    is_last = axis in (-1, (site.facts.rank(scores) or 0) - 1)
+    return not (is_linear and is_last) and Predicates(site).has_unbacked_size(scores)
