@@ -9,10 +9,10 @@ from collections.abc import Iterable
 
 import torch
 
-from autofix.analysis.names import assigned_values, parameters
+from autofix.analysis.names import assigned_values, loads, parameters
 from autofix.rewrite.readers import Reach
 from autofix.rewrite.site import Site
-from autofix.rewrite.toolkit import NEED_ENTRIES, Facts, facts_of_each, risk_of
+from autofix.rewrite.toolkit import NEED_ENTRIES, Facts, facts_of_each, is_unbacked, risk_of
 
 _SIZES = ("size", "dim", "numel")
 _REDUCTIONS = ("sum", "mean", "norm", *_SIZES)
@@ -74,6 +74,14 @@ def _may_raise(node: ast.AST, facts: Facts, function: ast.FunctionDef) -> bool:
 def may_be_empty(tensor: ast.AST, site: Site) -> bool:
     """Tell whether the code shows that values decide one of its sizes, through a mask or a slice."""
     return bool(selections_behind(tensor, site))
+
+
+def has_unbacked_size(tensor: ast.AST, site: Site) -> bool:
+    """Tell by the trace and the code too, since a rare selection has one size on every input."""
+    names, traced = {use.id for use in loads(tensor)}, site.obstacle.sizes.get(site.frame.function, {})
+    sizes = (size for name, size in traced.items() if ".shape[" in name and name.partition(".")[0] in names)
+    is_traced = any(is_unbacked(x) for size in sizes for x in size.free_symbols)
+    return is_traced or site.facts.follows_data(tensor) or may_be_empty(tensor, site)
 
 
 def selections_behind(tensor: ast.AST, site: Site) -> set[str]:

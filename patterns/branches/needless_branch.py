@@ -12,7 +12,7 @@ from autofix.patterns.branches.neutral import Neutral
 from autofix.patterns.branches.predicates import Predicates
 from autofix.patterns.branches.skipping import Skipping, operand_code, skipping_forms
 from autofix.patterns.branches.untaken import hidden_write, watched
-from autofix.patterns.failures import python_failure
+from autofix.patterns.failures import has_unbacked_size, python_failure
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Decline, Example, Kind, Pattern
 from autofix.rewrite.site import Site
@@ -139,7 +139,7 @@ def _always_taken(site: Site, form: Skipping) -> Edit:
     # A copy changes no value whatever the test says, and such tests are often for sizes too large to try.
     edit.watched += [] if _only_copies(site, form) else [branch.test]
     # No guard covers a size from the data, and a rare selection has one size on every input.
-    is_on_data = site.obstacle.kind is Kind.DATA and Predicates(site).has_unbacked_size(branch.test)
+    is_on_data = site.obstacle.kind is Kind.DATA and has_unbacked_size(branch.test, site)
     edit.may_be_one_sided = not (
         is_on_data or site.facts.follows_data(branch.test) or site.facts.is_tensor(branch.test)
     )

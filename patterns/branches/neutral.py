@@ -12,9 +12,8 @@ from autofix.analysis.names import argument, bound, loads, own_nodes, read, same
 from autofix.analysis.purity import first_effect, is_output, viewed
 from autofix.patterns.branches.amounts import Amounts
 from autofix.patterns.branches.padding_helper import pads_by_nothing
-from autofix.patterns.branches.predicates import Predicates
 from autofix.patterns.branches.skipping import RESULT, Skipping, operand_code
-from autofix.patterns.failures import is_sized_by_data
+from autofix.patterns.failures import has_unbacked_size, is_sized_by_data
 from autofix.patterns.order import has_side_effect
 from autofix.patterns.ragged.consumers import CATS
 from autofix.rewrite.site import Site
@@ -100,7 +99,7 @@ class Neutral(Amounts):
         return False
 
     def _other_selections(self, code: Sequence[ast.AST]) -> Iterator[ast.expr]:
-        predicates, local = Predicates(self._site), bound(self._form.work)
+        local = bound(self._form.work)
         names = {each.id for each in self._selections if isinstance(each, ast.Name)}
 
         def is_own(node: ast.AST) -> bool:
@@ -114,7 +113,7 @@ class Neutral(Amounts):
         pending = [*code]
         for node in (each for each in pending if not is_own(each)):
             is_outer = isinstance(node, ast.Name) and node.id not in local
-            is_unbacked = is_outer and self._facts.is_tensor(node) and predicates.has_unbacked_size(node)
+            is_unbacked = is_outer and self._facts.is_tensor(node) and has_unbacked_size(node, self._site)
             if is_unbacked or is_sized_by_data(node, self._facts):
                 yield node  # type: ignore[misc]
             pending += ast.iter_child_nodes(node)

@@ -16,13 +16,12 @@ from autofix.analysis.purity import definition, first_effect
 from autofix.patterns.branches import runtime
 from autofix.patterns.branches.untaken import may_not_run_on, watched
 from autofix.patterns.containers import require_plain_lookup
-from autofix.patterns.failures import may_be_empty, python_failure
+from autofix.patterns.failures import has_unbacked_size, python_failure
 from autofix.patterns.order import is_repeatable
 from autofix.patterns.regions.crossing import ANYTHING
 from autofix.patterns.sizes import runtime as sizes
 from autofix.rewrite.pattern import Cause, Decline, Kind
 from autofix.rewrite.site import Site, atom
-from autofix.rewrite.toolkit import is_unbacked
 
 _OPERATORS: dict[type, str] = {ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="}
 _OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}
@@ -277,7 +276,7 @@ class Predicates:
                 owner = inner.args[0] if inner.args and not is_method else receiver
                 if getattr(self._site.resolve(inner.func), "__module__", "") == "math" and not facts.is_static(inner):
                     return False
-                if name not in _NEVER_RAISE and (name not in _NEED_ELEMENTS or self.has_unbacked_size(owner)):
+                if name not in _NEVER_RAISE and (name not in _NEED_ELEMENTS or has_unbacked_size(owner, self._site)):
                     return False
                 if name == "norm" and not self._sums_powers(inner, is_method):
                     return False
@@ -307,7 +306,7 @@ class Predicates:
     def may_raise_on_data(self, node: ast.expr) -> bool:
         """Tell whether it may raise on a traced number, or on a tensor whose size the data decides."""
         tensors = (each for each in ast.walk(node) if self._facts.is_tensor(each))
-        if any(map(self.has_unbacked_size, tensors)):
+        if any(has_unbacked_size(each, self._site) for each in tensors):
             return not self.never_raises(node)
         return bool(python_failure(self._site, ast.walk(node)))
 
@@ -333,15 +332,8 @@ class Predicates:
         owner = [node.func.value] if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) else []
         operands = [each for each in (*owner, *ast.iter_child_nodes(node)) if self._facts.rank(each)]
         is_pair = len(operands) > 1 and len({use.id for use in loads(operands)}) > 1
-        return is_pair and not isinstance(node, ast.Tuple | ast.List) and any(map(self.has_unbacked_size, operands))
-
-    def has_unbacked_size(self, tensor: ast.AST) -> bool:
-        """Tell by the trace and the code too, since a rare selection has one size on every input."""
-        site, names = self._site, {use.id for use in loads(tensor)}
-        traced = site.obstacle.sizes.get(site.frame.function, {})
-        sizes = (size for name, size in traced.items() if ".shape[" in name and name.partition(".")[0] in names)
-        is_traced = any(is_unbacked(x) for size in sizes for x in size.free_symbols)
-        return is_traced or self._facts.follows_data(tensor) or may_be_empty(tensor, site)
+        is_pair = is_pair and not isinstance(node, ast.Tuple | ast.List)
+        return is_pair and any(has_unbacked_size(each, self._site) for each in operands)
 
 
 def all_of(parts: list[Predicate]) -> Predicate:

@@ -117,12 +117,13 @@ class _Translator(Calls):
                 self.doubt_python(node)
             self.doubt_last_bit(node)
             self.doubt_dtype(node)
+            self.doubt_unsigned(node)
             if self._may_overlap_target(node):
                 self.replace[node] = f"{atom(self._code(node))}.clone()"
             if self.is_taken_apart(node):
                 self.replace[node] = f"{atom(self._code(node))}.tolist()"
-        for node in (*site.everywhere(ast.expr), *site.everywhere(ast.AugAssign)):
-            self.doubt_unsigned(node)
+        for update in site.everywhere(ast.AugAssign):
+            self.doubt_unsigned(update)
         updates = {each: code for each in site.everywhere(ast.AugAssign) if (code := self.update(each))}
         return dict([*self.replace.items(), *updates.items()])
 

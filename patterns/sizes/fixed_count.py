@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from autofix.analysis.names import argument, bound, parameters
-from autofix.patterns.branches.predicates import Predicates
+from autofix.patterns.failures import has_unbacked_size
 from autofix.patterns.integers.signs import definition
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
@@ -106,4 +106,4 @@ def _may_grow(site: Site, scores: ast.expr, axis: int) -> bool:
         return _may_grow(site, call.args[0], axis)
     is_linear = isinstance(made, ast.Call) and site.facts.always(made.func, lambda value: value.type is nn.Linear)
     is_last = axis in (-1, (site.facts.rank(scores) or 0) - 1)
-    return not (is_linear and is_last) and Predicates(site).has_unbacked_size(scores)
+    return not (is_linear and is_last) and has_unbacked_size(scores, site)
