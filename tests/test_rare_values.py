@@ -2,12 +2,10 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 from support import job_for, verified
 
 import autofix
 from autofix.analysis.formulas import Formulas
-from autofix.patterns.sizes.runtime import _attention
 
 IDS = "torch.tensor([17, 90, 4, 12, 3])", "({0: n},)"
 RARE = torch.tensor([7777, 1])
@@ -117,12 +115,3 @@ def test_formulas_differ_unless_the_mask_is_only_added(masked, is_alike):
     with formulas:
         first, second = masked(x, mask), (x @ x.mT).softmax(-1)
     assert (formulas.of(first) == formulas.of(second)) == is_alike
-
-
-@pytest.mark.parametrize(("shape", "width"), [((2, 2, 3), 4), ((2, 3), 4), ((2, 2, 3), 5)])
-def test_causal_attention_hides_a_later_nan_where_torch_does(monkeypatch, shape, width):
-    query, key, value = torch.randn(*shape, 4), torch.randn(*shape, 4), torch.randn(*shape, width)
-    key[..., 2, :] = torch.nan
-    expected = F.scaled_dot_product_attention(query, key, value, is_causal=True)
-    monkeypatch.setattr(torch.compiler, "is_exporting", lambda: True)
-    torch.testing.assert_close(_attention(query, key, value, is_causal=True), expected, equal_nan=True)

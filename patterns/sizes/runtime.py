@@ -255,14 +255,7 @@ def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False
     if is_causal is not False:
         rows, columns = [torch.arange(size, device=query.device) for size in scores.shape[-2:]]
         is_later = (columns > rows[:, None]) & torch.scalar_tensor(is_causal, dtype=torch.bool, device=query.device)
-        # The fused kernel overwrites a later key's score. Torch's fallback adds to it, so that a NaN stays.
-        unfit = [query.dim() != 4, dropout_p != 0, query.stride(-1) != 1]
-        for x in (key, value):
-            unfit += [x.dim() != 4 or x.shape[at] != query.shape[at] for at in (0, 1, -1)] + [x.stride(-1) != 1]
-        if any([torch.fx.experimental.symbolic_shapes.statically_known_true(each) for each in unfit]):
-            scores = scores + torch.where(is_later, float("-inf"), 0.0)
-        else:
-            scores = scores.masked_fill(is_later, float("-inf"))
+        scores = scores + torch.where(is_later, float("-inf"), 0.0)
     if attn_mask is not None:
         is_flags = attn_mask.dtype == torch.bool
         scores = scores + (torch.where(attn_mask, 0.0, float("-inf")) if is_flags else attn_mask)
