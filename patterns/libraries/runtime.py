@@ -172,7 +172,7 @@ def _sparse_method(matrix, name):
         rows, columns, height, width = columns, rows, width, height
     if NEEDS.coalesce and name == "coalesce" and values.is_floating_point():
         # Entries at one place share their total, so that 2 and -1 times infinity is no NaN. Their count stays fixed.
-        keys, order = (rows * width + columns).sort()
+        keys, order = (rows * width + columns).topk(rows.shape[0])  # ExecuTorch has no `sort`
         before = (torch.arange(keys.shape[0], device=keys.device) - 1).clamp(min=0)
         places, rows, columns = (keys != keys[before]).long().cumsum(0), rows[order], columns[order]
         totals = torch.zeros_like(values).scatter_add(0, places, values[order])
