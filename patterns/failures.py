@@ -9,10 +9,10 @@ from collections.abc import Iterable
 
 import torch
 
-from autofix.analysis.names import assigned_values, parameters
+from autofix.analysis.names import assigned_values, loads, parameters
 from autofix.rewrite.readers import Reach
 from autofix.rewrite.site import Site
-from autofix.rewrite.toolkit import NEED_ENTRIES, Facts, facts_of_each, risk_of
+from autofix.rewrite.toolkit import NEED_ENTRIES, Facts, facts_of_each, is_unbacked, risk_of
 
 _SIZES = ("size", "dim", "numel")
 _REDUCTIONS = ("sum", "mean", "norm", *_SIZES)
@@ -86,6 +86,14 @@ def is_counted_by_data(site: Site, items: ast.expr) -> bool:
     return any(
         facts.follows_data(x) or facts.is_tensor(x) for each in parts if site.calls(each, range) for x in each.args
     )
+
+
+def has_unbacked_size(tensor: ast.AST, site: Site) -> bool:
+    """Tell by the trace and the code too, since a rare selection has one size on every input."""
+    names, traced = {use.id for use in loads(tensor)}, site.obstacle.sizes.get(site.frame.function, {})
+    sizes = (size for name, size in traced.items() if ".shape[" in name and name.partition(".")[0] in names)
+    is_traced = any(is_unbacked(x) for size in sizes for x in size.free_symbols)
+    return is_traced or site.facts.follows_data(tensor) or may_be_empty(tensor, site)
 
 
 def selections_behind(tensor: ast.AST, site: Site) -> set[str]:
