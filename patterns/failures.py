@@ -10,6 +10,7 @@ from collections.abc import Iterable
 import torch
 
 from autofix.analysis.names import assigned_values, loads, parameters
+from autofix.analysis.purity import definition
 from autofix.rewrite.readers import Reach
 from autofix.rewrite.site import Site
 from autofix.rewrite.toolkit import NEED_ENTRIES, Facts, facts_of_each, is_unbacked, risk_of
@@ -94,6 +95,44 @@ def has_unbacked_size(tensor: ast.AST, site: Site) -> bool:
     sizes = (size for name, size in traced.items() if ".shape[" in name and name.partition(".")[0] in names)
     is_traced = any(is_unbacked(x) for size in sizes for x in size.free_symbols)
     return is_traced or site.facts.follows_data(tensor) or may_be_empty(tensor, site)
+
+
+def may_be_selected(tensor: ast.AST, site: Site) -> bool:
+    """Tell whether values may decide its sizes, here or in any function that it comes from."""
+    if has_unbacked_size(tensor, site):
+        return True
+    origins = _origins(tensor, site.facts, [site.function])
+    keys = [each.key for each in Reach(site).of_nodes(origins, site.globals)]
+    callees = facts_of_each(site.suite, site.patches, keys).items()
+    inner = ((node, facts) for key, facts in callees for node in ast.walk(site.patches.function(key)))
+    return any(_counts_by_data(*each) for each in (*((node, site.facts) for node in origins), *inner))
+
+
+def _counts_by_data(node: ast.AST, facts: Facts) -> bool:
+    match node:
+        case ast.Call(ast.Attribute(owner, "repeat_interleave"), operands, keywords):
+            given = [owner, *operands, *(each.value for each in keywords)]
+            return sum(map(facts.is_tensor, given)) > 1 or any(map(facts.follows_data, given))
+    return is_sized_by_data(node, facts)
+
+
+def needs_entries(site: Site, node: ast.AST) -> bool:
+    """Tell whether this very node may raise because a selection, or a list of its values, is empty."""
+    facts = site.facts
+    match node:
+        case ast.Call(function, operands, keywords):
+            name, is_own = getattr(function, "attr", getattr(function, "id", "")), definition(facts.resolve(function))
+            given = [getattr(function, "value", function), *operands, *(each.value for each in keywords)]
+            parts = [x for x in given if facts.rank(x) or facts.is_a(x, list)]
+            parts = parts if is_own or name.startswith((*NEED_ENTRIES, "median", "quantile")) else []
+        case ast.Subscript(owner, index) if any(facts.is_a(each, int) for each in getattr(index, "elts", [index])):
+            parts = [owner] if facts.is_tensor(owner) or facts.is_a(owner, list) else []
+        case ast.BinOp(_, ast.Div() | ast.FloorDiv() | ast.Mod(), divisor) if facts.is_number(node):
+            parts = [each for each in ast.walk(divisor) if isinstance(each, ast.Name)]
+            parts = [] if site.calls(divisor, max, torch.sym_max) else parts
+        case _:
+            parts = []
+    return any((has_unbacked_size if facts.is_tensor(each) else may_be_empty)(each, site) for each in parts)
 
 
 def selections_behind(tensor: ast.AST, site: Site) -> set[str]:

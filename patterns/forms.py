@@ -5,9 +5,10 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable
 
+import numpy
 import torch
 
-from autofix.analysis.purity import viewed
+from autofix.analysis.purity import is_new_tensor
 from autofix.patterns.integers.magnitudes import SIZE_BITS, bits
 from autofix.rewrite.site import Site
 
@@ -22,34 +23,37 @@ def mixed_forms(site: Site, choice: ast.expr, options: Iterable[ast.expr]) -> st
     dtypes = {facts.dtype(each) for each in parts if facts.is_tensor(each)}
     numbers = [bits(site, each) for each in parts if facts.is_number(each)]
     room = 0 if dtypes & _NARROW else 31 - min(max(numbers, default=0), SIZE_BITS)
-    if numbers and dtypes & {*_NARROW, torch.int32} and _may_wrap(site, choice, room):
+    if numbers and dtypes & {*_NARROW, torch.int32} and may_wrap(site, choice, room):
         return f"`{ast.unparse(choice)}` is a narrow tensor or Python's integer, and only the tensor wraps around"
     if (len(ranks) > 1 or len(dtypes) > 1) and shows_form(site, choice):
         return f"the operands of `{ast.unparse(choice)}` differ in shape or dtype, and the program has one for all"
     return ""
 
 
-def _may_wrap(site: Site, node: ast.expr, room: int, seen: frozenset[str] = frozenset()) -> bool:
+def may_wrap(site: Site, node: ast.expr, room: int, seen: frozenset[str] = frozenset()) -> bool:
     """Tell whether the value goes into integer arithmetic that may add more than `room` bits to it."""
     match parent := site.parents.get(node):
         case ast.Assign([ast.Name(name)]) if name not in seen:
-            return any(_may_wrap(site, use, room, seen | {name}) for use in site.reads_of(name))
-        case ast.BinOp(left, op, right) if not isinstance(op, ast.FloorDiv | ast.Mod) and site.facts.is_integral(
-            parent
-        ):
+            return any(may_wrap(site, use, room, seen | {name}) for use in site.reads_of(name))
+        case ast.BinOp(left, op, right) if not isinstance(op, ast.FloorDiv | ast.Mod) and _is_whole(site, parent):
             other = right if left is node else left
-            if room > 0 and site.facts.is_tensor(other):
-                return False  # the original computes in that tensor's dtype too
+            if (room > 0 and site.facts.is_tensor(other)) or site.facts.is_a(other, numpy.integer):
+                return False  # the original computes in that operand's dtype too
             added = {ast.Mult: bits(site, other), ast.Pow: room, ast.LShift: room}.get(type(op), 1)
-            return room <= added or _may_wrap(site, parent, room - added, seen)
+            return room <= added or may_wrap(site, parent, room - added, seen)
         case ast.UnaryOp(op) if not isinstance(op, ast.Not):
-            return site.facts.is_integral(parent) and (room <= 0 or _may_wrap(site, parent, room, seen))
+            return _is_whole(site, parent) and (room <= 0 or may_wrap(site, parent, room, seen))
     return isinstance(parent, ast.AugAssign) and (room <= 0 or isinstance(parent.op, ast.Mult | ast.Pow | ast.LShift))
+
+
+def _is_whole(site: Site, node: ast.expr) -> bool:
+    return site.facts.is_integral(node) or site.facts.is_a(node, int | numpy.integer)
 
 
 def shared_option(site: Site, choice: ast.expr, options: Iterable[ast.expr]) -> str:
     """Return why it matters that the program's choice is a copy, and Python's one of the options itself, or nothing."""
-    held = [each for each in options if viewed(each) and site.facts.is_tensor(each) and not _is_used_up(site, choice)]
+    tensors = (each for each in options if site.facts.is_tensor(each) and not _is_used_up(site, choice))
+    held = [each for each in tensors if not is_new_tensor(each, site.facts.resolve)]
     # The samples may never have chosen the option that a write to the result would reach.
     if written := next((each for each in held if site.is_written_later(each) or site.is_written_later(choice)), None):
         return f"`{ast.unparse(choice)}` may be `{ast.unparse(written)}` itself, which is written in place; clone it"

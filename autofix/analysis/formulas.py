@@ -14,22 +14,24 @@ _ZEROS = ("zeros", "zeros_like", "new_zeros")
 
 
 class Formulas(TorchDispatchMode):
-    """Numbers each formula that it sees. Views and copies are left out, since any input shows a wrong layout."""
+    """Numbers each formula that it sees. A copy, or a view that keeps all entries in their order, is no new one."""
 
     def __init__(self) -> None:
         super().__init__()
         self._numbers: dict[Hashable, int] = {}
-        self._held: dict[torch.UntypedStorage, int] = {}
+        self._held: dict[torch.UntypedStorage, tuple[int, Hashable]] = {}
+        """The formula that each memory was last given, and the layout in which it was."""
         self.reads: set[int] = set()
         """The formulas whose values Python has read."""
 
     def mark_as_zero(self, mask: torch.Tensor) -> None:
-        self._held[mask.untyped_storage()] = _ZERO
+        self._held[mask.untyped_storage()] = _ZERO, None
 
     def of(self, tensor: torch.Tensor) -> int:
         """Return the number of the formula. A tensor from outside is a formula of its own."""
-        memory = tensor.untyped_storage()
-        return self._held[memory] if memory in self._held else self._number(memory)
+        memory, layout = tensor.untyped_storage(), _layout(tensor)
+        number, written = self._held.get(memory) or (self._number(memory), None)
+        return number if number == _ZERO or layout == written else self._number((number, written, layout))
 
     def _number(self, formula: Hashable) -> int:
         return self._numbers.setdefault(formula, len(self._numbers))
@@ -43,7 +45,7 @@ class Formulas(TorchDispatchMode):
             self.reads.add(number)
         for place, each in enumerate(tree_leaves(result)):
             if isinstance(each, torch.Tensor) and (is_mutating(func) or each.untyped_storage() not in known):
-                self._held[each.untyped_storage()] = self._number((number, place)) if place else number
+                self._held[each.untyped_storage()] = self._number((number, place)) if place else number, _layout(each)
         return result
 
     def _formula(self, name: str, given: dict[str, Any]) -> int:
@@ -59,3 +61,12 @@ class Formulas(TorchDispatchMode):
         if name == "baddbmm" and is_unscaled and operands[0] == _ZERO:
             return self._number(("bmm", *operands[1:], ()))
         return self._number((name, *operands, tuple(repr(x) for x in leaves if not isinstance(x, torch.Tensor))))
+
+
+def _layout(tensor: torch.Tensor) -> Hashable:
+    """Return which entries of its memory the tensor reads in which order, however its axes group them."""
+    axes: list[tuple[int, int]] = []
+    for size, stride in (each for each in zip(tensor.shape, tensor.stride()) if each[0] != 1):
+        outer = axes.pop()[0] if axes and axes[-1][1] == size * stride else 1
+        axes.append((outer * size, stride))
+    return tensor.storage_offset(), *axes

@@ -17,6 +17,7 @@ from autofix.analysis.names import Code, bound, own_nodes, parameters, root_name
 from autofix.frames import is_model_code
 from autofix.source.files import read_source
 from autofix.source.locate import function_of
+from autofix.torch_private import schema_of
 
 Resolve = Callable[[ast.expr], Any]
 """Gives the object that an expression names, or None."""
@@ -157,6 +158,34 @@ def viewed(node: ast.expr) -> ast.Name | None:
         case ast.Subscript(owner) | ast.Attribute(owner):
             return viewed(owner)
     return node if isinstance(node, ast.Name) else None
+
+
+def is_new_tensor(node: ast.expr | None, resolve: Resolve, depth: int = 0) -> bool:
+    """Tell whether the code shows that nothing else holds the result's memory. A call may hand back what it got."""
+    match node:
+        case ast.BinOp() | ast.Compare() | ast.UnaryOp(ast.USub() | ast.Invert() | ast.Not()):
+            return True
+        case ast.Subscript(owner) | ast.Attribute(owner):
+            return is_new_tensor(owner, resolve, depth)
+        case ast.Call(function) if found := definition(resolve(function)):
+            results = (each.value for each in own_nodes(found[0].body) if isinstance(each, ast.Return))
+            return depth < MOST_DEPTH and all(is_new_tensor(each, found[1], depth + 1) for each in results)
+        case ast.Call(function, [operand, *_]) if isinstance(layer := resolve(function), torch.nn.Module):
+            is_operand = _hands_on(layer) or _starts_in_place(layer, depth)
+            return not is_operand or is_new_tensor(operand, resolve, depth)
+        case ast.Call(ast.Attribute(owner, name), operands):
+            sources = operands[:1] if inspect.ismodule(resolve(owner)) else [owner]
+            return _allocates(name) or any(is_new_tensor(each, resolve, depth) for each in sources)
+    return False
+
+
+def _allocates(name: str) -> bool:
+    """Tell whether torch has an operator of that name, and its schema promises a new tensor."""
+    operator = getattr(torch.ops.aten, name, None)
+    if not hasattr(operator, "overloads") or name in _MAY_SHARE or "dropout" in name or name.startswith("atleast"):
+        return False
+    schemas = (schema_of(getattr(operator, each)) for each in operator.overloads())  # type: ignore[union-attr]
+    return any(not any(result.alias_info for result in schema.returns) for schema in schemas)
 
 
 def _targets(node: ast.AST, resolve: Resolve, depth: int) -> list[ast.expr]:

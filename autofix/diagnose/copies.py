@@ -85,7 +85,17 @@ def _writes_near_a_copy(node: Any) -> bool:
 
 def misses_a_write(copy: torch.fx.Node, source: torch.fx.Node) -> bool:
     """Tell whether, after the copy is made, one of the two is written in place and the other is then still in use."""
-    for written, other in itertools.permutations((_sharing(copy), _sharing(source))):
+    return _is_out_of_step(copy, _sharing(copy), _sharing(source))
+
+
+def needs_sharing(view: Any) -> bool:
+    """Tell whether a copy in the place of this view would miss a write."""
+    own = _views_of(view)
+    return _is_out_of_step(view, own, [each for each in _sharing(view) if each not in own])
+
+
+def _is_out_of_step(copy: torch.fx.Node, *sides: list[torch.fx.Node]) -> bool:
+    for written, other in itertools.permutations(sides):
         writes = [user for each in written for user in each.users if user > copy and written_by(user) in written]
         if writes and any(each.op == "placeholder" or max(each.users, default=each) > min(writes) for each in other):
             return True
@@ -96,6 +106,10 @@ def _sharing(node: Any) -> list[torch.fx.Node]:
     """Return the nodes that may share its memory."""
     while _may_be_view(node):
         node = node.args[0]
+    return _views_of(node)
+
+
+def _views_of(node: Any) -> list[torch.fx.Node]:
     found = [node]
     for each in found:
         found += [user for user in each.users if _may_be_view(user) and user.args[0] is each]

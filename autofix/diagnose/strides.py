@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import sys
+import traceback
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.overrides import TorchFunctionMode
 
-from autofix.diagnose.copies import written_by
+from autofix.diagnose.copies import needs_sharing, written_by
 from autofix.diagnose.divergence import Branches
 from autofix.diagnose.export import Program
 from autofix.diagnose.frozen import dropped_branches
 from autofix.diagnose.obstacle import Kind, Obstacle, node_frames
+from autofix.frames import is_model_code
 from autofix.inputs.sample import Sample
-from autofix.observe.probes import calls_named, executed_functions
+from autofix.observe.probes import calls_named, executed_functions, probed_module
+from autofix.rebuild.state import memory_of
+from autofix.running.emulation import as_if_exporting
 from autofix.running.runner import Outcome, Runner
 from autofix.running.suite import Suite
 from autofix.source.patchset import PatchSet
@@ -24,6 +32,7 @@ from autofix.torch_private import schema_of, tensor_version
 from autofix.torch_private.causes import Cause
 
 _READS_STRIDES = ("is_contiguous", "stride")
+_VIEW_OR_COPY = ("reshape", "reshape_as", "flatten", "ravel", "contiguous")
 
 
 def writes_by_strides(suite: Suite, patches: PatchSet, program: ExportedProgram) -> Iterator[Obstacle]:
@@ -51,6 +60,50 @@ def _writes_seen(outcome: Outcome) -> tuple[int, ...] | None:
     if outcome.inputs is None:
         return None
     return tuple(tensor_version(x) for x in outcome.inputs.leaves if isinstance(x, torch.Tensor))
+
+
+def writes_after_other_strides(suite: Suite, patches: PatchSet, program: ExportedProgram) -> Iterator[Obstacle]:
+    """Yield a `reshape` or its kin that a fix has turned from a copy into a view, or back, if a write shows that."""
+    nodes = [node for node in all_nodes(program) if operator_of(node) in _VIEW_OR_COPY and needs_sharing(node)]
+    if not nodes or not suite.is_changed_by(patches):
+        return
+    runner = suite.reference.runner(probed_module(suite, patches, {}, lambda _, value: value))
+    for case in suite.observed:
+        eager, exporting = _Reshapes(), _Reshapes()
+        for watch, mode in ((eager, contextlib.nullcontext()), (exporting, as_if_exporting())):
+            with mode:
+                runner(case.sample, watch)
+        before, after = eager.written(), exporting.written()
+        if any(before[place] != after[place] for place in before.keys() & after.keys()):
+            message = (
+                "a fix gives this tensor other strides, which decide whether a write reaches it; `clone()` it first"
+            )
+            yield Obstacle(Kind.MISMATCH, message, node_frames(nodes[0], patches))
+            return
+
+
+class _Reshapes(TorchFunctionMode):
+    """Keeps the operand and the result of each call that gives a view or a copy, as the strides allow."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._calls: list[tuple[Any, dict[torch.Tensor, int]]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if getattr(func, "__name__", "") in _VIEW_OR_COPY and args and result.numel():
+            place = [(frame.f_code, frame.f_lasti) for frame, _ in traceback.walk_stack(sys._getframe(1))]
+            own = next((each for each in place if is_model_code(each[0].co_filename)), None)
+            self._calls.append((own, {each: tensor_version(each) for each in (args[0], result)}))
+        return result
+
+    def written(self) -> dict[Any, set[bool]]:
+        """Return, for each call in the code whose operand or result was later written, whether it copied."""
+        found = defaultdict(set)
+        for place, versions in self._calls:
+            if any(tensor_version(each) != version for each, version in versions.items()):
+                found[place].add(len({*map(memory_of, versions)}) > 1)
+        return found
 
 
 def views_by_strides(

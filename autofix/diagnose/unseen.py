@@ -16,7 +16,7 @@ from autofix.diagnose.hoisted import hoisted_checks
 from autofix.diagnose.identities import compared_copies
 from autofix.diagnose.obstacle import Obstacle
 from autofix.diagnose.rare_values import rare_differences
-from autofix.diagnose.strides import tests_of_strides, writes_by_strides
+from autofix.diagnose.strides import tests_of_strides, writes_after_other_strides, writes_by_strides
 from autofix.diagnose.texts import formatted_sizes
 from autofix.diagnose.type_tests import typed_tensors, typed_values
 from autofix.inputs.sample import Sample
@@ -47,4 +47,5 @@ def found_in_trace(suite: Suite, patches: PatchSet, program: Program) -> Iterato
     yield from hoisted_checks(program, patches)
     yield from rare_differences(program, patches)
     yield from writes_by_strides(suite, patches, program.exported)
+    yield from writes_after_other_strides(suite, patches, program.exported)
     yield from writes_past_copies(suite, patches, program.exported)

@@ -50,6 +50,22 @@ def kinds_of(site: Site, node: ast.expr) -> set[type]:
     return found.union(*(kinds_of(site, each) for each in options))
 
 
+def options_of(site: Site, node: ast.expr) -> list[ast.expr]:
+    """Return the code whose very value it may be, through choices and variables."""
+    match node:
+        case ast.IfExp(_, first, second):
+            options = [first, second]
+        case ast.BoolOp(_, options):
+            pass
+        case ast.Call(_, [_, _, *_] as options) if site.calls(node, min, max):
+            pass
+        case ast.Name():
+            options = [each for each in _given(site, node) if each in site.parents]
+        case _:
+            options = []
+    return [option for each in options for option in options_of(site, each)] or [node]
+
+
 def items_of(site: Site, node: ast.expr) -> list[ast.expr]:
     """Return the code that gives a list its items, as far as the function spells it out."""
     match node:

@@ -6,6 +6,7 @@ import ast
 import math
 from collections.abc import Callable
 
+import numpy
 import torch
 
 from autofix.analysis.effects import changed_by, sharing_memory
@@ -20,6 +21,8 @@ Defined = Callable[[ast.expr], ast.expr | None]
 
 def is_never_negative(site: Site, number: ast.expr, defined: Defined) -> bool:
     facts, node = site.facts, defined(number) or number
+    if _may_wrap_below_zero(site, node):
+        return False
     match node:
         case ast.Constant(int(value)):
             return value >= 0
@@ -41,6 +44,17 @@ def is_never_negative(site: Site, number: ast.expr, defined: Defined) -> bool:
     counted = site.operation(node, "sum")
     is_count = counted is not None and facts.dtype(counted.args[0]) == torch.bool
     return is_count or site.calls(node, len, abs) or bool(site.operation(node, "numel", "size"))
+
+
+def _may_wrap_below_zero(site: Site, node: ast.expr) -> bool:
+    """Tell whether it computes in a narrow signed dtype. In int8, `abs(-128)` and `100 + 100` are negative."""
+    if site.calls(node, abs):
+        narrow = {numpy.int8, numpy.int16, numpy.int32, torch.int8, torch.int16, torch.int32}
+    elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Mult):
+        narrow = {numpy.int8, numpy.int16, torch.int8, torch.int16}
+    else:
+        return False
+    return any((value.dtype if value.is_tensor else value.type) in narrow for value in site.facts.values(node))
 
 
 def _is_remainder(site: Site, node: ast.expr) -> bool:
@@ -101,14 +115,20 @@ def is_overwritten(site: Site, name: str, value: ast.expr, since: list[ast.AST])
 
 
 def _may_differ(site: Site, value: ast.expr, since: list[ast.AST]) -> bool:
-    """Tell whether the value has an effect, or reads a container that an alias or a helper has changed since."""
-    reads_container = any(site.facts.is_a(each, list | dict | set) for each in ast.walk(value))
-    return has_side_effect(site, value) or bool(reads_container and changed_under(site, [value], since))
+    """Tell whether the value has an effect, or reads a container or a field that an alias or a helper has changed."""
+    parts, facts = [*ast.walk(value)], site.facts
+    is_held = any(
+        facts.is_a(x, list | dict | set) or (isinstance(x, ast.Attribute) and facts.is_number(x)) for x in parts
+    )
+    return has_side_effect(site, value) or bool(is_held and changed_under(site, [value], since))
 
 
 def _changed(site: Site, code: list[ast.AST]) -> set[str]:
     """Return the variables that the code binds, or whose objects it may change."""
     names = {*bound(code)}
+    if any(isinstance(each, ast.Call) for each in own_nodes(code)):  # any call may lead to a closure
+        inner = ast.walk(site.patches.function(site.outer_key))
+        names |= {name for each in inner if isinstance(each, ast.Nonlocal) for name in each.names}
     for node in own_nodes(code):
         match node:
             case ast.Subscript(ast.Name(name), ctx=ast.Store() | ast.Del()):

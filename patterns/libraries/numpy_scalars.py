@@ -11,8 +11,9 @@ import torch
 
 from autofix.analysis.effects import effects_of
 from autofix.analysis.names import argument, bound, loads, read, same
-from autofix.patterns.forms import shows_dtype
-from autofix.patterns.integers.kinds import items_of, kinds_of
+from autofix.patterns.forms import may_wrap, shows_dtype
+from autofix.patterns.integers.kinds import items_of, kinds_of, options_of
+from autofix.patterns.integers.magnitudes import SIZE_BITS
 from autofix.patterns.libraries import runtime_numbers as numbers
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site, atom
@@ -21,6 +22,9 @@ _DIVISIONS = (ast.Div, ast.FloorDiv, ast.Mod)
 _ITERATING = (list, tuple, set, sorted, reversed, zip, enumerate, map, filter, iter)
 _INEXACT = ("sin", "cos", "tan", "tanh", "arctan", "arctan2", "exp", "expm1", "log", "log1p", "log2", "log10", "power")
 _ACCUMULATING = ("cumsum", "cumprod", "sum", "nansum", "prod", "mean", "nanmean", "dot", "matmul", "convolve")
+_LEAVING_UINT64 = ("diff", "prod", "cumprod", "square", "power", "dot", "matmul", "outer", "einsum", "convolve")
+"""These may give a negative number, or one past 2**63."""
+_FILLING = ("where", "full_like")
 _ROUNDING = (numpy.floor, numpy.ceil, numpy.rint, numpy.round, numpy.around)
 
 
@@ -125,20 +129,45 @@ class Scalars:
         match node:
             case ast.BinOp(left, op, right) | ast.AugAssign(left, op, right):
                 is_large = isinstance(op, ast.Mult) and not all(self._fits(x, "torch.int32") for x in (left, right))
-                may_wrap = is_large or isinstance(op, ast.Sub | ast.Pow | ast.LShift)
+                is_large |= isinstance(op, ast.Mult) and self._facts.dtype(right) == self._facts.dtype(left) is not None
+                wraps = is_large or isinstance(op, ast.Sub | ast.Pow | ast.LShift | ast.MatMult)
+            case ast.Call(function, operands):
+                name = getattr(self._site.resolve(function), "__name__", getattr(function, "attr", ""))
+                is_signed = not all(self._fits(each, "torch.uint32") for each in operands)
+                wraps = name in _LEAVING_UINT64 or (name in _FILLING and is_signed)
             case _:
-                may_wrap = isinstance(node, ast.UnaryOp) or self._site.calls(node, numpy.diff)
-        if not may_wrap:
+                wraps = isinstance(node, ast.UnaryOp)
+        if not wraps:
             return
         result = node.target if isinstance(node, ast.AugAssign) else node
         result = result.value if isinstance(node, ast.AugAssign) and isinstance(result, ast.Subscript) else result
         uses = (each for each in self._site.everywhere(type(result)) if same(each, result))
-        values = (value for use in uses for value in self._facts.values(use) if value.type is numpy.ndarray)
+        values = (
+            value for use in uses for value in self._facts.values(use) if value.shape is not None or value.is_number
+        )
         # Both have the same bits, so a cast to a signed dtype hides the difference.
         cast = self._site.parents[outer] if isinstance(outer := self._site.parents[node], ast.Attribute) else outer
         is_cast = getattr(outer, "attr", "") == "astype" and self._dtype(cast).startswith("torch.int")
-        if not is_cast and any(value.dtype == numpy.uint64 for value in values):
+        if not is_cast and any((value.dtype or value.type) == numpy.uint64 for value in values):
             self.doubts.append(f"`{ast.unparse(node)}` may wrap around in uint64, which torch lacks; compute in int64")
+
+    def doubt_choice(self, node: ast.expr) -> None:
+        """Doubt arithmetic on what may be a narrow scalar or a wider number. The program computes alike for both."""
+        site, facts = self._site, self._facts
+        if not facts.is_number(node) or len(options := options_of(site, node)) < 2:
+            return
+        # An option that no input took is Python's, or `translated` has declined.
+        types = {kind for each in options for kind in {value.type for value in facts.values(each)} or {int}}
+        sizes = [numpy.dtype(each).itemsize for each in types if issubclass(each, numpy.integer)]
+        narrowest = min(sizes, default=8)
+        wraps = narrowest < 8 and may_wrap(site, node, 31 - SIZE_BITS if narrowest == 4 else 0)
+        parent = site.parents[node]
+        is_rounded = bool(types & {numpy.float32, numpy.float16}) and isinstance(parent, ast.BinOp)
+        if len(types) > 1 and (wraps or (is_rounded and facts.is_number(parent) and self._cut_to_integer(node))):
+            self.doubts.append(
+                f"`{ast.unparse(node)}` is a narrow numpy scalar or a wider number, and later arithmetic depends on "
+                "which; convert it with `int` or `float`"
+            )
 
     def doubt_python(self, node: ast.expr) -> None:
         """Doubt a builtin or an `in` that is left as it is, unless it means the same for Python's numbers."""

@@ -31,7 +31,8 @@ class NumpyToTorch(Pattern):
     any other function computes with one, and torch or Python would differ there, the verdict is `inconclusive`.
     So it is if a builtin such as `pow` has another meaning for numpy's scalars, or if a float32 logarithm, power, sum
     or the like is cut to an integer, since numpy and torch differ in its last bit. The same holds if a dtype depends on
-    whether a Python number is an integer or a float, or if a sum of unsigned integers may wrap around in uint64.
+    whether a Python number is an integer or a float, if a sum or product of unsigned integers may wrap around in
+    uint64, or if arithmetic follows a choice between a narrow scalar and a wider number.
     """
 
     name = "numpy-to-torch"
@@ -118,6 +119,7 @@ class _Translator(Calls):
             self.doubt_last_bit(node)
             self.doubt_dtype(node)
             self.doubt_unsigned(node)
+            self.doubt_choice(node)
             if self._may_overlap_target(node):
                 self.replace[node] = f"{atom(self._code(node))}.clone()"
             if self.is_taken_apart(node):

@@ -157,6 +157,8 @@ def _sparse_product(matrix, dense):
         return torch.sparse.mm(matrix, dense) if dense.dim() == 2 else matrix @ dense
     spread = (slice(None), *[None] * (dense.dim() - 1))
     terms = matrix["values"][spread] * dense.index_select(0, matrix["columns"])
+    if "spare" in matrix:  # 0 times infinity would be NaN
+        terms = terms.masked_fill(matrix["spare"][spread], 0)
     total = terms.new_zeros(matrix["size"][0], *dense.shape[1:])
     return total.scatter_add(0, matrix["rows"][spread].expand_as(terms), terms)
 
@@ -165,16 +167,17 @@ def _sparse_method(matrix, name):
     """Call `t`, `coalesce` or `to_dense` on the result of `_sparse_matrix`."""
     if not isinstance(matrix, dict):
         return getattr(matrix, name)()
-    rows, columns, values, (height, width) = matrix.values()
+    rows, columns, values, (height, width), *spare = matrix.values()
     if name == "to_dense":
         return values.new_zeros(height * width).scatter_add(0, rows * width + columns, values).view(height, width)
     if name == "t":
         rows, columns, height, width = columns, rows, width, height
     if NEEDS.coalesce and name == "coalesce" and values.is_floating_point():
-        # Entries at one place share their total, so that 2 and -1 times infinity is no NaN. Their count stays fixed.
+        # The first entry at each place takes the total. The others stay as spares, so that their count is fixed.
         keys, order = (rows * width + columns).topk(rows.shape[0])  # ExecuTorch has no `sort`
-        before = (torch.arange(keys.shape[0], device=keys.device) - 1).clamp(min=0)
-        places, rows, columns = (keys != keys[before]).long().cumsum(0), rows[order], columns[order]
-        totals = torch.zeros_like(values).scatter_add(0, places, values[order])
-        values = totals[places] / torch.zeros_like(places).scatter_add(0, places, torch.ones_like(places))[places]
-    return {"rows": rows.clone(), "columns": columns.clone(), "values": values.clone(), "size": (height, width)}
+        before = torch.arange(keys.shape[0], device=keys.device) - 1
+        spare = [(keys == keys[before.clamp(min=0)]) & (before >= 0)]
+        places, rows, columns = (~spare[0]).long().cumsum(0) - 1, rows[order], columns[order]
+        values = torch.zeros_like(values).scatter_add(0, places, values[order])[places].masked_fill(spare[0], 0)
+    entries = {"rows": rows.clone(), "columns": columns.clone(), "values": values.clone(), "size": (height, width)}
+    return {**entries, "spare": spare[0]} if spare else entries

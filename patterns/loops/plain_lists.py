@@ -10,7 +10,7 @@ from autofix.analysis.closures import Closure, late_reads
 from autofix.analysis.effects import effects_of
 from autofix.analysis.liveness import jumps
 from autofix.analysis.names import argument, assigned_values, bound, own_nodes, parameters, plain_lambda, read
-from autofix.patterns.failures import may_be_empty
+from autofix.patterns.failures import may_be_selected
 from autofix.patterns.forms import is_tested
 from autofix.patterns.loops.kept_views import stays_shared
 from autofix.patterns.loops.lowering import blocked_loops
@@ -358,7 +358,7 @@ def _growing(site: Site, edit: Edit, loop: ast.For | ast.While) -> bool:
         start = f"{last} = {name}[{':, ' * axis}-1:]" if uses else ""
         edit.insert_before(loop, lines(f"{parts} = [{name}]", start)).replace_all(replace)
         added = lines(f"{last} = {code}", f"{parts}.append({last})")
-        if may_be_empty(new, site):  # the last row is then an earlier one
+        if uses and may_be_selected(new, site):  # the last row is then an earlier one
             part = site.fresh(f"{name}_part")
             latest = f"{last} = torch.cat([{last}, {part}], {axis})[{':, ' * axis}-1:]"
             added = lines(f"{part} = {code}", f"{parts}.append({part})", latest)

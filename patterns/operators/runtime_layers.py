@@ -18,7 +18,9 @@ def _spelled_out(layer, *forms):
                 return result
         return layer(input)
 
-    return call if torch.compiler.is_exporting() else layer
+    # A hook may be there for one call only, and no form would run it.
+    has_hooks = getattr(layer, "_forward_hooks", None) or getattr(layer, "_forward_pre_hooks", None)
+    return call if torch.compiler.is_exporting() and not has_hooks else layer
 
 
 def _normalised(input, mean, variance, weight, bias, eps):
@@ -26,7 +28,11 @@ def _normalised(input, mean, variance, weight, bias, eps):
     wide, spread = torch.promote_types(input.dtype, torch.float32), (..., *[None] * (input.dim() - 2))
     scale = (variance.to(wide) + eps).rsqrt() * (1 if weight is None else weight)
     result = (input - mean.to(wide)[spread]) * scale[spread]
-    return (result if bias is None else result + bias[spread]).to(input.dtype).contiguous()
+    result = (result if bias is None else result + bias[spread]).to(input.dtype)
+    # torch's batch norm keeps channels last. The strides decide whether a later `reshape` is a view.
+    strides, is_known = input.movedim(1, -1).stride(), torch.fx.experimental.symbolic_shapes.statically_known_true
+    is_last = mean.dim() == 1 and input.dim() > 3 and all([is_known(a >= b) for a, b in zip(strides, strides[1:])])
+    return result.movedim(1, -1).contiguous().movedim(-1, 1) if is_last else result.contiguous()
 
 
 def _batch_norm(input, running_mean, running_var, weight=None, bias=None, training=False, momentum=0.1, eps=1e-5):

@@ -13,7 +13,7 @@ import torch
 from autofix.analysis.names import assigned_values, bound, loads, read
 from autofix.patterns.containers import require_plain_lookup
 from autofix.patterns.devices import some_device
-from autofix.patterns.failures import python_failure
+from autofix.patterns.failures import needs_entries, python_failure
 from autofix.patterns.integers.digits import rounded_option
 from autofix.patterns.integers.kinds import kinds_of
 from autofix.patterns.integers.precision import inexact_cut, mixed_precision
@@ -318,6 +318,8 @@ class Vectoriser:
         lookups = (x for x in ast.walk(node) if isinstance(x, ast.Subscript) and facts.is_tensor(x.value))
         indices = (part for each in lookups for part in getattr(each.slice, "elts", [each.slice]))
         if any(facts.rank(each) == 0 or (facts.is_number(each) and facts.follows_data(each)) for each in indices):
+            return True
+        if any(needs_entries(self._site, each) for each in ast.walk(node)):
             return True
         return facts.follows_data(node) and bool(python_failure(self._site, ast.walk(node)))
 
