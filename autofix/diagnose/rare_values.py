@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -14,6 +15,7 @@ from autofix.diagnose.obstacle import Kind, Obstacle, node_frames
 from autofix.source.locate import Frame, frame_of
 from autofix.source.patchset import PatchSet
 from autofix.targets.base import all_nodes, is_from_data, operands_of, operator_of, value_of
+from autofix.torch_private import is_unbacked, symbolic
 
 
 def rare_differences(program: Program, patches: PatchSet) -> Iterator[Obstacle]:
@@ -28,6 +30,8 @@ def rare_differences(program: Program, patches: PatchSet) -> Iterator[Obstacle]:
             kind, message = Kind.MISMATCH, "export copies where `dropout` returns its input, and misses a later write"
         elif _floors_rounded_quotient(node):
             kind, message = Kind.MISMATCH, "export floors the rounded quotient, so `11.0 // 2.2` is not 4"
+        elif _stacks_ragged_rows(node):
+            kind, message = Kind.MISMATCH, "`scan` gives each output one shape, and the data decides an iteration's"
         elif reason := program.target.rare_difference(node):
             kind, message = Kind.TARGET, reason
         else:
@@ -53,6 +57,20 @@ def _in_bodies(function: ast.FunctionDef) -> Iterator[ast.AST]:
 
 def _is_at(frame: Frame, code: ast.AST) -> bool:
     return isinstance(code, ast.expr | ast.AugAssign) and frame.covers(code)
+
+
+def _stacks_ragged_rows(node: Any) -> bool:
+    """Tell whether it is a `scan` with an output whose size its body reads from data. It would keep the first's."""
+    if operator_of(node) != "scan":
+        return False
+    body = node.graph.owning_module.get_submodule(node.args[0].target).graph
+    given = _size_symbols(body.find_nodes(op="placeholder"))
+    return any(map(is_unbacked, _size_symbols(body.output_node().all_input_nodes) - given))
+
+
+def _size_symbols(nodes: list[torch.fx.Node]) -> set[Any]:
+    sizes = (size for each in map(value_of, nodes) for size in getattr(each, "shape", [each]))
+    return {symbol for size in sizes for symbol in getattr(symbolic(size), "free_symbols", ())}
 
 
 def _is_idle_dropout(node: torch.fx.Node) -> bool:

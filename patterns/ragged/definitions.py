@@ -12,6 +12,7 @@ from autofix.analysis.effects import effects_of, sharing_memory
 from autofix.analysis.liveness import Liveness
 from autofix.analysis.names import COMPREHENSIONS, bound, loads, own_nodes, parameters, read
 from autofix.patterns.dropouts import calls_a_layer, require_one_draw
+from autofix.patterns.failures import has_unbacked_size
 from autofix.patterns.held_closures import held_closures
 from autofix.patterns.order import changed_under, has_side_effect
 from autofix.rewrite.edit import Edit
@@ -226,7 +227,7 @@ class Definitions:
     def has_unbacked_source(self) -> bool:
         """Tell whether the items come from a tensor whose shape depends on data, and so may be none."""
         tensors = (node for each in self._seen for node in ast.walk(each) if self.facts.is_tensor(node))
-        return any(map(self.facts.follows_data, tensors))
+        return any(has_unbacked_size(each, self.site) for each in tensors)
 
     def leaves_blocker(self) -> bool:
         """Tell whether the blocker is in the definition of a list that other code still reads."""
