@@ -62,3 +62,19 @@ def test_form_under_export_equals_torchs_own(call):
         with mock.patch("torch.compiler.is_exporting", return_value=True):
             got = call(x)
         torch.testing.assert_close(got, call(x))
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 3, 1, 2), (0, 1, 3, 2), (1, 0, 2, 3)])
+@pytest.mark.parametrize("kind", [nn.BatchNorm2d, nn.InstanceNorm2d])
+def test_spelled_out_norm_has_torchs_strides(kind, order):
+    x, layer = torch.randn(3, 3, 3, 3).permute(order), kind(3).eval()
+    with mock.patch("torch.compiler.is_exporting", return_value=True):
+        got = layers._spelled_out(layer, layers._batch_normed, layers._instance_normed)(x)
+    torch.testing.assert_close(got, layer(x), check_stride=True)
+
+
+def test_hook_that_comes_after_the_repair_still_runs():
+    layer = nn.Sequential(nn.AdaptiveAvgPool1d(1))
+    layer[0].register_forward_hook(lambda *given: -given[-1])
+    with mock.patch("torch.compiler.is_exporting", return_value=True):
+        assert layers._spelled_out(layer, own._pooled)(torch.ones(1, 3)).item() == -1

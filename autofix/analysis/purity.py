@@ -185,7 +185,8 @@ def _allocates(name: str) -> bool:
     if not hasattr(operator, "overloads") or name in _MAY_SHARE or "dropout" in name or name.startswith("atleast"):
         return False
     schemas = (schema_of(getattr(operator, each)) for each in operator.overloads())  # type: ignore[union-attr]
-    return any(not any(result.alias_info for result in schema.returns) for schema in schemas)
+    operands = (each for schema in schemas for each in schema.arguments if str(each.type) == "Tensor")
+    return not any(each.alias_info for each in operands if not each.kwarg_only)  # the others are `out`
 
 
 def _targets(node: ast.AST, resolve: Resolve, depth: int) -> list[ast.expr]:
