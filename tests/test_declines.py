@@ -1230,6 +1230,37 @@ ROWS = [
     Row("length-loop", "filters between its loops", LENGTHS, """
         return torch.tensor([place for length in lengths.tolist() if length > 2 for place in range(length)])
     """),
+    Row("nested-loops", "would belong to the innermost loop alone", GRID, """
+        total = x.new_zeros(4)
+        for i, j in itertools.product(range(x.shape[0]), range(x.shape[1])):
+            total = total + x[i, j]
+            if i * j == 91:
+                break
+        return total
+    """),
+    Row("nested-loops", "is assigned again, or outlives the loop", GRID, """
+        total = x.new_zeros(4)
+        for i, j in itertools.product(range(x.shape[0]), range(x.shape[1])):
+            i = i - j // 60
+            total = total + x[i, j]
+        return total
+    """),
+    Row("nested-loops", "may give other items when it is evaluated again", GRID, """
+        total, width = x.new_zeros(4), x.shape[1]
+        for i, j in itertools.product(range(x.shape[0]), range(width)):
+            total, width = total + x[i, j], width - j // 60
+        return total
+    """),
+    Row("length-loop", "may skip the rest of an outer loop's iteration", LENGTHS, """
+        sizes = []
+        for step in (2, 3):
+            if lengths[0] * step == 7919:
+                sizes.append(0)
+                continue
+            for length in lengths.tolist():
+                sizes.append(length // step)
+        return torch.tensor(sizes)
+    """),
     Row("length-loop", "the loop may end early", LENGTHS, """
         sizes = []
         for length in lengths.tolist():

@@ -12,7 +12,8 @@ class LengthLoop(Pattern):
     """A list of numbers that a loop or comprehension builds from a tensor is computed for all iterations at once.
 
     Each `append`, `extend` or `+=` becomes a value and a count, and an `if` around it a count of 0 or 1. A loop
-    whose iterations depend on each other is left to loop-to-while.
+    whose iterations depend on each other is left to loop-to-while. A loop over fixed items, such as the levels or the
+    ratios of anchor boxes, stays in Python, around the vectorised loops or inside them.
 
     Why it is right: each operator keeps Python's meaning, with floor division and with true division in float64. A
     product under `%` is reduced factor by factor, so that it cannot pass 64 bits. A helper is given all iterations at

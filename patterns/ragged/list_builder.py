@@ -3,30 +3,60 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 
 from autofix.analysis.effects import effects_of, list_growth
 from autofix.analysis.liveness import always_leaves, jumps, needed_by
-from autofix.analysis.names import bound, loads, own_nodes
+from autofix.analysis.names import bound, loads, own_nodes, read
 from autofix.analysis.purity import viewed
 from autofix.patterns.borrowed import require_alike_iterations
 from autofix.patterns.devices import some_device
 from autofix.patterns.ragged import runtime
+from autofix.patterns.ragged.inner_loops import may_stay, spelled_items
 from autofix.patterns.ragged.resolver import Resolver
 from autofix.patterns.ragged.vectorise import Vectoriser, both
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site, atom
 from autofix.rewrite.toolkit import call_code, lines
 
-Run = tuple[str, str]
-"""A value and how many times it is appended."""
+
+@dataclass(frozen=True)
+class Turns:
+    """What an inner loop appends, which stays Python's since its items are the same in each outer iteration."""
+
+    clause: str
+    item: str
+    runs: list[Run]
+
+
+Run = tuple[str, str] | Turns
+"""A value and how many times it is appended, or several such."""
+
+
+def _are_single(runs: list[Run]) -> bool:
+    return all(_are_single(run.runs) if isinstance(run, Turns) else run[1] == "1" for run in runs)
+
+
+def _arguments(runs: list[Run], has_counts: bool) -> Iterator[str]:
+    for run in runs:
+        if not isinstance(run, Turns):
+            yield f"({run[0]}, {run[1]})" if has_counts else run[0]
+        else:
+            yield f"*[{run.item} {run.clause} for {run.item} in [{', '.join(_arguments(run.runs, has_counts))}]]"
 
 
 def _own(tensor: str) -> str:
     """Return the code with a copy if it may be a view. A list shares nothing with the tensor that it was read from."""
     return f"{atom(tensor)}.clone()" if viewed(ast.parse(tensor, mode="eval").body) else tensor
+
+
+def other_reads(site: Site, statement: ast.stmt) -> list[ast.Name]:
+    """Return the variables that the statement reads, other than to add to a list."""
+    growths = [growth[0] for node in own_nodes(statement) if (growth := list_growth(node, site.facts))]
+    return [name for name in loads(statement) if name not in growths]
 
 
 class Builder:
@@ -37,6 +67,7 @@ class Builder:
         self.resolvers: list[Resolver] = []
         self.prelude: list[str] = []
         self.has_loop = False
+        self._python_loops = 0
 
     def expression(self, node: ast.expr) -> str:
         site = self._site
@@ -82,7 +113,8 @@ class Builder:
         return self._call(f"{like}.new_zeros(())", runs)
 
     def _call(self, rows: str, runs: list[Run]) -> str:
-        arguments = [rows, *(f"({value}, {count})" for value, count in runs)]
+        may_be_none = all(isinstance(run, Turns) for run in runs)
+        arguments = [rows, *_arguments(runs, True), *["(0, 0)"] * may_be_none]
         return call_code(self._site.helper(runtime._repeated), arguments, column=32)
 
     def _runs(self, node: ast.expr, vectoriser: Vectoriser, mask: str | None) -> list[Run]:
@@ -181,7 +213,7 @@ class Builder:
             self._enter(vectoriser, generator.target, generator.iter)
             for test in generator.ifs:
                 mask = both(mask, vectoriser.test(test, mask=mask))
-        runs = [(vectoriser.masked(node.elt, mask), mask or "1")]
+        runs: list[Run] = [(vectoriser.masked(node.elt, mask), mask or "1")]
         return self._each_round(vectoriser, runs, vectoriser.is_vector(node.elt))
 
     def table(self, node: ast.ListComp) -> str:
@@ -202,8 +234,12 @@ class Builder:
         return f"{atom(flat)}.view({height}, -1)"
 
     def _each_round(self, vectoriser: Vectoriser, runs: list[Run], is_vector: bool) -> str:
-        is_plain = len(runs) == 1 and runs[0][1] == "1" and is_vector
-        return _own(runs[0][0]) if is_plain else self._call(vectoriser.rounds, runs)
+        if not _are_single(runs):
+            return self._call(vectoriser.rounds, runs)
+        values = [*_arguments(runs, False)]
+        if len(values) == 1 and is_vector:
+            return _own(values[0])
+        return call_code(self._site.helper(runtime._in_turn), [vectoriser.rounds, *values], column=32)
 
     def statement(self, node: ast.stmt) -> str:
         """What one statement appends to the list, as a tensor."""
@@ -212,9 +248,12 @@ class Builder:
             return self.expression(growth[1])
         # The items are computed ahead of the rest of the statement.
         effects = effects_of([node], site.facts, {use.id for use in loads(node) if site.facts.is_tensor(use)})
-        if changed := [*effects.written, *map(ast.unparse, effects.other)]:
+        grown = [each.id for each in other_reads(site, node) if each.id in effects.grown]
+        if changed := [*effects.written, *grown, *map(ast.unparse, effects.other)]:
             raise Decline(f"`{changed[0]}` changes while the list is built, and an item may depend on it")
         if not isinstance(node, ast.For):
+            if jumps(node, ast.Break, ast.Continue):
+                raise Decline("the statement may skip the rest of an outer loop's iteration")
             return self._once(self._block([node], vectoriser, None), node)
         self.has_loop = True
         require_alike_iterations(site, node)
@@ -226,7 +265,8 @@ class Builder:
             vectoriser.forget(carried)
             growing = [statement for statement in node.body if self.grows(statement)]
             inner = growing[0]
-            if len(growing) > 1 or not isinstance(inner, ast.For) or jumps(node.body, ast.Continue):
+            is_nested = isinstance(inner, ast.For) and site.calls(inner.iter, range)
+            if len(growing) > 1 or not isinstance(inner, ast.For) or not is_nested or jumps(node.body, ast.Continue):
                 return self._each_round(vectoriser, self._block(node.body, vectoriser, None), False)
             self._block(node.body[: node.body.index(inner)], vectoriser, None)
             node = inner
@@ -245,6 +285,7 @@ class Builder:
                 runs += self._runs(ast.List([growth[1]]) if growth[2] else growth[1], vectoriser, mask)
             elif isinstance(statement, ast.Assign) and bound(statement):
                 vectoriser.assign(statement.targets, statement.value, mask)
+                self._name_results(statement, vectoriser, mask)
             elif isinstance(statement, ast.AugAssign) and isinstance(statement.target, ast.Name):
                 current = ast.copy_location(ast.Name(statement.target.id, ast.Load()), statement.target)
                 vectoriser.assign([statement.target], ast.BinOp(current, statement.op, statement.value), mask)
@@ -262,12 +303,42 @@ class Builder:
                         raise Decline("the loop skips iterations in more than one place")
                     mask = tests[1]
             elif isinstance(statement, ast.For) and self.grows(statement):
-                inner = [list_growth(each, self._site.facts) for each in statement.body]
-                values = [each[1] for each in inner if each and each[2]] if len(inner) == 1 else []
-                runs += self._constant_loop(statement.target, statement.iter, values, vectoriser, mask)
-                vectoriser.forget(bound(statement.target))
+                runs += self._inner_loop(statement, vectoriser, mask)
+                vectoriser.forget(name for name in bound([statement.target, *statement.body]) if name != self._name)
             elif self.grows(statement):
                 raise Decline(f"the list grows inside `{ast.unparse(statement).splitlines()[0]}`")
             else:
                 vectoriser.forget(bound(statement))
         return runs
+
+    def _name_results(self, statement: ast.Assign, vectoriser: Vectoriser, mask: str | None) -> None:
+        """Keep a variable that is read several times, so that its vector is computed once."""
+        for name in [] if mask or self._python_loops else bound(statement):
+            code = vectoriser.vectors[name]
+            if code and not code.isidentifier() and len(self._site.reads_of(name)) > 2:
+                vectoriser.vectors[name] = kept = self._site.fresh(name)
+                self.prelude.append(f"{kept} = {code}")
+
+    def _inner_loop(self, loop: ast.For, vectoriser: Vectoriser, mask: str | None) -> list[Run]:
+        site, names = self._site, bound(loop.target)
+        growths = [list_growth(each, site.facts) for each in loop.body]
+        values = [each[1] for each in growths if each and each[2]] if len(growths) == 1 else []
+        is_counted = site.calls(loop.iter, range) and values and not {*names} & {*read(values)}
+        spelled = [] if mask else spelled_items(site, loop.target, loop.iter, vectoriser)
+        if is_counted or jumps(loop.body, ast.Break) or not (spelled or may_stay(site, loop, vectoriser)):
+            return self._constant_loop(loop.target, loop.iter, values, vectoriser, mask)
+        vectoriser.forget(needed_by(loop.body, set()) & set(bound(loop.body)) - {*names, self._name})
+        vectoriser.forget(names)
+        runs: list[Run] = []
+        for item in spelled:
+            vectoriser.vectors |= item
+            runs += self._block(loop.body, vectoriser, mask)
+        if spelled:
+            return runs
+        clause = f"for {site.code(loop.target)} in {atom(vectoriser.masked(loop.iter, mask))}"
+        for name in names:
+            del vectoriser.vectors[name]
+        self._python_loops += 1
+        runs = self._block(loop.body, vectoriser, mask)
+        self._python_loops -= 1
+        return [Turns(clause, site.fresh("each"), runs)]

@@ -7,7 +7,8 @@ import ast
 from autofix.analysis.effects import list_growth
 from autofix.analysis.liveness import Liveness
 from autofix.analysis.names import argument, bound, loads, own_nodes
-from autofix.patterns.ragged.list_builder import Builder
+from autofix.patterns.devices import some_device
+from autofix.patterns.ragged.list_builder import Builder, other_reads
 from autofix.patterns.ragged.list_uses import holds_numbers, rewrite_use
 from autofix.patterns.ragged.resolver import Resolver, require_same_as_list, starts_empty
 from autofix.patterns.ragged.vectorise import numbers_of
@@ -17,8 +18,13 @@ from autofix.rewrite.site import Site, atom
 from autofix.rewrite.toolkit import lines
 
 
-def convert_variable(site: Site, start: ast.Assign | ast.AnnAssign, name: str, edit: Edit) -> Builder | None:
-    """Rewrite the statements that build the list, and its uses. None if the blocker has no part in them."""
+def convert_variable(
+    site: Site, start: ast.Assign | ast.AnnAssign, name: str, edit: Edit, keeps_loops: bool = False
+) -> Builder | None:
+    """Rewrite the statements that build the list, and its uses. None if the blocker has no part in them.
+
+    With `keeps_loops`, an outer loop over fixed items stays, and the statements in it are rewritten.
+    """
     builder, siblings = Builder(site, name), site.siblings(start)
     later = []
     for statement in siblings[siblings.index(start) + 1 :]:
@@ -37,12 +43,20 @@ def convert_variable(site: Site, start: ast.Assign | ast.AnnAssign, name: str, e
     rebinding = later[-1] if later and name in bound(later[-1]) and later[-1] not in growing else None
     if not isinstance(rebinding, ast.Assign) and name in Liveness(site.function).after[siblings[-1]]:
         raise Decline(f"`{name}` is used outside the block that builds it")
-    if any(use.id == name for statement in growing for use in _other_reads(site, statement)):
+    if any(use.id == name for statement in growing for use in other_reads(site, statement)):
         raise Decline(f"`{name}` is read while it is built")
 
     assert start.value is not None
-    is_empty = starts_empty(start)
-    if is_empty:
+    is_empty, whole = starts_empty(start), growing
+    growing = _within_fixed_blocks(site, builder, growing) if keeps_loops else growing
+    if keeps_loops and (growing == whole or any(name in bound(x) for x in _other_assignments(builder, whole))):
+        return None
+    if is_empty and growing[:1] != whole[:1]:
+        # Joined with any other dtype, bool gives that one.
+        code = f"{name} = torch.zeros(0, dtype=torch.bool, device={some_device(site, start)}.device)"
+        edit.replace_statements(start, start, code)
+        is_empty = False
+    elif is_empty:
         edit.remove(start)
     else:
         code = builder.expression(start.value)
@@ -67,15 +81,30 @@ def convert_variable(site: Site, start: ast.Assign | ast.AnnAssign, name: str, e
     return builder
 
 
+def _within_fixed_blocks(site: Site, builder: Builder, statements: list[ast.stmt]) -> list[ast.stmt]:
+    """Return the statements that grow the list, with those of each block that export can run in place of the block."""
+    found = []
+    for each in filter(builder.grows, statements):
+        match each:
+            case ast.For(_, source) if site.facts.is_static(source) or not Resolver(site, each).resolve(source):
+                found += _within_fixed_blocks(site, builder, each.body + each.orelse)
+            case ast.If(test) if site.facts.is_static(test):
+                found += _within_fixed_blocks(site, builder, each.body + each.orelse)
+            case _:
+                found.append(each)
+    return found
+
+
+def _other_assignments(builder: Builder, statements: list[ast.stmt]) -> list[ast.AST]:
+    nodes = list(own_nodes(statements))
+    targets = {each.target for each in nodes if isinstance(each, ast.AugAssign) and builder.grows(each)}
+    return [each for each in nodes if isinstance(each, ast.Name) and each not in targets]
+
+
 def _comes_from_blocker(site: Site, start: ast.Assign | ast.AnnAssign) -> bool:
     resolver = Resolver(site, start)
     items = resolver.resolve(start.value) if isinstance(start.value, ast.ListComp) else None
     return items is not None and resolver.touches_blocker() and numbers_of(site, items) is not None
-
-
-def _other_reads(site: Site, statement: ast.stmt) -> list[ast.Name]:
-    growths = [growth[0] for node in own_nodes(statement) if (growth := list_growth(node, site.facts))]
-    return [name for name in loads(statement) if name not in growths]
 
 
 def _without_growth(site: Site, statement: ast.stmt, name: str) -> str:
@@ -101,9 +130,7 @@ def number_list_edits(site: Site, wants_loop: bool, summary: str) -> list[Edit]:
         match start:
             case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
                 if starts_empty(start) or (holds_numbers(site, value) and _is_built(value)):
-                    edit = site.edit(summary.format(name=f"`{name}`"))
-                    if (builder := convert_variable(site, start, name, edit)) and builder.has_loop == wants_loop:
-                        edits.append(edit)
+                    edits += _variable_edits(site, start, name, wants_loop, summary.format(name=f"`{name}`"))
     for node in reversed([] if edits else site.nearby(ast.expr)):
         is_generator = isinstance(node, ast.GeneratorExp) and site.facts.always(
             node.elt, lambda v: v.is_number or v.shape == ()
@@ -123,6 +150,18 @@ def number_list_edits(site: Site, wants_loop: bool, summary: str) -> list[Edit]:
                     resolver.finish(edit)
                 edits.append(edit)
     return edits
+
+
+def _variable_edits(
+    site: Site, start: ast.Assign | ast.AnnAssign, name: str, wants_loop: bool, summary: str
+) -> list[Edit]:
+    try:
+        builder = convert_variable(site, start, name, edit := site.edit(summary))
+    except Decline:
+        site.forget_names()
+        if not (builder := convert_variable(site, start, name, edit := site.edit(summary), keeps_loops=True)):
+            raise
+    return [edit] if builder and builder.has_loop == wants_loop else []
 
 
 def _is_built(node: ast.expr) -> bool:

@@ -6,16 +6,25 @@ import torch
 from autofix.rewrite.toolkit import NEEDS
 
 
-def _runs(rows, runs):
-    """For each of `rows` in turn, each `(value, count)` of `runs`: a tensor of the values, and one of the counts."""
+def _spread(rows, numbers):
+    """Each of `numbers` as a tensor with one entry for each of `rows`."""
     parts = [
         part.to(rows.device)
         if isinstance(part, torch.Tensor)
         else rows.new_full((), part, dtype=torch.float64 if isinstance(part, (float, torch.SymFloat)) else torch.long)
-        for run in runs
-        for part in run
+        for part in numbers
     ]
-    parts = torch.broadcast_tensors(rows, *parts)[1:]
+    return torch.broadcast_tensors(rows, *parts)[1:]
+
+
+def _in_turn(rows, *values):
+    """For each of `rows` in turn, each of `values`, as one tensor."""
+    return torch.stack(_spread(rows, values), dim=-1).flatten() if values else rows.new_zeros(0, dtype=torch.bool)
+
+
+def _runs(rows, runs):
+    """For each of `rows` in turn, each `(value, count)` of `runs`: a tensor of the values, and one of the counts."""
+    parts = _spread(rows, [part for run in runs for part in run])
     counts = torch.stack([count.long() for count in parts[1::2]], dim=-1).flatten()
     return torch.stack(parts[0::2], dim=-1).flatten(), counts.clamp(min=0)
 
@@ -45,6 +54,11 @@ def _row_count(count):
     if torch.compiler.is_exporting() and not torch.fx.experimental.symbolic_shapes.guard_or_false(count > 0):
         raise NotImplementedError("the data may leave a nested list without rows, and its tensor is then a vector")
     return count
+
+
+def _as_rows(numbers, width):
+    """The matrix whose rows were put end to end. A list without rows gives a vector."""
+    return numbers.view(-1, width) if _row_count(numbers.shape[0]) else numbers
 
 
 def _as_numbers(tensor):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -128,9 +129,18 @@ class Vectoriser:
             self._pieces.pop(name, None)
             self._rows.pop(name, None)
 
+    @contextlib.contextmanager
+    def given(self, vectors: dict[str, str]) -> Iterator[None]:
+        """Bind the variables of a comprehension, which hide others only while it runs."""
+        outer = self.vectors, self._uniform
+        self.vectors, self._uniform = self.vectors | vectors, self._uniform - {*vectors}
+        yield
+        self.vectors, self._uniform = outer
+
     def repeat(self, rows: str) -> None:
         """Give each vector an entry for each iteration of an inner loop. `rows` are their outer iterations."""
-        self.vectors = {name: code and f"{atom(code)}[{rows}]" for name, code in self.vectors.items()}
+        varied = {name: code for name, code in self.vectors.items() if code and name not in self._uniform}
+        self.vectors |= {name: f"{atom(code)}[{rows}]" for name, code in varied.items()}
         self._pieces, self._rows = {}, {}
 
     def _unpacked(self, target: ast.expr, value: ast.expr) -> list[tuple[str, ast.expr]]:

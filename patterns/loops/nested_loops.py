@@ -1,0 +1,110 @@
+from __future__ import annotations
+
+import ast
+import itertools
+from collections.abc import Iterator, Sequence
+
+from autofix.analysis.liveness import Liveness, jumps
+from autofix.analysis.names import bound, read
+from autofix.patterns.order import changed_under, is_repeatable
+from autofix.rewrite.edit import Edit
+from autofix.rewrite.pattern import Decline, Example, Pattern
+from autofix.rewrite.site import Site
+from autofix.rewrite.toolkit import block
+
+
+class NestedLoops(Pattern):
+    """A loop, comprehension or list over `itertools.product` of dynamic ranges gets one `for` for each range.
+
+    Why it is right: that is the definition of `product`. An inner source is then evaluated in each outer iteration, so
+    it must be a range, list or tuple that the loop leaves as it is.
+    """
+
+    name = "nested-loops"
+    rank = 106
+    examples = (
+        Example(
+            """
+            def forward(self, x):
+                centres = []
+                for i, j in itertools.product(range(x.shape[0]), range(x.shape[1])):
+                    centres += [j + 0.5, i + 0.5]
+                return torch.tensor(centres, device=x.device)
+            """,
+            "torch.randn(5, 4)",
+            "({0: n, 1: m},)",
+        ),
+        Example(
+            """
+            def forward(self, x):
+                return sum(x[i] * j for i, j in itertools.product(range(2), repeat=2)) * int(x.argmax())
+            """,
+            "torch.randn(5, 4)",
+            matches=False,
+        ),
+    )
+    after = """
+        def forward(self, x):
+            outer = torch.arange(x.shape[0], device=x.device)
+            row, place = _grid(outer, x.shape[1])
+            centres = _in_turn(place, place.double() + 0.5, outer[row].double() + 0.5)
+            return centres.detach().to(device=x.device, dtype=torch.get_default_dtype())
+        """
+
+    def rewrite(self, site: Site) -> Iterator[Edit]:
+        for call in (x for x in site.nearby(ast.Call) if site.calls(x, itertools.product) and site.frame.within(x)):
+            sources, edit = _sources(site, call), site.edit("`product` becomes nested loops")
+            match parent := site.parents[call]:
+                case ast.For(ast.Tuple(targets)) if len(targets) == len(sources):
+                    _require_nestable(site, parent, targets)
+                    _require_steady(site, sources, [*targets, *parent.body])
+                    code = site.block(parent.body)
+                    for clause in reversed(_clauses(site, [*map(site.code, targets)], sources)):
+                        code = block(clause, code)
+                    yield edit.replace_statements(parent, parent, code)
+                case ast.comprehension(ast.Tuple(targets) as target) if len(targets) == len(sources):
+                    whole = site.parents[parent]
+                    others = [x for x in ast.iter_child_nodes(whole) if x is not parent]
+                    if isinstance(whole, ast.GeneratorExp) and not site.calls(site.parents[whole], list, tuple, sum):
+                        continue  # other code may run between its items
+                    _require_steady(site, sources, [target, *parent.ifs, *others])
+                    *outer, last = _clauses(site, [*map(site.code, targets)], sources)
+                    edit.replace(target, " ".join([*outer, last.partition(" in ")[0]]).removeprefix("for "))
+                    yield edit.replace(call, site.code(sources[-1]))
+                case ast.Call() if site.calls(parent, list) and sources:
+                    _require_steady(site, sources, [])
+                    names = [site.fresh("index") for _ in sources]
+                    clauses = " ".join(_clauses(site, names, sources))
+                    yield edit.replace(parent, f"[({', '.join(names)}{',' * (len(names) == 1)}) {clauses}]")
+
+
+def _sources(site: Site, call: ast.Call) -> list[ast.expr]:
+    match call.keywords:
+        case []:
+            return call.args
+        case [ast.keyword("repeat", ast.Constant(int(times)))]:
+            return call.args * times
+    return []
+
+
+def _clauses(site: Site, targets: list[str], sources: list[ast.expr]) -> list[str]:
+    return [f"for {target} in {site.atom(source)}" for target, source in zip(targets, sources)]
+
+
+def _require_nestable(site: Site, loop: ast.For, targets: list[ast.expr]) -> None:
+    """An outer variable is then bound once for many iterations, and also for none, which must not show."""
+    if loop.orelse or jumps(loop.body, ast.Break):
+        raise Decline("a `break` or `else` would belong to the innermost loop alone")
+    names = bound(targets)
+    shown = {*bound(targets[:-1])} & {*bound(loop.body), *Liveness(site.function).after[loop]}
+    if shown or len(names) != len(targets) or not all(isinstance(each, ast.Name) for each in targets):
+        raise Decline("an outer loop's variable is assigned again, or outlives the loop")
+
+
+def _require_steady(site: Site, sources: list[ast.expr], others: Sequence[ast.AST]) -> None:
+    assigned = {each.id for other in others for each in ast.walk(other) if isinstance(each, ast.Name) and bound(each)}
+    for source in sources:
+        is_sequence = site.calls(source, range) or site.facts.is_a(source, range | list | tuple)
+        is_changed = assigned & {*read(source)} or changed_under(site, [source], others)
+        if not is_sequence or is_changed or not is_repeatable(site, source):
+            raise Decline(f"`{ast.unparse(source)}` may give other items when it is evaluated again")
