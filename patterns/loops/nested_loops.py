@@ -12,11 +12,13 @@ from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
 from autofix.rewrite.toolkit import block
 
+_COMBINATIONS = (itertools.combinations, itertools.combinations_with_replacement)
+
 
 class NestedLoops(Pattern):
-    """A loop, comprehension or list over `itertools.product` of dynamic ranges gets one `for` for each range.
+    """A loop, comprehension or list over `product` or `combinations` of dynamic ranges gets nested loops.
 
-    Why it is right: that is the definition of `product`. An inner source is then evaluated in each outer iteration, so
+    Why it is right: that is how `itertools` defines them. An inner source is then evaluated in each outer iteration, so
     it must be a range, list or tuple that the loop leaves as it is.
     """
 
@@ -52,52 +54,61 @@ class NestedLoops(Pattern):
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
-        for call in (x for x in site.nearby(ast.Call) if site.calls(x, itertools.product) and site.frame.within(x)):
-            sources, edit = _sources(site, call), site.edit("`product` becomes nested loops")
+        for call in (each for each in site.nearby(ast.Call) if site.frame.within(each) and _sources(site, each)):
+            sources, edit = _sources(site, call), site.edit(f"`{ast.unparse(call.func)}` becomes nested loops")
             match parent := site.parents[call]:
-                case ast.For(ast.Tuple(targets)) if len(targets) == len(sources):
+                case ast.For(ast.Tuple(targets)) if _take_one_each(targets, sources):
                     _require_nestable(site, parent, targets)
                     _require_steady(site, sources, [*targets, *parent.body])
                     code = site.block(parent.body)
-                    for clause in reversed(_clauses(site, [*map(site.code, targets)], sources)):
+                    for clause in reversed(_clauses(site, call, bound(targets))):
                         code = block(clause, code)
                     yield edit.replace_statements(parent, parent, code)
-                case ast.comprehension(ast.Tuple(targets) as target) if len(targets) == len(sources):
+                case ast.comprehension(ast.Tuple(targets) as target) if _take_one_each(targets, sources):
                     whole = site.parents[parent]
                     others = [x for x in ast.iter_child_nodes(whole) if x is not parent]
                     if isinstance(whole, ast.GeneratorExp) and not site.calls(site.parents[whole], list, tuple, sum):
                         continue  # other code may run between its items
                     _require_steady(site, sources, [target, *parent.ifs, *others])
-                    *outer, last = _clauses(site, [*map(site.code, targets)], sources)
-                    edit.replace(target, " ".join([*outer, last.partition(" in ")[0]]).removeprefix("for "))
-                    yield edit.replace(call, site.code(sources[-1]))
-                case ast.Call() if site.calls(parent, list) and sources:
+                    *outer, last = _clauses(site, call, bound(targets))
+                    head, _, source = last.partition(" in ")
+                    yield edit.replace(target, " ".join([*outer, head]).removeprefix("for ")).replace(call, source)
+                case ast.Call() if site.calls(parent, list):
                     _require_steady(site, sources, [])
                     names = [site.fresh("index") for _ in sources]
-                    clauses = " ".join(_clauses(site, names, sources))
-                    yield edit.replace(parent, f"[({', '.join(names)}{',' * (len(names) == 1)}) {clauses}]")
+                    yield edit.replace(parent, f"[({', '.join(names)}) {' '.join(_clauses(site, call, names))}]")
 
 
 def _sources(site: Site, call: ast.Call) -> list[ast.expr]:
-    match call.keywords:
-        case []:
-            return call.args
-        case [ast.keyword("repeat", ast.Constant(int(times)))]:
-            return call.args * times
-    return []
+    """Return what each place of the call's tuples is taken from, if they have several."""
+    sources: list[ast.expr] = []
+    match call.args, call.keywords:
+        case _, [] if site.calls(call, itertools.product):
+            sources = call.args
+        case _, [ast.keyword("repeat", ast.Constant(int(times)))] if site.calls(call, itertools.product):
+            sources = call.args * times
+        case [ast.Call(_, [_] | [_, _]) as items, ast.Constant(int(times))], [] if site.calls(call, *_COMBINATIONS):
+            sources = [items] * times if site.calls(items, range) else []
+    return sources if len(sources) > 1 else []
 
 
-def _clauses(site: Site, targets: list[str], sources: list[ast.expr]) -> list[str]:
-    return [f"for {target} in {site.atom(source)}" for target, source in zip(targets, sources)]
+def _take_one_each(targets: list[ast.expr], sources: list[ast.expr]) -> bool:
+    return all(isinstance(each, ast.Name) for each in targets) and len(bound(targets)) == len(targets) == len(sources)
+
+
+def _clauses(site: Site, call: ast.Call, names: list[str]) -> list[str]:
+    sources = [*map(site.atom, _sources(site, call))]
+    if site.calls(call, *_COMBINATIONS) and isinstance(whole := call.args[0], ast.Call):
+        step = " + 1" * site.calls(call, itertools.combinations)
+        sources[1:] = [f"range({name}{step}, {site.code(whole.args[-1])})" for name in names[:-1]]
+    return [f"for {name} in {source}" for name, source in zip(names, sources)]
 
 
 def _require_nestable(site: Site, loop: ast.For, targets: list[ast.expr]) -> None:
     """An outer variable is then bound once for many iterations, and also for none, which must not show."""
     if loop.orelse or jumps(loop.body, ast.Break):
         raise Decline("a `break` or `else` would belong to the innermost loop alone")
-    names = bound(targets)
-    shown = {*bound(targets[:-1])} & {*bound(loop.body), *Liveness(site.function).after[loop]}
-    if shown or len(names) != len(targets) or not all(isinstance(each, ast.Name) for each in targets):
+    if {*bound(targets[:-1])} & {*bound(loop.body), *Liveness(site.function).after[loop]}:
         raise Decline("an outer loop's variable is assigned again, or outlives the loop")
 
 

@@ -7,7 +7,7 @@ import torch
 from torch.nn.utils.rnn import pack_sequence, unpad_sequence
 
 from autofix.analysis.closures import Closure, late_reads
-from autofix.analysis.effects import effects_of
+from autofix.analysis.effects import effects_of, list_growth
 from autofix.analysis.liveness import jumps
 from autofix.analysis.names import argument, assigned_values, bound, own_nodes, parameters, plain_lambda, read
 from autofix.patterns.failures import may_be_empty
@@ -121,6 +121,11 @@ class PlainLists(Pattern):
                 changed.append(bool(edit.replace(call, _unpadded(site, call))))
             elif site.calls(call, pack_sequence) and call.args and site.frame.within(site.statement_of(call)):
                 changed.append(_padded_first(site, edit, call))
+        for statement in (each for loop in loops[:1] for each in own_nodes(loop) if isinstance(each, ast.Expr)):
+            calls = statement.value.elts if isinstance(statement.value, ast.Tuple) else []
+            if calls and not any(changed) and all(list_growth(ast.Expr(each), site.facts) for each in calls):
+                code = lines(*map(site.code, calls))
+                yield site.edit("each `append` gets a statement").replace_statements(statement, statement, code)
         match site.statement:
             case ast.Assign([ast.Tuple([*firsts, ast.Starred(ast.Name(rest))])], value):
                 whole, parts = site.atom(value), []

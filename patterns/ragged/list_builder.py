@@ -171,6 +171,7 @@ class Builder:
             return
         if not (isinstance(source, ast.Call) and site.calls(source, range) and isinstance(target, ast.Name)):
             raise Decline(f"the inner loop over `{ast.unparse(source)}` is not over a range")
+        self._named(vectoriser)
         # `range` takes Python's integers, whose difference does not wrap around in a narrow dtype.
         is_narrow = [site.facts.dtype(each) not in (torch.long, None) for each in source.args]
         bounds = [atom(vectoriser.code(each)) + ".long()" * widens for each, widens in zip(source.args, is_narrow)]
@@ -181,7 +182,7 @@ class Builder:
         counts = span if step == "1" else f"({span} + {step} - 1) // {step}"
         rows, place = site.fresh("row"), site.fresh("place")
         if all(map(vectoriser.is_uniform, source.args)):
-            self.prelude.append(f"{rows}, {place} = {site.helper(runtime._grid)}({self._named(vectoriser)}, {counts})")
+            self.prelude.append(f"{rows}, {place} = {site.helper(runtime._grid)}({vectoriser.rounds}, {counts})")
         elif any(map(vectoriser.is_vector, source.args)):
             self.prelude.append(f"{rows}, {place} = {site.helper(runtime._places)}({counts})")
         else:
@@ -206,13 +207,17 @@ class Builder:
         return code
 
     def _comprehension(self, node: ast.ListComp | ast.GeneratorExp) -> str:
-        vectoriser, mask = Vectoriser(self._site), None
-        for generator in node.generators:
+        vectoriser, mask, last = Vectoriser(self._site), None, node.generators[-1]
+        is_spelled = isinstance(last.iter, ast.List | ast.Tuple) and len(node.generators) > 1 and not last.ifs
+        is_spelled = is_spelled and isinstance(node.elt, ast.Name) and ast.unparse(last.target) == node.elt.id
+        for generator in node.generators[: -1 if is_spelled else None]:
             if mask:
                 raise Decline("the comprehension filters between its loops")
             self._enter(vectoriser, generator.target, generator.iter)
             for test in generator.ifs:
                 mask = both(mask, vectoriser.test(test, mask=mask))
+        if is_spelled:
+            return self._each_round(vectoriser, self._runs(last.iter, vectoriser, mask), False)
         runs: list[Run] = [(vectoriser.masked(node.elt, mask), mask or "1")]
         return self._each_round(vectoriser, runs, vectoriser.is_vector(node.elt))
 
@@ -261,6 +266,8 @@ class Builder:
             if node.orelse or jumps(node.body, ast.Break, ast.Return):
                 raise Decline("the loop may end early")
             self._enter(vectoriser, node.target, node.iter)
+            if site.calls(node.iter, range):
+                self._named(vectoriser)
             carried = needed_by(node.body, set()) & set(bound(node.body)) - set(bound(node.target)) - {self._name}
             vectoriser.forget(carried)
             growing = [statement for statement in node.body if self.grows(statement)]

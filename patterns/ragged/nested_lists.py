@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import torch
 
-from autofix.analysis.names import bound, declared, parameters
 from autofix.patterns.failures import is_counted_by_data, may_be_empty
 from autofix.patterns.order import require_movable
 from autofix.patterns.ragged import runtime
@@ -13,7 +12,6 @@ from autofix.patterns.ragged.ids import sole_variable
 from autofix.patterns.ragged.list_builder import Builder
 from autofix.patterns.ragged.list_dtypes import is_mixed
 from autofix.patterns.ragged.list_uses import holds_numbers, rewrite_use
-from autofix.patterns.ragged.resolver import starts_empty
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site, atom
@@ -22,8 +20,7 @@ from autofix.rewrite.site import Site, atom
 class NestedLists(Pattern):
     """A matrix that `torch.tensor` makes of a nested comprehension or a repeated row is computed all at once.
 
-    That covers tables of positions and distances, and masks whose rows are `[1] * length + [0] * padding`. Rows
-    that a loop appends, such as anchor boxes, are put end to end for length-loop.
+    That covers tables of positions and distances, and masks whose rows are `[1] * length + [0] * padding`.
 
     Why it is right: the entries are computed as in length-loop, row after row, and `torch.tensor` takes only rows of
     one length. The data may not decide the number of rows, since a list with none would give a vector.
@@ -74,39 +71,6 @@ class NestedLists(Pattern):
                     raise Decline("the data may leave the list without rows, or decide whether it holds a float")
                 require_movable(site, node)
                 yield _as_matrix(site, node, row, counts[0], use)
-        for start in (each for each in site.everywhere(ast.Assign) if starts_empty(each)):
-            yield from _end_to_end(site, start)
-
-
-def _end_to_end(site: Site, start: ast.Assign) -> Iterator[Edit]:
-    """Make one list of the rows that a blocked loop appends, if the code spells out rows of one length."""
-    names = bound(start)
-    stores = [x for x in site.everywhere(ast.Name) if x.id in names and not isinstance(x.ctx, ast.Load)]
-    outer = {*parameters(site.function), *declared(site.function.body, ast.Global, ast.Nonlocal)}
-    if len(stores) != 1 or start.targets != stores or names[0] in outer:
-        return
-    appends, calls = dict[ast.Attribute, list[ast.expr]](), list[ast.expr]()
-    for use in site.reads_of(names[0]):
-        match site.statement_of(use):
-            case ast.Expr(ast.Call(ast.Attribute(owner, "append") as method, [ast.List(row) | ast.Tuple(row)])) if (
-                owner is use and all(site.facts.is_number(each) or site.facts.rank(each) == 0 for each in row)
-            ):
-                appends[method] = row
-            case _ if isinstance(call := site.parents[use], ast.Call) and site.calls(
-                call, torch.tensor, torch.as_tensor
-            ):
-                calls.append(call)
-            case _:
-                return
-    widths = {len(row) for row in appends.values()}
-    loops = (each for method in appends for each in site.ancestors(method) if isinstance(each, ast.For))
-    if len(widths) == 1 and calls and (width := widths.pop()) and any(map(site.frame.within, loops)):
-        edit = site.edit(f"the rows of `{names[0]}` are put end to end")
-        for method in appends:
-            edit.replace(method, f"{names[0]}.extend")
-        for call in (each for each in calls if getattr(site.parents[each], "attr", "") not in ("view", "reshape")):
-            edit.replace(call, f"{site.helper(runtime._as_rows)}({site.code(call)}, {width})")
-        yield edit
 
 
 def _made_a_tensor(site: Site, node: ast.expr) -> ast.expr | None:

@@ -47,15 +47,18 @@ def convert_variable(
         raise Decline(f"`{name}` is read while it is built")
 
     assert start.value is not None
-    is_empty, whole = starts_empty(start), growing
+    others = _assigned_beside(site, start, name)
+    is_empty, whole = starts_empty(start) or bool(others), growing
     growing = _within_fixed_blocks(site, builder, growing) if keeps_loops else growing
     if keeps_loops and (growing == whole or any(name in bound(x) for x in _other_assignments(builder, whole))):
         return None
     if is_empty and growing[:1] != whole[:1]:
         # Joined with any other dtype, bool gives that one.
         code = f"{name} = torch.zeros(0, dtype=torch.bool, device={some_device(site, start)}.device)"
-        edit.replace_statements(start, start, code)
+        edit.replace_statements(start, start, lines(others, code))
         is_empty = False
+    elif others:
+        edit.replace_statements(start, start, others)
     elif is_empty:
         edit.remove(start)
     else:
@@ -79,6 +82,18 @@ def convert_variable(
     for resolver in builder.resolvers:
         resolver.finish(edit)
     return builder
+
+
+def _assigned_beside(site: Site, start: ast.stmt, name: str) -> str:
+    """For `name, other = [], value`, return the statement without that empty list."""
+    match start:
+        case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values) > 1:
+            pairs = [(site.code(target), site.code(value)) for target, value in zip(targets, values)]
+            kept = [pair for pair in pairs if pair not in ((name, "[]"), (name, "list()"))]
+            is_plain = all(isinstance(each, ast.Name) for each in targets) and name not in dict(kept)
+            if is_plain and len(kept) == len(pairs) - 1:
+                return " = ".join(map(", ".join, zip(*kept)))
+    return ""
 
 
 def _within_fixed_blocks(site: Site, builder: Builder, statements: list[ast.stmt]) -> list[ast.stmt]:
@@ -130,6 +145,9 @@ def number_list_edits(site: Site, wants_loop: bool, summary: str) -> list[Edit]:
         match start:
             case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
                 if starts_empty(start) or (holds_numbers(site, value) and _is_built(value)):
+                    edits += _variable_edits(site, start, name, wants_loop, summary.format(name=f"`{name}`"))
+            case ast.Assign():
+                for name in (each for each in bound(start) if _assigned_beside(site, start, each)):
                     edits += _variable_edits(site, start, name, wants_loop, summary.format(name=f"`{name}`"))
     for node in reversed([] if edits else site.nearby(ast.expr)):
         is_generator = isinstance(node, ast.GeneratorExp) and site.facts.always(

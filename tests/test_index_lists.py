@@ -1,4 +1,4 @@
-"""Grids of anchor boxes, which Python builds in loops over fixed levels, dynamic cells and fixed ratios."""
+"""Anchor boxes, edges and spans, which Python builds in loops over dynamic ranges and fixed items."""
 
 import pytest
 import torch
@@ -41,6 +41,30 @@ BODIES = {
             for step in self.steps:
                 sizes += [step] * (i // step) + [-1]
         return torch.tensor(sizes)
+    """,
+    "neighbours": """
+        edges = []
+        for i in range(x.shape[0]):
+            for step, weight in ((1, 5), (-1, 7)):
+                if 0 <= i + step < x.shape[0]:
+                    edges.append((i, i + step, weight))
+        edges = torch.tensor(edges, dtype=torch.long).reshape(-1, 3)
+        return edges
+    """,
+    "two lists in one statement": """
+        first, second = [], list()
+        for i, j in itertools.combinations_with_replacement(range(x.shape[0]), 2):
+            first.append(i), second.append(j / 2)
+        return torch.tensor([first, second])
+    """,
+    "spans": """
+        spans = [(i, i + size) for i in range(x.shape[0]) for size in range(3) if i + size < x.shape[0]]
+        starts, ends = torch.tensor(spans).t()
+        return starts * 100 + ends
+    """,
+    "combinations": """
+        triples = list(itertools.combinations(range(1, x.shape[0]), 3))
+        return torch.tensor(triples, dtype=torch.long).view(-1, 3)
     """,
     "list of pairs": "return torch.tensor(list(itertools.product(range(x.shape[0]), range(x.shape[1]))))",
     "comprehension": """
@@ -105,3 +129,17 @@ def test_inner_loop_does_not_stay_if(load, body):
     with pytest.raises(autofix.RepairError) as refusal:
         autofix.repair(**job_of(load, body), select=["length-loop"], examples=8)
     assert not refusal.value.report.fixes and "after its rewrite" not in refusal.value.report.declined["length-loop"]
+
+
+@pytest.mark.parametrize("use", ["rows", "rows.sum(0)", "rows.view(torch.float64)"])
+def test_rows_that_the_data_may_leave_out_are_no_matrix(load, use):
+    body = f"""
+        rows = []
+        for i, value in enumerate(x[:, 0].tolist()):
+            if value != 7.25 + x.shape[1] / 7:
+                rows.append((i, 1))
+        rows = torch.tensor(rows, dtype=torch.long)
+        return {use}
+    """
+    with pytest.raises(autofix.RepairError, match="may leave a nested list without rows"):
+        autofix.repair(**job_of(load, body), select=["listed-rows", "length-loop"], examples=8)
