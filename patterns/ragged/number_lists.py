@@ -101,13 +101,17 @@ def _within_fixed_blocks(site: Site, builder: Builder, statements: list[ast.stmt
     found = []
     for each in filter(builder.grows, statements):
         match each:
-            case ast.For(_, source) if site.facts.is_static(source) or not Resolver(site, each).resolve(source):
+            case ast.For(_, source) if _is_fixed(site, each, source):
                 found += _within_fixed_blocks(site, builder, each.body + each.orelse)
             case ast.If(test) if site.facts.is_static(test):
                 found += _within_fixed_blocks(site, builder, each.body + each.orelse)
             case _:
                 found.append(each)
     return found
+
+
+def _is_fixed(site: Site, loop: ast.stmt, source: ast.expr) -> bool:
+    return site.facts.is_static(source) or not (loop is site.statement or Resolver(site, loop).resolve(source))
 
 
 def _other_assignments(builder: Builder, statements: list[ast.stmt]) -> list[ast.AST]:
