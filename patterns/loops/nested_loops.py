@@ -4,6 +4,9 @@ import ast
 import itertools
 from collections.abc import Iterator, Sequence
 
+import numpy
+
+from autofix.analysis.effects import CONTAINERS
 from autofix.analysis.liveness import Liveness, jumps
 from autofix.analysis.names import bound, read
 from autofix.patterns.order import changed_under, is_repeatable
@@ -114,8 +117,22 @@ def _require_nestable(site: Site, loop: ast.For, targets: list[ast.expr]) -> Non
 
 def _require_steady(site: Site, sources: list[ast.expr], others: Sequence[ast.AST]) -> None:
     assigned = {each.id for other in others for each in ast.walk(other) if isinstance(each, ast.Name) and bound(each)}
+    if any(isinstance(each, ast.Call) for other in others for each in ast.walk(other)):  # any may lead to a closure
+        outer = ast.walk(site.patches.function(site.outer_key))
+        assigned |= {name for each in outer if isinstance(each, ast.Nonlocal) for name in each.names}
     for source in sources:
         is_sequence = site.calls(source, range) or site.facts.is_a(source, range | list | tuple)
         is_changed = assigned & {*read(source)} or changed_under(site, [source], others)
-        if not is_sequence or is_changed or not is_repeatable(site, source):
+        is_written = others and any(_may_be_written(site, each) for each in ast.walk(source))
+        if not is_sequence or is_changed or is_written or not is_repeatable(site, source):
             raise Decline(f"`{ast.unparse(source)}` may give other items when it is evaluated again")
+
+
+def _may_be_written(site: Site, node: ast.AST) -> bool:
+    """Tell whether the code reads the contents of a tensor, array or queue that may change in place."""
+    parent, facts = site.parents.get(node), site.facts
+    if not isinstance(node, ast.expr) or getattr(parent, "attr", "") in ("shape", "size", "numel"):
+        return False
+    if facts.is_tensor(node):
+        return not (parent and site.calls(parent, len)) and site.is_written_later(node)
+    return facts.is_a(node, numpy.ndarray | CONTAINERS) and not facts.is_a(node, list | dict | set)
