@@ -188,6 +188,11 @@ def test_write_to_the_operand_that_and_gives_is_doubted(load):
         ("x.add_(1)", False),
         ("torch.as_tensor(x)", False),
         ("+x", False),
+        ("(x - 1)[0]", True),
+        ("(older + recent)[0]", False),
+        ("(older + recent).pop()", False),
+        ("stats.get('floor')", False),
+        ("torch.broadcast_tensors(x + 1, x)[1]", False),
     ],
 )
 def test_call_may_hand_back_its_operand(load, code, is_new):

@@ -47,6 +47,11 @@ _MAY_SHARE = {
     "split", "chunk", "tensor_split", "detach", "contiguous", "to", "type", "type_as", "float", "half", "double",
     "long",
 }  # fmt: skip
+_SHARING_ANY_OPERAND = {
+    "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_tensors", "meshgrid", "cartesian_prod", "einsum",
+    "sum_to_size", "to_dense", "conj_physical", "unsafe_split", "unsafe_chunk",
+}  # fmt: skip
+"""These may give a view, although their schemas do not say so."""
 
 
 def definition(callee: Any) -> tuple[ast.FunctionDef, Resolve] | None:
@@ -160,21 +165,29 @@ def viewed(node: ast.expr) -> ast.Name | None:
     return node if isinstance(node, ast.Name) else None
 
 
-def is_new_tensor(node: ast.expr | None, resolve: Resolve, depth: int = 0) -> bool:
-    """Tell whether the code shows that nothing else holds the result's memory. A call may hand back what it got."""
+def is_new_tensor(node: ast.expr | None, resolve: Resolve, depth: int = 0, may_be_holder: bool = False) -> bool:
+    """Tell whether the code shows that nothing else holds the result's memory. A call may hand back what it got.
+
+    With `may_be_holder`, the result may be a list or dict, and a new one can hold old tensors.
+    """
     match node:
+        case ast.BinOp(_, ast.Add() | ast.Mult() | ast.BitOr()):
+            return not may_be_holder
         case ast.BinOp() | ast.Compare() | ast.UnaryOp(ast.USub() | ast.Invert() | ast.Not()):
             return True
         case ast.Subscript(owner) | ast.Attribute(owner):
-            return is_new_tensor(owner, resolve, depth)
+            return is_new_tensor(owner, resolve, depth, isinstance(node, ast.Subscript))
         case ast.Call(function) if found := definition(resolve(function)):
             results = (each.value for each in own_nodes(found[0].body) if isinstance(each, ast.Return))
-            return depth < MOST_DEPTH and all(is_new_tensor(each, found[1], depth + 1) for each in results)
+            return depth < MOST_DEPTH and all(is_new_tensor(x, found[1], depth + 1, may_be_holder) for x in results)
         case ast.Call(function, [operand, *_]) if isinstance(layer := resolve(function), torch.nn.Module):
             is_operand = _hands_on(layer) or _starts_in_place(layer, depth)
-            return not is_operand or is_new_tensor(operand, resolve, depth)
-        case ast.Call(ast.Attribute(owner, name), operands):
-            sources = operands[:1] if inspect.ismodule(resolve(owner)) else [owner]
+            return not is_operand or is_new_tensor(operand, resolve, depth, may_be_holder)
+        case ast.Call(ast.Attribute(owner, name), operands) if name not in _SHARING_ANY_OPERAND:
+            is_function = inspect.ismodule(resolve(owner))
+            if not is_function and not hasattr(torch.Tensor, name):
+                return False  # aten has operators for lists and dicts too, such as `get`
+            sources = operands[:1] if is_function else [owner]
             return _allocates(name) or any(is_new_tensor(each, resolve, depth) for each in sources)
     return False
 
@@ -182,7 +195,7 @@ def is_new_tensor(node: ast.expr | None, resolve: Resolve, depth: int = 0) -> bo
 def _allocates(name: str) -> bool:
     """Tell whether torch has an operator of that name, and its schema promises a new tensor."""
     operator = getattr(torch.ops.aten, name, None)
-    if not hasattr(operator, "overloads") or name in _MAY_SHARE or "dropout" in name or name.startswith("atleast"):
+    if not hasattr(operator, "overloads") or name in _MAY_SHARE or "dropout" in name:
         return False
     schemas = (schema_of(getattr(operator, each)) for each in operator.overloads())  # type: ignore[union-attr]
     operands = (each for schema in schemas for each in schema.arguments if str(each.type) == "Tensor")
