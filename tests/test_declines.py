@@ -1283,16 +1283,21 @@ ROWS = [
             sizes.append(length)
         return torch.tensor(sizes)
     """),
-    Row("length-loop", "skips iterations in more than one place", LENGTHS, """
+    Row("length-loop", "the loop skips iterations inside", LENGTHS, """
         sizes = []
         for length in lengths.tolist():
-            if length > 3:
-                if length % 2:
+            with torch.no_grad():
+                if length == 7919:
                     continue
-                sizes.append(0)
-                continue
             sizes.append(length)
         return torch.tensor(sizes)
+    """),
+    Row("length-loop", "no one dtype suits the arithmetic", LENGTHS, """
+        phases = []
+        for length in lengths.tolist():
+            for rate in (1, 0.5):
+                phases.append(length * rate % 16)
+        return torch.tensor(phases)
     """),
     Row("length-loop", "the list grows inside", LENGTHS, """
         sizes = []

@@ -176,7 +176,8 @@ class Builder:
         is_narrow = [site.facts.dtype(each) not in (torch.long, None) for each in source.args]
         bounds = [atom(vectoriser.code(each)) + ".long()" * widens for each, widens in zip(source.args, is_narrow)]
         start, stop, step = [*bounds, "1"][:3] if len(bounds) > 1 else ("0", bounds[0], "1")
-        if len(bounds) == 3 and (site.facts.constant(source.args[2]) or 0) <= 0:
+        is_fixed = site.facts.is_static(source.args[-1]) and vectoriser.is_uniform(source.args[-1])
+        if len(bounds) == 3 and not (is_fixed and (site.facts.constant(source.args[2]) or 0) > 0):
             raise Decline("the inner range does not rise by a fixed step")
         span = stop if start == "0" else f"{stop} - {start}"
         counts = span if step == "1" else f"({span} + {step} - 1) // {step}"
@@ -259,6 +260,7 @@ class Builder:
         if not isinstance(node, ast.For):
             if jumps(node, ast.Break, ast.Continue):
                 raise Decline("the statement may skip the rest of an outer loop's iteration")
+            vectoriser.keep(sorted(needed_by([node], set()) & {*bound(node)} - {self._name}))
             return self._once(self._block([node], vectoriser, None), node)
         self.has_loop = True
         require_alike_iterations(site, node)
@@ -282,8 +284,12 @@ class Builder:
         growths = (list_growth(node, self._site.facts) for node in own_nodes(statement))
         return any(growth and growth[0].id == self._name for growth in growths)
 
-    def _block(self, body: Sequence[ast.stmt], vectoriser: Vectoriser, mask: str | None) -> list[Run]:
+    def _block(
+        self, body: Sequence[ast.stmt], vectoriser: Vectoriser, mask: str | None, skips: list[str] | None = None
+    ) -> list[Run]:
+        """Return what the statements append. `skips` gets the mask of each `continue` that they reach."""
         runs: list[Run] = []
+        skips = [] if skips is None else skips
         # An inner loop that fills the list has no `break`, so its `else` always follows it.
         endings = {each: each.orelse for each in body if isinstance(each, ast.For) and self.grows(each)}
         for statement in (part for each in body for part in (each, *endings.get(each, ()))):  # type: ignore[call-overload]
@@ -297,23 +303,29 @@ class Builder:
                 current = ast.copy_location(ast.Name(statement.target.id, ast.Load()), statement.target)
                 vectoriser.assign([statement.target], ast.BinOp(current, statement.op, statement.value), mask)
             elif isinstance(statement, ast.If) and (
-                self.grows(statement) or bound(statement) or always_leaves(statement.body)
+                self.grows(statement)
+                or bound(statement)
+                or always_leaves(statement.body)
+                or jumps(statement, ast.Continue)
             ):
                 tests = [both(mask, vectoriser.test(statement.test, negate, mask)) for negate in (False, True)]
                 if isinstance(statement.body[-1], ast.Raise):
                     raise Decline("the loop checks its items")
-                runs += self._block(statement.body, vectoriser, tests[0]) + self._block(
-                    statement.orelse, vectoriser, tests[1]
-                )
-                if jumps(statement, ast.Continue):
-                    if not isinstance(statement.body[-1], ast.Continue) or len(jumps(statement, ast.Continue)) > 1:
-                        raise Decline("the loop skips iterations in more than one place")
-                    mask = tests[1]
+                earlier = len(skips)
+                runs += self._block(statement.body, vectoriser, tests[0], skips)
+                runs += self._block(statement.orelse, vectoriser, tests[1], skips)
+                for skip in skips[earlier:]:
+                    mask = tests[1] if skips[earlier:] == tests[:1] else both(mask, f"~{atom(skip)}")
+            elif isinstance(statement, ast.Continue):
+                skips += filter(None, [mask])
+                break
             elif isinstance(statement, ast.For) and self.grows(statement):
                 runs += self._inner_loop(statement, vectoriser, mask)
                 vectoriser.forget(name for name in bound([statement.target, *statement.body]) if name != self._name)
             elif self.grows(statement):
                 raise Decline(f"the list grows inside `{ast.unparse(statement).splitlines()[0]}`")
+            elif jumps(statement, ast.Continue):
+                raise Decline(f"the loop skips iterations inside `{ast.unparse(statement).splitlines()[0]}`")
             else:
                 vectoriser.forget(bound(statement))
         return runs
@@ -345,6 +357,7 @@ class Builder:
         clause = f"for {site.code(loop.target)} in {atom(vectoriser.masked(loop.iter, mask))}"
         for name in names:
             del vectoriser.vectors[name]
+        vectoriser.keep(name for name in names if name in bound(loop.body))
         self._python_loops += 1
         runs = self._block(loop.body, vectoriser, mask)
         self._python_loops -= 1

@@ -177,7 +177,8 @@ def _variable_edits(
         builder = convert_variable(site, start, name, edit := site.edit(summary))
     except Decline:
         site.forget_names()
-        if not (builder := convert_variable(site, start, name, edit := site.edit(summary), keeps_loops=True)):
+        builder = convert_variable(site, start, name, edit := site.edit(summary), keeps_loops=True)
+        if not builder or (wants_loop and not builder.has_loop):
             raise
     return [edit] if builder and builder.has_loop == wants_loop else []
 

@@ -15,7 +15,7 @@ from autofix.analysis.names import assigned_values, bound, loads, read
 from autofix.patterns.containers import require_plain_lookup
 from autofix.patterns.devices import some_device
 from autofix.patterns.failures import needs_entries, python_failure
-from autofix.patterns.integers.digits import rounded_option
+from autofix.patterns.integers.digits import needs_digits, rounded_option
 from autofix.patterns.integers.kinds import kinds_of
 from autofix.patterns.integers.precision import inexact_cut, mixed_precision
 from autofix.patterns.ragged import runtime
@@ -129,6 +129,18 @@ class Vectoriser:
             self._pieces.pop(name, None)
             self._rows.pop(name, None)
 
+    def keep(self, names: Iterable[str]) -> None:
+        """Take these variables to hold their values from outside, until an assignment and where one is skipped."""
+        for name in names:
+            values = [value for use in self._site.reads_of(name) for value in self._facts.values(use)]
+            self.forget([name])
+            if all(value.is_number for value in values):
+                self._uniform.add(name)
+            if values and (name in self._uniform or all(value.shape == () for value in values)):
+                self.vectors[name] = name
+            if any(value.type is bool for value in values):
+                self._flags.add(name)
+
     @contextlib.contextmanager
     def given(self, vectors: dict[str, str]) -> Iterator[None]:
         """Bind the variables of a comprehension, which hide others only while it runs."""
@@ -185,6 +197,7 @@ class Vectoriser:
         kinds = [self.kinds(node) for node in nodes]
         if unknown := [node for node, each in zip(nodes, kinds) if not each and not self.is_vector(node)]:
             raise Decline(f"`{ast.unparse(unknown[0])}` is not known to be an integer, a float or a tensor")
+        self._require_one_dtype(nodes, needs_all_digits=not (divides or chooses))
         codes = [self.masked(node, mask) for node, mask in itertools.zip_longest(nodes, masks)]
         dtypes, has_float = [self._facts.dtype(node) for node in nodes], any(map(self.is_float, nodes))
         if (
@@ -207,6 +220,15 @@ class Vectoriser:
             atom(code) + cast if is_narrow and self.is_vector(node) and not self.is_uniform(node) else code
             for node, code, is_narrow in zip(nodes, codes, narrow)
         ]
+
+    def _require_one_dtype(self, operands: Sequence[ast.expr], needs_all_digits: bool) -> None:
+        """Decline if an operand that all iterations share has several types, as `rate` in `(1, 0.5)` has."""
+        varied = [each for each in operands if self.is_vector(each) and not self.is_uniform(each)]
+        for shared in (each for each in operands if varied and each not in varied):
+            is_mixed = needs_all_digits and self.kinds(shared) == {int, float}
+            rounds = is_mixed and any(self.kinds(x) == {int} and needs_digits(self._site, x) for x in varied)
+            if rounds or len({value.dtype for value in self._facts.values(shared)}) > 1:
+                raise Decline(f"`{ast.unparse(shared)}` changes its type, and no one dtype suits the arithmetic on it")
 
     def _chosen(self, test: str, first: ast.expr, second: ast.expr) -> str:
         codes = self.promoted(first, second, chooses=True, masks=(test, f"~{atom(test)}"))
@@ -243,7 +265,8 @@ class Vectoriser:
 
     def _is_tensor(self, node: ast.expr) -> bool:
         reads_tensor = any(self._facts.is_tensor(part) and self._facts.rank(part) == 0 for part in ast.walk(node))
-        return self.is_vector(node) or (reads_tensor and any(v.is_tensor for v in self._facts.values(node)))
+        is_varied = self.is_vector(node) and not self.is_uniform(node)
+        return is_varied or (reads_tensor and any(v.is_tensor for v in self._facts.values(node)))
 
     def masked(self, node: ast.expr, mask: str | None) -> str:
         """Return the value in each iteration. Python computes it only within the `mask`, so nothing else may raise."""
@@ -289,10 +312,12 @@ class Vectoriser:
         return parts[0] if len(parts) == 1 else " & ".join(map(atom, parts))
 
     def code(self, node: ast.expr) -> str:
-        if not self.is_vector(node) and hasattr(node, "lineno"):
-            # Any loop may have no iterations: a caller or a helper may have selected its items.
-            if (self.rounds or self.guard or is_cut_short(self._site, node)) and self._may_raise(node):
-                raise Decline(f"`{ast.unparse(node)}` may raise where no iteration computes it")
+        is_outside = not self.is_vector(node) and hasattr(node, "lineno")
+        is_shared = is_outside or (not isinstance(node, ast.Name) and self.is_uniform(node))
+        # Any loop may have no iterations: a caller or a helper may have selected its items.
+        if is_shared and (self.rounds or self.guard or is_cut_short(self._site, node)) and self._may_raise(node):
+            raise Decline(f"`{ast.unparse(node)}` may raise where no iteration computes it")
+        if is_outside:
             return self._site.code(node, self._renamed)
         match node:
             case ast.Name(name) if vector := self.vectors[name]:
