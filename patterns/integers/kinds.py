@@ -71,6 +71,10 @@ def items_of(site: Site, node: ast.expr) -> list[ast.expr]:
     match node:
         case ast.List(items) | ast.Tuple(items):
             return [x for each in items for x in (items_of(site, each) if isinstance(each, ast.Starred) else [each])]
+        case ast.ListComp(
+            ast.Name(name), [*_, ast.comprehension(ast.Name(taken), ast.List() | ast.Tuple() as row)]
+        ) if name == taken:
+            parts: list[ast.expr] = [row]
         case ast.ListComp(item) | ast.GeneratorExp(item):
             return [item]
         case ast.BinOp(first, _, second) | ast.IfExp(_, first, second):

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from autofix.analysis.effects import list_growth
+from autofix.analysis.effects import effects_of, list_growth
 from autofix.analysis.liveness import JUMPS, Liveness, jumps
 from autofix.analysis.names import Code, bound, loads, own_nodes, paired, parameters, read
 from autofix.analysis.purity import viewed
 from autofix.patterns.forms import is_tested
+from autofix.patterns.integers.magnitudes import sources
 from autofix.patterns.lists import runtime
 from autofix.patterns.ragged.consumers import CATS, axis_of, require_no_out, written_axis
 from autofix.patterns.ragged.list_uses import rewrite_use
@@ -143,8 +144,23 @@ def _require_unchanged_items(site: Site, name: str, statement: ast.stmt, uses: l
     holders = {each.id for each in appended if each} & Liveness(site.function).after[statement]
     later = [use for each in holders for use in site.reads_of(each) if extent(use)[0] >= extent(statement)[1]]
     is_stored = any(isinstance(getattr(site.parents[use], "ctx", None), ast.Store | ast.Del) for use in uses)
-    if is_stored or (len(uses + later) > 1 and any(map(site.is_written_later, uses + later))):
+    borrowed = [item for _, item, _ in growths_of(site, name, statement) if _is_borrowed(site, item, statement)]
+    if is_stored or any(map(site.is_written_later, borrowed + (uses + later) * (len(uses + later) > 1))):
         raise Decline(f"an item of `{name}` is replaced or written to once the list is complete")
+
+
+def _is_borrowed(site: Site, item: ast.expr, statement: ast.stmt) -> bool:
+    """Tell whether the item may be, or hold, the memory of a tensor that the statement neither makes nor writes to."""
+    if not any(each.is_tensor for value in site.facts.values(item) for each in (value, *value.items)):
+        return False
+    own, found, roots = {*bound(statement)}, [item], set[str]()
+    for node in found:
+        parts = [node.body, node.orelse] if isinstance(node, ast.IfExp) else getattr(node, "elts", [])
+        if root := viewed(node):
+            roots.add(root.id)
+            parts = sources(site, root.id) if root.id in own else []
+        found += [each for each in parts if each not in found]
+    return bool(roots - own - {*effects_of([statement], site.facts, roots).written})
 
 
 def _outer_dim(site: Site, name: str) -> int | None:

@@ -9,13 +9,19 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from autofix.analysis.effects import list_growth
-from autofix.analysis.names import argument
+from autofix.analysis.names import argument, bound
 from autofix.patterns.failures import is_counted_by_data
 from autofix.patterns.forms import shows_dtype
-from autofix.patterns.integers.kinds import items_of, kinds_of
+from autofix.patterns.integers.digits import needs_digits
+from autofix.patterns.integers.kinds import items_of, kinds_of, options_of
 from autofix.patterns.ragged.consumers import CATS
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.site import Site
+
+_GIVING_ENTRIES = (
+    "sum", "nansum", "prod", "trace", "matmul", "mm", "mv", "bmm", "dot", "inner", "tensordot", "einsum", "type_as",
+    "new_zeros", "new_ones", "new_full", "new_empty", "new_tensor",
+)  # fmt: skip
 
 
 def dtype_of_list(site: Site, edit: Edit, call: ast.Call) -> torch.dtype | None:
@@ -75,6 +81,10 @@ def doubts_of_dtypes(site: Site, call: ast.Call) -> list[str]:
     has_digits = any(torch.long in _dtypes_of(site, x) and not isinstance(x, ast.Constant) for x in entries)
     is_finer = not made.is_floating_point or made.itemsize > widest.itemsize
     rounds = widest.is_floating_point and widest != torch.float64 and has_digits and is_finer and not has_double
+    if made == torch.long and (widest == torch.float64 or any(float in kinds_of(site, each) for each in entries)):
+        wholes = (x for each in entries for x in options_of(site, each) if _dtypes_of(site, x) == {torch.long})
+        if not rounds and any(needs_digits(site, each) for each in wholes):
+            rounds, widest = True, torch.float64
     return [f"the integers of {shown} would be rounded to {widest}; cast its entries first"] * rounds
 
 
@@ -101,15 +111,21 @@ def _is_repeated(site: Site, item: ast.expr) -> bool:
 
 
 def _passes_dtype_on(site: Site, tensor: ast.expr) -> bool:
-    """Tell whether an empty tensor gives its dtype to one with entries, by being joined, padded or summed."""
+    """Tell whether an empty tensor gives its dtype to one with entries, as by being joined, padded or summed."""
     match parent := site.parents[tensor]:
-        case ast.Assign([ast.Name(name)]):
-            return any(_passes_dtype_on(site, use) for use in site.reads_of(name) if use.lineno > parent.lineno)
+        case ast.Assign([ast.Name() | ast.Tuple()]):
+            uses = (use for name in bound(parent) for use in site.reads_of(name) if use.lineno > parent.lineno)
+            return any(_passes_dtype_on(site, use) for use in uses)
+        case ast.Subscript(owner, _, ast.Load()) | ast.Attribute(owner, "T" | "mT") if owner is tensor:
+            return _passes_dtype_on(site, parent)
+        case ast.Attribute(_, "dtype"):
+            return True
         case ast.List() | ast.Tuple() | ast.ListComp() if site.calls(call := site.parents[parent], *CATS, pad_sequence):
             return site.facts.dtype(call) != torch.float32 and shows_dtype(site, call)
     use = site.parents[parent] if isinstance(parent, ast.Attribute) else parent
     if isinstance(use, ast.BinOp | ast.UnaryOp | ast.Call) and site.facts.dtype(use) == torch.long:
-        has_entries = site.calls(use, torch.nn.functional.pad) or site.operation(use, "sum", "prod")
+        is_product = isinstance(getattr(use, "op", None), ast.MatMult)
+        has_entries = is_product or site.calls(use, torch.nn.functional.pad) or site.operation(use, *_GIVING_ENTRIES)
         return shows_dtype(site, use) if has_entries else _passes_dtype_on(site, use)
     return isinstance(parent, ast.List | ast.ListComp) or bool(list_growth(site.parents[parent], site.facts))
 

@@ -6,7 +6,7 @@ import ast
 
 import torch
 
-from autofix.analysis.purity import viewed
+from autofix.analysis.purity import is_new_tensor
 from autofix.patterns.forms import is_tested
 from autofix.patterns.integers.kinds import items_of, kinds_of
 from autofix.patterns.integers.magnitudes import INT64_BITS, SIZE_BITS, bits, shows_wrapping
@@ -82,7 +82,8 @@ def rewrite_use(site: Site, edit: Edit, use: ast.expr, tensor: str, shared: bool
 
 def _require_unwritten(site: Site, use: ast.expr) -> None:
     entries = entries_of(site, use) if isinstance(use, ast.Name) else []
-    if view := next((x for x in entries if site.facts.is_tensor(x) and viewed(x) and site.is_written_later(x)), None):
+    held = (each for each in entries if site.facts.is_tensor(each) and not is_new_tensor(each, site.facts.resolve))
+    if view := next(filter(site.is_written_later, held), None):
         raise Decline(f"the list holds `{ast.unparse(view)}` itself and sees a later write to it, unlike a copy")
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from autofix.analysis.names import bound, declared, parameters, read
+from autofix.analysis.names import argument, bound, declared, parameters, read
 from autofix.patterns.order import is_repeatable
 from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.list_uses import holds_numbers
@@ -169,7 +169,10 @@ def _stacked(site: Site, call: ast.Call) -> Iterator[Edit]:
         ):
             uses = [use for name in read(rows) for use in site.reads_of(name)]
             if site.frame.within(call) or _is_in_blocked_loop(site, uses):
-                parts = ", ".join(site.code(call, {call.args[0]: site.code(row)}) for row in rows)
+                # Beside float64 tensors, Python's floats keep all their digits.
+                is_wide = site.facts.dtype(call) == torch.float64 and not argument(call, 1, "dtype")
+                given = [site.code(row) + ", dtype=torch.float64" * is_wide for row in rows]
+                parts = ", ".join(site.code(call, {call.args[0]: each}) for each in given)
                 yield site.edit("each row becomes a tensor of its own").replace(call, f"torch.stack([{parts}])")
 
 

@@ -1,0 +1,189 @@
+"""Lists of numbers that must keep their meaning at values which no drawn input reaches."""
+
+import textwrap
+
+import pytest
+import torch
+from support import job_for, verified
+
+import autofix
+
+pytestmark = pytest.mark.breadth
+
+IDS = "torch.tensor([17, 90, 4, 12, 3])", "({0: n},)"
+RARE = torch.tensor([7777, 1])
+START = """
+def forward(self, ids):
+    usual = (ids**2 % 99991 - 87165).abs().sign()
+"""
+"""`usual` is 0 for the first entry of `RARE`, and 1 for every id that is drawn."""
+
+
+def repaired(load, body, *patterns):
+    source = START + textwrap.indent(textwrap.dedent(body), "    ")
+    return autofix.repair(**job_for(load, source, *IDS), select=[*patterns], examples=8)
+
+
+EXACT = {
+    "an inner loop's variable that a branch assigns": (
+        """
+        out = []
+        for level in (3 * usual).tolist():
+            for step in (1, 2):
+                if level > 0:
+                    step = step * level
+                out.append(step)
+        return torch.tensor(out)
+        """,
+        [1, 2, 3, 6],
+    ),
+    "a variable that one branch assigns and the other reads": (
+        """
+        rest = usual[0].item()
+        out = [each % 5 for each in ids.tolist()]
+        if rest > 0:
+            rest = rest + 1
+            out.append(rest)
+        else:
+            out += [rest, rest]
+        return torch.tensor(out)
+        """,
+        [2, 1, 0, 0],
+    ),
+    "skips within and beside other tests": (
+        """
+        out = []
+        for i, level in enumerate(usual.tolist()):
+            if i < 900:
+                if level < 1:
+                    continue
+            if level < 5:
+                pass
+            else:
+                continue
+            out.append(i + 5)
+        return torch.tensor(out, dtype=torch.long)
+        """,
+        [6],
+    ),
+    "Python's floats beside float64 tensors": (
+        """
+        offsets = (1 - usual) * (2**30 + 1)
+        clock = offsets.double() + 2.5
+        starts, ends = [], []
+        for i, offset in enumerate(offsets.tolist()):
+            starts.append(offset * 1.0)
+            ends.append(clock[i])
+        times = torch.tensor([starts, ends])
+        return times[1] - times[0]
+        """,
+        [2.5, 2.5],
+    ),
+}
+
+
+@pytest.mark.parametrize(("body", "expected"), EXACT.values(), ids=EXACT)
+def test_list_is_exact(load, body, expected):
+    assert verified(repaired(load, body, "length-loop", "listed-rows"))(RARE).tolist() == expected
+
+
+NOT_VECTORISED = {
+    "a divisor that a variable passes on": (
+        """
+        count = (4 * usual[0]).item()
+        out = []
+        for i in range(count):
+            parts = count
+            out.append(i + 120 // parts)
+        """,
+        "may raise where no iteration computes it",
+    ),
+    "a step that the data decides": (
+        """
+        step, out = usual[0].item() * 2 - 1, []
+        for i in range(ids.shape[0]):
+            for j in range(i, i + 3 * step, step):
+                out.append(j)
+        """,
+        "does not rise by a fixed step",
+    ),
+    "a factor that is a number or a narrow tensor": (
+        """
+        out, byte = [], torch.tensor(3, dtype=torch.uint8)
+        for level in (100 - 90 * usual).tolist():
+            for gain in (1, byte):
+                out.append(level * gain)
+        """,
+        "`gain` changes its type",
+    ),
+}
+
+
+@pytest.mark.parametrize(("body", "reason"), NOT_VECTORISED.values(), ids=NOT_VECTORISED)
+def test_loop_is_not_vectorised(load, body, reason):
+    with pytest.raises(autofix.RepairError) as refusal:
+        repaired(load, f"{body}return torch.tensor(out, dtype=torch.long)", "length-loop")
+    assert reason in refusal.value.report.declined["length-loop"]
+
+
+def test_large_integers_beside_floats_are_doubted(load):
+    body = """
+        rows = []
+        for i, key in enumerate(((1 - usual) * 2**58 + 1).tolist()):
+            rows += [key, i * 1.5]
+        return torch.tensor(rows, dtype=torch.long)
+    """
+    with pytest.raises(autofix.RepairError, match=r"would be rounded to torch\.float64"):
+        repaired(load, body, "length-loop")
+
+
+@pytest.mark.parametrize("use", ["pairs.T @ pairs", "pairs[:, 1].sum()", "pairs.new_ones(2)"])
+def test_dtype_of_rows_that_may_be_none_is_doubted(load, use):
+    body = f"""
+        pairs = []
+        for i, level in enumerate(usual.tolist()):
+            if level:
+                pairs += [i, level]
+        pairs = torch.tensor(pairs).view(-1, 2)
+        return {use}
+    """
+    with pytest.raises(autofix.RepairError, match="is float32 if it is empty"):
+        repaired(load, body, "length-loop")
+
+
+@pytest.mark.parametrize("patterns", [["length-loop"], ["comprehension-to-loop", "loop-to-while"]], ids=" ".join)
+def test_rows_see_a_later_write_to_their_tensor(load, patterns):
+    body = """
+        version = ids[0] % 5
+        rows = [number for i in range(ids.shape[0]) for number in (i, version)]
+        version.add_(1 - usual[0])
+        return torch.tensor(rows)
+    """
+    with pytest.raises(autofix.RepairError, match="sees a later write|written to once the list is complete"):
+        repaired(load, body, *patterns)
+
+
+NARROWING = """
+        width = width.item()
+
+        def narrow():
+            nonlocal width
+            width = width - 1 + usual[0].item()
+"""
+
+
+@pytest.mark.parametrize(
+    ("start", "change"), [("", "width.sub_(1 - usual[0])"), (NARROWING, "narrow()")], ids=["in place", "by a closure"]
+)
+def test_product_takes_its_ranges_once(load, start, change):
+    body = f"""
+        width, total = usual[0] + 2, ids[0] * 0
+        {start}
+        for i, j in itertools.product(range(3), range(width)):
+            total = total + i + j
+            {change}
+        return total
+    """
+    with pytest.raises(autofix.RepairError) as refusal:
+        repaired(load, body, "nested-loops")
+    assert "may give other items" in refusal.value.report.declined["nested-loops"]
