@@ -19,9 +19,9 @@ def forward(self, ids):
 """`usual` is 0 for the first entry of `RARE`, and 1 for every id that is drawn."""
 
 
-def repaired(load, body, *patterns):
+def repaired(load, body, *patterns, layers=""):
     source = START + textwrap.indent(textwrap.dedent(body), "    ")
-    return autofix.repair(**job_for(load, source, *IDS), select=[*patterns], examples=8)
+    return autofix.repair(**job_for(load, source, *IDS, layers), select=[*patterns], examples=8)
 
 
 EXACT = {
@@ -116,6 +116,15 @@ NOT_VECTORISED = {
         """,
         "`gain` changes its type",
     ),
+    "a term that is an integer or a float": (
+        """
+        out = []
+        for stamp in ((1 - usual) * 2**57 + 1).tolist():
+            for rate in (1, 0.5):
+                out.append((stamp % 7 * rate + stamp) % 16)
+        """,
+        "`stamp % 7 * rate` changes its type",
+    ),
 }
 
 
@@ -124,6 +133,18 @@ def test_loop_is_not_vectorised(load, body, reason):
     with pytest.raises(autofix.RepairError) as refusal:
         repaired(load, f"{body}return torch.tensor(out, dtype=torch.long)", "length-loop")
     assert reason in refusal.value.report.declined["length-loop"]
+
+
+def test_float_that_only_late_iterations_bring_is_seen(load):
+    body = """
+        out = []
+        for offset in ((1 - usual) * 2**26 + 1).tolist():
+            for speed in self.speeds:
+                out.append(float(offset % 100_000_000 * speed))
+        return torch.tensor(out, dtype=torch.float64)
+    """
+    fixed = repaired(load, body, "length-loop", layers="speeds=[1] * 48 + [1.5]")
+    assert verified(fixed)(RARE)[48] == 1.5 * (2**26 + 1)
 
 
 def test_large_integers_beside_floats_are_doubted(load):

@@ -105,7 +105,10 @@ class _Recorder:
         self._runner = probed(suite, patches, nodes, self._see)
 
     def _see(self, node: ast.AST, value: Any) -> None:
-        if len(values := self._current.setdefault(node, [])) < VALUES_PER_RUN:
+        values = self._current.setdefault(node, [])
+        # A late iteration may bring the first float, and the dtype of a rewrite depends on that.
+        is_new_kind = isinstance(value, int | float) and not any(each.type is type(value) for each in values)
+        if len(values) < VALUES_PER_RUN or is_new_kind:
             values.append(summarise(value))
 
     def runs(self, cases: list[Case]) -> list[Run]:

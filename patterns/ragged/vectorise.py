@@ -222,13 +222,13 @@ class Vectoriser:
         ]
 
     def _require_one_dtype(self, operands: Sequence[ast.expr], needs_all_digits: bool) -> None:
-        """Decline if an operand that all iterations share has several types, as `rate` in `(1, 0.5)` has."""
-        varied = [each for each in operands if self.is_vector(each) and not self.is_uniform(each)]
-        for shared in (each for each in operands if varied and each not in varied):
-            is_mixed = needs_all_digits and self.kinds(shared) == {int, float}
-            rounds = is_mixed and any(self.kinds(x) == {int} and needs_digits(self._site, x) for x in varied)
-            if rounds or len({value.dtype for value in self._facts.values(shared)}) > 1:
-                raise Decline(f"`{ast.unparse(shared)}` changes its type, and no one dtype suits the arithmetic on it")
+        """Decline if an operand has several types, as `rate` in `(1, 0.5)` has, and a cast for one harms another."""
+        shared = [each for each in operands if not self.is_vector(each) or self.is_uniform(each)]
+        wholes = [each for each in operands if needs_all_digits and self.kinds(each) == {int}]
+        for each in operands if len(shared) < len(operands) else ():
+            rounds = self.kinds(each) == {int, float} and any(needs_digits(self._site, x) for x in wholes)
+            if rounds or (each in shared and len({value.dtype for value in self._facts.values(each)}) > 1):
+                raise Decline(f"`{ast.unparse(each)}` changes its type, and no one dtype suits the arithmetic on it")
 
     def _chosen(self, test: str, first: ast.expr, second: ast.expr) -> str:
         codes = self.promoted(first, second, chooses=True, masks=(test, f"~{atom(test)}"))
