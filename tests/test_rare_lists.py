@@ -147,6 +147,16 @@ def test_float_that_only_late_iterations_bring_is_seen(load):
     assert verified(fixed)(RARE)[48] == 1.5 * (2**26 + 1)
 
 
+def test_batched_numbers_are_computed_in_float64(load):
+    body = """
+        out = []
+        for offset in ((1 - usual) * 2**26 + 1).tolist():
+            out.append(offset * 1.5 % 8)
+        return torch.tensor(out)
+    """
+    assert verified(repaired(load, body, "all-at-once"))(RARE).tolist() == [1.5, 1.5]
+
+
 def test_large_integers_beside_floats_are_doubted(load):
     body = """
         rows = []

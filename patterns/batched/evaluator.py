@@ -47,6 +47,9 @@ class _Numbers(Vectoriser):
     def is_vector(self, node: ast.AST) -> bool:
         return self._evaluator.depends(node)
 
+    def is_varied(self, node: ast.expr) -> bool:
+        return self.is_vector(node)
+
     def code(self, node: ast.expr) -> str:
         is_source = isinstance(node, ast.Name | ast.Subscript) or self._evaluator.size_asked(node)
         if not is_source or not self.is_vector(node):

@@ -181,6 +181,10 @@ class Vectoriser:
         is_varied = any(name.id in self.vectors and name.id not in self._uniform for name in loads(node))
         return not is_varied and torch.Tensor not in self.kinds(node)
 
+    def is_varied(self, node: ast.expr) -> bool:
+        """Tell whether its code gives a tensor with an entry for each iteration."""
+        return self.is_vector(node) and not self.is_uniform(node)
+
     def kinds(self, node: ast.expr) -> set[type]:
         """Return which of int, float and Tensor the original holds here, also on a line that did not run."""
         return kinds_of(self._site, node)
@@ -217,13 +221,13 @@ class Vectoriser:
         else:
             cast, narrow = ".double()", [(divides or has_float) and each != {float} for each in kinds]
         return [
-            atom(code) + cast if is_narrow and self.is_vector(node) and not self.is_uniform(node) else code
+            atom(code) + cast if is_narrow and self.is_varied(node) else code
             for node, code, is_narrow in zip(nodes, codes, narrow)
         ]
 
     def _require_one_dtype(self, operands: Sequence[ast.expr], needs_all_digits: bool) -> None:
         """Decline if an operand has several types, as `rate` in `(1, 0.5)` has, and a cast for one harms another."""
-        shared = [each for each in operands if not self.is_vector(each) or self.is_uniform(each)]
+        shared = [each for each in operands if not self.is_varied(each)]
         wholes = [each for each in operands if needs_all_digits and self.kinds(each) == {int}]
         for each in operands if len(shared) < len(operands) else ():
             rounds = self.kinds(each) == {int, float} and any(needs_digits(self._site, x) for x in wholes)
@@ -265,8 +269,7 @@ class Vectoriser:
 
     def _is_tensor(self, node: ast.expr) -> bool:
         reads_tensor = any(self._facts.is_tensor(part) and self._facts.rank(part) == 0 for part in ast.walk(node))
-        is_varied = self.is_vector(node) and not self.is_uniform(node)
-        return is_varied or (reads_tensor and any(v.is_tensor for v in self._facts.values(node)))
+        return self.is_varied(node) or (reads_tensor and any(v.is_tensor for v in self._facts.values(node)))
 
     def masked(self, node: ast.expr, mask: str | None) -> str:
         """Return the value in each iteration. Python computes it only within the `mask`, so nothing else may raise."""
@@ -313,7 +316,7 @@ class Vectoriser:
 
     def code(self, node: ast.expr) -> str:
         is_outside = not self.is_vector(node) and hasattr(node, "lineno")
-        is_shared = is_outside or (not isinstance(node, ast.Name) and self.is_uniform(node))
+        is_shared = is_outside or (not isinstance(node, ast.Name) and not self.is_varied(node))
         # Any loop may have no iterations: a caller or a helper may have selected its items.
         if is_shared and (self.rounds or self.guard or is_cut_short(self._site, node)) and self._may_raise(node):
             raise Decline(f"`{ast.unparse(node)}` may raise where no iteration computes it")
