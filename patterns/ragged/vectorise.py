@@ -15,7 +15,7 @@ from autofix.analysis.names import assigned_values, bound, loads, read
 from autofix.patterns.containers import require_plain_lookup
 from autofix.patterns.devices import some_device
 from autofix.patterns.failures import needs_entries, python_failure
-from autofix.patterns.integers.digits import rounded_option
+from autofix.patterns.integers.digits import needs_digits, rounded_option
 from autofix.patterns.integers.kinds import kinds_of
 from autofix.patterns.integers.precision import inexact_cut, mixed_precision
 from autofix.patterns.ragged import runtime
@@ -129,6 +129,18 @@ class Vectoriser:
             self._pieces.pop(name, None)
             self._rows.pop(name, None)
 
+    def keep(self, names: Iterable[str]) -> None:
+        """Take these variables to hold their values from outside, until an assignment and where one is skipped."""
+        for name in names:
+            values = [value for use in self._site.reads_of(name) for value in self._facts.values(use)]
+            self.forget([name])
+            if all(value.is_number for value in values):
+                self._uniform.add(name)
+            if values and (name in self._uniform or all(value.shape == () for value in values)):
+                self.vectors[name] = name
+            if any(value.type is bool for value in values):
+                self._flags.add(name)
+
     @contextlib.contextmanager
     def given(self, vectors: dict[str, str]) -> Iterator[None]:
         """Bind the variables of a comprehension, which hide others only while it runs."""
@@ -169,6 +181,10 @@ class Vectoriser:
         is_varied = any(name.id in self.vectors and name.id not in self._uniform for name in loads(node))
         return not is_varied and torch.Tensor not in self.kinds(node)
 
+    def is_varied(self, node: ast.expr) -> bool:
+        """Tell whether its code gives a tensor with an entry for each iteration."""
+        return self.is_vector(node) and not self.is_uniform(node)
+
     def kinds(self, node: ast.expr) -> set[type]:
         """Return which of int, float and Tensor the original holds here, also on a line that did not run."""
         return kinds_of(self._site, node)
@@ -185,6 +201,7 @@ class Vectoriser:
         kinds = [self.kinds(node) for node in nodes]
         if unknown := [node for node, each in zip(nodes, kinds) if not each and not self.is_vector(node)]:
             raise Decline(f"`{ast.unparse(unknown[0])}` is not known to be an integer, a float or a tensor")
+        self._require_one_dtype(nodes, needs_all_digits=not (divides or chooses))
         codes = [self.masked(node, mask) for node, mask in itertools.zip_longest(nodes, masks)]
         dtypes, has_float = [self._facts.dtype(node) for node in nodes], any(map(self.is_float, nodes))
         if (
@@ -204,9 +221,18 @@ class Vectoriser:
         else:
             cast, narrow = ".double()", [(divides or has_float) and each != {float} for each in kinds]
         return [
-            atom(code) + cast if is_narrow and self.is_vector(node) and not self.is_uniform(node) else code
+            atom(code) + cast if is_narrow and self.is_varied(node) else code
             for node, code, is_narrow in zip(nodes, codes, narrow)
         ]
+
+    def _require_one_dtype(self, operands: Sequence[ast.expr], needs_all_digits: bool) -> None:
+        """Decline if an operand has several types, as `rate` in `(1, 0.5)` has, and a cast for one harms another."""
+        shared = [each for each in operands if not self.is_varied(each)]
+        wholes = [each for each in operands if needs_all_digits and self.kinds(each) == {int}]
+        for each in operands if len(shared) < len(operands) else ():
+            rounds = self.kinds(each) == {int, float} and any(needs_digits(self._site, x) for x in wholes)
+            if rounds or (each in shared and len({value.dtype for value in self._facts.values(each)}) > 1):
+                raise Decline(f"`{ast.unparse(each)}` changes its type, and no one dtype suits the arithmetic on it")
 
     def _chosen(self, test: str, first: ast.expr, second: ast.expr) -> str:
         codes = self.promoted(first, second, chooses=True, masks=(test, f"~{atom(test)}"))
@@ -243,7 +269,7 @@ class Vectoriser:
 
     def _is_tensor(self, node: ast.expr) -> bool:
         reads_tensor = any(self._facts.is_tensor(part) and self._facts.rank(part) == 0 for part in ast.walk(node))
-        return self.is_vector(node) or (reads_tensor and any(v.is_tensor for v in self._facts.values(node)))
+        return self.is_varied(node) or (reads_tensor and any(v.is_tensor for v in self._facts.values(node)))
 
     def masked(self, node: ast.expr, mask: str | None) -> str:
         """Return the value in each iteration. Python computes it only within the `mask`, so nothing else may raise."""
@@ -289,10 +315,12 @@ class Vectoriser:
         return parts[0] if len(parts) == 1 else " & ".join(map(atom, parts))
 
     def code(self, node: ast.expr) -> str:
-        if not self.is_vector(node) and hasattr(node, "lineno"):
-            # Any loop may have no iterations: a caller or a helper may have selected its items.
-            if (self.rounds or self.guard or is_cut_short(self._site, node)) and self._may_raise(node):
-                raise Decline(f"`{ast.unparse(node)}` may raise where no iteration computes it")
+        is_outside = not self.is_vector(node) and hasattr(node, "lineno")
+        is_shared = is_outside or (not isinstance(node, ast.Name) and not self.is_varied(node))
+        # Any loop may have no iterations: a caller or a helper may have selected its items.
+        if is_shared and (self.rounds or self.guard or is_cut_short(self._site, node)) and self._may_raise(node):
+            raise Decline(f"`{ast.unparse(node)}` may raise where no iteration computes it")
+        if is_outside:
             return self._site.code(node, self._renamed)
         match node:
             case ast.Name(name) if vector := self.vectors[name]:
