@@ -157,6 +157,14 @@ def test_batched_numbers_are_computed_in_float64(load):
     assert verified(repaired(load, body, "all-at-once"))(RARE).tolist() == [1.5, 1.5]
 
 
+def test_batched_product_past_int64_raises(load):
+    body = "return torch.stack([ids.float() * (n * n // 1000 % 7) for n in ((1 - usual) * 2**40 + 50).tolist()])"
+    program = verified(repaired(load, body, "all-at-once"))
+    assert program(torch.tensor([3, 1])).tolist() == [[6, 2], [6, 2]]
+    with pytest.raises(RuntimeError):
+        program(RARE)
+
+
 def test_large_integers_beside_floats_are_doubted(load):
     body = """
         rows = []

@@ -17,6 +17,7 @@ from autofix.patterns.dropouts import has_dropout
 from autofix.patterns.failures import may_be_empty
 from autofix.patterns.order import has_side_effect
 from autofix.patterns.ragged.consumers import CATS, axis_of
+from autofix.patterns.ragged.exact_integers import ExactIntegers
 from autofix.patterns.ragged.pieces import require_equal_lengths
 from autofix.patterns.ragged.representation import (
     Chunks,
@@ -43,12 +44,14 @@ class _Numbers(Vectoriser):
     def __init__(self, evaluator: Evaluator) -> None:
         super().__init__(evaluator.site, evaluator.renamed)
         self._evaluator = evaluator
+        # A check of each `start + n` would stop every target that drops checks, for offsets that no tensor has.
+        self.integers = ExactIntegers(evaluator.site, self, checks_slices=False)
 
     def is_vector(self, node: ast.AST) -> bool:
         return self._evaluator.depends(node)
 
-    def is_varied(self, node: ast.expr) -> bool:
-        return self.is_vector(node)
+    def is_uniform(self, node: ast.expr) -> bool:
+        return not self.is_vector(node) and super().is_uniform(node)
 
     def code(self, node: ast.expr) -> str:
         is_source = isinstance(node, ast.Name | ast.Subscript) or self._evaluator.size_asked(node)

@@ -103,25 +103,28 @@ def _iterated(site: Site, target: ast.expr, items: ast.expr, name: str) -> list[
     return [items] if name in bound(target) else []
 
 
-def shows_wrapping(site: Site, node: ast.expr, seen: frozenset[str] = frozenset()) -> bool:
+def shows_wrapping(site: Site, node: ast.expr, in_slices: bool = True, seen: frozenset[str] = frozenset()) -> bool:
     """Tell whether a result that is right only modulo 2**64 could be told from the whole one.
 
     Sums and products keep that remainder, and the original raises where a size or an integer tensor gets more.
+    Without `in_slices`, the ends of a slice are taken to fit.
     """
     facts, parent = site.facts, site.parents.get(node)
     match parent:
         case ast.BinOp(left, ast.Mult(), right) if facts.is_a(right if left is node else left, list | tuple):
             return False
         case ast.BinOp(_, op) if isinstance(op, _WRAPPING) and facts.is_a(parent, int | list | tuple):
-            return shows_wrapping(site, parent, seen)
+            return shows_wrapping(site, parent, in_slices, seen)
         case ast.UnaryOp(ast.USub()) | ast.List() | ast.Tuple() | ast.ListComp() | ast.GeneratorExp():
-            return shows_wrapping(site, parent, seen)
+            return shows_wrapping(site, parent, in_slices, seen)
         case ast.IfExp(test) if test is not node:
-            return shows_wrapping(site, parent, seen)
+            return shows_wrapping(site, parent, in_slices, seen)
         case ast.Assign([ast.Name(name)]) | ast.AugAssign(ast.Name(name), ast.Add()):
-            return _shows_in(site, name, seen)
+            return _shows_in(site, name, in_slices, seen)
         case ast.Call(ast.Attribute(ast.Name(name), "append" | "extend")):
-            return _shows_in(site, name, seen)
+            return _shows_in(site, name, in_slices, seen)
+        case ast.Slice():
+            return in_slices
         case ast.Attribute(_, "append" | "extend"):
             return False
         case ast.Call() if site.calls(parent, torch.tensor, torch.as_tensor, torch.LongTensor):
@@ -131,5 +134,5 @@ def shows_wrapping(site: Site, node: ast.expr, seen: frozenset[str] = frozenset(
     return True
 
 
-def _shows_in(site: Site, name: str, seen: frozenset[str]) -> bool:
-    return name not in seen and any(shows_wrapping(site, use, seen | {name}) for use in site.reads_of(name))
+def _shows_in(site: Site, name: str, in_slices: bool, seen: frozenset[str]) -> bool:
+    return name not in seen and any(shows_wrapping(site, use, in_slices, seen | {name}) for use in site.reads_of(name))

@@ -37,8 +37,8 @@ class Vectorised(Protocol):
 
 
 class ExactIntegers:
-    def __init__(self, site: Site, loop: Vectorised) -> None:
-        self._site, self._facts, self._loop = site, site.facts, loop
+    def __init__(self, site: Site, loop: Vectorised, checks_slices: bool = True) -> None:
+        self._site, self._facts, self._loop, self._checks_slices = site, site.facts, loop, checks_slices
 
     def arithmetic(self, node: ast.BinOp) -> str | None:
         """Return the operation's code, unless torch's own operator will do."""
@@ -56,7 +56,7 @@ class ExactIntegers:
         """Tell whether this arithmetic on Python's integers may pass int64, where later code could tell."""
         if not isinstance(node, ast.BinOp) or not self._is_whole(node) or self._loop.is_uniform(node):
             return False
-        return bits(self._site, node) > INT64_BITS and shows_wrapping(self._site, node)
+        return bits(self._site, node) > INT64_BITS and shows_wrapping(self._site, node, self._checks_slices)
 
     def _may_outgrow(self, power: ast.BinOp) -> bool:
         """Tell whether this power or shift of Python's integers needs a check."""
