@@ -62,6 +62,14 @@ ROWS = [
             out.append(row + out[-2] + same[-1])
         return torch.stack(out)
     """),
+    Row("sliding-list", "other code may hold `recent`", X, """
+        recent = [x[0], x[0]]
+        same = recent
+        for row in x:
+            recent.pop(0)
+            recent.append(row + same[0])
+        return recent[1]
+    """),
     Row("inline-list", "would run once for each reader", BATCH, """
         crops = [self.drop(row[:length, : length - 1]) for row, length in zip(x, lengths)]
         return torch.stack([crop.sum() for crop in crops]), torch.cat([crop.flatten() for crop in crops])

@@ -22,7 +22,7 @@ from autofix.patterns.integers.precision import mixed_precision
 from autofix.patterns.lists.collected import accept_optional_items
 from autofix.patterns.regions.crossing import ANYTHING, needs_of, needs_of_variables, shared_tensors
 from autofix.patterns.regions.legal import Legal
-from autofix.patterns.regions.scalars import move_scalars
+from autofix.patterns.regions.scalars import move_scalars, numbers_as_tensors
 from autofix.patterns.regions.scopes import SharedContainers, require_own_variables
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline
@@ -222,6 +222,10 @@ class _Statement:
         site, branch, definitions, functions = self._site, self._branch, [], []
         if self._style.is_traced_apart:
             definitions.append(move_scalars(site, branch, self._code, self._results, self._legal))
+            for name in self._results if _needs_cond(site, self._code) else ():
+                given = [assigned_values(body, name) for body in self._bodies]
+                if all(len(each) == 1 for each in given) and name not in read(self._code):
+                    self._legal |= numbers_as_tensors(site, self._code, given[0] + given[1])
         for index, hint in enumerate(("if_true", "if_false")):
             if not self._has_comments and (value := self._only_value(index)):
                 functions.append(_lambda(self._operands, value))
@@ -280,6 +284,11 @@ class _Statement:
         copied = [each for each in self._operands if each in self._containers and body]
         copies = (f"{each} = {each}.copy()" for each in copied)
         return block(f"def {name}({', '.join(parameters)})", *copies, *parts, comment=opening)
+
+
+def _needs_cond(site: Site, code: Sequence[ast.AST]) -> bool:
+    """Tell whether the code may raise where it is not taken. If not, `where` chooses between a number and a tensor."""
+    return not all(Predicates(site).never_raises(each) for each in own_nodes(code) if isinstance(each, ast.expr))
 
 
 def _lambda(parameters: list[str], value: str) -> str:
@@ -354,6 +363,8 @@ def _lower_expression(site: Site, branch: ast.IfExp, style: Style, edit: Edit) -
     inner = set(bound(generator.target for node in comprehensions for generator in node.generators))
     passed = inner | _operands_of(site, variables, sides, style)
     operands, legal = [name for name in read(sides) if name in passed], Legal(site).of(sides)
+    if style.is_traced_apart and _needs_cond(site, sides):
+        legal |= numbers_as_tensors(site, sides, sides)
     functions = [_lambda(operands, site.code(side, legal)) for side in sides]
     needs = needs_of_variables(site, operands).union(*(needs_of(site.facts.values(side)) for side in sides))
     return edit.replace(branch, _call(site, branch, style, functions, operands, needs | {"alike"}))

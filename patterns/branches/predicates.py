@@ -241,7 +241,10 @@ class Predicates:
         """Join two tests so that the second, which is made from `rest`, runs only if the first does not decide."""
         site, facts = self._site, self._facts
         reads = [name for name in loads(rest) if name.id in site.local_names]
-        traced = (x for x in reads if facts.is_number(x) and (facts.follows_data(x) or _reads_an_operand(site, x)))
+        numbers = [*filter(facts.is_number, reads)]
+        traced = [x for x in numbers if facts.follows_data(x) or _reads_an_operand(site, x)]
+        # In the body of a loop, a number may be computed from the counter, which is unbacked.
+        traced += [x for x in numbers if site.is_added(site.function) and not facts.is_static(x)]
         passed = {*traced, *filter(facts.is_tensor, reads)}
         names = list(dict.fromkeys(each.id for each in reads if each in passed))
         guarded = f"{site.helper(runtime._with_unknown_sizes)}(lambda {', '.join(names)}: {tail.as_flag()})"

@@ -16,7 +16,7 @@ from autofix.rewrite.toolkit import block, lines
 
 
 class LastItems(Pattern):
-    """The last items of a growing list stay in variables while a loop changes `out[-1]` or reads `out[-2]`.
+    """The last items of a growing list stay in variables while a loop changes `out[-1]` or reads `out[-2:]`.
 
     The list must be spelled out just before the loop, with that many items, or empty if only the last is used.
 
@@ -93,6 +93,8 @@ def _from_the_end(site: Site, use: ast.Name) -> int:
     match site.parents[use]:
         case ast.Subscript(owner, ast.UnaryOp(ast.USub(), ast.Constant(int(back))), ast.Load() | ast.Store()):
             return back if owner is use else 0
+        case ast.Subscript(_, ast.Slice(ast.UnaryOp(ast.USub(), ast.Constant(int(back))), None, None), ast.Load()):
+            return back if back > 1 else 0
     return 0
 
 
@@ -118,6 +120,8 @@ def _held_back(
         raise Decline(f"`{name}` may be too short, or other code may see it without its last items")
     held = [site.fresh(f"{name}_{'last' if back == 1 else f'back_{back}'}") for back in range(depth, 0, -1)]
     replace: dict[ast.AST, str] = {node: held[-back] for node, back in ends.items()}
+    slices = (node for node in ends if isinstance(getattr(node, "slice", None), ast.Slice))
+    replace |= {node: f"[{', '.join(held[-ends[node] :])}]" for node in slices}
     replace |= {use: "True" if first else f"({held[0]} is not None)" for use in tests}
 
     def passed_on(variable: str) -> str:

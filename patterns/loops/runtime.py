@@ -12,7 +12,8 @@ def _settled(before, after):
     """Return a loop's initial value in the type and shape that an iteration gives it."""
     if isinstance(after, (tuple, list)):
         before = [None] * len(after) if before is None else before
-        return (list if isinstance(after, list) else tuple)([_settled(b, a) for b, a in zip(before, after)])
+        items = [_settled(b, a) for b, a in zip(before, after, strict=True)]
+        return items if isinstance(after, list) else tuple(items)
     if isinstance(after, torch.Tensor):
         zeros = torch.zeros(after.shape, dtype=after.dtype, device=after.device)
         return zeros if before is None else (zeros + before).to(after.dtype)

@@ -9,6 +9,8 @@ import torch
 from autofix.analysis.names import argument
 from autofix.patterns.integers.signs import definition, is_never_negative
 from autofix.patterns.operators import runtime as operators
+from autofix.patterns.operators import runtime_layers
+from autofix.patterns.operators.layers import calls_layer, spell_layers
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Example, Pattern
@@ -32,9 +34,14 @@ _FORMS: dict[Any, Any] = {
     torch.nn.functional.affine_grid: operators._affine_grid,
     torch.cdist: operators._cdist,
     torch.cosine_similarity: operators._cosine_similarity,
+    torch.nn.functional.bilinear: runtime_layers._bilinear,
     torch.linalg.multi_dot: operators._multi_dot,
     torch.cov: operators._cov,
     torch.unravel_index: operators._unravel_index,
+}
+_LAYERS: dict[type, Any] = {
+    torch.nn.Bilinear: runtime_layers._bilinear_layer,
+    torch.nn.CosineSimilarity: runtime_layers._cosine_layer,
 }
 _METHODS: dict[str, Any] = {
     "fill_diagonal_": operators._fill_diagonal_,
@@ -54,8 +61,8 @@ class PinningOperators(Pattern):
 
     That also covers the window functions, `logspace`, `fftfreq`, `triu_indices`, `combinations`, `take_along_dim`,
     `unravel_index`, `affine_grid`, `cdist`, `cosine_similarity`, `cov`, `multi_dot`, `fill_diagonal_`, `roll`, `diff`,
-    `logsumexp`, `cummax`, `cummin`, `chunk`, `tensor_split`, and `rfft` and its kin with a length. Eager mode calls
-    torch's own.
+    `logsumexp`, `cummax`, `cummin`, `chunk`, `tensor_split`, `bilinear`, `rfft` and its kin with a length, and the
+    layers `Bilinear` and `CosineSimilarity`. Eager mode calls torch's own.
 
     Why it is right: each form is the operator's documented formula, written with operators that keep a size symbolic.
     A short axis gives fewer chunks than are asked for. Unless the code unpacks them all, or export knows the axis to be
@@ -109,6 +116,9 @@ class PinningOperators(Pattern):
                         form = operators._open_one_hot if _may_infer_classes(site, twin) else _FORMS[function]
                         edit.replace(twin.func, site.helper(form))
                 yield edit
+            for kind, form in _LAYERS.items():
+                if not call.keywords and calls_layer(site, call, [kind], form):
+                    yield spell_layers(site, edit, [call], [kind], form)
             if _resizes(site, call):
                 for twin in (each for each in site.everywhere(ast.Call) if _resizes(site, each)):
                     edit.replace(twin.func, site.helper(operators._fft))

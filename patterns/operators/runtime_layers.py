@@ -3,20 +3,22 @@
 # mypy: ignore-errors
 import torch
 
+from autofix.patterns.operators.runtime import _cosine_similarity
+
 
 def _spelled_out(layer, *forms):
     """Return the layer. Under export each form stands in for the layers that it knows, also in a `Sequential`."""
 
-    def call(input):
+    def call(input, *others):
         if type(layer) is torch.nn.Sequential:
             for each in layer:
                 input = _spelled_out(each, *forms)(input)
             return input
         for form in forms:
-            result = form(layer, input)
+            result = form(layer, input, *others)
             if result is not None:
                 return result
-        return layer(input)
+        return layer(input, *others)
 
     # A hook may be there for one call only, and no form would run it.
     has_hooks = getattr(layer, "_forward_hooks", None) or getattr(layer, "_forward_pre_hooks", None)
@@ -60,3 +62,20 @@ def _instance_normed(layer, input):
     torch._check(entries.shape[2] != 1)
     mean = entries.mean(2)
     return _normalised(input, mean, (entries - mean[..., None]).square().mean(2), layer.weight, layer.bias, layer.eps)
+
+
+def _bilinear(input1, input2, weight, bias=None):
+    """`bilinear`, which asks whether there are any rows."""
+    if not torch.compiler.is_exporting():
+        return torch.nn.functional.bilinear(input1, input2, weight, bias)
+    mixed = torch.nn.functional.linear(input1, weight.transpose(1, 2).flatten(0, 1))
+    result = (mixed.unflatten(-1, weight.shape[::2]) * input2.unsqueeze(-2)).sum(-1)
+    return result if bias is None else result + bias
+
+
+def _bilinear_layer(layer, *inputs):
+    return _bilinear(*inputs, layer.weight, layer.bias) if type(layer) is torch.nn.Bilinear else None
+
+
+def _cosine_layer(layer, *inputs):
+    return _cosine_similarity(*inputs, layer.dim, layer.eps) if type(layer) is torch.nn.CosineSimilarity else None

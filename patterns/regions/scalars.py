@@ -1,4 +1,4 @@
-"""A 0-d tensor on the CPU may meet tensors of any device, but a branch or loop operator wants one device."""
+"""A number or a 0-d tensor on the CPU may meet any tensor, but a branch or loop operator wants one type and device."""
 
 from __future__ import annotations
 
@@ -45,3 +45,30 @@ def move_scalars(
     at_hand = Variables(site, region).tensors if earlier else set()
     moves = [f"{name} = {name}.to({device})" for name in earlier if name in at_hand]
     return block(f"if {EXPORTING}", *moves) if moves else ""
+
+
+def numbers_as_tensors(site: Site, code: Sequence[ast.AST], options: Sequence[ast.expr]) -> dict[ast.AST, str]:
+    """Return, for each constant among the options, a tensor under export, if the others are 0-d tensors of floats.
+
+    The samples only suggest whose dtype it takes. `torch.cond` fails on branches that differ in dtype.
+    """
+    facts, assigned = site.facts, bound(code)
+    numbers = [each for each in options if _is_small_constant(each)]
+    others = [each for each in options if each not in numbers]
+    dtypes = {facts.dtype(each) if facts.rank(each) == 0 else None for each in others}
+    if len(dtypes) != 1 or not getattr(dtype := dtypes.pop(), "is_floating_point", False):
+        return {}
+    at_hand = Variables(site, site.statement_of(options[0])).tensors.difference(assigned)
+    like = next((x.id for x in loads(code) if x.id in at_hand and facts.dtype(x) == dtype), None)
+    texts = {each: site.code(each) for each in numbers if like}
+    return {each: f"({like}.new_full((), {text}) if {EXPORTING} else {text})" for each, text in texts.items()}
+
+
+def _is_small_constant(node: ast.expr) -> bool:
+    """Tell whether it is a number that even bfloat16 holds exactly."""
+    match node:
+        case ast.UnaryOp(ast.USub(), operand):
+            return _is_small_constant(operand)
+        case ast.Constant(int() | float() as value):
+            return not isinstance(value, bool) and value < 64 and value % 0.25 == 0
+    return False
