@@ -7,8 +7,10 @@ import textwrap
 
 import pytest
 import torch
+from support import DECOMPOSED
 
 from autofix.call_stack import with_room
+from autofix.diagnose.export import Program
 from autofix.torch_private.contexts import listing_operators_once
 
 # A pattern that crashes must fail its test, not pass for one that declined.
@@ -44,6 +46,19 @@ def quick_decompositions():
     """Speed up the tests' own exports, as a repair does its."""
     with listing_operators_once():
         yield
+
+
+@pytest.fixture(autouse=True)
+def kept_decompositions(monkeypatch):
+    """Spare `verified` the decomposition that the repair has made."""
+    create = Program.__init__
+
+    def keeping(program, *args, **kwargs):
+        create(program, *args, **kwargs)
+        if program.lowered is not program.exported:
+            DECOMPOSED[program.exported] = program.lowered
+
+    monkeypatch.setattr(Program, "__init__", keeping)
 
 
 @pytest.fixture

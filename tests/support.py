@@ -6,6 +6,7 @@ import runpy
 import subprocess
 import sys
 import textwrap
+import weakref
 from pathlib import Path
 
 import torch
@@ -16,6 +17,8 @@ from autofix.cli.main import main
 from autofix.search.session import contained
 
 ROOT = Path(__file__).parents[1]
+DECOMPOSED = weakref.WeakKeyDictionary()
+"""What each program that a repair exported was decomposed to."""
 HEADER = """\
 import collections
 import copy
@@ -104,7 +107,8 @@ def exported(fixed, job):
 
 def verified(fixed):
     """The program that the repair checked. It saves an export where a test only tries one more input."""
-    return autofix.report(fixed).exported_program.run_decompositions().module()
+    program = autofix.report(fixed).exported_program
+    return (DECOMPOSED.get(program) or program.run_decompositions()).module()
 
 
 def patterns_of(report):
