@@ -38,6 +38,14 @@ BODIES = {
         """,
         [-1, -2, -4],
     ),
+    "a number in place of the next row": (
+        """
+        rows, place = torch.stack([x, -x], 1), x.argmax().item()
+        following = rows[place + 1] if place < x.shape[0] - 1 else 0.5
+        return rows[place] + 2 * following
+        """,
+        [5, -3],
+    ),
 }
 
 

@@ -225,7 +225,7 @@ class _Statement:
             for name in self._results if _needs_cond(site, self._code) else ():
                 given = [assigned_values(body, name) for body in self._bodies]
                 if all(len(each) == 1 for each in given) and name not in read(self._code):
-                    self._legal |= numbers_as_tensors(site, self._code, given[0] + given[1])
+                    self._legal |= numbers_as_tensors(site, self._code, given[0] + given[1], site.reads_of(name))
         for index, hint in enumerate(("if_true", "if_false")):
             if not self._has_comments and (value := self._only_value(index)):
                 functions.append(_lambda(self._operands, value))
@@ -364,7 +364,7 @@ def _lower_expression(site: Site, branch: ast.IfExp, style: Style, edit: Edit) -
     passed = inner | _operands_of(site, variables, sides, style)
     operands, legal = [name for name in read(sides) if name in passed], Legal(site).of(sides)
     if style.is_traced_apart and _needs_cond(site, sides):
-        legal |= numbers_as_tensors(site, sides, sides)
+        legal |= numbers_as_tensors(site, sides, sides, [branch])
     functions = [_lambda(operands, site.code(side, legal)) for side in sides]
     needs = needs_of_variables(site, operands).union(*(needs_of(site.facts.values(side)) for side in sides))
     return edit.replace(branch, _call(site, branch, style, functions, operands, needs | {"alike"}))

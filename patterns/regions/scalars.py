@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 import torch
 
 from autofix.analysis.names import assigned_values, bound, loads, own_nodes
+from autofix.patterns.forms import shows_form
 from autofix.rewrite.pattern import EXPORTING
 from autofix.rewrite.site import Site, atom
 from autofix.rewrite.toolkit import block
@@ -47,21 +48,36 @@ def move_scalars(
     return block(f"if {EXPORTING}", *moves) if moves else ""
 
 
-def numbers_as_tensors(site: Site, code: Sequence[ast.AST], options: Sequence[ast.expr]) -> dict[ast.AST, str]:
-    """Return, for each constant among the options, a tensor under export, if the others are 0-d tensors of floats.
+def numbers_as_tensors(
+    site: Site, code: Sequence[ast.AST], options: Sequence[ast.expr], uses: Sequence[ast.expr]
+) -> dict[ast.AST, str]:
+    """Return a tensor under export for the constant among two options, if the other is a tensor of floats.
 
-    The samples only suggest whose dtype it takes. `torch.cond` fails on branches that differ in dtype.
+    That must be 0-d, or a row whose `uses` broadcast the constant anyway. The samples only suggest whose dtype and
+    shape it takes: `torch.cond` fails on branches that differ in dtype or rank.
     """
-    facts, assigned = site.facts, bound(code)
-    numbers = [each for each in options if _is_small_constant(each)]
-    others = [each for each in options if each not in numbers]
-    dtypes = {facts.dtype(each) if facts.rank(each) == 0 else None for each in others}
-    if len(dtypes) != 1 or not getattr(dtype := dtypes.pop(), "is_floating_point", False):
+    facts, (other, number) = site.facts, sorted(options, key=_is_small_constant)
+    dtype, at_hand = facts.dtype(other), Variables(site, site.statement_of(other)).tensors.difference(bound(code))
+    if not _is_small_constant(number) or not dtype or not dtype.is_floating_point:
         return {}
-    at_hand = Variables(site, site.statement_of(options[0])).tensors.difference(assigned)
-    like = next((x.id for x in loads(code) if x.id in at_hand and facts.dtype(x) == dtype), None)
-    texts = {each: site.code(each) for each in numbers if like}
-    return {each: f"({like}.new_full((), {text}) if {EXPORTING} else {text})" for each, text in texts.items()}
+    if facts.rank(other) == 0:
+        like, shape = next((x.id for x in loads(code) if x.id in at_hand and facts.dtype(x) == dtype), ""), "()"
+    else:
+        like, shape = ("", "") if any(shows_form(site, use) for use in uses) else _row_of(site, other)
+    text = site.code(number)
+    return {number: f"({like}.new_full({shape}, {text}) if {EXPORTING} else {text})"} if like in at_hand else {}
+
+
+def _row_of(site: Site, node: ast.expr) -> tuple[str, str]:
+    """For `x[t]` or `x[:, t]`, return the variable and the code of the result's shape."""
+    match node:
+        case ast.Subscript(ast.Name(name), index) if site.facts.is_a(index, int):
+            return name, f"{name}.shape[1:]"
+        case ast.Subscript(ast.Name(name), ast.Tuple([ast.Slice(None, None, None), index])) if site.facts.is_a(
+            index, int
+        ):
+            return name, f"({name}.shape[0], *{name}.shape[2:])"
+    return "", ""
 
 
 def _is_small_constant(node: ast.expr) -> bool:
