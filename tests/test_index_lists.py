@@ -66,6 +66,12 @@ BODIES = {
         triples = list(itertools.combinations(range(1, x.shape[0]), 3))
         return torch.tensor(triples, dtype=torch.long).view(-1, 3)
     """,
+    "permutations": """
+        pairs = []
+        for i, j in itertools.permutations(range(x.shape[0]), 2):
+            pairs.append((i, j))
+        return torch.tensor(pairs, dtype=torch.long).view(-1, 2)
+    """,
     "list of pairs": "return torch.tensor(list(itertools.product(range(x.shape[0]), range(x.shape[1]))))",
     "comprehension": """
         return torch.tensor([(i - j, j) for i, j in itertools.product(range(x.shape[0]), range(x.shape[1]))])

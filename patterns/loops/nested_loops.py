@@ -19,7 +19,7 @@ _COMBINATIONS = (itertools.combinations, itertools.combinations_with_replacement
 
 
 class NestedLoops(Pattern):
-    """A loop, comprehension or list over `product` or `combinations` of dynamic ranges gets nested loops.
+    """A loop, comprehension or list over `product`, `combinations` or `permutations` of ranges gets nested loops.
 
     Why it is right: that is how `itertools` defines them. An inner source is then evaluated in each outer iteration, so
     it must be a range, list or tuple that the loop leaves as it is.
@@ -61,10 +61,11 @@ class NestedLoops(Pattern):
             sources, edit = _sources(site, call), site.edit(f"`{ast.unparse(call.func)}` becomes nested loops")
             match parent := site.parents[call]:
                 case ast.For(ast.Tuple(targets)) if _take_one_each(targets, sources):
-                    _require_nestable(site, parent, targets)
+                    differ = _differ(site, call, bound(targets))
+                    _require_nestable(site, parent, targets if differ else targets[:-1])
                     _require_steady(site, sources, [*targets, *parent.body])
                     code = site.block(parent.body)
-                    for clause in reversed(_clauses(site, call, bound(targets))):
+                    for clause in reversed(_clauses(site, call, bound(targets)) + differ):
                         code = block(clause, code)
                     yield edit.replace_statements(parent, parent, code)
                 case ast.comprehension(ast.Tuple(targets) as target) if _take_one_each(targets, sources):
@@ -74,12 +75,13 @@ class NestedLoops(Pattern):
                         continue  # other code may run between its items
                     _require_steady(site, sources, [target, *parent.ifs, *others])
                     *outer, last = _clauses(site, call, bound(targets))
-                    head, _, source = last.partition(" in ")
+                    head, _, source = " ".join([last, *_differ(site, call, bound(targets))]).partition(" in ")
                     yield edit.replace(target, " ".join([*outer, head]).removeprefix("for ")).replace(call, source)
                 case ast.Call() if site.calls(parent, list):
                     _require_steady(site, sources, [])
                     names = [site.fresh("index") for _ in sources]
-                    yield edit.replace(parent, f"[({', '.join(names)}) {' '.join(_clauses(site, call, names))}]")
+                    clauses = _clauses(site, call, names) + _differ(site, call, names)
+                    yield edit.replace(parent, f"[({', '.join(names)}) {' '.join(clauses)}]")
 
 
 def _sources(site: Site, call: ast.Call) -> list[ast.expr]:
@@ -90,7 +92,9 @@ def _sources(site: Site, call: ast.Call) -> list[ast.expr]:
             sources = call.args
         case _, [ast.keyword("repeat", ast.Constant(int(times)))] if site.calls(call, itertools.product):
             sources = call.args * times
-        case [ast.Call(_, [_] | [_, _]) as items, ast.Constant(int(times))], [] if site.calls(call, *_COMBINATIONS):
+        case [ast.Call(_, [_] | [_, _]) as items, ast.Constant(int(times))], [] if site.calls(
+            call, *_COMBINATIONS, itertools.permutations
+        ):
             sources = [items] * times if site.calls(items, range) else []
     return sources if len(sources) > 1 else []
 
@@ -107,11 +111,17 @@ def _clauses(site: Site, call: ast.Call, names: list[str]) -> list[str]:
     return [f"for {name} in {source}" for name, source in zip(names, sources)]
 
 
-def _require_nestable(site: Site, loop: ast.For, targets: list[ast.expr]) -> None:
+def _differ(site: Site, call: ast.Call, names: list[str]) -> list[str]:
+    """Return the clause that leaves the permutations of a product, if it needs one."""
+    tests = " and ".join(f"{first} != {second}" for first, second in itertools.combinations(names, 2))
+    return [f"if {tests}"] if site.calls(call, itertools.permutations) else []
+
+
+def _require_nestable(site: Site, loop: ast.For, outer: list[ast.expr]) -> None:
     """An outer variable is then bound once for many iterations, and also for none, which must not show."""
     if loop.orelse or jumps(loop.body, ast.Break):
         raise Decline("a `break` or `else` would belong to the innermost loop alone")
-    if {*bound(targets[:-1])} & {*bound(loop.body), *Liveness(site.function).after[loop]}:
+    if {*bound(outer)} & {*bound(loop.body), *Liveness(site.function).after[loop]}:
         raise Decline("an outer loop's variable is assigned again, or outlives the loop")
 
 
