@@ -34,6 +34,10 @@ def slow(*values):
 
 HALVED = "weights = [0.5 if v > 9 else 1 for v in values.tolist()]\n"
 EXACT = {
+    "floor of a large integer tensor": slow("return ids + math.floor(values.max()) % 5", WHOLE, 2**58 + 1),
+    "ceiling of each large integer tensor": slow(
+        "return torch.tensor([math.ceil(v) % 5 for v in values])", WHOLE, 2**58 + 1
+    ),
     "setting that no input read": (
         "return torch.tensor([int(v * self.speed) if v > 9 else v for v in values.tolist()])",
         WHOLE,
@@ -156,3 +160,10 @@ def test_logspace_ends_where_torchs_does():
     with mock.patch("torch.compiler.is_exporting", lambda: True):
         for end in map(math.log10, range(400, 440)):
             assert torch.equal(runtime._logspace(0, end, 5).long(), torch.logspace(0, end, 5).long())
+
+
+@pytest.mark.breadth
+def test_floor_of_a_large_numpy_integer_is_a_doubt(load):
+    job = job_with(load, "return ids + math.floor(values.numpy().max()) % 5", WHOLE, 2**58 + 1)
+    with pytest.raises(autofix.RepairError, match="computes otherwise with numpy's scalars"):
+        autofix.repair(**job, examples=8)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ast
+import math
 from collections.abc import Iterable, Iterator
 
+import numpy
 import torch
 
 from autofix.patterns.integers.kinds import kinds_of
@@ -129,6 +131,16 @@ def rounded_option(site: Site, choice: ast.expr, options: Iterable[ast.expr]) ->
     if not wide or all(_forgives_rounding(site, use) for use in _uses(site, choice)):
         return ""
     return f"`{ast.unparse(wide[0])}` becomes a float beside one, and a large integer loses its last digits"
+
+
+def rounds_through_float(site: Site, call: ast.Call) -> bool:
+    """Tell whether `math.floor` or `ceil` drops digits that later code reads. It takes only an `int` as it is."""
+    if not site.calls(call, math.floor, math.ceil) or not call.args:
+        return False
+    facts, operand = site.facts, call.args[0]
+    is_whole = facts.dtype(operand) == torch.long or facts.is_a(operand, numpy.int64 | numpy.uint64)
+    is_wide = is_whole and bits(site, operand) > _FLOAT_BITS and not _is_count(site, operand)
+    return is_wide and not all(_forgives_rounding(site, use) for use in _uses(site, call))
 
 
 def needs_digits(site: Site, number: ast.expr) -> bool:

@@ -12,6 +12,7 @@ import torch
 from autofix.analysis.effects import effects_of
 from autofix.analysis.names import argument, bound, loads, read, same
 from autofix.patterns.forms import may_wrap, shows_dtype
+from autofix.patterns.integers.digits import rounds_through_float
 from autofix.patterns.integers.kinds import items_of, kinds_of, options_of
 from autofix.patterns.integers.magnitudes import SIZE_BITS
 from autofix.patterns.libraries import runtime_numbers as numbers
@@ -180,6 +181,8 @@ class Scalars:
                 differs = not is_alike and getattr(site.resolve(function), "__module__", "") == "builtins"
             case ast.Call(_, operands) if site.calls(node, divmod):
                 differs = any(facts.is_a(each, numpy.float32 | numpy.float16) for each in operands)
+            case ast.Call(_, [operand]) if self.is_numpy(operand):
+                differs = rounds_through_float(site, node) and not self._stays_numpy(operand)
             case ast.Compare(item, [ast.In() | ast.NotIn()]):
                 differs = facts.is_a(item, numpy.float32 | numpy.float16)
             case _:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from autofix.analysis.names import bound
+from autofix.patterns.integers.digits import rounds_through_float
 from autofix.patterns.integers.functions import is_integer_arithmetic
 from autofix.patterns.integers.precision import round_trip
 from autofix.rewrite.pattern import Decline
@@ -72,6 +73,8 @@ class NumberCalls:
                 )
             if function in (float, abs):
                 return f"{first}.{'double' if function is float else 'abs'}()"
+            if rounds_through_float(site, call):
+                return f"{first}.double().long()"
             if function in _ROUNDINGS:
                 is_whole = self._numbers.is_whole(call.args[0])
                 return operands[0] if is_whole else self._numbers.integers.whole(call, f"{first}.{function.__name__}()")

@@ -15,6 +15,7 @@ from autofix.patterns.integers.digits import (
     is_float_scale,
     may_pass_int64,
     rounded_option,
+    rounds_through_float,
     shows_saturation,
 )
 from autofix.patterns.integers.magnitudes import INT64_BITS, bits
@@ -297,7 +298,7 @@ def _rounded(call: _Call) -> str | None:
     if not call.tensor or len(call.codes) > 1:
         return None
     if call.site.facts.is_integral(call.first):
-        return f"{call.tensor}.item()"
+        return f"{call.tensor}{'.double().long()' * rounds_through_float(call.site, call.node)}.item()"
     return _whole(call, f"{call.tensor}.{call.name}()")
 
 
