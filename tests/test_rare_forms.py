@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 import torch
-from support import exported, job_for
+from support import exported, job_for, verified
 
 import autofix
 
@@ -62,6 +62,39 @@ def test_empty_selection_gives_the_originals_result(load, body):
 def test_check_that_the_original_does_not_enforce_is_an_assumption(load, body):
     fixed = autofix.repair(**job_with(load, body), examples=12, ignore=["pinning-operators"], allow_inconclusive=True)
     assert ">= 1" in " ".join(autofix.report(fixed).assumptions)
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize(
+    "padded",
+    ["F.pad(y, (0, 4 - spare), mode='replicate')", "torch.cat([y, y[:, -1].expand(1, 4 - spare)], 1)"],
+    ids=["by the edge", "by the last entry"],
+)
+def test_empty_selection_is_not_padded(load, padded):
+    job = job_with(load, f"y = dips[None]\nspare = y.shape[1] % 4\nif spare:\n    y = {padded}\nreturn y.sum(1)")
+    program = verified(autofix.repair(**job, examples=8, select=["needless-branch", "branch-to-cond"]))
+    for x in (RISING, ONE_DIP):
+        torch.testing.assert_close(program(x), job["mod"](x))
+
+
+@pytest.mark.breadth
+def test_size_check_in_a_submodule_that_is_not_picked_is_a_doubt(load):
+    job = job_with(load, "return self.heads[(x[0] < 0).long()](dips[None]).sum(1)")
+    job["mod"].heads[1] = torch.nn.ReplicationPad1d(0)
+    with pytest.raises(autofix.RepairError, match="even if this branch is not taken"):
+        autofix.repair(**job, examples=8, select=["module-by-index"])
+
+
+@pytest.mark.breadth
+def test_size_check_on_an_untaken_branch_is_a_doubt(load):
+    body = """
+        y = dips[None]
+        if x[0] < 0:
+            y = F.pad(y, (1, -1), mode="replicate")
+        return y.sum(1)
+    """
+    with pytest.raises(autofix.RepairError, match="even if this branch is not taken"):
+        autofix.repair(**job_with(load, body), examples=8, select=["branch-to-select"])
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 import sympy
 
@@ -12,6 +12,8 @@ from autofix.source.patchset import PatchSet
 from autofix.targets.base import operator_of, value_of
 from autofix.torch_private import is_unbacked, symbolic
 from autofix.torch_private.stacks import is_python_test
+
+_SMALL_SIZES = range(5)
 
 
 def hoisted_checks(program: Program, patches: PatchSet) -> Iterator[Obstacle]:
@@ -23,6 +25,26 @@ def hoisted_checks(program: Program, patches: PatchSet) -> Iterator[Obstacle]:
         if not is_python_test(stack) and (condition in always or never_zero & _kept_from_zero(condition)):
             message = "export checks a size here even if this branch or loop does not run; select the rows inside it"
             yield Obstacle(Kind.MISMATCH, message, model_frames(stack, patches))
+
+
+def untaken_checks(program: Program, patches: PatchSet, lines: Set[tuple[str, int]]) -> Iterator[Obstacle]:
+    """Yield each operator on these lines of the original, which a fix always runs, that refuses a short selection."""
+    for condition, stack in program.guards.watch.outer_checks.items() if lines else ():
+        if is_python_test(stack) or not _refuses_small_size(condition):
+            continue
+        frames = model_frames(stack, patches)
+        if any((x.function.path, patches.patch(x.function.path).original_line(x.line)) in lines for x in frames):
+            message = "export checks a size here even if this branch is not taken; select the rows inside it"
+            yield Obstacle(Kind.MISMATCH, message, frames)
+
+
+def _refuses_small_size(condition: sympy.Basic) -> bool:
+    (size,) = condition.free_symbols
+    try:
+        outcomes = [condition.xreplace({size: sympy.Integer(x)}) for x in _SMALL_SIZES if size.is_integer]
+    except ZeroDivisionError:
+        return True
+    return sympy.false in outcomes
 
 
 def _kept_from_zero(condition: sympy.Basic | None) -> set[sympy.Basic]:

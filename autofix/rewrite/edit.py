@@ -32,6 +32,8 @@ class Edit:
     """For a watched test, the code that a branch operator takes in its place."""
     enforced: list[ast.stmt] = field(default_factory=list)
     """The `raise` and `assert` statements that the exported program takes over."""
+    untaken: list[int] = field(default_factory=list)
+    """The lines that the program runs even where the original skips them."""
     assumptions: list[str] = field(default_factory=list)
     """What the original did not enforce, and the program checks at run time."""
     excludes_nan: bool = False

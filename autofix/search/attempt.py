@@ -16,6 +16,7 @@ from autofix.diagnose.early_stop import is_merely_tiny
 from autofix.diagnose.export import Program, as_it_is, export
 from autofix.diagnose.extremes import extremes_of_floats
 from autofix.diagnose.frozen import tests_of_gradients
+from autofix.diagnose.hoisted import untaken_checks
 from autofix.diagnose.inexact import inexact_operators
 from autofix.diagnose.obstacle import Kind, Obstacle, StaleCode
 from autofix.diagnose.replay import failing_node
@@ -65,6 +66,7 @@ class Step:
     watched: list[Watched]
     enforced_lines: set[tuple[str, int]]
     cause: Cause = Cause.UNKNOWN
+    untaken_lines: set[tuple[str, int]] = field(default_factory=set)
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,6 +126,7 @@ class Attempt:
             watched,
             {(site.source.path, patch.original_line(line)) for line in enforced},
             site.obstacle.cause,
+            {(site.source.path, patch.original_line(line)) for line in edit.untaken},
         )
         return Attempt(edit.applied_to(before), spec, (*self.steps, step), self)
 
@@ -255,6 +258,7 @@ class Examiner:
             found_in_runs(suite, attempt.patches, excused.samples, suite.reference.is_random, job.strict),
             tests_of_gradients(suite, attempt.patches) if job.exports_with_grad else (),
             found_in_trace(suite, attempt.patches, program),
+            untaken_checks(program, attempt.patches, {line for step in attempt.steps for line in step.untaken_lines}),
             extremes_of_floats(suite, attempt.patches, surely=True),
             untried_squeezes(suite, attempt.patches, program.exported, cases, job.sizes != "exact"),
             views_by_strides(suite, attempt.patches, program, self._miscomputes),

@@ -63,6 +63,10 @@ def _is_in_a_body(frame: FrameType) -> bool:
     return any(code.co_filename.endswith(("cond.py", "while_loop.py")) for code in codes)
 
 
+def _is_outermost(frame: FrameType) -> bool:
+    return not any("higher_order_ops" in each.f_code.co_filename for each, _ in traceback.walk_stack(frame))
+
+
 class ExportWatch:
     """Collects what export's own errors leave out: guards with their stacks, and the input behind each symbol."""
 
@@ -78,6 +82,8 @@ class ExportWatch:
         """Where export left a condition on unbacked sizes for the program to check, by the condition's text."""
         self.branch_checks: dict[sympy.Basic, list[RawFrame]] = {}
         """The same for any condition in a branch or loop operator, by the condition."""
+        self.outer_checks: dict[sympy.Basic, list[RawFrame]] = {}
+        """The same for a condition on a single size, outside those operators."""
         self.unbacked: dict[str, list[RawFrame]] = {}
         """Where each unbacked size was made."""
         self.undecided: list[list[RawFrame]] = []
@@ -131,6 +137,8 @@ class ExportWatch:
                     self.assertions[str(guard)] = live_stack(caller, depth)
                 if guard not in self.branch_checks and _is_in_a_body(caller):
                     self.branch_checks[guard] = live_stack(caller, depth)
+                elif len(guard.free_symbols) == 1 and guard not in self.outer_checks and _is_outermost(caller):
+                    self.outer_checks[guard] = live_stack(caller, depth)
             self.work += 1 + sum(1 for _ in sympy.preorder_traversal(guard)) // _TERMS_PER_NODE
             log_guard(environment, prefix, guard, forcing_spec)
             self.checkpoint()

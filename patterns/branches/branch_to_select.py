@@ -81,4 +81,5 @@ class BranchToSelect(Pattern):
             first = branch.body[0] if isinstance(branch, ast.If) else branch
             lines = range(first.lineno, (last.end_lineno or 0) + 1)
             edit.doubts += doubts_about(site, branch.test, (True, False), lines, copies="writes" in edit.needs)
+            edit.untaken += (x for x in lines if not branch.test.lineno <= x <= (branch.test.end_lineno or 0))
             yield edit

@@ -87,7 +87,9 @@ class ModuleByIndex(Pattern):
             edit.notes.append(f"the exported program pays for all of `{ast.unparse(table)}`")
             call = site.parents[node]
             last = call if isinstance(call, ast.Call) and call.func is node else site.function
-            edit.doubts += doubts_about(site, key, options, range(node.lineno, (last.end_lineno or 0) + 1), code=table)
+            lines = range(node.lineno, (last.end_lineno or 0) + 1)
+            edit.doubts += doubts_about(site, key, options, lines, code=table)
+            edit.untaken += lines
             helper = site.helper(runtime._picked, *["keys"] * is_keyed, "name is set")
             yield edit.replace(node, f"{helper}({', '.join(operands)})")
 

@@ -136,6 +136,7 @@ def _always_taken(site: Site, form: Skipping) -> Edit:
     edit = site.edit(
         f"under export, the body of `if {ast.unparse(branch.test)}` {'never' if form.is_inverted else 'always'} runs"
     )
+    edit.untaken += (line for each in form.work for line in range(each.lineno, (each.end_lineno or 0) + 1))
     # A copy changes no value whatever the test says, and such tests are often for sizes too large to try.
     edit.watched += [] if _only_copies(site, form) else [branch.test]
     # No guard covers a size from the data, and a rare selection has one size on every input.

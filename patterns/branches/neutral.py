@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from autofix.analysis.effects import changed_by
+from autofix.analysis.liveness import needed_by
 from autofix.analysis.names import argument, bound, loads, own_nodes, read, same
 from autofix.analysis.purity import first_effect, is_output, viewed
 from autofix.patterns.branches.amounts import Amounts
@@ -99,7 +100,7 @@ class Neutral(Amounts):
         return False
 
     def _other_selections(self, code: Sequence[ast.AST]) -> Iterator[ast.expr]:
-        local = bound(self._form.work)
+        local = {*bound(self._form.work)} - needed_by(self._form.work, set())
         names = {each.id for each in self._selections if isinstance(each, ast.Name)}
 
         def is_own(node: ast.AST) -> bool:
