@@ -167,3 +167,12 @@ def test_floor_of_a_large_numpy_integer_is_a_doubt(load):
     job = job_with(load, "return ids + math.floor(values.numpy().max()) % 5", WHOLE, 2**58 + 1)
     with pytest.raises(autofix.RepairError, match="computes otherwise with numpy's scalars"):
         autofix.repair(**job, examples=8)
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize("p", [0, 1, math.inf])
+def test_distance_treats_nan_as_torchs_does(p):
+    points, centres = torch.tensor([[1, math.nan], [math.inf, 0.5], [0, 3]]), torch.tensor([[0, 0], [math.inf, 0]])
+    with mock.patch("torch.compiler.is_exporting", lambda: True):
+        got = runtime._cdist(points, centres, p)
+    torch.testing.assert_close(got, torch.cdist(points, centres, p), equal_nan=True)

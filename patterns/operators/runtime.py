@@ -133,8 +133,10 @@ def _cdist(x1, x2, p=2.0, compute_mode="use_mm_for_euclid_dist_if_necessary"):
     if not torch.compiler.is_exporting():
         return torch.cdist(x1, x2, p, compute_mode)
 
-    def direct():
-        return torch.linalg.vector_norm(x1[..., None, :] - x2[..., None, :, :], p, dim=-1)
+    def direct():  # unlike a norm, cdist passes over NaN for an infinite p, and keeps it for 0
+        gaps = x1[..., None, :] - x2[..., None, :, :]
+        gaps = gaps.masked_fill(gaps.isnan(), 0) if p == torch.inf else gaps if p else gaps.abs().ceil().clamp(max=1)
+        return torch.linalg.vector_norm(gaps, p or 1, dim=-1)
 
     if p != 2 or compute_mode.startswith("donot"):
         return direct()
