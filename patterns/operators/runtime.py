@@ -153,7 +153,8 @@ def _cosine_similarity(x1, x2, dim=1, eps=1e-8):
     """`cosine_similarity`, which asks whether a size is 1 before it broadcasts."""
     if not torch.compiler.is_exporting():
         return torch.cosine_similarity(x1, x2, dim, eps)
-    operands = [each.to(torch.result_type(x1, x2)) for each in torch.broadcast_tensors(x1, x2)]
+    dtype = torch.result_type(x1, x2)  # for integers: torch normalises floats in their own dtype
+    operands = [each if each.is_floating_point() else each.to(dtype) for each in torch.broadcast_tensors(x1, x2)]
     x1, x2 = [each / torch.linalg.vector_norm(each, dim=dim, keepdim=True).clamp(min=eps) for each in operands]
     return (x1 * x2).sum(dim)
 
