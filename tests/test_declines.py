@@ -70,6 +70,17 @@ ROWS = [
             recent.append(row + same[0])
         return recent[1]
     """),
+    Row("sliding-list", "or see it change", X, """
+        from contextlib import suppress
+        recent = [x[0]]
+        for row in x:
+            with suppress(IndexError):
+                recent.pop()
+                recent.pop()
+                row = -row
+            recent.append(row)
+        return recent[0]
+    """),
     Row("inline-list", "would run once for each reader", BATCH, """
         crops = [self.drop(row[:length, : length - 1]) for row, length in zip(x, lengths)]
         return torch.stack([crop.sum() for crop in crops]), torch.cat([crop.flatten() for crop in crops])

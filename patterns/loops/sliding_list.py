@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from autofix.analysis.closures import Closure
+from autofix.analysis.managers import may_swallow
 from autofix.analysis.names import argument, declared, loads, own_nodes, paired, parameters, read
 from autofix.patterns.forms import is_tested
 from autofix.patterns.loops.lowering import blocked_loops
@@ -103,7 +104,11 @@ def _start_of(site: Site, name: str, loop: ast.stmt) -> ast.expr | None:
 
 
 def _limit(site: Site, start: ast.expr) -> ast.expr | None:
-    return argument(start, 1, "maxlen") if site.calls(start, collections.deque) else None
+    """Return the code of a deque's `maxlen`, or unpacked arguments that may hold one."""
+    if not site.calls(start, collections.deque):
+        return None
+    unpacked = [x for x in start.args if isinstance(x, ast.Starred)] + [x.value for x in start.keywords if not x.arg]
+    return argument(start, 1, "maxlen") or next(iter(unpacked), None)
 
 
 def _change(site: Site, statement: ast.AST, name: str) -> str:
@@ -131,7 +136,7 @@ def _require_unshared(site: Site, name: str, changes: dict[ast.AST, str]) -> Non
     late = read([each for each in closures if not _is_copied(site, each)])
     shared = {*late, *parameters(site.function), *declared(site.function.body, ast.Global, ast.Nonlocal)}
     # A handler could see the error of a `pop` from an empty list, which a slice does not raise.
-    is_tried = any(isinstance(x, ast.Try) for each in changes for x in site.ancestors(each))
+    is_tried = any(_may_catch(site, x) for each in changes for x in site.ancestors(each))
     owners = {loads(each)[0] for each in changes}
     if (
         name in shared
@@ -139,6 +144,11 @@ def _require_unshared(site: Site, name: str, changes: dict[ast.AST, str]) -> Non
         or not all(x in owners or _is_read_at_once(site, x, changes) for x in site.reads_of(name))
     ):
         raise Decline(f"other code may hold `{name}`, or see it change")
+
+
+def _may_catch(site: Site, node: ast.AST) -> bool:
+    managers = node.items if isinstance(node, ast.With) else []
+    return isinstance(node, ast.Try) or any(may_swallow(x.context_expr, site.resolve, IndexError) for x in managers)
 
 
 def _is_copied(site: Site, node: ast.AST) -> bool:
