@@ -9,8 +9,9 @@ from collections.abc import Iterable
 
 import torch
 
-from autofix.analysis.names import assigned_values, loads, parameters
+from autofix.analysis.names import assigned_values, loads, parameters, read, same
 from autofix.analysis.purity import definition
+from autofix.patterns.integers.magnitudes import sources
 from autofix.rewrite.readers import Reach
 from autofix.rewrite.site import Site
 from autofix.rewrite.toolkit import NEED_ENTRIES, Facts, facts_of_each, is_unbacked, risk_of
@@ -33,6 +34,46 @@ def python_failure(site: Site, code: Iterable[ast.AST]) -> str:
         if found := next((node for node in ast.walk(function) if _may_raise(node, facts, function)), None):
             return _shown(found)
     return ""
+
+
+def lookup_by_value(site: Site, code: Iterable[ast.AST]) -> str:
+    """Return the first index into a tensor that is one value of another, or nothing. Its operator sees a plain int."""
+    facts = site.facts
+    for node in (each for each in code if isinstance(each, ast.Subscript | ast.Call)):
+        if isinstance(node, ast.Subscript) and facts.is_tensor(node.value):
+            places = getattr(node.slice, "elts", [node.slice])
+            places = places[_is_in_range(site, places[0], node.value) :] if places else []
+        else:
+            places = call.args[2:] if (call := site.operation(node, "select")) else []
+        parts = [each for each in places if facts.is_a(each, int) or facts.rank(each) == 0]
+        for part in parts:
+            if facts.is_tensor(part):
+                return _shown(node)
+            # A loop's counter stays within its range, and the ends of a size's range are tried.
+            if not site.calls(part, range, len) and getattr(part, "attr", "") not in ("shape", *_SIZES):
+                given = sources(site, part.id) if isinstance(part, ast.Name) else ast.iter_child_nodes(part)
+                parts += [each for each in given if each not in parts]
+    return ""
+
+
+def _is_in_range(site: Site, index: ast.expr, table: ast.expr) -> bool:
+    """Tell whether it is a remainder or an `argmax` that stays below the table's length."""
+    facts = site.facts
+    match index:
+        case ast.Name(name) if len(given := sources(site, name)) == 1 and not isinstance(given[0], ast.Name):
+            return name not in read(given) and _is_in_range(site, given[0], table)
+        case ast.Call(ast.Attribute(inner, "item"), []) | ast.Call(ast.Name("int"), [inner]):
+            return _is_in_range(site, inner, table)
+        case ast.BinOp(_, ast.Mod(), count) if facts.is_static(count):
+            most = max((abs(each.plain) for each in facts.values(count)), default=math.inf)
+        case _ if isinstance(index, ast.Call) and (call := site.operation(index, "argmax", "argmin")):
+            if same(call.args[0], table) and facts.rank(table) == 1:
+                return True
+            most = max((math.prod(each.shape or ()) for each in facts.values(call.args[0])), default=math.inf)
+            most = math.inf if facts.varies(call.args[0], lambda value: value.shape) else most
+        case _:
+            return False
+    return not facts.length_varies(table) and facts.always(table, lambda x: x.shape and x.shape[0] >= most)
 
 
 def _checks_values(site: Site, node: ast.AST) -> bool:
