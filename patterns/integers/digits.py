@@ -133,6 +133,31 @@ def rounded_option(site: Site, choice: ast.expr, options: Iterable[ast.expr]) ->
     return f"`{ast.unparse(wide[0])}` becomes a float beside one, and a large integer loses its last digits"
 
 
+def rounded_operand(site: Site, choice: ast.expr, is_whole: bool) -> ast.expr | None:
+    """Return an integer whose digits later code reads, and which a float32 in the place of this number would round.
+
+    Beside an integer tensor, a number that `is_whole` keeps the dtype, and any other gives float32 anyway.
+    """
+    facts = site.facts
+    for use in _uses(site, choice):
+        match parent := site.parents[use]:
+            case ast.BinOp(left, op, right) if not isinstance(op, ast.Div):
+                other = right if left is use else left
+                is_kept = facts.is_integral(other) and (is_whole or not facts.is_tensor(other))
+                is_wide = is_kept and bits(site, other) > _FLOAT32_BITS and not _is_count(site, other)
+                if is_wide and not all(_is_made_float(site, each) for each in _uses(site, parent)):
+                    return other
+    return None
+
+
+def _is_made_float(site: Site, use: ast.expr) -> bool:
+    """Tell whether the original rounds the value here too, or returns it, where its dtype would show."""
+    parent = site.parents[use]
+    if isinstance(parent, ast.BinOp) and isinstance(parent.op, ast.Mod | ast.FloorDiv):
+        return False
+    return getattr(parent, "attr", "") == "float" or isinstance(parent, ast.Return) or _forgives_rounding(site, use)
+
+
 def rounds_through_float(site: Site, call: ast.Call) -> bool:
     """Tell whether `math.floor` or `ceil` drops digits that later code reads. It takes only an `int` as it is."""
     if not site.calls(call, math.floor, math.ceil) or not call.args:

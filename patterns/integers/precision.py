@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 import torch
 
+from autofix.patterns.integers.digits import rounded_operand
 from autofix.patterns.integers.magnitudes import sources
 from autofix.rewrite.site import Site
 
@@ -18,19 +19,43 @@ _KEEPING = (min, max, abs, float, torch.sym_min, torch.sym_max, torch.sym_float)
 def mixed_precision(site: Site, choice: ast.expr, options: Iterable[ast.expr]) -> str:
     """Return why it matters that the program holds one kind of value for all of the options, or nothing.
 
-    Python computes with a number in float64, and torch with a tensor in float32. Only a cut to an integer shows that.
+    Python computes with a number in float64, and torch with a tensor in float32. A cut to an integer shows that, and
+    so do a comparison with a number and arithmetic with a large integer.
     """
     facts, parts = site.facts, list(options)
     numbers = [each for each in parts if facts.is_number(each)]
     tensors = [each for each in parts if facts.is_tensor(each) and facts.dtype(each) != torch.float64]
     if not numbers or not tensors:
         return ""
-    if cut := inexact_cut(site, choice, all(_is_exact(site, each) for each in numbers)):
+    is_exact = all(_is_exact(site, each) for each in numbers)
+    if cut := inexact_cut(site, choice, is_exact) or _compared(site, choice, is_exact):
         return (
             f"`{ast.unparse(cut)}` is computed in float64 from `{ast.unparse(numbers[0])}` and in float32 from "
             f"`{ast.unparse(tensors[0])}`, and the program has only one of the two; make both of them tensors"
         )
+    is_float = any(not facts.is_integral(each) and not facts.rank(each) for each in tensors)
+    if is_float and (wide := rounded_operand(site, choice, any(map(facts.is_integral, numbers)))):
+        return f"`{ast.unparse(wide)}` keeps its last digits beside `{ast.unparse(numbers[0])}`, but not in float32"
     return ""
+
+
+def _compared(
+    site: Site, node: ast.expr, is_exact: bool, is_rounded: bool = False, seen: frozenset[str] = frozenset()
+) -> ast.expr | None:
+    """Follow the value through arithmetic with Python numbers. Return where a rounded result is compared with one."""
+    match parent := site.parents.get(node):
+        case ast.Assign([ast.Name(name)]) | ast.AnnAssign(ast.Name(name)) if name not in seen:
+            found = (_compared(site, use, is_exact, is_rounded, seen | {name}) for use in site.reads_of(name))
+            return next(filter(None, found), None)
+        case ast.BinOp(left, op, right) if site.facts.is_number(other := right if left is node else left):
+            is_exact = is_exact and _is_exact(site, other) and not isinstance(op, ast.Pow)
+            return _compared(site, parent, is_exact, not is_exact, seen)
+        case ast.UnaryOp(ast.USub()):
+            return _compared(site, parent, is_exact, is_rounded, seen)
+        case ast.Compare(left, _, rights) if is_rounded:
+            others = (each for each in (left, *rights) if each is not node)
+            return parent if any(map(site.facts.is_number, others)) else None
+    return None
 
 
 def round_trip(site: Site, node: ast.expr) -> str:
