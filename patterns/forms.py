@@ -9,6 +9,7 @@ import numpy
 import torch
 
 from autofix.analysis.purity import is_new_tensor
+from autofix.patterns.failures import may_be_selected
 from autofix.patterns.integers.magnitudes import SIZE_BITS, bits
 from autofix.rewrite.site import Site
 
@@ -87,12 +88,22 @@ def shows_form(site: Site, node: ast.expr, may_be_number: bool = False, seen: fr
             if may_be_number and isinstance(op, ast.Div) and site.calls(right, len):
                 return False  # a mean, which divides by 0
             is_like = facts.is_tensor(other) and facts.runs(other) == facts.runs(parent)
+            # A size that values decide may be 1, and then it broadcasts nothing.
+            is_like = is_like and not (any(x.shape for x in facts.values(node)) and _may_shrink(site, other, node))
             return (not is_like or ast.unparse(other) in seen) and shows_form(site, parent, may_be_number, seen)
         case ast.UnaryOp(ast.USub()) | ast.Compare():
             return shows_form(site, parent, may_be_number, seen)
         case ast.If(test) | ast.While(test) | ast.IfExp(test) | ast.Assert(test):
             return test is not node
     return may_be_number or not (parent and site.calls(parent, int, float))
+
+
+def _may_shrink(site: Site, tensor: ast.expr, beside: ast.expr) -> bool:
+    """Tell whether values may decide the tensor's size along an axis that the other operand has too."""
+    rank = max(len(each.shape or ()) for each in site.facts.values(beside))
+    # The axis that inputs were seen to change is the selected one.
+    leading = range(-(site.facts.rank(tensor) or 0), -rank)
+    return may_be_selected(tensor, site) and not any(site.facts.length_varies(tensor, axis) for axis in leading)
 
 
 def shows_dtype(site: Site, node: ast.expr) -> bool:
