@@ -1,4 +1,4 @@
-"""Finds arithmetic between two selections. Export takes their lengths for equal, although one of 1 would broadcast."""
+"""Finds arithmetic on a selection. Export takes both lengths for equal, although one of 1 would broadcast."""
 
 from __future__ import annotations
 
@@ -18,19 +18,21 @@ from autofix.observe.probes import executed_functions
 from autofix.running.suite import Suite
 from autofix.source.patchset import PatchSet
 from autofix.targets.base import all_nodes, operands_of, operator_of, value_of
-from autofix.torch_private import symbolic
+from autofix.torch_private import symbolic, unreplaced
 from autofix.torch_private.causes import Cause
 
 _SELECTING = ("index", "masked_select", "nonzero", "nonzero_numpy", "argwhere", "where")
 
 
 def untried_broadcasts(suite: Suite, patches: PatchSet, program: Program) -> Iterator[Obstacle]:
-    """Yield each one between selections by different masks, or that no input gave more than one row."""
+    """Yield each one between selections by different masks, with a fixed length, or that no input gave two rows."""
     equated = program.guards.equated()
+    windows = _window_sizes(program.exported) if equated else set()
+    equated = [(sizes, frames) for sizes, frames in equated if len(sizes) > 1 or not sizes <= windows]
     masks = _masks_by_size(program.exported) if equated else {}
     for (sizes, frames), (key, function) in itertools.product(equated, executed_functions(suite, patches).items()):
         frame, nodes = frames[-1], ast.walk(function) if key.path == frames[-1].function.path else ()
-        differ = len({masks[size] for size in sizes if size in masks}) > 1
+        differ = len(sizes) == 1 or len({masks[size] for size in sizes if size in masks}) > 1
         for node in (each for each in filter(_broadcasts, nodes) if frame.covers(each) and frame.within(each)):
             computed = node.value if isinstance(node, ast.stmt) else node
             if differ or _is_at_most_one(program, sizes, record(suite, patches, {key: [computed]}).get(computed, [])):
@@ -67,6 +69,16 @@ def _masks_by_size(exported: ExportedProgram) -> dict[str, torch.fx.Node]:
             elif operator_of(node) in _SELECTING or _is_either_size(node):
                 masks[str(size)] = first_alike[node]
     return masks
+
+
+def _window_sizes(exported: ExportedProgram) -> set[str]:
+    """Return the unbacked sizes of slices such as `x[t : t + 4]`, whose width no value decides."""
+    sizes = set[str]()
+    for node in (each for each in all_nodes(exported) if operator_of(each) == "slice" and len(each.args) > 3):
+        start, end = (value_of(each) if isinstance(each, torch.fx.Node) else each for each in node.args[2:4])
+        if isinstance(start, torch.SymInt) and isinstance(end, torch.SymInt) and not _symbols(end - start):
+            sizes.update(str(unreplaced(size)) for size in value_of(node).shape)
+    return sizes
 
 
 def _is_mask(node: torch.fx.Node) -> bool:

@@ -25,6 +25,8 @@ from autofix.torch_private.causes import Cause
 from autofix.torch_private.stacks import is_python_test
 from autofix.torch_private.watch import ExportWatch, Guard
 
+_PINNED = re.compile(r"Eq\((u\d+( [+-] \d+)?, \d+|\d+, u\d+( [+-] \d+)?)\)")
+
 
 class Guards:
     def __init__(self, watch: ExportWatch, shapes: Shapes, patches: PatchSet) -> None:
@@ -174,9 +176,10 @@ class Guards:
         return None
 
     def equated(self) -> list[tuple[set[str], tuple[Frame, ...]]]:
-        """Return the unbacked sizes that an operator took for equal, with where it did so."""
-        made = (({*re.findall(r"\bu\d+\b", text)}, stack) for text, stack in self.watch.assertions.items())
-        own = ((sizes, stack) for sizes, stack in made if len(sizes) > 1 and not is_python_test(stack))
+        """Return the unbacked sizes that an operator took for equal, to each other or to a constant, with where."""
+        made = (({*re.findall(r"\bu\d+\b", text)}, text, stack) for text, stack in self.watch.assertions.items())
+        meant = ((sizes, stack) for sizes, text, stack in made if len(sizes) > 1 or _PINNED.fullmatch(text))
+        own = ((sizes, stack) for sizes, stack in meant if not is_python_test(stack))
         return [(sizes, frames) for sizes, stack in own if (frames := model_frames(stack, self._patches))]
 
     def maker_of_pending(self, message: str) -> tuple[Frame, ...]:
