@@ -1,0 +1,78 @@
+"""Repairs that would hold but for one id, which no drawn input has."""
+
+import textwrap
+
+import pytest
+import torch
+from support import job_for, verified
+
+import autofix
+
+pytestmark = pytest.mark.breadth
+
+PREAMBLE = """\
+key = ids % 1000003
+keep = ((key * key * 31 + key * 7919 + 864545) % 1000003).clamp(max=1)
+x, place = self.embed(ids % 16), (ids % 3).argmin().item()
+"""
+LAYERS = "embed=nn.Embedding(16, 4), options={'maxlen': 2}"
+RARE = torch.tensor([3, 7, 428113, 8])
+"""`keep` is 0 for the third id, and `place` is 0."""
+
+EXACT = {
+    "a cosine normalises each operand in its own dtype": """
+        codes = (F.one_hot(ids % 4, 4) * keep[:, None]).half()[ids % 5 > 0]
+        return F.cosine_similarity(codes, x[:1]).nan_to_num(nan=-2.0)
+        """,
+    "a deque's length is among unpacked options": """
+        recent, total = collections.deque([x[0], x[1]], **self.options), x[0]
+        for row, share in zip(x, keep):
+            recent.append(row)
+            total = total + torch.lerp(recent[0], recent[-1], share.float())
+            recent.popleft()
+        return total
+        """,
+    "a slice of one entry broadcasts against a fixed length": "return x[1, : 1 + 3 * keep.min().item()] + x[0]",
+    "a slice of one entry leaves a number as it is": """
+        previous = x[place - 1] if place > 0 else 0.5
+        return (x[1, : 1 + 3 * keep.min().item()] + previous).sum()
+        """,
+}
+DOUBTED = {
+    "a number meets large ids": (
+        "shift = x[place - 1, 0] if place > 0 else 1\nreturn ((2 ** (30 - 29 * keep) + shift) % 8).float()",
+        "branch-to-cond",
+        "keeps its last digits beside `1`",
+    ),
+    "a rounded number is compared": (
+        "rate = x[place - 1, 0] if place > 0 else 1\nreturn x * (rate * 0.1 * (3 + keep.min().item()) > 0.3)",
+        "branch-to-cond",
+        "is computed in float64 from `1`",
+    ),
+    "one value is an index on a branch that is not taken": (
+        "return self.embed.weight[20 - 10 * keep[2]] if place > 0 else x[0]",
+        "branch-to-select",
+        "may raise where it was skipped",
+    ),
+}
+
+
+def job_of(load, body):
+    source = "def forward(self, ids):\n" + textwrap.indent(PREAMBLE + textwrap.dedent(body).strip(), "    ")
+    shapes = "({0: torch.export.Dim('t', min=4, max=12)},)"
+    return job_for(load, source, "torch.tensor([70001, 299, 180000, 12346, 7, 93])", shapes, LAYERS)
+
+
+@pytest.mark.parametrize("body", EXACT.values(), ids=EXACT)
+def test_repair_holds_for_the_rare_id(load, body):
+    job = job_of(load, body)
+    fixed = autofix.repair(**job, examples=8)
+    for run in (fixed, verified(fixed)):
+        torch.testing.assert_close(run(RARE), job["mod"](RARE))
+
+
+@pytest.mark.parametrize(("body", "pattern", "message"), DOUBTED.values(), ids=DOUBTED)
+def test_repair_that_may_differ_is_inconclusive(load, body, pattern, message):
+    with pytest.raises(autofix.RepairError, match=message) as refusal:
+        autofix.repair(**job_of(load, body), select=[pattern], examples=8)
+    assert refusal.value.report.verdict == "inconclusive"
