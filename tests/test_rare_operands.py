@@ -33,6 +33,7 @@ EXACT = {
         return total
         """,
     "a slice of one entry broadcasts against a fixed length": "return x[1, : 1 + 3 * keep.min().item()] + x[0]",
+    "a window of fixed width is not doubted": "return torch.where(x[0] > 0, x.flatten()[place : place + 4], x[1])",
     "a slice of one entry leaves a number as it is": """
         previous = x[place - 1] if place > 0 else 0.5
         return (x[1, : 1 + 3 * keep.min().item()] + previous).sum()

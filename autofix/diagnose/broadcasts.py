@@ -34,6 +34,8 @@ def untried_broadcasts(suite: Suite, patches: PatchSet, program: Program) -> Ite
         frame, nodes = frames[-1], ast.walk(function) if key.path == frames[-1].function.path else ()
         differ = len(sizes) == 1 or len({masks[size] for size in sizes if size in masks}) > 1
         for node in (each for each in filter(_broadcasts, nodes) if frame.covers(each) and frame.within(each)):
+            if len(sizes) == 1 and isinstance(getattr(node, "target", None), ast.Subscript):
+                continue  # the size is taken for the target's, which never broadcasts
             computed = node.value if isinstance(node, ast.stmt) else node
             if differ or _is_at_most_one(program, sizes, record(suite, patches, {key: [computed]}).get(computed, [])):
                 message = "export takes two lengths for equal here, although a length of 1 would broadcast"
