@@ -149,3 +149,13 @@ def test_rows_that_the_data_may_leave_out_are_no_matrix(load, use):
     """
     with pytest.raises(autofix.RepairError, match="may leave a nested list without rows"):
         autofix.repair(**job_of(load, body), select=["listed-rows", "length-loop"], examples=8)
+
+
+def test_combinations_of_a_range_with_unpacked_bounds_stay(load):
+    body = """
+        bounds = 1, x.shape[0]
+        return torch.tensor(list(itertools.combinations(range(*bounds), 2)), dtype=torch.long)
+    """
+    with pytest.raises(autofix.RepairError) as refusal:
+        autofix.repair(**job_of(load, body), select=["nested-loops"], examples=8)
+    assert not refusal.value.report.fixes and "nested-loops" not in refusal.value.report.declined

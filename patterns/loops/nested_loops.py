@@ -95,7 +95,8 @@ def _sources(site: Site, call: ast.Call) -> list[ast.expr]:
         case [ast.Call(_, [_] | [_, _]) as items, ast.Constant(int(times))], [] if site.calls(
             call, *_COMBINATIONS, itertools.permutations
         ):
-            sources = [items] * times if site.calls(items, range) else []
+            is_starred = any(isinstance(each, ast.Starred) for each in items.args)
+            sources = [items] * times if site.calls(items, range) and not is_starred else []
     return sources if len(sources) > 1 else []
 
 
