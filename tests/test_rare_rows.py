@@ -108,6 +108,13 @@ EXACT = {
         def forward(self, x, ids):
             return self.levelled(x, self.table[ids[1]])
     """),
+    "rows of an empty selection are not reshaped": pytest.param(FLAGS, """
+        def forward(self, x, ids):
+            y, rows = x.clone(), (~self.table[ids[1]]).expand(x.shape[0]).nonzero()[:, 0]
+            if rows.shape[0]:
+                y[rows] = self.linear(x[rows].reshape(rows.shape[0], -1))
+            return y
+    """, marks=pytest.mark.breadth),
     "limit in one branch": pytest.param(FLAGS + ", positions=torch.randn(20, 4)", """
         def forward(self, x, ids):
             if not self.table[ids].any():
@@ -239,7 +246,7 @@ DOUBTED = {
         def forward(self, x, ids):
             y, rows = x.clone(), (~self.table[ids[1]]).expand(x.shape[0]).nonzero()[:, 0]
             if rows.shape[0]:
-                y[rows] = self.linear(x[rows].reshape(rows.shape[0], -1))
+                y[rows] = self.linear(x[rows])
             return y
     """),
     "runs on after the loop is left": (FLAGS, """

@@ -54,6 +54,9 @@ class _Numbers(Vectoriser):
         return not self.is_vector(node) and super().is_uniform(node)
 
     def code(self, node: ast.expr) -> str:
+        match node:
+            case ast.BinOp(left, ast.Add(), right) if self._evaluator.offset_steps & {left, right}:
+                return f"{atom(self.code(left))} + {atom(self.code(right))}"  # the next offset, which is not checked
         is_source = isinstance(node, ast.Name | ast.Subscript) or self._evaluator.size_asked(node)
         if not is_source or not self.is_vector(node):
             return super().code(node)
@@ -76,6 +79,7 @@ class Evaluator:
         self._counters: set[str] = set()
         self.rising: set[str] = set()
         """The counters that are never negative."""
+        self.offset_steps: set[ast.expr] = set()
         self._counted, self.cuts, self.lifter = "", Cuts(self, takes_windows), Lifter(self)
 
     # The loop
@@ -184,6 +188,7 @@ class Evaluator:
     def advance(self, name: str, step: ast.expr) -> Batched:
         """Give a variable that grows by `step` in each iteration its value at their starts. Return that at the ends."""
         steps = self.value(step)
+        self.offset_steps.add(step)
         if steps.level is Level.SAME:
             sums = f"{atom(steps.code)} * torch.arange(1, {self.count} + 1, device={self.program.device})"
         else:
