@@ -124,6 +124,11 @@ def test_integers_that_look_like_a_mask_get_other_values_too(load):
     assert any(case.sample.args[0].max() > 1 for case in suite.cases)
 
 
+def test_example_may_hold_the_largest_integer(load):
+    suite = suite_for(load, "x.clamp(max=9)", "torch.tensor([3, 2**63 - 1, 5])", "None", signature="x", examples=8)
+    assert max(sample.args[0].max() for sample in suite.more_samples(100)) == 2**63 - 1
+
+
 def test_floats_hit_a_huge_constant_and_hold_several_nans(load):
     suite = suite_for(load, "x == -3e38", "torch.randn(5, 4)", "None", signature="x", examples=8)
     drawn = [sample.args[0] for sample in suite.more_samples(300)]

@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 import torch
-from support import job_for, verified
+from support import job_for, patterns_of, verified
 
 import autofix
 
@@ -163,6 +163,44 @@ def test_batched_product_past_int64_raises(load):
     assert program(torch.tensor([3, 1])).tolist() == [[6, 2], [6, 2]]
     with pytest.raises(RuntimeError):
         program(RARE)
+
+
+def test_batched_slices_may_end_past_int64(load):
+    body = """
+        out, start = [], 1
+        for width in ((1 - usual) * (2**63 - 2) + 1).tolist():
+            out.append(torch.arange(9.0)[start : start + width].sum() + torch.arange(9.0)[7 : width + 7].sum())
+            start += width
+        return torch.stack(out)
+    """
+    fixed = repaired(load, body, "all-at-once")
+    assert verified(fixed)(RARE).tolist() == [36 + 15, 0 + 7] and not autofix.report(fixed).assumptions
+
+
+def test_batched_offset_past_int64_raises_where_its_digits_show(load):
+    body = """
+        out, total = [], 1
+        for width in ((1 - usual) * (2**63 - 2) + 1).tolist():
+            out.append(ids.float() * (total % 7))
+            total += width
+        return torch.stack(out)
+    """
+    program = verified(repaired(load, body, "all-at-once"))
+    assert program(torch.tensor([3, 1])).tolist() == [[3, 1], [6, 2]]
+    with pytest.raises(RuntimeError):
+        program(RARE)
+
+
+def test_window_that_only_sizes_move_needs_no_more_than_its_loop(load):
+    source = """
+    def forward(self, x):
+        state = x.new_zeros(4)
+        for t in range(x.shape[0] - 3):
+            state = torch.tanh(state + x[t : t + 4] * torch.arange(4.0))
+        return state
+    """
+    job = job_for(load, source, "torch.randn(9)", "({0: torch.export.Dim('t', min=5, max=12)},)")
+    assert patterns_of(autofix.report(autofix.repair(**job, examples=8))) == ["loop-to-scan"]
 
 
 def test_large_integers_beside_floats_are_doubted(load):

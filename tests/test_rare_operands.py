@@ -33,7 +33,17 @@ EXACT = {
         return total
         """,
     "a slice of one entry broadcasts against a fixed length": "return x[1, : 1 + 3 * keep.min().item()] + x[0]",
-    "a window of fixed width is not doubted": "return torch.where(x[0] > 0, x.flatten()[place : place + 4], x[1])",
+    "a window that the end clips to one entry": """
+        start = 15 - 9 * keep.min().item()
+        return torch.where(x[0] > 0, x.flatten()[start : start + 4], x[1])
+        """,
+    "a selection of one entry is added to a slice, and stored in one": """
+        y, kept = x.clone(), x[0][torch.arange(4) * (1 - keep.min()) == 0]
+        y[1] += kept
+        y[2] = x[3][torch.arange(4) * (1 - keep.min()) == 0]
+        return y
+        """,
+    "a selection of one row beside an input's length": "return x[torch.arange(x.shape[0]) * (1 - keep.min()) == 0] + x",
     "a slice of one entry leaves a number as it is": """
         previous = x[place - 1] if place > 0 else 0.5
         return (x[1, : 1 + 3 * keep.min().item()] + previous).sum()

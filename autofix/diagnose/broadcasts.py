@@ -7,39 +7,62 @@ import itertools
 from collections.abc import Hashable, Iterator
 from typing import TypeGuard
 
+import sympy
 import torch
 from torch.export import ExportedProgram
 
+from autofix.analysis.names import read
 from autofix.analysis.purity import is_pointwise
 from autofix.diagnose.export import Program
 from autofix.diagnose.obstacle import Kind, Obstacle
-from autofix.observe.facts import Value, record
+from autofix.observe.facts import Value, facts_of, record
 from autofix.observe.probes import executed_functions
 from autofix.running.suite import Suite
+from autofix.source.locate import Frame
 from autofix.source.patchset import PatchSet
 from autofix.targets.base import all_nodes, operands_of, operator_of, value_of
-from autofix.torch_private import symbolic, unreplaced
+from autofix.torch_private import is_unbacked, symbolic, unreplaced
 from autofix.torch_private.causes import Cause
 
 _SELECTING = ("index", "masked_select", "nonzero", "nonzero_numpy", "argwhere", "where")
 
 
 def untried_broadcasts(suite: Suite, patches: PatchSet, program: Program) -> Iterator[Obstacle]:
-    """Yield each one between selections by different masks, with a fixed length, or that no input gave two rows."""
-    equated = program.guards.equated()
-    windows = _window_sizes(program.exported) if equated else set()
-    equated = [(sizes, frames) for sizes, frames in equated if len(sizes) > 1 or not sizes <= windows]
-    masks = _masks_by_size(program.exported) if equated else {}
-    for (sizes, frames), (key, function) in itertools.product(equated, executed_functions(suite, patches).items()):
+    """Yield each one whose two lengths have different causes, or that no input gave two rows."""
+    if not (equated := program.guards.equated()):
+        return
+    masks, written = _masks_by_size(program.exported), _written_sizes(program.exported)
+    hidden, windows = _hidden_sizes(program.exported), _window_sizes(program.exported)
+    # Where sizes alone decide whether a window is clipped, the sweep over sizes tries that.
+    is_swept = bool(windows) and not _slices_by_values(suite)
+    # In a loop operator, only Dynamo's trace has the line, and only the later one may have the program's symbols.
+    known = [(each, call) for each, call in equated if {*map(str, each.free_symbols)} & {*masks, *windows}]
+    equated += [(each, x) for each, call in known for _, x in equated if x[: len(call)] == call and x != call]
+    for (equality, frames), (key, function) in itertools.product(equated, executed_functions(suite, patches).items()):
         frame, nodes = frames[-1], ast.walk(function) if key.path == frames[-1].function.path else ()
-        differ = len(sizes) == 1 or len({masks[size] for size in sizes if size in masks}) > 1
-        for node in (each for each in filter(_broadcasts, nodes) if frame.covers(each) and frame.within(each)):
-            if len(sizes) == 1 and isinstance(getattr(node, "target", None), ast.Subscript):
-                continue  # the size is taken for the target's, which never broadcasts
+        sizes = {str(each) for each in equality.free_symbols if is_unbacked(each)}
+        selections = {masks[size] for size in sizes if size in masks}
+        if len(sizes) == 1 and ((is_swept and sizes <= windows) or not _is_pinned(equality, bool(selections))):
+            continue
+        differ = len(sizes) == 1 or len(selections) > 1 or bool(selections and sizes & hidden)
+        for node in (each for each in filter(_broadcasts, nodes) if _is_at(frame, each)):
+            if len(sizes) == 1 and isinstance(node, ast.stmt) and not sizes <= written:
+                continue  # it is the target's size, which never broadcasts
             computed = node.value if isinstance(node, ast.stmt) else node
             if differ or _is_at_most_one(program, sizes, record(suite, patches, {key: [computed]}).get(computed, [])):
                 message = "export takes two lengths for equal here, although a length of 1 would broadcast"
                 yield Obstacle(Kind.MISMATCH, message, frames, cause=Cause.OPERATOR_GUARD, is_torchs_own=True)
+
+
+def _is_pinned(equality: sympy.Eq, is_selection: bool) -> bool:
+    """Tell whether it ties its unbacked size to a constant, or a selection's to the size of an input."""
+    own, other = equality.args if any(map(is_unbacked, equality.lhs.free_symbols)) else equality.args[::-1]
+    return own.as_coeff_Add()[1].is_Symbol and (other.is_Integer or is_selection)
+
+
+def _is_at(frame: Frame, node: ast.expr | ast.AugAssign | ast.Assign) -> bool:
+    place = node.targets[0] if isinstance(node, ast.Assign) else node
+    return frame.covers(place) and frame.within(place)
 
 
 def _is_at_most_one(program: Program, sizes: set[str], runs: list[list[Value]]) -> bool:
@@ -65,11 +88,13 @@ def _masks_by_size(exported: ExportedProgram) -> dict[str, torch.fx.Node]:
         is_repeatable = node.op == "call_function" and not node.is_impure()
         recipe = (node.graph, node.target, repr(operands), writes) if is_repeatable else node
         first_alike[node] = recipes.setdefault(recipe, node)
-        for size in node.meta.get("unbacked_bindings") or ():
+        # A size that export has replaced by its equal is no longer among the bindings.
+        made = _sizes_as_made(node).difference(*map(_sizes_as_made, node.all_input_nodes))
+        for size in {*map(str, node.meta.get("unbacked_bindings") or ()), *made}:
             if operator_of(node) in _SELECTING and (given := [*filter(_is_mask, node.all_input_nodes)]):
-                masks[str(size)] = first_alike[given[-1]]
+                masks[size] = first_alike[given[-1]]
             elif operator_of(node) in _SELECTING or _is_either_size(node):
-                masks[str(size)] = first_alike[node]
+                masks[size] = first_alike[node]
     return masks
 
 
@@ -83,6 +108,37 @@ def _window_sizes(exported: ExportedProgram) -> set[str]:
     return sizes
 
 
+def _slices_by_values(suite: Suite) -> bool:
+    """Tell whether a tensor's value gives the start of some slice in the original."""
+    for key, function in executed_functions(suite, PatchSet()).items():
+        starts = [each.lower for each in ast.walk(function) if isinstance(each, ast.Slice) and each.lower]
+        for start in filter(read, starts):
+            if (facts := facts_of(suite, PatchSet(), key)).follows_data(start) or facts.is_tensor(start):
+                return True
+    return False
+
+
+def _hidden_sizes(exported: ExportedProgram) -> set[str]:
+    """Return the unbacked sizes that stand for a size of an input."""
+    items = (node for node in all_nodes(exported) if operator_of(node) == "item")
+    hidden = (node for node in items if operands_of(node.args[0], "scalar_tensor"))
+    return {str(size) for node in hidden for size in node.meta.get("unbacked_bindings") or ()}
+
+
+def _written_sizes(exported: ExportedProgram) -> set[str]:
+    """Return the unbacked sizes of the values that are stored or added in place."""
+    writes = (node for node in all_nodes(exported) if operator_of(node).endswith("_"))
+    values = (each for node in writes for each in node.args[1:3] if isinstance(each, torch.fx.Node))
+    values = ((operands_of(each, "expand") or [each])[0] for each in values)
+    # `y[mask] += x` stores the selection that it has updated.
+    return {size for each in values if not operator_of(each).endswith("_") for size in _sizes_as_made(each)}
+
+
+def _sizes_as_made(node: torch.fx.Node) -> set[str]:
+    sizes = map(unreplaced, getattr(value_of(node), "shape", ()))
+    return {str(each) for size in sizes for each in getattr(size, "free_symbols", ()) if is_unbacked(each)}
+
+
 def _is_mask(node: torch.fx.Node) -> bool:
     return getattr(value_of(node), "dtype", None) == torch.bool
 
@@ -93,8 +149,10 @@ def _is_either_size(node: torch.fx.Node) -> bool:
     return bool(options) and all(operands_of(each, "scalar_tensor") for each in options)
 
 
-def _broadcasts(node: ast.AST) -> TypeGuard[ast.expr | ast.AugAssign]:
+def _broadcasts(node: ast.AST) -> TypeGuard[ast.expr | ast.AugAssign | ast.Assign]:
     match node:
+        case ast.Assign([ast.Subscript()]):
+            return True
         case ast.BinOp(_, op) | ast.AugAssign(_, op):
             return not isinstance(op, ast.MatMult)
         case ast.Call(ast.Attribute(_, name)):

@@ -9,7 +9,6 @@ import random
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 
 import sympy
 
@@ -21,11 +20,10 @@ from autofix.inputs.shapes import Shapes
 from autofix.inputs.space import InputSpace
 from autofix.source.locate import Frame
 from autofix.source.patchset import PatchSet
+from autofix.torch_private import is_unbacked
 from autofix.torch_private.causes import Cause
-from autofix.torch_private.stacks import is_python_test
+from autofix.torch_private.stacks import is_cache_lookup, is_python_test
 from autofix.torch_private.watch import ExportWatch, Guard
-
-_PINNED = re.compile(r"Eq\((u\d+( [+-] \d+)?, \d+|\d+, u\d+( [+-] \d+)?)\)")
 
 
 class Guards:
@@ -114,7 +112,7 @@ class Guards:
             cause=Cause.OPERATOR_GUARD if is_torchs_own else Cause.SIZE_GUARD,
             is_torchs_own=is_torchs_own,
             is_restated=guard.expression in self._restated,
-            is_from_cache=any(Path(frame[0]).match("_dynamo/guards.py") for frame in guard.stack),
+            is_from_cache=is_cache_lookup(guard.stack),
             twins=frozenset(
                 str(symbol)
                 for other, each in self._known
@@ -167,20 +165,19 @@ class Guards:
 
     def asserted(self, message: str | None = None) -> Obstacle | None:
         """Return the operator that took two sizes for equal: this message's, or else the first with an input's."""
-        for text, stack in self.watch.assertions.items():
-            is_meant = f"expression {text} on node" in message if message else re.search(r"\bs\d+\b", text)
+        for equality, stack in self.watch.assertions.items():
+            has_input = not all(map(is_unbacked, equality.free_symbols))
+            is_meant = f"expression {equality} on node" in message if message else has_input
             if is_meant and not is_python_test(stack):
                 frames = model_frames(stack, self._patches)
                 said = "export takes two sizes for equal here, and a valid input has them differ"
                 return Obstacle(Kind.MISMATCH, said, frames, cause=Cause.OPERATOR_GUARD, is_torchs_own=True)
         return None
 
-    def equated(self) -> list[tuple[set[str], tuple[Frame, ...]]]:
-        """Return the unbacked sizes that an operator took for equal, to each other or to a constant, with where."""
-        made = (({*re.findall(r"\bu\d+\b", text)}, text, stack) for text, stack in self.watch.assertions.items())
-        meant = ((sizes, stack) for sizes, text, stack in made if len(sizes) > 1 or _PINNED.fullmatch(text))
-        own = ((sizes, stack) for sizes, stack in meant if not is_python_test(stack))
-        return [(sizes, frames) for sizes, stack in own if (frames := model_frames(stack, self._patches))]
+    def equated(self) -> list[tuple[sympy.Eq, tuple[Frame, ...]]]:
+        """Return each equality that an operator took to hold for an unbacked size, with where."""
+        own = ((equality, stack) for equality, stack in self.watch.assertions.items() if not is_python_test(stack))
+        return [(equality, frames) for equality, stack in own if (frames := model_frames(stack, self._patches))]
 
     def maker_of_pending(self, message: str) -> tuple[Frame, ...]:
         """Return where the first unbacked size that this message names was made."""

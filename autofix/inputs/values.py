@@ -203,6 +203,7 @@ class Integers(Values):
 
     def __post_init__(self) -> None:
         self.lowest, self._high = (int(self.example.min()), int(self.example.max())) if self.example.numel() else (0, 0)
+        self.ceiling = min(self.ceiling, torch.iinfo(torch.long).max - 1)  # the value past it is drawn too
         self.styles = [self.like_example, self.in_range, self.in_range, self.at_constants, self.counting, self.negative]
         if self.fits:
             self.styles = [self.fitting] * (10 if self.is_lengths else 3) + self.styles

@@ -8,6 +8,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch._dynamo import guards
 from torch._guards import TracingContext
 from torch.nn import functional
 
@@ -64,6 +65,13 @@ def is_python_test(stack: list[RawFrame]) -> bool:
     below = below_model(stack)
     modes = ("_ops.py", "non_strict_utils.py", "proxy_tensor.py", "fake_tensor.py")
     return len(below) < len(stack) and not any(frame[0].endswith(modes) for frame in below)
+
+
+def is_cache_lookup(stack: list[RawFrame]) -> bool:
+    """Tell whether Dynamo compares a call with an earlier trace. It also tries a new trace's guards on that call."""
+    code = guards.CheckFunctionManager.__init__.__code__
+    lines = {line for file, line, *_ in stack if file == code.co_filename}
+    return bool(lines) and lines.isdisjoint(line for _, _, line in code.co_lines())
 
 
 def below_model(stack: list[RawFrame]) -> list[RawFrame]:

@@ -78,8 +78,8 @@ class ExportWatch:
         self.guards: list[Guard] = []
         self.inner_guards: list[Guard] = []
         """Those on other symbols, such as the ones that a branch or loop body is traced with."""
-        self.assertions: dict[str, list[RawFrame]] = {}
-        """Where export left a condition on unbacked sizes for the program to check, by the condition's text."""
+        self.assertions: dict[sympy.Eq, list[RawFrame]] = {}
+        """Where export left an equality of unbacked sizes for the program to check, by that equality."""
         self.branch_checks: dict[sympy.Basic, list[RawFrame]] = {}
         """The same for any condition in a branch or loop operator, by the condition."""
         self.outer_checks: dict[sympy.Basic, list[RawFrame]] = {}
@@ -133,8 +133,8 @@ class ExportWatch:
                 )
             elif "runtime_assert" in prefix:
                 caller = sys._getframe(1)
-                if isinstance(guard, sympy.Eq) and str(guard) not in self.assertions:
-                    self.assertions[str(guard)] = live_stack(caller, depth)
+                if isinstance(guard, sympy.Eq) and guard not in self.assertions:
+                    self.assertions[guard] = live_stack(caller, depth)
                 if guard not in self.branch_checks and _is_in_a_body(caller):
                     self.branch_checks[guard] = live_stack(caller, depth)
                 elif len(guard.free_symbols) == 1 and guard not in self.outer_checks and _is_outermost(caller):

@@ -178,7 +178,9 @@ class Cuts:
             value = self._evaluator.value(node) if node else Batched(default, Level.SAME)
             if value.level is Level.SAME and node:
                 return f"{helper}(torch.scalar_tensor({value.code}, dtype=torch.long), {size})"
-            return value.code if value.level is Level.SAME else f"{helper}({value.code}, {size})"
+            if value.level is Level.SAME or node is None:
+                return value.code
+            return f"{helper}({', '.join(filter(None, [value.code, size, self._evaluator.wide.estimate(node)]))})"
 
         if cut.lower is None:
             return (segments := program.pack(end(cut.upper, size))), segments.places

@@ -12,6 +12,7 @@ from autofix.analysis.names import COMPREHENSIONS, bound, loads, read
 from autofix.patterns.batched.cuts import Cuts
 from autofix.patterns.batched.lifting import Leaves, Lifter, level_of
 from autofix.patterns.batched.program import Batched, Level, Program, moved
+from autofix.patterns.batched.wide_sums import WideSums, as_floats
 from autofix.patterns.batched.within import Within
 from autofix.patterns.dropouts import has_dropout
 from autofix.patterns.failures import may_be_empty
@@ -44,7 +45,7 @@ class _Numbers(Vectoriser):
     def __init__(self, evaluator: Evaluator) -> None:
         super().__init__(evaluator.site, evaluator.renamed)
         self._evaluator = evaluator
-        # A check of each `start + n` would stop every target that drops checks, for offsets that no tensor has.
+        # `WideSums` keeps the ends of slices exact.
         self.integers = ExactIntegers(evaluator.site, self, checks_slices=False)
 
     def is_vector(self, node: ast.AST) -> bool:
@@ -56,7 +57,7 @@ class _Numbers(Vectoriser):
     def code(self, node: ast.expr) -> str:
         match node:
             case ast.BinOp(left, ast.Add(), right) if self._evaluator.offset_steps & {left, right}:
-                return f"{atom(self.code(left))} + {atom(self.code(right))}"  # the next offset, which is not checked
+                return f"{atom(self.code(left))} + {atom(self.code(right))}"  # the next offset: see `advance`
         is_source = isinstance(node, ast.Name | ast.Subscript) or self._evaluator.size_asked(node)
         if not is_source or not self.is_vector(node):
             return super().code(node)
@@ -80,6 +81,7 @@ class Evaluator:
         self.rising: set[str] = set()
         """The counters that are never negative."""
         self.offset_steps: set[ast.expr] = set()
+        self.wide = WideSums(self)
         self._counted, self.cuts, self.lifter = "", Cuts(self, takes_windows), Lifter(self)
 
     # The loop
@@ -169,12 +171,15 @@ class Evaluator:
             case ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value) if bound(target):
                 is_parallel = isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple)
                 pairs = list(zip(target.elts, value.elts, strict=True)) if is_parallel else [(target, value)]  # type: ignore[attr-defined]
-                for part, given, found in [(part, given, self.value(given)) for part, given in pairs]:
+                values = [(self.value(given), self.wide.estimate(given)) for _, given in pairs]
+                for (part, given), (found, estimate) in zip(pairs, values):
                     self.cuts.note(part, given)
                     self._counters.discard(ast.unparse(part))
                     self.rising.discard(ast.unparse(part))
                     self.index = "" if self.index in bound(part) else self.index
                     self._name(part, found, is_kept=True)
+                    if estimate and isinstance(part, ast.Name):
+                        self.wide.estimates[self.names[part.id].code] = estimate
             case _:
                 raise Decline(f"`{ast.unparse(statement).splitlines()[0]}` does more than bind a variable")
 
@@ -187,15 +192,21 @@ class Evaluator:
 
     def advance(self, name: str, step: ast.expr) -> Batched:
         """Give a variable that grows by `step` in each iteration its value at their starts. Return that at the ends."""
-        steps = self.value(step)
+        steps, is_wide = self.value(step), self.wide.may_outgrow(name, step)
         self.offset_steps.add(step)
         if steps.level is Level.SAME:
-            sums = f"{atom(steps.code)} * torch.arange(1, {self.count} + 1, device={self.program.device})"
+            counts = f"torch.arange(1, {self.count} + 1, device={self.program.device})"
+            sums, estimate = (f"{atom(steps.code)} * {counts}{cast}" for cast in ("", ".float()"))
         else:
             steps = replace(steps, code=self.program.bind(steps.code, "steps"))
-            sums = f"{steps.code}.cumsum(0)"
+            sums, estimate = f"{steps.code}.cumsum(0)", f"{as_floats(steps)}.cumsum(0)"
         ends = Batched(self.program.bind(f"{name} + {sums}", "ends"), Level.EACH, is_number=True)
         self._name(ast.Name(name), replace(ends, code=f"{ends.code} - {atom(steps.code)}"), is_kept=True)
+        start = self.names[name].code
+        if is_wide:
+            self.wide.follow(name, start, steps.code, ends.code, self.program.bind(f"{name} + {estimate}", "reach"))
+        else:
+            self.wide.small |= {start, ends.code}
         return ends
 
     def rebind(self, name: str, value: Batched) -> None:

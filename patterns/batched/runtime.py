@@ -21,8 +21,10 @@ def _repeat_places(counts):
     return ends.new_zeros(total + 1).scatter_add(0, ends, torch.ones_like(ends)).cumsum(0)[:total]
 
 
-def _slice_end(ends, size):
+def _slice_end(ends, size, in_floats=None):
     """Return where Python puts each of these ends of a slice."""
+    if in_floats is not None:  # a sum past int64 has wrapped around
+        ends = torch.where(in_floats.abs() < 2.0**62, ends, in_floats.sign().long() * size)
     return torch.where(ends < 0, ends + size, ends).clamp(min=0).clamp(max=size)
 
 

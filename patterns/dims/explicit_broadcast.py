@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import sympy
 
 from autofix.analysis.purity import is_pointwise
-from autofix.patterns.order import require_movable
+from autofix.patterns.order import has_side_effect, is_repeatable, require_movable
 from autofix.patterns.sizes import runtime
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Cause, Example, Kind, Pattern
@@ -17,7 +17,7 @@ class ExplicitBroadcast(Pattern):
     """Two operands whose dynamic sizes may be equal or 1 are broadcast by an index under export.
 
     Export takes such sizes to be equal, and would refuse one vector for a whole batch. It covers operators
-    such as `+`, `<` and `torch.maximum`, and the mask of `masked_fill`.
+    such as `+`, `<` and `torch.maximum`, a value that is stored or added in place, and the mask of `masked_fill`.
 
     Why it is right: an operand of size 1 is read at place 0 for each place of the other, and one of equal size is read
     as it is. Any other pair raises, as it did.
@@ -59,36 +59,41 @@ class ExplicitBroadcast(Pattern):
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
-        node, facts, condition = site.node, site.facts, site.obstacle.condition
+        node, condition = site.node, site.obstacle.condition
         is_asserted = condition is None and site.obstacle.cause is Cause.OPERATOR_GUARD
         if not is_asserted and not (isinstance(condition, sympy.Eq) and len(condition.free_symbols) > 1):
             return
-        both = _broadcast_both(site, node, is_asserted) if isinstance(node, ast.expr) else None
+        both = _broadcast_all(site, node, is_asserted) if isinstance(node, ast.expr) else None
         yield from [both] if both else []
         if (call := site.operation(node, "masked_fill", "masked_fill_")) and site.runs_once(node):  # type: ignore[arg-type]
             yield from _spread_mask(site, call, may_grow=both is not None)
-        if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name) and facts.rank(node.value):
-            yield from _spread_update(site, node, node.target.id)
+        match site.statement:
+            case ast.AugAssign(target, op, value) if site.statement is node and not isinstance(op, ast.MatMult):
+                yield from _spread_update(site, target, value)
+            case ast.Assign([ast.Subscript() as target], value) if target is node:
+                yield from _spread_update(site, target, value)
 
 
-def _broadcast_both(site: Site, node: ast.expr, is_asserted: bool) -> Edit | None:
-    if len(pair := _operands(site, node)) != 2:
+def _broadcast_all(site: Site, node: ast.expr, is_asserted: bool) -> Edit | None:
+    if len(tensors := [each for each in _operands(site, node) if not site.facts.is_number(each)]) not in (2, 3):
         return None
-    shared = range(-min(site.facts.rank(side) or 0 for side in pair), 0)
-    axes = [str(axis) for axis in shared if all(_is_dynamic(site, side, axis) for side in pair)]
+    shared = range(-min(site.facts.rank(side) or 0 for side in tensors), 0) if len(tensors) == 2 else ()
+    axes = [str(axis) for axis in shared if all(_is_dynamic(site, side, axis) for side in tensors)]
     # A selection may have one length on every input, and then only the trace shows its axis.
-    if not axes and not (shared and is_asserted and site.obstacle.kind is Kind.MISMATCH):
+    if not axes and not (is_asserted and site.obstacle.kind is Kind.MISMATCH):
         return None
-    left, right = site.fresh("left"), site.fresh("right")
-    operands = ", ".join([*map(site.code, pair), *axes])
+    hints = ("left", "right") if len(tensors) == 2 else ("first", "second", "third")
+    names: dict[ast.AST, str] = dict(zip(tensors, map(site.fresh, hints)))
+    listed, operands = ", ".join(names.values()), ", ".join([*map(site.code, tensors), *axes])
     edit = site.edit(f"the operands of `{ast.unparse(node)}` may broadcast")
     helper = site.helper(runtime._broadcast if axes else runtime._broadcast_unbacked)
     if not site.runs_once(node):
-        code = site.code(node, {pair[0]: left, pair[1]: right})
-        return edit.replace(node, f"(lambda {left}, {right}: {code})(*{helper}({operands}))")
+        return edit.replace(node, f"(lambda {listed}: {site.code(node, names)})(*{helper}({operands}))")
     require_movable(site, node)
-    edit.insert_before(site.statement, f"{left}, {right} = {helper}({operands})")
-    return edit.replace(pair[0], left).replace(pair[1], right)
+    edit.insert_before(site.statement, f"{listed} = {helper}({operands})")
+    for tensor in tensors:
+        edit.replace(tensor, names[tensor])
+    return edit
 
 
 def _operands(site: Site, node: ast.expr) -> list[ast.expr]:
@@ -111,10 +116,13 @@ def _is_dynamic(site: Site, tensor: ast.expr, axis: int) -> bool:
     return site.facts.length_varies(tensor, axis) or site.facts.always(tensor, lambda x: x.shape and not x.shape[axis])
 
 
-def _spread_update(site: Site, update: ast.AugAssign, target: str) -> Iterator[Edit]:
-    if not isinstance(update.op, ast.MatMult) and not site.calls_helper(update.value, runtime._spread.__name__):
-        code = f"{site.helper(runtime._spread)}({site.code(update.value)}, {target})"
-        yield site.edit(f"`{ast.unparse(update.value)}` may broadcast").replace(update.value, code)
+def _spread_update(site: Site, target: ast.expr, value: ast.expr) -> Iterator[Edit]:
+    """Bring the value to the sizes of the target, which is evaluated once more for that."""
+    parts = [each for each in ast.iter_child_nodes(target) if isinstance(each, ast.expr)]
+    is_plain = not parts or (all(is_repeatable(site, each) for each in parts) and not has_side_effect(site, value))
+    if is_plain and site.facts.rank(value) and not site.calls_helper(value, runtime._spread.__name__):
+        code = f"{site.helper(runtime._spread)}({site.code(value)}, {site.code(target)})"
+        yield site.edit(f"`{ast.unparse(value)}` may broadcast").replace(value, code)
 
 
 def _spread_mask(site: Site, call: ast.Call, may_grow: bool) -> Iterator[Edit]:

@@ -125,6 +125,8 @@ def shows_wrapping(site: Site, node: ast.expr, in_slices: bool = True, seen: fro
             return _shows_in(site, name, in_slices, seen)
         case ast.Slice():
             return in_slices
+        case ast.Subscript(owner, index) if index is node and facts.is_tensor(owner):
+            return False
         case ast.Attribute(_, "append" | "extend"):
             return False
         case ast.Call() if site.calls(parent, torch.tensor, torch.as_tensor, torch.LongTensor):

@@ -114,27 +114,31 @@ def _extreme(pick, best, *others):
     return best if has_tensor else best.item()
 
 
-def _broadcast(first, second, *dims):
+def _broadcast(first, second, *dims, fixed=None):
     """Two operands with the same size in each of `dims`, where either may have had 1."""
     if not torch.compiler.is_exporting():
         return first, second
     for dim in dims:
         a, b = [torch.scalar_tensor(each.shape[dim], dtype=torch.long) for each in (first, second)]
         torch._check(((a == b) | (a == 1) | (b == 1)).long().item() > 0)
-        size = torch.where(a == 1, b, a).item()
+        size = torch.where(a == 1, b, a).item() if fixed is None else fixed
         torch._check(size >= 0)
         places = torch.arange(size, device=first.device)
         first, second = first.index_select(dim, places * (a != 1)), second.index_select(dim, places * (b != 1))
     return first, second
 
 
-def _broadcast_unbacked(first, second):
-    """`_broadcast` in each axis whose two sizes export does not know to be equal."""
-    shapes, dims = torch.fx.experimental.symbolic_shapes, []
-    for dim in range(-min(first.dim(), second.dim()), 0) if torch.compiler.is_exporting() else ():
-        a, b = first.shape[dim], second.shape[dim]
-        dims += [] if shapes.statically_known_true((a == b) | (a == 1) | (b == 1)) else [dim]
-    return _broadcast(first, second, *dims)
+def _broadcast_unbacked(*operands):
+    """`_broadcast` in each axis where export does not know two of the operands' sizes to be equal."""
+    shapes, tensors = torch.fx.experimental.symbolic_shapes, list(operands)
+    pairs = [(earlier, later) for later in range(len(tensors)) for earlier in range(later)]
+    for i, j in pairs if torch.compiler.is_exporting() else ():
+        for dim in range(-min(tensors[i].dim(), tensors[j].dim()), 0):
+            a, b = tensors[i].shape[dim], tensors[j].shape[dim]
+            if not shapes.statically_known_true((a == b) | (a == 1) | (b == 1)):
+                fixed = a if shapes.has_static_value(a) else b if shapes.has_static_value(b) else None
+                tensors[i], tensors[j] = _broadcast(tensors[i], tensors[j], dim, fixed=fixed)
+    return tensors
 
 
 def _spread(mask, tensor):
