@@ -10,9 +10,10 @@ from autofix.analysis.closures import Closure, closures_by_holder
 from autofix.analysis.effects import stored_into
 from autofix.analysis.names import bound, own_nodes, root_name
 from autofix.rewrite.readers import Reach
-from autofix.rewrite.site import Site
+from autofix.rewrite.site import Site, once_per_site
 
 
+@once_per_site
 def held_closures(site: Site) -> dict[str, set[Closure]]:
     """Return, for each variable, the function's own closures that a use of it may run."""
     return closures_by_holder(site.function, _handed_over(site))

@@ -243,6 +243,18 @@ def _device_of(example: Sample) -> torch.device:
     return next((x.device for x in example.leaves if isinstance(x, torch.Tensor) and x.device != CPU), CPU)
 
 
+def trace_alone(module: nn.Module, example: Sample, spec: Any, job: Job, suite: Suite) -> ExportedProgram | None:
+    """Return torch's program without decomposing it, or None if export fails."""
+    try:
+        with torch.set_grad_enabled(job.exports_with_grad), keeping_outer_variables(suite):
+            return _traced(module, example, spec, job.strict, ExportWatch())
+    except Exception as error:
+        raise_shortage(error)
+        return None
+    finally:
+        forget_control_flow()
+
+
 def guards_at_failure(suite: Suite, patches: PatchSet, sample: Sample, spec: Any) -> Guards | None:
     """Trace the model on an input that it rejects. Return the guards that lead there, or None if it does not fail."""
     watch, module = ExportWatch(), Builder(suite.reference.copy, suite.calls, patches).build()

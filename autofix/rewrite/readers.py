@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
-import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -15,10 +14,8 @@ from autofix.analysis.effects import stored_into
 from autofix.analysis.names import bound, parameters
 from autofix.analysis.purity import definition
 from autofix.observe.probes import executed_functions
-from autofix.rewrite.site import Site
+from autofix.rewrite.site import Site, once_per_site
 from autofix.rewrite.toolkit import FunctionId, function_of
-
-_IN_USE = weakref.WeakKeyDictionary[Site, list[ast.FunctionDef]]()
 
 
 class Callee(NamedTuple):
@@ -32,14 +29,8 @@ class Reach:
     """Follows names, so `x.run` may be any `run` that the model's modules, their objects or a variable have."""
 
     def __init__(self, site: Site) -> None:
-        self._site, self._parts = site, list(site.suite.reference.pristine.modules())
-        held = (value for part in self._parts for value in vars(part).values())
-        local = (value.type for name in site.everywhere(ast.Name) for value in site.facts.values(name)[:1])
-        self._classes = {base: None for each in (*map(type, (*self._parts, *held)), *local) for base in each.__mro__}
-        self._members: dict[str, list[Any]] = {}
-        for part in self._parts:
-            for name, value in (*part.named_children(), *vars(part).items()):
-                self._members.setdefault(name, []).append(value)
+        self._site = site
+        self._classes, self._members = _classes_and_members(site)
         self._seen: set[ast.AST] = set()
         self.ends: list[Any] = []
         """The layers and the library functions that were met so far."""
@@ -103,16 +94,29 @@ class Reach:
             yield from self.of(node.body, getattr(function, "__globals__", self._site.globals))
 
 
+@once_per_site
+def _classes_and_members(site: Site) -> tuple[list[type], dict[str, list[Any]]]:
+    """Return the classes of the modules, their attributes and the variables, and the attributes' values by name."""
+    parts = list(site.suite.reference.pristine.modules())
+    held = (value for part in parts for value in vars(part).values())
+    local = (value.type for name in site.everywhere(ast.Name) for value in site.facts.values(name)[:1])
+    classes = {base: None for each in (*map(type, (*parts, *held)), *local) for base in each.__mro__}
+    members: dict[str, list[Any]] = {}
+    for part in parts:
+        for name, value in (*part.named_children(), *vars(part).items()):
+            members.setdefault(name, []).append(value)
+    return list(classes), members
+
+
+@once_per_site
 def functions_in_use(site: Site) -> list[ast.FunctionDef]:
     """Return the functions that ran, and all that they may call."""
-    if site not in _IN_USE:
-        reach, found = Reach(site), []
-        for key in site.suite.calls.executed:
-            if function := site.patches.source(key.path).functions.get(key):
-                callees = reach.of(function.body, site.suite.globals.get(key.path, {}))
-                found += [function, *(each.node for each in callees)]
-        _IN_USE[site] = list(dict.fromkeys(found))
-    return _IN_USE[site]
+    reach, found = Reach(site), []
+    for key in site.suite.calls.executed:
+        if function := site.patches.source(key.path).functions.get(key):
+            callees = reach.of(function.body, site.suite.globals.get(key.path, {}))
+            found += [function, *(each.node for each in callees)]
+    return list(dict.fromkeys(found))
 
 
 def left_behind(

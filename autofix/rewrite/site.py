@@ -9,6 +9,7 @@ import inspect
 import itertools
 import keyword
 import re
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType, FunctionType
 from typing import Any, TypeGuard, TypeVar
@@ -35,6 +36,7 @@ from autofix.source.patchset import PatchSet
 from autofix.torch_private import is_unbacked, tree_map_only
 
 Node = TypeVar("Node", bound=ast.AST)
+Result = TypeVar("Result")
 Scope = dict[str, Any]
 VISITS_PER_RUN = 3
 _ATOMS = (ast.Name, ast.Attribute, ast.Call, ast.Subscript, ast.List, ast.ListComp, ast.Dict, ast.JoinedStr)
@@ -63,6 +65,7 @@ class Site:
         self.in_eval_mode = ""
         """The variable of a module, once the pattern at work has found that its code holds only in eval mode."""
         self._scopes: dict[ast.stmt, list[Scope]] = {}
+        self._by_kind: dict[type, list[Any]] = {}
 
     # Where
 
@@ -126,8 +129,9 @@ class Site:
         return [node for node in dict.fromkeys([*around, *self.header(self.statement)]) if isinstance(node, kind)]
 
     def everywhere(self, kind: type[Node]) -> list[Node]:
-        found = [node for node in ast.walk(self.function) if isinstance(node, kind)]
-        return sorted(found, key=extent)
+        if kind not in self._by_kind:
+            self._by_kind[kind] = sorted((x for x in ast.walk(self.function) if isinstance(x, kind)), key=extent)
+        return list(self._by_kind[kind])
 
     def reads_of(self, name: str) -> list[ast.Name]:
         return [use for use in loads(self.function.body) if use.id == name]
@@ -354,3 +358,16 @@ def _snapshot(value: Any) -> Any:
     ):
         return tree_map_only(torch.Tensor, torch.clone, value)
     return value
+
+
+def once_per_site(find: Callable[[Site], Result]) -> Callable[[Site], Result]:
+    """Keep the result for as long as the site lives. Callers share it, and must not change it."""
+    found = weakref.WeakKeyDictionary[Site, Result]()
+
+    @functools.wraps(find)
+    def kept(site: Site) -> Result:
+        if site not in found:
+            found[site] = find(site)
+        return found[site]
+
+    return kept

@@ -17,7 +17,7 @@ import torch
 
 from autofix import progress
 from autofix.analysis.names import same
-from autofix.diagnose.export import Program, export
+from autofix.diagnose.export import trace_alone
 from autofix.inputs.sample import describe
 from autofix.job import Job
 from autofix.observe.attributes import FromValues
@@ -29,7 +29,6 @@ from autofix.running.suite import Suite
 from autofix.search.attempt import Attempt, Finding
 from autofix.source.files import FunctionId
 from autofix.source.patchset import PatchSet
-from autofix.targets.base import Target
 from autofix.verification.verifier import Verifier
 
 INPUTS = 16
@@ -58,15 +57,14 @@ def negate_one_sided(job: Job, suite: Suite, attempt: Attempt, finding: Finding)
     if not places or (reference := suite.reference.variant(_negated_original(suite, places))) is None:
         return
     progress.stage("changing a value that no input changes")
-    patches = _negated(attempt.patches, places)
-    build, example = Builder(suite.reference.copy, suite.calls, patches).build, reference.example.to(job.home)
-    if not isinstance(program := export(build, example, attempt.spec, job, Target(), patches, suite), Program):
+    module = Builder(suite.reference.copy, suite.calls, _negated(attempt.patches, places)).build()
+    if (program := trace_alone(module, reference.example.to(job.home), attempt.spec, job, suite)) is None:
         return
     # A comparison that always holds may be a law, and its negation then leaves a selection that cannot be empty.
     is_assumed = any(step.edit.assumptions for step in attempt.steps) or bool(finding.excused.samples)
     may_refuse = is_assumed or any(outcomes[test] for test in places)
     verifier = Verifier(reference, suite.shapes.names, job.rtol, job.atol)
-    runner = reference.runner(program.undecomposed)
+    runner = reference.runner(program.module())
     for sample in itertools.islice((case.sample for case in suite.cheap if not case.sample.traits), INPUTS):
         failure = verifier.check("exported program", runner, sample, want := reference.outcome(sample))
         if failure is None or (failure.error and may_refuse):
