@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from autofix.analysis.effects import CONTAINER_CHANGES, CONTAINERS, changed_by, stored_into
 from autofix.analysis.names import bound, declared, own_nodes, parameters, read
@@ -79,6 +79,14 @@ def has_side_effect(site: Site, *code: ast.expr) -> bool:
         return True
     given = (x for call in calls for x in (*call.args, *(each.value for each in call.keywords)))
     return any(site.facts.is_a(each, list | dict | set) for each in given) and any(map(_changes_argument, callees))
+
+
+def rebound_by_calls(site: Site, nodes: Iterable[ast.AST]) -> set[str]:
+    """Return the variables that a closure may bind while these nodes run. Any call may lead to one."""
+    if not any(isinstance(each, ast.Call) for each in nodes):
+        return set()
+    outer = ast.walk(site.patches.function(site.outer_key))
+    return {name for each in outer if isinstance(each, ast.Nonlocal) for name in each.names}
 
 
 def leads_to_a_draw(site: Site, call: ast.Call) -> bool:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 
@@ -39,22 +40,13 @@ def mixed_precision(site: Site, choice: ast.expr, options: Iterable[ast.expr]) -
     return ""
 
 
-def _compared(
-    site: Site, node: ast.expr, is_exact: bool, is_rounded: bool = False, seen: frozenset[str] = frozenset()
-) -> ast.expr | None:
-    """Follow the value through arithmetic with Python numbers. Return where a rounded result is compared with one."""
-    match parent := site.parents.get(node):
-        case ast.Assign([ast.Name(name)]) | ast.AnnAssign(ast.Name(name)) if name not in seen:
-            found = (_compared(site, use, is_exact, is_rounded, seen | {name}) for use in site.reads_of(name))
-            return next(filter(None, found), None)
-        case ast.BinOp(left, op, right) if site.facts.is_number(other := right if left is node else left):
-            is_exact = is_exact and _is_exact(site, other) and not isinstance(op, ast.Pow)
-            return _compared(site, parent, is_exact, not is_exact, seen)
-        case ast.UnaryOp(ast.USub()):
-            return _compared(site, parent, is_exact, is_rounded, seen)
-        case ast.Compare(left, _, rights) if is_rounded:
-            others = (each for each in (left, *rights) if each is not node)
-            return parent if any(map(site.facts.is_number, others)) else None
+def _compared(site: Site, node: ast.expr, is_exact: bool) -> ast.expr | None:
+    """Return where a rounded result of arithmetic on the value is compared with a Python number."""
+    for result, _, is_rounded in _results(site, node, is_exact):
+        match parent := site.parents.get(result):
+            case ast.Compare(left, _, rights) if is_rounded:
+                if any(site.facts.is_number(each) for each in (left, *rights) if each is not result):
+                    return parent
     return None
 
 
@@ -95,21 +87,32 @@ def _is_exact(site: Site, number: ast.expr) -> bool:
     )
 
 
-def inexact_cut(
-    site: Site, node: ast.expr, is_exact: bool = False, seen: frozenset[str] = frozenset()
-) -> ast.expr | None:
-    """Follow the value through arithmetic with Python numbers. Return where a rounded result becomes an integer."""
+def inexact_cut(site: Site, node: ast.expr, is_exact: bool = False) -> ast.expr | None:
+    """Return where the value, or a rounded result of arithmetic on it, becomes an integer."""
+    for result, stays_exact, _ in _results(site, node, is_exact):
+        if result is not node and isinstance(result, ast.BinOp) and isinstance(result.op, ast.FloorDiv):
+            if not stays_exact:
+                return result
+        elif not stays_exact and (parent := site.parents.get(result)) and site.calls(parent, *_CUTTING):
+            return parent
+    return None
+
+
+def _results(
+    site: Site, node: ast.expr, is_exact: bool, is_rounded: bool = False, seen: frozenset[str] = frozenset()
+) -> Iterator[tuple[ast.expr, bool, bool]]:
+    """Follow the value through variables and arithmetic with Python numbers, up to a `//`.
+
+    Yield each expression on the way, whether both precisions give it alike, and whether an operator has rounded it.
+    """
+    yield node, is_exact, is_rounded
     match parent := site.parents.get(node):
         case ast.Assign([ast.Name(name)]) | ast.AnnAssign(ast.Name(name)) if name not in seen:
-            cuts = (inexact_cut(site, use, is_exact, seen | {name}) for use in site.reads_of(name))
-            return next(filter(None, cuts), None)
+            for use in site.reads_of(name):
+                yield from _results(site, use, is_exact, is_rounded, seen | {name})
         case ast.BinOp(left, op, right) if site.facts.is_number(other := right if left is node else left):
             is_exact = is_exact and _is_exact(site, other) and not isinstance(op, ast.Pow)
-            if isinstance(op, ast.FloorDiv):
-                return None if is_exact else parent
-            return inexact_cut(site, parent, is_exact, seen)
-        case ast.Call() if site.calls(parent, *_CUTTING):
-            return None if is_exact else parent
+            results = _results(site, parent, is_exact, not is_exact, seen)
+            yield from itertools.islice(results, 1 if isinstance(op, ast.FloorDiv) else None)
         case ast.UnaryOp() | ast.Call() if isinstance(parent, ast.UnaryOp) or site.calls(parent, *_KEEPING):
-            return inexact_cut(site, parent, is_exact, seen)
-    return None
+            yield from _results(site, parent, is_exact, is_rounded, seen)

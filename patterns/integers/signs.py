@@ -11,7 +11,7 @@ import torch
 
 from autofix.analysis.effects import changed_by, sharing_memory
 from autofix.analysis.names import bound, own_nodes, read, root_name
-from autofix.patterns.order import changed_under, has_side_effect
+from autofix.patterns.order import changed_under, has_side_effect, rebound_by_calls
 from autofix.patterns.private_tensors import uses_of_values
 from autofix.rewrite.site import Site, atom
 
@@ -125,10 +125,7 @@ def _may_differ(site: Site, value: ast.expr, since: list[ast.AST]) -> bool:
 
 def _changed(site: Site, code: list[ast.AST]) -> set[str]:
     """Return the variables that the code binds, or whose objects it may change."""
-    names = {*bound(code)}
-    if any(isinstance(each, ast.Call) for each in own_nodes(code)):  # any call may lead to a closure
-        inner = ast.walk(site.patches.function(site.outer_key))
-        names |= {name for each in inner if isinstance(each, ast.Nonlocal) for name in each.names}
+    names = {*bound(code), *rebound_by_calls(site, own_nodes(code))}
     for node in own_nodes(code):
         match node:
             case ast.Subscript(ast.Name(name), ctx=ast.Store() | ast.Del()):

@@ -9,7 +9,7 @@ import numpy
 from autofix.analysis.effects import CONTAINERS
 from autofix.analysis.liveness import Liveness, jumps
 from autofix.analysis.names import bound, read
-from autofix.patterns.order import changed_under, is_repeatable
+from autofix.patterns.order import changed_under, is_repeatable, rebound_by_calls
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
@@ -127,10 +127,8 @@ def _require_nestable(site: Site, loop: ast.For, outer: list[ast.expr]) -> None:
 
 
 def _require_steady(site: Site, sources: list[ast.expr], others: Sequence[ast.AST]) -> None:
-    assigned = {each.id for other in others for each in ast.walk(other) if isinstance(each, ast.Name) and bound(each)}
-    if any(isinstance(each, ast.Call) for other in others for each in ast.walk(other)):  # any may lead to a closure
-        outer = ast.walk(site.patches.function(site.outer_key))
-        assigned |= {name for each in outer if isinstance(each, ast.Nonlocal) for name in each.names}
+    nodes = [each for other in others for each in ast.walk(other)]
+    assigned = {*bound(each for each in nodes if isinstance(each, ast.Name)), *rebound_by_calls(site, nodes)}
     for source in sources:
         is_sequence = site.calls(source, range) or site.facts.is_a(source, range | list | tuple)
         is_changed = assigned & {*read(source)} or changed_under(site, [source], others)

@@ -3,6 +3,7 @@ from __future__ import annotations
 import ast
 import collections
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
@@ -18,6 +19,11 @@ from autofix.rewrite.toolkit import lines
 
 _COPYING = (len, list, tuple, sum, torch.cat, torch.concat, torch.stack)
 """These read their first argument at once, and do not keep it."""
+
+
+class _Change(NamedTuple):
+    is_at_front: bool
+    pushed: ast.expr | None = None
 
 
 class SlidingList(Pattern):
@@ -83,9 +89,9 @@ class SlidingList(Pattern):
         for loop, _, _ in blocked_loops(site):
             for name in dict.fromkeys(read(loop)):
                 start = _start_of(site, name, loop)
-                changes = {x: change for x in own_nodes(site.function.body) if (change := _change(site, x, name))}
-                inside = [items for each, items in changes.items() if loop in site.ancestors(each)]
-                if start and inside and (_limit(site, start) or not all(each.startswith("[") for each in inside)):
+                changes = {x: change for x in own_nodes(site.function.body) if (change := _change(x, name))}
+                inside = [change for each, change in changes.items() if loop in site.ancestors(each)]
+                if start and inside and (_limit(site, start) or not all(each.pushed for each in inside)):
                     _require_unshared(site, name, changes)
                     yield _rebound(site, name, start, changes)
 
@@ -111,27 +117,27 @@ def _limit(site: Site, start: ast.expr) -> ast.expr | None:
     return argument(start, 1, "maxlen") or next(iter(unpacked), None)
 
 
-def _change(site: Site, statement: ast.AST, name: str) -> str:
-    """Return the code of the items after this statement, if all that it does is to push or pop one."""
+def _change(statement: ast.AST, name: str) -> _Change | None:
+    """Return what the statement does, if all that it does is to push or pop one item."""
     match statement:
         case ast.Expr(ast.Call(ast.Attribute(ast.Name(owner), method), operands, [])) if owner == name:
             if any(isinstance(each, ast.Starred) for each in operands):
-                return ""
+                return None
             match method, operands:
                 case "append", [item]:
-                    return f"[*{name}, {site.atom(item)}]"
+                    return _Change(False, item)
                 case ("appendleft", [item]) | ("insert", [ast.Constant(0), item]):
-                    return f"[{site.atom(item)}, *{name}]"
+                    return _Change(True, item)
                 case ("popleft", []) | ("pop", [ast.Constant(0)]):
-                    return f"{name}[1:]"
+                    return _Change(True)
                 case "pop", []:
-                    return f"{name}[:-1]"
+                    return _Change(False)
         case ast.Delete([ast.Subscript(ast.Name(owner), ast.Constant(0))]) if owner == name:
-            return f"{name}[1:]"
-    return ""
+            return _Change(True)
+    return None
 
 
-def _require_unshared(site: Site, name: str, changes: dict[ast.AST, str]) -> None:
+def _require_unshared(site: Site, name: str, changes: dict[ast.AST, _Change]) -> None:
     closures = [each for each in ast.walk(site.function) if isinstance(each, Closure) and each is not site.function]
     late = read([each for each in closures if not _is_copied(site, each)])
     shared = {*late, *parameters(site.function), *declared(site.function.body, ast.Global, ast.Nonlocal)}
@@ -155,7 +161,7 @@ def _is_copied(site: Site, node: ast.AST) -> bool:
     return site.calls(call := site.parents[node], *_COPYING) and call.args[:1] == [node]
 
 
-def _is_read_at_once(site: Site, node: ast.expr, changes: dict[ast.AST, str]) -> bool:
+def _is_read_at_once(site: Site, node: ast.expr, changes: dict[ast.AST, _Change]) -> bool:
     match parent := site.parents[node]:
         case ast.Subscript(owner, _, ast.Load()) | ast.Starred(owner):
             return owner is node
@@ -168,7 +174,7 @@ def _is_read_at_once(site: Site, node: ast.expr, changes: dict[ast.AST, str]) ->
     return _is_copied(site, node) or is_tested(site, node)
 
 
-def _rebound(site: Site, name: str, start: ast.expr, changes: dict[ast.AST, str]) -> Edit:
+def _rebound(site: Site, name: str, start: ast.expr, changes: dict[ast.AST, _Change]) -> Edit:
     edit, limit = site.edit(f"`{name}` is bound anew at each change"), _limit(site, start)
     is_literal = isinstance(limit, ast.Constant) and bool(limit.value)
     length = site.code(limit) if limit and is_literal else site.fresh("length")
@@ -176,12 +182,13 @@ def _rebound(site: Site, name: str, start: ast.expr, changes: dict[ast.AST, str]
         statement = site.statement_of(start)
         kept = f"{length} = {name}.maxlen" if limit and not is_literal else ""
         edit.replace_statements(statement, statement, lines(site.block([statement]), kept, f"{name} = list({name})"))
-    for change, items in changes.items():
-        if limit and items.startswith("[*"):
-            # A `maxlen` may be 0 or None.
-            items += f"[-{length}:]" if is_literal else f"[::-1][:{length}][::-1]"
-        elif limit and items.startswith("["):
-            items += f"[:{length}]"
+    # A `maxlen` may be 0 or None.
+    first, last = (f"[:{length}]", f"[-{length}:]" if is_literal else f"[::-1][:{length}][::-1]") if limit else ("", "")
+    for change, (is_at_front, pushed) in changes.items():
+        if pushed is None:
+            items = f"{name}[1:]" if is_at_front else f"{name}[:-1]"
+        else:
+            items = f"[{site.atom(pushed)}, *{name}]{first}" if is_at_front else f"[*{name}, {site.atom(pushed)}]{last}"
         assert isinstance(change, ast.stmt)
         edit.replace_statements(change, change, f"{name} = {items}")
     return edit

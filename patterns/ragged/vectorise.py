@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -15,12 +14,13 @@ from autofix.analysis.names import assigned_values, bound, loads, read
 from autofix.patterns.containers import require_plain_lookup
 from autofix.patterns.devices import some_device
 from autofix.patterns.failures import needs_entries, python_failure
-from autofix.patterns.integers.digits import needs_digits, rounded_option
+from autofix.patterns.integers.digits import rounded_option
 from autofix.patterns.integers.kinds import kinds_of
 from autofix.patterns.integers.precision import inexact_cut, mixed_precision
 from autofix.patterns.ragged import runtime
 from autofix.patterns.ragged.exact_integers import ExactIntegers
 from autofix.patterns.ragged.number_calls import NumberCalls, is_cut_short
+from autofix.patterns.ragged.promotion import common_cast, may_be_float, require_one_dtype
 from autofix.patterns.ragged.representation import Chunks, Counting, Items, Mapped, Packed, Range, Rows, bindings
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site, atom
@@ -30,7 +30,6 @@ _OPERATORS: dict[type, str] = {
     ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.RShift: ">>",
     ast.LShift: "<<", ast.BitAnd: "&", ast.BitOr: "|",
 }  # fmt: skip
-_NARROW = (torch.uint8, torch.int8, torch.int16, torch.int32)
 _MOST_MEMBERS = 1024
 
 
@@ -192,47 +191,16 @@ class Vectoriser:
     def promoted(
         self, *nodes: ast.expr, divides: bool = False, chooses: bool = False, masks: Sequence[str | None] = ()
     ) -> list[str]:
-        """Return the operands in the dtype that the original computes in, where torch would choose another.
-
-        That is float64 among Python's numbers if one is a float, and a float tensor's own dtype beside one. An
-        integer tensor and a float give torch's default, and an integer wraps to a narrow tensor's dtype, unless the
-        code only `chooses` one of the two.
-        """
-        kinds = [self.kinds(node) for node in nodes]
-        if unknown := [node for node, each in zip(nodes, kinds) if not each and not self.is_vector(node)]:
+        """Return the operands in the dtype that the original computes in, where torch would choose another."""
+        if unknown := [node for node in nodes if not self.kinds(node) and not self.is_vector(node)]:
             raise Decline(f"`{ast.unparse(unknown[0])}` is not known to be an integer, a float or a tensor")
-        self._require_one_dtype(nodes, needs_all_digits=not (divides or chooses))
+        require_one_dtype(self._site, nodes, [*filter(self.is_varied, nodes)], not (divides or chooses))
         codes = [self.masked(node, mask) for node, mask in itertools.zip_longest(nodes, masks)]
-        dtypes, has_float = [self._facts.dtype(node) for node in nodes], any(map(self.is_float, nodes))
-        if (
-            all(each == {torch.Tensor} for each in kinds) and all(dtypes) and len({*dtypes}) > 1
-        ):  # 0-d tensors promote each other, and do not promote a vector
-            dtype = functools.reduce(torch.promote_types, dtypes)
-            cast, narrow = f".to({dtype})", [each != dtype for each in dtypes]
-        elif (
-            (small := [x for x in dtypes if x in _NARROW]) and {int} in kinds and not (chooses or divides or has_float)
-        ):
-            cast, narrow = f".to({small[0]})", [each == {int} for each in kinds]
-        elif any(torch.Tensor in each for each in kinds):
-            dtype = next((d for node in nodes if getattr(d := self._facts.dtype(node), "is_floating_point", 0)), None)
-            if not dtype and not chooses and any(isinstance(each, torch.dtype) for each in dtypes):
-                dtype = "torch.get_default_dtype()"
-            cast, narrow = f".to({dtype})", [bool(dtype) and float in each for each in kinds]
-        else:
-            cast, narrow = ".double()", [(divides or has_float) and each != {float} for each in kinds]
+        cast, narrow = common_cast(self._site, nodes, divides, chooses)
         return [
             atom(code) + cast if is_narrow and self.is_varied(node) else code
             for node, code, is_narrow in zip(nodes, codes, narrow)
         ]
-
-    def _require_one_dtype(self, operands: Sequence[ast.expr], needs_all_digits: bool) -> None:
-        """Decline if an operand has several types, as `rate` in `(1, 0.5)` has, and a cast for one harms another."""
-        shared = [each for each in operands if not self.is_varied(each)]
-        wholes = [each for each in operands if needs_all_digits and self.kinds(each) == {int}]
-        for each in operands if len(shared) < len(operands) else ():
-            rounds = self.kinds(each) == {int, float} and any(needs_digits(self._site, x) for x in wholes)
-            if rounds or (each in shared and len({value.dtype for value in self._facts.values(each)}) > 1):
-                raise Decline(f"`{ast.unparse(each)}` changes its type, and no one dtype suits the arithmetic on it")
 
     def _chosen(self, test: str, first: ast.expr, second: ast.expr) -> str:
         codes = self.promoted(first, second, chooses=True, masks=(test, f"~{atom(test)}"))
@@ -428,7 +396,7 @@ class Vectoriser:
         return None
 
     def is_float(self, node: ast.expr) -> bool:
-        return float in self.kinds(node) or getattr(self._facts.dtype(node), "is_floating_point", False)
+        return may_be_float(self._site, node)
 
     def require_digits(self, choice: ast.expr, options: list[ast.expr]) -> None:
         if reason := rounded_option(self._site, choice, options) or mixed_precision(self._site, choice, options):
