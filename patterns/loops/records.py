@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ast
 import re
+from collections.abc import Iterable
 
 from autofix.analysis.liveness import Liveness
-from autofix.analysis.names import bound, loads, own_nodes, parameters
+from autofix.analysis.names import assigned_values, bound, loads, own_nodes, parameters
+from autofix.analysis.purity import around_forward, definition
 from autofix.patterns.forms import is_tested
 from autofix.patterns.lists.collected import growths_of
 from autofix.rewrite.edit import Edit
@@ -15,6 +17,8 @@ from autofix.rewrite.site import Site
 from autofix.rewrite.toolkit import lines
 
 Fields = dict[object, ast.expr]
+_PLAIN = ("builtins", "torch.")
+"""The modules whose decorators leave a result as it is."""
 
 
 def dict_fields(site: Site, node: ast.expr | None) -> Fields:
@@ -33,30 +37,88 @@ def _fields(site: Site, node: ast.expr) -> Fields:
     return dict_fields(site, node)
 
 
-def list_names(site: Site, name: str, fields: Fields) -> dict[object, str]:
-    return {key: site.fresh(re.sub(r"\W+", "_", f"{name} {key}").strip("_")) for key in fields}
+def _returned_keys(site: Site, call: ast.expr) -> list[object]:
+    """Return the positions or keys that the result of a call has on every path, or none if the code does not say."""
+    if not isinstance(call, ast.Call) or not (results := site.facts.values(call)):
+        return []
+    if all(each.type is results[0].type and each.type.__module__ == "torch.return_types" for each in results):
+        return [*range(len(results[0].items))]
+    found = definition(callee := site.facts.resolve(call.func))
+    if not found or around_forward(callee) or {each.type for each in results} not in ({tuple}, {dict}):
+        return []
+    function, resolve = found
+    decorators = (resolve(getattr(each, "func", each)) for each in function.decorator_list)
+    if not all(str(getattr(each, "__module__", "")).startswith(_PLAIN) for each in decorators):
+        return []
+    values = [each.value for each in own_nodes(function.body) if isinstance(each, ast.Return)]
+    keys = {(type(x), *_fields(site, x)) if isinstance(x, ast.Tuple | ast.Dict) else (None,) for x in values}
+    return [*keys.pop()[1:]] if len(keys) == 1 else []
+
+
+def list_names(site: Site, name: str, keys: Iterable[object]) -> dict[object, str]:
+    return {key: site.fresh(re.sub(r"\W+", "_", f"{name} {key}").strip("_")) for key in keys}
+
+
+def _keys_of(site: Site, item: ast.expr) -> tuple[list[object], bool]:
+    """Return the keys of a record, or none, and whether it is a tuple."""
+    if fields := _fields(site, item):
+        return [*fields], isinstance(item, ast.Tuple)
+    # Nothing can have changed a tuple since the call.
+    is_tuple = site.facts.is_a(item, tuple)
+    given = assigned_values(site.function.body, item.id) if is_tuple and isinstance(item, ast.Name) else []
+    is_result = len(given) == 1 and not _is_bound_twice(site, ast.unparse(item))
+    return _returned_keys(site, given[0] if is_result else item), is_tuple
+
+
+def _is_bound_twice(site: Site, name: str) -> bool:
+    stores = [each for each in site.everywhere(ast.Name) if each.id == name and bound(each)]
+    return len(stores) != 1 or name in parameters(site.function) or not isinstance(site.parents[stores[0]], ast.Assign)
 
 
 def by_field(site: Site, start: ast.stmt, name: str) -> Edit | None:
     """None if the items are not records. Tuples of whole numbers need no help: they become the rows of one tensor."""
     growths = growths_of(site, name, site.function.body)
-    records = [_fields(site, item) if is_single else {} for _, item, is_single in growths]
-    if not all(records) or len({tuple(each) for each in records}) != 1:
+    records = [_keys_of(site, item) if is_single else ([], False) for _, item, is_single in growths]
+    if not records or any(each != records[0] for each in records) or not records[0][0]:
         return None
-    are_tuples = all(isinstance(item, ast.Tuple) for _, item, _ in growths)
-    if are_tuples and all(site.facts.is_a(part, int) for each in records for part in each.values()):
+    keys, are_tuples = records[0]
+    if are_tuples and all(_holds_integers(site, item) for _, item, _ in growths):
         return None
 
-    lists = list_names(site, name, records[0])
+    lists = list_names(site, name, keys)
     edit, done = site.edit(f"`{name}` becomes one list for each field"), set[ast.AST]()
-    for (statement, item, _), record in zip(growths, records):
-        appends = (f"{lists[key]}.append({site.code(part)})" for key, part in record.items())
-        edit.replace_statements(statement, statement, lines(*appends))
+    for statement, item, _ in growths:
+        edit.replace_statements(statement, statement, _appends(site, item, lists, are_tuples))
         done |= set(loads(statement)) - set(loads(item))
     for use in site.reads_of(name):
         if use not in done and not _rewrite_reader(site, edit, use, lists, are_tuples):
             raise Decline(f"`{ast.unparse(site.parents[use])}` needs the items of `{name}` whole")
     return edit.replace_statements(start, start, lines(*(f"{each} = []" for each in lists.values())))
+
+
+def is_read_by_field(site: Site, name: str, item: ast.expr) -> bool:
+    """Tell whether a list of these items would come apart, once a loop fills it."""
+    keys, are_tuples = _keys_of(site, item)
+    lists, unused = list_names(site, name, keys), site.edit("")
+    return bool(keys) and all(_rewrite_reader(site, unused, use, lists, are_tuples) for use in site.reads_of(name))
+
+
+def _holds_integers(site: Site, item: ast.expr) -> bool:
+    if isinstance(item, ast.Tuple):
+        return all(site.facts.is_a(part, int) for part in item.elts)
+    return site.facts.always(item, lambda value: all(issubclass(each.type, int) for each in value.items))
+
+
+def _appends(site: Site, item: ast.expr, lists: dict[object, str], is_tuple: bool) -> str:
+    if fields := _fields(site, item):
+        return lines(*(f"{lists[key]}.append({site.code(part)})" for key, part in fields.items()))
+    if is_tuple:
+        parts = {field: site.fresh(f"{field}_item") for field in lists.values()}
+        first = f"{', '.join(parts.values())}{',' * (len(parts) == 1)} = {site.code(item)}"
+    else:
+        record = site.fresh("record")
+        first, parts = f"{record} = {site.code(item)}", {field: f"{record}[{key!r}]" for key, field in lists.items()}
+    return lines(first, *(f"{field}.append({part})" for field, part in parts.items()))
 
 
 def _rewrite_reader(site: Site, edit: Edit, use: ast.Name, lists: dict[object, str], are_tuples: bool) -> bool:

@@ -19,6 +19,7 @@ class SeparateLists(Pattern):
 
     Each can then become a buffer. The dict may be read by constant keys, or by a comprehension over its items or
     values. The items may be counted, or read by `zip(*items)`, by a loop over their fields, or as `items[-1][key]`.
+    An item may be the result of a function whose every `return` spells out a tuple of one length, or the same keys.
 
     Why it is right: every use of the container is one of those, and reads the same items from the separate lists.
     """

@@ -1,10 +1,11 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from autofix.analysis.names import bound, loads, occurrences, own_nodes
 from autofix.patterns.dropouts import require_no_draw
+from autofix.patterns.loops.records import is_read_by_field
 from autofix.patterns.order import changed_under
 from autofix.patterns.ragged.definitions import is_read_repeatedly
 from autofix.patterns.ragged.list_changes import is_edited_elsewhere
@@ -12,13 +13,14 @@ from autofix.patterns.ragged.resolver import Resolver
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
-from autofix.rewrite.toolkit import extent
+from autofix.rewrite.toolkit import Value, extent
 
 
 class InlineList(Pattern):
     """A comprehension whose items fit in no buffer is written out at each of its uses.
 
-    Items that are tuples, or that differ along several axes, then never outlive an iteration of their reader.
+    Items that differ along several axes, or tuples that `separate-lists` cannot take apart, then never outlive an
+    iteration of their reader.
     Each use computes the items again, in eager mode too.
 
     Why it is right: the items depend on the same variables at each use, and nothing writes to those or to the items,
@@ -77,7 +79,7 @@ class InlineList(Pattern):
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
         match site.statement:
-            case ast.Assign([ast.Name(name)], ast.ListComp() as items) if _fits_no_buffer(site, items):
+            case ast.Assign([ast.Name(name)], ast.ListComp() as items) if _fits_no_buffer(site, name, items):
                 definition = site.statement
             case _:
                 return
@@ -118,8 +120,16 @@ def _changed_later(site: Site, items: ast.ListComp) -> str:
     return changed_under(site, [items], [each for each in statements if extent(each)[0] > extent(items)[1]])
 
 
-def _fits_no_buffer(site: Site, items: ast.ListComp) -> bool:
+def _fits_no_buffer(site: Site, name: str, items: ast.ListComp) -> bool:
     lists = [value.items for value in site.facts.values(items)]
+    if not site.facts.length_varies(items) or not site.facts.is_a(items.elt, tuple):
+        return site.facts.length_varies(items) and _differ_in_several_axes(lists)
+    # A buffer for each field saves computing the tuples again for a second reader.
+    fields = zip(*([*zip(*(item.items for item in each))] for each in lists if each))
+    fit = all(all(x.is_tensor for x in field[0]) and not _differ_in_several_axes(field) for field in fields)
+    return not (fit and len(site.reads_of(name)) > 1 and is_read_by_field(site, name, items.elt))
+
+
+def _differ_in_several_axes(lists: Iterable[Sequence[Value]]) -> bool:
     pairs = [(a.shape or (), b.shape or ()) for each in lists for a, b in zip(each, each[1:])]
-    uneven = {axis for first, second in pairs for axis, (a, b) in enumerate(zip(first, second)) if a != b}
-    return site.facts.length_varies(items) and (len(uneven) > 1 or site.facts.is_a(items.elt, tuple))
+    return len({axis for first, second in pairs for axis, (a, b) in enumerate(zip(first, second)) if a != b}) > 1
