@@ -157,7 +157,6 @@ def _same_sizes(first, second):
     are_alike = any([isinstance(first, kind) and isinstance(second, kind) for kind in (tuple, list)])
     if not are_alike or len(first) != len(second):
         return False if are_alike else first == second
-    first, second = [[x.item() if isinstance(x, torch.Tensor) else x for x in sizes] for sizes in (first, second)]
     return _all([a == b for a, b in zip(first, second)])
 
 
