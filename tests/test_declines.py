@@ -525,6 +525,7 @@ ROWS = [
         ("gives something other than a tensor", "torch.stack", "g.sum(0) * g.sum(0).tolist()[0]"),
         ("is a Python number that differs between iterations", "torch.stack", "g.sum(0).roll(len(g))"),
         ("mixes integers with a float", "torch.cat", "g.long() * (len(g) / 2)"),
+        ("may not fit in float16", "torch.cat", "g.half() / g.sum()"),
         ("takes something other than floats", "torch.stack", "g.long().sum(0)"),
         ("runs over the rows and another axis", "torch.stack", "g.var()"),
     ]),

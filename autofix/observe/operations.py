@@ -26,6 +26,7 @@ _MOVES = {
 _MOVES_BY_TABLE = {"index", "index_select", "index_put", "masked_fill", "add", "mul"}
 _LOOKUPS = ("index", "gather", "scatter", "embedding", "take", "one_hot", "nll_loss", "put")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne", "isin", "bucketize", "searchsorted")
+_SCALINGS = ("mul", "div", "floor_divide")
 _DIVISIONS = ("floor_divide", "remainder", "fmod")
 _FAILING = ("bincount", "repeat_interleave", "multinomial", "bernoulli", "_assert", "_linalg_check", "_linalg_svd")
 _SELECTIONS = ("nonzero", "masked_select", "_unique", "unique_")
@@ -179,11 +180,16 @@ class Comparisons(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.dtypes: set[tuple[torch.dtype, ...]] = set()
+        self.wide_factors = 0
+        """How often float16 is scaled by a 0-d tensor of another dtype, which the kernel reads as a float32."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         pair = [each for each in args[:2] if torch.is_tensor(each)]
-        if str(func).split(".")[1].removesuffix("_") in _COMPARISONS and len({each.dtype for each in pair}) > 1:
+        name, is_mixed = str(func).split(".")[1].removesuffix("_"), len({each.dtype for each in pair}) > 1
+        if is_mixed and name in _COMPARISONS:
             self.dtypes.add((pair[0].dtype, pair[1].dtype, torch.result_type(*pair)))
+        elif is_mixed and name in _SCALINGS:
+            self.wide_factors += torch.result_type(*pair) == torch.float16 and not pair[1].dim()
         return func(*args, **(kwargs or {}))
 
 

@@ -354,6 +354,9 @@ class Evaluator:
         if not rank:  # torch computes with a number or a 0-d tensor in the other operand's dtype
             if self.facts.is_integral(other) and not self.facts.is_integral(each):
                 raise _mixed(node)
+            is_scaled = isinstance(getattr(node, "op", None), ast.Mult | ast.Div | ast.FloorDiv)
+            if is_scaled and self.facts.dtype(other) == torch.float16 != self.facts.dtype(each):
+                raise Decline(f"`{ast.unparse(each)}` may not fit in float16, and torch scales by it in float32")
             packed = replace(packed, code=self.program.bind(packed.code, "rows"))
             is_flags = self.facts.dtype(other) == torch.bool  # those take the number's dtype instead
             code = f"{atom(code)}.to({packed.code}{'.device' * is_flags})"

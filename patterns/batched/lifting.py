@@ -10,7 +10,7 @@ from autofix.analysis.names import loads
 from autofix.analysis.rows import ConvolutionTracker, RowTracker
 from autofix.patterns.batched import runtime
 from autofix.patterns.batched.program import Batched, Level
-from autofix.patterns.batched.tracing import compares_alike, needs_full_width, takes_any_count, takes_any_rank
+from autofix.patterns.batched.tracing import needs_full_width, promotes_alike, takes_any_count, takes_any_rank
 from autofix.patterns.ragged.pieces import require_independent_rows
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import atom
@@ -106,8 +106,8 @@ class Lifter:
             return Batched(direct, Level.EACH)
         mapped, scope = f"torch.vmap(lambda {', '.join(given)}: {code})", self._scope_with(given)
         if takes_any_count(self._site, scope, call := f"{mapped}({', '.join(given)})", list(given)):
-            if not compares_alike(self._site, scope, code, call, list(given)):
-                raise Decline(f"`{ast.unparse(node)}` compares with a 0-d tensor, which `vmap` promotes otherwise")
+            if not promotes_alike(self._site, scope, code, call, list(given)):
+                raise Decline(f"`{ast.unparse(node)}` takes a 0-d tensor, which `vmap` promotes otherwise")
             return Batched(f"{mapped}({', '.join(value.code for value in given.values())})", Level.EACH)
         operands = [each for each in _operands(node) if self._evaluator.depends(each)]
         if may_divide and any(each not in leaves for each in operands):

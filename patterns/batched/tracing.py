@@ -52,8 +52,8 @@ def takes_any_count(site: Site, scope: Scope, code: str, names: list[str]) -> bo
     return _stays_symbolic(site, scope, code, dict.fromkeys(names, 0), TRACED_COUNT)[0] is True
 
 
-def compares_alike(site: Site, scope: Scope, single: str, mapped: str, names: list[str]) -> bool:
-    """Tell whether `vmap` compares in the dtypes that one iteration does. To it, a 0-d tensor has an axis."""
+def promotes_alike(site: Site, scope: Scope, single: str, mapped: str, names: list[str]) -> bool:
+    """Tell whether `vmap` compares and scales in one iteration's dtypes. To it, a 0-d tensor has an axis."""
     found = []
     for code, count in ((single, ()), (mapped, (2,))):
         given = {name: scope[name].new_ones((*count, *scope[name].shape[1:])) for name in names}
@@ -62,8 +62,8 @@ def compares_alike(site: Site, scope: Scope, single: str, mapped: str, names: li
                 site.run(code, scope, given)
         except Exception as error:  # what came before it still counts
             raise_shortage(error)
-        found.append(comparisons.dtypes)
-    return found[1] <= found[0]
+        found.append(comparisons)
+    return found[1].dtypes <= found[0].dtypes and found[1].wide_factors >= found[0].wide_factors
 
 
 def needs_full_width(site: Site, scope: Scope, code: str, name: str, axis: int) -> bool:
