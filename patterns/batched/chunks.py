@@ -8,6 +8,7 @@ from autofix.analysis.names import assigned_values, bound, read
 from autofix.patterns.batched import runtime
 from autofix.patterns.batched.evaluator import Evaluator
 from autofix.patterns.batched.program import Batched, Level
+from autofix.patterns.failures import has_unbacked_size
 from autofix.patterns.ragged.representation import Chunks, Mapped, Range
 from autofix.patterns.regions.legal import indexed_axis
 from autofix.rewrite.site import Site, atom
@@ -19,7 +20,7 @@ def full_and_last(evaluator: Evaluator, items: Mapped) -> tuple[Batched, str] | 
     if not isinstance(target, ast.Name) or target.id in bound(items.body):
         return None
     cuts: dict[ast.expr, tuple[str, int]]
-    if isinstance(source, Chunks) and not (source.call and site.facts.follows_data(source.call)):
+    if isinstance(source, Chunks) and not (source.call and has_unbacked_size(source.call, site)):
         cuts, size = {target: (program.bind(source.values, "whole"), source.dim)}, source.size
         total = f"{cuts[target][0]}.shape[{source.dim}]"
     elif isinstance(source, Range) and (source.start, source.descends) == ("0", False):
@@ -30,6 +31,8 @@ def full_and_last(evaluator: Evaluator, items: Mapped) -> tuple[Batched, str] | 
         return None
     for tensor, axis in dict.fromkeys(cuts.values()) if isinstance(source, Range) else ():
         if _plain(total) not in (f"{tensor}.shape[{axis}]", f"{tensor}.size({axis})"):
+            if has_unbacked_size(site.parents[target].iter, site):  # type: ignore[attr-defined]
+                return None  # export could not confirm the check
             program.add(f"torch._check({tensor}.shape[{axis}] == {total})")
     evaluator.renamed.update(items.renamed)
     full, last = (program.site.fresh(hint) for hint in ("chunk_places", "last_places"))
@@ -68,7 +71,7 @@ def _slices(site: Site, items: Mapped, start: str, source: Range) -> dict[ast.ex
                 given = (isinstance(end, ast.Name) and assigned_values(items.body, end.id)) or [end]
                 is_chunk = all(_plain(site.code(each, items.renamed)) in map(_plain, ends) for each in given)
                 is_outer = not {*read(node.value)} & {start, *bound(items.body)}
-                if is_chunk and is_outer and not site.facts.follows_data(node.value):
+                if is_chunk and is_outer and not has_unbacked_size(node.value, site):
                     found[node] = site.atom(node.value, items.renamed), indexed_axis(site, parts, cut) % rank
     return found
 

@@ -13,6 +13,7 @@ from autofix.analysis.names import argument, bound, read
 from autofix.patterns.batched import runtime
 from autofix.patterns.batched.program import Batched, Level, Segments, moved
 from autofix.patterns.devices import may_be_on_host
+from autofix.patterns.failures import has_unbacked_size
 from autofix.patterns.regions.legal import indexed_axis
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import atom
@@ -146,7 +147,7 @@ class Cuts:
     def _shared_size(self, subscript: _Subscript, size: str) -> str:
         """Return the size that an equal slice was cut from, if export can confirm that this one is the same."""
         assert subscript.cut is not None
-        if self._facts.follows_data(subscript.node.value):
+        if has_unbacked_size(subscript.node.value, self._site):
             return size
         axis = indexed_axis(self._site, subscript.parts, subscript.cut)
         seen = tuple(frozenset(x.shape[axis] for x in run if x.shape) for run in self._facts.runs(subscript.node.value))
