@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ast
+import functools
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 
@@ -25,15 +26,30 @@ _CHECK_OF_VALUES = re.compile(r"torch\._check\(.*\.item\(\)")
 def python_failure(site: Site, code: Iterable[ast.AST]) -> str:
     """Return the first piece that may raise, or nothing. The nodes are taken without their parts."""
     nodes = list(code)
-    risks = (x for x in nodes if _may_raise(x, site.facts, site.function) or _checks_values(site, x))
+    is_selected = functools.partial(has_unbacked_size, site=site)
+    risks = (x for x in nodes if _may_raise(x, site.facts, site.function, is_selected) or _checks_values(site, x))
     if found := next(risks, None):
         return _shown(found)
     keys = [each.key for each in Reach(site).of_nodes(nodes, site.globals)]
     for key, facts in facts_of_each(site.suite, site.patches, keys).items():
         function = site.patches.function(key)
-        if found := next((node for node in ast.walk(function) if _may_raise(node, facts, function)), None):
+        in_callee = functools.partial(_is_selected_in_callee, site, nodes, facts, function)
+        if found := next((node for node in ast.walk(function) if _may_raise(node, facts, function, in_callee)), None):
             return _shown(found)
     return ""
+
+
+def _is_selected_in_callee(
+    site: Site, code: list[ast.AST], facts: Facts, function: ast.FunctionDef, tensor: ast.expr
+) -> bool:
+    """Tell whether the function selects the tensor itself, or makes it of an argument while the code passes one."""
+    origins = _origins(tensor, facts, [function])
+    if facts.follows_data(tensor) or any(is_sized_by_data(each, facts) for each in origins):
+        return True
+    is_given = any(facts.is_tensor(x) and getattr(x, "id", "") in parameters(function) for x in origins)
+    calls = (each for each in code if isinstance(each, ast.Call))
+    passed = (each for call in calls for each in (*call.args, *(x.value for x in call.keywords)))
+    return is_given and any(site.facts.is_tensor(each) and has_unbacked_size(each, site) for each in passed)
 
 
 def lookup_by_value(site: Site, code: Iterable[ast.AST]) -> str:
@@ -44,7 +60,7 @@ def lookup_by_value(site: Site, code: Iterable[ast.AST]) -> str:
             places = getattr(node.slice, "elts", [node.slice])
             places = places[_is_in_range(site, places[0], node.value) :] if places else []
         else:
-            places = call.args[2:] if (call := site.operation(node, "select")) else []
+            places = call.args[2:] if (call := site.operation(node, "select", "narrow")) else []
         parts = [each for each in places if facts.is_a(each, int) or facts.rank(each) == 0]
         for part in parts:
             if facts.is_tensor(part):
@@ -90,7 +106,7 @@ def _shown(node: ast.AST) -> str:
     return ast.unparse(node).splitlines()[0].removesuffix(":")
 
 
-def _may_raise(node: ast.AST, facts: Facts, function: ast.FunctionDef) -> bool:
+def _may_raise(node: ast.AST, facts: Facts, function: ast.FunctionDef, is_selected: Callable[[ast.expr], bool]) -> bool:
     match node:
         case ast.Assert(test):
             return _reads_data(test, facts)
@@ -108,9 +124,16 @@ def _may_raise(node: ast.AST, facts: Facts, function: ast.FunctionDef) -> bool:
             return _is_cut_by_data(owner, facts, function)
         case ast.BinOp(_, ast.Pow(), ast.Constant(int(exponent))) if exponent <= 2:
             return False
-    operands = [each for each in risk_of(node, facts, function)[1] if not facts.is_static(each)]
-    is_lookup = isinstance(node, ast.Subscript)
-    return any(is_lookup or not _is_input_size(each, facts, function) for each in operands)
+    for operand in risk_of(node, facts, function)[1]:
+        tensor, axis = _size_read(operand, facts, function)
+        if facts.is_static(operand):
+            # A rare selection has as many rows on every input. Its other sizes are mostly fixed.
+            if tensor and axis in (0, -(facts.rank(tensor) or 0), None) and is_selected(tensor):
+                return True
+        # A size that the shapes settle fails only at 0, and the ends of each range are tried.
+        elif isinstance(node, ast.Subscript) or not tensor or is_selected(tensor):
+            return True
+    return False
 
 
 def may_be_empty(tensor: ast.AST, site: Site) -> bool:
@@ -232,18 +255,27 @@ def _reads_data(test: ast.expr, facts: Facts) -> bool:
     return facts.is_tensor(test) or facts.follows_data(test) or any(_reads_data(each, facts) for each in parts)
 
 
-def _is_input_size(node: ast.expr, facts: Facts, function: ast.FunctionDef) -> bool:
-    """Tell whether it is a size that the shapes settle. It fails only at 0, and the ends of each range are tried."""
+def _size_read(node: ast.expr, facts: Facts, function: ast.FunctionDef) -> tuple[ast.expr | None, int | None]:
+    """Return the tensor of which it is a size, if any, and the axis, unless it stands for them all."""
+    axis: ast.expr | None = None
     match node:
         case ast.Name(name) if name not in parameters(function):
             values = assigned_values(function.body, name)
             stores = [x for x in ast.walk(function) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)]
             is_only = len(values) == 1 == sum(each.id == name for each in stores)
-            return is_only and not isinstance(values[0], ast.Name) and _is_input_size(values[0], facts, function)
-        case ast.Subscript(ast.Attribute(owner, "shape")) | ast.Attribute(owner, "shape"):
+            if not is_only or isinstance(values[0], ast.Name):
+                return None, None
+            tensor, place = _size_read(values[0], facts, function)
+            # In `rows, width = x.shape`, the variable's place is the axis.
+            unpacked = (each.elts for each in ast.walk(function) if isinstance(each, ast.Tuple))
+            store = next(each for each in stores if each.id == name)
+            return tensor, next((each.index(store) for each in unpacked if store in each and place is None), place)
+        case ast.Subscript(ast.Attribute(owner, "shape"), axis) | ast.Call(ast.Attribute(owner, "size"), [axis]):
             pass
-        case ast.Call(ast.Attribute(owner, "size" | "numel")) | ast.Call(ast.Name("len"), [owner]):
+        case ast.Attribute(owner, "shape") | ast.Call(ast.Attribute(owner, "size" | "numel")):
+            pass
+        case ast.Call(ast.Name("len"), [owner]):
             pass
         case _:
-            return False
-    return facts.is_tensor(owner) and not facts.follows_data(owner)
+            return None, None
+    return owner if facts.is_tensor(owner) else None, None if axis is None else facts.constant(axis)

@@ -38,6 +38,22 @@ EXACT = {
         previous = x[place - 1] if place > 0 else 0.5
         return (x[1, : 1 + 3 * keep.min().item()] + previous).sum()
         """,
+    "a tuple's tensors are compared in their own dtype": """
+        return torch.ones(1) * (x if (0.1 + keep[2], 1) == (0.1, 1) or place > 0 else -x)
+        """,
+    "float16 rows are divided by a float32 that they cannot hold": """
+        return torch.stack([row / total for row, total in zip(x.half() * 1000, 1e5 - 99_990.0 * keep)])
+        """,
+    "an equal slice is cut from a selection": """
+        known = x[keep > 0]
+        return torch.stack([x[:end].sum(0) + known[:end].sum(0) for end in (ids % 5 + 1).tolist()])
+        """,
+    "one value is an index beside an empty selection": """
+        chosen, y = (x[:, 0] > 0) & (keep[2] > 0), x.clone()
+        if chosen.any():
+            y[chosen] = x[chosen] + x[20 - 20 * keep[2]]
+        return y
+        """,
 }
 DOUBTED = {
     "a number meets large ids": (
@@ -54,6 +70,17 @@ DOUBTED = {
         "return self.embed.weight[20 - 10 * keep[2]] if place > 0 else x[0]",
         "branch-to-select",
         "may raise where it was skipped",
+    ),
+    "a selection's length is a divisor on a branch that is not taken": (
+        "known = x[keep > 0]\nreturn known.sum(0) * (1 / known.shape[0]) if place > 0 else x[0]",
+        "branch-to-select",
+        "`1 / known.shape.0.` runs whatever",
+    ),
+    "a helper divides by the rows of a selection that has as many on every input": (
+        "def share(rows):\n    count, width = rows.shape\n    return rows.sum(0) * (1 / width) * (1 / count)\n"
+        "known = x[:3][keep[:3] > 0]\nreturn share(known) if place > 0 else x[0]",
+        "branch-to-select",
+        "`1 / count` runs whatever",
     ),
 }
 
@@ -77,3 +104,10 @@ def test_repair_that_may_differ_is_inconclusive(load, body, pattern, message):
     with pytest.raises(autofix.RepairError, match=message) as refusal:
         autofix.repair(**job_of(load, body), select=[pattern], examples=8)
     assert refusal.value.report.verdict == "inconclusive"
+
+
+def test_selection_is_not_taken_to_have_a_last_chunk(load):
+    body = "known = x[keep > 0]\nreturn torch.cat([block @ block.T @ block for block in known.split(3)])"
+    with pytest.raises(autofix.RepairError) as refusal:
+        autofix.repair(**job_of(load, body), select=["all-at-once"], examples=8)
+    assert "all-at-once" in refusal.value.report.declined

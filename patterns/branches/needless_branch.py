@@ -12,7 +12,7 @@ from autofix.patterns.branches.neutral import Neutral
 from autofix.patterns.branches.predicates import Predicates
 from autofix.patterns.branches.skipping import Skipping, operand_code, skipping_forms
 from autofix.patterns.branches.untaken import hidden_write, watched
-from autofix.patterns.failures import has_unbacked_size, python_failure
+from autofix.patterns.failures import has_unbacked_size, lookup_by_value, python_failure
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Decline, Example, Kind, Pattern
 from autofix.rewrite.site import Site
@@ -27,8 +27,9 @@ class NeedlessBranch(Pattern):
 
     Why it is right: each statement pads by an amount, slices, or writes through a selection. Where the test is false,
     the amount is 0, the slice is whole and the selection is empty: by the test itself, or because the patch says so.
-    The branch stays if its work may raise there, as Python's division or the `max` of another selection may,
-    or if one of its layers writes in place to a tensor from before the branch, or sets an attribute that is read later.
+    The branch stays if its work may raise there, as Python's division, an index that is one value of a tensor or
+    the `max` of another selection may. So it does if one of its layers writes in place to a tensor from before the
+    branch, or sets an attribute that is read later.
     """
 
     name = "needless-branch"
@@ -121,7 +122,7 @@ def _always_taken(site: Site, form: Skipping) -> Edit:
         raise Decline(f"`{ast.unparse(changing).splitlines()[0]}` may change something where the test is false")
     if mask := neutral.lost_mask():
         raise Decline(f"the branch changes `{ast.unparse(mask)}`, so it cannot work with a cleared copy of that mask")
-    if failure := python_failure(site, neutral.untested()):
+    if failure := python_failure(site, neutral.untested()) or lookup_by_value(site, neutral.untested()):
         raise Decline(f"Python may raise at `{failure}` where the test is false")
     if write := hidden_write(site, branch.test, not form.is_inverted, form.work):
         raise Decline(f"a layer would change its input with `{write}` where the test is false")
