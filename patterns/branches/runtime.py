@@ -157,7 +157,15 @@ def _same_sizes(first, second):
     are_alike = any([isinstance(first, kind) and isinstance(second, kind) for kind in (tuple, list)])
     if not are_alike or len(first) != len(second):
         return False if are_alike else first == second
-    return _all([a == b for a, b in zip(first, second)])
+
+    def same(a, b):
+        # Export learns from sizes that are numbers. Any other tensor compares in its dtype: a float32 may equal 0.1.
+        if all([x.dtype == torch.long if torch.is_tensor(x) else isinstance(x, (int, torch.SymInt)) for x in (a, b)]):
+            a, b = [x.item() if torch.is_tensor(x) else x for x in (a, b)]
+        equal = b == a if torch.is_tensor(b) else a == b
+        return equal.long().item() > 0 if torch.is_tensor(equal) else equal
+
+    return _all([same(a, b) for a, b in zip(first, second)])
 
 
 def _taken_as(outcome, test):
