@@ -1,8 +1,11 @@
-"""Lists of the tuples or dicts that a helper returns for each item."""
+"""Lists of the tuples, dicts or dataclasses that a helper returns for each item."""
+
+import subprocess
+import textwrap
 
 import pytest
 import torch
-from support import job_for, patterns_of, verified
+from support import HEADER, job_for, patterns_of, verified
 
 import autofix
 
@@ -35,19 +38,70 @@ def test_results_of_a_helper_are_computed_once_for_all_readers(load, result, rea
     torch.testing.assert_close(verified(fixed)(x), x.tanh() * 4)
 
 
-def test_result_whose_length_a_setting_decides_stays_whole(load):
-    source = """
-    def one(self, row):
-        if self.with_peak:
-            return row.tanh(), row.sum(), row.max()
-        return row.tanh(), row.sum()
+STEPS = """
+import dataclasses, typing
+
+@dataclasses.dataclass
+class Step:
+    state: torch.Tensor
+    total: torch.Tensor
+
+class Pair(typing.NamedTuple):
+    state: torch.Tensor
+    total: torch.Tensor
+
+class Model(nn.Module):
+    wide = False
+
+    def step(self, last, row):
+{helper}
 
     def forward(self, x):
-        found = []
+        last, steps = {start}, []
         for row in x:
-            found.append(self.one(row))
-        return [torch.stack(column) for column in zip(*found)]
-    """
+            last = self.step(last, row)
+            steps.append(last)
+        return {result}
+"""
+DICT = "{'state': x[0] * 0, 'total': x.sum()}"
+NEXT = "return {'state': last['state'] + row, 'total': row.sum()}"
+BY_KEY = "{key: torch.stack([each[key] for each in steps]) for key in steps[0]}['state']"
+BY_NAME = "torch.stack([each.state for each in steps])"
+WIDE = "return (last[0] + row, row.sum(), row)[: 2 + self.wide]"
+APART = {
+    "dicts": (NEXT, DICT, BY_KEY),
+    "dataclasses": ("out = Step(last.state + row, row.sum())\nreturn out", "Step(x[0] * 0, x.sum())", BY_NAME),
+    "named tuples": ("return Pair(last[0] + row, row.sum())", "Pair(x[0] * 0, x.sum())", BY_NAME),
+    "tuples of unknown length": (WIDE, "(x[0] * 0, x.sum())", "torch.stack([each[0] for each in steps])"),
+}
+WHOLE = {
+    "the helper replaces a field of the last item": (f"last['total'] = row.max()\n{NEXT}", DICT, BY_KEY),
+    "the helper keeps its result": (f"{NEXT.replace('return', 'out =')}\nself.kept = out\nreturn out", DICT, BY_KEY),
+    "a setting decides the columns": (WIDE, "(x[0] * 0, x.sum())", "[torch.stack(each) for each in zip(*steps)]"),
+    "a setting decides the last field": (WIDE, "(x[0] * 0, x.sum())", "torch.stack([each[-1] for each in steps])"),
+    "a field is read under a setting": (WIDE, "(x[0] * 0, x.sum())", "[y[1] for y in steps] if self.wide else x"),
+}
+
+
+def refusal_of(load, helper, start, result):
+    """Only `separate-lists` may apply, so the loop stays in the way."""
+    module = load(HEADER + STEPS.format(helper=textwrap.indent(helper, " " * 8), start=start, result=result))
+    options = {"dynamic_shapes": ({0: module.n},), "select": ["separate-lists"], "examples": 8}
     with pytest.raises(autofix.RepairError) as refusal:
-        autofix.repair(**job_for(load, source, *X, "with_peak=False"), select=["separate-lists"], examples=8)
-    assert not refusal.value.report.fixes
+        autofix.repair(module.Model().eval(), (torch.randn(5, 4),), **options)
+    return module, refusal.value.report
+
+
+@pytest.mark.parametrize("parts", APART.values(), ids=APART)
+def test_history_of_states_becomes_a_list_for_each_field(load, tmp_path, parts):
+    module, report = refusal_of(load, *parts)
+    assert "one list for each field" in report.fixes[-1].summary
+    hunks = report.diff.split("\n", 2)[2]
+    subprocess.run(["patch", "-s", "-o", tmp_path / "patched.py", module.__file__], input=hunks, text=True, check=True)
+    x = torch.arange(12.0).view(3, 4)
+    torch.testing.assert_close(load((tmp_path / "patched.py").read_text()).Model()(x), x.cumsum(0))
+
+
+@pytest.mark.parametrize("parts", WHOLE.values(), ids=WHOLE)
+def test_records_stay_whole_where_a_field_may_change_or_be_missing(load, parts):
+    assert not refusal_of(load, *parts)[1].fixes

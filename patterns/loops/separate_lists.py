@@ -1,27 +1,29 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 
-from autofix.analysis.names import loads, own_nodes
+from autofix.analysis.names import assigned_values, bound, loads, own_nodes, paired, parameters, read
 from autofix.patterns.branches.lowering import blocked_branch
 from autofix.patterns.loops.lowering import blocked_loops
-from autofix.patterns.loops.records import Fields, by_field, dict_fields, list_names
-from autofix.patterns.ragged.resolver import starts_empty
+from autofix.patterns.loops.record_fields import Fields, dict_fields
+from autofix.patterns.loops.records import by_field, list_names, records_in, start_lists
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
-from autofix.rewrite.toolkit import lines
 
 
 class SeparateLists(Pattern):
-    """A dict of lists, or a list of tuples or dicts, that a loop fills becomes one list for each key or field.
+    """A dict of lists, or a list of tuples, dicts or dataclasses, that a loop fills becomes one list for each field.
 
     Each can then become a buffer. The dict may be read by constant keys, or by a comprehension over its items or
-    values. The items may be counted, or read by `zip(*items)`, by a loop over their fields, or as `items[-1][key]`.
-    An item may be the result of a function whose every `return` spells out a tuple of one length, or the same keys.
+    values. The items may be counted, or read by `zip(*items)`, by a loop over their fields, as `items[-1][key]`, or in
+    a dict comprehension over their keys. An item may be a variable, or the result of a helper.
 
-    Why it is right: every use of the container is one of those, and reads the same items from the separate lists.
+    Why it is right: every use of the container is one of those, and reads the same items from the separate lists. A
+    dict or dataclass is new when it is appended, and no code can replace a field of it. Where the code does not show a
+    tuple's length, each reader always runs and does not depend on that length.
     """
 
     name = "separate-lists"
@@ -81,18 +83,45 @@ class SeparateLists(Pattern):
     def rewrite(self, site: Site) -> Iterator[Edit]:
         blocks = [*(loop for loop, _, _ in blocked_loops(site)), *filter(None, [blocked_branch(site)])]
         filled = {name.id for name in loads(blocks)}
-        for start in own_nodes(site.function.body):
-            match start:
-                case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value) if name in filled:
-                    stores = [node for node in site.everywhere(ast.Name) if node.id == name and node not in loads(node)]
-                    table = dict_fields(site, value)
-                    if len(stores) == 1 and table and all(ast.unparse(v) in ("[]", "list()") for v in table.values()):
-                        yield _by_key(site, start, name, table)
-                    elif len(stores) == 1 and starts_empty(start) and (edit := by_field(site, start, name)):
-                        yield edit
+        for name in sorted(filled - {*parameters(site.function)}):
+            stores = [node for node in site.everywhere(ast.Name) if node.id == name and bound(node)]
+            values = assigned_values(site.statement_of(stores[0]), name) if len(stores) == 1 else []
+            if not values or not _is_own_value(site, stores[0], values[0]):
+                continue
+            if (table := dict_fields(site, values[0])) and all(map(_is_empty_list, table.values())):
+                yield _by_key(site, values[0], name, table)
+            elif _is_empty_list(values[0]):
+                yield from filter(None, [_for_each_key(site, name) or by_field(site, values[0], name)])
 
 
-def _by_key(site: Site, start: ast.stmt, name: str, table: Fields) -> Edit:
+def _is_own_value(site: Site, store: ast.Name, value: ast.expr) -> bool:
+    """Tell whether a statement of the function itself gives this value to this variable alone."""
+    match statement := site.statement_of(store):
+        case ast.Assign([target], whole) | ast.AnnAssign(target, _, ast.expr() as whole):
+            return (store, value) in paired(target, whole) and statement in own_nodes(site.function.body)
+    return False
+
+
+def _is_empty_list(node: ast.expr) -> bool:
+    return ast.unparse(node) in ("[]", "list()")
+
+
+def _for_each_key(site: Site, name: str) -> Edit | None:
+    """Write out each comprehension that reads the list once for each key of its dicts."""
+    record, edit, is_changed = records_in(site, name), site.edit(f"`{name}` is read for each key in turn"), False
+    if not record or record.is_tuple or record.attributes:
+        return None
+    for source in (each.generators[0].iter for each in site.everywhere(ast.DictComp)):
+        keys: Sequence[object] = ()
+        if re.fullmatch(rf"{name}\[(0|-1)\](\.keys\(\))?", ast.unparse(source)):
+            keys = record.keys
+        elif isinstance(source, ast.Tuple | ast.List) and all(isinstance(x, ast.Constant) for x in source.elts):
+            keys = ast.literal_eval(source) if name in read(site.parents[site.parents[source]]) else ()
+        is_changed |= bool(keys) and _write_out(site, edit, source, [(repr(key),) for key in keys])
+    return edit if is_changed else None
+
+
+def _by_key(site: Site, start: ast.expr, name: str, table: Fields) -> Edit:
     lists = list_names(site, name, table)
     edit = site.edit(f"`{name}` becomes one list for each key")
     for use in site.reads_of(name):
@@ -106,7 +135,7 @@ def _by_key(site: Site, start: ast.stmt, name: str, table: Fields) -> Edit:
                 if _write_out(site, edit, site.parents[parent], rounds):
                     continue
         raise Decline(f"`{ast.unparse(parent)}` needs the dict itself")
-    return edit.replace_statements(start, start, lines(*(f"{each} = []" for each in lists.values())))
+    return start_lists(site, edit, start, lists.values())
 
 
 def _key_code(site: Site, table: Fields, key: object) -> str:
