@@ -973,7 +973,7 @@ ROWS = [
     Row("plain-loops", "the call is not evaluated just once", X, """
         return functools.reduce(torch.maximum, x) if x.dim() == 2 else x
     """),
-    Row("separate-lists", "needs the dict itself", X, """
+    Row("separate-lists", "needs the container itself", X, """
         seen = {"rows": []}
         for row in x:
             seen["rows"].append(row.tanh())

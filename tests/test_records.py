@@ -105,3 +105,32 @@ def test_history_of_states_becomes_a_list_for_each_field(load, tmp_path, parts):
 @pytest.mark.parametrize("parts", WHOLE.values(), ids=WHOLE)
 def test_records_stay_whole_where_a_field_may_change_or_be_missing(load, parts):
     assert not refusal_of(load, *parts)[1].fixes
+
+
+@pytest.mark.parametrize(
+    ("start", "growth", "result"),
+    [
+        ("([], [])", "seen[0].append(row); seen[1].append(-row)", "[torch.stack(each) for each in seen]"),
+        ("{key: [] for key in ('a', 'b')}", "seen['a'].append(row)", "torch.stack(seen['a'])"),
+        ("[]", "seen += [(row, -row)]", "torch.stack([first for first, _ in seen])"),
+    ],
+)
+def test_other_spellings_of_several_lists_come_apart(load, start, growth, result):
+    source = f"def forward(self, x):\n    seen = {start}\n    for row in x:\n        {growth}\n    return {result}"
+    with pytest.raises(autofix.RepairError) as refusal:
+        autofix.repair(**job_for(load, source, *X), select=["separate-lists"], examples=8)
+    assert patterns_of(refusal.value.report) == ["separate-lists"]
+
+
+def test_generator_may_yield_a_pair_without_brackets(load):
+    source = """
+    def pairs(self, x):
+        for row in x:
+            yield row, row.sum()
+
+    def forward(self, x):
+        return sum(row * total for row, total in self.pairs(x))
+    """
+    with pytest.raises(autofix.RepairError) as refusal:
+        autofix.repair(**job_for(load, source, *X), select=["plain-loops"], examples=8)
+    assert "items.append((row, row.sum()))" in refusal.value.report.diff

@@ -81,3 +81,9 @@ def _source(function: Any) -> tuple[ast.FunctionDef, Resolve] | None:
         return None
     names = getattr(function, "__globals__", None) or getattr(inspect.getmodule(function), "__dict__", {})
     return node, resolver(vars(builtins) | names | dict.fromkeys([*parameters(node), *bound(node.body)]))
+
+
+def may_catch(statement: ast.AST, resolve: Resolve, error: type[Exception]) -> bool:
+    """Tell whether other code of the function may run after this statement's body has raised."""
+    managers = statement.items if isinstance(statement, ast.With) else []
+    return isinstance(statement, ast.Try) or any(may_swallow(each.context_expr, resolve, error) for each in managers)

@@ -260,6 +260,10 @@ class Site:
     def code(self, node: ast.expr, replace: Mapping[Any, str] | None = None) -> str:
         return layout.expression_code(self.source, node, replace or {})
 
+    def argument(self, node: ast.expr) -> str:
+        """Return the code as one argument of a call. A tuple may have stood without brackets."""
+        return self.atom(node) if isinstance(node, ast.Tuple) else self.code(node)
+
     def atom(self, node: ast.expr, replace: Mapping[Any, str] | None = None) -> str:
         """Code that binds tightly enough to take a method call or an operator."""
         return atom(self.code(node, replace))

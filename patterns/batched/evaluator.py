@@ -107,13 +107,22 @@ class Evaluator:
                 self.index = ast.unparse(part) if source.item(self.site, "i") == "i" else self.index
             self._name(part, value, is_kept=value.is_number)
 
-    def enter_with_spares(self, target: ast.expr, items: Items) -> str:
-        """Enter a loop over a range, with two more iterations whose counter is 0. Return which ones are real."""
+    def enter_with_spares(self, target: ast.expr, items: Items, rows: Mapping[ast.expr, tuple[str, int]]) -> str:
+        """Enter a loop over a range, with two more iterations whose counter is 0. Return which ones are real.
+
+        If there are `rows`, each of these variables is instead a tensor's row, so far past the counter.
+        """
         self.count = self._counted = f"torch.sym_max({items.count()}, 0) + 2"
         steps = self.program.bind(f"torch.arange({self.count}, device={self.program.device})", "steps")
         real = self.program.bind(f"{steps} < {items.count()}", "is_real")
-        self._counters.add(ast.unparse(target))
-        self._name(target, Batched(f"{atom(items.item(self.site, steps))} * {real}", Level.EACH, is_number=True), True)
+        for part, (tensor, skipped) in rows.items():
+            padded = f"torch.cat([{tensor}, {tensor}.new_zeros(1, *{tensor}.shape[1:])])"  # there may be no row 0
+            places = f"({steps} + {skipped})" if skipped else steps
+            self._name(part, Batched(f"{padded}[{places} * {real}]", Level.EACH), is_kept=True)
+        if not rows:
+            self._counters.add(ast.unparse(target))
+            counter = Batched(f"{atom(items.item(self.site, steps))} * {real}", Level.EACH, is_number=True)
+            self._name(target, counter, is_kept=True)
         return real
 
     def _count(self, items: Items, hides_count: bool) -> None:

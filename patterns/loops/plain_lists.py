@@ -14,6 +14,7 @@ from autofix.patterns.failures import may_be_selected
 from autofix.patterns.forms import is_tested
 from autofix.patterns.loops.kept_views import stays_shared
 from autofix.patterns.loops.lowering import blocked_loops
+from autofix.patterns.loops.slots import as_appends
 from autofix.patterns.order import is_repeatable, require_movable
 from autofix.patterns.ragged.consumers import CATS, axis_of
 from autofix.patterns.ragged.resolver import Resolver
@@ -33,7 +34,8 @@ class PlainLists(Pattern):
 
     It covers `insert(0, x)` and `reverse()`, tuples grown with `+`, `map`, `filter`, `first, *rest = items`, `vstack`,
     `hstack`, `column_stack`, `pack_sequence` and `unpad_sequence`, `new_tensor` and constructors such as `FloatTensor`,
-    and a tensor that grows by `cat` while the loop reads only its last row.
+    a list such as `[None] * n` whose every place a loop fills, and a tensor that grows by `cat` while the loop reads
+    only its last row.
 
     Why it is right: each pair of spellings gives the same items in the same order, by the definition of Python and
     torch. A `map` that may not be read to its end becomes a generator, which is as lazy.
@@ -99,6 +101,7 @@ class PlainLists(Pattern):
         """
 
     def rewrite(self, site: Site) -> Iterator[Edit]:
+        yield from as_appends(site)
         edit = site.edit("the list is built and joined in the plain way")
         loops = [loop for loop, _, _ in blocked_loops(site)]
         changed = [

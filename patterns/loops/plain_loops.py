@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from autofix.analysis.liveness import jumps
-from autofix.analysis.names import bound, loads, occurrences, own_nodes, parameters, plain_lambda, read
+from autofix.analysis.names import argument, bound, loads, occurrences, own_nodes, parameters, plain_lambda, read
 from autofix.patterns.branches.untaken import watched
 from autofix.patterns.containers import require_plain_lookup
 from autofix.patterns.failures import python_failure
@@ -25,7 +25,7 @@ _STOPPING = ("next", "any", "all", "zip", "islice", "takewhile")
 
 
 class PlainLoops(Pattern):
-    """`reduce`, `next`, `itertools.count`, `takewhile` and `yield` become loops that other patterns know.
+    """`reduce`, `accumulate`, `next`, `itertools.count`, `takewhile` and `yield` become loops that other patterns know.
 
     So does a loop over `layers[:depth]`, where the list is fixed and the depth is traced.
     A function that yields then makes all its items before the first is used, so it must end by itself. Until the last
@@ -109,6 +109,8 @@ class PlainLoops(Pattern):
             match call.args:
                 case [_, sequence, *_] if site.calls(call, functools.reduce) and site.facts.length_varies(sequence):
                     yield _reducing(site, call)
+                case [sequence, _] if site.calls(call, itertools.accumulate) and site.facts.length_varies(sequence):
+                    yield from _accumulating(site, call)
                 case [ast.Lambda() as test, items] if site.calls(call, itertools.takewhile):
                     yield from _taking(site, call, test, items)
                 case [ast.GeneratorExp(_, [_]) as items, *_] if site.calls(call, next) and site.frame.within(call):
@@ -139,7 +141,8 @@ def _listed(site: Site) -> Edit:
     for node in yields:
         if node.value is None or not isinstance(site.parents[node], ast.Expr):
             raise Decline("the generator takes values from its caller, or yields none")
-        edit.replace(node, f"{items}.{'append' if isinstance(node, ast.Yield) else 'extend'}({site.code(node.value)})")
+        method = "append" if isinstance(node, ast.Yield) else "extend"
+        edit.replace(node, f"{items}.{method}({site.argument(node.value)})")
     edit.insert_before(body[1 if ast.get_docstring(site.function) else 0], f"{items} = []")
     return edit.insert_after(body[-1], f"return iter({items})")
 
@@ -249,8 +252,10 @@ def _taking(site: Site, call: ast.Call, test: ast.Lambda, items: ast.expr) -> It
         yield _hoisted(site, whole, code, kept, "`takewhile` becomes a loop that breaks")
 
 
-def _reducing(site: Site, call: ast.Call) -> Edit:
-    function, sequence, *initial = call.args
+def _folding(
+    site: Site, function: ast.expr, sequence: ast.expr, initial: ast.expr | None, kept: str = ""
+) -> tuple[str, str]:
+    """Return a loop that folds the items, and the variable with the result. Each total is appended to `kept`."""
     total, item, items = site.fresh("total"), site.fresh("item"), site.fresh("items")
     chosen = ""
     if found := plain_lambda(function, 2):
@@ -261,13 +266,32 @@ def _reducing(site: Site, call: ast.Call) -> Edit:
     else:
         name = site.fresh("combine")
         chosen, step = f"{name} = {site.code(function)}", f"{name}({total}, {item})"
+    keeping = kept and f"{kept}.append({total})"
     code = lines(
         chosen,
         f"{items} = {site.code(sequence)}",
-        f"{total} = {site.code(initial[0]) if initial else f'{items}[0]'}",
-        block(f"for {item} in {items}{'' if initial else '[1:]'}", f"{total} = {step}"),
+        f"{total} = {site.code(initial) if initial else f'{items}[0]'}",
+        kept and f"{kept} = [{total}]",
+        block(f"for {item} in {items}{'' if initial else '[1:]'}", f"{total} = {step}", keeping),
     )
+    return code, total
+
+
+def _reducing(site: Site, call: ast.Call) -> Edit:
+    code, total = _folding(site, call.args[0], call.args[1], argument(call, 2))
     return _hoisted(site, call, code, total, "`reduce` becomes a loop")
+
+
+def _accumulating(site: Site, call: ast.Call) -> Iterator[Edit]:
+    """An `initial` must not be None. Without one, there must be an item, as `stack` too demands."""
+    (sequence, function), initial, whole = call.args, argument(call, 2, "initial"), site.parents[call]
+    if not site.calls(whole, list) or not (plain_lambda(function, 2) or is_repeatable(site, function)):
+        return
+    is_new = initial and site.operation(definition(site, initial), "zeros", "zeros_like", "new_zeros", "ones", "full")
+    if is_new or (not initial and site.calls(site.parents[whole], torch.stack)):
+        totals = site.fresh("totals")
+        code = _folding(site, function, sequence, initial, totals)[0]
+        yield _hoisted(site, whole, code, totals, "`accumulate` becomes a loop")
 
 
 def _searching(site: Site, call: ast.Call, items: ast.GeneratorExp) -> Edit:

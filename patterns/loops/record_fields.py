@@ -5,17 +5,18 @@ from __future__ import annotations
 import ast
 import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any
 
 import torch
 
-from autofix.analysis.names import assigned_values, bound, loads, own_nodes, parameters
+from autofix.analysis.names import assigned_values, bound, loads, own_nodes, parameters, same
 from autofix.analysis.purity import around_forward, definition
 from autofix.rewrite.site import Site
 
 Fields = dict[object, ast.expr]
+_MOST_FIELDS = 16
 _PLAIN = ("builtins", "torch.")
 """The modules whose decorators leave a result as it is."""
 
@@ -44,9 +45,26 @@ class Record:
         return f"{variable}.{self.attributes[self.keys.index(key)]}" if self.attributes else f"{variable}[{key!r}]"
 
 
-def dict_fields(site: Site, node: ast.expr | None) -> Fields:
-    """The values by key, if the expression spells out a dict."""
-    return {} if isinstance(node, ast.Tuple) else spelled_fields(node, site.facts.resolve)
+def table_fields(site: Site, node: ast.expr) -> Fields:
+    """The values by key or position, if the code of a new dict, tuple or list shows them."""
+    match node:
+        case ast.List(parts):
+            return spelled_fields(ast.Tuple(parts), site.facts.resolve)
+        case ast.DictComp(key, value, [ast.comprehension(target, keys, [])]) if same(key, target):
+            return dict.fromkeys(constants_in(site, keys), value)
+        case ast.ListComp(value, [ast.comprehension(_, places, [])]):
+            return dict.fromkeys(range(len(constants_in(site, places))), value)
+    return spelled_fields(node, site.facts.resolve)
+
+
+def constants_in(site: Site, node: ast.expr) -> Sequence[object]:
+    """Return the items of a sequence that is written with constants alone, or else none."""
+    match node:
+        case ast.Tuple(parts) | ast.List(parts) if all(isinstance(each, ast.Constant) for each in parts):
+            return [*map(ast.literal_eval, parts)]
+        case ast.Call(_, [ast.Constant(int(count))], []) if site.calls(node, range) and count <= _MOST_FIELDS:
+            return range(count)
+    return ()
 
 
 def spelled_fields(node: ast.expr | None, resolve: Callable[[ast.expr], Any]) -> Fields:

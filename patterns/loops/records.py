@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Iterable
 
 from autofix.analysis.liveness import Liveness, jumps
-from autofix.analysis.names import bound, loads, own_nodes, paired, parameters
+from autofix.analysis.names import bound, declared, loads, own_nodes, paired, parameters
 from autofix.patterns.forms import is_tested
 from autofix.patterns.lists.collected import growths_of
 from autofix.patterns.loops.record_fields import Record, record_of, spelled_fields
@@ -21,6 +21,18 @@ def list_names(site: Site, name: str, keys: Iterable[object]) -> dict[object, st
     return {key: site.fresh(re.sub(r"\W+", "_", f"{name} {key}").strip("_")) for key in keys}
 
 
+def only_value(site: Site, name: str) -> ast.expr | None:
+    """Return the one value that the function itself ever gives the variable, if no other variable gets it too."""
+    grown = [statement for statement, _, _ in growths_of(site, name, site.function.body)]
+    stores = [x for x in site.everywhere(ast.Name) if x.id == name and bound(x) and site.parents[x] not in grown]
+    is_outer = name in {*parameters(site.function), *declared(site.function.body, ast.Global, ast.Nonlocal)}
+    match site.statement_of(stores[0]) if len(stores) == 1 and not is_outer else None:
+        case ast.Assign([target], whole) | ast.AnnAssign(target, _, ast.expr() as whole) as statement:
+            if statement in own_nodes(site.function.body):
+                return next((value for each, value in paired(target, whole) if each is stores[0]), None)
+    return None
+
+
 def start_lists(site: Site, edit: Edit, value: ast.expr, names: Collection[str]) -> Edit:
     """Make these lists in place of the one variable that is given the value."""
     statement, whole = site.statement_of(value), site.parents[value]
@@ -30,16 +42,25 @@ def start_lists(site: Site, edit: Edit, value: ast.expr, names: Collection[str])
     return edit.replace_statements(statement, statement, lines(*(f"{each} = []" for each in names)))
 
 
+def _appended(site: Site, name: str) -> list[tuple[ast.stmt, ast.expr, bool]]:
+    """Return each statement that grows the list, with its operand and whether that is one item, as in `+= [item]`."""
+    found = []
+    for statement, operand, is_single in growths_of(site, name, site.function.body):
+        items = operand.elts if isinstance(operand, ast.List) and not is_single else []
+        is_one = len(items) == 1 and not isinstance(items[0], ast.Starred)
+        found.append((statement, items[0] if is_one else operand, is_single or is_one))
+    return found
+
+
 def records_in(site: Site, name: str) -> Record | None:
     """Return the one kind of record that is appended to the list."""
-    growths = growths_of(site, name, site.function.body)
-    records = {record_of(site, item) if is_single else None for _, item, is_single in growths}
+    records = {record_of(site, item) if is_single else None for _, item, is_single in _appended(site, name)}
     return records.pop() if len(records) == 1 else None
 
 
 def by_field(site: Site, start: ast.expr, name: str) -> Edit | None:
     """None if the items are not records. Tuples of whole numbers need no help: they become the rows of one tensor."""
-    growths, record = growths_of(site, name, site.function.body), records_in(site, name)
+    growths, record = _appended(site, name), records_in(site, name)
     if not record or (record.is_tuple and all(_holds_integers(site, item) for _, item, _ in growths)):
         return None
     readers = _Readers(
@@ -94,6 +115,8 @@ class _Readers:
     def rewrite(self, use: ast.Name) -> bool:
         site, record = self._site, self._record
         parent = site.parents[use]
+        if site.calls(parent, iter) and isinstance(site.parents[parent], ast.Starred):
+            parent = site.parents[parent]
         whole = site.parents[parent]
         if site.calls(parent, len) or is_tested(site, use):
             self.edit.replace(use, self._list(record.keys[0]))

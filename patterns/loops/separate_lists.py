@@ -4,21 +4,22 @@ import ast
 import re
 from collections.abc import Iterator, Sequence
 
-from autofix.analysis.names import assigned_values, bound, loads, own_nodes, paired, parameters, read
+from autofix.analysis.names import loads, read
 from autofix.patterns.branches.lowering import blocked_branch
 from autofix.patterns.loops.lowering import blocked_loops
-from autofix.patterns.loops.record_fields import Fields, dict_fields
-from autofix.patterns.loops.records import by_field, list_names, records_in, start_lists
+from autofix.patterns.loops.record_fields import Fields, constants_in, table_fields
+from autofix.patterns.loops.records import by_field, list_names, only_value, records_in, start_lists
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
 
 
 class SeparateLists(Pattern):
-    """A dict of lists, or a list of tuples, dicts or dataclasses, that a loop fills becomes one list for each field.
+    """A dict or tuple of lists, or a list of tuples, dicts or dataclasses, becomes one list for each key or field.
 
-    Each can then become a buffer. The dict may be read by constant keys, or by a comprehension over its items or
-    values. The items may be counted, or read by `zip(*items)`, by a loop over their fields, as `items[-1][key]`, or in
+    Each list that a loop fills can then become a buffer. The lists may be read by constant keys, or by a comprehension
+    over them.
+    The items may be counted, or read by `zip(*items)`, by a loop over their fields, as `items[-1][key]`, or in
     a dict comprehension over their keys. An item may be a variable, or the result of a helper.
 
     Why it is right: every use of the container is one of those, and reads the same items from the separate lists. A
@@ -83,23 +84,11 @@ class SeparateLists(Pattern):
     def rewrite(self, site: Site) -> Iterator[Edit]:
         blocks = [*(loop for loop, _, _ in blocked_loops(site)), *filter(None, [blocked_branch(site)])]
         filled = {name.id for name in loads(blocks)}
-        for name in sorted(filled - {*parameters(site.function)}):
-            stores = [node for node in site.everywhere(ast.Name) if node.id == name and bound(node)]
-            values = assigned_values(site.statement_of(stores[0]), name) if len(stores) == 1 else []
-            if not values or not _is_own_value(site, stores[0], values[0]):
-                continue
-            if (table := dict_fields(site, values[0])) and all(map(_is_empty_list, table.values())):
-                yield _by_key(site, values[0], name, table)
-            elif _is_empty_list(values[0]):
-                yield from filter(None, [_for_each_key(site, name) or by_field(site, values[0], name)])
-
-
-def _is_own_value(site: Site, store: ast.Name, value: ast.expr) -> bool:
-    """Tell whether a statement of the function itself gives this value to this variable alone."""
-    match statement := site.statement_of(store):
-        case ast.Assign([target], whole) | ast.AnnAssign(target, _, ast.expr() as whole):
-            return (store, value) in paired(target, whole) and statement in own_nodes(site.function.body)
-    return False
+        for name, start in ((name, value) for name in sorted(filled) if (value := only_value(site, name))):
+            if (table := table_fields(site, start)) and all(map(_is_empty_list, table.values())):
+                yield _by_key(site, start, name, table)
+            elif _is_empty_list(start):
+                yield from filter(None, [_for_each_key(site, name) or by_field(site, start, name)])
 
 
 def _is_empty_list(node: ast.expr) -> bool:
@@ -115,14 +104,14 @@ def _for_each_key(site: Site, name: str) -> Edit | None:
         keys: Sequence[object] = ()
         if re.fullmatch(rf"{name}\[(0|-1)\](\.keys\(\))?", ast.unparse(source)):
             keys = record.keys
-        elif isinstance(source, ast.Tuple | ast.List) and all(isinstance(x, ast.Constant) for x in source.elts):
-            keys = ast.literal_eval(source) if name in read(site.parents[site.parents[source]]) else ()
+        elif name in read(site.parents[site.parents[source]]):
+            keys = constants_in(site, source)
         is_changed |= bool(keys) and _write_out(site, edit, source, [(repr(key),) for key in keys])
     return edit if is_changed else None
 
 
 def _by_key(site: Site, start: ast.expr, name: str, table: Fields) -> Edit:
-    lists = list_names(site, name, table)
+    lists, is_dict = list_names(site, name, table), isinstance(start, ast.Dict | ast.DictComp | ast.Call)
     edit = site.edit(f"`{name}` becomes one list for each key")
     for use in site.reads_of(name):
         parent = site.parents[use]
@@ -130,11 +119,13 @@ def _by_key(site: Site, start: ast.expr, name: str, table: Fields) -> Edit:
             case ast.Subscript(_, ast.Constant(key), ast.Load()) if key in lists:
                 edit.replace(parent, lists[key])
                 continue
-            case ast.Attribute(_, "items" | "values" as method):
+            case ast.Attribute(_, "items" | "values" as method) if is_dict:
                 rounds = [(_key_code(site, table, key), lists[key])[method == "values" :] for key in table]
                 if _write_out(site, edit, site.parents[parent], rounds):
                     continue
-        raise Decline(f"`{ast.unparse(parent)}` needs the dict itself")
+            case ast.comprehension() if not is_dict and _write_out(site, edit, use, [(x,) for x in lists.values()]):
+                continue
+        raise Decline(f"`{ast.unparse(parent)}` needs the container itself")
     return start_lists(site, edit, start, lists.values())
 
 
@@ -142,7 +133,7 @@ def _key_code(site: Site, table: Fields, key: object) -> str:
     """In the quotes that the user chose."""
     holder = site.parents[table[key]]
     written = holder.keys[holder.values.index(table[key])] if isinstance(holder, ast.Dict) else None
-    return site.code(written) if written else f'"{key}"'
+    return site.code(written) if written else repr(key)
 
 
 def _write_out(site: Site, edit: Edit, source: ast.expr, rounds: list[tuple[str, ...]]) -> bool:

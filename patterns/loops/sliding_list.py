@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from autofix.analysis.closures import Closure
-from autofix.analysis.managers import may_swallow
+from autofix.analysis.managers import may_catch
 from autofix.analysis.names import argument, declared, loads, own_nodes, paired, parameters, read
 from autofix.patterns.forms import is_tested
 from autofix.patterns.loops.lowering import blocked_loops
@@ -142,7 +142,7 @@ def _require_unshared(site: Site, name: str, changes: dict[ast.AST, _Change]) ->
     late = read([each for each in closures if not _is_copied(site, each)])
     shared = {*late, *parameters(site.function), *declared(site.function.body, ast.Global, ast.Nonlocal)}
     # A handler could see the error of a `pop` from an empty list, which a slice does not raise.
-    is_tried = any(_may_catch(site, x) for each in changes for x in site.ancestors(each))
+    is_tried = any(may_catch(x, site.resolve, IndexError) for each in changes for x in site.ancestors(each))
     owners = {loads(each)[0] for each in changes}
     if (
         name in shared
@@ -150,11 +150,6 @@ def _require_unshared(site: Site, name: str, changes: dict[ast.AST, _Change]) ->
         or not all(x in owners or _is_read_at_once(site, x, changes) for x in site.reads_of(name))
     ):
         raise Decline(f"other code may hold `{name}`, or see it change")
-
-
-def _may_catch(site: Site, node: ast.AST) -> bool:
-    managers = node.items if isinstance(node, ast.With) else []
-    return isinstance(node, ast.Try) or any(may_swallow(x.context_expr, site.resolve, IndexError) for x in managers)
 
 
 def _is_copied(site: Site, node: ast.AST) -> bool:

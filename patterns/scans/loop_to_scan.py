@@ -1,6 +1,8 @@
 from __future__ import annotations
 
 import ast
+import functools
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -36,7 +38,8 @@ class LoopToScan(Pattern):
     Work that needs no state, such as the projection of each frame, is done before the loop. A list that the loop
     appends to, or a new tensor that it fills row by row, becomes an output of the `scan`, so nothing is copied twice.
     An `if` on a tensor becomes `torch.where`, and an `append` under it a row and a flag. Eager mode keeps the loop.
-    A range that may be empty gets two spare iterations, if its body cannot raise on values.
+    A range that may be empty, or slices such as `zip(x[:-1], x[1:])`, get two spare iterations, if the body cannot
+    raise on values.
 
     Why it is right: `scan` runs the same body on the same rows, and carries every variable that is read later. `where`
     takes nothing from the branch that is dropped, and no operator in a branch can raise on values.
@@ -109,7 +112,8 @@ class LoopToScan(Pattern):
 
 class _Scan:
     def __init__(self, site: Site, loop: ast.For, items: Items, resolver: Resolver) -> None:
-        self._site, self._loop, self._items, self._resolver = site, loop, items, resolver
+        self._site, self._loop, self._resolver = site, loop, resolver
+        self._items, self._trimmed = _trimmed_rows(site, loop) or (items, {})
         self._require_input_size()
         self._state = state = LoopState(site, loop)
         self._stores = [each for each in loop.body if _is_store(each) and read(each.targets[0])[0] in state.written]  # type: ignore[attr-defined]
@@ -143,14 +147,14 @@ class _Scan:
         is_range = isinstance(getattr(self._items, "inner", self._items), Range)
         scopes = (scope for _, scope in site.scopes_on([*site.suite.observed, *site.suite.smallest(4)], self._loop))
         least = min((site.run(f"count = {count}", scope)["count"] for scope in scopes), default=0)
-        self._needs_spares = least < 1 or not is_plain
+        self._needs_spares = least < 1 or not is_plain or bool(self._trimmed)
         if self._needs_spares and (not is_range or any(each.found for each in watched(site, self._loop))):
             raise Decline("the loop may have too few iterations for `scan`")
 
     def edit(self) -> Edit:
         site, loop = self._site, self._loop
         evaluator = evaluator_for(site, self._resolver, loop, takes_windows=False)
-        real = evaluator.enter_with_spares(loop.target, self._items) if self._needs_spares else ""
+        real = evaluator.enter_with_spares(loop.target, self._items, self._trimmed) if self._needs_spares else ""
         if not real:
             evaluator.enter(loop.target, self._items, hides_count=False)
         body = ScanBody(site, loop, evaluator, self._stores)
@@ -193,8 +197,8 @@ class _Scan:
         call = call_code(head, [step, first, tuple_of(given)], loop.col_offset + 4)
         if real:
             names, flags = ([each and f"{each}[{real}]" for each in group] for group in (names, flags))
-            counter = evaluator.names[ast.unparse(loop.target)]
-            evaluator.names[ast.unparse(loop.target)] = replace(counter, code=f"{counter.code}[{real}]")
+            for name in bound(loop.target):
+                evaluator.names[name] = replace(evaluator.names[name], code=f"{evaluator.names[name].code}[{real}]")
         ending = self._endings(edit, evaluator, list(zip(body.outputs, names, flags)))
         return self._resolver.under_export(
             edit, evaluator.program.code(f"\n{function(result)}\n", before, call, *ending)
@@ -250,6 +254,26 @@ class _Scan:
                 appended(site, edit, name, self._loop, Batched(f"{rows}[{flags} > 0]" if flags else rows, Level.EACH))
             )
         return code
+
+
+def _trimmed_rows(site: Site, loop: ast.For) -> tuple[Range, dict[ast.expr, tuple[str, int]]] | None:
+    """For a loop over `x[1:]` or `zip(x[:-1], y)`, return its steps, and each variable's tensor and first row.
+
+    The slices themselves would bring guards.
+    """
+    sources: list[ast.expr] = loop.iter.args if site.calls(loop.iter, zip) and not loop.iter.keywords else [loop.iter]
+    targets = [loop.target] if sources == [loop.iter] else getattr(loop.target, "elts", [])
+    rows, counts = dict[ast.expr, tuple[str, int]](), []
+    for target, source in zip(targets, sources):
+        found = re.fullmatch(r"(\w+)(?:\[(\d*):(?:-([1-9]\d*))?\])?", ast.unparse(source))
+        if not found or not isinstance(target, ast.Name) or not site.facts.is_tensor(getattr(source, "value", source)):
+            return None
+        rows[target], lost = (found[1], int(found[2] or 0)), int(found[2] or 0) + int(found[3] or 0)
+        counts.append(f"{found[1]}.shape[0]" + f" - {lost}" * bool(lost))
+    if len(targets) != len(sources) or not any(isinstance(each, ast.Subscript) for each in sources):
+        return None
+    count = functools.reduce("torch.sym_min({}, {})".format, dict.fromkeys(counts))
+    return Range("0", count, "1"), rows
 
 
 def _changed_through_alias(site: Site, loop: ast.For, carried: list[str]) -> str | None:

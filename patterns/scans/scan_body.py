@@ -50,6 +50,7 @@ class ScanBody:
         self.outputs: list[Output] = []
         self.tests: list[ast.expr] = []
         self._unpacking: list[str] = []
+        self._indices: set[str] = set()
         self._hoisted: dict[ast.AST, str] = {}
 
     def statements(self) -> list[str]:
@@ -97,11 +98,24 @@ class ScanBody:
 
     def _moves_out(self, statement: ast.stmt) -> bool:
         match statement:
-            case ast.Assign([ast.Name(name)], value) if name in self._bound_once and self._all_rows(value):
-                self._evaluator.assign(statement)
-                self._changing.discard(name)
-                return True
+            case ast.Assign([ast.Name(name)], value) if name in self._bound_once:
+                if is_index := self._is_index(name, value):
+                    self._indices.add(name)
+                if is_index or self._all_rows(value):
+                    self._evaluator.assign(statement)
+                    self._changing.discard(name)
+                    return True
         return False
+
+    def _is_index(self, name: str, value: ast.expr) -> bool:
+        """Tell whether the variable only picks rows, at a place such as `n - 1 - t` that needs no state."""
+        site, kinds = self._site, (ast.BinOp, ast.Add, ast.Sub, ast.Mult, ast.Name, ast.Constant, ast.Load)
+        is_sum = all(isinstance(each, kinds) for each in ast.walk(value)) and self._facts.is_a(value, int)
+        holders = [site.parents[use] for use in loads(self._loop.body) if use.id == name]
+        holders = [site.parents[each] if isinstance(each, ast.Tuple) else each for each in holders]
+        picks = all(isinstance(each, ast.Subscript) and self._facts.is_tensor(each.value) for each in holders)
+        is_fixed = not {*read(getattr(each, "value", each) for each in holders)} & self._changing
+        return is_sum and picks and is_fixed and self._is_free(value)
 
     def _hoist(self, node: ast.AST, is_sure: bool = True) -> None:
         """Replace each part that needs no state by a row. Code that may be skipped keeps all but its variables."""
@@ -123,7 +137,7 @@ class ScanBody:
             return
         if self._facts.dtype(node) == torch.bool and value.level is Level.EACH:
             code, restored = f"{atom(code)}.float()", f"{name} > 0"
-        elif self._evaluator.is_distinct(node):
+        elif self._evaluator.is_distinct(node) or name in self._indices:
             code, restored = f"{atom(code)}.double()", f"{name}.long().item()"
         else:
             self._require_row(node, is_ragged=value.level is not Level.EACH)

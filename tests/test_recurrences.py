@@ -1,0 +1,100 @@
+"""Common ways to write a recurrence, which all end as one scan."""
+
+import textwrap
+
+import pytest
+import torch
+from support import job_for, patterns_of, verified
+
+import autofix
+
+pytestmark = pytest.mark.breadth
+
+SOURCE = """
+def run(self, x, reverse):
+    state, states = x[0] * 0, []
+{steps}
+    for t in steps:
+        state = state + x[t]
+        states.append(state)
+{ending}
+
+def forward(self, x):
+    return self.run(x, False), self.run(x, True)
+"""
+TURNED = "steps = range(x.shape[0])\nif reverse:\n    steps = reversed(steps)"
+CHOSEN = "steps = range(x.shape[0] - 1, -1, -1) if reverse else range(x.shape[0])"
+
+
+def job_of(load, steps, ending):
+    source = SOURCE.format(steps=textwrap.indent(steps, "    "), ending=textwrap.indent(ending, "    "))
+    return job_for(load, source, "torch.randn(5, 4)", "({0: n},)")
+
+
+def test_both_directions_share_one_scan(load):
+    job = job_of(load, TURNED, "if reverse:\n    states.reverse()\nreturn torch.stack(states)")
+    fixed = autofix.repair(**job, select=["either-direction", "loop-to-scan"], examples=8)
+    assert patterns_of(autofix.report(fixed)) == ["either-direction", "either-direction", "loop-to-scan"]
+    forwards, backwards = verified(fixed)(torch.tensor([[1.0], [2.0], [4.0]]).expand(3, 4))
+    assert (forwards[:, 0].tolist(), backwards[:, 0].tolist()) == ([1, 3, 7], [7, 6, 4])
+
+
+@pytest.mark.parametrize(
+    ("steps", "ending", "fixes"),
+    [
+        (CHOSEN, "return torch.stack(states[::-1] if reverse else states)", 2),
+        (CHOSEN.replace("-1, -1)", "0, -1)"), "return state", 0),
+        (TURNED, "return state + len(list(steps))", 0),
+        (CHOSEN + "\nsame = states", "if reverse:\n    states.reverse()\nreturn torch.stack(states), same[0]", 1),
+    ],
+    ids=["chosen", "other steps", "the steps have another reader", "the list has another name"],
+)
+def test_what_is_respelled(load, steps, ending, fixes):
+    with pytest.raises(autofix.RepairError) as refusal:
+        autofix.repair(**job_of(load, steps, ending), select=["either-direction"], examples=8)
+    assert len(refusal.value.report.fixes) == fixes and not refusal.value.report.declined
+
+
+def test_neighbouring_rows_share_a_scan_down_to_no_iterations(load):
+    source = """
+    def forward(self, times):
+        level = times.new_ones(())
+        for start, end in zip(times[:-1], times[1:]):
+            level = level * (end - start) + start
+        return level
+    """
+    job = job_for(load, source, "torch.rand(6)", "({0: n},)")
+    program = verified(autofix.repair(**job, select=["loop-to-scan"], examples=8))
+    assert [program(torch.tensor([1.0, 3.0, 7.0][:count])).item() for count in (1, 2, 3)] == [1, 3, 15]
+
+
+SLOTS = """
+def forward(self, x):
+    state, states = x[0] * 0, [None] * {count}
+    for t in reversed(range(x.shape[0])):
+        state = state + x[t]
+        states[t] = state{ending}
+    return torch.stack([*states[: x.shape[0]]] if {count} > x.shape[0] else states)
+"""
+
+
+@pytest.mark.parametrize(
+    ("count", "ending", "is_respelled"),
+    [("x.shape[0]", "", True), ("(x.shape[0] + 1)", "", False), ("x.shape[0]", " + len(states)", False)],
+)
+def test_places_become_appends_if_the_loop_fills_them_all_unseen(load, count, ending, is_respelled):
+    job = job_for(load, SLOTS.format(count=count, ending=ending), "torch.randn(5, 4)", "({0: n},)")
+    with pytest.raises(autofix.RepairError) as refusal:
+        autofix.repair(**job, select=["plain-lists"], examples=8)
+    assert ("states.append(state" in refusal.value.report.diff) == is_respelled
+    assert not refusal.value.report.declined
+
+
+def test_accumulate_with_a_function_becomes_a_scan(load):
+    source = """
+    def forward(self, x):
+        return torch.stack(list(itertools.accumulate(x, lambda total, row: total * 2 + row)))
+    """
+    job = job_for(load, source, "torch.randn(5)", "({0: n},)")
+    fixed = autofix.repair(**job, select=["plain-loops", "loop-to-scan"], examples=8)
+    assert verified(fixed)(torch.tensor([1.0, 2.0, 3.0])).tolist() == [1, 4, 11]
