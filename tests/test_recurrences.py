@@ -98,3 +98,52 @@ def test_accumulate_with_a_function_becomes_a_scan(load):
     job = job_for(load, source, "torch.randn(5)", "({0: n},)")
     fixed = autofix.repair(**job, select=["plain-loops", "loop-to-scan"], examples=8)
     assert verified(fixed)(torch.tensor([1.0, 2.0, 3.0])).tolist() == [1, 4, 11]
+
+
+def test_setting_may_turn_unbound_steps_and_the_end_that_grows(load):
+    source = """
+    def forward(self, x):
+        state, states = x[:, 0] * 0, []
+        for column in x.unbind(1)[::-1] if self.backwards else x.unbind(1):
+            state = state + column
+            if self.backwards:
+                states.insert(0, state)
+            else:
+                states.append(state)
+        return torch.stack(states, 1)
+    """
+    job = job_for(load, source, "torch.randn(2, 5)", "({1: n},)", "backwards=True")
+    fixed, x = autofix.repair(**job, select=["either-direction", "loop-to-scan"], examples=8), torch.ones(2, 3)
+    assert verified(fixed)(x).tolist() == [[3, 2, 1]] * 2
+    fixed.backwards = False
+    assert fixed(x).tolist() == [[1, 2, 3]] * 2
+
+
+BY_KEY = """
+def forward(self, x):
+    state, seen = {start}, {{"rows": [], "states": []}}
+    for t in range(x.shape[0]):
+        state = x[t] if state is None else state + x[t]
+        step = {{"rows": x[t], "states": state}}
+        for key in seen:
+            seen[key] += [step[key]]
+    for key, items in seen.items():
+        seen[key] = torch.stack(items)
+    return seen
+"""
+
+
+def test_loops_over_the_keys_of_a_dict_of_lists_are_written_out(load):
+    source = BY_KEY.format(start="x[0] * 0").replace("x[t] if state is None else ", "")
+    fixed = autofix.repair(**job_for(load, source, "torch.randn(5)", "({0: n},)"), examples=8)
+    assert patterns_of(autofix.report(fixed)) == ["separate-lists", "separate-lists", "loop-to-scan"]
+    assert verified(fixed)(torch.ones(3))["states"].tolist() == [1, 2, 3]
+
+
+def test_dict_of_lists_takes_a_single_iteration_that_ran_ahead(load):
+    source = (
+        BY_KEY.format(start="None").replace(" += [step[key]]", ".append(step[key])").partition("    for key, it")[0]
+    )
+    source += "    return {key: torch.stack(items) for key, items in seen.items()}"
+    fixed = autofix.repair(**job_for(load, source, "torch.randn(5)", "({0: n},)"), select=["loop-to-while"], examples=8)
+    assert verified(fixed)(torch.full((1,), 7.0))["states"].tolist() == [7]

@@ -51,6 +51,14 @@ def list_growth(node: ast.AST, facts: Facts) -> tuple[ast.Name, ast.expr, bool] 
     return None
 
 
+def single_growth(node: ast.AST, facts: Facts) -> tuple[ast.Name, ast.expr, bool] | None:
+    """`list_growth`, with the item of `+= [item]` or `extend([item])` in place of its list."""
+    match growth := list_growth(node, facts):
+        case name, ast.List([item]), False if not isinstance(item, ast.Starred):
+            return name, item, True
+    return growth
+
+
 def _is_sequence(node: ast.expr, facts: Facts) -> bool:
     return facts.is_a(node, list | tuple) or isinstance(node, ast.List | ast.ListComp)
 

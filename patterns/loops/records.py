@@ -6,6 +6,7 @@ import ast
 import re
 from collections.abc import Collection, Iterable
 
+from autofix.analysis.effects import single_growth
 from autofix.analysis.liveness import Liveness, jumps
 from autofix.analysis.names import bound, declared, loads, own_nodes, paired, parameters
 from autofix.patterns.forms import is_tested
@@ -44,12 +45,8 @@ def start_lists(site: Site, edit: Edit, value: ast.expr, names: Collection[str])
 
 def _appended(site: Site, name: str) -> list[tuple[ast.stmt, ast.expr, bool]]:
     """Return each statement that grows the list, with its operand and whether that is one item, as in `+= [item]`."""
-    found = []
-    for statement, operand, is_single in growths_of(site, name, site.function.body):
-        items = operand.elts if isinstance(operand, ast.List) and not is_single else []
-        is_one = len(items) == 1 and not isinstance(items[0], ast.Starred)
-        found.append((statement, items[0] if is_one else operand, is_single or is_one))
-    return found
+    growths = ((each, single_growth(each, site.facts)) for each, _, _ in growths_of(site, name, site.function.body))
+    return [(statement, growth[1], growth[2]) for statement, growth in growths if growth]
 
 
 def records_in(site: Site, name: str) -> Record | None:

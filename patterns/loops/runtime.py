@@ -245,7 +245,7 @@ def _collect_tables(step, state, fixed=(), count=None, test=None, lists=(), dims
     """
     if not torch.compiler.is_exporting():
         return _collect(step, state, fixed, count, test, lists=lists, **options)
-    plain, start = len(lists) - tables, options.get("start", 0)
+    plain = len(lists) - tables
 
     def keyed(table):
         return list(table.items() if isinstance(table, dict) else enumerate(table))
@@ -258,7 +258,7 @@ def _collect_tables(step, state, fixed=(), count=None, test=None, lists=(), dims
     for table in tried:
         for key, _ in keyed(table):
             table[key] = []
-    step(_unbacked(start), *_unboxed(_fresh(state)), *fixed, *[[] for _ in range(plain)], *tried)
+    step(_unbacked(0), *_unboxed(_fresh(state)), *fixed, *[[] for _ in range(plain)], *tried)
     places = [(at, key) for at, table in enumerate(tried) for key, items in keyed(table) if items]
     for table, original in zip(tried, lists[plain:]):
         if isinstance(table, dict):

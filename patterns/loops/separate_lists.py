@@ -4,7 +4,9 @@ import ast
 import re
 from collections.abc import Iterator, Sequence
 
-from autofix.analysis.names import loads, read
+from autofix.analysis.closures import Closure
+from autofix.analysis.liveness import Liveness, jumps
+from autofix.analysis.names import bound, loads, own_nodes, read
 from autofix.patterns.branches.lowering import blocked_branch
 from autofix.patterns.loops.lowering import blocked_loops
 from autofix.patterns.loops.record_fields import Fields, constants_in, table_fields
@@ -12,15 +14,16 @@ from autofix.patterns.loops.records import by_field, list_names, only_value, rec
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import Decline, Example, Pattern
 from autofix.rewrite.site import Site
+from autofix.rewrite.toolkit import lines
 
 
 class SeparateLists(Pattern):
     """A dict or tuple of lists, or a list of tuples, dicts or dataclasses, becomes one list for each key or field.
 
-    Each list that a loop fills can then become a buffer. The lists may be read by constant keys, or by a comprehension
-    over them.
-    The items may be counted, or read by `zip(*items)`, by a loop over their fields, as `items[-1][key]`, or in
-    a dict comprehension over their keys. An item may be a variable, or the result of a helper.
+    Each list that a loop fills can then become a buffer. The lists may be read by constant keys, or by a loop or
+    comprehension over them, and their dict may be returned. The items may be counted, or read by `zip(*items)`, by a
+    loop over their fields, as `items[-1][key]`, or in a dict comprehension over their keys. An item may be a variable,
+    or the result of a helper.
 
     Why it is right: every use of the container is one of those, and reads the same items from the separate lists. A
     dict or dataclass is new when it is appended, and no code can replace a field of it. Where the code does not show a
@@ -86,7 +89,7 @@ class SeparateLists(Pattern):
         filled = {name.id for name in loads(blocks)}
         for name, start in ((name, value) for name in sorted(filled) if (value := only_value(site, name))):
             if (table := table_fields(site, start)) and all(map(_is_empty_list, table.values())):
-                yield _by_key(site, start, name, table)
+                yield _unrolled(site, start, name, table) or _by_key(site, start, name, table)
             elif _is_empty_list(start):
                 yield from filter(None, [_for_each_key(site, name) or by_field(site, start, name)])
 
@@ -110,19 +113,57 @@ def _for_each_key(site: Site, name: str) -> Edit | None:
     return edit if is_changed else None
 
 
+def _unrolled(site: Site, start: ast.expr, name: str, table: Fields) -> Edit | None:
+    """Write out each `for` statement over the dict's keys or items, if no other use of it could add a key."""
+    edit, loops = site.edit(f"each loop over `{name}` is written out for each key"), dict[ast.For, list[str]]()
+    for loop in site.everywhere(ast.For) if isinstance(start, ast.Dict | ast.DictComp | ast.Call) else ():
+        names = [each.id for each in getattr(loop.target, "elts", [loop.target]) if isinstance(each, ast.Name)]
+        forms = {name: 1, f"{name}.keys()": 1, f"{name}.items()": 2}
+        if forms.get(ast.unparse(loop.iter)) == len(names) == len(bound(loop.target)):
+            is_kept = {*names} & {*Liveness(site.function).after[loop], *bound(loop.body)} or loop.orelse
+            has_closure = any(isinstance(each, Closure | ast.For) for each in own_nodes(loop.body))
+            # A later statement would read the entry anew, after an earlier one has replaced it.
+            is_stale = names[1:] and [type(each) for each in loop.body] not in ([ast.Assign], [ast.Expr])
+            if is_kept or has_closure or is_stale or jumps(loop.body, ast.Break, ast.Continue, ast.Return):
+                return None
+            loops[loop] = names
+
+    def has_known_key(use: ast.Name) -> bool:
+        around = next((each for each in site.ancestors(use) if each in loops), None)
+        match site.parents[use]:
+            case ast.Subscript(_, key, ast.Load() | ast.Store()):
+                return getattr(key, "value", key) in table or bool(around and ast.unparse(key) == loops[around][0])
+        is_last = site.statement_of(use) in jumps(site.function.body, ast.Return) and not around
+        return is_last or bool(around and use in ast.walk(around.iter))
+
+    if not loops or not all(map(has_known_key, site.reads_of(name))):
+        return None
+    for loop, names in loops.items():
+        keys = (_key_code(site, table, key) for key in table)
+        rounds = (dict(zip(names, (key, f"{name}[{key}]"))) for key in keys)
+        blocks = (site.block(loop.body, {x: each[x.id] for x in loads(loop.body) if x.id in each}) for each in rounds)
+        edit.replace_statements(loop, loop, lines(*blocks))
+    return edit
+
+
 def _by_key(site: Site, start: ast.expr, name: str, table: Fields) -> Edit:
     lists, is_dict = list_names(site, name, table), isinstance(start, ast.Dict | ast.DictComp | ast.Call)
     edit = site.edit(f"`{name}` becomes one list for each key")
+    own = {*own_nodes(site.function.body)}
     for use in site.reads_of(name):
         parent = site.parents[use]
         match parent:
-            case ast.Subscript(_, ast.Constant(key), ast.Load()) if key in lists:
-                edit.replace(parent, lists[key])
-                continue
+            case ast.Subscript(_, ast.Constant(key), ast.Load() | ast.Store() as context) if key in lists:
+                if use in own or isinstance(context, ast.Load):
+                    edit.replace(parent, lists[key])
+                    continue
             case ast.Attribute(_, "items" | "values" as method) if is_dict:
                 rounds = [(_key_code(site, table, key), lists[key])[method == "values" :] for key in table]
                 if _write_out(site, edit, site.parents[parent], rounds):
                     continue
+            case ast.Return() if is_dict and use in own:
+                edit.replace(use, f"{{{', '.join(f'{_key_code(site, table, key)}: {lists[key]}' for key in table)}}}")
+                continue
             case ast.comprehension() if not is_dict and _write_out(site, edit, use, [(x,) for x in lists.values()]):
                 continue
         raise Decline(f"`{ast.unparse(parent)}` needs the container itself")

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from autofix.analysis.liveness import jumps
 from autofix.analysis.managers import may_catch
 from autofix.analysis.names import bound, own_nodes, read, same
-from autofix.patterns.loops.either_direction import counted
+from autofix.patterns.loops.either_direction import steps_of
 from autofix.patterns.loops.records import only_value
 from autofix.patterns.order import changed_under, is_repeatable, rebound_by_calls
 from autofix.rewrite.edit import Edit
@@ -44,8 +44,8 @@ def _steps(site: Site, loop: ast.For) -> tuple[list[str], bool] | None:
         case ast.Call(_, [ast.Name(rows) as items], []) if site.calls(loop.iter, enumerate):
             spelled = [f"len({rows})", f"{rows}.shape[0]", f"{rows}.size(0)"]
             return (spelled, False) if site.facts.is_tensor(items) else None
-    found = counted(site, loop.iter)
-    return found and ([ast.unparse(found[0])], found[1])
+    found = steps_of(site, loop.iter)
+    return ([ast.unparse(found.source)], found.is_reversed) if found and found.dim is None else None
 
 
 def _fills_all(site: Site, loop: ast.For, owner: ast.Name, start: ast.expr, counts: list[str]) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from autofix.analysis.effects import list_growth
+from autofix.analysis.effects import list_growth, single_growth
 from autofix.analysis.liveness import Liveness
 from autofix.analysis.names import bound, loads, own_nodes, read
 from autofix.patterns.batched.evaluator import Evaluator
@@ -164,7 +164,7 @@ class ScanBody:
     def _block(self, body: Sequence[ast.stmt], renamed: dict[str, str], flag: str) -> list[str]:
         code = []
         for statement in body:
-            growth = list_growth(statement, self._facts)
+            growth = single_growth(statement, self._facts)
             if statement in self._stores or (growth and growth[2]):
                 item: ast.expr = growth[1] if growth else statement.value  # type: ignore[attr-defined]
                 self._require_row(item)
