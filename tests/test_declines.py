@@ -62,6 +62,18 @@ ROWS = [
             out.append(row + out[-2] + same[-1])
         return torch.stack(out)
     """),
+    Row("running-join", "is read in several ways", X, """
+        memory = [x[0]]
+        for row in x:
+            memory.append(row + torch.stack(memory).mean(0) + memory[len(memory) // 2])
+        return memory[-1]
+    """),
+    Row("running-join", "or a join of them may be written to", X, """
+        memory = [x[0] + 1]
+        for row in x:
+            memory.append(row + torch.stack(memory).relu_().mean(0))
+        return torch.stack(memory)
+    """),
     Row("sliding-list", "other code may hold `recent`", X, """
         recent = [x[0], x[0]]
         same = recent

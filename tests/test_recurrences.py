@@ -147,3 +147,16 @@ def test_dict_of_lists_takes_a_single_iteration_that_ran_ahead(load):
     source += "    return {key: torch.stack(items) for key, items in seen.items()}"
     fixed = autofix.repair(**job_for(load, source, "torch.randn(5)", "({0: n},)"), select=["loop-to-while"], examples=8)
     assert verified(fixed)(torch.full((1,), 7.0))["states"].tolist() == [7]
+
+
+def test_list_that_starts_empty_may_be_joined_as_often_as_the_data_says(load):
+    source = """
+    def forward(self, x, count):
+        items = []
+        for _ in range(count.item() % 4 + 1):
+            items.append(x + torch.stack(items).sum(0) if items else x * 1)
+        return torch.stack(items)
+    """
+    job = job_for(load, source, "torch.randn(2), torch.tensor(3)")
+    fixed = autofix.repair(**job, select=["running-join", "loop-to-while"], examples=8)
+    assert verified(fixed)(torch.ones(2), torch.tensor(3))[:, 0].tolist() == [1, 2, 4, 8]

@@ -103,7 +103,7 @@ class LoopLowering:
         index, done = self._index(), site.fresh("done") if stops_early(loop) else ""
         count, item = self._iteration(index)
         fixed = self._fixed(item)
-        stacks = [] if fixed else self._stacks()
+        stacks = [] if fixed or (resized and state.peeled) else self._stacks()
         for name in state.grown:
             self._take_over_list(edit, plan(site, name, loop), stacks)
         tables = [plan_table(site, name, loop) for name in state.tables]

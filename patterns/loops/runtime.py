@@ -283,18 +283,23 @@ def _resizing(run, sizes, step, state, test=None):
     """Call `run` for state whose size changes. `sizes` maps its place to the axis, and the largest size there."""
     if not torch.compiler.is_exporting():
         return run(step, state, test)
-    empty = {at: (d, state[at].new_zeros(n, *state[at].movedim(d, 0).shape[1:])) for at, (d, n) in sizes.items()}
+    axes = {at: axis for at, (axis, _) in sizes.items()}
+    empty = {at: [state[at].new_zeros(n, *state[at].movedim(d, 0).shape[1:])] for at, (d, n) in sizes.items()}
 
-    def padded(x, axis, buffer):
-        filled = buffer.index_copy(0, torch.arange(x.shape[axis], device=x.device), x.movedim(axis, 0))
+    def padded(x, axis, old):
+        filled = old[0].index_copy(0, torch.arange(x.shape[axis], device=x.device), x.movedim(axis, 0))
         return filled, torch.scalar_tensor(x.shape[axis], dtype=torch.long)
 
-    def trimmed(pair, axis, buffer):
+    def trimmed(pair, axis, _):
         torch._check((length := pair[1].item()) >= 0)
-        return pair[0].movedim(0, axis).index_select(axis, torch.arange(length, device=buffer.device))
+        return pair[0].movedim(0, axis).index_select(axis, torch.arange(length, device=pair[0].device))
 
-    def each(change, values):
-        return tuple([change(x, *empty[at]) if at in empty else x for at, x in enumerate(values)])
+    def each(change, values, old):
+        return tuple([change(x, axes[at], old[at]) if at in axes else x for at, x in enumerate(values)])
 
-    goes_on = test and (lambda *values: test(*each(trimmed, values)))
-    return each(trimmed, run(lambda i, *x: each(padded, step(i, *each(trimmed, x))), each(padded, state), goes_on))
+    def body(index, *values):
+        return each(padded, step(index, *each(trimmed, values, values)), values)
+
+    goes_on = test and (lambda *values: test(*each(trimmed, values, values)))
+    last = run(body, each(padded, state, empty), goes_on)
+    return each(trimmed, last, last)

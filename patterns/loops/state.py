@@ -99,7 +99,7 @@ class LoopState:
     def changes(self) -> tuple[bool, dict[str, tuple[int, int]]]:
         """Return whether the first iteration changes a type, and each resized variable with its growth."""
         needs_settling, steps, retyped = bool(self.unbound), dict[tuple[str, int], set[int]](), set[str]()
-        narrowed = set[str]()
+        narrowed, widenings = set[str](), dict[tuple[str, int], set[int]]()
         for rounds in self._rounds() if self.carried else []:
             for index, (first, second) in enumerate(zip(rounds, rounds[1:])):
                 for name in self.carried:
@@ -112,10 +112,12 @@ class LoopState:
                     narrowed.update([name] * (isinstance(a, int | float) and _is_narrow(b, a)))
                     if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor) and a.dim() == b.dim():
                         for axis, (old, new) in enumerate(zip(a.shape, b.shape)):
-                            is_broadcast = index == 0 and old == 1 != new
-                            needs_settling |= is_broadcast
-                            self.reshaped.update([name] * is_broadcast)
-                            steps.setdefault((name, axis), set()).update([] if is_broadcast else [new - old])
+                            changes = widenings if index == 0 and old == 1 != new else steps
+                            changes.setdefault((name, axis), set()).add(new - old)
+        # A size of 1 that goes on growing at the same pace was not broadcast.
+        broadcast = {at[0] for at, each in widenings.items() if min(each) < 0 or each - steps.get(at, set())}
+        self.reshaped |= broadcast
+        needs_settling |= bool(broadcast)
         resized: dict[str, tuple[int, int]] = {}
         for (name, axis), differences in steps.items():
             if differences - {0}:
@@ -141,6 +143,8 @@ class LoopState:
                 case ast.Subscript(ast.Name(owner), index) if owner == name:
                     parts = getattr(index, "elts", [index])
                     return all(not facts.rank(part) or facts.dtype(part) == torch.bool for part in parts)
+                case ast.IfExp(test, _, later) if ast.unparse(test) == f"{name} is None":
+                    return is_shown(later)  # only the first iteration, which runs ahead, can find None
                 case ast.Call(_, [ast.List(parts) | ast.Tuple(parts), *_]) if growth and site.calls(value, *CATS):
                     return all(ast.unparse(part) == name or not facts.follows_data(part) for part in parts)
             return False
