@@ -6,7 +6,7 @@ import ast
 import functools
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
@@ -20,21 +20,34 @@ from autofix.rewrite.toolkit import NEED_ENTRIES, Facts, facts_of_each, is_unbac
 _SIZES = ("size", "dim", "numel")
 _REDUCTIONS = ("sum", "mean", "norm", *_SIZES)
 _CHECKS = (torch._check, torch._check_value, torch._check_index, torch._assert)
+_WIDE = (torch.float32, torch.float64, torch.int64, torch.bool)
+_FILLS = ("masked_fill", "fill", "full_like", "where", "tensor", "as_tensor", "scalar_tensor", "new_tensor")
 _CHECK_OF_VALUES = re.compile(r"torch\._check\(.*\.item\(\)")
+Selected = Callable[[ast.expr], bool]
 
 
-def python_failure(site: Site, code: Iterable[ast.AST]) -> str:
+def skipped_failure(site: Site, code: Sequence[ast.AST]) -> str:
+    """Return what may raise in code that runs although it is not taken, and that no operator's tensors show."""
+    return python_failure(site, code, with_operators=True) or _lookup_by_value(site, code)
+
+
+def python_failure(site: Site, code: Iterable[ast.AST], with_operators: bool = False) -> str:
     """Return the first piece that may raise, or nothing. The nodes are taken without their parts."""
+
+    def may_raise(node: ast.AST, facts: Facts, function: ast.FunctionDef, is_selected: Selected) -> bool:
+        is_given = with_operators and _may_reject_a_number(site, node, facts, function)
+        return is_given or _may_raise(node, facts, function, is_selected)
+
     nodes = list(code)
     is_selected = functools.partial(has_unbacked_size, site=site)
-    risks = (x for x in nodes if _may_raise(x, site.facts, site.function, is_selected) or _checks_values(site, x))
+    risks = (x for x in nodes if may_raise(x, site.facts, site.function, is_selected) or _checks_values(site, x))
     if found := next(risks, None):
         return _shown(found)
     keys = [each.key for each in Reach(site).of_nodes(nodes, site.globals)]
     for key, facts in facts_of_each(site.suite, site.patches, keys).items():
         function = site.patches.function(key)
         in_callee = functools.partial(_is_selected_in_callee, site, nodes, facts, function)
-        if found := next((node for node in ast.walk(function) if _may_raise(node, facts, function, in_callee)), None):
+        if found := next((node for node in ast.walk(function) if may_raise(node, facts, function, in_callee)), None):
             return _shown(found)
     return ""
 
@@ -52,7 +65,39 @@ def _is_selected_in_callee(
     return is_given and any(site.facts.is_tensor(each) and has_unbacked_size(each, site) for each in passed)
 
 
-def lookup_by_value(site: Site, code: Iterable[ast.AST]) -> str:
+def _may_reject_a_number(site: Site, node: ast.AST, facts: Facts, function: ast.FunctionDef) -> bool:
+    """Tell whether an operator takes a number from the data as a size or a count, or may have no room for it."""
+    match node:
+        case ast.Assign([ast.Subscript(owner)], number) if facts.is_tensor(owner) and facts.is_number(number):
+            return facts.dtype(owner) not in _WIDE and facts.follows_data(number)
+    if not isinstance(node, ast.Call) or ast.unparse(node.func) in site.patches.patch(site.source.path).helpers:
+        return False
+    dtypes = {each.dtype for value in facts.values(node) for each in (value, *value.items) if each.is_tensor}
+    name = getattr(node.func, "attr", "").removesuffix("_")
+    operator = getattr(torch.ops.aten, name, None)
+    forms = (getattr(operator, each) for each in getattr(operator, "overloads", list)())
+    is_pointwise = any(torch.Tag.pointwise in each.tags for each in forms)
+    given = [*node.args, *(each.value for each in node.keywords)]
+    numbers = [part for each in given for part in getattr(each, "elts", [each])] if dtypes else []
+    if not dtypes <= {*_WIDE}:
+        counts = [each for each in numbers if facts.is_number(each) or name in _FILLS or not is_pointwise]
+    elif is_pointwise or name in _FILLS:
+        return False
+    else:
+        sizes = getattr(given[0], "elts", given[:1]) if name in ("full", "new_full") else numbers
+        counts = [each for each in sizes if facts.is_integral(each)]
+    for count in counts:
+        is_listed = name in ("stack", "cat") or facts.dtype(count) == torch.bool
+        if facts.rank(count) == 0 and facts.is_integral(count) and not is_listed:
+            return True
+        # Any length of a tensor is a valid size.
+        is_size = _size_read(count, facts, function)[0] and not name.startswith(NEED_ENTRIES)
+        if facts.is_number(count) and not facts.is_a(count, bool) and facts.follows_data(count) and not is_size:
+            return True
+    return False
+
+
+def _lookup_by_value(site: Site, code: Iterable[ast.AST]) -> str:
     """Return the first index into a tensor that is one value of another, or nothing. Its operator sees a plain int."""
     facts = site.facts
     for node in (each for each in code if isinstance(each, ast.Subscript | ast.Call)):
@@ -106,7 +151,7 @@ def _shown(node: ast.AST) -> str:
     return ast.unparse(node).splitlines()[0].removesuffix(":")
 
 
-def _may_raise(node: ast.AST, facts: Facts, function: ast.FunctionDef, is_selected: Callable[[ast.expr], bool]) -> bool:
+def _may_raise(node: ast.AST, facts: Facts, function: ast.FunctionDef, is_selected: Selected) -> bool:
     match node:
         case ast.Assert(test):
             return _reads_data(test, facts)
@@ -188,7 +233,7 @@ def needs_entries(site: Site, node: ast.AST) -> bool:
             name, is_own = getattr(function, "attr", getattr(function, "id", "")), definition(facts.resolve(function))
             given = [getattr(function, "value", function), *operands, *(each.value for each in keywords)]
             parts = [x for x in given if facts.rank(x) or facts.is_a(x, list)]
-            parts = parts if is_own or name.startswith((*NEED_ENTRIES, "median", "quantile")) else []
+            parts = parts if is_own or name.startswith((*NEED_ENTRIES, "quantile")) else []
         case ast.Subscript(owner, index) if any(facts.is_a(each, int) for each in getattr(index, "elts", [index])):
             parts = [owner] if facts.is_tensor(owner) or facts.is_a(owner, list) else []
         case ast.BinOp(_, ast.Div() | ast.FloorDiv() | ast.Mod(), divisor) if facts.is_number(node):

@@ -1468,6 +1468,24 @@ ROWS = [
             y[chosen] = x[chosen] + self.linear.weight[place]
         return y
     """),
+    Row("needless-branch", "an operator may raise on", X, """
+        chosen, y = (x[:, 0] > 0) | (x.shape[0] > 1), x.clone()
+        if chosen.any():
+            y[chosen] = self.linear.bias * x
+        return y
+    """),
+    Row("needless-branch", "Python may raise at", X, """
+        chosen, y, level = x[:, 0] > 0, x[:, 1].sign().char(), x[0].argmax().item()
+        if chosen.any():
+            y = y.masked_fill(chosen, level)
+        return y
+    """),
+    Row("needless-branch", "an operator may raise on", X, """
+        chosen, y, scales = x[:, 0] > 0, x.clone(), x[0].exp().diag()
+        if chosen.any():
+            y[chosen] = x[chosen] @ scales.inverse()
+        return y
+    """),
     Row("one-sided-test", "are not shown to give the same result", X, "return x.abs() if x.shape[0] > 8 else x"),
     Row("raise-to-check", "a handler catches its error", FIXED, """
         try:

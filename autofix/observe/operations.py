@@ -28,10 +28,14 @@ _LOOKUPS = ("index", "gather", "scatter", "embedding", "take", "one_hot", "nll_l
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne", "isin", "bucketize", "searchsorted")
 _SCALINGS = ("mul", "div", "floor_divide")
 _DIVISIONS = ("floor_divide", "remainder", "fmod")
-_FAILING = ("bincount", "repeat_interleave", "multinomial", "bernoulli", "_assert", "_linalg_check", "_linalg_svd")
+_FAILING = (
+    "bincount", "repeat_interleave", "multinomial", "bernoulli", "poisson", "histc", "histogram", "_histogram",
+    "_assert", "_linalg_check", "_linalg_svd", "_linalg_eig", "linalg_eig", "linalg_lstsq", "linalg_pinv",
+    "cholesky_inverse", "_ctc_loss", "multi_margin_loss", "multilabel_margin_loss", "max_unpool",
+)  # fmt: skip
 _SELECTIONS = ("nonzero", "masked_select", "_unique", "unique_")
-_EXTREMES = ("max", "min", "amax", "amin", "aminmax", "argmax", "argmin", "mode", "select")
-_NEED_ENOUGH = ("topk", "kthvalue", "_local_scalar_dense", "convolution", "max_pool", "avg_pool", "unfold")
+_EXTREMES = ("max", "min", "amax", "amin", "aminmax", "argmax", "argmin", "mode", "select", "median", "nanmedian")
+_NEED_ENOUGH = ("topk", "kthvalue", "_local_scalar_dense", "convolution", "max_pool", "avg_pool", "unfold", "_fft")
 NEED_ENTRIES = (*_EXTREMES, *_NEED_ENOUGH)
 
 
@@ -103,9 +107,17 @@ class _Selections:
                 self._sizes[id(tensor)], self._masks[id(tensor)] = (tensor, sizes), masks
 
     def may_differ(self, operator: Any, args: Any) -> bool:
-        """Tell whether the operator broadcasts a selection with another, or with a size that no mask decides."""
-        masks = [self._masks[id(x)].keys() for x in args if id(x) in self._masks]
-        if not masks or torch.Tag.pointwise not in operator.tags:
+        """Tell whether the operator pairs a selection with one that another mask made."""
+        masks = [{*self._masks[id(x)]} for x in args if id(x) in self._masks]
+        if store := self._stored_rows(operator, args):
+            masks = [{*self._masks.get(id(x), [id(x)])} for x in store]
+        return len(masks) > 1 and bool(store or torch.Tag.pointwise in operator.tags) and masks[0].isdisjoint(masks[1])
+
+    def meets_fixed_rows(self, operator: Any, args: Any) -> bool:
+        """Tell whether the operator pairs a selection with a size that no mask decides."""
+        if store := self._stored_rows(operator, args):
+            return id(store[1]) not in self._masks
+        if torch.Tag.pointwise not in operator.tags:
             return False
         others = [x.shape for x in args if torch.is_tensor(x) and not self._of(x)]
         for selected in filter(self._of, args):
@@ -113,7 +125,28 @@ class _Selections:
             # Among axes of one size, it is not known which was selected along.
             if len(axes) == 1 and any(len(shape) >= -axes[0] and shape[axes[0]] != 1 for shape in others):
                 return True
-        return len(masks) > 1 and masks[0].isdisjoint(masks[1])
+        return False
+
+    def _stored_rows(self, operator: Any, args: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """Return the mask or selected index of a store that needs a row for each place, and those rows."""
+        match str(operator).split(".")[1].removesuffix("_"), args:
+            case "index_put", (whole, indices, rows, *_):
+                taken = sum(x.dim() if x is not None and x.dtype == torch.bool else 1 for x in indices)
+                axis = taken - whole.dim() - 1
+                places = [x for x in indices if x is not None and rows.dim() >= -axis and rows.shape[axis] != 1]
+            case "index_add" | "index_copy", (_, _, index, rows, *_):
+                places = [index]
+            case _:
+                return None
+        return next(((x, rows) for x in places if x.dtype == torch.bool or self._of(x)), None)
+
+    def may_run_out(self, name: str, args: Any) -> bool:
+        """Tell whether it is a `masked_scatter` whose mask may ask for more entries than the source has."""
+        if not name.startswith("masked_scatter"):
+            return False
+        whole, mask, source = args
+        masks = self._masks.get(id(source))
+        return memory_of(mask) not in map(memory_of, masks.values()) if masks else source.numel() < whole.numel()
 
     def may_be_too_few(self, name: str, args: Any) -> bool:
         """Tell whether the operator needs entries along such a size."""
@@ -134,6 +167,10 @@ class Raising(Arithmetic):
         self._path, self._lines, self.found = path, lines, ""
         self._made: dict[int, torch.Tensor] = {}
         self._selections = _Selections()
+        self.check = ""
+        """An operator that may reject its floats, as an inverse does."""
+        self.misfit = ""
+        """An operator that needs a selection to have as many rows as a tensor that is none."""
         self.write = ""
         """An operator that changes a tensor from before these lines."""
         self.hidden_write = ""
@@ -146,14 +183,19 @@ class Raising(Arithmetic):
         if (callees := self._callees()) is None:
             self._selections.see(name, args, result := super().__torch_dispatch__(func, types, args, kwargs))
             return result
-        if self._selections.may_be_too_few(name, args) or self._selections.may_differ(func, args):
+        sizes = self._selections
+        if sizes.may_be_too_few(name, args) or sizes.may_differ(func, args) or sizes.may_run_out(name, args):
             self.found = name
+        if sizes.meets_fixed_rows(func, args):
+            self.found = self.misfit = name
         is_rounded = name in ("div", "div_") and bool((kwargs or {}).get("rounding_mode"))
         takes_integers = name.startswith(_LOOKUPS + _DIVISIONS) or (is_rounded and not _is_float(args[0]))
         data = [x for x in tree_leaves(args[takes_integers:]) if torch.is_tensor(x) and not self._is_table(x)]
         integers = [x for x in data if not x.is_floating_point() and x.dtype != torch.bool]
-        if (integers and takes_integers) or (data and (name.startswith(_FAILING) or name == "binary_cross_entropy")):
+        if integers and takes_integers:
             self.found = name
+        if data and (name.startswith(_FAILING) or name in ("binary_cross_entropy", "cholesky")):
+            self.found = self.check = name
         if written := {memory_of(x) for x in written_arguments(func, args) if x.numel()} - self._made.keys():
             self.written |= written
             self.write, self.hidden_write = name, name if callees else self.hidden_write

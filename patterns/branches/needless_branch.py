@@ -12,7 +12,7 @@ from autofix.patterns.branches.neutral import Neutral
 from autofix.patterns.branches.predicates import Predicates
 from autofix.patterns.branches.skipping import Skipping, operand_code, skipping_forms
 from autofix.patterns.branches.untaken import hidden_write, watched
-from autofix.patterns.failures import has_unbacked_size, lookup_by_value, python_failure
+from autofix.patterns.failures import has_unbacked_size, skipped_failure
 from autofix.rewrite.edit import Edit
 from autofix.rewrite.pattern import EXPORTING, Decline, Example, Kind, Pattern
 from autofix.rewrite.site import Site
@@ -27,9 +27,10 @@ class NeedlessBranch(Pattern):
 
     Why it is right: each statement pads by an amount, slices, or writes through a selection. Where the test is false,
     the amount is 0, the slice is whole and the selection is empty: by the test itself, or because the patch says so.
-    The branch stays if its work may raise there, as Python's division, an index that is one value of a tensor or
-    the `max` of another selection may. So it does if one of its layers writes in place to a tensor from before the
-    branch, or sets an attribute that is read later.
+    The branch stays if its work may raise there, as Python's division, an index or a count that is one value of a
+    tensor, an inverse, rows that the selection did not cut or the `max` of another selection may. So it does if a mask
+    enlarges its tensor, or if one of its layers writes in place to a tensor from before the branch, or sets an
+    attribute that is read later.
     """
 
     name = "needless-branch"
@@ -122,17 +123,13 @@ def _always_taken(site: Site, form: Skipping) -> Edit:
         raise Decline(f"`{ast.unparse(changing).splitlines()[0]}` may change something where the test is false")
     if mask := neutral.lost_mask():
         raise Decline(f"the branch changes `{ast.unparse(mask)}`, so it cannot work with a cleared copy of that mask")
-    if failure := python_failure(site, neutral.untested()) or lookup_by_value(site, neutral.untested()):
+    if failure := skipped_failure(site, neutral.untested()):
         raise Decline(f"Python may raise at `{failure}` where the test is false")
     if write := hidden_write(site, branch.test, not form.is_inverted, form.work):
         raise Decline(f"a layer would change its input with `{write}` where the test is false")
     if place := changed_by_callees(site, nodes := [*own_nodes(form.work)], nodes):
         raise Decline(f"a layer would leave `{place}` changed where the test is false")
-    selection = neutral.other_selection()
-    operand = neutral.unselected_operand() or selection
-    # What was selected before the branch, or by other values, keeps its rows and does not fit an empty mask.
-    is_unmatched = bool(selection) and (neutral.empties_a_mask or bool(neutral.foreign_rows()))
-    if operand and (is_unmatched or any(x.found for statement in form.work for x in watched(site, statement))):
+    if operand := _risky_operand(site, form, neutral):
         raise Decline(f"an operator may raise on `{ast.unparse(operand)}` where the test is false")
     edit = site.edit(
         f"under export, the body of `if {ast.unparse(branch.test)}` {'never' if form.is_inverted else 'always'} runs"
@@ -154,6 +151,21 @@ def _always_taken(site: Site, form: Skipping) -> Edit:
         test = f"{EXPORTING} or {neutral.flag or own}"
         test = " and ".join([*(operand_code(site, x) for x in form.settled), f"({test})"]) if form.settled else test
     return edit.replace(branch.test, test).replace_all(neutral.replace)
+
+
+def _risky_operand(site: Site, form: Skipping, neutral: Neutral) -> ast.expr | None:
+    """Return a tensor on which the work may raise where the test is false."""
+    selection = neutral.other_selection()
+    operand = neutral.unselected_operand() or selection
+    # What was selected before the branch, or by other values, keeps its rows and does not fit an empty mask.
+    if selection and (neutral.empties_a_mask or neutral.foreign_rows()):
+        return operand
+    watches = [x for statement in form.work if operand or neutral.selections for x in watched(site, statement)]
+    if operand and any(each.found for each in watches):
+        return operand
+    if any(each.misfit for each in watches):
+        return neutral.selections[0]
+    return neutral.unselected_operand(any_dtype=True) if any(each.check for each in watches) else None
 
 
 def _only_copies(site: Site, form: Skipping) -> bool:

@@ -29,7 +29,7 @@ class Neutral(Amounts):
 
     def __init__(self, site: Site, form: Skipping) -> None:
         super().__init__(site, form)
-        self._selections: list[ast.expr] = []
+        self.selections: list[ast.expr] = []
         """The masks and indices that select nothing where the test is false."""
         self.empties_a_mask = False
         """Whether the patch clears a mask that selects something where the test is false."""
@@ -51,20 +51,29 @@ class Neutral(Amounts):
         held = (*self._kept, *written, *filter(self._site.is_written_later, aliases))
         return next((cleared[root] for root in map(viewed, held) if root and root in cleared), None)
 
-    def unselected_operand(self) -> ast.expr | None:
+    def unselected_operand(self, any_dtype: bool = False) -> ast.expr | None:
         """Return a tensor that the work looks up with or hands to a call, and that holds values even so."""
-        through = {name for each in self._selections if isinstance(each, ast.Name) for name in read(each)}
+        # A mask keeps its size, and so does what is computed from it, until it selects.
+        masks = [each for each in self.selections if self._facts.dtype(each) == torch.bool]
+        indices = [each for each in self.selections if each not in masks]
+        through = {each.id for each in indices if isinstance(each, ast.Name)}
+
+        def selects(node: ast.AST) -> bool:
+            parts = getattr(node.slice, "elts", [node.slice]) if isinstance(node, ast.Subscript) else []
+            call = self._site.operation(node, "where", "nonzero", "argwhere", "masked_select")
+            parts = call.args if call and len(call.args) < 3 else parts
+            is_index = getattr(node, "id", "") in through or any(same(node, each) for each in indices)
+            return is_index or any(same(part, mask) for part in parts for mask in masks)
 
         def is_selected(code: ast.AST) -> bool:
-            parts = [each for each in ast.walk(code) if isinstance(each, ast.expr)]
-            return any(getattr(x, "id", "") in through or any(same(x, y) for y in self._selections) for x in parts)
+            return any(selects(each) for each in ast.walk(code) if isinstance(each, ast.expr))
 
         nodes = list(own_nodes(self._form.work))
         through.update(bound(each for each in nodes if isinstance(each, ast.Assign) and is_selected(each.targets[0])))
         for node in nodes:
             if isinstance(node, ast.Assign) and is_selected(node.value):
                 through.update(bound(node))
-        operands = [each for node in self.untested() for each in _lookup_operands(self._site, node)]
+        operands = [each for node in self.untested() for each in _lookup_operands(self._site, node, any_dtype)]
         return next((each for each in operands if self._facts.is_tensor(each) and not is_selected(each)), None)
 
     def untested(self) -> list[ast.AST]:
@@ -96,12 +105,12 @@ class Neutral(Amounts):
     def _is_cut(self, node: ast.AST) -> bool:
         match node:
             case ast.Subscript(ast.Name() | ast.Attribute(), index):
-                return any(same(x, y) for x in getattr(index, "elts", [index]) for y in self._selections)
+                return any(same(x, y) for x in getattr(index, "elts", [index]) for y in self.selections)
         return False
 
     def _other_selections(self, code: Sequence[ast.AST]) -> Iterator[ast.expr]:
         local = {*bound(self._form.work)} - needed_by(self._form.work, set())
-        names = {each.id for each in self._selections if isinstance(each, ast.Name)}
+        names = {each.id for each in self.selections if isinstance(each, ast.Name)}
 
         def is_own(node: ast.AST) -> bool:
             match node:
@@ -109,7 +118,7 @@ class Neutral(Amounts):
                     return name in (*_BY_INDEX, *_BY_MASK, "index_select", "dtype", "device")
                 case ast.Assign():
                     return not names.isdisjoint(bound(node))
-            return self._is_cut(node) or any(same(node, each) for each in self._selections)
+            return self._is_cut(node) or any(same(node, each) for each in self.selections)
 
         pending = [*code]
         for node in (each for each in pending if not is_own(each)):
@@ -226,6 +235,8 @@ class Neutral(Amounts):
         if call := site.operation(value, *_BY_INDEX, *_BY_MASK):
             place = 1 if ast.unparse(call.func) in _BY_MASK else 2
             selection = argument(call, place, "mask", "index")
+            if [x.shape for x in self._facts.values(value)] != [x.shape for x in self._facts.values(call.args[0])]:
+                return False  # even a mask that selects nothing broadcasts its tensor
             return self._keeps(call.args[0], base) and selection is not None and self._selects_nothing(selection)
         return False
 
@@ -267,7 +278,7 @@ class Neutral(Amounts):
 
     def _selects_nothing(self, selection: ast.expr) -> bool:
         if is_empty := self._is_empty(selection):
-            self._selections.append(selection)
+            self.selections.append(selection)
         return is_empty
 
     def _is_empty(self, selection: ast.expr) -> bool:
@@ -306,7 +317,7 @@ class Neutral(Amounts):
         return True
 
 
-def _lookup_operands(site: Site, node: ast.AST) -> list[ast.expr]:
+def _lookup_operands(site: Site, node: ast.AST, any_dtype: bool) -> list[ast.expr]:
     """Return the operands whose values may make the operation raise."""
     match node:
         case ast.Subscript(_, index):
@@ -317,8 +328,8 @@ def _lookup_operands(site: Site, node: ast.AST) -> list[ast.expr]:
             return []
         case ast.Call(function, arguments, keywords):
             operands = [*arguments, *(each.value for each in keywords)]
-            if site.facts.is_a(function, torch.nn.Module):
-                return operands
+            if any_dtype or site.facts.is_a(function, torch.nn.Module):
+                return [*operands, getattr(function, "value", function)]
         case _:
             return []
     return [each for each in operands if site.facts.is_integral(each) and site.facts.dtype(each) != torch.bool]

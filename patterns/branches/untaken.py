@@ -11,7 +11,7 @@ import torch
 from autofix.analysis.names import bound, own_nodes, read
 from autofix.analysis.purity import is_followed
 from autofix.patterns.borrowed import changed_by_callees, handed_container
-from autofix.patterns.failures import lookup_by_value, python_failure
+from autofix.patterns.failures import python_failure, skipped_failure
 from autofix.rewrite.site import Site
 from autofix.rewrite.toolkit import Raising, has_own_call, probed_module
 
@@ -32,7 +32,7 @@ def doubts_about(
     on_lines = [x for x in ast.walk(site.function) if isinstance(x, ast.expr | ast.stmt) and x.lineno in lines]
     before = {*site.ancestors(choice), *ast.walk(choice)}
     untaken = [*ast.walk(code)] if code else [x for x in on_lines if x not in before]
-    if failure := python_failure(site, untaken) or lookup_by_value(site, untaken):
+    if failure := skipped_failure(site, untaken):
         return [f"`{failure}` runs whatever `{ast.unparse(choice)}` is, and may raise where it was skipped"]
     if place := changed_by_callees(site, untaken, on_lines) or handed_container(site, choice, untaken):
         return [f"`{place}` is changed whatever `{ast.unparse(choice)}` is, and other code reads it"]
