@@ -65,7 +65,27 @@ EXACT = {
         return y
         """,
 }
+SKIPPED = {
+    "a count is read from a tensor": "y[chosen] = x.topk(30 - 28 * keep[2].item(), dim=0).values.sum(0)",
+    "a mask is only mentioned in a lookup": "y[chosen] = self.embed((20 - 19 * keep).masked_fill(chosen, 0)).sum(0)",
+    "another selection has a median": "y[chosen] = x[2:3, 0][keep[2:3] > 0].median(0).values",
+}
 DOUBTED = {
+    "eigenvalues are taken on a branch that is not taken": (
+        "return torch.linalg.eigvalsh(x.T @ x / keep[2]) if place > 0 else x[0]",
+        "branch-to-select",
+        "`_linalg_eigh` runs whatever",
+    ),
+    "a source may run out on a branch that is not taken": (
+        "return x.masked_scatter((keep == 0)[:, None], x[0, :2]) if place > 0 else x",
+        "branch-to-select",
+        "`masked_scatter` runs whatever",
+    ),
+    "a selection is transformed on a branch that is not taken": (
+        "return torch.fft.rfft(x[keep > 0], n=6).abs().sum(0) if place > 0 else x[0]",
+        "branch-to-select",
+        "`_fft_r2c` runs whatever",
+    ),
     "a number meets large ids": (
         "shift = x[place - 1, 0] if place > 0 else 1\nreturn ((2 ** (30 - 29 * keep) + shift) % 8).float()",
         "branch-to-cond",
@@ -107,6 +127,24 @@ def test_repair_holds_for_the_rare_id(load, body):
     fixed = autofix.repair(**job, examples=8)
     for run in (fixed, verified(fixed)):
         torch.testing.assert_close(run(RARE), job["mod"](RARE))
+
+
+@pytest.mark.parametrize("work", SKIPPED.values(), ids=SKIPPED)
+def test_work_that_may_raise_stays_skipped(load, work):
+    job = job_of(load, f"chosen, y = ids % 5 == 4, x.clone()\nif chosen.any():\n    {work}\nreturn y")
+    fixed = autofix.repair(**job, select=["needless-branch", "branch-to-cond"], examples=8)
+    torch.testing.assert_close(verified(fixed)(RARE), job["mod"](RARE))
+
+
+def test_length_of_one_from_a_branch_broadcasts(load):
+    body = """
+        mask, bias = (keep[2] > 0) & (x > x.mean(1, keepdim=True)), x[:1]
+        if mask.any():
+            bias = bias.masked_fill(mask, 0)
+        return x + bias, bias.sum()
+        """
+    fixed = autofix.repair(**(job := job_of(load, body)), examples=8)
+    torch.testing.assert_close(verified(fixed)(RARE), job["mod"](RARE))
 
 
 @pytest.mark.parametrize(("body", "pattern", "message"), DOUBTED.values(), ids=DOUBTED)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import itertools
 from collections.abc import Hashable, Iterator
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import sympy
 import torch
@@ -95,7 +95,24 @@ def _masks_by_size(exported: ExportedProgram) -> dict[str, torch.fx.Node]:
                 masks[size] = first_alike[given[-1]]
             elif operator_of(node) in _SELECTING or _is_either_size(node):
                 masks[size] = first_alike[node]
+        masks |= dict.fromkeys(_one_in_a_branch(node), node)
     return masks
+
+
+def _one_in_a_branch(node: torch.fx.Node) -> set[str]:
+    """Return the sizes that a branch operator gives, and for which one of its branches has 1."""
+    if operator_of(node) != "cond":
+        return set()
+    sizes = set[str]()
+    for branch in map(_graph_of, node.args[1:3]):
+        for merged, own in zip(value_of(node), map(value_of, branch.output_node().args[0])):
+            pairs = zip(getattr(merged, "shape", ()), getattr(own, "shape", ()))
+            sizes.update(str(unreplaced(size)) for size, each in pairs if isinstance(each, int) and each == 1)
+    return sizes
+
+
+def _graph_of(branch: Any) -> Any:
+    return branch.graph.owning_module.get_submodule(branch.target).graph
 
 
 def _window_sizes(exported: ExportedProgram) -> set[str]:
