@@ -72,6 +72,8 @@ def _may_reject_a_number(site: Site, node: ast.AST, facts: Facts, function: ast.
             return facts.dtype(owner) not in _WIDE and facts.follows_data(number)
     if not isinstance(node, ast.Call) or ast.unparse(node.func) in site.patches.patch(site.source.path).helpers:
         return False
+    if definition(facts.resolve(node.func)):
+        return False  # its own calls are looked at
     dtypes = {each.dtype for value in facts.values(node) for each in (value, *value.items) if each.is_tensor}
     name = getattr(node.func, "attr", "").removesuffix("_")
     operator = getattr(torch.ops.aten, name, None)
