@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import itertools
 from collections.abc import Hashable, Iterator
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 import sympy
 import torch
@@ -20,7 +20,7 @@ from autofix.observe.probes import executed_functions
 from autofix.running.suite import Suite
 from autofix.source.locate import Frame
 from autofix.source.patchset import PatchSet
-from autofix.targets.base import all_nodes, operands_of, operator_of, value_of
+from autofix.targets.base import all_nodes, graph_of, operands_of, operator_of, value_of
 from autofix.torch_private import is_unbacked, symbolic, unreplaced
 from autofix.torch_private.causes import Cause
 
@@ -104,15 +104,11 @@ def _one_in_a_branch(node: torch.fx.Node) -> set[str]:
     if operator_of(node) != "cond":
         return set()
     sizes = set[str]()
-    for branch in map(_graph_of, node.args[1:3]):
+    for branch in map(graph_of, node.args[1:3]):
         for merged, own in zip(value_of(node), map(value_of, branch.output_node().args[0])):
             pairs = zip(getattr(merged, "shape", ()), getattr(own, "shape", ()))
             sizes.update(str(unreplaced(size)) for size, each in pairs if isinstance(each, int) and each == 1)
     return sizes
-
-
-def _graph_of(branch: Any) -> Any:
-    return branch.graph.owning_module.get_submodule(branch.target).graph
 
 
 def _window_sizes(exported: ExportedProgram) -> set[str]:

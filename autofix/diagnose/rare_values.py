@@ -14,7 +14,7 @@ from autofix.diagnose.extremes import is_extreme
 from autofix.diagnose.obstacle import Kind, Obstacle, node_frames
 from autofix.source.locate import Frame, frame_of
 from autofix.source.patchset import PatchSet
-from autofix.targets.base import all_nodes, is_from_data, operands_of, operator_of, value_of
+from autofix.targets.base import all_nodes, graph_of, is_from_data, operands_of, operator_of, value_of
 from autofix.torch_private import is_unbacked, symbolic
 
 
@@ -63,7 +63,7 @@ def _stacks_ragged_rows(node: Any) -> bool:
     """Tell whether it is a `scan` with an output whose size its body reads from data. It would keep the first's."""
     if operator_of(node) != "scan":
         return False
-    body = node.graph.owning_module.get_submodule(node.args[0].target).graph
+    body = graph_of(node.args[0])
     given = _size_symbols(body.find_nodes(op="placeholder"))
     return any(map(is_unbacked, _size_symbols(body.output_node().all_input_nodes) - given))
 

@@ -187,6 +187,11 @@ def operands_of(node: Any, name: str) -> tuple[Any, ...]:
     return node.args if isinstance(node, torch.fx.Node) and operator_of(node) == name else ()
 
 
+def graph_of(body: Any) -> Any:
+    """Return the graph of the branch or loop body that this operand names."""
+    return body.graph.owning_module.get_submodule(body.target).graph
+
+
 def value_of(operand: Any) -> Any:
     return operand.meta.get("val") if isinstance(operand, torch.fx.Node) else operand
 
