@@ -16,6 +16,7 @@ from autofix.patterns.batched.outputs import appended, evaluator_for
 from autofix.patterns.batched.program import Batched, Level
 from autofix.patterns.branches import runtime as branches
 from autofix.patterns.branches.untaken import watched
+from autofix.patterns.failures import skipped_failure
 from autofix.patterns.lists.collected import growths_of
 from autofix.patterns.loops import runtime
 from autofix.patterns.loops.lowering import blocked_loops, tuple_of, unpacked
@@ -148,7 +149,7 @@ class _Scan:
         scopes = (scope for _, scope in site.scopes_on([*site.suite.observed, *site.suite.smallest(4)], self._loop))
         least = min((site.run(f"count = {count}", scope)["count"] for scope in scopes), default=0)
         self._needs_spares = least < 1 or not is_plain or bool(self._trimmed)
-        if self._needs_spares and (not is_range or any(each.found for each in watched(site, self._loop))):
+        if self._needs_spares and (not is_range or _may_raise_on_values(site, self._loop)):
             raise Decline("the loop may have too few iterations for `scan`")
 
     def edit(self) -> Edit:
@@ -254,6 +255,17 @@ class _Scan:
                 appended(site, edit, name, self._loop, Batched(f"{rows}[{flags} > 0]" if flags else rows, Level.EACH))
             )
         return code
+
+
+def _may_raise_on_values(site: Site, loop: ast.For) -> bool:
+    """Tell whether a spare iteration may raise. It reads rows that the original may never look at."""
+
+    def is_of_sizes(node: ast.AST) -> bool:
+        # Every input has spare iterations, so arithmetic on their counter fails on the example too.
+        return isinstance(node, ast.BinOp) and site.facts.is_number(node) and not site.facts.follows_data(node)
+
+    code = [each for each in own_nodes(loop.body) if not is_of_sizes(each)]
+    return any(each.found for each in watched(site, loop)) or bool(skipped_failure(site, code))
 
 
 def _trimmed_rows(site: Site, loop: ast.For) -> tuple[Range, dict[ast.expr, tuple[str, int]]] | None:
