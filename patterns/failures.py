@@ -219,6 +219,23 @@ def may_be_selected(tensor: ast.AST, site: Site) -> bool:
     return any(_counts_by_data(*each) for each in (*((node, site.facts) for node in origins), *inner))
 
 
+def may_have_any_length(tensor: ast.expr, site: Site) -> bool:
+    """Tell whether it is made of a selection, or with a count from the data, here or where a callee returns it."""
+
+    def is_sized(node: ast.AST, facts: Facts, function: ast.FunctionDef) -> bool:
+        is_operator = isinstance(node, ast.Call) and hasattr(torch.ops.aten, getattr(node.func, "attr", "_"))
+        return _counts_by_data(node, facts) or (is_operator and _may_reject_a_number(site, node, facts, function))
+
+    origins = _origins(tensor, site.facts, [site.function])
+    found = [(each, site.facts, site.function) for each in origins]
+    keys = [each.key for each in Reach(site).of_nodes(origins, site.globals)]
+    for key, facts in facts_of_each(site.suite, site.patches, keys).items():
+        function = site.patches.function(key)
+        results = (each for each in ast.walk(function) if isinstance(each, ast.Return))
+        found += [(each, facts, function) for result in results for each in _origins(result, facts, [function])]
+    return site.facts.follows_data(tensor) or any(is_sized(*each) for each in found)
+
+
 def _counts_by_data(node: ast.AST, facts: Facts) -> bool:
     match node:
         case ast.Call(ast.Attribute(owner, "repeat_interleave"), operands, keywords):

@@ -7,6 +7,7 @@ import torch
 
 from autofix.analysis.effects import single_growth
 from autofix.analysis.names import argument, loads, own_nodes
+from autofix.patterns.failures import may_have_any_length
 from autofix.patterns.forms import is_tested
 from autofix.patterns.loops.lowering import blocked_loops
 from autofix.patterns.loops.records import only_value
@@ -109,6 +110,8 @@ def _as_tensor(site: Site, name: str, start: ast.List) -> Edit:
         raise Decline(f"the items of `{name}` differ in dtype, or they or a join of them may be written to")
 
     (is_stack, dim), joined, last = forms.pop(), site.fresh(f"{name}_joined"), site.fresh(f"{name}_last")
+    if not is_stack and any(may_have_any_length(item, site) for _, item, _ in growths.values()):
+        raise Decline(f"values decide how long an item of `{name}` is, so nothing bounds its join")
     edit, first = site.edit(f"`{name}` becomes a tensor that grows"), site.statement_of(start)
     whole = f"torch.{'stack' if is_stack else 'cat'}({name}, {dim})" if start.elts else "None"
     edit.insert_after(

@@ -11,7 +11,8 @@ import torch
 
 from autofix.analysis.effects import effects_of
 from autofix.analysis.liveness import Liveness, jumps, maybe_bound_before
-from autofix.analysis.names import assigned_values, bound, own_nodes, read
+from autofix.analysis.names import argument, assigned_values, bound, own_nodes, read, same
+from autofix.patterns.failures import may_have_any_length
 from autofix.patterns.lists.collected import growths_of
 from autofix.patterns.loops.first_forms import asks_for_type, sees_broadcast
 from autofix.patterns.loops.kept_views import holder_of_a_view
@@ -138,6 +139,10 @@ class LoopState:
         """Tell whether the code shows that no iteration adds more than that to the variable's size."""
         site, facts = self._site, self._site.facts
 
+        def is_steady(part: ast.expr, axis: ast.expr) -> bool:
+            call = site.operation(part, "unsqueeze")
+            return bool(call and same(argument(call, 1, "dim"), axis)) or not may_have_any_length(part, site)
+
         def is_shown(value: ast.expr) -> bool:
             match value:
                 case ast.Subscript(ast.Name(owner), index) if owner == name:
@@ -146,7 +151,8 @@ class LoopState:
                 case ast.IfExp(test, _, later) if ast.unparse(test) == f"{name} is None":
                     return is_shown(later)  # only the first iteration, which runs ahead, can find None
                 case ast.Call(_, [ast.List(parts) | ast.Tuple(parts), *_]) if growth and site.calls(value, *CATS):
-                    return all(ast.unparse(part) == name or not facts.follows_data(part) for part in parts)
+                    axis = argument(value, 1, "dim", "axis") or ast.Constant(0)
+                    return all(ast.unparse(part) == name or is_steady(part, axis) for part in parts)
             return False
 
         values = assigned_values(self._loop.body, name)
