@@ -107,7 +107,7 @@ def shows_wrapping(site: Site, node: ast.expr, in_slices: bool = True, seen: fro
     """Tell whether a result that is right only modulo 2**64 could be told from the whole one.
 
     Sums and products keep that remainder, and the original raises where a size or an integer tensor gets more.
-    Without `in_slices`, the ends of a slice are taken to fit.
+    Without `in_slices`, the ends of a slice are taken to fit if only sums, products and variables lead there.
     """
     facts, parent = site.facts, site.parents.get(node)
     match parent:
@@ -116,9 +116,9 @@ def shows_wrapping(site: Site, node: ast.expr, in_slices: bool = True, seen: fro
         case ast.BinOp(_, op) if isinstance(op, _WRAPPING) and facts.is_a(parent, int | list | tuple):
             return shows_wrapping(site, parent, in_slices, seen)
         case ast.UnaryOp(ast.USub()) | ast.List() | ast.Tuple() | ast.ListComp() | ast.GeneratorExp():
-            return shows_wrapping(site, parent, in_slices, seen)
+            return shows_wrapping(site, parent, True, seen)
         case ast.IfExp(test) if test is not node:
-            return shows_wrapping(site, parent, in_slices, seen)
+            return shows_wrapping(site, parent, True, seen)
         case ast.Assign([ast.Name(name)]) | ast.AugAssign(ast.Name(name), ast.Add()):
             return _shows_in(site, name, in_slices, seen)
         case ast.Call(ast.Attribute(ast.Name(name), "append" | "extend")):
@@ -134,6 +134,26 @@ def shows_wrapping(site: Site, node: ast.expr, in_slices: bool = True, seen: fro
         case ast.Call():
             return not (site.calls(parent, len) or site.operation(parent, *_TAKE_SIZES))
     return True
+
+
+def only_ends_slices(site: Site, node: ast.expr, room: int = 2**22, seen: frozenset[str] = frozenset()) -> bool:
+    """Tell whether all values from 2**62 on give the same slices and nothing else, and likewise their negatives.
+
+    Divided by `room`, they are still past the end of any tensor.
+    """
+    match parent := site.parents.get(node):
+        case ast.Slice(step=step):
+            return step is not node
+        case ast.Assign([ast.Name(name)]):
+            uses = site.reads_of(name)
+            return name not in seen and all(only_ends_slices(site, use, room, seen | {name}) for use in uses)
+        case ast.BinOp(_, ast.FloorDiv(), ast.Constant(int(divisor))) if 0 < divisor <= room:
+            return only_ends_slices(site, parent, room // divisor, seen)
+        case ast.Call(_, [_, _, *_], []) if site.calls(parent, min, max):
+            return only_ends_slices(site, parent, room, seen)
+        case ast.UnaryOp(ast.USub()) | ast.IfExp() if getattr(parent, "test", None) is not node:
+            return only_ends_slices(site, parent, room, seen)
+    return False
 
 
 def _shows_in(site: Site, name: str, in_slices: bool, seen: frozenset[str]) -> bool:

@@ -9,7 +9,7 @@ import torch
 
 from autofix.patterns.integers.digits import is_float_scale, may_pass_int64, shows_saturation
 from autofix.patterns.integers.functions import Magnitudes, Number
-from autofix.patterns.integers.magnitudes import INT64_BITS, SIZE_BITS, bits, shows_wrapping
+from autofix.patterns.integers.magnitudes import INT64_BITS, SIZE_BITS, bits, only_ends_slices, shows_wrapping
 from autofix.patterns.ragged import runtime
 from autofix.rewrite.pattern import Decline
 from autofix.rewrite.site import Site, atom
@@ -65,6 +65,8 @@ class ExactIntegers:
 
     def _checked(self, node: ast.BinOp) -> str:
         first, second = self._loop.code(node.left), self._loop.code(node.right)
+        if not self._checks_slices and only_ends_slices(self._site, node):
+            return f"{self._site.helper(runtime._clipped)}({_CHECKED[type(node.op)]}, {first}, {second})"
         if self._loop.guard:
             first = f"torch.where({self._loop.guard}, {first}, 0)"
         helper = self._site.helper(runtime._in_int64, assumes=f"`{ast.unparse(node)}` stays within int64")

@@ -78,6 +78,12 @@ def _whole_power(base, exponent, factor=1):
     return factor * base**exponent
 
 
+def _clipped(operator, first, second):
+    """`operator(first, second)` for tensors of Python's integers, stopping at 2**62 instead of wrapping around."""
+    size = operator(torch.ones((), dtype=torch.float64) * first, second)
+    return torch.where(size.abs() < 2.0**62, operator(first, second), size.sign().long() * 2**62)
+
+
 def _in_int64(operator, first, second):
     """`operator(first, second)` for tensors of Python's integers, with a check that each result is an int64."""
     size = operator(torch.ones((), dtype=torch.float64) * first, second).abs()
