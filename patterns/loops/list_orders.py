@@ -98,4 +98,6 @@ def _is_only_grown(site: Site, loop: Loop, name: str, inserting: set[ast.Name]) 
     is_own = starts and isinstance(starts[-1], ast.Assign) and len(starts[-1].targets) == 1
     growing = {loads(each)[0] for each, _, _ in growths_of(site, name, loop.body)} | inserting
     is_new = is_own and [*map(ast.unparse, assigned_values(starts[-1], name))] == ["[]"]
+    stores = (x for x in own_nodes(loop) if isinstance(x, ast.Name) and bound(x) == [name])
+    is_new = is_new and all(each in growing for each in stores)
     return bool(is_new) and all(x in growing or extent(x)[0] > extent(loop)[1] for x in site.reads_of(name))

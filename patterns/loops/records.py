@@ -8,7 +8,8 @@ from collections.abc import Collection, Iterable
 
 from autofix.analysis.effects import single_growth
 from autofix.analysis.liveness import Liveness, jumps
-from autofix.analysis.names import bound, declared, loads, own_nodes, paired, parameters
+from autofix.analysis.managers import may_catch
+from autofix.analysis.names import bound, declared, loads, own_nodes, paired, parameters, read
 from autofix.patterns.forms import is_tested
 from autofix.patterns.lists.collected import growths_of
 from autofix.patterns.loops.record_fields import Record, record_of, spelled_fields
@@ -63,9 +64,10 @@ def by_field(site: Site, start: ast.expr, name: str) -> Edit | None:
     readers = _Readers(
         site, site.statement_of(start), name, record, site.edit(f"`{name}` becomes one list for each field")
     )
-    done = {use for statement, item, _ in growths for use in set(loads(statement)) - set(loads(item))}
+    inside = {use for _, item, _ in growths for use in loads(item)}  # the new appends copy this code as it is
+    done = {use for statement, _, _ in growths for use in loads(statement)} - inside
     for use in site.reads_of(name):
-        if use not in done and not readers.rewrite(use):
+        if use not in done and (use in inside or not readers.rewrite(use)):
             raise Decline(f"`{ast.unparse(site.parents[use])}` needs the items of `{name}` whole")
     is_spelled = any(spelled_fields(item, site.facts.resolve) for _, item, _ in growths)
     lists = {key: code for key, code in readers.lists.items() if is_spelled or key in readers.keys_read}
@@ -103,7 +105,7 @@ class _Readers:
     def __init__(self, site: Site, start: ast.stmt, name: str, record: Record, edit: Edit) -> None:
         self._site, self._start, self._record, self.edit = site, start, record, edit
         self.lists = dict(zip(record.keys, list_names(site, name, record.attributes or record.keys).values()))
-        self.keys_read: set[object] = set()
+        self._name, self.keys_read = name, set[object]()
 
     def _list(self, key: object) -> str:
         self.keys_read.add(key)
@@ -122,7 +124,10 @@ class _Readers:
         elif record.is_tuple and isinstance(parent, ast.Starred) and site.calls(whole, zip) and len(whole.args) == 1:
             return self._columns(whole)
         elif isinstance(parent, ast.Subscript) and not isinstance(parent.slice, ast.Slice):
-            if not (field := self._field_taken(parent)):
+            # The index is copied as it is, so it may not read the list or an item.
+            loops = (site.parents[each] for each in site.reads_of(use.id))
+            items = bound(each.target for each in loops if isinstance(each, ast.For | ast.comprehension))
+            if {use.id, *items} & {*read(parent.slice)} or not (field := self._field_taken(parent)):
                 return False
             self.edit.replace(whole, f"{field}[{site.code(parent.slice)}]")
         else:
@@ -149,13 +154,15 @@ class _Readers:
         node, columns, brackets = zipped, [f"tuple({each})" for each in lists], "()"
         match whole := site.parents[site.parents[zipped]]:
             case ast.ListComp(ast.Call(_, [ast.Name(name) as use, *_]) as element, [each]) if each.iter is zipped:
-                if ast.unparse(each.target) == name and not each.ifs and sum(x.id == name for x in loads(element)) == 1:
+                is_alone = sum(x.id in (name, self._name) for x in loads(element)) == 1
+                if ast.unparse(each.target) == name and not each.ifs and is_alone:
                     node, columns, brackets = whole, [site.code(element, {use: x}) for x in columns], "[]"
         code = f"{brackets[0]}{', '.join(columns)}{',' * (len(columns) == 1)}{brackets[1]}"
         # Without items there are no columns, on which only unpacking is sure to raise.
-        is_unpacked = isinstance(target := getattr(site.parents[node], "targets", [None])[0], ast.Tuple)
-        self.edit.replace(node, code if is_unpacked else f"({code} if {lists[0]} else {brackets})")
-        return self._record.is_certain or bool(target and spelled_fields(target, site.facts.resolve))
+        is_unpacked = bool(spelled_fields(getattr(site.parents[node], "targets", [None])[0], site.facts.resolve))
+        is_caught = any(may_catch(each, site.resolve, ValueError) for each in site.ancestors(node))
+        self.edit.replace(node, code if is_unpacked and not is_caught else f"({code} if {lists[0]} else {brackets})")
+        return self._record.is_certain or (is_unpacked and not is_caught)
 
     def _loop(self, loop: ast.For | ast.comprehension) -> bool:
         """The loop runs over the lists of the fields that it reads."""

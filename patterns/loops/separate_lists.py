@@ -5,9 +5,11 @@ import re
 from collections.abc import Iterator, Sequence
 
 from autofix.analysis.closures import Closure
+from autofix.analysis.effects import single_growth
 from autofix.analysis.liveness import Liveness, jumps
 from autofix.analysis.names import bound, loads, own_nodes, read
 from autofix.patterns.branches.lowering import blocked_branch
+from autofix.patterns.forms import is_tested
 from autofix.patterns.loops.lowering import blocked_loops
 from autofix.patterns.loops.record_fields import Fields, constants_in, table_fields
 from autofix.patterns.loops.records import by_field, list_names, only_value, records_in, start_lists
@@ -106,11 +108,32 @@ def _for_each_key(site: Site, name: str) -> Edit | None:
     for source in (each.generators[0].iter for each in site.everywhere(ast.DictComp)):
         keys: Sequence[object] = ()
         if re.fullmatch(rf"{name}\[(0|-1)\](\.keys\(\))?", ast.unparse(source)):
-            keys = record.keys
+            keys = record.keys if all(_keeps_keys(site, use) for use in site.reads_of(name)) else ()
         elif name in read(site.parents[site.parents[source]]):
             keys = constants_in(site, source)
         is_changed |= bool(keys) and _write_out(site, edit, source, [(repr(key),) for key in keys])
     return edit if is_changed else None
+
+
+def _keeps_keys(site: Site, use: ast.Name) -> bool:
+    """Tell whether this use of a list of dicts can neither add a key to an item, nor an item of another kind."""
+
+    def is_read(item: ast.AST) -> bool:
+        match site.parents[item]:
+            case ast.Subscript(owner, _, ast.Load()) | ast.comprehension(iter=owner):
+                return owner is item
+            case ast.Attribute(_, method):
+                return method in ("get", "items", "keys", "values")
+        return False
+
+    match parent := site.parents[use]:
+        case ast.Subscript():
+            return is_read(parent)
+        case ast.For(ast.Name(item)) | ast.comprehension(ast.Name(item)):
+            return all(is_read(each) for each in site.everywhere(ast.Name) if each.id == item and not bound(each))
+    growth = single_growth(statement := site.statement_of(use), site.facts)
+    is_growth = growth is not None and growth[0] is use and statement in own_nodes(site.function.body)
+    return is_growth or site.calls(parent, len) or is_tested(site, use)
 
 
 def _unrolled(site: Site, start: ast.expr, name: str, table: Fields) -> Edit | None:
@@ -152,20 +175,24 @@ def _by_key(site: Site, start: ast.expr, name: str, table: Fields) -> Edit:
     own = {*own_nodes(site.function.body)}
     for use in site.reads_of(name):
         parent = site.parents[use]
+        # A comprehension that is written out copies its item as it is.
+        whole = next((each for each in site.ancestors(use) if isinstance(each, ast.DictComp | ast.ListComp)), use)
+        is_alone = sum(each.id == name for each in loads(whole)) == 1
         match parent:
             case ast.Subscript(_, ast.Constant(key), ast.Load() | ast.Store() as context) if key in lists:
                 if use in own or isinstance(context, ast.Load):
                     edit.replace(parent, lists[key])
                     continue
-            case ast.Attribute(_, "items" | "values" as method) if is_dict:
+            case ast.Attribute(_, "items" | "values" as method) if is_dict and is_alone:
                 rounds = [(_key_code(site, table, key), lists[key])[method == "values" :] for key in table]
                 if _write_out(site, edit, site.parents[parent], rounds):
                     continue
             case ast.Return() if is_dict and use in own:
                 edit.replace(use, f"{{{', '.join(f'{_key_code(site, table, key)}: {lists[key]}' for key in table)}}}")
                 continue
-            case ast.comprehension() if not is_dict and _write_out(site, edit, use, [(x,) for x in lists.values()]):
-                continue
+            case ast.comprehension() if not is_dict and is_alone:
+                if _write_out(site, edit, use, [(each,) for each in lists.values()]):
+                    continue
         raise Decline(f"`{ast.unparse(parent)}` needs the container itself")
     return start_lists(site, edit, start, lists.values())
 
