@@ -74,6 +74,12 @@ ROWS = [
             memory.append(row + torch.stack(memory).relu_().mean(0))
         return torch.stack(memory)
     """),
+    Row("running-join", "so nothing bounds its join", X, """
+        peaks = [x[0]]
+        for row in x:
+            peaks.append(row[row == row.max()] + torch.cat(peaks).mean())
+        return torch.cat(peaks)
+    """),
     Row("sliding-list", "other code may hold `recent`", X, """
         recent = [x[0], x[0]]
         same = recent
@@ -989,7 +995,7 @@ ROWS = [
         seen = {"rows": []}
         for row in x:
             seen["rows"].append(row.tanh())
-        return seen
+        return dict(seen)
     """),
     Row("separate-lists", "needs the items of", X, """
         steps = []

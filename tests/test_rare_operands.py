@@ -159,3 +159,39 @@ def test_selection_is_not_taken_to_have_a_last_chunk(load):
     with pytest.raises(autofix.RepairError) as refusal:
         autofix.repair(**job_of(load, body), select=["all-at-once"], examples=8)
     assert "all-at-once" in refusal.value.report.declined
+
+
+@pytest.mark.parametrize(
+    "factor", ["row.sum().item() ** -0.5", "torch.full((), 200 - 100 * row[0].long().item(), dtype=torch.int8)"]
+)
+def test_row_that_the_loop_skips_gets_no_spare_iteration_that_may_raise(load, factor):
+    body = f"h, rows = x[0], keep[:, None] + x * 0\nfor row in rows[1:]:\n    h = h * {factor}\nreturn h"
+    with pytest.raises(autofix.RepairError) as refusal:
+        autofix.repair(**job_of(load, body), select=["loop-to-scan"], examples=8)
+    assert "too few iterations" in refusal.value.report.declined["loop-to-scan"]
+
+
+def test_growth_by_a_count_from_the_data_is_a_listed_assumption(load):
+    body = """
+        seen = x[:1]
+        for flag in keep:
+            new = seen.mean(0).repeat(2 - flag.item(), 1)
+            seen = torch.cat([seen, new])
+        return seen
+        """
+    fixed = autofix.repair(**job_of(load, body), select=["loop-to-while"], examples=8)
+    assert "`seen` grows by at most 1" in autofix.report(fixed).assumptions[0]
+
+
+def test_end_of_a_slice_may_pass_int64_on_its_way(load):
+    source = """
+    def forward(self, x, starts, sizes):
+        sums = []
+        for start, size in zip(starts.tolist(), sizes.tolist()):
+            end = start + size if size else start + 1
+            sums.append(x[start:end].sum() * 10 + x[start : min(start + size, 8) // 2].sum())
+        return torch.stack(sums)
+    """
+    job = job_for(load, source, "torch.randn(5), torch.tensor([1, 0]), torch.tensor([3, 2])", "(None, {0: n}, {0: n})")
+    fixed = autofix.repair(**job, select=["all-at-once"], examples=8)
+    assert verified(fixed)(torch.ones(5), torch.tensor([1, 2]), torch.tensor([2**63 - 1, 0])).tolist() == [43, 10]

@@ -79,6 +79,8 @@ WHOLE = {
     "the helper keeps its result": (f"{NEXT.replace('return', 'out =')}\nself.kept = out\nreturn out", DICT, BY_KEY),
     "a setting decides the columns": (WIDE, "(x[0] * 0, x.sum())", "[torch.stack(each) for each in zip(*steps)]"),
     "a setting decides the last field": (WIDE, "(x[0] * 0, x.sum())", "torch.stack([each[-1] for each in steps])"),
+    "a setting adds a key": (NEXT, DICT, f"(self.wide and steps[0].update(more=x), {BY_KEY})"),
+    "an index reads the list": (NEXT, DICT, "steps[len(steps) - 1 if self.wide else 0]['state']"),
     "a field is read under a setting": (WIDE, "(x[0] * 0, x.sum())", "[y[1] for y in steps] if self.wide else x"),
 }
 
@@ -120,6 +122,37 @@ def test_other_spellings_of_several_lists_come_apart(load, start, growth, result
     with pytest.raises(autofix.RepairError) as refusal:
         autofix.repair(**job_for(load, source, *X), select=["separate-lists"], examples=8)
     assert patterns_of(refusal.value.report) == ["separate-lists"]
+
+
+@pytest.mark.parametrize(
+    ("start", "growth", "result"),
+    [
+        ("[]", "seen.append((row, seen[-1][0] if self.training else row))", "torch.stack([a for a, _ in seen])"),
+        ("([], [])", "seen[0].append(row)", "[seen[0] if self.training else each for each in seen]"),
+    ],
+)
+def test_list_stays_where_copied_code_would_still_name_it(load, start, growth, result):
+    source = f"def forward(self, x):\n    seen = {start}\n    for row in x:\n        {growth}\n    return {result}"
+    with pytest.raises(autofix.RepairError) as refusal:
+        autofix.repair(**job_for(load, source, *X), select=["separate-lists"], examples=8)
+    assert not refusal.value.report.fixes and "separate-lists" in refusal.value.report.declined
+
+
+def test_no_items_still_give_no_columns_where_that_error_is_caught(load):
+    source = """
+    def forward(self, x):
+        steps = []
+        for row in x:
+            steps.append((row, -row))
+        try:
+            rows, others = zip(*steps)
+        except ValueError:
+            return x
+        return torch.stack(rows + others)
+    """
+    with pytest.raises(autofix.RepairError) as refusal:
+        autofix.repair(**job_for(load, source, *X), select=["separate-lists"], examples=8)
+    assert "if steps_0 else ()" in refusal.value.report.diff
 
 
 def test_generator_may_yield_a_pair_without_brackets(load):

@@ -160,3 +160,22 @@ def test_list_that_starts_empty_may_be_joined_as_often_as_the_data_says(load):
     job = job_for(load, source, "torch.randn(2), torch.tensor(3)")
     fixed = autofix.repair(**job, select=["running-join", "loop-to-while"], examples=8)
     assert verified(fixed)(torch.ones(2), torch.tensor(3))[:, 0].tolist() == [1, 2, 4, 8]
+
+
+def test_list_that_the_loop_replaces_keeps_its_order(load):
+    source = """
+    def forward(self, x):
+        states = []
+        for row in x:
+            if self.training:
+                states = [row, -row]
+            if self.backwards:
+                states.insert(0, row)
+            else:
+                states.append(row)
+        return torch.stack(states)
+    """
+    job = job_for(load, source, "torch.randn(5)", "({0: n},)", "backwards=True")
+    with pytest.raises(autofix.RepairError) as refusal:
+        autofix.repair(**job, select=["either-direction"], examples=8)
+    assert not refusal.value.report.fixes
