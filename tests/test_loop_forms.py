@@ -199,17 +199,6 @@ WITHIN = {
         return torch.stack([(self.linear.weight @ g.T).softmax(-1) @ g for g in x.split(lengths.tolist())])
     """,
     ),
-    "running offset": (
-        PACKED,
-        """
-        outputs, start = [], 0
-        for n in lengths.tolist():
-            end = start + n
-            outputs.append(x[start:end] * n + start)
-            start = end
-        return torch.cat(outputs)
-    """,
-    ),
     "convolutions over prefixes": (
         PADDED,
         """
@@ -239,6 +228,19 @@ WITHIN = {
 @pytest.mark.parametrize(("given", "source"), WITHIN.values(), ids=WITHIN)
 def test_rows_that_meet_within_an_iteration_need_no_loop_operator(load, given, source):
     assert loop_operators(load, given, source, "all-at-once") == []
+
+
+@pytest.mark.breadth
+def test_running_offset_that_is_also_a_term_is_checked_and_listed(load):
+    source = """
+        outputs, start = [], 0
+        for n in lengths.tolist():
+            end = start + n
+            outputs.append(x[start:end] * n + start)
+            start = end
+        return torch.cat(outputs)
+    """
+    assert loop_operators(load, PACKED, source, "all-at-once", "`start` stays within int64") == []
 
 
 @pytest.mark.breadth

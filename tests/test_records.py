@@ -167,3 +167,20 @@ def test_generator_may_yield_a_pair_without_brackets(load):
     with pytest.raises(autofix.RepairError) as refusal:
         autofix.repair(**job_for(load, source, *X), select=["plain-loops"], examples=8)
     assert "items.append((row, row.sum()))" in refusal.value.report.diff
+
+
+def test_keys_of_a_submodule_are_not_taken_to_be_all(load):
+    source = """
+    class Cell(nn.Module):
+        def forward(self, row):
+            return {"rows": row, "sum": row.sum()}
+
+    def forward(self, x):
+        steps = []
+        for row in x:
+            steps.append(self.cell(row))
+        return {key: torch.stack([each[key] for each in steps]) for key in steps[0]}
+    """
+    with pytest.raises(autofix.RepairError) as refusal:
+        autofix.repair(**job_for(load, source, *X, "cell=self.Cell()"), select=["separate-lists"], examples=8)
+    assert not refusal.value.report.fixes

@@ -28,7 +28,7 @@ class Record:
     attributes: tuple[str, ...] = ()
     """The name of each field, if they are read as attributes."""
     is_certain: bool = True
-    """Whether the code shows these keys. Otherwise another setting may give a tuple of another length."""
+    """Whether the code shows these keys. Otherwise another setting may give more or fewer."""
 
     def field_of(self, reader: ast.AST) -> object | None:
         """Return the key of the field that this subscript or attribute reads."""
@@ -140,7 +140,9 @@ def _returned_by(site: Site, call: ast.expr) -> Record | None:
         values += assigned_values(function.body, name) if is_plain else [value]
     records = {_made_by(each, resolve) if each else None for each in values}
     is_generator = any(isinstance(each, ast.Yield | ast.YieldFrom) for each in own_nodes(function.body))
-    return records.pop() if len(records) == 1 and not is_generator else None
+    record = records.pop() if len(records) == 1 and not is_generator else None
+    # Another instance may be built with a layer of another class.
+    return record and dataclasses.replace(record, is_certain=not isinstance(callee, torch.nn.Module))
 
 
 def _is_only_read(function: ast.FunctionDef, name: str, passes: Callable[[ast.Name, ast.AST], bool]) -> bool:

@@ -108,7 +108,8 @@ def _for_each_key(site: Site, name: str) -> Edit | None:
     for source in (each.generators[0].iter for each in site.everywhere(ast.DictComp)):
         keys: Sequence[object] = ()
         if re.fullmatch(rf"{name}\[(0|-1)\](\.keys\(\))?", ast.unparse(source)):
-            keys = record.keys if all(_keeps_keys(site, use) for use in site.reads_of(name)) else ()
+            is_fixed = record.is_certain and all(_keeps_keys(site, use) for use in site.reads_of(name))
+            keys = record.keys if is_fixed else ()
         elif name in read(site.parents[site.parents[source]]):
             keys = constants_in(site, source)
         is_changed |= bool(keys) and _write_out(site, edit, source, [(repr(key),) for key in keys])
