@@ -43,6 +43,13 @@ EXACT = {
         y[2] = x[3][torch.arange(4) * (1 - keep.min()) == 0]
         return y
         """,
+    "a branch asserts the length of a window": """
+        if place > 0:
+            window = x.flatten()[place : place + 3]
+            assert window.size(0) == 3
+            x = x + window.sum()
+        return x
+        """,
     "a selection of one row beside an input's length": "return x[torch.arange(x.shape[0]) * (1 - keep.min()) == 0] + x",
     "a slice of one entry leaves a number as it is": """
         previous = x[place - 1] if place > 0 else 0.5

@@ -49,7 +49,10 @@ def untried_broadcasts(suite: Suite, patches: PatchSet, program: Program) -> Ite
             if len(sizes) == 1 and isinstance(node, ast.stmt) and not sizes <= written:
                 continue  # it is the target's size, which never broadcasts
             computed = node.value if isinstance(node, ast.stmt) else node
-            if differ or _is_at_most_one(program, sizes, record(suite, patches, {key: [computed]}).get(computed, [])):
+            runs = record(suite, patches, {key: [computed]}).get(computed, [])
+            if any(value.is_number for run in runs for value in run):
+                continue  # the model itself compares two sizes
+            if differ or _is_at_most_one(program, sizes, runs):
                 message = "export takes two lengths for equal here, although a length of 1 would broadcast"
                 yield Obstacle(Kind.MISMATCH, message, frames, cause=Cause.OPERATOR_GUARD, is_torchs_own=True)
 
