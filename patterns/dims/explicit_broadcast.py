@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import sympy
 
+from autofix.analysis.names import assigned_values
 from autofix.analysis.purity import is_pointwise
 from autofix.patterns.order import has_side_effect, is_repeatable, require_movable
 from autofix.patterns.sizes import runtime
@@ -77,6 +78,8 @@ class ExplicitBroadcast(Pattern):
 def _broadcast_all(site: Site, node: ast.expr, is_asserted: bool) -> Edit | None:
     if len(tensors := [each for each in _operands(site, node) if not site.facts.is_number(each)]) not in (2, 3):
         return None
+    if len(tensors) == 3 and all(_is_broadcast(site, each) for each in tensors):
+        return None  # without a fixed size among them, three never end with one symbol
     shared = range(-min(site.facts.rank(side) or 0 for side in tensors), 0) if len(tensors) == 2 else ()
     axes = [str(axis) for axis in shared if all(_is_dynamic(site, side, axis) for side in tensors)]
     # A selection may have one length on every input, and then only the trace shows its axis.
@@ -94,6 +97,14 @@ def _broadcast_all(site: Site, node: ast.expr, is_asserted: bool) -> Edit | None
     for tensor in tensors:
         edit.replace(tensor, names[tensor])
     return edit
+
+
+def _is_broadcast(site: Site, tensor: ast.expr) -> bool:
+    """Tell whether this pattern has made the variable, in a statement or as a lambda's parameter."""
+    calls = [site.parents[each] for each in site.ancestors(tensor) if isinstance(each, ast.Lambda)]
+    given = [getattr(x, "value", x) for call in calls if isinstance(call, ast.Call) for x in call.args[:1]]
+    given += assigned_values(site.function.body, ast.unparse(tensor))
+    return any(site.calls_helper(each, runtime._broadcast_unbacked.__name__) for each in given)
 
 
 def _operands(site: Site, node: ast.expr) -> list[ast.expr]:
