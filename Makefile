@@ -38,7 +38,8 @@ lint: $(VENV)/.installed
 
 corpus: $(VENV)/.installed
 	$(BIN)/pytest -q -n 2 --dist worksteal -m breadth
-	$(BIN)/autofix corpus corpus core field traps chunks streams objects rows speed fine cut_from_a_batch qwen3_omni_audio mixtral_eager_experts mamba \
+	$(BIN)/autofix corpus corpus core field traps chunks streams objects rows speed cut_from_a_batch qwen3_omni_audio mamba \
+		aligned_conv_vocoder live_track_attention pyramid_point_sampler scalar_index_lookup speed_changed_frames wav2vec2 \
 		--skip-refused --strict --jobs 2
 	$(BIN)/autofix corpus corpus packed_lstm_tagger streaming_gru_detector --target onnx --jobs 2
 	$(BIN)/autofix corpus corpus forces_from_energy gaussian_policy_score kth_score_gate scripted_gate_block --jobs 2
